@@ -1,0 +1,1 @@
+"""Byte layouts of weights, activations and caches, each with its PyTorch codec."""

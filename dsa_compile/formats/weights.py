@@ -1,0 +1,112 @@
+"""How a weight matrix [..., rows, columns] is stored."""
+
+import functools
+import re
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import fp4
+from .errors import DsaError
+from .fp8 import FP8, FP8_MAX, cdiv, in_groups, saturate, scale_groups
+
+PLAIN = "plain"
+
+
+class Format(NamedTuple):
+    """One scale covers `block_rows` x `block_columns` values."""
+
+    data_dtype: torch.dtype
+    values_per_byte: int
+    scale_dtype: torch.dtype
+    block_rows: int
+    block_columns: int
+    has_tensor_scale: bool = False
+
+    def data_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return rows, columns // self.values_per_byte
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return cdiv(rows, self.block_rows), cdiv(columns, self.block_columns)
+
+
+FORMATS = {
+    "fp8_block": Format(FP8, 1, torch.float32, 128, 128),
+    "mxfp4": Format(torch.uint8, 2, torch.uint8, 1, 32),
+    "nvfp4": Format(torch.uint8, 2, FP8, 1, 16, has_tensor_scale=True),
+}
+
+
+def fp8_format_name(rows: int, columns: int) -> str:
+    return "fp8_block" if (rows, columns) == (128, 128) else f"fp8_block_{rows}x{columns}"
+
+
+@functools.cache
+def describe(name: str) -> Format:
+    if block := re.fullmatch(r"fp8_block_(\d+)x(\d+)", name):
+        return FORMATS["fp8_block"]._replace(block_rows=int(block[1]), block_columns=int(block[2]))
+    if name not in FORMATS:
+        raise DsaError(f"unknown weight format {name!r}; known: {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+class Weight(NamedTuple):
+    """A stored weight. Leading axes (experts) are shared by all three tensors."""
+
+    data: Tensor
+    scale: Tensor | None = None
+    tensor_scale: Tensor | None = None
+    format: str = PLAIN
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.data.shape[-1] * (1 if self.format == PLAIN else describe(self.format).values_per_byte)
+
+    def expert(self, index: int) -> "Weight":
+        data, scale, tensor_scale = (None if t is None else t[index] for t in self[:3])
+        assert data is not None
+        return Weight(data, scale, tensor_scale, self.format)
+
+    def decode(self, dtype: torch.dtype) -> Tensor:
+        if self.scale is None:
+            return self.data.to(dtype)
+        spec = describe(self.format)
+        values = fp4.unpack(self.data) if spec.values_per_byte == 2 else self.data
+        scale = fp4.e8m0_to_float(self.scale) if spec.scale_dtype == torch.uint8 else self.scale.float()
+        if self.tensor_scale is not None:
+            scale = scale * self.tensor_scale[..., None, None]
+        if spec.block_rows > 1:
+            scale = scale.repeat_interleave(spec.block_rows, -2)[..., : self.rows, :]
+        return scale_groups(values, scale, spec.block_columns).to(dtype).contiguous()
+
+    @staticmethod
+    def encode(values: Tensor, name: str) -> "Weight":
+        if name == PLAIN:
+            return Weight(values)
+        spec = describe(name)
+        rows, columns = values.shape[-2:]
+        if columns % spec.values_per_byte:
+            raise DsaError(f"{name} packs two values to a byte, but the weight has {columns} columns")
+        groups = in_groups(values, spec.block_columns)
+        amax = groups.abs().amax(-1)
+        tensor_scale = None
+        if spec.data_dtype == FP8:
+            amax = F.pad(amax, (0, 0, 0, -rows % spec.block_rows)).unflatten(-2, (-1, spec.block_rows)).amax(-2)
+            scale = amax.clamp_min(1e-10) / FP8_MAX
+            step = scale.repeat_interleave(spec.block_rows, -2)[..., :rows, :]
+        elif spec.has_tensor_scale:
+            tensor_scale = amax.amax((-2, -1)).clamp_min(1e-10) / (fp4.FP4_MAX * FP8_MAX)
+            scale = saturate((amax / fp4.FP4_MAX / tensor_scale[..., None, None]).clamp_min(2**-9))
+            step = scale.float() * tensor_scale[..., None, None]
+        else:
+            scale = fp4.e8m0_for(amax)
+            step = fp4.e8m0_to_float(scale)
+        scaled = (groups / step[..., None]).flatten(-2)[..., :columns]
+        data = saturate(scaled) if spec.data_dtype == FP8 else fp4.pack(scaled)
+        return Weight(data.contiguous(), scale, tensor_scale, name)

@@ -1,0 +1,1 @@
+"""DeepSeek-V3.2 and GLM-5.x in plain PyTorch. Nothing here knows about the compiler."""

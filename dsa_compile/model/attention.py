@@ -1,0 +1,97 @@
+"""DeepSeek Sparse Attention: the indexer picks tokens, and latent attention reads only those."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.storage import PagedCache
+from .config import Config
+from .layers import Angles, LayerNorm, Linear, RMSNorm, rope
+
+# The latent norms ignore `rms_norm_eps`, as they do in transformers. vLLM uses it, which differs for GLM.
+INNER_EPS = 1e-6
+
+
+class Batch(NamedTuple):
+    """Where each of a step's flat tokens belongs. A padding token has slot -1 and any valid position and request."""
+
+    positions: Tensor  # [tokens], within the token's request
+    requests: Tensor  # [tokens], rows of the block table
+    slots: Tensor  # [tokens], page * page size + offset
+    block_table: Tensor  # [requests, pages]; it must span at least `index_topk` positions
+
+
+class LayerCache(NamedTuple):
+    latent: PagedCache
+    keys: PagedCache | None  # None in a layer that shares an earlier layer's indexer
+
+
+class Indexer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.heads, self.width, self.topk = config.index_n_heads, config.index_head_dim, config.index_topk
+        self.rope_width, self.interleaved = config.qk_rope_head_dim, config.indexer_rope_interleave
+        self.wq_b = Linear(config.q_lora_rank, self.heads * self.width)
+        self.wk = Linear(config.hidden_size, self.width)
+        self.k_norm = LayerNorm(self.width, INNER_EPS)
+        self.weights_proj = Linear(config.hidden_size, self.heads)
+
+    def rotate(self, x: Tensor, angles: Angles) -> Tensor:
+        return torch.cat([rope(x[..., : self.rope_width], angles, self.interleaved), x[..., self.rope_width :]], -1)
+
+    def forward(self, x: Tensor, q_latent: Tensor, angles: Angles, batch: Batch, cache: PagedCache) -> Tensor:
+        """The positions [tokens, topk] that each token attends to, with -1 for unused entries."""
+        cache.write(batch.slots, self.rotate(self.k_norm(self.wk(x)), angles))
+        q = self.rotate(self.wq_b(q_latent).unflatten(1, (self.heads, self.width)), angles)
+        keys = cache.read(cache.locate(batch.block_table, batch.requests), x.dtype)  # [tokens, context, width]
+        weights = self.weights_proj(x).float() * (self.heads * self.width) ** -0.5
+        scores = (torch.einsum("thd,tsd->ths", q, keys).relu() * weights[:, :, None]).sum(1)
+        last = batch.positions[:, None]
+        future = torch.arange(scores.shape[1], device=x.device) > last
+        best = scores.masked_fill(future, -torch.inf).topk(self.topk, sorted=False).indices
+        return best.masked_fill(best > last, -1).int()
+
+
+class Attention(nn.Module):
+    """Multi-head latent attention in its absorbed form: `kv_b_proj` acts on queries and results, never on the cache."""
+
+    def __init__(self, config: Config, has_indexer: bool) -> None:
+        super().__init__()
+        self.heads, self.rank, self.scale = config.num_attention_heads, config.kv_lora_rank, config.softmax_scale
+        self.nope, self.rope_width, self.value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        self.interleaved = config.rope_interleave
+        self.q_a_proj = Linear(config.hidden_size, config.q_lora_rank, config.attention_bias)
+        self.q_a_layernorm = RMSNorm(config.q_lora_rank, INNER_EPS)
+        self.q_b_proj = Linear(config.q_lora_rank, self.heads * (self.nope + self.rope_width))
+        self.kv_a_proj_with_mqa = Linear(config.hidden_size, self.rank + self.rope_width, config.attention_bias)
+        self.kv_a_layernorm = RMSNorm(self.rank, INNER_EPS)
+        self.kv_b_proj = Linear(self.rank, self.heads * (self.nope + self.value))
+        self.o_proj = Linear(self.heads * self.value, config.hidden_size, config.attention_bias)
+        self.indexer = Indexer(config) if has_indexer else None
+
+    def forward(
+        self, x: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        """Attend to `topk`, or to what the indexer picks when it is None. Returns the output and the picks."""
+        q_latent = self.q_a_layernorm(self.q_a_proj(x))
+        q = self.q_b_proj(q_latent).unflatten(1, (self.heads, -1))
+        latent, k_rope = self.kv_a_proj_with_mqa(x).split([self.rank, self.rope_width], -1)
+        row = torch.cat([self.kv_a_layernorm(latent), rope(k_rope, angles, self.interleaved)], -1)
+        cache.latent.write(batch.slots, row)
+        if topk is None:
+            assert self.indexer is not None and cache.keys is not None, "this layer needs an earlier layer's top-k"
+            topk = self.indexer(x, q_latent, angles, batch, cache.keys)
+
+        per_head = self.kv_b_proj.matrix("weight", x.dtype).unflatten(0, (self.heads, -1))
+        to_key, to_value = per_head.split([self.nope, self.value], 1)
+        q_nope, q_rope = q.split([self.nope, self.rope_width], -1)
+        q = torch.cat([torch.einsum("thn,hnc->thc", q_nope, to_key), rope(q_rope, angles, self.interleaved)], -1)
+
+        slots = cache.latent.locate(batch.block_table, batch.requests, topk)
+        keys = cache.latent.read(slots, x.dtype)  # [tokens, topk, rank + rope width]
+        unused = slots[:, None] < 0
+        scores = torch.einsum("thc,tkc->thk", q, keys).float() * self.scale
+        shares = scores.masked_fill(unused, -torch.inf).softmax(-1).masked_fill(unused, 0)
+        mixed = torch.einsum("thk,tkc->thc", shares.to(x.dtype), keys[..., : self.rank])
+        return self.o_proj(torch.einsum("thc,hvc->thv", mixed, to_value).flatten(1)), topk

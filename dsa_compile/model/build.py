@@ -1,0 +1,149 @@
+"""Make a model's parameters: choose each matrix's format, allocate, and list them under checkpoint names."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from ..formats.errors import DsaError
+from ..formats.weights import PLAIN, Weight
+from .config import Config
+from .feed_forward import Experts, Router
+from .layers import LayerNorm, Linear, Matrices, frozen, scale_name
+from .transformer import CausalLM
+
+# Where in the stack each projection of an expert goes: (stacked matrix, part, number of parts).
+PROJECTIONS = {"gate_proj": ("gate_up_proj", 0, 2), "up_proj": ("gate_up_proj", 1, 2), "down_proj": ("down_proj", 0, 1)}
+NEVER_QUANTIZED = ("weights_proj.weight", "eh_proj.weight", "lm_head.weight")
+
+
+class Entry(NamedTuple):
+    """One checkpoint tensor with its scales, as views of the parameters that hold it."""
+
+    name: str
+    weight: Weight
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        names = self.name, scale_name(self.name, self.weight.format), f"{self.name}_scale_2"
+        return ((name, tensor) for name, tensor in zip(names, self.weight[:3]) if isinstance(tensor, Tensor))
+
+
+def _modules(root: nn.Module, mtp_layer: int) -> Iterator[tuple[str, nn.Module]]:
+    for path, module in root.named_modules():
+        stored = f"model.layers.{mtp_layer}{path[3:]}" if path.split(".")[0] == "mtp" else path
+        yield (f"{stored}." if stored else ""), module
+
+
+def entries(root: nn.Module, mtp_layer: int = 0) -> Iterator[Entry]:
+    for prefix, module in _modules(root, mtp_layer):
+        if isinstance(module, Experts):
+            for projection, (stack, part, parts) in PROJECTIONS.items():
+                weight = module.stored(stack)
+                if parts > 1:
+                    scales = (None if t is None else t[:, part] for t in weight[1:3])
+                    weight = Weight(weight.data.chunk(parts, 1)[part], *scales, weight.format)  # type: ignore
+                for e in range(len(weight.data)):
+                    yield Entry(f"{prefix}{e}.{projection}.weight", weight.expert(e))
+        elif isinstance(module, Linear):
+            yield Entry(f"{prefix}weight", module.stored("weight"))
+            if module.bias is not None:
+                yield Entry(f"{prefix}bias", Weight(module.bias))
+        else:
+            yield from (Entry(prefix + name, Weight(p)) for name, p in module.named_parameters(recurse=False))
+
+
+def choose_storage(
+    root: nn.Module,
+    dtype: torch.dtype,
+    format_of: Callable[[str], str],
+    is_float32: Callable[[str], bool] = lambda name: False,
+    mtp_layer: int = 0,
+) -> None:
+    """Give each parameter of a module on the meta device its format and dtype."""
+    for prefix, module in _modules(root, mtp_layer):
+        with torch.device("meta"):
+            if isinstance(module, Linear):
+                module.declare("weight", module.shapes["weight"], format_of(f"{prefix}weight"))
+            elif isinstance(module, Experts):
+                for stack, parts in (("gate_up_proj", 2), ("down_proj", 1)):
+                    members = [p for p, place in PROJECTIONS.items() if place[0] == stack]
+                    names = [f"{prefix}{e}.{p}.weight" for e in range(module.shapes[stack][0]) for p in members]
+                    found = {format_of(name): name for name in names}
+                    if len(found) > 1:
+                        mix = " but ".join(f"{name} is {format}" for format, name in found.items())
+                        raise DsaError(f"a layer's routed experts must share one format: {mix}")
+                    module.declare(stack, module.shapes[stack], next(iter(found)), parts)
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if isinstance(module, Matrices):
+                    narrow = name == "bias" or module.formats.get(name) == PLAIN
+                elif isinstance(module, Router):  # rounding a router changes which experts win
+                    narrow = name == "weight" and not is_float32(prefix + name)
+                else:
+                    narrow = not isinstance(module, LayerNorm)
+                if narrow:
+                    module.register_parameter(name, frozen(*parameter.shape, dtype=dtype))
+
+
+def skeleton(config: Config, mtp: bool = False) -> CausalLM:
+    with torch.device("meta"):
+        return CausalLM(config, mtp)
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(p.nbytes for p in module.parameters())
+
+
+def require_memory(needs: dict[str, int], device: torch.device) -> None:
+    """Refuse up front what cannot fit."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    else:
+        free = psutil.virtual_memory().available
+    if device.type != "meta" and sum(needs.values()) > free:
+        sizes = " and ".join(f"{size / 1e9:.1f} GB of {what}" for what, size in needs.items())
+        raise DsaError(f"{sizes} will not fit in the {free / 1e9:.1f} GB free on {device}")
+
+
+def allocate(root: nn.Module, device: torch.device) -> None:
+    require_memory({"weights": weight_bytes(root)}, device)
+    for module in root.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            module.register_parameter(name, nn.Parameter(torch.empty_like(parameter, device=device), False))
+    root.to(device)
+
+
+def fill_random(entry: Entry, seed: int) -> None:
+    """Values that keep activations near unit size. They depend on the seed, the name and the kind of device alone."""
+    target = entry.weight
+    generator = torch.Generator(target.data.device).manual_seed(zlib.crc32(entry.name.encode(), seed))
+    shape = (target.rows, target.columns) if target.data.ndim == 2 else target.data.shape
+    values = torch.randn(shape, generator=generator, device=target.data.device)
+    if values.ndim == 1:
+        values = values * 0.1 + entry.name.endswith("weight")
+    elif "embed_tokens" not in entry.name:
+        values *= target.columns**-0.5
+    for (_, tensor), value in zip(entry.tensors(), Weight.encode(values, target.format)):
+        tensor.copy_(value)  # type: ignore[arg-type]
+
+
+def preset_format(format: str) -> Callable[[str], str]:
+    """Which matrices the published checkpoints of a format quantize. FP4 releases leave attention in bf16."""
+
+    def format_of(name: str) -> str:
+        kept = name.endswith(NEVER_QUANTIZED) or (format.endswith("fp4") and "self_attn" in name)
+        return PLAIN if kept or format == "bf16" else format
+
+    return format_of
+
+
+def randomize(root: nn.Module, format: str, dtype: torch.dtype, device: torch.device, seed: int = 0) -> None:
+    """Turn any part of a model, built on the meta device, into one with seeded random weights."""
+    choose_storage(root, dtype, preset_format(format))
+    allocate(root, device)
+    if device.type != "meta":
+        for entry in entries(root, mtp_layer=-1):
+            fill_random(entry, seed)

@@ -1,0 +1,231 @@
+"""Model sizes: presets, and config.json as people save it."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+from ..formats.errors import DsaError
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    attention_factor: float | None = None
+    truncate: bool = True
+
+    def magnitude(self, weight: float) -> float:
+        return 1.0 if self.factor <= 1 else 0.1 * weight * math.log(self.factor) + 1
+
+
+@dataclass(frozen=True)
+class Config:
+    """Fields are named as in config.json. The defaults are DeepSeek-V3.2's, without YaRN."""
+
+    model_type: str = "deepseek_v32"
+    vocab_size: int = 129280
+    hidden_size: int = 7168
+    num_hidden_layers: int = 61
+    num_attention_heads: int = 128
+    q_lora_rank: int = 1536
+    kv_lora_rank: int = 512
+    qk_nope_head_dim: int = 128
+    qk_rope_head_dim: int = 64
+    v_head_dim: int = 128
+    index_n_heads: int = 64
+    index_head_dim: int = 128
+    index_topk: int = 2048
+    intermediate_size: int = 18432
+    moe_intermediate_size: int = 2048
+    first_k_dense_replace: int = 3
+    n_routed_experts: int = 256
+    n_shared_experts: int = 1
+    num_experts_per_tok: int = 8
+    n_group: int = 8
+    topk_group: int = 4
+    routed_scaling_factor: float = 2.5
+    norm_topk_prob: bool = True
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 163840
+    rope_theta: float = 1e4
+    rope_interleave: bool = True
+    indexer_rope_interleave: bool = False
+    index_topk_freq: int = 1
+    index_skip_topk_offset: int = 2
+    num_nextn_predict_layers: int = 1
+    index_share_for_mtp_iteration: bool = False
+    attention_bias: bool = False
+    tie_word_embeddings: bool = False
+    yarn: Yarn | None = None
+    indexer_types: tuple[str, ...] = ()
+    mlp_layer_types: tuple[str, ...] = ()
+    eos_token_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        may_be_zero = "first_k_dense_replace", "n_shared_experts", "index_skip_topk_offset", "num_nextn_predict_layers"
+        for name, value in vars(self).items():
+            if type(value) is int and value < (name not in may_be_zero):
+                raise DsaError(f"{name} cannot be {value}")
+        for name, allowed in (("indexer_types", {"full", "shared"}), ("mlp_layer_types", {"dense", "sparse"})):
+            kinds = getattr(self, name)
+            if kinds and (len(kinds) < self.num_hidden_layers or not set(kinds) <= allowed):
+                raise DsaError(f"{name} needs one of {sorted(allowed)} for each of {self.num_hidden_layers} layers")
+        if not self.has_indexer(0):
+            raise DsaError("layer 0 shares an indexer, but no layer comes before it")
+        if self.n_routed_experts % self.n_group or self.topk_group > self.n_group:
+            raise DsaError(f"cannot keep {self.topk_group} of {self.n_group} groups of {self.n_routed_experts} experts")
+        if self.num_experts_per_tok > self.n_routed_experts // self.n_group * self.topk_group:
+            raise DsaError(f"num_experts_per_tok {self.num_experts_per_tok} is more than the kept groups hold")
+        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > self.index_head_dim:
+            raise DsaError(f"qk_rope_head_dim {self.qk_rope_head_dim} must be even and at most index_head_dim")
+
+    def has_indexer(self, layer: int) -> bool:
+        if self.indexer_types:
+            return self.indexer_types[layer] == "full"
+        return max(layer - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
+
+    def has_experts(self, layer: int) -> bool:
+        return self.mlp_layer_types[layer] == "sparse" if self.mlp_layer_types else layer >= self.first_k_dense_replace
+
+    @property
+    def softmax_scale(self) -> float:
+        magnitude = self.yarn.magnitude(self.yarn.mscale_all_dim) if self.yarn else 1.0
+        return (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * magnitude**2
+
+    def first_layers(self, count: int | None) -> "Config":
+        if count is not None and not 1 <= count <= self.num_hidden_layers:
+            raise DsaError(f"--layers must be between 1 and {self.num_hidden_layers}, got {count}")
+        return dataclasses.replace(self, num_hidden_layers=count or self.num_hidden_layers)
+
+
+_GLM = Config(
+    model_type="glm_moe_dsa",
+    vocab_size=154880,
+    hidden_size=6144,
+    num_hidden_layers=78,
+    num_attention_heads=64,
+    q_lora_rank=2048,
+    qk_nope_head_dim=192,
+    v_head_dim=256,
+    index_n_heads=32,
+    intermediate_size=12288,
+    n_group=1,
+    topk_group=1,
+    rms_norm_eps=1e-5,
+    max_position_embeddings=202752,
+    rope_theta=1e6,
+    indexer_rope_interleave=True,
+)
+FAMILIES = {"deepseek_v32": Config(), "glm_moe_dsa": _GLM}
+PRESETS = {
+    "tiny": Config(
+        vocab_size=512,
+        hidden_size=256,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        q_lora_rank=128,
+        kv_lora_rank=128,
+        qk_nope_head_dim=64,
+        qk_rope_head_dim=32,
+        v_head_dim=128,
+        index_n_heads=16,
+        index_topk=16,
+        intermediate_size=256,
+        moe_intermediate_size=128,
+        first_k_dense_replace=1,
+        n_routed_experts=8,
+        num_experts_per_tok=2,
+        n_group=2,
+        topk_group=1,
+        max_position_embeddings=4096,
+        yarn=Yarn(4.0, 1024, mscale=1.0, mscale_all_dim=1.0),
+    ),
+    "deepseek-v3.2": Config(yarn=Yarn(40.0, 4096, mscale=1.0, mscale_all_dim=1.0)),
+    "glm-5": _GLM,
+    "glm-5.2": dataclasses.replace(
+        _GLM,
+        rope_theta=8e6,
+        max_position_embeddings=1048576,
+        index_topk_freq=4,
+        index_skip_topk_offset=3,
+        index_share_for_mtp_iteration=True,
+    ),
+}
+
+# Settings that the plain model implements in one way only.
+_FIXED = {"hidden_act": "silu", "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object without its null entries. Reading bytes lets `json` handle byte-order marks and UTF-16."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise DsaError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise DsaError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise DsaError(f"{path} must hold a JSON object")
+    return {key: value for key, value in content.items() if value is not None}
+
+
+def _scalars(kind: type, raw: dict[str, Any]) -> dict[str, Any]:
+    """The numbers and flags of `raw` that the dataclass `kind` has, as its types."""
+    values = {}
+    for name, hint in get_type_hints(kind).items():
+        wanted = float if float in get_args(hint) else hint
+        value = raw.get(name)
+        if value is None or wanted not in (int, float, bool):
+            continue
+        number = isinstance(value, int | float) and math.isfinite(value)
+        if not number or wanted(value) != value or (isinstance(value, bool) and wanted is not bool):
+            raise DsaError(f"{name} must be {wanted.__name__}, got {value!r}")
+        values[name] = wanted(value)
+    return values
+
+
+def _listed(raw: dict[str, Any], key: str) -> tuple[Any, ...]:
+    value = raw.get(key, [])
+    items = tuple(value) if isinstance(value, list) else (value,)
+    if not all(isinstance(item, int if key == "eos_token_id" else str) for item in items):
+        raise DsaError(f"{key} cannot be {value!r}")
+    return items
+
+
+def _yarn(rope: dict[str, Any], limit: int) -> Yarn | None:
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind == "default":
+        return None
+    if kind != "yarn":
+        raise DsaError(f"unknown RoPE type {kind!r}; known: default, yarn")
+    values = {"original_max_position_embeddings": limit} | _scalars(Yarn, rope)
+    return Yarn(**{"factor": limit / values["original_max_position_embeddings"]} | values)
+
+
+def parse_config(raw: dict[str, Any]) -> Config:
+    family = FAMILIES.get(str(raw.get("model_type")))
+    if family is None:
+        raise DsaError(f"unknown model type {raw.get('model_type')!r}; known: {', '.join(FAMILIES)}")
+    for key, only in _FIXED.items():
+        if raw.get(key, only) != only:
+            raise DsaError(f"{key} is {raw[key]!r}, but only {only!r} is implemented")
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise DsaError(f"the RoPE settings must be an object, got {rope!r}")
+    values = _scalars(Config, raw) | _scalars(Config, {"rope_theta": rope.get("rope_theta")})
+    pattern = raw.get("index_topk_pattern", ())
+    return dataclasses.replace(
+        family,
+        **values,
+        yarn=_yarn(rope, values.get("max_position_embeddings", family.max_position_embeddings)),
+        indexer_types=_listed(raw, "indexer_types") or tuple({"F": "full", "S": "shared"}.get(c, c) for c in pattern),
+        mlp_layer_types=_listed(raw, "mlp_layer_types"),
+        eos_token_ids=_listed(raw, "eos_token_id"),
+    )

@@ -1,0 +1,66 @@
+"""The dense MLP and the mixture of experts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .config import Config
+from .layers import Linear, Matrices, frozen
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = Linear(width, inner), Linear(width, inner), Linear(inner, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Router(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.k, self.groups, self.kept_groups = config.num_experts_per_tok, config.n_group, config.topk_group
+        self.normalize, self.scale = config.norm_topk_prob, config.routed_scaling_factor
+        self.weight = frozen(config.n_routed_experts, config.hidden_size)
+        self.e_score_correction_bias = frozen(config.n_routed_experts, dtype=torch.float32)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights and experts, [tokens, k]. The bias steers the choice and never the weights."""
+        scores = F.linear(x.float(), self.weight.float()).sigmoid()
+        choice = scores + self.e_score_correction_bias
+        if self.kept_groups < self.groups:
+            grouped = choice.unflatten(1, (self.groups, -1))
+            ranks = grouped.topk(2).values.sum(-1)
+            kept = torch.zeros_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(self.kept_groups).indices, True)
+            choice = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
+        experts = choice.topk(self.k).indices
+        weights = scores.gather(1, experts)
+        if self.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return weights * self.scale, experts
+
+
+class Experts(Matrices):
+    def __init__(self, count: int, width: int, inner: int) -> None:
+        super().__init__()
+        self.declare("gate_up_proj", (count, 2 * inner, width), parts=2)
+        self.declare("down_proj", (count, width, inner))
+
+    def forward(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+        gate, up = torch.einsum("td,tkid->tki", x, self.matrix("gate_up_proj", x.dtype, experts)).chunk(2, -1)
+        results = torch.einsum("tki,tkdi->tkd", F.silu(gate) * up, self.matrix("down_proj", x.dtype, experts))
+        return (results * weights[..., None]).sum(1).to(x.dtype)
+
+
+class MoE(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width, inner = config.hidden_size, config.moe_intermediate_size
+        self.gate = Router(config)
+        self.experts = Experts(config.n_routed_experts, width, inner)
+        self.shared_experts = MLP(width, inner * config.n_shared_experts) if config.n_shared_experts else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        routed = self.experts(x, *self.gate(x))
+        return routed if self.shared_experts is None else routed + self.shared_experts(x)

@@ -1,0 +1,130 @@
+"""Building blocks: stored matrices, RMSNorm and RoPE."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..formats.weights import PLAIN, Weight, describe
+from ..ops.storage import dequantize
+from .config import Config
+
+Angles = tuple[Tensor, Tensor]  # cos and sin, float32 [tokens, rope width / 2]
+
+
+def frozen(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
+
+
+def scale_name(name: str, format: str) -> str:
+    """What checkpoints call the scales of the matrix `name`."""
+    return name + ("_scale_inv" if format.startswith("fp8") else "_scale")
+
+
+class Matrices(nn.Module):
+    """A module whose matrices may be stored quantized."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.formats: dict[str, str] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def declare(self, name: str, shape: tuple[int, ...], format: str = PLAIN, parts: int = 1) -> None:
+        """Make empty parameters for a matrix whose rows stack `parts` projections."""
+        self.formats[name], self.shapes[name] = format, shape
+        if format == PLAIN:
+            self.register_parameter(name, frozen(*shape))
+            return
+        spec, (*lead, rows, columns) = describe(format), shape
+        self.register_parameter(name, frozen(*lead, *spec.data_shape(rows, columns), dtype=spec.data_dtype))
+        lead += [parts] if parts > 1 else []
+        scale = frozen(*lead, *spec.scale_shape(rows // parts, columns), dtype=spec.scale_dtype)
+        self.register_parameter(scale_name(name, format), scale)
+        if spec.has_tensor_scale:
+            self.register_parameter(f"{name}_scale_2", frozen(*lead, dtype=torch.float32))
+
+    def stored(self, name: str) -> Weight:
+        format = self.formats[name]
+        scales = getattr(self, scale_name(name, format), None), getattr(self, f"{name}_scale_2", None)
+        return Weight(getattr(self, name), *scales, format)
+
+    def matrix(self, name: str, dtype: torch.dtype, index: Tensor | None = None) -> Tensor:
+        """The values of a matrix, or of the experts that `index` picks."""
+        *tensors, format = self.stored(name)
+        if index is not None:
+            tensors = [t if t is None else t[index] for t in tensors]  # type: ignore[index]
+        return tensors[0] if format == PLAIN else dequantize(*tensors, format, dtype)  # type: ignore[return-value]
+
+
+class Linear(Matrices):
+    def __init__(self, columns: int, rows: int, bias: bool = False) -> None:
+        super().__init__()
+        self.declare("weight", (rows, columns))
+        self.bias = frozen(rows) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.matrix("weight", x.dtype), self.bias)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = frozen(width), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * self.weight).to(x.dtype)
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.bias = frozen(width, dtype=torch.float32), frozen(width, dtype=torch.float32)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x.float(), self.weight.shape, self.weight, self.bias, self.eps).to(x.dtype)
+
+
+def rope(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
+    """Rotate pairs (2i, 2i + 1) of the last axis, or pairs (i, i + half)."""
+    cos, sin = (t if x.ndim == 2 else t[:, None] for t in angles)
+    a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    turned = [a * cos - b * sin, b * cos + a * sin]
+    return (torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)).to(x.dtype)
+
+
+class Rotary(nn.Module):
+    """Positions to angles, with YaRN's stretch of the slow frequencies when the config has it."""
+
+    frequencies: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width, yarn = config.qk_rope_head_dim, config.yarn
+        pairs = torch.arange(width // 2, dtype=torch.float32, device="cpu")
+        periods = config.rope_theta ** (2 * pairs / width)
+        frequencies, self.gain = 1 / periods, 1.0
+        if yarn:
+            low, high = (
+                width
+                * math.log(yarn.original_max_position_embeddings / (turns * 2 * math.pi))
+                / (2 * math.log(config.rope_theta))
+                for turns in (yarn.beta_fast, yarn.beta_slow)
+            )
+            low, high = (math.floor(low), math.ceil(high)) if yarn.truncate else (low, high)
+            low, high = max(low, 0), min(high, width - 1)
+            kept = 1 - ((pairs - low) / (high - low or 1e-3)).clamp(0, 1)
+            frequencies = 1 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
+            self.gain = yarn.magnitude(1)
+            if yarn.mscale and yarn.mscale_all_dim:
+                self.gain = yarn.magnitude(yarn.mscale) / yarn.magnitude(yarn.mscale_all_dim)
+            self.gain = yarn.attention_factor or self.gain
+        # Held as bits, so that `model.to(torch.bfloat16)` cannot round them.
+        self.register_buffer("frequencies", frequencies.view(torch.int32), persistent=False)
+
+    def forward(self, positions: Tensor) -> Angles:
+        angles = positions[:, None] * self.frequencies.view(torch.float32)
+        cos, sin = angles.cos(), angles.sin()
+        return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)

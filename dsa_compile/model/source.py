@@ -1,0 +1,86 @@
+"""What MODEL means on the command line: a preset, a folder, or a name on the Hugging Face hub."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..formats.errors import DsaError
+from ..formats.weights import FORMATS
+from . import build
+from .checkpoint import Checkpoint, Progress
+from .config import PRESETS, Config
+from .transformer import CausalLM
+
+METADATA = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub client's errors share no base class with its HTTP library's
+        raise DsaError(f"{name} is no folder, and the hub did not supply it: {str(error).splitlines()[0]}") from None
+
+
+@dataclass
+class Source:
+    """A model whose config is known and whose weights are not yet read."""
+
+    name: str
+    config: Config
+    checkpoint: Checkpoint | None
+    preset_format: str = "fp8_block"
+
+    @staticmethod
+    def open(name: str | Path, weights: str | None = None) -> "Source":
+        name = str(name)
+        if name in PRESETS:
+            if weights not in (None, "bf16", *FORMATS):
+                raise DsaError(f"unknown weight format {weights!r}; known: bf16, {', '.join(FORMATS)}")
+            return Source(name, PRESETS[name], None, weights or "fp8_block")
+        if weights:
+            raise DsaError("--weights sets a preset's format; a checkpoint brings its own")
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+                raise DsaError(f"{name} is neither a folder, a hub name nor a preset ({', '.join(PRESETS)})")
+            folder = _download(name, METADATA)
+        checkpoint = Checkpoint(folder)
+        return Source(name, checkpoint.config, checkpoint)
+
+    def plan(self, dtype: torch.dtype | None = None, layers: int | None = None, mtp: bool = False) -> CausalLM:
+        """The model on the meta device."""
+        config = self.config.first_layers(layers)
+        if self.checkpoint is None:
+            model = build.skeleton(config, mtp)
+            build.choose_storage(model, dtype or torch.bfloat16, build.preset_format(self.preset_format))
+            return model
+        if not Path(self.name).expanduser().is_dir():
+            _download(self.name, ["*.safetensors"])
+        return self.checkpoint.plan(dtype or self.checkpoint.dtype, layers, mtp)
+
+    def load(self, model: CausalLM, device: torch.device, progress: Progress = iter) -> CausalLM:
+        if self.checkpoint:
+            self.checkpoint.load(model, device, progress)
+        else:
+            build.allocate(model, device)
+            for entry in progress(list(build.entries(model, self.config.num_hidden_layers))):
+                build.fill_random(entry, seed=0)
+        return model
+
+
+def load_model(
+    name: str | Path,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str = "cpu",
+    layers: int | None = None,
+    weights: str | None = None,
+    mtp: bool = False,
+) -> CausalLM:
+    """Load a checkpoint folder, a hub model, or a preset with seeded random weights stored as `weights`."""
+    source = Source.open(name, weights)
+    return source.load(source.plan(dtype, layers, mtp), torch.device(device))

@@ -1,0 +1,123 @@
+"""Decoder layers, the whole model, and the multi-token prediction layer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .attention import Attention, Batch, LayerCache
+from .config import Config
+from .feed_forward import MLP, MoE
+from .layers import Angles, Linear, RMSNorm, Rotary, frozen
+
+State = tuple[Tensor, Tensor, Tensor]  # hidden, residual, top-k
+
+
+class Layer(nn.Module):
+    """The residual travels beside the hidden state, so each add sits next to the norm that reads it."""
+
+    def __init__(self, config: Config, has_indexer: bool, has_experts: bool) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config, has_indexer)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = MoE(config) if has_experts else MLP(config.hidden_size, config.intermediate_size)
+
+    def attend(
+        self, hidden: Tensor, residual: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
+    ) -> State:
+        residual = hidden + residual
+        hidden, picked = self.self_attn(self.input_layernorm(residual), topk, angles, batch, cache)
+        return hidden, residual, picked
+
+    def forward(
+        self, hidden: Tensor, residual: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
+    ) -> State:
+        hidden, residual, picked = self.attend(hidden, residual, topk, angles, batch, cache)
+        residual = hidden + residual
+        return self.mlp(self.post_attention_layernorm(residual)), residual, picked
+
+
+def call(layer: Layer, *args: Any) -> State:
+    return layer(*args)
+
+
+class Embedding(nn.Module):
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.weight = frozen(count, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.weight)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.rotary = Rotary(config)
+        self.layers = nn.ModuleList(
+            Layer(config, config.has_indexer(i), config.has_experts(i)) for i in range(config.num_hidden_layers)
+        )
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(
+        self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], run: Callable[..., State] = call
+    ) -> Tensor:
+        """Normed hidden states. `run` calls each layer, which lets a runner compile one layer at a time."""
+        hidden, angles = self.embed_tokens(tokens), self.rotary(batch.positions)
+        residual, topk = torch.zeros_like(hidden), None
+        for layer, cache in zip(self.layers, caches, strict=True):
+            hidden, residual, topk = run(layer, hidden, residual, None if cache.keys else topk, angles, batch, cache)
+        return self.norm(hidden + residual)
+
+
+class Drafter(Layer):
+    """The checkpoint's extra layer: from a hidden state and the token after it, the next hidden state."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, has_indexer=True, has_experts=True)
+        width, eps = config.hidden_size, config.rms_norm_eps
+        self.enorm, self.hnorm = RMSNorm(width, eps), RMSNorm(width, eps)
+        self.eh_proj = Linear(2 * width, width)
+        self.shared_head = nn.ModuleDict({"norm": RMSNorm(width, eps)})
+
+    def draft(
+        self,
+        embedded: Tensor,
+        previous: Tensor,
+        topk: Tensor | None,
+        angles: Angles,
+        batch: Batch,
+        cache: LayerCache,
+        run: Callable[..., State] = call,
+    ) -> tuple[Tensor, Tensor]:
+        embedded = embedded.masked_fill(batch.positions[:, None] == 0, 0)
+        hidden = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(previous)], -1))
+        hidden, residual, picked = run(self, hidden, torch.zeros_like(hidden), topk, angles, batch, cache)
+        return self.shared_head["norm"](hidden + residual), picked
+
+
+class CausalLM(nn.Module):
+    def __init__(self, config: Config, mtp: bool = False) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Decoder(config)
+        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
+        self.mtp = Drafter(config) if mtp else None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.norm.weight.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.norm.weight.device
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.model.embed_tokens.weight) if self.lm_head is None else self.lm_head(hidden)
+
+    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
+        return self.logits(self.model(tokens, batch, caches))

@@ -1,0 +1,53 @@
+"""Attention over the rows that each token selected."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats.caches import Pages
+from ..formats.fp8 import Activations
+from .linear import Projection
+from .op import chunks, op
+
+
+class Selected(NamedTuple):
+    """Rows `slots` [tokens, k] of a cache, -1 for none. The first `value_width` columns of a key are its value.
+
+    `tail` is a second cache that holds the rest of each key. `bias` [tokens, k] is added to the scaled scores.
+    """
+
+    cache: Pages
+    slots: Tensor
+    value_width: int
+    tail: Pages | None = None
+    bias: Tensor | None = None
+
+
+def _attend(q: Tensor, selected: Selected, scale: float, rows: slice) -> Tensor:
+    slots, dtype = selected.slots[rows], torch.promote_types(q.dtype, torch.float32)
+    keys = torch.cat([cache.read(slots, dtype) for cache in (selected.cache, selected.tail) if cache], -1)
+    scores = torch.einsum("thc,tkc->thk", q[rows].to(dtype), keys) * scale
+    if selected.bias is not None:
+        scores = scores + selected.bias[rows, None]
+    scores = scores.masked_fill(slots[:, None] < 0, -torch.inf)
+    shares = scores.softmax(-1).masked_fill(scores == -torch.inf, 0)
+    return torch.einsum("thk,tkc->thc", shares, keys[..., : selected.value_width]).to(q.dtype)
+
+
+def _shapes(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
+    return projection.empty(q) if projection else q.new_empty((*q.shape[:2], selected.value_width))
+
+
+def _in_chunks(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
+    out = q.new_empty((*q.shape[:2], selected.value_width))
+    for rows in chunks(q.shape[0], 3 * selected.slots.shape[1] * (q.shape[1] + q.shape[2])):
+        out[rows] = _attend(q, selected, scale, rows)
+    return projection.apply(out) if projection else out
+
+
+@op(shapes=_shapes, reference=_in_chunks)
+def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
+    """Softmax attention of q [tokens, heads, width] over rows that all heads share. No rows gives zeros."""
+    out = _attend(q, selected, scale, slice(None))
+    return projection.apply(out) if projection else out

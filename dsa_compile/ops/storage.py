@@ -1,0 +1,81 @@
+"""The only ops that a plain model calls: read or write a paged cache, and dequantize a weight."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..formats import caches
+from ..formats.caches import CacheLayout, Pages, parse_layout
+from ..formats.weights import Weight
+
+LIBRARY = torch.library.Library("dsa", "FRAGMENT")
+
+
+def _dequantize(data: Tensor, scale: Tensor, tensor_scale: Tensor | None, format: str, dtype: torch.dtype) -> Tensor:
+    if scale.ndim > data.ndim:  # the rows stack several projections, each with scales of its own
+        parts = data.unflatten(-2, (scale.shape[-3], -1))
+        return Weight(parts, scale, tensor_scale, format).decode(dtype).flatten(-3, -2)
+    return Weight(data, scale, tensor_scale, format).decode(dtype)
+
+
+def _locate(block_table: Tensor, requests: Tensor, positions: Tensor | None, layout: str) -> Tensor:
+    return caches.locate(block_table, requests, positions, parse_layout(layout).page_size)
+
+
+def _read_rows(data: Tensor, slots: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
+    return Pages(data, parse_layout(layout)).read(slots, dtype)
+
+
+def _write_rows(data: Tensor, slots: Tensor, values: Tensor, layout: str) -> None:
+    Pages(data, parse_layout(layout)).write(slots, values)
+
+
+LIBRARY.define("dequantize(Tensor data, Tensor scale, Tensor? tensor_scale, str format, ScalarType dtype) -> Tensor")
+LIBRARY.define("locate(Tensor block_table, Tensor requests, Tensor? positions, str layout) -> Tensor")
+LIBRARY.define("read_rows(Tensor data, Tensor slots, str layout, ScalarType dtype) -> Tensor")
+LIBRARY.define("write_rows(Tensor(a!) data, Tensor slots, Tensor values, str layout) -> ()")
+# Composite ops stay whole in the graph that our passes see, and any other compiler inlines them.
+LIBRARY.impl("dequantize", _dequantize, "CompositeImplicitAutograd")
+LIBRARY.impl("locate", _locate, "CompositeImplicitAutograd")
+LIBRARY.impl("read_rows", _read_rows, "CompositeImplicitAutograd")
+LIBRARY.impl("write_rows", _write_rows, "CompositeExplicitAutograd")
+torch.library.register_fake("dsa::write_rows", lambda *_: None, lib=LIBRARY)
+
+dequantize = torch.ops.dsa.dequantize.default
+locate = torch.ops.dsa.locate.default
+read_rows = torch.ops.dsa.read_rows.default
+write_rows = torch.ops.dsa.write_rows.default
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    """A cache tensor with its layout. The layout reaches every op as a constant, so Dynamo guards it."""
+
+    data: Tensor
+    layout: CacheLayout
+    _key: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.layout.check(self.data)
+        object.__setattr__(self, "_key", str(self.layout))
+
+    @staticmethod
+    def allocate(layout: CacheLayout, pages: int, dtype: torch.dtype, device: torch.device | str) -> "PagedCache":
+        layout.check()
+        dtype = dtype if layout.kind == "plain" else torch.uint8
+        data = torch.zeros(pages, layout.page_size, layout.row_size, dtype=dtype, device=device)
+        torch._dynamo.mark_static_address(data, guard=False)  # CUDA graphs refuse to write to other inputs
+        return PagedCache(data, layout)
+
+    def locate(self, block_table: Tensor, requests: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Slots of `positions` [tokens, n] in each token's request, keeping -1; of its whole context by default."""
+        return locate(block_table, requests, positions, self._key)
+
+    def read(self, slots: Tensor, dtype: torch.dtype) -> Tensor:
+        """Rows [*slots.shape, width], zeros for slot -1."""
+        return read_rows(self.data, slots, self._key, dtype)
+
+    def write(self, slots: Tensor, values: Tensor) -> None:
+        """Store `values` [tokens, width]. Slot -1 is padding and changes nothing."""
+        write_rows(self.data, slots, values, self._key)
