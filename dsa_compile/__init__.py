@@ -1,1 +1,37 @@
+"""A torch.compile backend for DeepSeek Sparse Attention and mixture-of-experts models."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .compiler.explain import explain as explain
+    from .compiler.report import Report as Report
+    from .formats.caches import CacheLayout as CacheLayout
+    from .formats.errors import DsaError as DsaError
+    from .model.attention import Batch as Batch
+    from .model.attention import LayerCache as LayerCache
+    from .model.source import load_model as load_model
+    from .ops.storage import PagedCache as PagedCache
+    from .serving.caches import allocate_caches as allocate_caches
+    from .serving.generate import generate as generate
+
+# Imported on first use, so that `dsa-compile --help` does not wait for torch.
+_HOMES = {
+    "explain": "compiler.explain",
+    "Report": "compiler.report",
+    "DsaError": "formats.errors",
+    "load_model": "model.source",
+    "generate": "serving.generate",
+    "allocate_caches": "serving.caches",
+    "Batch": "model.attention",
+    "LayerCache": "model.attention",
+    "PagedCache": "ops.storage",
+    "CacheLayout": "formats.caches",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

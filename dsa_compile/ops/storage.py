@@ -27,7 +27,17 @@ def _read_rows(data: Tensor, slots: Tensor, layout: str, dtype: torch.dtype) -> 
     return Pages(data, parse_layout(layout)).read(slots, dtype)
 
 
+def _check_write(data: Tensor, slots: Tensor, values: Tensor, layout: str) -> None:
+    def complaint() -> str:
+        return f"a cache in layout {layout} cannot take values {list(values.shape)} at slots {list(slots.shape)}"
+
+    torch._check(slots.ndim == 1 and values.ndim == 2, complaint)
+    torch._check(values.shape[0] == slots.shape[0], complaint)
+    torch._check(values.shape[1] == parse_layout(layout).width, complaint)
+
+
 def _write_rows(data: Tensor, slots: Tensor, values: Tensor, layout: str) -> None:
+    _check_write(data, slots, values, layout)
     Pages(data, parse_layout(layout)).write(slots, values)
 
 
@@ -40,7 +50,7 @@ LIBRARY.impl("dequantize", _dequantize, "CompositeImplicitAutograd")
 LIBRARY.impl("locate", _locate, "CompositeImplicitAutograd")
 LIBRARY.impl("read_rows", _read_rows, "CompositeImplicitAutograd")
 LIBRARY.impl("write_rows", _write_rows, "CompositeExplicitAutograd")
-torch.library.register_fake("dsa::write_rows", lambda *_: None, lib=LIBRARY)
+torch.library.register_fake("dsa::write_rows", _check_write, lib=LIBRARY)
 
 dequantize = torch.ops.dsa.dequantize.default
 locate = torch.ops.dsa.locate.default

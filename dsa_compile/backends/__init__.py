@@ -1,0 +1,1 @@
+"""Targets, the kernel table, vendor adapters and our own kernels."""

@@ -1,0 +1,101 @@
+"""Walk a target's chain for an op until a kernel accepts its arguments."""
+
+import functools
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from ..formats.errors import DsaError
+from ..ops.op import Op
+from ..ops.rows import Row
+from .contracts import KERNELS, Kernel
+from .table import DECODE_TOKENS, TABLE, Chains
+from .targets import missing
+
+RANGES = {"one": "one token", "decode": f"up to {DECODE_TOKENS} tokens", "prefill": f"over {DECODE_TOKENS} tokens"}
+
+
+class Choice(NamedTuple):
+    kernel: Kernel | None  # None for the reference
+    rejected: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def provider(self) -> str:
+        return self.kernel.provider if self.kernel else "reference"
+
+
+def tokens_of(args: Sequence[Any]) -> Any:
+    """An op's token count: the rows of its first tensor."""
+    if isinstance(args[0], Row):
+        return args[0].tokens
+    tensors: list[Tensor] = []
+    map_aggregate(args[0], lambda leaf: tensors.append(leaf) if isinstance(leaf, Tensor) else None)
+    return tensors[0].shape[0]
+
+
+def in_range(tokens: Any, name: str) -> bool:
+    """On a symbolic count this adds a guard, so there are at most three variants of a graph."""
+    if name == "one":
+        return isinstance(tokens, int) and tokens == 1  # Dynamo makes a count of 1 static
+    return bool(tokens <= DECODE_TOKENS) == (name == "decode")
+
+
+def load(kernel: Kernel) -> Callable[..., Any]:
+    if callable(kernel.run):
+        return kernel.run
+    module, function = kernel.run.split(":")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)
+
+
+@dataclass(frozen=True)
+class Chooser:
+    """`here` is False when the target is not this machine: every library then counts as installed."""
+
+    target: str
+    here: bool = True
+    forced: Mapping[str, str] = field(default_factory=dict)
+    extra: Sequence[Kernel] = ()
+    targets: Mapping[str, Chains] = field(default_factory=dict)
+
+    @functools.cached_property
+    def _kernels(self) -> dict[tuple[str, str], Kernel]:
+        return {(kernel.op, kernel.provider): kernel for kernel in (*KERNELS, *self.extra)}
+
+    def chain(self, op: str) -> tuple[str, ...]:
+        """A user's kernel goes first, unless one of the user's targets places it."""
+        placed = {entry.partition("@")[0] for chains in self.targets.values() for entry in chains.get(op, ())}
+        own = tuple(kernel.provider for kernel in self.extra if kernel.op == op and kernel.provider not in placed)
+        return own + tuple({**TABLE, **self.targets}.get(self.target, {}).get(op, ()))
+
+    def _refusal(self, op: str, entry: str, args: Sequence[Any]) -> str | None:
+        provider, _, tokens = entry.partition("@")
+        kernel = self._kernels.get((op, provider))
+        if kernel is None or provider not in [name.partition("@")[0] for name in self.chain(op)]:
+            return f"it has no kernel for {op} on {self.target}"
+        reason = (missing(provider) if self.here else None) or kernel.refuses(*args)
+        if reason is None and tokens and not in_range(tokens_of(args), tokens):
+            return f"it is the first choice only for {RANGES[tokens]}"
+        return reason
+
+    def choose(self, op: Op, args: Sequence[Any], strict: bool = True) -> Choice:
+        forced = self.forced.get(op.name)
+        rejected: dict[str, str] = {}
+        for entry in self.chain(op.name) if forced is None else () if forced == "reference" else (forced,):
+            provider = entry.partition("@")[0]
+            if (reason := self._refusal(op.name, entry, args)) is None:
+                rejected.pop(provider, None)
+                return Choice(self._kernels[op.name, provider], tuple(rejected.items()))
+            rejected[provider] = reason
+        if forced in rejected and strict:
+            raise DsaError(f"kernels asks for {forced} to run {op.name}, but {rejected[forced]}")
+        return Choice(None, tuple(rejected.items()))
+
+    def objection(self, op: Op, args: Sequence[Any]) -> str | None:
+        """Why only the reference would serve, or None when a kernel does."""
+        choice = self.choose(op, args, strict=False)
+        reasons = "; ".join(f"{provider}: {reason}" for provider, reason in choice.rejected)
+        return None if choice.kernel else reasons or f"{self.target} has no kernel for {op.name}"

@@ -1,0 +1,73 @@
+"""The machines that we compile for, and the optional libraries on this one."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+
+import torch
+
+# The modules that can supply each provider, in order of preference.
+MODULES = {
+    "triton": ("triton",),
+    "cuda": ("cuda.bindings",),
+    "deep_gemm": ("deep_gemm", "vllm.third_party.deep_gemm"),
+    "flash_mla": ("flash_mla",),
+}
+
+
+def target_of(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "cpu"
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return properties.gcnArchName.split(":")[0]
+    return f"sm{properties.major}0"
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _folder_of(module: str) -> Path | None:
+    """Where a package lives, found without importing it or its parents."""
+    top, *rest = module.split(".")
+    spec = importlib.util.find_spec(top)
+    folders = (Path(root, *rest) for root in (spec and spec.submodule_search_locations) or ())
+    return next((folder for folder in folders if folder.is_dir()), None)
+
+
+@functools.cache
+def find_module(provider: str) -> str | None:
+    return next((module for module in MODULES[provider] if _folder_of(module)), None)
+
+
+@functools.cache
+def missing(provider: str) -> str | None:
+    """Why a provider cannot run on this machine, or None when it can."""
+    if provider not in MODULES:
+        return None
+    module = find_module(provider)
+    if module is None:
+        return f"{MODULES[provider][0]} is not installed"
+    folder = _folder_of(module)
+    assert folder is not None
+    # The PyPI packages of these names predate sparse attention.
+    needed = {"deep_gemm": "mqa_logits", "flash_mla": "flash_mla_sparse_fwd"}.get(provider)
+    if needed and not any(needed in file.read_text(errors="replace") for file in folder.glob("*.py")):
+        return f"the installed {module} is too old: it has no {needed}"
+    cuda_home = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
+    if provider == "deep_gemm" and not shutil.which("nvcc") and not (cuda_home / "bin/nvcc").exists():
+        return "DeepGEMM builds its kernels with nvcc, which was not found"
+    return None
+
+
+def version(provider: str) -> str | None:
+    module = find_module(provider)
+    if module is None:
+        return None
+    distributions = importlib.metadata.packages_distributions().get(module.split(".")[0], [])
+    names = ["cuda-bindings"] if provider == "cuda" else distributions
+    return next((f"{name} {importlib.metadata.version(name)}" for name in names), f"{module}, version unknown")

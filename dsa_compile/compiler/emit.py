@@ -1,0 +1,149 @@
+"""Turn semantic ops into torch custom ops, which Inductor calls without looking inside.
+
+A custom op takes flat lists, so each call site gets a string that stands for its kernel and the constant part of its
+arguments. The string is part of the graph and so keys torch's compile caches; the kernel is looked up when it runs.
+"""
+
+import functools
+import hashlib
+import operator
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from .. import formats, ops
+from ..backends.choose import load
+from ..formats.errors import DsaError
+from ..ops.indexer import topk
+from ..ops.op import Op
+from ..patterns.aliases import written_by
+from ..patterns.nodes import leaves, value
+
+LIBRARY = torch.library.Library("dsa_kernel", "FRAGMENT")
+
+
+class Slot:
+    """Stands for an item of the custom op's `written`, `read` or `sizes` list."""
+
+    def __init__(self, group: int, index: int) -> None:
+        self.group, self.index = group, index
+
+    def __repr__(self) -> str:
+        return f"{'wrs'[self.group]}{self.index}"
+
+
+class Call(NamedTuple):
+    op: Op
+    run: Callable[..., Any]
+    args: Any
+    identity: tuple[Any, ...]
+
+    def arguments(self, *groups: Sequence[Any]) -> Any:
+        return map_aggregate(self.args, lambda x: groups[x.group][x.index] if isinstance(x, Slot) else x)
+
+
+_CALLS: dict[str, Call] = {}
+
+
+@functools.cache
+def _ops_version() -> str:
+    """Compiled code bakes in the shapes of the ops' results, so another version of them must miss the cache."""
+    files = sorted(file for package in (formats, ops) for file in Path(package.__path__[0]).glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
+
+
+def _results(results: Any, count: int) -> Any:
+    return None if count == 0 else results[0] if count == 1 else tuple(results)
+
+
+@functools.cache
+def _custom_op(name: str, count: int, mutates: bool) -> Any:
+    overload = f"{'writes' if mutates else 'gives'}{count}"
+    returns = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
+    written = "Tensor(a!)[]" if mutates else "Tensor[]"
+    LIBRARY.define(f"{name}_{overload}({written} written, Tensor[] read, SymInt[] sizes, str call) -> {returns}")
+
+    def run(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str) -> Any:
+        call = _CALLS[key]
+        results = leaves(call.run(*call.arguments(written, read, sizes)), Tensor)
+        inputs = {t.untyped_storage().data_ptr() for t in read} if call.run is call.op.reference else ()
+        return _results([(t.clone() if t.data_ptr() in inputs else t).contiguous() for t in results], count)
+
+    def shapes(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str) -> Any:
+        results = leaves(_CALLS[key].op.shapes(*_CALLS[key].arguments(written, read, sizes)), Tensor)
+        return _results([t.new_empty(t.shape) for t in results], count)
+
+    LIBRARY.impl(f"{name}_{overload}", run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"dsa_kernel::{name}_{overload}", shapes, lib=LIBRARY)
+    return getattr(torch.ops.dsa_kernel, f"{name}_{overload}").default
+
+
+def kernel_of(node: Node) -> Callable[..., Any]:
+    """The function that serves a lowered node."""
+    op: Any = node.target
+    kernel, *inner = node.meta.get("kernels", [None])
+    if kernel is None:
+        return op.reference
+    try:
+        select = {"select": load(inner[0]) if inner[0] else topk.reference} if inner else {}
+        function = functools.partial(load(kernel), **select)
+    except (ImportError, OSError) as error:
+        hint = f"options={{'kernels': {{'{op.name}': 'triton'}}}} avoids it"
+        raise DsaError(f"{kernel.provider} is installed but does not load: {error}. {hint}") from error
+
+    def run(*args: Any) -> Any:
+        tensors = leaves(args, Tensor)
+        if tensors[0].numel() == 0:  # no tokens
+            return op.shapes(*args)
+        if not tensors[0].is_cuda:
+            return function(*args)
+        with torch.cuda.device(tensors[0].device):
+            return function(*args)
+
+    return run
+
+
+def _register(node: Node, args: Any) -> str:
+    op: Any = node.target
+    kernels = tuple(node.meta["kernels"])
+    providers = "+".join(kernel.provider if kernel else "reference" for kernel in kernels)
+    results = [(t.dtype, t.ndim) for t in leaves(value(node), Tensor)]
+    key = f"{providers} {op.name}{args} -> {results} {_ops_version()}".replace("torch.", "").replace("'", "")
+    while key in _CALLS and _CALLS[key].identity != (op, *kernels):  # two user kernels of one name
+        key += "*"
+    if key not in _CALLS:
+        _CALLS[key] = Call(op, kernel_of(node), args, (op, *kernels))
+    return key
+
+
+def _emit_call(graph: Graph, node: Node, new: dict[Node, Any]) -> Any:
+    written = list(dict.fromkeys(written_by(node)))
+    others = [source for source in node.all_input_nodes if source not in written]
+    groups = written, *([n for n in others if isinstance(value(n), Tensor) == wanted] for wanted in (True, False))
+    slots = {source: Slot(g, i) for g, group in enumerate(groups) for i, source in enumerate(group)}
+    count = len(leaves(value(node), Tensor))
+    target = _custom_op(node.target.__name__, count, bool(written))  # type: ignore[union-attr]
+    key = _register(node, map_arg(node.args, slots.__getitem__))  # type: ignore[arg-type]
+    call = graph.call_function(target, (*([new[n] for n in group] for group in groups), key))
+    items = iter([call] if count == 1 else [graph.call_function(operator.getitem, (call, i)) for i in range(count)])
+    return map_aggregate(value(node), lambda leaf: next(items) if isinstance(leaf, Tensor) else leaf)
+
+
+def emit(module: GraphModule) -> GraphModule:
+    """A copy of a lowered graph that holds nothing but torch ops."""
+    graph, new = Graph(), {}  # type: ignore[var-annotated]
+    for node in module.graph.nodes:
+        if isinstance(node.target, Op):
+            new[node] = _emit_call(graph, node, new)
+        elif node.target is operator.getitem and isinstance(new[node.args[0]], tuple | list):
+            new[node] = new[node.args[0]][node.args[1]]
+        else:
+            new[node] = graph.node_copy(node, new.__getitem__)
+            for key in ("placement", "static"):
+                new[node].meta.pop(key, None)
+    return GraphModule(module, graph)

@@ -1,0 +1,95 @@
+"""Fuse the per-head GEMMs on both sides of attention, reading their weight as it is stored.
+
+    cat(q_nope @ W[:, :n], rope(q_rope))    ->    absorb_query(q_nope, W, q_rope)
+    sparse_mla(...) @ W[:, n:].T            ->    project_values(sparse_mla(...), W)
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from ..ops.attention import sparse_mla
+from ..ops.linear import HeadRows, Projection, absorb_query, project_values
+from ..patterns.apply import after, substitute
+from ..patterns.matcher import Match, Search
+from ..patterns.nodes import require, same, value
+from ..patterns.operand import Operand
+from ..patterns.pieces import per_head, pieces, rotated
+from ..patterns.weights import PER_HEAD, stored
+from .context import Context
+
+
+def _head_rows(weight: Operand, rows_axis: int) -> HeadRows | None:
+    """A per-head operand as some rows of every head's share of a stored [heads * n, columns] matrix."""
+    shape, heads = value(weight.node).shape, weight.shape[0]
+    if len(shape) != 2 or weight.through or not all(isinstance(n, int) for n in (*shape, *weight.shape)):
+        return None
+    share, size = shape[0] // heads, weight.shape[rows_axis]
+    strides = (shape[1], 1) if rows_axis == 1 else (1, shape[1])
+    whole_rows = weight.shape[3 - rows_axis] == shape[1] and weight.offset % shape[1] == 0
+    fits = whole_rows and shape[0] % heads == 0 and weight.has_strides(share * shape[1], *strides)
+    start = weight.offset // shape[1]
+    return HeadRows(stored(weight.node), heads, start, size) if fits and start + size <= share else None
+
+
+def _per_head_products(node: Node, like: Any, rows_axis: int) -> Iterator[tuple[Match, HeadRows]]:
+    for match in Search(PER_HEAD, node).matches():
+        in_order = match.results[0][1] == [axis for index in match.results[0][0].dims for axis in index.axes]
+        rows = _head_rows(match["weight"], rows_axis)
+        if rows and in_order and same(match["x"].shape[:2], like.shape[:2]):
+            match.nodes.add(match["weight"].node)
+            yield match, rows
+
+
+def query_weight(attention: Node) -> tuple[Match, HeadRows] | None:
+    q: Any = attention.args[0]
+    latent, *rest = pieces(q)
+    fits = len(rest) <= 1 and latent.is_whole and latent.node.op == "call_function"
+    return next(_per_head_products(latent.node, value(q), 1), None) if fits else None
+
+
+def _query(context: Context, attention: Node) -> None:
+    q: Any = attention.args[0]
+    found, rewriter, dtype = query_weight(attention), context.rewriter, value(q).dtype
+    require(found and found[0].dtype == dtype, "")
+    assert found is not None
+    (match, rows), rest = found, pieces(q)[1:]
+    tail, rotation = rotated(rest[0]) if rest else (None, None)
+    if tail and not (rotation and same(tail.shape[:2], value(q).shape[:2]) and tail.dtype == dtype):
+        tail, rotation = per_head(rest[0], Operand.of(q)), None
+        require(tail, "")
+    taken = [*match.nodes, Operand.of(q).node, *([rest[0].node] if rotation else [])]
+    rewriter.aliases.require_movable(taken, attention)
+
+    def build() -> Tensor:
+        x, end = (part and part.build(rewriter.tensors).to(dtype) for part in (match["x"], tail))
+        args = x, rewriter.tensors(rows), end, rewriter.tensors(rotation)
+        context.require_kernel(absorb_query, *args)
+        return absorb_query(*args)
+
+    attention.update_arg(0, rewriter.emit(attention, build, origin=match.root))
+    rewriter.prune_from(q)
+    context.applied(match.root, f"query GEMM on {rows.weight.format} weights" + " + RoPE" * bool(rotation))
+
+
+def _values(context: Context, attention: Node) -> None:
+    def rewrite(m: Match) -> Tensor:
+        args = m.tensor("x", m.dtype), Projection(m.tensor_of(rows))
+        context.require_kernel(project_values, *args)
+        return project_values(*args)
+
+    for reader in after(1)(attention):
+        for match, rows in _per_head_products(reader, value(attention), 2):
+            if match["x"].node is attention:
+                substitute(context.rewriter, match, rewrite, reader)
+                context.applied(reader, f"value GEMM on {rows.weight.format} weights")
+                return
+
+
+def absorb(context: Context) -> None:
+    for attention in context.rewriter.calls(sparse_mla):
+        for side in (_query, _values):
+            with context.attempt(attention):
+                side(context, attention)

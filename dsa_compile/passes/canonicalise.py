@@ -1,0 +1,87 @@
+"""Remove what says nothing, so that later passes see one node for one value."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..ops.storage import dequantize
+from ..patterns.aliases import is_view, storages, written_by
+from ..patterns.nodes import Declined, is_aten, name_of, same, value, values
+from .context import Context
+
+aten = torch.ops.aten
+
+
+def _alike(a: Any, b: Any) -> bool:
+    tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
+    return tensors and a.dtype == b.dtype and same(a.shape, b.shape) and same(a.stride(), b.stride())
+
+
+def _is_identity(node: Node) -> bool:
+    """x.to(x.dtype), x[:], x.contiguous() on a contiguous x, and their like."""
+    source = node.args[0] if node.args else None
+    if not is_aten(node) or not isinstance(source, Node) or name_of(node) == "detach" or not is_view(node):
+        return False
+    return _alike(value(node), value(source)) and same(value(node).storage_offset(), value(source).storage_offset())
+
+
+def _out_of_place(context: Context, node: Node) -> bool:
+    """x.op_(...) -> x.op(...), when `x` is a temporary that nothing else looks at afterwards."""
+    name, target = name_of(node), node.args[0]
+    if not name.endswith("_") or written_by(node) != [target] or torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore
+        return False
+    pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)  # type: ignore[union-attr]
+    assert isinstance(target, Node)
+    if pure is None or target.op != "call_function" or is_view(target) or written_by(target):
+        return False
+    if target.target is operator.getitem or any(user > node or is_view(user) for user in target.users):
+        return False
+    with context.rewriter.fake_mode:
+        result = pure(*values(node.args), **values(node.kwargs))
+    if not _alike(result, value(node)):
+        return False
+    memory, later = value(node).untyped_storage(), context.rewriter.aliases.writers(node)
+    context.rewriter.retarget(node, pure)
+    node.meta["val"] = result
+    context.rewriter.follow(node, memory, later)
+    return True
+
+
+def _dequantize_first(context: Context, node: Node) -> bool:
+    """dequantize(w[i], scales[i]) -> dequantize(w, scales)[i]."""
+    parts = [part for part in node.args[:3] if isinstance(part, Node)]
+    if not all(part.target is aten.index.Tensor and part.args[1] == parts[0].args[1] for part in parts):
+        return False
+    index: Any = parts[0].args[1]
+    if len(index) != 1 or value(parts[0].all_input_nodes[0]).ndim < 3:
+        return False
+    try:
+        context.rewriter.aliases.require_movable(parts, node)
+    except Declined:
+        return False
+    whole = [part.args[0] if isinstance(part, Node) else None for part in node.args[:3]]
+    with node.graph.inserting_before(node):
+        first = node.graph.call_function(dequantize, (*whole, *node.args[3:]))
+    with context.rewriter.fake_mode:
+        first.meta = node.meta | {"val": dequantize(*values(first.args))}
+    context.rewriter.replace(node, context.rewriter.emit(node, lambda w, i: w[i], first, index[0]))
+    return True
+
+
+def canonicalise(context: Context) -> None:
+    rewriter = context.rewriter
+    for node in list(rewriter.graph.nodes):
+        if node.op != "call_function" or node._erased:
+            continue
+        if name_of(node) == "_assert_tensor_metadata":
+            rewriter.graph.erase_node(node)
+        elif _is_identity(node):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            rewriter.graph.erase_node(node)
+        elif is_aten(node) and written_by(node) and storages(node) and _out_of_place(context, node):
+            context.applied(node, f"{name_of(node)}_ out of place")
+        elif node.target is dequantize and _dequantize_first(context, node):
+            context.applied(node, "dequantize before the expert lookup")

@@ -1,0 +1,196 @@
+"""Merge GEMMs that share an input.
+
+    a = x @ A.T; b = x @ B.T    ->    a, b = (x @ pack(A, B).T).split(...)
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from ..formats.weights import PLAIN, Weight, describe
+from ..ops.linear import quantized_linear
+from ..ops.op import Op
+from ..patterns.aliases import is_view
+from ..patterns.axes import CASTS, VIEWS
+from ..patterns.nodes import is_aten, module_path, name_of, require, same, value, values
+from ..patterns.operand import Operand
+from ..patterns.rewriter import restrided
+from ..patterns.weights import gemm_at
+from . import packs
+from .context import Context
+
+
+class Member(NamedTuple):
+    node: Node
+    x: Operand
+    weight: Any  # a Weight of nodes
+    bias: Node | None
+    inner: set[Node]
+    objection: str | None = None
+
+    @property
+    def rows(self) -> int:
+        return values(self.weight).rows
+
+    @property
+    def kind(self) -> tuple[str, torch.dtype, torch.dtype]:
+        return self.weight.format, value(self.weight.data).dtype, value(self.node).dtype
+
+    @property
+    def name(self) -> str:
+        return module_path(self.node).rpartition(".")[2] or self.node.name
+
+
+def _member(node: Node) -> Member | None:
+    if node.target is quantized_linear:
+        x, weight, bias = node.args
+        return Member(node, Operand.of(x), weight, bias, {node})  # type: ignore[arg-type]
+    gemm = gemm_at(node)
+    if gemm is None or gemm.weight.format != PLAIN:
+        return None
+    match, objection = gemm.match, None
+    bias = match.operands.get("bias")
+    if not match["weight"].is_whole or not same(match["weight"].shape, value(gemm.weight.data).shape):
+        objection = "the weight is not stored as whole [out, in] rows"
+    elif bias and not (bias.is_whole and value(bias.node).ndim == 1):
+        objection = "the bias is not one vector"
+    elif match.results[0][1] != [axis for index in match.results[0][0].dims for axis in index.axes]:
+        objection = "the result is transposed"
+    return Member(node, match["x"], gemm.weight, bias and bias.node, match.nodes, objection)
+
+
+def _objection(context: Context, member: Member) -> str | None:
+    tensors = [t for t in member.weight[:2] if t is not None]
+    if member.objection or not all(t.meta.get("static") for t in tensors):
+        return member.objection or "the weight is no parameter or buffer"
+    if any(context.rewriter.aliases.writers(t) for t in (*tensors, *filter(None, [member.bias]))):
+        return "the graph writes to the weight"
+    if not all(isinstance(size, int) for t in tensors for size in value(t).shape):
+        return "the weight's shape is dynamic"
+    return "each weight has a scale of its own for the whole tensor" if member.weight.tensor_scale else None
+
+
+def _ordered(context: Context, members: list[Member]) -> list[Member]:
+    """Later GEMMs first, so that a graph without the optional ones (the indexer's) finds the rest side by side.
+
+    A weight that ends inside a block of scales can only go last.
+    """
+    examples = [context.examples.get(m.weight.data) for m in members]
+    if all(isinstance(t, Tensor) and packs.pack_of(t) for t in examples):
+        members = sorted(members, key=lambda m: -context.examples[m.weight.data].data_ptr())
+    format = members[0].weight.format
+    block = 1 if format == PLAIN else describe(format).block_rows
+    ragged = [m for m in members if m.rows % block]
+    for member in ragged[1:]:
+        context.declined(member.node, f"{member.rows} rows end inside a block of scales, as {ragged[0].name}'s do")
+    return [m for m in reversed(members) if not m.rows % block] + ragged[:1]
+
+
+def _sees_strides(context: Context, node: Node) -> bool:
+    """Whether anything downstream could tell a slice of a wider result from a contiguous tensor."""
+    for user in node.users:
+        if is_view(user):
+            follows = user.target is operator.getitem or name_of(user) in VIEWS | CASTS
+            if not follows or user.target is torch.ops.aten.view.dtype or _sees_strides(context, user):
+                return True
+        elif not isinstance(user.target, Op):
+            understood = is_aten(user) and user.target.namespace in ("aten", "dsa")  # type: ignore[union-attr]
+            if not understood or "stride" in name_of(user):
+                return True
+    return bool(context.rewriter.aliases.writers(node))
+
+
+def _joined(context: Context, parts: Sequence[Node], must_pack: bool) -> Any:
+    """An input that holds the parts' rows. Small parts that cannot be packed are listed, to be joined in the graph."""
+    fakes, examples = values(parts), [context.examples.get(part) for part in parts]
+    reason = packs.obstacle(examples) if all(isinstance(t, Tensor) and not t.is_meta for t in examples) else None  # type: ignore
+    if context.chooser.target != "cpu" and any(t.nbytes % packs.ALIGNMENT for t in fakes[:-1]):
+        reason = f"a weight would not start on a {packs.ALIGNMENT}-byte boundary"
+    if len({t.dtype for t in fakes}) > 1 or len(set(parts)) < len(parts) or not all(p.meta.get("static") for p in parts):
+        reason = "the weights differ in dtype, or one is used twice"
+    if any(part in derived.sources for derived in context.derived if derived.resolve is packs.packed for part in parts):
+        known = [d.inputs[0] for d in context.derived if d.resolve is packs.packed and d.sources == tuple(parts)]
+        if known:
+            return known[0]
+        reason = "a weight is already packed with the GEMMs of another input"
+    if reason:
+        require(not must_pack, reason)
+        return list(parts)
+    like = torch.empty(sum(len(t) for t in fakes), *fakes[0].shape[1:], dtype=fakes[0].dtype, device="meta")
+    return context.derive(packs.packed, parts, like, device=fakes[0].device)[0]
+
+
+def _merge(context: Context, members: list[Member]) -> None:
+    rewriter, first = context.rewriter, min(m.node for m in members)
+    format, _, dtype = members[0].kind
+    biases = [m.bias for m in members]
+    require(all(b is None or b < first for b in biases), "a bias is computed after the first GEMM")
+    data = _joined(context, [m.weight.data for m in members], must_pack=True)
+    scale = None if format == PLAIN else _joined(context, [m.weight.scale for m in members], must_pack=False)
+    bias = _joined(context, biases, must_pack=False) if all(biases) else biases if any(biases) else None  # type: ignore
+
+    def build(data: Tensor, scale: Any, bias: Any) -> list[Tensor]:
+        x = members[0].x.build(rewriter.tensors).to(dtype)
+        if isinstance(bias, list):
+            bias = torch.cat([x.new_zeros(m.rows) if b is None else b.to(dtype) for m, b in zip(members, bias)])
+        bias = None if bias is None else bias.to(dtype)
+        if format == PLAIN:
+            out = F.linear(x, data.to(dtype), bias)
+        else:
+            out = quantized_linear(x, Weight(data, torch.cat(scale) if isinstance(scale, list) else scale, None, format), bias)
+        results = []
+        for member, piece in zip(members, out.split([m.rows for m in members], -1)):
+            like = value(member.node)
+            piece = piece if same(piece.shape, like.shape) else piece.reshape(like.shape)
+            exposed = _sees_strides(context, member.node)
+            results.append(restrided(piece.clone(memory_format=torch.contiguous_format), like) if exposed else piece)
+        return results
+
+    for member, new in zip(members, rewriter.emit(first, build, data, scale, bias)):
+        rewriter.replace(member.node, new)
+    rows = " + ".join(f"{m.name} ({m.rows})" for m in members)
+    context.applied([m.node for m in members], f"one GEMM for {rows}")
+
+
+def _same_values(context: Context, a: Member, b: Member) -> bool:
+    """Whether nothing writes to the shared input, or to a copy of it, from one GEMM to the other."""
+    watched = {n for m in (a, b) for node in m.inner if node is not m.node for n in (node, *node.all_input_nodes)}
+    start = min((*(n for n in a.inner | b.inner if not is_view(n)), a.node))
+    writers = (w for node in (a.x.node, *watched) for w in context.rewriter.aliases.writers(node))
+    return not any(start < writer < b.node for writer in writers)
+
+
+def concat_gemms(context: Context) -> None:
+    by_input: dict[Node, list[list[Member]]] = {}
+    for member in filter(None, map(_member, context.rewriter.graph.nodes)):
+        groups = by_input.setdefault(member.x.node, [])
+        group = next((group for group in groups if group[0].x.equals(member.x)), None)
+        groups.append([member]) if group is None else group.append(member)
+    # Last first: a GEMM's result may be the input of a later group, and merging replaces it.
+    for sharing in sorted((g for groups in by_input.values() for g in groups if len(g) > 1), key=lambda g: g[0].node)[::-1]:
+        merged: list[list[Member]] = []
+        for member in sharing:
+            if reason := _objection(context, member):
+                context.declined(member.node, reason)
+                continue
+            alike = [group for group in merged if group[0].kind == member.kind]
+            if alike and _same_values(context, alike[-1][0], member):
+                alike[-1].append(member)
+            else:
+                merged.append([member])
+        for group in merged:
+            if len(group) > 1 and len(group := _ordered(context, group)) > 1:
+                with context.attempt([m.node for m in group]):
+                    _merge(context, group)
+            elif len(merged) > 1:
+                others = {m.kind for other in merged if other is not group for m in other}
+                format, stored, result = group[0].kind
+                kind = str(stored) if format == PLAIN else format
+                apart = f"its {kind} weight and {result} result differ from those of the other GEMMs on this input"
+                context.declined(group[0].node, "the shared input is written in between" if group[0].kind in others else apart)
+    context.record.sites.reverse()

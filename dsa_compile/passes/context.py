@@ -1,0 +1,122 @@
+"""What a pass works with, and what it leaves on record."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..backends.choose import Choice, Chooser
+from ..ops.op import Op
+from ..patterns.apply import Family, rewrite_all
+from ..patterns.matcher import Miss
+from ..patterns.nodes import Declined, module_path, require, source_line, values
+from ..patterns.rewriter import Rewriter
+
+
+class Site(NamedTuple):
+    where: str
+    line: str
+    text: str  # what was done, or why not
+    lossy: bool = False
+
+    @staticmethod
+    def at(nodes: Node | Sequence[Node], text: str, lossy: bool = False) -> "Site":
+        nodes = [nodes] if isinstance(nodes, Node) else nodes
+        where = ".".join(os.path.commonprefix([module_path(node).split(".") for node in nodes]))  # type: ignore
+        return Site(where, source_line(nodes[0]), text, lossy)
+
+
+@dataclass
+class PassRecord:
+    name: str
+    sites: list[Site] = field(default_factory=list)
+    declined: list[Site] = field(default_factory=list)
+    seconds: float = 0.0
+    skipped: str | None = None
+
+
+class KernelRecord(NamedTuple):
+    op: str
+    where: str
+    line: str
+    provider: str
+    rejected: tuple[tuple[str, str], ...]
+    lossy: bool
+
+
+class WeightRecord(NamedTuple):
+    where: str
+    stored: str
+    runs_in: str
+    why: str
+
+
+class Derived(NamedTuple):
+    """New graph inputs that `resolve` finds or makes from other inputs on every call."""
+
+    resolve: Callable[..., Sequence[Tensor]]
+    sources: tuple[Node, ...]
+    inputs: tuple[Node, ...]
+
+
+@dataclass
+class Context:
+    rewriter: Rewriter
+    chooser: Chooser
+    examples: dict[Node, Any]  # the tensors that the first call passes
+    quantize: str | None = None
+    quantize_exclude: Sequence[str] = ()
+    deterministic: bool = False
+    record: PassRecord = field(default_factory=lambda: PassRecord(""))
+    derived: list[Derived] = field(default_factory=list)
+    kernels: list[KernelRecord] = field(default_factory=list)
+    weights: list[WeightRecord] = field(default_factory=list)
+
+    def applied(self, nodes: Node | Sequence[Node], text: str, lossy: bool = False) -> None:
+        self.record.sites.append(Site.at(nodes, text, lossy))
+
+    def declined(self, nodes: Node | Sequence[Node], reason: str) -> None:
+        if reason and (site := Site.at(nodes, reason)) not in self.record.declined:
+            self.record.declined.append(site)
+
+    @contextmanager
+    def attempt(self, nodes: Node | Sequence[Node]) -> Iterator[None]:
+        """A `Declined` inside goes on record and ends the block. An empty reason means nothing was there to do."""
+        try:
+            yield
+        except Declined as reason:
+            self.declined(nodes, str(reason))
+
+    def apply(self, family: Family, text: str) -> None:
+        for anchor, outcome in rewrite_all(self.rewriter, family):
+            if isinstance(outcome, Miss):
+                self.declined(anchor, outcome.reason)
+            else:
+                self.applied(anchor, text)
+
+    def choice(self, node: Node) -> Choice:
+        assert isinstance(node.target, Op)
+        return self.chooser.choose(node.target, values(node.args))
+
+    def require_kernel(self, op: Op, *args: Any) -> None:
+        """Fusing is worth it only when a kernel takes the result. A target with none at all is no news."""
+        require(self.chooser.chain(op.name), "")
+        objection = self.chooser.objection(op, values(args))
+        require(objection is None, f"no kernel takes the fused op ({objection})")
+
+    def derive(
+        self, resolve: Callable[..., Sequence[Tensor]], sources: Sequence[Node], *like: Tensor, device: torch.device
+    ) -> list[Node]:
+        graph, inputs = self.rewriter.graph, []
+        for tensor in like:
+            with graph.inserting_after(self.rewriter.inputs[-1]):
+                inputs.append(graph.placeholder(f"derived_{len(self.rewriter.inputs)}"))
+            with self.rewriter.fake_mode:
+                inputs[-1].meta |= {"val": torch.empty(tensor.shape, dtype=tensor.dtype, device=device), "static": True}
+        self.derived.append(Derived(resolve, tuple(sources), tuple(inputs)))
+        return inputs

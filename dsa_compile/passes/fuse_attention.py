@@ -1,0 +1,72 @@
+"""Fold the small steps around the indexer and attention into their kernels."""
+
+import operator
+from typing import Any
+
+from torch.fx import Node
+
+from ..formats.caches import parse_layout
+from ..ops.attention import sparse_mla
+from ..ops.indexer import indexer
+from ..ops.linear import project_values
+from ..ops.storage import locate
+from ..patterns.nodes import require, same, value, values
+from ..patterns.operand import Operand
+from ..patterns.pieces import rotated
+from .context import Context
+
+
+def indexer_rope(context: Context) -> None:
+    """indexer(rope(q)) -> indexer(q, rotation)."""
+    rewriter = context.rewriter
+    for node in rewriter.calls(indexer):
+        queries: Any = node.args[0]
+        turned = Operand.of(queries.q)
+        q, rotation = rotated(turned)
+        with context.attempt(node):
+            require(rotation and same(q.shape, turned.shape) and q.dtype == value(queries.q).dtype, "")
+            rewriter.aliases.require_movable([turned.node], node)
+            source = rewriter.emit(node, lambda q=q: q.build(rewriter.tensors))
+            node.update_arg(0, queries._replace(q=source, rotation=rotation))
+            rewriter.prune_from(queries.q)
+            context.applied(node, "query RoPE inside the indexer")
+
+
+def _same_input(a: Node, b: Node) -> bool:
+    return Operand.of(a).equals(Operand.of(b))
+
+
+def physical_slots(context: Context) -> None:
+    """locate(indexer(...)) -> the slots that the indexer's top-k emits beside the positions."""
+    rewriter = context.rewriter
+    for node in rewriter.calls(locate):
+        table, requests, positions, layout = node.args
+        picks: Any = positions and Operand.of(positions)  # type: ignore[arg-type]
+        if not picks or not picks.result_of(operator.getitem) or picks.node.args[1] != 0:
+            continue
+        source = picks.node.args[0]
+        if source.target is indexer and same(picks.shape, value(picks.node).shape):
+            with context.attempt(node):
+                _, cache, where, _ = source.args
+                alike = _same_input(where.block_table, table) and _same_input(where.requests, requests)  # type: ignore
+                require(alike, "the indexer reads another block table")
+                require(cache.layout.page_size == parse_layout(layout).page_size, "the two caches' page sizes differ")  # type: ignore
+                rewriter.aliases.require_unchanged(node.all_input_nodes, source, node)
+                rewriter.replace(node, rewriter.item(source, 1))
+                context.applied(source, "the top-k emits physical slots")
+
+
+def attention_combine(context: Context) -> None:
+    """project_values(sparse_mla(...)) -> sparse_mla(..., projection), whose kernel sums its splits as it projects."""
+    rewriter = context.rewriter
+    for node in rewriter.calls(project_values):
+        attention, projection = node.args
+        assert isinstance(attention, Node)
+        if attention.target is sparse_mla and len(attention.users) == 1:
+            with context.attempt(node):
+                args, serving = (*attention.args[:3], projection), context.choice(attention).provider
+                fused = context.chooser.choose(sparse_mla, values(args), strict=False).provider
+                require(serving == fused != "reference", f"{serving} combines attention's splits by itself")
+                rewriter.aliases.require_movable([attention], node)
+                rewriter.replace(node, rewriter.emit(node, sparse_mla, *args, origin=attention))
+                context.applied(attention, "attention's splits are combined by the value GEMM")

@@ -1,0 +1,66 @@
+"""Pick a kernel for every semantic op, and inline the small ones that have none."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..backends.choose import Choice
+from ..formats.fp8 import Activations
+from ..ops.indexer import topk
+from ..ops.op import Op
+from ..ops.rows import cache_write, row_group, snapshot
+from ..patterns.aliases import accessors, written_by
+from ..patterns.nodes import is_aten, module_path, source_line, value, values
+from .context import Context, KernelRecord
+
+
+def _protect_reads(context: Context) -> None:
+    """Inductor may delay a plain read of a tensor past a custom op's write to it, and then sees the new values."""
+    last_write: dict[Node, Node] = {}
+    for node in context.rewriter.graph.nodes:
+        if isinstance(node.target, Op) or getattr(node.target, "namespace", "") == "dsa":
+            last_write |= dict.fromkeys(written_by(node), node)
+    readers = {reader for target, write in last_write.items() for reader in accessors(target) if reader < write}
+    for reader in sorted(readers):
+        plain = is_aten(reader) and reader.target.namespace in ("aten", "dsa")  # type: ignore[union-attr]
+        if plain and not written_by(reader):
+            for result in [reader] if isinstance(value(reader), Tensor) else list(reader.users):
+                if isinstance(value(result), Tensor):
+                    copy = context.rewriter.emit(result.next, snapshot, result)
+                    result.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+
+
+def _note(context: Context, node: Node, op: str, choice: Choice, lossy: bool = False) -> None:
+    context.kernels.append(KernelRecord(op, module_path(node), source_line(node), choice.provider, choice.rejected, lossy))
+
+
+def _choose(context: Context, node: Node) -> None:
+    op: Any = node.target
+    choice, args = context.choice(node), values(node.args)
+    node.meta["kernels"] = [choice.kernel]
+    lossy = isinstance(args[0], Activations) or bool(choice.kernel and choice.kernel.quantizes(*args))
+    _note(context, node, op.name, choice, lossy)
+    if op is row_group:
+        for _ in filter(lambda row: row.cache, args):
+            _note(context, node, cache_write.name, choice)
+    if choice.kernel and choice.kernel.selects:
+        queries, cache, where, k = args
+        with context.rewriter.fake_mode:
+            length = where.block_table.shape[1] * cache.layout.page_size
+            scores = queries.q.new_empty((queries.q.shape[0], length), dtype=torch.float32)
+        inner = context.chooser.choose(topk, (scores, where, cache.layout.page_size, k))
+        node.meta["kernels"].append(inner.kernel)
+        _note(context, node, topk.name, inner)
+
+
+def lower(context: Context) -> None:
+    rewriter = context.rewriter
+    for node in [n for n in rewriter.graph.nodes if isinstance(n.target, Op) and n.target.inline]:
+        if context.choice(node).kernel is None:
+            rewriter.rebuild(node, node.target.formula, *node.args)
+    _protect_reads(context)
+    for node in rewriter.graph.nodes:
+        if isinstance(node.target, Op):
+            _choose(context, node)

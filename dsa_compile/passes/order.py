@@ -1,0 +1,25 @@
+"""The passes, in the order in which they run. A pass is a function of a `Context`, and its name is the function's."""
+
+from collections.abc import Callable
+
+from .absorb import absorb
+from .activation_quant import activation_quant
+from .cache_write import cache_write
+from .canonicalise import canonicalise
+from .concat_gemms import concat_gemms
+from .context import Context
+from .fuse_attention import attention_combine, indexer_rope, physical_slots
+from .fuse_norm import fuse_norm
+from .lower import lower
+from .overlap import overlap
+from .quantize import quantize
+from .raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
+from .split_k import split_k
+
+Pass = Callable[[Context], None]
+
+RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, indexer)
+REWRITE = (shared_expert, quantize, concat_gemms, cache_write)
+FUSE = (absorb, indexer_rope, physical_slots, attention_combine, activation_quant, fuse_norm, split_k, overlap)
+PASSES: tuple[Pass, ...] = (*RAISE, *REWRITE, *FUSE, lower)
+ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

@@ -1,0 +1,32 @@
+"""Run quantized weights as they are stored.
+
+    x @ dequantize(w, scales).T    ->    quantized_linear(x, w, scales)
+"""
+
+from torch import Tensor
+
+from ..formats.weights import PLAIN
+from ..ops.linear import quantized_linear
+from ..patterns.apply import substitute
+from ..patterns.matcher import Match
+from ..patterns.nodes import require, value
+from ..patterns.weights import expert_weight, gemm_at
+from .context import Context
+
+
+def _as_quantized(m: Match) -> Tensor:
+    decoded = value(m["weight"].node).dtype
+    require(decoded == m.dtype or decoded.itemsize >= 4, f"the weight is rounded to {decoded} for a {m.dtype} product")
+    bias = m.tensor("bias", m.dtype) if "bias" in m.operands else None
+    m.nodes.add(m["weight"].node)
+    return quantized_linear(m.tensor("x", m.dtype), expert_weight(m, m["weight"]), bias)
+
+
+def quantize(context: Context) -> None:
+    for node in list(context.rewriter.graph.nodes):
+        gemm = None if node._erased else gemm_at(node)
+        if gemm and gemm.weight.format != PLAIN:
+            with context.attempt(node):
+                format = gemm.weight.format
+                substitute(context.rewriter, gemm.match, _as_quantized, node)
+                context.applied(node, f"GEMM on {format} weights")

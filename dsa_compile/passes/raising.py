@@ -1,0 +1,84 @@
+"""Passes that turn a formula, however it is spelled, into one semantic op."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..ops import rows
+from ..ops.experts import moe as moe_op
+from ..patterns import attention, experts, norms
+from ..patterns import indexer as indexer_patterns
+from ..patterns.matcher import Match
+from ..patterns.nodes import require, value
+from ..patterns.pieces import per_head, pieces, rotated
+from .context import Context
+
+aten = torch.ops.aten
+
+
+def rms_norm(context: Context) -> None:
+    """x * rsqrt(mean(x ** 2) + eps) * weight -> norm(x)."""
+    context.apply(norms.RMS_NORM, "RMSNorm")
+
+
+def _widen(context: Context, cat: Node) -> None:
+    """cat(x[:a], rope(x[a:b]), x[b:]) -> rope(x) on columns a to b."""
+    parts = pieces(cat)
+    turned = [part for part in parts if rotated(part)[1]]
+    require(len(turned) == 1 and len(parts) > 1 and value(cat).is_contiguous(), "")
+    inner, (source, rotation) = turned[0].node, rotated(turned[0])
+    columns = [source if part is turned[0] else per_head(part, source) for part in parts]
+    require(all(x and x.dtype == part.dtype == value(cat).dtype for x, part in zip(columns, parts)), "")
+    whole: Any = functools.reduce(lambda left, right: left and left.beside(right), columns)  # type: ignore
+    require(whole, "")
+    assert rotation is not None
+    wide = rotation._replace(start=rotation.start + sum(x.shape[-1] for x in parts[: parts.index(turned[0])]))
+    context.rewriter.aliases.require_movable([inner], cat)
+    tensors = context.rewriter.tensors
+
+    def build() -> torch.Tensor:
+        return rows.rope(whole.build(tensors), tensors(wide), value(cat).dtype).reshape(value(cat).shape)
+
+    context.rewriter.replace(cat, context.rewriter.emit(cat, build, origin=inner))
+
+
+def rope(context: Context) -> None:
+    """A rotation of pairs, of halves or of complex numbers -> rope(x)."""
+    context.apply(norms.ROPE, "RoPE")
+    for cat in context.rewriter.calls(aten.cat.default):
+        with context.attempt(cat):
+            _widen(context, cat)
+
+
+def routing(context: Context) -> None:
+    """Sigmoid scores, a bias, the best groups, the best experts, their normalised weights -> route(logits)."""
+    context.apply(experts.ROUTE, "sigmoid routing")
+
+
+def moe(context: Context) -> None:
+    """sum over k of weight * down[e](silu(gate[e] x) * up[e] x) -> moe(x)."""
+    context.apply(experts.EXPERTS, "routed experts")
+
+
+def shared_expert(context: Context) -> None:
+    """moe(x) + mlp(x) -> moe(x) with a shared expert, if the same kernel still serves."""
+
+    def accept(match: Match, args: tuple[Any, ...]) -> None:
+        before, after = context.choice(match["routed"].node), context.chooser.choose(moe_op, args, strict=False)
+        reason = dict(after.rejected).get(before.provider)
+        require(before.provider == after.provider, f"{before.provider} would not take it: {reason}")
+
+    context.apply(experts.fold_shared(accept), "shared expert folded into the experts' kernels")
+
+
+def sparse_mla(context: Context) -> None:
+    """softmax(q . rows[picks]) . rows[picks] -> sparse_mla(q, rows, picks)."""
+    context.apply(attention.SPARSE_MLA, "attention over selected rows")
+
+
+def indexer(context: Context) -> None:
+    """topk(sum over heads of weight * relu(q . key)) -> indexer(q, cache), or index_scores(q, keys) under the top-k."""
+    context.apply(indexer_patterns.PAGED, "scores and top-k on the paged cache")
+    context.apply(indexer_patterns.SCORES, "scores on contiguous keys")

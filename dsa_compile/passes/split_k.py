@@ -1,0 +1,117 @@
+"""Split narrow GEMMs along their columns, and let the consumers add the parts up.
+
+    y = x @ W.T; rows(y[:, a:b])    ->    parts = split_linear(x, W); rows(parts[:, :, a:b])
+
+A small unquantized GEMM on the same input rides in the same launch.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..backends.choose import in_range
+from ..backends.tuning import column_splits
+from ..formats.fp8 import Activations
+from ..formats.weights import PLAIN, Weight
+from ..ops.experts import route
+from ..ops.linear import Side, quantized_linear, split_linear
+from ..ops.rows import Row, cache_write, fused_norm
+from ..patterns.aliases import accessors
+from ..patterns.nodes import require, same, value, values
+from ..patterns.operand import Operand
+from ..patterns.weights import Gemm, gemm_at
+from .context import Context
+
+SIDE_ROWS = 128
+
+
+def _plain(gemm: Gemm | None) -> bool:
+    """A product of 16-bit rows and a whole stored matrix of their dtype, with no bias."""
+    if gemm is None or gemm.weight.format != PLAIN or "bias" in gemm.match.operands:
+        return False
+    x, weight = gemm.match["x"], gemm.match["weight"]
+    whole = weight.is_whole and same(weight.shape, value(weight.node).shape) and weight.node.op == "placeholder"
+    return whole and x.dtype == weight.dtype and same(value(gemm.node).shape, (x.shape[0], weight.shape[0]))
+
+
+def _router(context: Context, node: Node) -> None:
+    """Float32 logits of 16-bit inputs need no float32 copies: the products are exact and the sums are float32."""
+    logits: Any = node.args[0]
+    source = Operand.of(logits)
+    gemm = gemm_at(source.node) if source.is_whole and source.dtype == torch.float32 else None
+    require(_plain(gemm) and same(source.shape, value(source.node).shape), "")
+    assert gemm is not None
+    rewriter, weight = context.rewriter, values(gemm.weight)
+    rewriter.aliases.require_movable(gemm.match.nodes, node)
+
+    def build(weight: Weight) -> Tensor:
+        x = gemm.match["x"].build(rewriter.tensors)
+        context.require_kernel(split_linear, x, weight, None, 1)
+        return split_linear(x, weight, None, column_splits(weight.rows, weight.columns) if in_range(x.shape[0], "decode") else 1)
+
+    node.update_arg(0, rewriter.emit(node, build, gemm.weight, origin=gemm.node))
+    rewriter.prune_from(logits)
+    context.applied(gemm.node, f"router GEMM on {weight.data.dtype} inputs, summed by the routing kernel")
+
+
+def _side_gemm(context: Context, node: Node) -> Gemm | None:
+    """A small GEMM on the 16-bit twin of a quantized GEMM's input."""
+    x: Any = node.args[0]
+    twin = x
+    if isinstance(x, Activations):
+        producer = x.codes.args[0].args[0] if x.codes.args[0].target is operator.getitem else None  # type: ignore
+        if producer is None or producer.target is not fused_norm or "value" not in producer.args[0].emits:
+            return None
+        twin = next(item for item in producer.users if item.args[1] == producer.args[0].emits.index("value"))
+    if context.rewriter.aliases.writers(twin):
+        return None
+    for gemm in map(gemm_at, (reader for reader in accessors(twin) if reader > node)):
+        if gemm and _plain(gemm) and gemm.match["x"].equals(Operand.of(twin)) and gemm.match.dtype == value(twin).dtype:
+            static = not context.rewriter.aliases.writers(gemm.weight.data) and value(gemm.weight.data).is_contiguous()
+            if static and gemm.match["weight"].shape[0] <= SIDE_ROWS:
+                return gemm
+    return None
+
+
+def _split(context: Context, node: Node) -> None:
+    rewriter, (x, weight, bias), result = context.rewriter, node.args, value(node)
+    readers, (tokens, width) = accessors(node), result.shape
+    require(bias is None and all(reader.target in (cache_write, fused_norm) for reader in readers), "")
+    splits = column_splits(width, values(weight).columns)
+    require(splits > 1 and context.choice(node).provider == "triton" and in_range(tokens, "decode"), "")
+    context.require_kernel(split_linear, x, weight, None, splits)
+    windows: dict[tuple[Node, str], tuple[int, int]] = {}
+    for reader in readers:
+        row: Any = reader.args[0]
+        inside = {name: Operand.of(part) for name in ("x", "tail") if (part := getattr(row, name))}
+        inside = {name: part for name, part in inside.items() if part.node is node}
+        others = [n for n in reader.all_input_nodes if n not in (row.x, row.tail) and isinstance(value(n), Tensor)]
+        columns = all(same(p.shape[0], tokens) and p.has_strides(width, 1) and p.offset < width for p in inside.values())
+        require(inside and columns and row.dtype == result.dtype, "a consumer reads more than a run of its columns")
+        require(all(Operand.of(n).node is not node for n in others), "a consumer reads it other than as its row")
+        windows |= {(reader, name): (part.offset, part.shape[1]) for name, part in inside.items()}
+    side = _side_gemm(context, node)
+
+    def build(x: Any, weight: Weight) -> Any:
+        extra = side and Side(side.match["x"].build(rewriter.tensors), rewriter.tensors(side.weight.data))
+        parts = split_linear(x, weight, extra, splits)
+        summed = side and fused_norm(Row(parts[:, :, width:], result.dtype, emits=("value",)))[0]
+        return [parts.narrow(2, *window) for window in windows.values()], summed
+
+    pieces, summed = rewriter.emit(node, build, x, weight)
+    for (reader, name), piece in zip(windows, pieces):
+        old = getattr(reader.args[0], name)
+        reader.update_arg(0, reader.args[0]._replace(**{name: piece}))  # type: ignore[union-attr]
+        rewriter.prune_from(old)
+    if side:
+        rewriter.replace(side.node, summed)
+    context.applied(node, f"{splits} splits, summed by their consumers" + ", with a side GEMM" * bool(side))
+
+
+def split_k(context: Context) -> None:
+    for node in context.rewriter.calls(quantized_linear, route):
+        with context.attempt(node):
+            (_router if node.target is route else _split)(context, node)

@@ -1,0 +1,111 @@
+"""Attention over gathered rows whose leading columns are also the values."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..formats.caches import CacheLayout, Pages, parse_layout
+from ..ops.attention import Selected, sparse_mla
+from .apply import Family, after
+from .matcher import Match, Pattern, first_match
+from .nodes import name_of, require, same
+from .operand import Operand
+
+_IS_NEGATIVE = Pattern(lambda index: index < 0, {"index": "int: n"})
+_NOT_NEGATIVE = Pattern(lambda index: index >= 0, {"index": "int: n"})
+
+
+def _formula(masking: str, split: bool) -> Callable[..., Tensor]:
+    def formula(  # type: ignore[no-untyped-def]
+        q, keys, values, rows, scale: float, tail_scale: float, inner: float, outer: float, fill: float,
+        q_tail=None, tail=None, hidden=None, bias=None,
+    ) -> Tensor:  # fmt: skip
+        def picked(table: Tensor) -> Tensor:
+            return table[torch.arange(len(table))[:, None, None], rows]
+
+        scores = torch.einsum("bthc,btkc->bthk", q, picked(keys)) * scale
+        if split:
+            scores = (scores + torch.einsum("bthr,btkr->bthk", q_tail, picked(tail)) * tail_scale) * inner
+        if masking == "bias":
+            scores = (scores + bias[:, :, None]) * outer
+        elif masking != "none":
+            scores = scores.masked_fill(hidden[:, :, None], fill) * outer
+        shares = scores.softmax(-1)
+        if masking == "zeroed":
+            shares = shares.masked_fill(hidden[:, :, None], 0)
+        return torch.einsum("bthk,btkv->bthv", shares, picked(values))
+
+    return formula
+
+
+def _pages(m: Match, table: Operand) -> Pages:
+    if table.through == "rows":
+        require(table.is_whole, "only some columns of the cache are used as keys")
+        return Pages(m.tensor_of(table.node.args[0]), parse_layout(str(table.node.args[2])))
+    return Pages(m.tensor(table.merged(0, 1))[:, None], CacheLayout("plain", table.shape[2], 1))
+
+
+def _hides_negative_rows(hidden: Operand, rows: Operand) -> bool:
+    """Whether the mask is just `rows < 0`, which the op applies by itself."""
+    pattern = _NOT_NEGATIVE if hidden.through == "not" else _IS_NEGATIVE
+    test = first_match(pattern, hidden.node) if hidden.node.op == "call_function" else None
+    return bool(test and hidden.is_whole and rows.is_whole and test["index"].is_whole and test["index"].node is rows.node)
+
+
+def _rewrite(m: Match, masking: str) -> Tensor:
+    scalars, keys, tail = m.scalars, m["keys"], m.operands.get("tail")
+    outer, fill = scalars.get("outer", 1.0), scalars.get("fill", -math.inf)
+    require(outer > 0 and fill * outer <= -1e4, f"masked scores become {fill * outer:g}, which does not hide them")
+    require(math.isclose(scalars.get("tail_scale", scalars["scale"]), scalars["scale"]), "the two scores are scaled apart")
+    width = m["values"].shape[2]
+    leading = len(keys.dims[2]) == 1 and replace(keys, dims=(*keys.dims[:2], ((keys.dims[2][0][0], width),)))
+    shared = leading and width <= keys.shape[2] and leading.equals(m["values"])
+    require(shared, "the values are not the leading columns of the keys")
+    q = m.tensor(m["q"].merged(0, 1), m.dtype)
+    if tail:
+        q = torch.cat([q, m.tensor(m["q_tail"].merged(0, 1), m.dtype)], -1)
+        keys, tail = (whole, None) if (whole := keys.beside(tail)) else (keys, tail)
+    paged = keys.through == "rows"
+    require(not tail or (tail.through == "rows") == paged, "half of each key is paged")
+
+    slots = m.tensor("rows")
+    batches, length = keys.shape[:2]
+    if not paged:
+        slots = torch.where(slots < 0, slots + length, slots)
+        if not same(batches, 1):
+            slots = slots + torch.arange(batches, device=slots.device)[:, None, None] * length
+    # A paged read gives zeros for slot -1, and unmasked those would take part in the softmax.
+    implied = "hidden" in m.operands and _hides_negative_rows(m["hidden"], m["rows"])
+    require(implied or not paged, "the mask is not `slots < 0`, so padding may be attended to")
+    slots = slots if slots.ndim == 2 else slots.flatten(0, 1)
+    bias = m.tensor(m["bias"].merged(0, 1), torch.float32) * outer if masking == "bias" else None
+    # A row with nothing to attend to is zeros for the op and for SDPA, NaN for softmax, and a mean for a finite fill.
+    zeros = masking in ("none", "zeroed") or any(name_of(node).startswith("scaled_dot") for node in m.nodes)
+    empty = None if bias is None else (bias == -math.inf).all(-1, keepdim=True)
+    if "hidden" in m.operands and not (paged and zeros):
+        hidden = m.tensor(m["hidden"].merged(0, 1))
+        empty = hidden.all(-1, keepdim=True)
+        if not zeros and math.isfinite(fill):
+            q, hidden, zeros = q.masked_fill(empty[..., None], 0), hidden & ~empty, True
+        slots = slots.masked_fill(hidden, -1)
+    selected = Selected(_pages(m, keys), slots.int(), width, tail and _pages(m, tail), bias)
+    out = sparse_mla(q, selected, scalars["scale"] * scalars.get("inner", 1.0) * outer, None)
+    return out if zeros or empty is None else out.masked_fill(empty[..., None], math.nan)
+
+
+def _pattern(masking: str, split: bool) -> Pattern:
+    shapes = {"q": "b t h c", "keys": "b n c", "values": "b n v", "rows": "int: b t k"}
+    shapes |= {"q_tail": "b t h r", "tail": "b n r"} if split else {}
+    shapes |= {"none": {}, "bias": {"bias": "b t k"}}.get(masking, {"hidden": "bool: b t k"})
+    return Pattern(_formula(masking, split), shapes, lambda m: _rewrite(m, masking), broadcast=("hidden", "bias"))
+
+
+SPARSE_MLA = Family(
+    [_pattern(mask, split) for split, mask in itertools.product((False, True), ("zeroed", "masked", "bias", "none"))],
+    anchors={"softmax", "_softmax", "scaled_dot_product_attention"},
+    roots=after(4),
+)

@@ -1,0 +1,325 @@
+"""Match a plain PyTorch function against a graph, and say why when it nearly does.
+
+The function is traced and put in canonical form just as the graph is. Structure is matched first, with backtracking.
+Axes are matched last: a graph axis plays the role of the pattern axis that occurs in the same places, so a role may be
+played by several axes (batch and sequence) or by none (one token).
+"""
+
+import functools
+import inspect
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..formats.errors import DsaError
+from .axes import Axis, Index, View, atoms, walk_back
+from .nodes import Declined, name_of, require, same, value
+from .operand import Operand
+from .terms import COMMUTATIVE, Apply, Product, negated, read
+
+KINDS = {"": torch.float32, "int": torch.int64, "bool": torch.bool}
+
+
+class Leaf(NamedTuple):
+    name: str
+    dims: tuple[Index, ...]
+
+
+class Link(NamedTuple):
+    """Axes of the pattern and of the graph that occur in one place."""
+
+    place: str
+    pattern: tuple[Index, ...]
+    graph: tuple[Index, ...]
+    ordered: bool = False
+    leaf: str | None = None
+
+
+class Traced(NamedTuple):
+    term: Any
+    root: View
+    extras: list[Node]
+    markers: dict[float, str]
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """`function` is the formula. `shapes` names each tensor argument's axes ("t h d", "int: t k", "bool: t k", or a
+    number for a fixed size); its other arguments, annotated `float` or `int`, capture the graph's constants. Further
+    results after the first must be values that it passes on the way. Arguments in `broadcast` may lack axes.
+    """
+
+    function: Callable[..., Any]
+    shapes: dict[str, str]
+    rewrite: Callable[["Match"], Any] | None = None
+    broadcast: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def traced(self) -> Traced:
+        parameters, sizes = inspect.signature(self.function).parameters, defaultdict(itertools.count(7).__next__)  # type: ignore
+        scalars = {
+            name: 3 + i % 4 if parameter.annotation in (int, "int") else 0.7310586 + i / 97
+            for i, (name, parameter) in enumerate(p for p in parameters.items() if p[0] not in self.shapes)
+        }
+
+        def example(text: str) -> Tensor:
+            kind, _, axes = text.rpartition(":")
+            shape = [int(axis) if axis.isdigit() else sizes[axis] for axis in axes.split()]
+            return torch.empty(shape, dtype=KINDS[kind], device="cpu")
+
+        def call(*tensors: Tensor) -> Any:
+            return self.function(**dict(zip(self.shapes, tensors)), **scalars)
+
+        with _disable_current_modes(), torch._guards.tracing(None), torch._C._DisableAutocast(), torch.no_grad():
+            examples = [example(text) for text in self.shapes.values()]
+            graph = make_fx(call, pre_dispatch=True, tracing_mode="fake")(*examples).graph
+        names = dict(zip(graph.find_nodes(op="placeholder"), self.shapes))
+        results = graph.output_node().all_input_nodes
+        count = itertools.count()
+
+        def expand(term: Any) -> Any:
+            if isinstance(term, View):
+                view = walk_back(term)
+                if view.node in names and view.through is None:
+                    if not all(index.covers(size) for index, size in zip(view.dims, value(view.node).shape)):
+                        raise DsaError(f"the pattern slices {names[view.node]}: make each slice an argument")
+                    next(count)
+                    return Leaf(names[view.node], view.dims)
+                if view.node in names:
+                    return Apply("not", (expand(negated(view)),))
+                if (term := read(view)) is None:
+                    raise DsaError(f"a pattern cannot use {name_of(view.node)}: it has no canonical form")
+            if isinstance(term, Product):
+                return functools.reduce(_absorb, map(expand, term.factors), term._replace(factors=()))
+            if isinstance(term, Apply):
+                next(count)
+                args = tuple(map(expand, term.args))
+                if term.op == "where" and isinstance(args[0], Apply) and args[0].op == "not":
+                    args = args[0].args[0], args[2], args[1]
+                return term._replace(args=args)
+            return term
+
+        root = View.of(results[0])
+        return Traced(expand(root), root, results[1:], {float(v): k for k, v in scalars.items()}, next(count))
+
+
+def _absorb(product: Product, factor: Any) -> Product:
+    if not isinstance(factor, Product):
+        return product._replace(factors=(*product.factors, factor))
+    factors, summed = product.factors + factor.factors, product.summed + factor.summed
+    return Product(factors, product.scale * factor.scale, summed, product.averaged + factor.averaged)
+
+
+@dataclass
+class Match:
+    root: Node
+    operands: dict[str, Operand]
+    scalars: dict[str, float]
+    nodes: set[Node]
+    results: list[tuple[View, list[Axis]]]  # each node to replace, and the axes of the pattern's value for it
+    tensor_of: Callable[[Any], Any] = field(default=value)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return value(self.root).dtype
+
+    def __getitem__(self, name: str) -> Operand:
+        return self.operands[name]
+
+    def tensor(self, operand: str | Operand, dtype: torch.dtype | None = None) -> Tensor:
+        x = (self[operand] if isinstance(operand, str) else operand).build(self.tensor_of)
+        return x.to(dtype or x.dtype)
+
+    def passes(self, name: str) -> list[Node]:
+        """The matched nodes of an ATen op."""
+        return sorted(node for node in self.nodes if name_of(node) == name)
+
+
+class Miss(NamedTuple):
+    """How much of the pattern had matched, from 0 to 1, and what went wrong then."""
+
+    progress: float
+    reason: str
+
+
+Facts = tuple[Any, ...]
+
+
+def _describe(term: Any) -> str:
+    if isinstance(term, View):
+        return name_of(term.node)
+    return "a product" if isinstance(term, Product) else term.op if isinstance(term, Apply) else f"{term:g}"
+
+
+def _count(indices: Sequence[Index]) -> Any:
+    return math.prod(axis.size for axis in atoms(indices))
+
+
+class Search:
+    """All ways in which a pattern matches at one root. `miss` is the closest failure."""
+
+    def __init__(self, pattern: Pattern, root: Node) -> None:
+        self.pattern, self.traced, self.root = pattern, pattern.traced, root
+        self.miss = Miss(-1, "")
+        # Rounding to the result's own precision along the way is the kernel's to keep or skip; any other is meaning.
+        self.rounds_to = value(root).dtype
+
+    def fail(self, facts: Facts, reason: str) -> None:
+        progress = sum(isinstance(f, Leaf | Apply) for f in facts) / self.traced.size
+        self.miss = max(self.miss, Miss(progress, reason), key=lambda miss: miss.progress)
+
+    def canonical(self, term: Any) -> tuple[Any, Facts]:
+        seen: list[Node] = []
+        while True:
+            if isinstance(term, View):
+                view = walk_back(term, self.rounds_to, seen.append)
+                if (term := read(view)) is None:
+                    return view, tuple(seen)
+                seen += [view.node, *(view.node.all_input_nodes if name_of(view.node) == "topk" else ())]
+            elif isinstance(term, Product) and len(term.factors) == 1 and term.scale == 1 and not atoms(term.summed):
+                term = term.factors[0]
+            else:
+                return term, tuple(seen)
+
+    def products(self, done: Product, todo: tuple[Any, ...], count: int, seen: Facts) -> Iterator[tuple[Product, Facts]]:
+        """Ways to read a term as a product of `count` factors, the most opened-up first."""
+        if not todo:
+            if len(done.factors) == count:
+                yield done, seen
+        elif len(done.factors) + len(todo) <= count:
+            inner, nodes = self.canonical(todo[0])
+            if isinstance(inner, Product) and inner.factors:
+                opened = _absorb(done, inner._replace(factors=()))
+                yield from self.products(opened, inner.factors + todo[1:], count, seen + nodes)
+            if not isinstance(todo[0], Product):
+                yield from self.products(_absorb(done, todo[0]), todo[1:], count, seen)
+
+    def number(self, wanted: float, found: float, facts: Facts) -> Iterator[Facts]:
+        name = self.traced.markers.get(wanted)
+        if name:
+            wanted = next((fact[1] for fact in facts if type(fact) is tuple and fact[0] == name), found)
+        if math.isclose(wanted, found, rel_tol=1e-9):
+            yield (*facts, (name, found))
+        else:
+            self.fail(facts, f"found the constant {found:g} where {wanted:g} was expected")
+
+    def each(self, patterns: Sequence[Any], terms: Sequence[Any], facts: Facts, any_order: bool) -> Iterator[Facts]:
+        if not patterns:
+            yield facts
+            return
+        for i in range(len(terms) if any_order else 1):
+            for more in self.unify(patterns[0], terms[i], facts):
+                yield from self.each(patterns[1:], (*terms[:i], *terms[i + 1 :]), more, any_order)
+
+    def unify(self, pattern: Any, term: Any, facts: Facts) -> Iterator[Facts]:
+        if isinstance(pattern, Leaf):
+            if isinstance(term, View):
+                seen: list[Node] = []
+                view = walk_back(term, None, seen.append)
+                link = Link(pattern.name, pattern.dims, view.dims, leaf=pattern.name)
+                yield (*facts, *seen, pattern, link, [pattern, view])
+            else:
+                self.fail(facts, f"found {_describe(term)} where the tensor {pattern.name} was expected")
+        elif isinstance(pattern, Product):
+            yield from self.unify_product(pattern, term, facts)
+        else:
+            found, nodes = self.canonical(term)
+            if isinstance(pattern, float) and isinstance(found, float):
+                yield from self.number(pattern, found, facts + nodes)
+            elif isinstance(pattern, Apply) and isinstance(found, Apply) and pattern.op == found.op:
+                pairs = zip(pattern.along, found.along)
+                links = (Link(f"what {found.op} {role}", (a,), (b,), True) for (role, a), (_, b) in pairs)
+                facts = (*facts, *nodes, pattern, *links, [pattern.source, found.source])
+                if len(pattern.args) == len(found.args):
+                    yield from self.each(pattern.args, found.args, facts, found.op in COMMUTATIVE)
+                if found.op == "where":
+                    condition, chosen, other = found.args
+                    yield from self.each(pattern.args, (negated(condition), other, chosen), facts, False)
+            else:
+                self.fail(facts, f"found {_describe(found)} where {_describe(pattern)} was expected")
+
+    def unify_product(self, pattern: Product, term: Any, facts: Facts) -> Iterator[Facts]:
+        wanted = sorted(pattern.factors, key=lambda factor: isinstance(factor, Leaf))
+        for found, nodes in self.products(Product(()), (term,), len(wanted), ()):
+            ratio = _count(found.summed if pattern.averaged else ()), _count(found.averaged)
+            if not same(*ratio) and not all(isinstance(n, int) for n in ratio):
+                continue
+            scale = found.scale * (1 if same(*ratio) else ratio[0] / ratio[1])
+            summing = Link("what is summed", pattern.summed, found.summed)
+            for more in self.each(wanted, found.factors, (*facts, *nodes, summing), True):
+                yield from self.number(pattern.scale, scale, more)
+        found = self.canonical(term)[0]
+        self.fail(facts, f"found {_describe(found)} where a product of {len(wanted)} was expected")
+
+    def roles(self, links: list[Link]) -> dict[Axis, list[Axis]]:
+        """The graph axes that play each pattern axis."""
+        places: tuple[dict[Axis, set[int]], ...] = defaultdict(set), defaultdict(set)
+        for i, link in enumerate(links):
+            for side, indices in zip(places, (link.pattern, link.graph)):
+                for axis in atoms(indices):
+                    side[axis].add(i)
+        optional = {i for i, link in enumerate(links) if link.leaf in self.pattern.broadcast}
+        roles: dict[Axis, list[Axis]] = {axis: [] for axis in places[0]}
+        for axis, where in reversed(places[1].items()):
+            fitting = [role for role, wanted in places[0].items() if wanted == where]
+            fitting = fitting or [role for role, wanted in places[0].items() if wanted - optional <= where <= wanted]
+            if not fitting:
+                nearest = min(places[0].values(), key=lambda wanted: len(wanted ^ where))
+                differing = dict.fromkeys(links[i].place for i in sorted(nearest ^ where))
+                raise Declined(f"an axis of size {axis.size} is not where the formula has it: see {', '.join(differing)}")
+            # Among roles that look alike, the inner ones take one axis each and the outermost takes the rest.
+            roles[next((role for role in fitting[:0:-1] if not roles[role]), fitting[0])].insert(0, axis)
+        for link in links:
+            played = [axis for role in atoms(link.pattern) for axis in roles[role]]
+            require(not link.ordered or played == list(atoms(link.graph)), f"{link.place} is in another order")
+        return roles
+
+    def conclude(self, start: View, facts: Facts) -> Match:
+        roles = self.roles([fact for fact in facts if isinstance(fact, Link)])
+
+        def played(index: Index) -> list[Axis]:
+            return [axis for role in index.axes for axis in roles[role]]
+
+        operands: dict[str, Operand] = {}
+        results = {self.root: (start, [axis for index in self.traced.root.dims for axis in played(index)])}
+        for wanted, found in (fact for fact in facts if type(fact) is list):
+            if isinstance(wanted, Leaf):
+                operand = Operand.bind(found, [played(index) for index in wanted.dims])
+                first = operands.setdefault(wanted.name, operand)
+                require(first.equals(operand), f"two different tensors stand for {wanted.name}")
+                kind = KINDS[self.pattern.shapes[wanted.name].rpartition(":")[0]]
+                is_float = operand.dtype.is_floating_point or operand.dtype.is_complex
+                fits = is_float == kind.is_floating_point and (operand.dtype == torch.bool) == (kind == torch.bool)
+                require(fits, f"{wanted.name} is {operand.dtype}")
+            elif wanted and wanted.node in self.traced.extras:
+                results.setdefault(found.node, (found, [axis for index in wanted.dims for axis in played(index)]))
+        require(len(results) == 1 + len(self.traced.extras), "one of its results is computed twice")
+        scalars = {fact[0]: fact[1] for fact in facts if type(fact) is tuple and fact[0]}
+        nodes = {fact for fact in facts if isinstance(fact, Node)}
+        return Match(self.root, operands, scalars, nodes, list(results.values()))
+
+    def matches(self) -> Iterator[Match]:
+        start = View.of(self.root)
+        for facts in self.unify(self.traced.term, start, (Link("the result", self.traced.root.dims, start.dims),)):
+            try:
+                yield self.conclude(start, facts)
+            except Declined as declined:
+                self.fail(facts, str(declined))
+
+    def refuse(self, declined: Declined) -> None:
+        """Note that a whole match was turned down by a check."""
+        self.miss = max(self.miss, Miss(2, str(declined)), key=lambda miss: miss.progress)
+
+
+def first_match(pattern: Pattern, root: Node) -> Match | None:
+    return next(Search(pattern, root).matches(), None)

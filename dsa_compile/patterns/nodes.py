@@ -1,0 +1,84 @@
+"""Reading graph nodes: values, arguments, sizes and where they came from."""
+
+import operator
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_aggregate, map_arg
+
+Size = Any  # int or torch.SymInt
+known = statically_known_true  # never adds a guard
+
+
+class Declined(Exception):
+    """A rewrite does not apply. The message is the reason that the report shows."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether sizes, or nested sequences of them, are equal for every input."""
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(same(x, y) for x, y in zip(a, b))
+    return a == b if type(a) is int and type(b) is int else known(a == b)
+
+
+def divides(a: Size, b: Size) -> bool:
+    return same(a, 1) or same(b % a, 0)
+
+
+def value(node: Node) -> Any:
+    """The fake tensor, or other value, that a node yields."""
+    return node.meta.get("val")
+
+
+def values(args: Any) -> Any:
+    return map_arg(args, value)
+
+
+def leaves(tree: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(tree, lambda leaf: found.append(leaf) if isinstance(leaf, kind) else None)
+    return found
+
+
+def is_aten(node: Node) -> bool:
+    return hasattr(node.target, "overloadpacket")
+
+
+def name_of(node: Node) -> str:
+    """ "mul" for any overload of `aten.mul`. An item of a result tuple is named after the op that made it."""
+    if node.op != "call_function":
+        return "an input"
+    if node.target is operator.getitem:
+        return name_of(node.all_input_nodes[0])
+    if is_aten(node) and (space := node.target.namespace) != "aten":  # type: ignore[union-attr]
+        return f"{space}::{node.target.overloadpacket.__name__}"  # type: ignore[union-attr]
+    return node.target.overloadpacket.__name__ if is_aten(node) else repr(node.target)  # type: ignore[union-attr]
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An ATen call's arguments by schema name, with defaults filled in."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    return {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), node.args)) | {**node.kwargs}
+
+
+def module_path(node: Node) -> str:
+    stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    if not stack:
+        return ""
+    path = re.sub(r"\._modules\['([^']*)'\]|\[(\d+)\]", lambda m: f".{m[1] or m[2]}", stack[-1])
+    return re.sub(r"^([LG]\['[^']*'\]|\w+)(\.__self__|\._orig_mod)*\.?", "", path)
+
+
+def source_line(node: Node) -> str:
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    ours = [(file, line) for file, line in frames if not file.startswith(str(Path(torch.__file__).parent))]
+    return f"{Path(ours[-1][0]).name}:{ours[-1][1]}" if ours else ""

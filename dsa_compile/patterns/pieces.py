@@ -1,0 +1,62 @@
+"""Take apart what feeds a semantic op: concatenations, rotations and norms behind any views."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..ops.rows import Norm, Rotation, norm, rope
+from .nodes import arguments, same, value
+from .operand import Operand
+
+
+def pieces(node: Node) -> list[Operand]:
+    """The parts that were concatenated along the last axis to make a node's value; just itself if none were."""
+    whole = Operand.of(node)
+    if whole.result_of(torch.ops.aten.cat.default) and whole.dtype == value(node).dtype:
+        given, shape = arguments(whole.node), value(whole.node).shape
+        if given["dim"] % len(shape) == len(shape) - 1 and same(shape[-1], whole.shape[-1]):
+            return [Operand.of(part) for part in given["tensors"]]
+    return [whole]
+
+
+def _produced_by(op: Any, operand: Operand) -> bool:
+    return operand.result_of(op) and same(operand.shape[-1], value(operand.node).shape[-1])
+
+
+def rotated(operand: Operand) -> tuple[Operand, Rotation | None]:
+    """The input [tokens, heads, width] and rotation of the `rope` that made an operand, or the operand and None."""
+    if not _produced_by(rope, operand):
+        return operand, None
+    x, rotation, _ = operand.node.args
+    return Operand.of(x), rotation  # type: ignore
+
+
+def normed(operand: Operand) -> tuple[Operand, Norm | None]:
+    """The input and settings of the norm that made an operand, or the operand and None."""
+    if _produced_by(norm, operand):
+        return Operand.of(operand.node.args[0]), operand.node.args[1]  # type: ignore
+    source = operand
+    if operand.result_of(torch.ops.aten.to.dtype) and same(operand.shape[-1], value(operand.node).shape[-1]):
+        source = Operand.of(operand.node.all_input_nodes[0])  # LayerNorm is often run in float32 and cast back
+    if _produced_by(torch.ops.aten.layer_norm.default, source):
+        given = arguments(source.node)
+        if len(given["normalized_shape"]) == 1:
+            return Operand.of(given["input"]), Norm(given["weight"], given["bias"], given["eps"], centered=True)
+    return operand, None
+
+
+def as_rows(operand: Operand) -> Operand:
+    """[..., width] as [rows, width]."""
+    if len(operand.dims) == 1:
+        return replace(operand, dims=((), *operand.dims))
+    return operand.merged(0, len(operand.dims) - 2)
+
+
+def per_head(operand: Operand, like: Operand) -> Operand | None:
+    """An operand [..., width] with the [tokens, heads] of `like`, if only dimensions of size 1 are in the way."""
+    real = [runs for runs in operand.dims[:-1] if runs]
+    if not same([size for size in operand.shape[:-1] if not same(size, 1)], [n for n in like.shape[:2] if not same(n, 1)]):
+        return None
+    return replace(operand, dims=(*(real.pop(0) if runs else () for runs in like.dims[:2]), operand.dims[-1]))

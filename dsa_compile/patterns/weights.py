@@ -1,0 +1,71 @@
+"""Products with a stored weight."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from ..formats.weights import Weight, describe
+from ..ops.storage import dequantize
+from .matcher import Match, Pattern, Search
+from .nodes import name_of, require, same, value
+from .operand import Operand
+
+CONTRACTIONS = {"linear", "matmul", "mm", "addmm", "bmm", "einsum"}
+_LINEAR = Pattern(lambda x, weight: F.linear(x, weight), {"x": "t k", "weight": "n k"})
+_BIASED = Pattern(lambda x, weight, bias: F.linear(x, weight, bias), {"x": "t k", "weight": "n k", "bias": "n"})
+PER_HEAD = Pattern(lambda x, weight: torch.einsum("thi,hio->tho", x, weight), {"x": "t h i", "weight": "h i o"})
+
+
+def stored(node: Node) -> Weight:
+    """The nodes that hold the weight which `node` is, or dequantizes."""
+    return Weight(*node.args[:4]) if node.target is dequantize else Weight(node)  # type: ignore[arg-type]
+
+
+class Gemm(NamedTuple):
+    """x [tokens, columns] times a 2-D graph input or dequantized weight, transposed."""
+
+    node: Node
+    match: Match
+
+    @property
+    def weight(self) -> Any:
+        return stored(self.match["weight"].node)
+
+
+def gemm_at(node: Node) -> Gemm | None:
+    if name_of(node) not in CONTRACTIONS or not isinstance(value(node), Tensor):
+        return None
+    def rank(match: Match) -> tuple[bool, ...]:
+        weight = match["weight"].node
+        return weight.target is dequantize, bool(weight.meta.get("static")), weight.op == "placeholder"
+
+    has_bias = name_of(node) == "addmm" or (name_of(node) == "linear" and len(node.all_input_nodes) > 2)
+    found = [m for m in Search(_BIASED if has_bias else _LINEAR, node).matches() if value(m["weight"].node).ndim == 2]
+    best = max(reversed(found), key=rank, default=None)
+    return Gemm(node, best) if best and any(rank(best)) and best["weight"].through is None else None
+
+
+def expert_weight(m: Match, operand: Operand) -> Weight:
+    """An operand [experts, rows, columns] or [rows, columns] as a weight: all of a matrix, or a stacked part of it."""
+    if operand.node.target is not dequantize:
+        return Weight(m.tensor(operand))
+    weight: Any = m.tensor_of(stored(operand.node))
+    *_, rows, columns = operand.shape
+    *lead, total, width = value(operand.node).shape
+    strides = (total * width,) * len(lead) + (width, 1)
+    fits = same(operand.shape, (*lead, rows, width)) and operand.has_strides(*strides)
+    require(fits and operand.offset % (rows * columns) == 0, "a quantized weight is used transposed or in part")
+    part, stacked = operand.offset // (rows * columns), weight.scale.ndim > weight.data.ndim
+    if stacked:
+        require(weight.scale.shape[-3] * rows == total, "a weight is not cut where its scales are")
+        scales = weight.scale.select(-3, part), None if weight.tensor_scale is None else weight.tensor_scale[..., part]
+    elif rows == total:
+        return weight
+    else:
+        block = describe(weight.format).block_rows
+        require(rows % block == 0, "a weight is cut inside a block of scales")
+        scales = weight.scale.narrow(-2, part * rows // block, rows // block), weight.tensor_scale
+    return Weight(weight.data.narrow(-2, part * rows, rows), *scales, weight.format)

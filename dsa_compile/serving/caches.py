@@ -1,0 +1,59 @@
+"""Allocate a model's paged caches in the layouts that its kernels read."""
+
+import torch
+
+from ..backends.targets import target_of
+from ..formats.caches import CacheLayout
+from ..formats.errors import DsaError
+from ..model.attention import LayerCache
+from ..model.build import require_memory
+from ..model.config import Config
+from ..model.transformer import CausalLM
+from ..ops.storage import PagedCache
+
+PAGE_SIZE = 64  # the one size that every vendor's kernels accept
+
+
+def layouts(config: Config, target: str, dtype: torch.dtype, kv_cache: str, page_size: int) -> tuple[CacheLayout, ...]:
+    """The layouts of the latent cache and of the indexer's keys. On a GPU, 16-bit models keep those keys in FP8."""
+    if kv_cache not in ("auto", "fp8"):
+        raise DsaError(f"unknown cache type {kv_cache!r}; known: auto, fp8")
+    if kv_cache == "fp8" and dtype.itemsize > 2:
+        raise DsaError(f"an FP8 cache needs a 16-bit model: nothing is quantized in {dtype}")
+    width, rope = config.kv_lora_rank + config.qk_rope_head_dim, config.qk_rope_head_dim
+    latent = CacheLayout("fp8_latent", width, page_size, rope) if kv_cache == "fp8" else None
+    fp8_keys = kv_cache == "fp8" or (target != "cpu" and dtype.itemsize == 2)
+    chosen = latent or CacheLayout("plain", width, page_size), CacheLayout(
+        "fp8_keys" if fp8_keys else "plain", config.index_head_dim, page_size
+    )
+    for layout in chosen:
+        layout.check()
+    return chosen
+
+
+def _owns_indexer(model: CausalLM) -> list[bool]:
+    return [model.config.has_indexer(i) for i in range(model.config.num_hidden_layers)] + [True] * bool(model.mtp)
+
+
+def cache_bytes(model: CausalLM, pages: int, target: str, kv_cache: str, page_size: int) -> int:
+    latent, keys = (
+        layout.row_size * (model.dtype.itemsize if layout.kind == "plain" else 1)
+        for layout in layouts(model.config, target, model.dtype, kv_cache, page_size)
+    )
+    return pages * page_size * sum(latent + keys * owns for owns in _owns_indexer(model))
+
+
+def allocate_caches(
+    model: CausalLM, pages: int, *, kv_cache: str = "auto", page_size: int = PAGE_SIZE, target: str | None = None
+) -> list[LayerCache]:
+    """One cache for each layer, and a last one for the multi-token prediction layer if the model has it."""
+    target = target or target_of(model.device)
+    require_memory({"cache": cache_bytes(model, pages, target, kv_cache, page_size)}, model.device)
+    latent, keys = layouts(model.config, target, model.dtype, kv_cache, page_size)
+    return [
+        LayerCache(
+            PagedCache.allocate(latent, pages, model.dtype, model.device),
+            PagedCache.allocate(keys, pages, model.dtype, model.device) if owns else None,
+        )
+        for owns in _owns_indexer(model)
+    ]

@@ -1,0 +1,42 @@
+"""The report for a whole model, made as a runner compiles it: once for each distinct layer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..compiler.explain import trace
+from ..compiler.options import Options
+from ..compiler.pipeline import Observer
+from ..compiler.report import Report
+from ..model.attention import Batch
+from ..model.transformer import CausalLM
+from .caches import PAGE_SIZE, allocate_caches
+
+
+def explain_layers(
+    model: CausalLM,
+    options: Mapping[str, Any],
+    tokens: int = 1,
+    kv_cache: str = "auto",
+    page_size: int = PAGE_SIZE,
+    observers: Sequence[Observer] = (),
+) -> Report:
+    """`options` must name the target, since the model may be on the meta device."""
+    config, settings = model.config, Options.parse(options)
+    pages = 4 * -(-config.index_topk // max(1, page_size))
+    caches = allocate_caches(model, pages, kv_cache=kv_cache, page_size=page_size, target=settings.target)
+    with torch.device(model.device):
+        hidden = [torch.empty(tokens, config.hidden_size, dtype=model.dtype) for _ in range(2)]
+        angles = tuple(torch.empty(tokens, config.qk_rope_head_dim // 2) for _ in range(2))
+        where = [torch.empty(tokens, dtype=torch.int64) for _ in range(3)]
+        batch = Batch(*where, torch.empty(2, pages, dtype=torch.int32))  # type: ignore[call-arg]
+        picks = torch.empty(tokens, config.index_topk, dtype=torch.int32)
+    total, seen = Report(str(settings.target)), {}
+    for i, (layer, cache) in enumerate(zip(model.model.layers, caches)):
+        kind = tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters())
+        is_new = kind not in seen
+        if is_new:
+            seen[kind] = trace(layer, (*hidden, None if cache.keys else picks, angles, batch, cache), {}, settings, observers)
+        total._merge(seen[kind], f"layers.{i}", timed=is_new)
+    return total

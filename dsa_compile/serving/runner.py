@@ -1,0 +1,125 @@
+"""Run a model one step at a time, with each distinct layer compiled once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compiler import torch_internals
+from ..compiler.backend import backend as dsa_backend
+from ..compiler.options import Options
+from ..formats.errors import DsaError
+from ..model.attention import Batch, LayerCache
+from ..model.layers import Angles
+from ..model.transformer import CausalLM, Layer, State
+
+BACKENDS = ("dsa", "inductor", "eager")
+VARIANTS = 256  # kinds of layer, times three ranges of tokens, times the models in a process
+
+
+def mark_step(*per_token: Tensor | None, batch: Batch) -> None:
+    """Tell Dynamo that the numbers of tokens, requests and pages vary."""
+    for tensor in (*per_token, *batch[:3]):
+        if tensor is not None:
+            torch_internals.mark_dynamic(tensor, 0)
+    torch_internals.mark_dynamic(batch.block_table, 0, 1)
+
+
+def compiled(function: Callable[..., Any], backend: str, options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+    if backend not in BACKENDS:
+        raise DsaError(f"unknown backend {backend!r}; known: {', '.join(BACKENDS)}")
+    if options and backend != "dsa":
+        raise DsaError(f"{', '.join(options)} needs the dsa backend, not {backend}")
+    if Options.parse(options).cuda_graphs:
+        raise DsaError("a runner's whole step is captured in one CUDA graph, so it takes no cuda_graphs option")
+    if backend == "eager":
+        return function
+    chosen: Any = dsa_backend if backend == "dsa" else backend
+    optimised = torch.compile(function, backend=chosen, fullgraph=True, options=dict(options) if options else None)
+
+    def run(*args: Any) -> Any:
+        try:
+            with torch_internals.allow_variants(VARIANTS):
+                return optimised(*args)
+        except Exception as error:
+            if isinstance(cause := torch_internals.root_cause(error), DsaError):
+                raise cause from None
+            raise
+
+    return run
+
+
+class Runner:
+    """Flat tokens and their metadata in, logits out. The caller owns the caches and their pages.
+
+    A step never waits for the host, so it can be captured in a CUDA graph once it has run at that size.
+    """
+
+    def __init__(
+        self,
+        model: CausalLM,
+        caches: Sequence[LayerCache],
+        *,
+        backend: str = "dsa",
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        depth = model.config.num_hidden_layers
+        if len(caches) != depth + bool(model.mtp):
+            raise DsaError(f"the model needs {depth + bool(model.mtp)} layer caches, got {len(caches)}")
+        self.model, self.caches = model, list(caches)
+        self._forward = compiled(Layer.forward, backend, options)
+
+    def _run_layer(
+        self, layer: Layer, hidden: Tensor, residual: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
+    ) -> State:  # fmt: skip
+        mark_step(hidden, residual, topk, *angles, batch=batch)
+        return self._forward(layer, hidden, residual, topk, angles, batch, cache)
+
+    def _prepared(self, tokens: Tensor, batch: Batch) -> Batch:
+        if any(t.shape != tokens.shape or t.ndim != 1 for t in batch[:3]) or batch.block_table.ndim != 2:
+            shapes = [list(t.shape) for t in (tokens, *batch)]
+            raise DsaError(f"tokens, positions, requests and slots must be [tokens] and the table 2-D, got {shapes}")
+        # One dtype and stride for each input, and no dimension of size 1, keep the number of variants down.
+        table, page_size = batch.block_table.int(), self.caches[0].latent.layout.page_size
+        pages = max(2, -(-self.model.config.index_topk // page_size))
+        padding = (0, max(0, pages - table.shape[1]), 0, max(0, 2 - table.shape[0]))
+        table = torch.nn.functional.pad(table, padding) if any(padding) else table.contiguous()
+        return Batch(*(t.long().contiguous() for t in batch[:3]), table)  # type: ignore[call-arg]
+
+    @torch.no_grad()
+    def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """Write the tokens to the caches and return their final hidden states."""
+        caches = self.caches[: self.model.config.num_hidden_layers]
+        return self.model.model(tokens, self._prepared(tokens, batch), caches, self._run_layer)
+
+    @torch.no_grad()
+    def step(self, tokens: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
+        """Logits for every token, or for `rows` of them."""
+        hidden = self.hidden(tokens, batch)
+        return self.model.logits(hidden if rows is None else hidden[rows])
+
+    @torch.no_grad()
+    def _draft(self, following: Tensor, hidden: Tensor, topk: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        assert self.model.mtp is not None
+        decoder, batch = self.model.model, self._prepared(following, batch)
+        embedded, angles = decoder.embed_tokens(following), decoder.rotary(batch.positions)
+        return self.model.mtp.draft(embedded, hidden, topk, angles, batch, self.caches[-1], self._run_layer)
+
+
+def graphed(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """A step on fixed buffers. Its first call runs it and so compiles it; on a GPU, later calls replay a CUDA graph."""
+    if device.type != "cuda":
+        return step
+    graphs: list[torch.cuda.CUDAGraph] = []
+
+    def run() -> None:
+        if graphs:
+            graphs[0].replay()
+            return
+        step()
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[0]):
+            step()
+
+    return run
