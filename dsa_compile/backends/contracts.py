@@ -96,8 +96,8 @@ def _triton_rows(*rows: Row) -> Reason:
             return reason
         if row.width > 16384:
             return f"rows of {row.width} do not fit in registers"
-        if row.cache and row.cache.layout.kind == "fp8_latent" and row.cache.layout.coded % GROUP:
-            return f"cannot write {row.cache.layout.coded} FP8 values: not in groups of {GROUP}"
+        if row.cache and row.cache.layout.coded > row.x.shape[-1]:
+            return "the FP8 part of a row must come from one tensor"
     return None
 
 
@@ -114,6 +114,10 @@ def _triton_scores(q: Tensor, *_: Any) -> Reason:
     return first(_static(*q.shape[-2:])) or first(
         _half(q), (q.shape[-2] <= 128 and q.shape[-1] <= 256, "takes at most 128 heads of width 256")
     )
+
+
+def _triton_dense_scores(q: Tensor, weights: Tensor, keys: Tensor, scale: float) -> Reason:
+    return _triton_scores(q) or first((keys.dtype == q.dtype, f"the keys are {keys.dtype} and the queries {q.dtype}"))
 
 
 def _triton_indexer(queries: Queries, cache: Pages, context: Context, k: int) -> Reason:
@@ -219,7 +223,7 @@ KERNELS = (
     Kernel("split_linear", "triton", "triton.linear:split_linear", _triton_linear, _fp8_weight),
     Kernel("absorb_query", "triton", "triton.heads:absorb_query", _triton_heads),
     Kernel("project_values", "triton", "triton.heads:project_values", _triton_projection),
-    Kernel("index_scores", "triton", "triton.indexer:index_scores", _triton_scores),
+    Kernel("index_scores", "triton", "triton.indexer:index_scores", _triton_dense_scores),
     Kernel("indexer", "triton", "triton.indexer:indexer", _triton_indexer, quantizes=_fp8_keys, selects="topk"),
     Kernel("indexer", "deep_gemm", "deep_gemm:indexer", _deep_gemm_indexer, quantizes=_fp8_keys, selects="topk"),
     Kernel("topk", "cuda", "cuda.topk:topk"),

@@ -1,9 +1,87 @@
-"""Tile sizes and splits by shape."""
+"""Tile sizes and splits by shape. `tuned.json` holds measured choices; the rules here cover every other shape."""
+
+import functools
+import json
+from pathlib import Path
+
+from ..formats.fp8 import GROUP, cdiv
+
+Settings = dict[str, int]
+PROCESSORS = 132  # on an H100 or H200
+
+
+@functools.cache
+def measured() -> dict[str, Settings]:
+    return json.loads(Path(__file__).with_name("tuned.json").read_text())["settings"]
+
+
+def power_of_two(n: int, least: int = 1, most: int = 1 << 30) -> int:
+    return min(most, max(least, 1 << (n - 1).bit_length()))
+
+
+def bucket(tokens: int) -> int:
+    """Token counts share settings, and so compiled kernels, in a few steps."""
+    return next((n for n in (1, 4, 16, 32, 64, 512) if tokens <= n), 4096)
+
+
+def key(kernel: str, tokens: int, *shape: int | str) -> str:
+    return " ".join(map(str, (kernel, *shape, f"@{bucket(tokens)}")))
+
+
+def _tuned(default: Settings, kernel: str, tokens: int, *shape: int | str) -> Settings:
+    return default | measured().get(key(kernel, tokens, *shape), {})
 
 
 def column_splits(rows: int, columns: int) -> int:
-    """How many ways to split a GEMM of few tokens so that its tiles of 64 rows fill the GPU."""
-    blocks, tiles = -(-columns // 128), -(-rows // 64)
-    if tiles >= 96:
-        return 1
-    return max(n for n in range(1, 17) if blocks % n == 0 and (n == 1 or (n * tiles <= 264 and blocks // n >= 2)))
+    """How many ways to split a GEMM of few tokens so that its tiles fill the GPU."""
+    blocks, tiles = cdiv(columns, GROUP), cdiv(rows, 64)
+    fitting = [n for n in range(2, 17) if blocks % n == 0 and n * tiles <= 2 * PROCESSORS and blocks >= 2 * n]
+    return max(fitting, default=1) if tiles < 96 else 1
+
+
+def linear(tokens: int, rows: int, columns: int, format: str) -> Settings:
+    if tokens > 64:
+        default = {"BLOCK_T": 128, "BLOCK_N": 128 if rows > 256 else 64, "num_warps": 8, "num_stages": 3}
+    else:
+        stages = (8 if tokens <= 16 else 5) if format == "fp8_block" else 4
+        default = {"BLOCK_T": power_of_two(bucket(tokens), 16), "BLOCK_N": 64, "num_warps": 4, "num_stages": stages}
+    return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 if tokens <= 64 else 0}, "linear", tokens, rows, columns, format)
+
+
+def absorb(tokens: int, heads: int, size: int) -> Settings:
+    default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 128), "BLOCK_C": 128, "num_warps": 4 if tokens <= 64 else 8}
+    return _tuned(default | {"num_stages": 3}, "absorb", tokens, heads, size)
+
+
+def project(tokens: int, heads: int, size: int) -> Settings:
+    tile = 1 if tokens <= 4 else power_of_two(bucket(tokens), 16, 128)
+    return _tuned({"BLOCK_T": tile, "BLOCK_C": 128, "num_warps": 8, "num_stages": 2}, "project", tokens, heads, size)
+
+
+def scores(tokens: int, heads: int) -> Settings:
+    """`programs` is how many to aim for over all tokens."""
+    together = 1 if tokens <= 64 else max(1, 128 // power_of_two(heads, 16))
+    default = {"BLOCK_T": together, "BLOCK_S": 64, "programs": 2 * PROCESSORS if tokens <= 4 else 8 * PROCESSORS}
+    return _tuned(default | {"num_warps": 4, "num_stages": 4}, "scores", tokens, heads)
+
+
+def attention(tokens: int, heads: int, layout: str) -> Settings:
+    block = power_of_two(heads, 16, 16 if tokens <= 4 else 32)
+    splits = max(1, min(16, PROCESSORS // (bucket(tokens) * cdiv(heads, block))))
+    default = {"BLOCK_H": block, "BLOCK_K": 64, "splits": splits, "num_warps": 4, "num_stages": 2, "SWAP": 1}
+    return _tuned(default, "attention", tokens, heads, layout)
+
+
+def experts(stage: str, tokens: int, picks_per_expert: float, format: str) -> Settings:
+    """`stage` is "up" (gate and up together) or "down". Both must agree on BLOCK_T, so it is not tuned."""
+    block = power_of_two(int(2 * picks_per_expert) + 1, 16, 64)
+    default = {"BLOCK_N": 128 if stage == "down" or format == "fp8_block" else 32, "num_stages": 3}
+    default |= {"num_warps": 8 if default["BLOCK_N"] == 128 else 4}
+    return _tuned(default, f"experts_{stage}", tokens, format) | {"BLOCK_T": block}
+
+
+def topk(tokens: int, length: int) -> Settings:
+    """How many blocks share a row: enough to hold it in registers, and more while processors would idle."""
+    spare = 8 if tokens <= 8 else 4 if tokens <= 24 else 2 if tokens <= 64 else 1
+    cluster = max(power_of_two(cdiv(length, 32768), 1, 8), min(spare, power_of_two(cdiv(length, 4096))))
+    return _tuned({"cluster": cluster}, "topk", tokens, power_of_two(length))

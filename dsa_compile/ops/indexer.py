@@ -31,6 +31,10 @@ class Queries(NamedTuple):
     scale: float
     rotation: Rotation | None = None
 
+    def rows(self, rows: slice) -> "Queries":
+        rotation = self.rotation and self.rotation._replace(cos=self.rotation.cos[rows], sin=self.rotation.sin[rows])
+        return Queries(self.q[rows], self.weights[rows], self.scale, rotation)
+
     def rotated(self) -> Tensor:
         return self.rotation.apply(self.q).to(self.q.dtype) if self.rotation else self.q
 

@@ -90,17 +90,15 @@ def substitute(rewriter: Rewriter, match: Match, rewrite: Callable[[Match], Any]
         rewriter.replace(view.node, new)
 
 
-def rewrite_at(rewriter: Rewriter, family: Family, anchor: Node, skip: Collection[Node] = ()) -> Match | Miss:
+def rewrite_at(rewriter: Rewriter, family: Family, anchor: Node) -> Match | Miss:
     """Apply the first pattern that fits around `anchor`, or return the closest miss."""
     closest = Miss(-1, "")
-    roots = [root for root in family.roots(anchor) if root not in skip]
+    roots = family.roots(anchor)
     for pattern in family.patterns:
         assert pattern.rewrite is not None
         for root in roots:
-            search = Search(pattern, with_final_cast(root))
+            search = Search(pattern, with_final_cast(root), anchor if anchor <= root else None)
             for match in search.matches():
-                if anchor <= root and anchor not in match.nodes | {o.node for o in match.operands.values()}:
-                    break
                 try:
                     substitute(rewriter, match, pattern.rewrite, anchor)
                     return match

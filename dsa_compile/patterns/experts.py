@@ -85,7 +85,7 @@ EXPERTS = Family(
         )
     ],
     anchors={"silu", "sigmoid", "gelu", "relu"},
-    roots=after(6),
+    roots=after(5),
 )
 
 

@@ -168,13 +168,19 @@ def _count(indices: Sequence[Index]) -> Any:
 class Search:
     """All ways in which a pattern matches at one root. `miss` is the closest failure."""
 
-    def __init__(self, pattern: Pattern, root: Node) -> None:
-        self.pattern, self.traced, self.root = pattern, pattern.traced, root
+    def __init__(self, pattern: Pattern, root: Node, anchor: Node | None = None) -> None:
+        self.pattern, self.traced, self.root, self.anchor = pattern, pattern.traced, root, anchor
         self.miss = Miss(-1, "")
         # Rounding to the result's own precision along the way is the kernel's to keep or skip; any other is meaning.
         self.rounds_to = value(root).dtype
 
+    def reaches_anchor(self, facts: Facts) -> bool:
+        bound = (fact[1].node for fact in facts if type(fact) is list and isinstance(fact[0], Leaf))
+        return self.anchor is None or any(node is self.anchor for node in itertools.chain(facts, bound))
+
     def fail(self, facts: Facts, reason: str) -> None:
+        if not self.reaches_anchor(facts):
+            return
         progress = sum(isinstance(f, Leaf | Apply) for f in facts) / self.traced.size
         self.miss = max(self.miss, Miss(progress, reason), key=lambda miss: miss.progress)
 
@@ -246,7 +252,7 @@ class Search:
                     condition, chosen, other = found.args
                     yield from self.each(pattern.args, (negated(condition), other, chosen), facts, False)
             else:
-                self.fail(facts, f"found {_describe(found)} where {_describe(pattern)} was expected")
+                self.fail(facts + nodes, f"found {_describe(found)} where {_describe(pattern)} was expected")
 
     def unify_product(self, pattern: Product, term: Any, facts: Facts) -> Iterator[Facts]:
         wanted = sorted(pattern.factors, key=lambda factor: isinstance(factor, Leaf))
@@ -285,24 +291,34 @@ class Search:
         return roles
 
     def conclude(self, start: View, facts: Facts) -> Match:
-        roles = self.roles([fact for fact in facts if isinstance(fact, Link)])
+        links = [fact for fact in facts if isinstance(fact, Link)]
+        roles = self.roles(links)
 
         def played(index: Index) -> list[Axis]:
             return [axis for role in index.axes for axis in roles[role]]
 
-        operands: dict[str, Operand] = {}
+        def blurred(operand: Operand, leaf: Leaf) -> Operand:
+            """Merge neighbouring dimensions that occur in the same places, as nothing tells where one ends."""
+            places = [[set(index.axes) <= set(atoms(link.pattern)) for link in links] for index in leaf.dims]
+            for dim in reversed(range(len(places) - 1)):
+                operand = operand.merged(dim, dim + 1) if places[dim] == places[dim + 1] else operand
+            return operand
+
+        uses: dict[str, list[tuple[Leaf, Operand]]] = defaultdict(list)
         results = {self.root: (start, [axis for index in self.traced.root.dims for axis in played(index)])}
         for wanted, found in (fact for fact in facts if type(fact) is list):
             if isinstance(wanted, Leaf):
-                operand = Operand.bind(found, [played(index) for index in wanted.dims])
-                first = operands.setdefault(wanted.name, operand)
-                require(first.equals(operand), f"two different tensors stand for {wanted.name}")
-                kind = KINDS[self.pattern.shapes[wanted.name].rpartition(":")[0]]
-                is_float = operand.dtype.is_floating_point or operand.dtype.is_complex
-                fits = is_float == kind.is_floating_point and (operand.dtype == torch.bool) == (kind == torch.bool)
-                require(fits, f"{wanted.name} is {operand.dtype}")
+                uses[wanted.name].append((wanted, Operand.bind(found, [played(index) for index in wanted.dims])))
             elif wanted and wanted.node in self.traced.extras:
                 results.setdefault(found.node, (found, [axis for index in wanted.dims for axis in played(index)]))
+        operands = {name: max((o for _, o in found), key=lambda o: sum(map(bool, o.dims))) for name, found in uses.items()}
+        for name, operand in operands.items():
+            agree = all(operand.equals(o) or blurred(operand, leaf).equals(blurred(o, leaf)) for leaf, o in uses[name])
+            require(agree, f"two different tensors stand for {name}")
+            kind = KINDS[self.pattern.shapes[name].rpartition(":")[0]]
+            is_float = operand.dtype.is_floating_point or operand.dtype.is_complex
+            fits = is_float == kind.is_floating_point and (operand.dtype == torch.bool) == (kind == torch.bool)
+            require(fits, f"{name} is {operand.dtype}")
         require(len(results) == 1 + len(self.traced.extras), "one of its results is computed twice")
         scalars = {fact[0]: fact[1] for fact in facts if type(fact) is tuple and fact[0]}
         nodes = {fact for fact in facts if isinstance(fact, Node)}
@@ -312,7 +328,8 @@ class Search:
         start = View.of(self.root)
         for facts in self.unify(self.traced.term, start, (Link("the result", self.traced.root.dims, start.dims),)):
             try:
-                yield self.conclude(start, facts)
+                if self.reaches_anchor(facts):
+                    yield self.conclude(start, facts)
             except Declined as declined:
                 self.fail(facts, str(declined))
 

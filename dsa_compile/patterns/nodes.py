@@ -80,5 +80,6 @@ def module_path(node: Node) -> str:
 
 def source_line(node: Node) -> str:
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    ours = [(file, line) for file, line in frames if not file.startswith(str(Path(torch.__file__).parent))]
+    libraries = str(Path(torch.__file__).parent), str(Path(__file__).parents[1] / "ops")
+    ours = [(file, line) for file, line in frames if not file.startswith(libraries)]
     return f"{Path(ours[-1][0]).name}:{ours[-1][1]}" if ours else ""

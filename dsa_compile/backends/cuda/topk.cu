@@ -1,0 +1,164 @@
+// An exact top-k by radix selection. A cluster of CLUSTER blocks shares each row and keeps it in registers, ITEMS keys
+// a thread; a longer row is read again for each pass. Results are placed by prefix sums, so they repeat bit for bit.
+// The build defines CLUSTER, ITEMS and INDEX, the integer type of the requests and positions.
+
+constexpr int THREADS = 1024, BINS = 2048, PASSES = 3;
+constexpr int ROUND = CLUSTER * THREADS * ITEMS;
+
+__device__ __forceinline__ unsigned peer(const void* local, int block) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"((unsigned)__cvta_generic_to_shared(local)), "r"(block));
+  return address;
+}
+
+__device__ __forceinline__ void arrive() {
+  __syncwarp();
+  if (CLUSTER > 1) asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wait() {
+  if (CLUSTER > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The sum of `value` over the threads before this one. `sums` must not be in use since the last barrier.
+template <typename T>
+__device__ __forceinline__ T sum_before(T value, T* sums) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  T running = value;
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const T lower = __shfl_up_sync(~0u, running, step);
+    if (lane >= step) running += lower;
+  }
+  if (lane == 31) sums[warp] = running;
+  __syncthreads();
+  return running - value + __reduce_add_sync(~0u, lane < warp ? sums[lane] : 0);
+}
+
+// Where a thread's item sits in the row. Blocks interleave, so a short row still spreads over the cluster.
+__device__ __forceinline__ int position(int round, int item, int rank) {
+  return round * ROUND + ((item / 4 * CLUSTER + rank) * THREADS + threadIdx.x) * 4 + item % 4;
+}
+
+// Scores as unsigned keys in the same order. Key 0 is kept for positions past the end.
+__device__ __forceinline__ void load(unsigned (&keys)[ITEMS], const float* row, int round, int rank, int readable, int end) {
+  uint4 bits[ITEMS / 4];
+#pragma unroll
+  for (int i = 0; i < ITEMS / 4; i++) {
+    const int at = position(round, 4 * i, rank);
+    bits[i] = at < readable ? __ldcg(reinterpret_cast<const uint4*>(row + at)) : make_uint4(0, 0, 0, 0);
+  }
+#pragma unroll
+  for (int i = 0; i < ITEMS; i++) {
+    const uint4 four = bits[i / 4];
+    const unsigned one = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
+    keys[i] = position(round, i, rank) < end ? max(one ^ (((int)one >> 31) | 0x80000000u), 1u) : 0u;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) select_top_k(
+    const float* scores, const int* table, const INDEX* requests, const INDEX* positions, int* picks, int* slots,
+    long long stride, long long table_stride, int length, int page_size, int k) {
+  __shared__ unsigned own[BINS], totals[PASSES][BINS], sums[2][32], found[3], counts[CLUSTER][2];
+  const int thread = threadIdx.x, rank = blockIdx.x % CLUSTER;
+  const long long token = blockIdx.x / CLUSTER;
+  for (int bin = thread; bin < BINS; bin += THREADS) own[bin] = totals[0][bin] = totals[1][bin] = totals[2][bin] = 0;
+  __syncthreads();
+  arrive();
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+
+  const float* row = scores + token * stride;
+  const int end = (int)max(0ll, min((long long)length, (long long)positions[token] + 1));
+  const int* pages = table + requests[token] * table_stride;
+  picks += token * k, slots += token * k;
+  unsigned keys[ITEMS];
+  load(keys, row, 0, rank, ITEMS <= 8 ? length : end, end);  // few loads need not wait to learn where the row ends
+  wait();
+  if (end <= k) {
+    for (int at = rank * THREADS + thread; at < k; at += CLUSTER * THREADS) {
+      picks[at] = at < end ? at : -1;
+      slots[at] = at < end ? pages[at / page_size] * page_size + at % page_size : -1;
+    }
+    return;
+  }
+  for (int page = thread * 32; page * page_size < end; page += THREADS * 32)
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(pages + page));
+
+  // Keys above `cut`, compared from bit `shift` up, are taken, and `ties` of those that equal it.
+  const int rounds = (end + ROUND - 1) / ROUND;
+  unsigned cut = 0, ties = k;
+  int shift = 32;
+#pragma unroll
+  for (int pass = 0; pass < PASSES; pass++) {
+    const int bits = pass < 2 ? 11 : 10;
+    shift -= bits;
+    unsigned* histogram = CLUSTER > 1 ? own : totals[pass];
+    for (int round = 0; round < rounds; round++) {
+      if (rounds > 1) load(keys, row, round, rank, end, end);
+#pragma unroll
+      for (int i = 0; i < ITEMS; i++) {
+        const unsigned bin = (keys[i] >> shift) - (cut << bits);
+        if (bin < (1u << bits) && keys[i]) atomicAdd(histogram + bin, 1u);
+      }
+    }
+    __syncthreads();
+    if (CLUSTER > 1) {
+      for (int bin = thread; bin < BINS; bin += THREADS) {
+        if (const unsigned count = own[bin]) {
+          own[bin] = 0;
+#pragma unroll
+          for (int block = 0; block < CLUSTER; block++)
+            asm volatile("red.relaxed.cluster.shared::cluster.add.u32 [%0], %1;" ::"r"(peer(&totals[pass][bin], block)), "r"(count) : "memory");
+        }
+      }
+      arrive();
+      wait();
+    }
+    const int bin = BINS - 1 - 2 * thread;
+    const unsigned upper = totals[pass][bin], lower = totals[pass][bin - 1];
+    const unsigned above = sum_before(upper + lower, sums[0]);
+    if (above < ties && ties <= above + upper + lower) {
+      const bool first = ties <= above + upper;
+      found[0] = first ? bin : bin - 1, found[1] = first ? above : above + upper, found[2] = first ? upper : lower;
+    }
+    __syncthreads();
+    cut = (cut << bits) + found[0], ties -= found[1];
+    if (found[2] == ties) break;  // the whole bin is taken, so its order does not matter
+  }
+
+  unsigned greater = 0, equal = 0, greater_items = 0, equal_items = 0;
+  const auto classify = [&](int round) {
+    if (rounds > 1) load(keys, row, round, rank, end, end);
+    greater_items = equal_items = 0;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+      greater_items |= (unsigned)(keys[i] >> shift > cut) << i;
+      equal_items |= (unsigned)(keys[i] >> shift == cut && keys[i]) << i;
+    }
+  };
+  for (int round = 0; round < rounds; round++) {
+    classify(round);
+    greater += __popc(greater_items), equal += __popc(equal_items);
+  }
+  unsigned next_greater = sum_before(greater, sums[1]), next_equal = sum_before(equal, sums[0]);
+  if (CLUSTER > 1) {
+    if (thread == THREADS - 1) {
+      for (int block = rank + 1; block < CLUSTER; block++) {
+        asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(peer(&counts[rank][0], block)), "r"(next_greater + greater) : "memory");
+        asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(peer(&counts[rank][1], block)), "r"(next_equal + equal) : "memory");
+      }
+    }
+    arrive();
+    wait();
+    for (int block = 0; block < rank; block++) next_greater += counts[block][0], next_equal += counts[block][1];
+  }
+  for (int round = 0; round < rounds; round++) {
+    if (rounds > 1) classify(round);
+    for (unsigned items = greater_items | (next_equal < ties ? equal_items : 0); items; items &= items - 1) {
+      const int item = __ffs(items) - 1, at = position(round, item, rank);
+      const unsigned place = greater_items >> item & 1 ? next_greater++ : k - ties + next_equal++;
+      if (place < k) picks[place] = at, slots[place] = pages[at / page_size] * page_size + at % page_size;
+    }
+  }
+}

@@ -1,0 +1,29 @@
+"""The launcher of topk.cu."""
+
+from ctypes import c_int, c_longlong
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ops.indexer import Context
+from .. import tuning
+from . import nvrtc
+
+THREADS = 1024
+
+
+def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tensor, Tensor]:
+    tokens, length = scores.shape
+    if scores.stride(1) != 1 or scores.stride(0) % 4 or scores.stride(0) < length or scores.data_ptr() % 16:
+        scores = F.pad(scores, (0, 4 - length % 4)).contiguous()  # rows are read 16 bytes at a time
+    table, requests, positions = context.block_table.int().contiguous(), *(t.contiguous() for t in context[1:])
+    requests = requests.to(positions.dtype)
+    cluster = tuning.topk(tokens, length)["cluster"]
+    items = tuning.power_of_two(-(-length // (cluster * THREADS)), 4, 32)
+    index = "INDEX=long long" if positions.dtype == torch.int64 else "INDEX=int"
+    kernel = nvrtc.function("topk.cu", "select_top_k", scores.device, f"CLUSTER={cluster}", f"ITEMS={items}", index)
+    picks, slots = (scores.new_empty((tokens, k), dtype=torch.int32) for _ in range(2))
+    sizes = c_longlong(scores.stride(0)), c_longlong(table.stride(0)), c_int(length), c_int(page_size), c_int(k)
+    nvrtc.launch(kernel, tokens * cluster, THREADS, cluster, scores, table, requests, positions, picks, slots, *sizes)
+    return picks, slots

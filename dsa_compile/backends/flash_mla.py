@@ -1,0 +1,51 @@
+"""FlashMLA's sparse attention kernels for Hopper."""
+
+import importlib
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops.attention import Selected
+from .targets import find_module
+from .triton.attention import as_bfloat16
+
+library: Any = importlib.import_module(str(find_module("flash_mla")))
+# One fork keeps the Hopper kernels behind this keyword.
+LEGACY = {"use_legacy": True} if "use_legacy" in inspect.signature(library.flash_mla_sparse_fwd).parameters else {}
+# The bf16 kernel is faster than the FP8 one. Expanding the cache for it pays below this many rows a token, and the
+# copy is held to 600 MB.
+ROWS_PER_TOKEN, MOST_ROWS = 256, 1 << 19
+_SCHEDULES: dict[tuple[Any, ...], Any] = {}
+
+
+def _schedule(q: Tensor, picks: int, page_size: int) -> Any:
+    """FlashMLA fills a schedule on first use, and it depends on shapes alone. Captured graphs keep pointing at it."""
+    key, fresh = (q.device, *q.shape, picks, page_size), library.get_mla_metadata()[0]
+    if torch.cuda.is_current_stream_capturing() or len(q) > 1024:
+        return _SCHEDULES.get(key, fresh)
+    return _SCHEDULES.setdefault(key, fresh)
+
+
+def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) -> Tensor:
+    (tokens, heads, _), cache = q.shape, selected.cache
+    q = F.pad(q, (0, 0, 0, -heads % 64)) if heads % 64 else q.contiguous()
+    slots, rows = selected.slots.contiguous()[:, None], cache.data.shape[0] * cache.layout.page_size
+    if cache.layout.kind == "plain" or rows <= min(MOST_ROWS, ROWS_PER_TOKEN * tokens):
+        keys = cache.data if cache.layout.kind == "plain" else as_bfloat16(cache)
+        return library.flash_mla_sparse_fwd(q, keys.view(rows, 1, -1), slots, scale, **LEGACY)[0][:, :heads]
+    out, _ = library.flash_mla_with_kvcache(
+        q[:, None],
+        cache.data[:, :, None],
+        None,
+        None,
+        selected.value_width,
+        _schedule(q, slots.shape[-1], cache.layout.page_size),
+        softmax_scale=scale,
+        is_fp8_kvcache=True,
+        indices=slots,
+        **LEGACY,
+    )
+    return out[:, 0, :heads]

@@ -1,0 +1,1 @@
+"""Our Triton kernels. Each public function takes the arguments of the op that it serves."""

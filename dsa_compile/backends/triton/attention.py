@@ -1,0 +1,170 @@
+"""Sparse latent attention. Each program takes some heads of one token through one split of its selected rows."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats.caches import Pages
+from ...formats.fp8 import FP8, Activations, cdiv
+from ...ops.attention import Selected
+from ...ops.linear import Projection
+from .. import tuning
+from ..tuning import power_of_two
+from .common import dense_rows, launch, load_columns, wait_for_inputs
+from .heads import combine_splits, project_splits
+
+
+@triton.jit
+def _rows(table: Any, slots: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Unselected rows are never read, so whatever they hold cannot reach a result."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = slots[:, None] >= 0 if WIDTH == BLOCK else (slots[:, None] >= 0) & (columns < WIDTH)
+    zeros = tl.zeros((1, 1), tl.float32).to(table[0].dtype.element_ty)
+    return tl.load(table[0] + slots[:, None] * table[1] + columns, inside, zeros)
+
+
+@triton.jit
+def _latents(latent: Any, scales: Any, slots: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    rows = _rows(latent, slots, WIDTH, BLOCK)
+    if scales is not None:
+        groups = tl.reshape(rows, (slots.shape[0], BLOCK // 128, 128)).to(tl.float32)
+        scaled = groups * _rows(scales, slots, WIDTH // 128, BLOCK // 128)[:, :, None]
+        rows = tl.reshape(scaled.to(DTYPE), (slots.shape[0], BLOCK))
+    return rows
+
+
+@triton.jit(do_not_specialize=["count", "per_split"])
+def _attend(
+    q: Any,
+    latent: Any,
+    scales: Any,
+    tail: Any,
+    selection: Any,
+    bias: Any,
+    out: tl.tensor,
+    logsums: tl.tensor,
+    scale: tl.tensor,
+    count: tl.tensor,
+    per_split: tl.tensor,
+    HEADS: tl.constexpr,
+    VALUE: tl.constexpr,
+    TAIL: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    BLOCK_TAIL: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    SWAP: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Tiles are [rows, heads]: with rows on the tensor cores' long side, few heads need no padding."""
+    TILES: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
+    DTYPE: tl.constexpr = q[0].dtype.element_ty
+    wait_for_inputs(PDL)
+    token, split = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(1)
+    heads = tl.program_id(0) % TILES * BLOCK_H + tl.arange(0, BLOCK_H)
+    queries = q[0] + token * q[1] + tl.minimum(heads, HEADS - 1)[:, None] * q[2]
+    q_latent = load_columns(queries, tl.arange(0, BLOCK_V)[None, :], VALUE, VALUE == BLOCK_V)
+    if TAIL > 0:
+        q_tail = load_columns(queries + VALUE, tl.arange(0, BLOCK_TAIL)[None, :], TAIL, TAIL == BLOCK_TAIL)
+    peak, mass = tl.full((BLOCK_H,), -1e38, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
+    total = tl.zeros((BLOCK_V, BLOCK_H), tl.float32) if SWAP else tl.zeros((BLOCK_H, BLOCK_V), tl.float32)
+    for first in tl.range(0, per_split, BLOCK_K, num_stages=STAGES):
+        picks = split * per_split + first + tl.arange(0, BLOCK_K)
+        slots = tl.load(selection[0] + token * selection[1] + picks, picks < count, -1).to(tl.int64)
+        rows = _latents(latent, scales, slots, VALUE, BLOCK_V, DTYPE)
+        offset = tl.where(slots >= 0, 0.0, -float("inf"))
+        if bias is not None:
+            offset += tl.load(bias[0] + token * bias[1] + picks, picks < count, 0.0) * 1.4426950408889634
+        if SWAP:
+            scores = tl.dot(rows, tl.trans(q_latent))
+            if TAIL > 0:
+                scores = tl.dot(_rows(tail, slots, TAIL, BLOCK_TAIL).to(DTYPE), tl.trans(q_tail), scores)
+            scores = scores * scale + offset[:, None]
+            higher = tl.maximum(peak, tl.max(scores, 0))
+            shares, fade = tl.exp2(scores - higher[None, :]), tl.exp2(peak - higher)
+            peak, mass = higher, mass * fade + tl.sum(shares, 0)
+            total = tl.dot(tl.trans(rows), shares.to(DTYPE), total * fade[None, :])
+        else:
+            scores = tl.dot(q_latent, tl.trans(rows))
+            if TAIL > 0:
+                scores = tl.dot(q_tail, tl.trans(_rows(tail, slots, TAIL, BLOCK_TAIL).to(DTYPE)), scores)
+            scores = scores * scale + offset[None, :]
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+            peak, mass = higher, mass * fade + tl.sum(shares, 1)
+            total = tl.dot(shares.to(DTYPE), rows, total * fade[:, None])
+    if SWAP:
+        total = tl.trans(total)
+    at, columns = (token * HEADS + heads) * tl.num_programs(1) + split, tl.arange(0, BLOCK_V)[None, :]
+    total *= (1 / tl.maximum(mass, 1e-30))[:, None]
+    tl.store(out + at[:, None] * VALUE + columns, total, (heads < HEADS)[:, None] & (columns < VALUE))
+    tl.store(logsums + at, peak + tl.log2(mass), heads < HEADS)
+
+
+def _tables(cache: Pages, tail: Pages | None, value_width: int) -> list[tuple[Tensor, int] | None]:
+    """The latent, scale and tail columns of every row, each as (first row, row stride)."""
+    rows = dense_rows(cache.data.flatten(0, 1))
+    parts: list[Tensor | None]
+    if cache.layout.kind == "plain":
+        parts = [rows, None, dense_rows(tail.data.flatten(0, 1)) if tail else rows[:, value_width:]]
+    else:
+        fields = cache.layout.fields(rows)
+        parts = [field.view(dtype) for field, dtype in zip(fields, (FP8, torch.float32, torch.bfloat16))]
+    return [None if part is None or part.shape[1] == 0 else (part, part.stride(0)) for part in parts]
+
+
+def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
+    q, slots, width = dense_rows(q), dense_rows(selected.slots), selected.value_width
+    (tokens, heads, full), count = q.shape, slots.shape[1]
+    settings = tuning.attention(tokens, heads, selected.cache.layout.kind)
+    per_split = cdiv(cdiv(count, settings["BLOCK_K"]), settings.pop("splits")) * settings["BLOCK_K"]
+    splits = cdiv(count, per_split)
+    out = q.new_empty((tokens, heads, splits, width))
+    logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)
+    bias = None if selected.bias is None else dense_rows(selected.bias)
+    launch(
+        _attend,
+        (tokens * cdiv(heads, settings["BLOCK_H"]), splits),
+        (q, *q.stride()[:2]),
+        *_tables(selected.cache, selected.tail, width),
+        (slots, slots.stride(0)),
+        None if bias is None else (bias, bias.stride(0)),
+        out,
+        logsums,
+        scale * math.log2(math.e),
+        count,
+        per_split,
+        HEADS=heads,
+        VALUE=width,
+        TAIL=full - width,
+        BLOCK_V=power_of_two(width, 16),
+        BLOCK_TAIL=power_of_two(full - width, 16),
+        STAGES=settings["num_stages"],
+        **settings,
+    )
+    return project_splits(out, logsums, projection) if projection else combine_splits(out, logsums)
+
+
+@triton.jit
+def _expand(
+    latent: Any, scales: Any, tail: Any, out: tl.tensor, count: tl.tensor, VALUE: tl.constexpr, TAIL: tl.constexpr, PDL: tl.constexpr
+) -> None:  # fmt: skip
+    wait_for_inputs(PDL)
+    slots = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
+    real, target = (slots < count)[:, None], out + slots[:, None] * (VALUE + TAIL)
+    slots = tl.where(slots < count, slots, -1)
+    tl.store(target + tl.arange(0, VALUE)[None, :], _latents(latent, scales, slots, VALUE, VALUE, tl.bfloat16), real)
+    tl.store(target + VALUE + tl.arange(0, TAIL)[None, :], _rows(tail, slots, TAIL, TAIL), real)
+
+
+def as_bfloat16(cache: Pages) -> Tensor:
+    """A whole `fp8_latent` cache as [rows, width]."""
+    layout, count = cache.layout, cache.data.shape[0] * cache.layout.page_size
+    out = cache.data.new_empty((count, layout.width), dtype=torch.bfloat16)
+    launch(_expand, (cdiv(count, 8),), *_tables(cache, None, layout.coded), out, count, VALUE=layout.coded, TAIL=layout.tail)
+    return out

@@ -1,0 +1,213 @@
+"""Launching, and the device functions that several kernels share."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats.fp8 import Activations
+from ...formats.weights import Weight
+from ...ops.rows import Rotation
+
+TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+EARLY = tl.constexpr(int(os.environ.get("DSA_EARLY", 1)))
+
+
+@functools.cache
+def overlaps_launches() -> bool:
+    """Whether a kernel may start while the one before it drains (programmatic dependent launch, Hopper onwards)."""
+    if triton.knobs.runtime.interpret or not EARLY.value:
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return target.backend == "cuda" and target.arch >= 90
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    # ROCm's Triton rejects `launch_pdl` even when it is False.
+    kernel[grid](*args, **constants, **({"PDL": True, "launch_pdl": True} if overlaps_launches() else {"PDL": False}))
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """Kernels take any strides but the last."""
+    return x if x.stride(-1) == 1 or x.shape[-1] == 1 else x.contiguous()
+
+
+def rotation_args(rotation: Rotation | None) -> tuple[Any, ...] | None:
+    if rotation is None:
+        return None
+    cos, sin = dense_rows(rotation.cos), dense_rows(rotation.sin)
+    constants = rotation.interleaved, rotation.start, rotation.width, cos.shape[-1] == rotation.width
+    return cos, sin, cos.stride(0), sin.stride(0), *map(tl.constexpr, constants)
+
+
+def weight_args(weight: Weight) -> tuple[Any, ...]:
+    """(data, scale, tensor scale, the row strides of the first two)."""
+    return *weight[:3], weight.data.stride(-2), 0 if weight.scale is None else weight.scale.stride(-2)
+
+
+def activation_args(x: Tensor | Activations) -> tuple[Any, ...]:
+    """(values, scales or None, row stride)."""
+    values, scales = x[:2] if isinstance(x, Activations) else (dense_rows(x), None)
+    return values, scales, values.stride(0)
+
+
+@triton.jit
+def wait_for_inputs(PDL: tl.constexpr) -> None:
+    """Must come before any load or store. It also lets the next kernel be scheduled."""
+    if PDL:
+        if EARLY == 2:
+            tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+        if EARLY == 1:
+            tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Ask for BYTES at each pointer to be brought into L2. This reads nothing, so it may precede the wait."""
+    aligned = pointers.to(tl.int64, bitcast=True) & -16
+    size = tl.full(aligned.shape, BYTES // 16 * 16, tl.int32)
+    asm: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(asm, "=r,l,r", [aligned, size], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def scale_stride(tokens: tl.tensor) -> tl.tensor:
+    """Of `Activations.scales`."""
+    return (tokens + 3) // 4 * 4
+
+
+@triton.jit
+def to_fp8(x: tl.tensor, AXIS: tl.constexpr) -> Any:
+    """Codes and scales, as `Activations.encode` makes them, of groups that lie along AXIS."""
+    scales = tl.maximum(tl.max(tl.abs(x), AXIS), 1e-10) * (1 / 448)
+    return (x * tl.expand_dims(1 / scales, AXIS)).to(tl.float8e4nv), scales
+
+
+@triton.jit
+def power_of_two_above(x: tl.tensor) -> tl.tensor:
+    return ((x.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def vector_scale(amax: tl.tensor) -> tl.tensor:
+    """The indexer's scale, as in `quantize_vectors`."""
+    return power_of_two_above(tl.div_rn(tl.maximum(amax, 1e-4), 448.0))
+
+
+@triton.jit
+def partner(columns: tl.tensor, rotation: Any) -> tl.tensor:
+    """The column that RoPE mixes each column with; itself outside the rotated range."""
+    START: tl.constexpr = rotation[5]
+    WIDTH: tl.constexpr = rotation[6]
+    local = columns - START
+    other = local ^ 1 if rotation[4] else tl.where(local < WIDTH // 2, local + WIDTH // 2, local - WIDTH // 2)
+    return tl.where((local >= 0) & (local < WIDTH), other + START, columns)
+
+
+@triton.jit
+def rotate(x: tl.tensor, other: tl.tensor, tokens: tl.tensor, columns: tl.tensor, rotation: Any) -> tl.tensor:
+    """RoPE in float32, given each column's value and its partner's."""
+    WIDTH: tl.constexpr = rotation[6]
+    local = columns - rotation[5]
+    inside = (local >= 0) & (local < WIDTH)
+    pair = local // 2 if rotation[4] else local % (WIDTH // 2)
+    leads = local % 2 == 0 if rotation[4] else local < WIDTH // 2
+    at = local if rotation[7] else pair
+    cos = tl.load(rotation[0] + tokens * rotation[2] + at, inside, 1.0).to(tl.float32)
+    sin = tl.load(rotation[1] + tokens * rotation[3] + at, inside, 0.0).to(tl.float32)
+    return tl.where(inside, x * cos + other * tl.where(leads, -sin, sin), x)
+
+
+@triton.jit
+def _spread(scales: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """[rows, groups] -> [rows, groups * SIZE]."""
+    wide = tl.broadcast_to(scales[:, :, None], (scales.shape[0], scales.shape[1], SIZE))
+    return tl.reshape(wide, (scales.shape[0], scales.shape[1] * SIZE))
+
+
+@triton.jit
+def _fp4_value(nibbles: tl.tensor) -> tl.tensor:
+    """The code's bits, put at the bottom of a float16's exponent, are its value times 2 ** -14."""
+    bits = ((nibbles & 7) << 9) | ((nibbles & 8) << 12)
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def load_columns(pointers: tl.tensor, columns: tl.tensor, LIMIT: tl.constexpr, EVEN: tl.constexpr) -> tl.tensor:
+    """A tile with zeros from column LIMIT on. EVEN promises that there are no such columns."""
+    if EVEN:
+        return tl.load(pointers + columns)
+    else:
+        zeros = tl.zeros((1, 1), tl.float32).to(pointers.dtype.element_ty)
+        return tl.load(pointers + columns, columns < LIMIT, zeros)
+
+
+@triton.jit
+def weight_tile(
+    weight: Any, rows: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """The values in `rows` and BLOCK columns from `start`, a multiple of BLOCK: float32, or as stored if plain."""
+    data, scale, tensor_scale, stride, scale_row = weight
+    EVEN: tl.constexpr = COLUMNS % BLOCK == 0
+    base = data + rows.to(tl.int64)[:, None] * stride
+    if FORMAT == "plain":
+        return load_columns(base, start + tl.arange(0, BLOCK)[None, :], COLUMNS, EVEN)
+    elif FORMAT == "fp8_block":
+        values = load_columns(base, start + tl.arange(0, BLOCK)[None, :], COLUMNS, EVEN).to(tl.float32)
+        if BLOCK <= 128:
+            return values * tl.load(scale + rows // 128 * scale_row + start // 128).to(tl.float32)[:, None]
+        else:
+            groups = start // 128 + tl.arange(0, BLOCK // 128)[None, :]
+            scales = load_columns(scale + (rows // 128 * scale_row)[:, None], groups, (COLUMNS + 127) // 128, EVEN)
+            return values * _spread(scales.to(tl.float32), 128)
+    else:
+        SIZE: tl.constexpr = 32 if FORMAT == "mxfp4" else 16
+        pairs = load_columns(base, start // 2 + tl.arange(0, BLOCK // 2)[None, :], COLUMNS // 2, EVEN).to(tl.int32)
+        groups = start // SIZE + tl.arange(0, BLOCK // SIZE)[None, :]
+        scales = load_columns(scale + rows.to(tl.int64)[:, None] * scale_row, groups, COLUMNS // SIZE, EVEN)
+        if FORMAT == "mxfp4":
+            scales = tl.maximum(scales.to(tl.int32) << 23, 0x400000).to(tl.float32, bitcast=True)
+        else:
+            scales = scales.to(tl.float32) * tl.load(tensor_scale)
+        return tl.interleave(_fp4_value(pairs), _fp4_value(pairs >> 4)) * _spread(scales, SIZE)
+
+
+@triton.jit
+def multiply_block(
+    total: tl.tensor,
+    weight: Any,
+    rows: tl.tensor,
+    first_row: tl.tensor,
+    x: tl.tensor,
+    x_scales: Any,
+    block: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    """total [rows, tokens] + weight[rows, block] @ x.T, for one block of 128 columns.
+
+    The weight is the left operand because Hopper's tensor cores want 64 rows there, but only 8 on the right.
+    """
+    if FORMAT == "fp8_block":
+        base = weight[0] + rows.to(tl.int64)[:, None] * weight[3]
+        codes = load_columns(base, block * 128 + tl.arange(0, 128)[None, :], COLUMNS, COLUMNS % 128 == 0)
+        scale = tl.load(weight[1] + first_row // 128 * weight[4] + block).to(tl.float32)
+        return total + tl.dot(codes, tl.trans(x)) * (x_scales * scale)[None, :]
+    else:
+        return tl.dot(weight_tile(weight, rows, block * 128, COLUMNS, 128, FORMAT).to(x.dtype), tl.trans(x), total)
+
+
+@triton.jit
+def activation_block(x: Any, tokens: tl.tensor, count: tl.tensor, block: tl.tensor, COLUMNS: tl.constexpr) -> Any:
+    """One block of 128 columns of the rows `tokens`, and their scales if they are FP8."""
+    base = x[0] + tokens.to(tl.int64)[:, None] * x[2]
+    values = load_columns(base, block * 128 + tl.arange(0, 128)[None, :], COLUMNS, COLUMNS % 128 == 0)
+    if x[1] is None:
+        return values, 1.0
+    else:
+        return values, tl.load(x[1] + block * scale_stride(count) + tokens)

@@ -1,0 +1,239 @@
+"""The experts in three kernels: gate and up with SiLU-mul, down, and the weighted sum.
+
+Work is cut into tiles of rows that share an expert. The shared expert's tiles come after the routed ones'.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats.fp8 import GROUP, Activations, cdiv, rows_of
+from ...formats.weights import Weight
+from ...ops.experts import Mlp
+from .. import tuning
+from .common import (
+    TYPES,
+    activation_args,
+    activation_block,
+    launch,
+    multiply_block,
+    scale_stride,
+    to_fp8,
+    wait_for_inputs,
+    weight_args,
+)
+from .routing import group
+
+
+@triton.jit
+def _pointer(routed: tl.tensor, stride: tl.tensor, shared: tl.tensor, expert: tl.tensor, is_shared: tl.tensor) -> Any:
+    pointer = routed + expert.to(tl.int64) * stride
+    if shared is not None and is_shared:
+        pointer = shared
+    return pointer
+
+
+@triton.jit
+def _weight_of(both: Any, expert: tl.tensor, is_shared: tl.tensor) -> Any:
+    routed, strides, shared = both
+    data = _pointer(routed[0], strides[0], shared[0], expert, is_shared)
+    scale, tensor_scale = data, data  # unused by formats that lack them
+    if routed[1] is not None:
+        scale = _pointer(routed[1], strides[1], shared[1], expert, is_shared)
+    if routed[2] is not None:
+        tensor_scale = _pointer(routed[2], strides[2], shared[2], expert, is_shared)
+    return data, scale, tensor_scale, routed[3], routed[4]
+
+
+@triton.jit
+def _work(
+    layout: Any, tile: tl.tensor, tiles: tl.tensor, tokens: tl.tensor, K: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_T: tl.constexpr
+) -> Any:  # fmt: skip
+    """A tile's expert (-1 for an unused tile), and for each of its rows the token and whether there is one."""
+    tile_experts, picks = layout
+    lanes, is_shared = tl.arange(0, BLOCK_T), tile >= tiles
+    expert = tl.load(tile_experts + tile, ~is_shared, 0).to(tl.int32)
+    if picks is None:  # one token: tile j is its choice j
+        expert = tl.where(expert < 0, expert + EXPERTS, expert)
+        return expert, lanes * 0, lanes == 0
+    else:
+        routed = tl.load(picks + tile * BLOCK_T + lanes, ~is_shared, 0)
+        token = tl.where(is_shared, (tile - tiles) * BLOCK_T + lanes, routed // K)
+        real = (routed >= 0) & (token < tokens)
+        return expert, tl.where(real, token, 0), real
+
+
+@triton.jit(do_not_specialize=["tokens", "tiles", "capacity"])
+def _up(
+    x: Any,
+    gate: Any,
+    up: Any,
+    layout: Any,
+    out: Any,
+    tokens: tl.tensor,
+    tiles: tl.tensor,
+    capacity: tl.tensor,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
+    wait_for_inputs(PDL)
+    tile, first_row = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK_N
+    expert, chosen, _ = _work(layout, tile, tiles, tokens, K, EXPERTS, BLOCK_T)
+    if expert >= 0:
+        rows = first_row + tl.arange(0, BLOCK_N)
+        safe = tl.minimum(rows, ROWS - 1)
+        gates, ups = _weight_of(gate, expert, tile >= tiles), _weight_of(up, expert, tile >= tiles)
+        opening, passing = tl.zeros((BLOCK_N, BLOCK_T), tl.float32), tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
+        for block in tl.range(0, (COLUMNS + 127) // 128, num_stages=STAGES):
+            values, scales = activation_block(x, chosen, tokens, block, COLUMNS)
+            opening = multiply_block(opening, gates, safe, first_row, values, scales, block, COLUMNS, FORMAT)
+            passing = multiply_block(passing, ups, safe, first_row, values, scales, block, COLUMNS, FORMAT)
+        hidden = (opening * tl.sigmoid(opening) * passing).to(DTYPE)
+        places = tile.to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
+        if out[1] is not None:
+            tl.static_assert(BLOCK_N == 128)
+            hidden, steps = to_fp8(hidden.to(tl.float32), 0)
+            tl.store(out[1] + first_row // 128 * scale_stride(capacity) + places, steps)
+        tl.store(out[0] + places[None, :] * out[2] + rows[:, None], hidden, (rows < ROWS)[:, None])
+
+
+@triton.jit(do_not_specialize=["tokens", "tiles", "capacity"])
+def _down(
+    hidden: Any,
+    down: Any,
+    layout: Any,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    tiles: tl.tensor,
+    capacity: tl.tensor,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
+    wait_for_inputs(PDL)
+    tile, first_row = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK_N
+    expert, _, real = _work(layout, tile, tiles, tokens, K, EXPERTS, BLOCK_T)
+    if expert >= 0:
+        rows, places = first_row + tl.arange(0, BLOCK_N), tile * BLOCK_T + tl.arange(0, BLOCK_T)
+        safe, weight = tl.minimum(rows, ROWS - 1), _weight_of(down, expert, tile >= tiles)
+        total = tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
+        for block in tl.range(0, (COLUMNS + 127) // 128, num_stages=STAGES):
+            values, scales = activation_block(hidden, places, capacity, block, COLUMNS)
+            total = multiply_block(total, weight, safe, first_row, values, scales, block, COLUMNS, FORMAT)
+        tl.store(out + places.to(tl.int64)[None, :] * ROWS + rows[:, None], total, real[None, :] & (rows < ROWS)[:, None])
+
+
+@triton.jit
+def _sum(
+    results: tl.tensor,
+    shared: tl.tensor,
+    rows: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_inputs(PDL)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if shared is not None:
+        total += tl.load(shared + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    for j in tl.static_range(K):
+        row = j * TILE if rows is None else tl.load(rows + token * K + j).to(tl.int64)
+        result = tl.load(results + row * WIDTH + columns, columns < WIDTH).to(tl.float32)
+        total += result * tl.load(weights + token * K + j).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def weighted_sum(results: Tensor, shared: Tensor | None, rows: Tensor | None, weights: Tensor, tile: int) -> Tensor:
+    (tokens, k), width = weights.shape, results.shape[1]
+    out = results.new_empty((tokens, width))
+    grid = tokens, cdiv(width, 1024)
+    launch(_sum, grid, results, shared, rows, weights.contiguous(), out, K=k, WIDTH=width, TILE=tile, BLOCK=1024)
+    return out
+
+
+def _both(routed: Weight, shared: Weight | None) -> tuple[Any, ...]:
+    strides = tuple(0 if t is None else t.stride(0) for t in routed[:3])  # type: ignore[union-attr]
+    return weight_args(routed), strides, shared[:3] if shared else (None,) * 3
+
+
+def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
+    (tokens, k), count, like = experts.shape, len(routed.gate.data), rows_of(x)
+    gate, up, down = (_both(weight, other) for weight, other in zip(routed, shared or (None,) * 3))
+    first, second = (tuning.experts(stage, tokens, tokens * k / count, routed.gate.format) for stage in ("up", "down"))
+    tile, inner, width = first["BLOCK_T"], routed.gate.rows, routed.down.rows
+    groups = group(experts, count, tile) if tokens > 1 else None
+    layout = (groups.experts, groups.picks) if groups else (experts.contiguous(), None)
+    tiles = layout[0].numel()
+    all_tiles = tiles + (cdiv(tokens, tile) if shared else 0)
+    capacity = all_tiles * tile
+    quantized = isinstance(x, Activations)
+    hidden = Activations.empty(like, capacity, inner, x.dtype) if quantized else like.new_empty((capacity, inner))
+    results = like.new_empty((capacity, width), dtype=x.dtype)
+    sizes, constants = (tokens, tiles, capacity), {"K": k, "EXPERTS": count, "FORMAT": routed.gate.format}
+    launch(
+        _up,
+        (all_tiles * cdiv(inner, first["BLOCK_N"]),),
+        *(activation_args(x), gate, up, layout, activation_args(hidden), *sizes),
+        ROWS=inner,
+        COLUMNS=routed.gate.columns,
+        DTYPE=TYPES[x.dtype],
+        STAGES=first["num_stages"],
+        **constants | first,
+    )
+    launch(
+        _down,
+        (all_tiles * cdiv(width, second["BLOCK_N"]),),
+        *(activation_args(hidden), down, layout, results, *sizes),
+        ROWS=width,
+        COLUMNS=inner,
+        STAGES=second["num_stages"],
+        **constants | second,
+    )
+    return weighted_sum(results, results[tiles * tile :] if shared else None, groups and groups.rows, weights, tile)
+
+
+@triton.jit(do_not_specialize=["tokens", "capacity"])
+def _gather(
+    x: Any, picks: tl.tensor, out: Any, tokens: tl.tensor, capacity: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
+) -> None:  # fmt: skip
+    wait_for_inputs(PDL)
+    rows = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)
+    pick = tl.load(picks + rows)
+    real, token = pick >= 0, tl.maximum(pick, 0) // K
+    if tl.max(pick, 0) >= 0:
+        for block in range(tl.program_id(1), WIDTH // 128, tl.num_programs(1)):
+            codes, scales = activation_block(x, token, tokens, block, WIDTH)
+            tl.store(out[0] + rows[:, None] * WIDTH + block * 128 + tl.arange(0, 128)[None, :], codes, real[:, None])
+            tl.store(out[1] + block * scale_stride(capacity) + rows, scales, real)
+
+
+def gather_rows(x: Activations, picks: Tensor, k: int) -> Activations:
+    """Each pick's token in its row, for a vendor's grouped GEMM. Padding rows are left as they are."""
+    (tokens, width), capacity = x.codes.shape, len(picks)
+    out = Activations.empty(x.codes, capacity, width, x.dtype)
+    grid = capacity // 32, min(8, width // GROUP)
+    launch(_gather, grid, activation_args(x), picks, activation_args(out), tokens, capacity, K=k, WIDTH=width)
+    return out

@@ -1,0 +1,184 @@
+"""Indexer scores: the sum over heads of weight * relu(q . key), with no per-head score ever stored."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats.caches import Pages
+from ...formats.fp8 import FP8, cdiv
+from ...ops.indexer import Context, Queries, Select
+from ...ops.op import chunks
+from .. import tuning
+from ..tuning import power_of_two
+from .common import dense_rows, launch, load_columns, partner, rotate, rotation_args, vector_scale, wait_for_inputs
+
+SCRATCH = 1 << 27  # scores held at once: 512 MiB
+
+
+@triton.jit
+def _queries(
+    queries: Any, tokens: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr, BLOCK_D: tl.constexpr, QUANTIZE: tl.constexpr
+) -> Any:
+    """One row for each (token, head) pair, rotated, and its weight. Quantizing moves the row's scale to the weight."""
+    q, token_stride, head_stride, weights, weight_stride, scale, rotation = queries
+    columns, source = tl.arange(0, BLOCK_D)[None, :], q + (tokens * token_stride + heads * head_stride)[:, None]
+    rows = load_columns(source, columns, WIDTH, WIDTH == BLOCK_D)
+    weight = tl.load(weights + tokens * weight_stride + heads).to(tl.float32) * scale
+    if rotation is not None:
+        other = load_columns(source, partner(columns, rotation), WIDTH, WIDTH == BLOCK_D).to(tl.float32)
+        rows = rotate(rows.to(tl.float32), other, tokens[:, None], columns, rotation).to(rows.dtype)
+    if QUANTIZE:
+        step = vector_scale(tl.max(tl.abs(rows.to(tl.float32)), 1))
+        rows, weight = (rows.to(tl.float32) * (1 / step)[:, None]).to(tl.float8e4nv), weight * step
+    return rows, weight
+
+
+@triton.jit(do_not_specialize=["count", "length", "table_stride"])
+def _scores(
+    queries: Any,
+    keys: Any,
+    key_scales: Any,
+    table: tl.tensor,
+    requests: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    table_stride: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """BLOCK_T tokens share each tile of keys. Without a table, request r's keys are all of page r."""
+    wait_for_inputs(PDL)
+    first_token, lanes = tl.program_id(0).to(tl.int64) * BLOCK_T, tl.arange(0, BLOCK_T * BLOCK_H)
+    tokens = first_token + tl.arange(0, BLOCK_T)
+    owners = tl.load(requests + tokens, tokens < count, -1)
+    ends = tl.full((BLOCK_T,), 0, tl.int32) + length
+    if positions is not None:
+        ends = tl.minimum(ends, tl.load(positions + tokens, tokens < count, 0).to(tl.int32) + 1)
+    pairs = tl.minimum(first_token + lanes // BLOCK_H, count - 1), tl.minimum(lanes % BLOCK_H, HEADS - 1)
+    q, weights = _queries(queries, pairs[0], pairs[1], WIDTH, BLOCK_D, key_scales is not None)
+    weights = tl.where(lanes % BLOCK_H < HEADS, weights, 0.0)
+    request = tl.max(owners, 0)
+    while request >= 0:  # once, unless the tokens belong to several requests
+        end = tl.max(tl.where(owners == request, ends, 0), 0)
+        share = tl.cdiv(tl.cdiv(end, BLOCK_S), tl.num_programs(1)) * BLOCK_S
+        start = tl.program_id(1) * share
+        for first in tl.range(start, tl.minimum(start + share, end), BLOCK_S, num_stages=STAGES):
+            seen = first + tl.arange(0, BLOCK_S)
+            if table is None:
+                pages, offsets = request.to(tl.int64), tl.minimum(seen, end - 1).to(tl.int64)
+            elif PAGE % BLOCK_S == 0:
+                pages = tl.load(table + request * table_stride + first // PAGE).to(tl.int64)
+                offsets = first % PAGE + tl.arange(0, BLOCK_S)
+            else:
+                pages = tl.load(table + request * table_stride + tl.minimum(seen, end - 1) // PAGE).to(tl.int64)
+                offsets = seen % PAGE
+            rows = keys[0] + (pages * keys[1] + offsets * keys[2])[:, None]
+            dots = tl.dot(load_columns(rows, tl.arange(0, BLOCK_D)[None, :], WIDTH, WIDTH == BLOCK_D), tl.trans(q))
+            weighted = tl.maximum(dots, 0.0) * weights[None, :]
+            scores = tl.sum(tl.reshape(weighted, (BLOCK_S, BLOCK_T, BLOCK_H)), 2)
+            if key_scales is not None:
+                scores *= tl.load(key_scales[0] + pages * key_scales[1] + offsets)[:, None]
+            wanted = (owners == request)[None, :] & (seen < end)[:, None]
+            tl.store(out + tokens[None, :] * out_stride + seen[:, None], scores, wanted)
+        request = tl.max(tl.where(owners < request, owners, -1), 0)
+
+
+def _query_args(queries: Queries) -> tuple[Any, ...]:
+    q, weights = dense_rows(queries.q), dense_rows(queries.weights)
+    return q, *q.stride()[:2], weights, weights.stride(0), queries.scale, rotation_args(queries.rotation)
+
+
+def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, out: Tensor) -> None:
+    (tokens, heads, width), table = queries.q.shape, context[0]
+    settings = tuning.scores(tokens, heads)
+    tiles = cdiv(tokens, settings["BLOCK_T"])
+    splits = max(1, min(settings.pop("programs") // tiles, cdiv(out.shape[1], settings["BLOCK_S"])))
+    launch(
+        _scores,
+        (tiles, splits),
+        _query_args(queries),
+        (keys, *keys.stride()[:2]),
+        None if scales is None else (scales, scales.stride(0)),
+        *context,
+        out,
+        out.stride(0),
+        0 if table is None else table.stride(0),
+        tokens,
+        out.shape[1],
+        HEADS=heads,
+        WIDTH=width,
+        PAGE=0 if table is None else keys.shape[1],
+        BLOCK_H=power_of_two(heads, 16),
+        BLOCK_D=power_of_two(width, 32),
+        STAGES=settings["num_stages"],
+        **settings,
+    )
+
+
+def index_scores(q: Tensor, weights: Tensor, keys: Tensor, scale: float) -> Tensor:
+    batch, tokens = q.shape[:2]
+    out = q.new_empty((batch, tokens, keys.shape[1]), dtype=torch.float32)
+    requests = torch.arange(batch * tokens, device=q.device) // tokens
+    queries = Queries(q.flatten(0, 1), weights.flatten(0, 1), scale)
+    _run(queries, dense_rows(keys), None, (None, requests, None), out.flatten(0, 1))
+    return out
+
+
+def key_fields(cache: Pages) -> tuple[Tensor, Tensor | None]:
+    keys, *rest = cache.layout.fields(cache.data)
+    return (keys.view(FP8), rest[0].view(torch.float32)) if rest else (keys, None)
+
+
+def in_chunks(
+    score: Callable[[slice, Context], Tensor], context: Context, page_size: int, k: int, select: Select
+) -> tuple[Tensor, Tensor]:
+    """Score and select as many tokens at a time as the scratch memory holds."""
+    context = Context(dense_rows(context.block_table), context.requests.contiguous(), context.positions.contiguous())
+    runs = chunks(len(context.requests), context.block_table.shape[1] * page_size, SCRATCH)
+    parts = [select(score(rows, context.rows(rows)), context.rows(rows), page_size, k) for rows in runs]
+    return parts[0] if len(parts) == 1 else (torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts]))
+
+
+def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select: Select) -> tuple[Tensor, Tensor]:
+    length = context.block_table.shape[1] * cache.layout.page_size
+
+    def score(rows: slice, part: Context) -> Tensor:
+        out = queries.q.new_empty((len(part.requests), cdiv(length, 16) * 16), dtype=torch.float32)[:, :length]
+        _run(queries.rows(rows), *key_fields(cache), part, out)
+        return out
+
+    return in_chunks(score, context, cache.layout.page_size, k, select)
+
+
+@triton.jit
+def _prepare(
+    queries: Any, codes: tl.tensor, weights: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    wait_for_inputs(PDL)
+    token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)
+    rows, weight = _queries(queries, token + heads * 0, heads, WIDTH, WIDTH, True)
+    tl.store(codes + (token * HEADS + heads)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], rows)
+    tl.store(weights + token * HEADS + heads, weight)
+
+
+def quantized_queries(queries: Queries) -> tuple[Tensor, Tensor]:
+    """FP8 queries, and float32 weights with every scale folded in, for a vendor's kernel."""
+    tokens, heads, width = queries.q.shape
+    codes = queries.q.new_empty((tokens, heads, width), dtype=FP8)
+    weights = queries.q.new_empty((tokens, heads), dtype=torch.float32)
+    launch(_prepare, (tokens,), _query_args(queries), codes, weights, HEADS=heads, WIDTH=width, num_warps=8)
+    return codes, weights

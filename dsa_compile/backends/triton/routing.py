@@ -1,0 +1,160 @@
+"""Choose each token's experts, and group the choices by expert."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats.fp8 import cdiv
+from ...ops.experts import Routing
+from ..tuning import power_of_two
+from .common import dense_rows, launch, wait_for_inputs
+from .topk import ordered
+
+
+@triton.jit
+def _best(keys: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """The first index of the largest key. Two plain reductions are each one instruction a warp, unlike argmax."""
+    return tl.min(tl.where(keys == tl.max(keys), index, 1 << 30))
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    weights: tl.tensor,
+    experts: tl.tensor,
+    split_stride: tl.tensor,
+    token_stride: tl.tensor,
+    SPLITS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    KEPT: tl.constexpr,
+    K: tl.constexpr,
+    SCALE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    EPS: tl.constexpr,
+    BLOCK_G: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Choices are made on integer keys, so even NaN scores give distinct, valid experts."""
+    GONE: tl.constexpr = -(2**31)
+    wait_for_inputs(PDL)
+    token, groups, members = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_E)[None, :]
+    index, real = groups[:, None] * SIZE + members, (groups[:, None] < GROUPS) & (members < SIZE)
+    total = tl.zeros((BLOCK_G, BLOCK_E), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(logits + split * split_stride + token * token_stride + index, real, 0.0)
+    scores = tl.sigmoid(total)
+    choice = tl.where(real, scores + tl.load(bias + index, real, 0.0), -float("inf"))
+    if KEPT < GROUPS:
+        best, at = tl.max(choice, 1, return_indices=True)
+        ranks = best + tl.max(tl.where(members == at[:, None], -float("inf"), choice), 1)
+        ranks = tl.where(groups < GROUPS, tl.maximum(ordered(ranks), GONE + 1), GONE)
+        for _ in tl.static_range(KEPT):
+            ranks = tl.where(groups == _best(ranks, groups), GONE, ranks)
+        choice = tl.where(ranks[:, None] == GONE, choice, -float("inf"))
+    keys = tl.where(real, tl.maximum(ordered(choice), GONE + 1), GONE)
+    place = tl.full((BLOCK_G, BLOCK_E), -1, tl.int32)
+    for i in tl.static_range(K):
+        winner = real & (index == _best(keys, index))
+        keys, place = tl.where(winner, GONE, keys), tl.where(winner, i, place)
+    if NORMALIZE:
+        scores /= tl.sum(tl.where(place >= 0, scores, 0.0)) + EPS
+    tl.store(weights + token * K + place, scores * SCALE, place >= 0)
+    tl.store(experts + token * K + place, index, place >= 0)
+
+
+def route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    logits = dense_rows(logits if logits.ndim == 3 else logits[None])
+    (splits, tokens, count), k = logits.shape, routing.k
+    groups = routing.groups if routing.kept_groups < routing.groups else 1
+    weights, experts = logits.new_empty((tokens, k)), logits.new_empty((tokens, k), dtype=torch.int64)
+    launch(
+        _route,
+        (tokens,),
+        logits,
+        bias.contiguous(),
+        weights,
+        experts,
+        *logits.stride()[:2],
+        SPLITS=splits,
+        GROUPS=groups,
+        SIZE=count // groups,
+        KEPT=routing.kept_groups,
+        K=k,
+        SCALE=routing.scale,
+        NORMALIZE=routing.normalize,
+        EPS=routing.eps,
+        BLOCK_G=power_of_two(groups),
+        BLOCK_E=power_of_two(count // groups),
+        num_warps=power_of_two(count // 512, 1, 8),
+    )
+    return weights, experts
+
+
+class Groups(NamedTuple):
+    """Picks (token * k + choice) in rows sorted by expert, each expert's run padded to whole tiles."""
+
+    picks: Tensor  # [rows], -1 on padding
+    rows: Tensor  # [picks], the inverse
+    experts: Tensor  # [tiles], -1 past the last
+    ends: Tensor  # [experts], the row after each one's last pick
+
+
+@triton.jit
+def _experts_at(experts: tl.tensor, at: tl.tensor, count: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    ids = tl.load(experts + at, at < count, 0).to(tl.int32)
+    return tl.where(ids < 0, ids + EXPERTS, ids)
+
+
+@triton.jit(do_not_specialize=["count", "tiles"])
+def _group(
+    experts: tl.tensor,
+    picks: tl.tensor,
+    rows: tl.tensor,
+    tile_experts: tl.tensor,
+    ends: tl.tensor,
+    count: tl.tensor,
+    tiles: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BINS: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Each expert's program counts everything for itself: no atomics, so the order is always the same."""
+    wait_for_inputs(PDL)
+    expert, lanes, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, BINS)
+    sizes = tl.zeros((BINS,), tl.int32)
+    for first in range(0, count, BLOCK):
+        sizes += tl.histogram(_experts_at(experts, first + lanes, count, EXPERTS), BINS, first + lanes < count)
+    spans = (sizes + TILE - 1) // TILE
+    first_tile, span = tl.sum(tl.where(bins < expert, spans, 0), 0), tl.sum(tl.where(bins == expert, spans, 0), 0)
+    end = first_tile * TILE
+    if span > 0:
+        for first in range(0, count, BLOCK):
+            mine = (first + lanes < count) & (_experts_at(experts, first + lanes, count, EXPERTS) == expert)
+            place = end + tl.cumsum(mine.to(tl.int32), 0) - 1
+            tl.store(picks + place, first + lanes, mine)
+            tl.store(rows + first + lanes, place, mine)
+            end += tl.sum(mine.to(tl.int32), 0)
+        tl.store(picks + end + lanes, -1, end + lanes < (first_tile + span) * TILE)
+        for first in range(0, span, BLOCK):
+            tl.store(tile_experts + first_tile + first + lanes, expert, first + lanes < span)
+    tl.store(ends + expert, end)
+    for tile in range(tl.sum(spans, 0) + expert, tiles, EXPERTS):
+        tl.store(tile_experts + tile, -1)
+        tl.store(picks + tile * TILE + lanes, -1, lanes < TILE)
+
+
+def group(experts: Tensor, count: int, tile: int) -> Groups:
+    picks = experts.numel()
+    tiles = min(picks, count + cdiv(picks, tile))
+    out = Groups(*(experts.new_empty(size, dtype=torch.int32) for size in (tiles * tile, picks, tiles, count)))
+    sizes = {"EXPERTS": count, "BINS": power_of_two(count, 32), "TILE": tile, "BLOCK": 512 if picks <= 512 else 4096}
+    launch(_group, (count,), experts.contiguous(), *out, picks, tiles, **sizes, num_warps=4 if picks <= 512 else 16)
+    return out

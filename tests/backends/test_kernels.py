@@ -1,0 +1,83 @@
+"""Every kernel against its reference: small and awkward sizes anywhere, the real models' sizes on a GPU."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from dsa_compile.backends.check import fault
+from dsa_compile.backends.choose import load
+from dsa_compile.backends.contracts import KERNELS
+from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.targets import missing
+from dsa_compile.model.config import PRESETS
+
+TINY = PRESETS["tiny"]
+# No size here is a power of two, and a head's rows straddle blocks of scales.
+ODD = dataclasses.replace(
+    TINY,
+    hidden_size=576,
+    q_lora_rank=192,
+    num_attention_heads=3,
+    kv_lora_rank=384,
+    qk_nope_head_dim=192,
+    qk_rope_head_dim=24,
+    v_head_dim=96,
+    index_n_heads=6,
+    index_head_dim=96,
+    index_topk=70,
+    intermediate_size=200,
+    moe_intermediate_size=160,
+    n_routed_experts=12,
+    num_experts_per_tok=3,
+    n_group=3,
+    topk_group=2,
+    indexer_rope_interleave=True,
+)
+CASES = list(Samples(TINY, 1, 1, torch.device("meta")).cases())
+WEIGHTED = ["first GEMM", "query GEMM", "absorb", "values", "output GEMM", "experts"]
+
+
+def check(samples, case, provider="triton"):
+    op, args = samples.cases()[case]()
+    kernel = next((k for k in KERNELS if (k.op, k.provider) == (op.name, provider)), None)
+    assert kernel.refuses(*args) is None
+    select = next(k for k in KERNELS if (k.op, k.provider) == ("topk", "cuda" if samples.device.type == "cuda" else "triton"))
+    assert fault(op, kernel, args, load(select)) is None
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("tokens", "requests"), [(1, 1), (5, 3), (67, 3)])
+def test_tiny_sizes(device, case, tokens, requests):
+    check(Samples(TINY, tokens, 100, device, requests), case)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("tokens", "fp8_cache", "page_size", "dtype"), [(1, False, 1, torch.float16), (7, True, 16, torch.bfloat16)])
+def test_odd_sizes(device, case, tokens, fp8_cache, page_size, dtype):
+    check(Samples(ODD, tokens, 150, device, min(2, tokens), fp8_cache=fp8_cache, page_size=page_size, dtype=dtype), case)
+
+
+@pytest.mark.parametrize("case", WEIGHTED)
+@pytest.mark.parametrize(("format", "tokens"), [("plain", 3), ("mxfp4", 1), ("mxfp4", 6), ("nvfp4", 1), ("nvfp4", 6)])
+def test_other_weight_formats(device, case, format, tokens):
+    check(Samples(ODD, tokens, 64, device, format=format), case)
+
+
+SERVED = {
+    "triton": CASES,
+    "cuda": ["top-k"],
+    "deep_gemm": ["query GEMM", "output GEMM", "indexer", "experts"],
+    "flash_mla": ["attention"],
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("provider", "case"), [(provider, case) for provider, cases in SERVED.items() for case in cases])
+@pytest.mark.parametrize(("tokens", "requests"), [(1, 1), (16, 16), (300, 3)])
+@pytest.mark.parametrize("preset", ["deepseek-v3.2", "glm-5"])
+def test_real_sizes(device, preset, tokens, requests, provider, case):
+    if reason := missing(provider):
+        pytest.skip(reason)
+    sizes = dataclasses.replace(PRESETS[preset], n_routed_experts=16) if case == "experts" else PRESETS[preset]
+    check(Samples(sizes, tokens, 9000, device, requests), case, provider)
