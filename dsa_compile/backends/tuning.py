@@ -62,13 +62,13 @@ def scores(tokens: int, heads: int) -> Settings:
     """`programs` is how many to aim for over all tokens."""
     together = 1 if tokens <= 64 else max(1, 128 // power_of_two(heads, 16))
     default = {"BLOCK_T": together, "BLOCK_S": 64, "programs": 2 * PROCESSORS if tokens <= 4 else 8 * PROCESSORS}
-    return _tuned(default | {"num_warps": 4, "num_stages": 4}, "scores", tokens, heads)
+    return _tuned(default | {"num_warps": 4, "num_stages": 5, "maxnreg": 0}, "scores", tokens, heads)
 
 
 def attention(tokens: int, heads: int, layout: str) -> Settings:
-    block = power_of_two(heads, 16, 16 if tokens <= 4 else 32)
+    block = power_of_two(heads, 16, 16 if tokens <= 4 else 64)
     splits = max(1, min(16, PROCESSORS // (bucket(tokens) * cdiv(heads, block))))
-    default = {"BLOCK_H": block, "BLOCK_K": 64, "splits": splits, "num_warps": 4, "num_stages": 2, "SWAP": 1}
+    default = {"BLOCK_H": block, "BLOCK_K": 64, "splits": splits, "num_warps": 8, "num_stages": 2, "SWAP": 0}
     return _tuned(default, "attention", tokens, heads, layout)
 
 

@@ -19,32 +19,38 @@ from .heads import combine_splits, project_splits
 
 
 @triton.jit
-def _rows(table: Any, slots: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _rows(table: tl.tuple, slots: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """Unselected rows are never read, so whatever they hold cannot reach a result."""
-    columns = tl.arange(0, BLOCK)[None, :]
-    inside = slots[:, None] >= 0 if WIDTH == BLOCK else (slots[:, None] >= 0) & (columns < WIDTH)
+    columns = FIRST + tl.arange(0, BLOCK)[None, :]
+    inside = slots[:, None] >= 0 if FIRST + BLOCK <= WIDTH else (slots[:, None] >= 0) & (columns < WIDTH)
     zeros = tl.zeros((1, 1), tl.float32).to(table[0].dtype.element_ty)
     return tl.load(table[0] + slots[:, None] * table[1] + columns, inside, zeros)
 
 
 @triton.jit
-def _latents(latent: Any, scales: Any, slots: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    rows = _rows(latent, slots, WIDTH, BLOCK)
+def _latents(
+    latent: tl.tuple, scales: tl.tuple, slots: tl.tensor, GROUP: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """One group of 128 columns. All of a row at once would not fit in registers."""
+    rows = _rows(latent, slots, GROUP * 128, WIDTH, 128)
     if scales is not None:
-        groups = tl.reshape(rows, (slots.shape[0], BLOCK // 128, 128)).to(tl.float32)
-        scaled = groups * _rows(scales, slots, WIDTH // 128, BLOCK // 128)[:, :, None]
-        rows = tl.reshape(scaled.to(DTYPE), (slots.shape[0], BLOCK))
+        rows = (rows.to(tl.float32) * tl.load(scales[0] + slots * scales[1] + GROUP, slots >= 0, 0.0)[:, None]).to(DTYPE)
     return rows
+
+
+@triton.jit
+def _product(rows: tl.tensor, q: tl.tensor, scores: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    return tl.dot(rows, tl.trans(q), scores) if SWAP else tl.dot(q, tl.trans(rows), scores)
 
 
 @triton.jit(do_not_specialize=["count", "per_split"])
 def _attend(
-    q: Any,
-    latent: Any,
-    scales: Any,
-    tail: Any,
-    selection: Any,
-    bias: Any,
+    q: tl.tuple,
+    latent: tl.tuple,
+    scales: tl.tuple,
+    tail: tl.tuple,
+    selection: tl.tuple,
+    bias: tl.tuple,
     out: tl.tensor,
     logsums: tl.tensor,
     scale: tl.tensor,
@@ -53,7 +59,6 @@ def _attend(
     HEADS: tl.constexpr,
     VALUE: tl.constexpr,
     TAIL: tl.constexpr,
-    BLOCK_V: tl.constexpr,
     BLOCK_TAIL: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -68,41 +73,44 @@ def _attend(
     token, split = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(1)
     heads = tl.program_id(0) % TILES * BLOCK_H + tl.arange(0, BLOCK_H)
     queries = q[0] + token * q[1] + tl.minimum(heads, HEADS - 1)[:, None] * q[2]
-    q_latent = load_columns(queries, tl.arange(0, BLOCK_V)[None, :], VALUE, VALUE == BLOCK_V)
+    GROUPS: tl.constexpr = (VALUE + 127) // 128
+    KEYS: tl.constexpr = 0 if SWAP else 1
+    q_latent, totals = (), ()
+    for g in tl.static_range(GROUPS):
+        q_latent += (load_columns(queries, g * 128 + tl.arange(0, 128)[None, :], VALUE, VALUE % 128 == 0),)
+        totals += (tl.zeros((128, BLOCK_H), tl.float32) if SWAP else tl.zeros((BLOCK_H, 128), tl.float32),)
     if TAIL > 0:
         q_tail = load_columns(queries + VALUE, tl.arange(0, BLOCK_TAIL)[None, :], TAIL, TAIL == BLOCK_TAIL)
     peak, mass = tl.full((BLOCK_H,), -1e38, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
-    total = tl.zeros((BLOCK_V, BLOCK_H), tl.float32) if SWAP else tl.zeros((BLOCK_H, BLOCK_V), tl.float32)
     for first in tl.range(0, per_split, BLOCK_K, num_stages=STAGES):
         picks = split * per_split + first + tl.arange(0, BLOCK_K)
         slots = tl.load(selection[0] + token * selection[1] + picks, picks < count, -1).to(tl.int64)
-        rows = _latents(latent, scales, slots, VALUE, BLOCK_V, DTYPE)
+        scores = tl.zeros((BLOCK_K, BLOCK_H), tl.float32) if SWAP else tl.zeros((BLOCK_H, BLOCK_K), tl.float32)
+        rows = ()
+        for g in tl.static_range(GROUPS):
+            rows += (_latents(latent, scales, slots, g, VALUE, DTYPE),)
+            scores = _product(rows[g], q_latent[g], scores, SWAP)
+        if TAIL > 0:
+            scores = _product(_rows(tail, slots, 0, TAIL, BLOCK_TAIL).to(DTYPE), q_tail, scores, SWAP)
         offset = tl.where(slots >= 0, 0.0, -float("inf"))
         if bias is not None:
             offset += tl.load(bias[0] + token * bias[1] + picks, picks < count, 0.0) * 1.4426950408889634
-        if SWAP:
-            scores = tl.dot(rows, tl.trans(q_latent))
-            if TAIL > 0:
-                scores = tl.dot(_rows(tail, slots, TAIL, BLOCK_TAIL).to(DTYPE), tl.trans(q_tail), scores)
-            scores = scores * scale + offset[:, None]
-            higher = tl.maximum(peak, tl.max(scores, 0))
-            shares, fade = tl.exp2(scores - higher[None, :]), tl.exp2(peak - higher)
-            peak, mass = higher, mass * fade + tl.sum(shares, 0)
-            total = tl.dot(tl.trans(rows), shares.to(DTYPE), total * fade[None, :])
-        else:
-            scores = tl.dot(q_latent, tl.trans(rows))
-            if TAIL > 0:
-                scores = tl.dot(q_tail, tl.trans(_rows(tail, slots, TAIL, BLOCK_TAIL).to(DTYPE)), scores)
-            scores = scores * scale + offset[None, :]
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-            peak, mass = higher, mass * fade + tl.sum(shares, 1)
-            total = tl.dot(shares.to(DTYPE), rows, total * fade[:, None])
-    if SWAP:
-        total = tl.trans(total)
-    at, columns = (token * HEADS + heads) * tl.num_programs(1) + split, tl.arange(0, BLOCK_V)[None, :]
-    total *= (1 / tl.maximum(mass, 1e-30))[:, None]
-    tl.store(out + at[:, None] * VALUE + columns, total, (heads < HEADS)[:, None] & (columns < VALUE))
+        scores = scores * scale + tl.expand_dims(offset, 1 - KEYS)
+        higher = tl.maximum(peak, tl.max(scores, KEYS))
+        shares, fade = tl.exp2(scores - tl.expand_dims(higher, KEYS)), tl.exp2(peak - higher)
+        peak, mass = higher, mass * fade + tl.sum(shares, KEYS)
+        updated = ()
+        for g in tl.static_range(GROUPS):
+            if SWAP:
+                updated += (tl.dot(tl.trans(rows[g]), shares.to(DTYPE), totals[g] * fade[None, :]),)
+            else:
+                updated += (tl.dot(shares.to(DTYPE), rows[g], totals[g] * fade[:, None]),)
+        totals = updated
+    at = (token * HEADS + heads) * tl.num_programs(1) + split
+    for g in tl.static_range(GROUPS):
+        total, columns = tl.trans(totals[g]) if SWAP else totals[g], g * 128 + tl.arange(0, 128)[None, :]
+        inside = (heads < HEADS)[:, None] & (columns < VALUE)
+        tl.store(out + at[:, None] * VALUE + columns, total * (1 / tl.maximum(mass, 1e-30))[:, None], inside)
     tl.store(logsums + at, peak + tl.log2(mass), heads < HEADS)
 
 
@@ -142,7 +150,6 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projecti
         HEADS=heads,
         VALUE=width,
         TAIL=full - width,
-        BLOCK_V=power_of_two(width, 16),
         BLOCK_TAIL=power_of_two(full - width, 16),
         STAGES=settings["num_stages"],
         **settings,
@@ -152,14 +159,15 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projecti
 
 @triton.jit
 def _expand(
-    latent: Any, scales: Any, tail: Any, out: tl.tensor, count: tl.tensor, VALUE: tl.constexpr, TAIL: tl.constexpr, PDL: tl.constexpr
+    latent: tl.tuple, scales: tl.tuple, tail: tl.tuple, out: tl.tensor, count: tl.tensor, VALUE: tl.constexpr, TAIL: tl.constexpr, PDL: tl.constexpr
 ) -> None:  # fmt: skip
     wait_for_inputs(PDL)
     slots = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
     real, target = (slots < count)[:, None], out + slots[:, None] * (VALUE + TAIL)
     slots = tl.where(slots < count, slots, -1)
-    tl.store(target + tl.arange(0, VALUE)[None, :], _latents(latent, scales, slots, VALUE, VALUE, tl.bfloat16), real)
-    tl.store(target + VALUE + tl.arange(0, TAIL)[None, :], _rows(tail, slots, TAIL, TAIL), real)
+    for g in tl.static_range(VALUE // 128):
+        tl.store(target + g * 128 + tl.arange(0, 128)[None, :], _latents(latent, scales, slots, g, VALUE, tl.bfloat16), real)
+    tl.store(target + VALUE + tl.arange(0, TAIL)[None, :], _rows(tail, slots, 0, TAIL, TAIL), real)
 
 
 def as_bfloat16(cache: Pages) -> Tensor:

@@ -27,6 +27,8 @@ def overlaps_launches() -> bool:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    if not constants.get("maxnreg", 1):
+        del constants["maxnreg"]
     # ROCm's Triton rejects `launch_pdl` even when it is False.
     kernel[grid](*args, **constants, **({"PDL": True, "launch_pdl": True} if overlaps_launches() else {"PDL": False}))
 
@@ -82,7 +84,7 @@ def scale_stride(tokens: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_fp8(x: tl.tensor, AXIS: tl.constexpr) -> Any:
+def to_fp8(x: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
     """Codes and scales, as `Activations.encode` makes them, of groups that lie along AXIS."""
     scales = tl.maximum(tl.max(tl.abs(x), AXIS), 1e-10) * (1 / 448)
     return (x * tl.expand_dims(1 / scales, AXIS)).to(tl.float8e4nv), scales
@@ -100,7 +102,7 @@ def vector_scale(amax: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def partner(columns: tl.tensor, rotation: Any) -> tl.tensor:
+def partner(columns: tl.tensor, rotation: tl.tuple) -> tl.tensor:
     """The column that RoPE mixes each column with; itself outside the rotated range."""
     START: tl.constexpr = rotation[5]
     WIDTH: tl.constexpr = rotation[6]
@@ -110,7 +112,7 @@ def partner(columns: tl.tensor, rotation: Any) -> tl.tensor:
 
 
 @triton.jit
-def rotate(x: tl.tensor, other: tl.tensor, tokens: tl.tensor, columns: tl.tensor, rotation: Any) -> tl.tensor:
+def rotate(x: tl.tensor, other: tl.tensor, tokens: tl.tensor, columns: tl.tensor, rotation: tl.tuple) -> tl.tensor:
     """RoPE in float32, given each column's value and its partner's."""
     WIDTH: tl.constexpr = rotation[6]
     local = columns - rotation[5]
@@ -121,6 +123,24 @@ def rotate(x: tl.tensor, other: tl.tensor, tokens: tl.tensor, columns: tl.tensor
     cos = tl.load(rotation[0] + tokens * rotation[2] + at, inside, 1.0).to(tl.float32)
     sin = tl.load(rotation[1] + tokens * rotation[3] + at, inside, 0.0).to(tl.float32)
     return tl.where(inside, x * cos + other * tl.where(leads, -sin, sin), x)
+
+
+@triton.jit
+def load_rotated(rows: tl.tensor, tokens: tl.tensor, rotation: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """COUNT columns at each of the pointers `rows` [n, 1], after RoPE. `tokens` is [n, 1] or [1, 1]."""
+    columns = tl.arange(0, BLOCK)[None, :]
+    x = load_columns(rows, columns, COUNT, COUNT == BLOCK)
+    if rotation is not None:
+        if rotation[4] and rotation[5] % 2 == 0:
+            even, odd = tl.split(tl.reshape(x, (x.shape[0], BLOCK // 2, 2)))
+            other = tl.reshape(tl.join(odd, even), x.shape)
+        else:
+            at = partner(columns, rotation)
+            if rotation[5] % 8 == 0 and rotation[6] % 16 == 0:  # lets the load take 16 bytes at a time
+                at = tl.max_contiguous(tl.multiple_of(at, (1, 8)), (1, 8))
+            other = load_columns(rows, at, COUNT, COUNT == BLOCK)
+        x = rotate(x.to(tl.float32), other.to(tl.float32), tokens, columns, rotation).to(x.dtype)
+    return x
 
 
 @triton.jit
@@ -149,7 +169,7 @@ def load_columns(pointers: tl.tensor, columns: tl.tensor, LIMIT: tl.constexpr, E
 
 @triton.jit
 def weight_tile(
-    weight: Any, rows: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr
+    weight: tl.tuple, rows: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
     """The values in `rows` and BLOCK columns from `start`, a multiple of BLOCK: float32, or as stored if plain."""
     data, scale, tensor_scale, stride, scale_row = weight
@@ -180,11 +200,11 @@ def weight_tile(
 @triton.jit
 def multiply_block(
     total: tl.tensor,
-    weight: Any,
+    weight: tl.tuple,
     rows: tl.tensor,
     first_row: tl.tensor,
     x: tl.tensor,
-    x_scales: Any,
+    x_scales: tl.tensor,
     block: tl.tensor,
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -203,7 +223,7 @@ def multiply_block(
 
 
 @triton.jit
-def activation_block(x: Any, tokens: tl.tensor, count: tl.tensor, block: tl.tensor, COLUMNS: tl.constexpr) -> Any:
+def activation_block(x: tl.tuple, tokens: tl.tensor, count: tl.tensor, block: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
     """One block of 128 columns of the rows `tokens`, and their scales if they are FP8."""
     base = x[0] + tokens.to(tl.int64)[:, None] * x[2]
     values = load_columns(base, block * 128 + tl.arange(0, 128)[None, :], COLUMNS, COLUMNS % 128 == 0)

@@ -28,7 +28,7 @@ from .routing import group
 
 
 @triton.jit
-def _pointer(routed: tl.tensor, stride: tl.tensor, shared: tl.tensor, expert: tl.tensor, is_shared: tl.tensor) -> Any:
+def _pointer(routed: tl.tensor, stride: tl.tensor, shared: tl.tensor, expert: tl.tensor, is_shared: tl.tensor) -> tl.tensor:
     pointer = routed + expert.to(tl.int64) * stride
     if shared is not None and is_shared:
         pointer = shared
@@ -36,7 +36,7 @@ def _pointer(routed: tl.tensor, stride: tl.tensor, shared: tl.tensor, expert: tl
 
 
 @triton.jit
-def _weight_of(both: Any, expert: tl.tensor, is_shared: tl.tensor) -> Any:
+def _weight_of(both: tl.tuple, expert: tl.tensor, is_shared: tl.tensor) -> tl.tuple:
     routed, strides, shared = both
     data = _pointer(routed[0], strides[0], shared[0], expert, is_shared)
     scale, tensor_scale = data, data  # unused by formats that lack them
@@ -49,8 +49,8 @@ def _weight_of(both: Any, expert: tl.tensor, is_shared: tl.tensor) -> Any:
 
 @triton.jit
 def _work(
-    layout: Any, tile: tl.tensor, tiles: tl.tensor, tokens: tl.tensor, K: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_T: tl.constexpr
-) -> Any:  # fmt: skip
+    layout: tl.tuple, tile: tl.tensor, tiles: tl.tensor, tokens: tl.tensor, K: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_T: tl.constexpr
+) -> tl.tuple:  # fmt: skip
     """A tile's expert (-1 for an unused tile), and for each of its rows the token and whether there is one."""
     tile_experts, picks = layout
     lanes, is_shared = tl.arange(0, BLOCK_T), tile >= tiles
@@ -67,11 +67,11 @@ def _work(
 
 @triton.jit(do_not_specialize=["tokens", "tiles", "capacity"])
 def _up(
-    x: Any,
-    gate: Any,
-    up: Any,
-    layout: Any,
-    out: Any,
+    x: tl.tuple,
+    gate: tl.tuple,
+    up: tl.tuple,
+    layout: tl.tuple,
+    out: tl.tuple,
     tokens: tl.tensor,
     tiles: tl.tensor,
     capacity: tl.tensor,
@@ -110,9 +110,9 @@ def _up(
 
 @triton.jit(do_not_specialize=["tokens", "tiles", "capacity"])
 def _down(
-    hidden: Any,
-    down: Any,
-    layout: Any,
+    hidden: tl.tuple,
+    down: tl.tuple,
+    layout: tl.tuple,
     out: tl.tensor,
     tokens: tl.tensor,
     tiles: tl.tensor,
@@ -217,7 +217,7 @@ def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, 
 
 @triton.jit(do_not_specialize=["tokens", "capacity"])
 def _gather(
-    x: Any, picks: tl.tensor, out: Any, tokens: tl.tensor, capacity: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
+    x: tl.tuple, picks: tl.tensor, out: tl.tuple, tokens: tl.tensor, capacity: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
 ) -> None:  # fmt: skip
     wait_for_inputs(PDL)
     rows = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)

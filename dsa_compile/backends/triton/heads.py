@@ -16,9 +16,8 @@ from .common import (
     dense_rows,
     launch,
     load_columns,
-    partner,
+    load_rotated,
     prefetch,
-    rotate,
     rotation_args,
     scale_stride,
     to_fp8,
@@ -30,10 +29,10 @@ from .common import (
 
 @triton.jit(do_not_specialize=["tokens"])
 def _absorb(
-    q: Any,
-    tail: Any,
-    weight: Any,
-    rotation: Any,
+    q: tl.tuple,
+    tail: tl.tuple,
+    weight: tl.tuple,
+    rotation: tl.tuple,
     out: tl.tensor,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
@@ -69,10 +68,7 @@ def _absorb(
         tl.store(target + columns, total, (chosen < tokens) & (columns < COLUMNS))
     elif TAIL > 0:
         extra, source = tl.arange(0, BLOCK_TAIL)[None, :], tail[0] + safe * tail[1] + head * tail[2]
-        values = load_columns(source, extra, TAIL, TAIL == BLOCK_TAIL).to(tl.float32)
-        if rotation is not None:
-            other = load_columns(source, partner(extra, rotation), TAIL, TAIL == BLOCK_TAIL).to(tl.float32)
-            values = rotate(values, other, safe, extra, rotation)
+        values = load_rotated(source, safe, rotation, TAIL, BLOCK_TAIL)
         tl.store(target + COLUMNS + extra, values, (chosen < tokens) & (extra < TAIL))
 
 
@@ -118,10 +114,10 @@ def _shares(logsums: tl.tensor, at: tl.tensor, SPLITS: tl.constexpr, BLOCK_S: tl
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
-    latent: Any,
+    latent: tl.tuple,
     logsums: tl.tensor,
-    weight: Any,
-    out: Any,
+    weight: tl.tuple,
+    out: tl.tuple,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
     SHARE: tl.constexpr,

@@ -14,23 +14,19 @@ from ...ops.indexer import Context, Queries, Select
 from ...ops.op import chunks
 from .. import tuning
 from ..tuning import power_of_two
-from .common import dense_rows, launch, load_columns, partner, rotate, rotation_args, vector_scale, wait_for_inputs
+from .common import dense_rows, launch, load_columns, load_rotated, rotation_args, vector_scale, wait_for_inputs
 
 SCRATCH = 1 << 27  # scores held at once: 512 MiB
 
 
 @triton.jit
 def _queries(
-    queries: Any, tokens: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr, BLOCK_D: tl.constexpr, QUANTIZE: tl.constexpr
-) -> Any:
+    queries: tl.tuple, rotation: tl.tuple, tokens: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr, BLOCK_D: tl.constexpr, QUANTIZE: tl.constexpr
+) -> tl.tuple:
     """One row for each (token, head) pair, rotated, and its weight. Quantizing moves the row's scale to the weight."""
-    q, token_stride, head_stride, weights, weight_stride, scale, rotation = queries
-    columns, source = tl.arange(0, BLOCK_D)[None, :], q + (tokens * token_stride + heads * head_stride)[:, None]
-    rows = load_columns(source, columns, WIDTH, WIDTH == BLOCK_D)
+    q, token_stride, head_stride, weights, weight_stride, scale = queries
+    rows = load_rotated(q + (tokens * token_stride + heads * head_stride)[:, None], tokens[:, None], rotation, WIDTH, BLOCK_D)
     weight = tl.load(weights + tokens * weight_stride + heads).to(tl.float32) * scale
-    if rotation is not None:
-        other = load_columns(source, partner(columns, rotation), WIDTH, WIDTH == BLOCK_D).to(tl.float32)
-        rows = rotate(rows.to(tl.float32), other, tokens[:, None], columns, rotation).to(rows.dtype)
     if QUANTIZE:
         step = vector_scale(tl.max(tl.abs(rows.to(tl.float32)), 1))
         rows, weight = (rows.to(tl.float32) * (1 / step)[:, None]).to(tl.float8e4nv), weight * step
@@ -39,9 +35,10 @@ def _queries(
 
 @triton.jit(do_not_specialize=["count", "length", "table_stride"])
 def _scores(
-    queries: Any,
-    keys: Any,
-    key_scales: Any,
+    queries: tl.tuple,
+    rotation: tl.tuple,
+    keys: tl.tuple,
+    key_scales: tl.tuple,
     table: tl.tensor,
     requests: tl.tensor,
     positions: tl.tensor,
@@ -68,8 +65,9 @@ def _scores(
     ends = tl.full((BLOCK_T,), 0, tl.int32) + length
     if positions is not None:
         ends = tl.minimum(ends, tl.load(positions + tokens, tokens < count, 0).to(tl.int32) + 1)
-    pairs = tl.minimum(first_token + lanes // BLOCK_H, count - 1), tl.minimum(lanes % BLOCK_H, HEADS - 1)
-    q, weights = _queries(queries, pairs[0], pairs[1], WIDTH, BLOCK_D, key_scales is not None)
+    askers = tokens if BLOCK_T == 1 else tl.minimum(first_token + lanes // BLOCK_H, count - 1)
+    heads = lanes % BLOCK_H if HEADS == BLOCK_H else tl.minimum(lanes % BLOCK_H, HEADS - 1)
+    q, weights = _queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, key_scales is not None)
     weights = tl.where(lanes % BLOCK_H < HEADS, weights, 0.0)
     request = tl.max(owners, 0)
     while request >= 0:  # once, unless the tokens belong to several requests
@@ -99,7 +97,7 @@ def _scores(
 
 def _query_args(queries: Queries) -> tuple[Any, ...]:
     q, weights = dense_rows(queries.q), dense_rows(queries.weights)
-    return q, *q.stride()[:2], weights, weights.stride(0), queries.scale, rotation_args(queries.rotation)
+    return (q, *q.stride()[:2], weights, weights.stride(0), queries.scale), rotation_args(queries.rotation)
 
 
 def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, out: Tensor) -> None:
@@ -110,7 +108,7 @@ def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, ou
     launch(
         _scores,
         (tiles, splits),
-        _query_args(queries),
+        *_query_args(queries),
         (keys, *keys.stride()[:2]),
         None if scales is None else (scales, scales.stride(0)),
         *context,
@@ -166,11 +164,11 @@ def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select:
 
 @triton.jit
 def _prepare(
-    queries: Any, codes: tl.tensor, weights: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
+    queries: tl.tuple, rotation: tl.tuple, codes: tl.tensor, weights: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     wait_for_inputs(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)
-    rows, weight = _queries(queries, token + heads * 0, heads, WIDTH, WIDTH, True)
+    rows, weight = _queries(queries, rotation, token + tl.arange(0, 1), heads, WIDTH, WIDTH, True)
     tl.store(codes + (token * HEADS + heads)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], rows)
     tl.store(weights + token * HEADS + heads, weight)
 
@@ -180,5 +178,5 @@ def quantized_queries(queries: Queries) -> tuple[Tensor, Tensor]:
     tokens, heads, width = queries.q.shape
     codes = queries.q.new_empty((tokens, heads, width), dtype=FP8)
     weights = queries.q.new_empty((tokens, heads), dtype=torch.float32)
-    launch(_prepare, (tokens,), _query_args(queries), codes, weights, HEADS=heads, WIDTH=width, num_warps=8)
+    launch(_prepare, (tokens,), *_query_args(queries), codes, weights, HEADS=heads, WIDTH=width, num_warps=8)
     return codes, weights

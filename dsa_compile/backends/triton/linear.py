@@ -16,8 +16,8 @@ from .common import activation_args, activation_block, launch, multiply_block, p
 
 @triton.jit
 def _tile(
-    x: Any,
-    weight: Any,
+    x: tl.tuple,
+    weight: tl.tuple,
     bias: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -54,11 +54,11 @@ def _tile(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _linear(
-    x: Any,
-    weight: Any,
+    x: tl.tuple,
+    weight: tl.tuple,
     bias: tl.tensor,
-    side_x: Any,
-    side_weight: Any,
+    side_x: tl.tuple,
+    side_weight: tl.tuple,
     out: tl.tensor,
     tokens: tl.tensor,
     ROWS: tl.constexpr,

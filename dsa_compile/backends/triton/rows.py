@@ -30,9 +30,11 @@ class Job(NamedTuple):
     x: Any
     residual: Any
     tail: Any
-    norm: Any  # (weight, bias, eps, centered)
+    norm: Any  # (eps, centered)
+    weight: Any
+    bias: Any
     rotation: Any
-    cache: Any  # (data, slots, pages, kind, page size, FP8 values in a row, row size)
+    cache: Any  # (data, slots, pages, whether a page holds keys then scales, page size, FP8 values in a row, row size)
     total: Any
     value: Any
     codes: Any
@@ -42,7 +44,7 @@ class Job(NamedTuple):
 
 
 @triton.jit
-def _read(source: Any, token: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _read(source: tl.tuple, token: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     pointers, inside = source[0] + token * source[1] + columns, columns < source[4]
     x = tl.load(pointers, inside, 0.0).to(tl.float32)
     if source[3] > 0:
@@ -53,7 +55,7 @@ def _read(source: Any, token: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr
 
 
 @triton.jit
-def _summed(job: Any, token: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def _summed(job: tl.tuple, token: tl.tensor, columns: tl.tensor) -> tl.tensor:
     x = _read(job.x, token, columns, job.DTYPE)
     if job.residual is not None:
         x = (x + _read(job.residual, token, columns, job.DTYPE)).to(job.DTYPE).to(tl.float32)
@@ -61,17 +63,17 @@ def _summed(job: Any, token: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _affine(job: Any, columns: tl.tensor) -> Any:
+def _affine(job: tl.tuple, columns: tl.tensor) -> tl.tuple:
     weight, bias = 1.0, 0.0
-    if job.norm[0] is not None:
-        weight = tl.load(job.norm[0] + columns, columns < job.x[4], 0.0).to(tl.float32)
-    if job.norm[1] is not None:
-        bias = tl.load(job.norm[1] + columns, columns < job.x[4], 0.0).to(tl.float32)
+    if job.weight is not None:
+        weight = tl.load(job.weight + columns, columns < job.x[4], 0.0).to(tl.float32)
+    if job.bias is not None:
+        bias = tl.load(job.bias + columns, columns < job.x[4], 0.0).to(tl.float32)
     return weight, bias
 
 
 @triton.jit
-def _write(cache: Any, slot: tl.tensor, x: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def _write(cache: tl.tuple, slot: tl.tensor, x: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> None:
     """Store a row's COUNT columns from FIRST on, in the cache's layout."""
     PAGE: tl.constexpr = cache[4]
     CODED: tl.constexpr = cache[5]
@@ -80,9 +82,9 @@ def _write(cache: Any, slot: tl.tensor, x: tl.tensor, FIRST: tl.constexpr, COUNT
     real = (slot >= 0) & (slot < tl.cast(cache[2], tl.int64) * PAGE)
     inside = real & (columns < FIRST + COUNT)
     row = cache[0] + slot * cache[6]
-    if cache[3] == "plain":
+    if CODED == 0:
         tl.store(row + columns, x, inside)
-    elif cache[3] == "fp8_keys":
+    elif cache[3]:
         page, offset = cache[0] + slot // PAGE * PAGE * cache[6], slot % PAGE
         scale = vector_scale(tl.max(tl.abs(x), 0))
         tl.store(page + offset * WIDTH + columns, (x / scale).to(tl.float8e4nv), inside)
@@ -102,7 +104,7 @@ def _write(cache: Any, slot: tl.tensor, x: tl.tensor, FIRST: tl.constexpr, COUNT
 
 
 @triton.jit
-def _run(job: Any, token: tl.tensor, tokens: tl.tensor) -> None:
+def _run(job: tl.tuple, token: tl.tensor, tokens: tl.tensor) -> None:
     COUNT: tl.constexpr = job.x[4]
     BLOCK: tl.constexpr = job.x[5]
     TURNS_HEAD: tl.constexpr = job.rotation is not None and job.tail is None
@@ -127,9 +129,9 @@ def _run(job: Any, token: tl.tensor, tokens: tl.tensor) -> None:
     if job.total is not None:
         tl.store(job.total + token * COUNT + columns, x, inside)
     if job.norm is not None:
-        mean = tl.sum(x, 0) / COUNT if job.norm[3] else 0.0
+        mean = tl.sum(x, 0) / COUNT if job.norm[1] else 0.0
         x = tl.where(inside, x - mean, 0.0)
-        inverse = tl.rsqrt(tl.sum(x * x, 0) / COUNT + job.norm[2])
+        inverse = tl.rsqrt(tl.sum(x * x, 0) / COUNT + job.norm[0])
         x = (x * inverse * weight + bias).to(job.DTYPE).to(tl.float32)
         if TURNS_HEAD:
             other = ((other - mean) * inverse * other_weight + other_bias).to(job.DTYPE).to(tl.float32)
@@ -150,9 +152,9 @@ def _run(job: Any, token: tl.tensor, tokens: tl.tensor) -> None:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _rows(jobs: Any, tokens: tl.tensor, PDL: tl.constexpr) -> None:
+def _rows(jobs: tl.tuple, tokens: tl.tensor, JOBS: tl.constexpr, PDL: tl.constexpr) -> None:
     wait_for_inputs(PDL)
-    for i in tl.static_range(len(jobs)):
+    for i in tl.static_range(JOBS):
         if tl.program_id(1) == i:
             _run(jobs[i], tl.program_id(0).to(tl.int64), tokens)
 
@@ -166,19 +168,19 @@ def _source(x: Tensor | None, least: int = GROUP) -> tuple[Any, ...] | None:
 
 
 def _job(row: Row, results: dict[str, Any]) -> Job:
-    norm: Any = row.norm
-    if norm:
-        vectors = (None if v is None else v.contiguous() for v in norm[:2])
-        norm = *vectors, tl.constexpr(norm.eps), tl.constexpr(norm.centered)
+    norm: Any = (None,) * 3  # Triton cannot nest None in a tuple, so the vectors are fields of their own
+    if row.norm:
+        vectors = (v.contiguous() if isinstance(v, Tensor) else None for v in row.norm[:2])
+        norm = (tl.constexpr(row.norm.eps), tl.constexpr(row.norm.centered)), *vectors
     cache: Any = row.cache
     if cache and row.slots is not None:
         data, layout = cache
-        constants = layout.kind, layout.page_size, layout.coded, layout.row_size
+        constants = layout.kind == "fp8_keys", layout.page_size, layout.coded, layout.row_size
         cache = data.view(FP8) if layout.coded else data, row.slots.contiguous(), len(data), *map(tl.constexpr, constants)
     sources = _source(row.x), _source(row.residual), _source(row.tail, 16)
     outputs = results.get("sum"), results.get("value"), *results.get("fp8", (None, None))[:2]
     constants = tl.constexpr(TYPES[row.dtype]), tl.constexpr(row.width)
-    return Job(*sources, norm, rotation_args(row.rotation), cache, *outputs, *constants)  # type: ignore[call-arg]
+    return Job(*sources, *norm, rotation_args(row.rotation), cache, *outputs, *constants)  # type: ignore[call-arg]
 
 
 def run_rows(*rows: Row) -> list[Tensor | Activations]:
@@ -186,7 +188,7 @@ def run_rows(*rows: Row) -> list[Tensor | Activations]:
     jobs = tuple(_job(row, dict(zip(row.emits, outputs))) for row, outputs in zip(rows, results))
     tokens, widest = rows[0].tokens, max(row.width for row in rows)
     warps = power_of_two(widest // (256 if tokens <= 64 else 1024), 4, 16)
-    launch(_rows, (tokens, len(rows)), jobs, tokens, num_warps=warps)
+    launch(_rows, (tokens, len(rows)), jobs, tokens, JOBS=len(rows), num_warps=warps)
     return [result for outputs in results for result in outputs]
 
 
