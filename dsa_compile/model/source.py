@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ..formats.errors import DsaError
-from ..formats.weights import FORMATS
+from ..formats.weights import FORMATS, PLAIN
 from . import build
 from .checkpoint import Checkpoint, Progress
 from .config import PRESETS, Config
@@ -61,6 +61,19 @@ class Source:
         if not Path(self.name).expanduser().is_dir():
             _download(self.name, ["*.safetensors"])
         return self.checkpoint.plan(dtype or self.checkpoint.dtype, layers, mtp)
+
+    def outline(self, dtype: torch.dtype | None = None, layers: int | None = None) -> CausalLM:
+        """`plan`, but from the config alone where the weight files are not at hand."""
+        checkpoint = self.checkpoint
+        if checkpoint is None or any(checkpoint.folder.glob("*.safetensors")):
+            return self.plan(dtype, layers)
+
+        def declared(name: str) -> str:
+            return PLAIN if name.endswith(build.NEVER_QUANTIZED) else checkpoint.scheme.declared(name.rpartition(".")[0])
+
+        model = build.skeleton(self.config.first_layers(layers))
+        build.choose_storage(model, dtype or checkpoint.dtype, declared)
+        return model
 
     def load(self, model: CausalLM, device: torch.device, progress: Progress = iter) -> CausalLM:
         if self.checkpoint:

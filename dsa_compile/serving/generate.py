@@ -60,7 +60,7 @@ def _chunk_size(model: CausalLM, backend: str, context: int) -> int:
     return max(2, min(1024, (1 << 28) // max(keys, experts)))
 
 
-class _Session:
+class Session:
     """The state of a batch of requests, all of it on the device."""
 
     def __init__(self, runner: Runner, pages: list[int], new: int, drafts: int, temperature: float) -> None:
@@ -172,7 +172,7 @@ def generate(
         raise DsaError(f"prefill_chunk must be positive, got {prefill_chunk}")
     pages = pages_for(prompts, max_new_tokens, mtp, page_size)
     caches = allocate_caches(model, sum(pages), kv_cache=kv_cache, page_size=page_size)
-    session = _Session(Runner(model, caches, backend=backend, options=options), pages, max_new_tokens, mtp, temperature)
+    session = Session(Runner(model, caches, backend=backend, options=options), pages, max_new_tokens, mtp, temperature)
     session.prefill(prompts, prefill_chunk or _chunk_size(model, backend, max(pages) * page_size))
     # The reference kernels that serve float32 read values back to the host, which is far faster than capturing them.
     capture = model.device.type == "cuda" and model.dtype.itemsize == 2

@@ -26,13 +26,17 @@ def mark_step(*per_token: Tensor | None, batch: Batch) -> None:
     torch_internals.mark_dynamic(batch.block_table, 0, 1)
 
 
-def compiled(function: Callable[..., Any], backend: str, options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+def check_backend(backend: str, options: Mapping[str, Any] | None) -> None:
     if backend not in BACKENDS:
         raise DsaError(f"unknown backend {backend!r}; known: {', '.join(BACKENDS)}")
     if options and backend != "dsa":
         raise DsaError(f"{', '.join(options)} needs the dsa backend, not {backend}")
     if Options.parse(options).cuda_graphs:
         raise DsaError("a runner's whole step is captured in one CUDA graph, so it takes no cuda_graphs option")
+
+
+def compiled(function: Callable[..., Any], backend: str, options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+    check_backend(backend, options)
     if backend == "eager":
         return function
     chosen: Any = dsa_backend if backend == "dsa" else backend

@@ -1,0 +1,1 @@
+"""The `dsa-compile` command."""

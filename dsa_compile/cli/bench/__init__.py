@@ -1,0 +1,1 @@
+"""`dsa-compile bench`: compiled blocks beside their baselines."""

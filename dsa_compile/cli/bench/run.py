@@ -1,0 +1,57 @@
+"""Choose a benchmark's cases and run them."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ...formats.errors import DsaError
+from ...model.config import PRESETS
+from ...model.source import Source
+from . import suites
+from .blocks import Case
+from .whole_model import whole_model
+
+V32, GLM, CONTEXT = "deepseek-v3.2", "glm-5", 32768
+# (model, tp, tokens, context)
+DEFAULTS = {
+    "attention": [(V32, 1, 1, CONTEXT), (V32, 1, 1, 4 * CONTEXT), (V32, 1, 16, CONTEXT), (V32, 1, 64, CONTEXT)]
+    + [(model, tp, batch, CONTEXT) for model, tp in ((V32, 8), (GLM, 1)) for batch in (1, 16, 64)],
+    "prefill": [(V32, 1, 4096, CONTEXT), (V32, 1, 4096, 4 * CONTEXT), (GLM, 1, 4096, CONTEXT)],
+    "moe": [(V32, 1, batch, 0) for batch in (1, 64, 4096)],
+    "model": [(V32, 1, batch, CONTEXT) for batch in (1, 16)],
+}
+
+
+def cases(suite: str, model: str | None, tp: int | None, batch: int | None, context: int | None) -> list[Case]:
+    """The default rows that agree with the given values, or else all of them with those values put in."""
+    given = model, tp, batch, context
+    rows = [row for row in DEFAULTS[suite] if all(value in (None, default) for value, default in zip(given, row))]
+    rows = rows or [tuple(default if value is None else value for value, default in zip(given, row)) for row in DEFAULTS[suite]]  # type: ignore
+    chosen = [Case(*row, requests=1 if suite == "prefill" else row[2]) for row in dict.fromkeys(rows)]
+    for case in chosen:
+        if case.model not in PRESETS:
+            raise DsaError(f"unknown preset {case.model!r}; known: {', '.join(PRESETS)}")
+        config = PRESETS[case.model]
+        if config.num_attention_heads % case.tp or (case.tp > 1 and suite in ("moe", "model")):
+            raise DsaError(f"--tp {case.tp} must divide the {config.num_attention_heads} heads of an attention block")
+        if suite != "moe" and case.context < (least := max(config.index_topk, case.batch // case.requests)):
+            raise DsaError(f"--context must be at least {least}, got {case.context}")
+    return chosen
+
+
+@torch.no_grad()
+def run(suite: str, chosen: Sequence[Case], baselines: Sequence[str], weights: str, layers: int) -> Iterator[suites.Row]:
+    if unknown := [name for name in baselines if name not in suites.BASELINES]:
+        raise DsaError(f"unknown baseline {unknown[0]!r}; known: {', '.join(suites.BASELINES)}, none")
+    Source.open("tiny", weights)
+    if weights != "fp8_block" and suite in ("attention", "prefill"):
+        raise DsaError(f"bench {suite} is defined on fp8_block weights")
+    if not torch.cuda.is_available():
+        raise DsaError("bench times GPU kernels, and this machine has no CUDA device")
+    torch.manual_seed(0)
+    if suite == "model":
+        rows = whole_model(chosen, weights, layers)
+    else:
+        rows = suites.moe(chosen, baselines, weights) if suite == "moe" else suites.attention(chosen, baselines)
+    for row in rows:
+        yield row | {"device": torch.cuda.get_device_name()}

@@ -1,0 +1,140 @@
+"""The benchmarks. Each checks our result against the plain model in float32 before it times anything."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...backends.check import row_error
+from ...backends.choose import load
+from ...backends.contracts import KERNELS
+from ...backends.targets import default_device, missing
+from ...model import build
+from ...model.feed_forward import MoE
+from ...serving.runner import compiled, mark_step
+from . import blocks, timing
+from .blocks import AttentionBlock, Case
+
+Row = dict[str, Any]
+BASELINES = ("triton", "vendor_chain", "inductor", "eager")
+NO_VENDOR = {"kernels": dict.fromkeys(("quantized_linear", "indexer", "sparse_mla", "moe"), "triton")}
+TOLERANCE, LEAST_OVERLAP = 0.12, 0.85  # FP8 activations alone cost about half of this
+OUT_OF_MEMORY = "out of memory"
+
+
+class WrongResult(RuntimeError):
+    pass
+
+
+def _calls(function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], turns: int) -> list[timing.Call]:
+    return [functools.partial(function, *args) for args in inputs] * turns
+
+
+def _row(case: Case, calls: Sequence[timing.Call], size: int, error: float) -> Row:
+    if not error <= TOLERANCE:
+        raise WrongResult(f"{case}: a row differs from the float32 reference by {error:.3f}")
+    profile = timing.launches(calls)
+    row = {name: getattr(case, name) for name in ("model", "tp", "batch", "context")}
+    measured = {"us": timing.microseconds(calls), "kernels": len(profile), "floor_us": size / timing.bandwidth()}
+    return row | measured | {"baselines": {}, "not_run": {}, "errors": {"dsa": error}, "profile": profile}
+
+
+def _stock(row: Row, wanted: Collection[str], needs: int, make: Callable[[], tuple[Any, list[tuple[Any, ...]]]]) -> None:
+    """Time the plain code eagerly and under stock Inductor, which compiles for these very sizes."""
+    names = [name for name in ("inductor", "eager") if name in wanted]
+    torch.cuda.empty_cache()
+    forward, inputs = make() if names and needs < torch.cuda.mem_get_info()[0] else (None, [])
+    for name in names:
+        try:
+            if forward is None:
+                raise torch.OutOfMemoryError
+            torch._dynamo.reset()
+            function = forward if name == "eager" else torch.compile(forward, dynamic=False, fullgraph=True)
+            row["baselines"][name] = timing.microseconds(_calls(function, inputs, 2), replays=7)
+        except torch.OutOfMemoryError:
+            row["not_run"][name] = OUT_OF_MEMORY
+    torch._dynamo.reset()
+
+
+def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
+    device = default_device()
+    for case in cases:
+        prefill, make = case.batch > case.requests, functools.partial(AttentionBlock, case.config)
+        copies, turns = (1, 2) if prefill else (4, 2)
+        layers = [blocks.random_block(make, "fp8_block", device, seed) for seed in range(copies)]
+        inputs = [(layer, *blocks.attention_inputs(case, device, fp8=True)) for layer in layers]
+        for _, hidden, residual, _, angles, batch, _ in inputs:
+            mark_step(hidden, residual, *angles, batch=batch)
+        ours, first = compiled(AttentionBlock.forward, "dsa"), inputs[0]
+        result = ours(*first)
+        error, overlap = blocks.attention_errors(layers[0], first[1:], result)
+        if overlap < LEAST_OVERLAP:
+            raise WrongResult(f"{case}: only {overlap:.0%} of a row's top-k is that of the float32 reference")
+        row = _row(case, _calls(ours, inputs, turns), blocks.attention_bytes(case, layers[0], first[-1]), error)
+        row["topk_overlap"] = overlap
+        torch.cuda.reset_peak_memory_stats()
+        ours(*first)
+        row["scratch_bytes"] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        absent = missing("deep_gemm") or missing("flash_mla")
+        if "triton" in wanted:
+            calls = _calls(compiled(AttentionBlock.forward, "dsa", NO_VENDOR), inputs, turns)
+            row["baselines"]["triton"] = timing.microseconds(calls)
+        if "vendor_chain" in wanted and absent:
+            row["not_run"]["vendor_chain"] = absent
+        elif "vendor_chain" in wanted:
+            _vendor_attention(row, inputs, turns, prefill)
+
+        def plain(case: Case = case, make: Any = make) -> tuple[Any, list[tuple[Any, ...]]]:
+            layer = blocks.random_block(make, "bf16", device)
+            return AttentionBlock.forward, [(layer, *blocks.attention_inputs(case, device, fp8=False))]
+
+        del inputs, first, result
+        _stock(row, wanted, case.batch * case.context * (2 * case.config.index_head_dim + 6 * case.config.index_n_heads), plain)
+        yield row
+
+
+def _vendor_attention(row: Row, inputs: Sequence[tuple[Any, ...]], turns: int, prefill: bool) -> None:
+    from . import vendor_chain
+
+    calls = [functools.partial(vendor_chain.attention(layer), *args) for layer, *args in inputs] * turns
+    layer, *args = inputs[0]
+    row["errors"]["vendor_chain"] = blocks.attention_errors(layer, tuple(args), calls[0]())[0]
+    row["baselines"]["vendor_chain"] = timing.microseconds(calls)
+    if prefill and not missing("cuda"):  # neither library has a top-k, and torch's would flatter us
+        select = load(next(kernel for kernel in KERNELS if kernel.provider == "cuda"))
+        profile = timing.launches([functools.partial(vendor_chain.attention(layer, select), *args)] * turns)
+        large = [launch for launch in profile if any(s in launch.name for s in ("deep_gemm", "sparse", "select_top_k"))]
+        row["baselines"]["vendor_kernels_alone"] = sum(launch.us for launch in large)
+
+
+def moe(cases: Sequence[Case], wanted: Collection[str], format: str) -> Iterator[Row]:
+    device, made = default_device(), {}
+    for case in cases:
+        config = case.config
+        if case.model not in made:
+            made = {case.model: blocks.random_block(functools.partial(MoE, config), format, device)}
+        block: Any = made[case.model]
+        # Each input routes elsewhere, which keeps L2 cold.
+        inputs = [(block, torch.randn(case.batch, config.hidden_size, device=device).bfloat16()) for _ in range(8 if case.batch <= 16 else 2)]
+        for _, x in inputs:
+            torch._dynamo.maybe_mark_dynamic(x, 0) if case.batch > 1 else None
+        ours, x = compiled(MoE.forward, "dsa"), inputs[0][1]
+        result, reference = ours(block, x), blocks.in_float32(block)
+        error = max(row_error(result[i, None], reference(x[i, None].float())) for i in blocks.sampled_rows(len(x)))
+        touched = sum(len(block.gate(x)[1].unique()) for _, x in inputs) / len(inputs)
+        stacked = build.weight_bytes(block.experts)
+        size = build.weight_bytes(block) - stacked + stacked * touched / config.n_routed_experts
+        row = _row(case, _calls(ours, inputs, 1), int(size), error) | {"weights": format}
+        if "triton" in wanted:
+            row["baselines"]["triton"] = timing.microseconds(_calls(compiled(MoE.forward, "dsa", NO_VENDOR), inputs, 1))
+        if "vendor_chain" in wanted:
+            if reason := missing("deep_gemm") or (format != "fp8_block" and f"DeepGEMM takes no {format} here"):
+                row["not_run"]["vendor_kernels_alone"] = reason
+            else:
+                from .vendor_chain import grouped_gemms
+
+                row["baselines"]["vendor_kernels_alone"] = timing.microseconds([grouped_gemms(block, x)] * 2)
+        gathered = case.batch * config.num_experts_per_tok * 3 * config.moe_intermediate_size * config.hidden_size
+        _stock(row, wanted, 8 * gathered, lambda inputs=inputs: (MoE.forward, inputs[:2]))  # type: ignore[misc]
+        yield row

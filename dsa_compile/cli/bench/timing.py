@@ -1,0 +1,60 @@
+"""Measure on a GPU: medians of CUDA-graph replays, kernel by kernel if asked."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+Call = Callable[[], Any]
+
+
+def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    return graph
+
+
+def replay_us(graph: torch.cuda.CUDAGraph, replays: int = 15) -> float:
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(replays)]
+    for start, end in events:
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+    return statistics.median(start.elapsed_time(end) * 1e3 for start, end in events)
+
+
+def microseconds(calls: Sequence[Call], replays: int = 15) -> float:
+    """For one call. Pass calls on different buffers, enough of them that L2 holds none from its last turn."""
+    return replay_us(capture(calls), replays) / len(calls)
+
+
+class Launch(NamedTuple):
+    name: str
+    us: float  # from the end of the kernel before it to its own end, since launches overlap
+
+
+def launches(calls: Sequence[Call]) -> list[Launch]:
+    """The kernels of the last of several like calls, replayed in one graph."""
+    graph = capture(calls)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    events = sorted((e for e in profile.events() if e.device_type.name == "CUDA"), key=lambda e: e.time_range.end)
+    ends = [events[0].time_range.start, *(event.time_range.end for event in events)]
+    timed = [Launch(e.name.removeprefix("void ")[:60], round(b - a, 1)) for e, a, b in zip(events, ends, ends[1:])]
+    return timed[-(len(timed) // len(calls)) :]
+
+
+@functools.cache
+def bandwidth() -> float:
+    """Bytes read and written in a microsecond by an elementwise kernel."""
+    source = torch.randn(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / microseconds([lambda: torch.neg(source, out=target)] * 2)

@@ -1,0 +1,196 @@
+"""The command line. Heavy imports wait until a command runs, so that `--help` is quick."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from typer import Argument, Option
+
+from ..formats.errors import DsaError
+
+app = typer.Typer(
+    help="Compile and run DeepSeek-V3.2 and GLM-5.x from plain PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, Argument(help="A checkpoint folder, a hub name, or a preset: tiny, deepseek-v3.2, glm-5, glm-5.2.")]
+Weights = Annotated[str | None, Option(help="A preset's format: bf16, fp8_block (default), mxfp4 or nvfp4.")]
+Layers = Annotated[int | None, Option(help="Keep only the first N layers.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")]
+KvCache = Annotated[str, Option(help="auto or fp8.")]
+PageSize = Annotated[int, Option(help="Tokens in a cache page.")]
+Quantize = Annotated[str | None, Option(help="Quantize unquantized linears at load: fp8_block or mxfp4.")]
+Disable = Annotated[list[str] | None, Option(help="A pass to skip. May repeat.")]
+Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
+
+
+@contextlib.contextmanager
+def _stdout_kept_clean() -> Iterator[Console]:
+    """Whatever a library prints goes to stderr, as our progress does."""
+    with contextlib.redirect_stdout(sys.stderr):
+        yield Console(stderr=True)
+
+
+def _open(model: str, weights: str | None, quantize: str | None) -> Any:
+    from ..model.config import PRESETS
+    from ..model.source import Source
+
+    return Source.open(model, weights or ("bf16" if quantize and model in PRESETS else None))
+
+
+def _options(**given: Any) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if value}
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[list[str] | None, Option(help="Text to continue. May repeat.")] = None,
+    prompt_ids: Annotated[list[str] | None, Option(help="Token ids such as 1,2,3. May repeat.")] = None,
+    max_new_tokens: Annotated[int, Option(help="The most tokens to add to each prompt.")] = 32,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-sequence token.")] = False,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    mtp: Annotated[int, Option(help="Draft this many tokens a step with the multi-token prediction layer.")] = 0,
+    backend: Annotated[str, Option(help="dsa, inductor or eager.")] = "dsa",
+    dtype: Dtype = None,
+    kv_cache: KvCache = "auto",
+    page_size: PageSize = 64,
+    weights: Weights = None,
+    layers: Layers = None,
+    quantize: Quantize = None,
+    disable: Disable = None,
+    explain: Annotated[bool, Option("--explain", help="First print what each pass does to a decode step.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Continue prompts."""
+    with _stdout_kept_clean() as notes:
+        from .generate import Request
+
+        settings = {"max_new_tokens": max_new_tokens, "ignore_eos": ignore_eos, "temperature": temperature, "mtp": mtp}
+        settings |= {"backend": backend, "kv_cache": kv_cache, "page_size": page_size}  # type: ignore[dict-item]
+        settings |= {"options": _options(quantize=quantize, disable=disable)}  # type: ignore[dict-item]
+        source = _open(model, weights, quantize)
+        result = Request(source, prompt or (), prompt_ids or (), dtype, layers, explain, settings).run(notes)
+    if as_json:
+        print(json.dumps(result))
+        return
+    for line in result.get("text") or (",".join(map(str, tokens)) for tokens in result["tokens"]):
+        print(line)
+    if result.get("acceptance_rate") is not None:
+        print(f"acceptance rate: {result['acceptance_rate']:.1%}")
+
+
+@app.command()
+def explain(
+    model: Model,
+    target: Annotated[str | None, Option(help="The hardware to explain for. Default: this machine.")] = None,
+    tokens: Annotated[int, Option(min=1, help="Tokens in the step: kernels differ between decode and prefill.")] = 1,
+    dtype: Dtype = None,
+    kv_cache: KvCache = "auto",
+    page_size: PageSize = 64,
+    weights: Weights = None,
+    layers: Layers = None,
+    quantize: Quantize = None,
+    disable: Disable = None,
+    dump_dir: Annotated[Path | None, Option(help="Write each pass's graph and diff here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what each pass does and which kernels run. No weights are loaded."""
+    with _stdout_kept_clean():
+        from ..backends.targets import default_device, target_of
+        from ..serving.explain import explain_layers
+        from .generate import parse_dtype
+
+        target = target or target_of(default_device())
+        options = _options(target=target, quantize=quantize, disable=disable, dump_dir=dump_dir)
+        plan = _open(model, weights, quantize).outline(parse_dtype(dtype), layers)
+        report = explain_layers(plan, options, tokens, kv_cache, page_size)
+    print(json.dumps(report.to_dict()) if as_json else report)
+
+
+class Suite(StrEnum):
+    attention = "attention"
+    moe = "moe"
+    prefill = "prefill"
+    model = "model"
+
+
+@app.command()
+def bench(
+    suite: Suite,
+    model: Annotated[str | None, Option(help="A preset. Default: every row of the suite.")] = None,
+    tp: Annotated[int | None, Option(min=1, help="Time one rank's share of the heads.")] = None,
+    batch: Annotated[int | None, Option(min=1, help="Tokens in the step.")] = None,
+    context: Annotated[int | None, Option(min=1, help="Tokens in each request's cache.")] = None,
+    weights: Annotated[str, Option(help="For moe and model: bf16, fp8_block, mxfp4 or nvfp4.")] = "fp8_block",
+    layers: Annotated[int, Option(min=1, help="For model: how many layers.")] = 5,
+    baselines: Annotated[str, Option(help="Which to time, or none.")] = "triton,vendor_chain,inductor,eager",
+    profile: Annotated[bool, Option("--profile", help="Also list each kernel's time.")] = False,
+    chart: Annotated[Path | None, Option(help="Also draw a chart to this .png or .svg file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Time compiled blocks beside their baselines, on a GPU."""
+    with _stdout_kept_clean() as notes:
+        from importlib.util import find_spec
+
+        from .bench import display, run
+
+        if chart and not (find_spec("matplotlib") and chart.parent.is_dir() and chart.suffix in (".png", ".svg")):
+            raise DsaError(f"--chart needs matplotlib and a .png or .svg file in an existing folder, got {chart}")
+        cases, rows = run.cases(suite, model, tp, batch, context), []
+        for row in run.run(suite, cases, [b for b in baselines.split(",") if b != "none"], weights, layers):
+            rows.append(row)
+            notes.print(f"{len(rows)} of {len(cases)}: {row['us']:.1f} us", highlight=False)
+    title = f"{suite} on {rows[0]['device']}"
+    if as_json:
+        print(json.dumps(rows))
+    else:
+        Console().print(*(display.profile_table(row) for row in rows if profile), display.table(rows, title))
+    if chart:
+        display.chart(rows, title, chart)
+
+
+@app.command()
+def doctor(
+    model: Annotated[str, Argument(help="The model whose sizes to use.")] = "deepseek-v3.2",
+    verify: Annotated[bool, Option("--verify", help="Run every available kernel against its reference.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show this machine's target, libraries and kernels."""
+    with _stdout_kept_clean():
+        from .doctor import TOKENS, examine
+
+        found = examine(_open(model, None, None).config, verify)
+    faults = [check for check in found.get("checks", ()) if check["fault"]]
+    if as_json:
+        print(json.dumps(found))
+    else:
+        print(f"target: {found['target']} ({found['device']})")
+        print(*(f"{name}: {version}" for name, version in found["libraries"].items()), sep="\n")
+        table = Table("op", *(f"{n} token{'s' * (n > 1)}" for n in TOKENS))
+        for op, providers in found["kernels"].items():
+            table.add_row(op, *providers.values())
+        Console().print(table)
+        for check in faults:
+            print("{provider} fails {op} ({case}, {tokens} tokens): {fault}".format(**check))
+        if verify:
+            print(f"{len(found['checks']) - len(faults)} of {len(found['checks'])} kernel checks passed")
+    if faults:
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    try:
+        app(prog_name="dsa-compile")
+    except DsaError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
