@@ -31,6 +31,7 @@ from dsa_compile.cli.bench.timing import microseconds
 from dsa_compile.patterns.nodes import leaves
 
 V32, GLM = "deepseek-v3.2", "glm-5"
+CUDA = ("topk", "cuda_attention")
 MODELS = ((V32, 1), (V32, 8), (GLM, 1))
 
 
@@ -51,34 +52,33 @@ def grid(**choices: tuple[int, ...]) -> tuple[tuning.Settings, ...]:
 
 
 def attention_candidates(tokens: int, heads: int) -> Iterator[tuning.Settings]:
-    tiles = [(16, 64, 8, 0), (16, 32, 4, 0), (32, 64, 8, 0), (64, 64, 8, 0), (64, 32, 8, 0), (16, 64, 4, 1), (32, 64, 8, 1)]
-    for (block, rows, warps, swap), stages, waves in itertools.product(tiles, (2, 3), (1, 2)):
-        splits = max(1, min(32, waves * 128 // (tokens * -(-heads // block))))
-        if block <= heads and (tokens <= 16 or block >= min(32, heads)):
-            yield {"BLOCK_H": block, "BLOCK_K": rows, "num_warps": warps, "SWAP": swap, "num_stages": stages, "splits": splits}
+    for tiles, waves in itertools.product((1, 2, 4), (0.5, 1, 2)):
+        splits = int(waves * 128) // (tokens * -(-heads // (16 * tiles)))
+        if 16 * tiles <= heads and (1 <= splits <= 32 or waves == 1):
+            yield {"TILES": tiles, "splits": max(1, min(32, splits))}
 
 
 def sweeps() -> Iterator[Sweep]:
     for (model, tp), tokens in itertools.product(MODELS, (1, 16, 64)):
         at, heads = (model, tp, tokens), Case(model, tp, 1, 1, 1).config.num_attention_heads
-        gemms = grid(BLOCK_N=(64,), num_stages=(3, 5, 8), UNROLL=(1, 2)) + grid(BLOCK_N=(32, 128), num_stages=(4, 6))
+        gemms = grid(BLOCK_N=(64,), num_stages=(3, 5, 8), UNROLL=(1, 2)) + grid(BLOCK_N=(128,), num_stages=(4, 6))
         for sample in ("first GEMM", "query GEMM", "output GEMM")[tp > 1 :]:
             yield Sweep("linear", sample, *at, gemms)
-        yield Sweep("absorb", "absorb", *at, grid(BLOCK_C=(64, 128, 256), num_warps=(4, 8)))
-        yield Sweep("attention", "attention + values", *at, tuple(attention_candidates(tokens, heads)))
-        tiles = (1,) if tokens == 1 else (16,) if tokens == 16 else (16, 32, 64)
-        yield Sweep("project", "attention + values", *at, grid(BLOCK_T=tiles, BLOCK_C=(128, 256), num_warps=(4, 8, 16)[tokens == 1 :][:2]))
+        yield Sweep("cuda_attention", "attention + values", *at, tuple(attention_candidates(tokens, heads)))
+        if tokens > 1:
+            yield Sweep("absorb", "absorb", *at, grid(BLOCK_C=(64, 128, 256), num_warps=(4, 8)))
         if tp == 1:
-            programs = (132, 264, 528) if tokens == 1 else (396, 528, 1056)
-            yield Sweep("scores", "indexer", *at, grid(BLOCK_S=(64,), num_stages=(5, 9), maxnreg=(0, 128), programs=programs) + grid(BLOCK_S=(128,), num_warps=(8,), num_stages=(5,), maxnreg=(80, 128), programs=(132, 264, 396)))  # fmt: skip
+            programs = (132, 264) if tokens == 1 else (264, 396, 792)
+            yield Sweep("scores", "indexer", *at, grid(num_stages=(5, 7), maxnreg=(80, 128), programs=programs))
     for tokens, context in ((1, 32768), (1, 131072), (16, 32768), (64, 32768)):
         yield Sweep("topk", "top-k", V32, 1, tokens, grid(cluster=(1, 2, 4, 8)), context=context)
     for tokens, stage in itertools.product((1, 64), ("up", "down")):
         rows = (128,) if stage == "up" else (64, 128)
         yield Sweep(f"experts_{stage}", "experts", V32, 1, tokens, grid(BLOCK_N=rows, num_warps=(4, 8), num_stages=(3, 4, 6)))
-    yield Sweep("absorb", "absorb", V32, 1, 4096, grid(BLOCK_T=(64, 128, 256), BLOCK_C=(128,), num_warps=(4, 8)))
-    yield Sweep("project", "values", V32, 1, 4096, grid(BLOCK_T=(128, 256), BLOCK_C=(64, 128), num_warps=(8,), num_stages=(2, 3)))
-    yield Sweep("scores", "indexer", V32, 1, 4096, grid(BLOCK_T=(2, 4), BLOCK_S=(64, 128), num_warps=(4, 8), num_stages=(5,)))
+    for model in (V32, GLM):
+        yield Sweep("absorb", "absorb", model, 1, 4096, grid(BLOCK_T=(64, 128), ROUNDS=(8, 32), num_warps=(4, 8), BLOCK_C=(128, 256)))
+        yield Sweep("project", "values", model, 1, 4096, grid(BLOCK_T=(128, 256), num_warps=(4, 8), num_stages=(3, 4)))
+    yield Sweep("scores", "indexer", V32, 1, 4096, grid(BLOCK_T=(2, 4), BLOCK_S=(64, 128), num_warps=(4, 8)))
 
 
 def prepare(sweep: Sweep, device: str) -> tuple[Any, tuple[Any, ...]]:
@@ -88,7 +88,7 @@ def prepare(sweep: Sweep, device: str) -> tuple[Any, tuple[Any, ...]]:
         config = dataclasses.replace(config, n_routed_experts=32 if sweep.tokens == 1 else 80)
     samples = Samples(config, sweep.tokens, sweep.context, torch.device(device), requests, sweep.format, sweep.fp8_cache)
     op, args = samples.cases()[sweep.sample]()
-    kernel = next(k for k in KERNELS if (k.op, k.provider) == (op.name, "cuda" if sweep.kernel == "topk" else "triton"))
+    kernel = next(k for k in KERNELS if (k.op, k.provider) == (op.name, "cuda" if sweep.kernel in CUDA else "triton"))
     return functools.partial(load(kernel), **({"select": lambda *_: ()} if kernel.selects else {})), contracted(kernel, args)
 
 
@@ -125,7 +125,7 @@ def main(target: str, *kernels: str) -> None:
     chosen = [sweep for sweep in sweeps() if not kernels or sweep.kernel in kernels]
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("fork")) as pool:
         builds = [
-            [pool.submit(compile_all, sweep, sweep.candidates[i::3]) for i in range(3) if sweep.kernel != "topk"]
+            [pool.submit(compile_all, sweep, sweep.candidates[i::3]) for i in range(3) if sweep.kernel not in CUDA]
             for sweep in chosen
         ]
         for sweep, futures in zip(chosen, builds):

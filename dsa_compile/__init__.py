@@ -12,17 +12,21 @@ if TYPE_CHECKING:
     from .model.attention import LayerCache as LayerCache
     from .model.source import load_model as load_model
     from .ops.storage import PagedCache as PagedCache
+    from .passes.copies import refresh as refresh
+    from .serving.runner import Runner as Runner
     from .serving.caches import allocate_caches as allocate_caches
     from .serving.generate import generate as generate
 
 # Imported on first use, so that `dsa-compile --help` does not wait for torch.
 _HOMES = {
     "explain": "compiler.explain",
+    "refresh": "passes.copies",
     "Report": "compiler.report",
     "DsaError": "formats.errors",
     "load_model": "model.source",
     "generate": "serving.generate",
     "allocate_caches": "serving.caches",
+    "Runner": "serving.runner",
     "Batch": "model.attention",
     "LayerCache": "model.attention",
     "PagedCache": "ops.storage",

@@ -13,10 +13,8 @@ from ..formats.errors import DsaError
 from ..ops.op import Op
 from ..ops.rows import Row
 from .contracts import KERNELS, Kernel
-from .table import DECODE_TOKENS, TABLE, Chains
+from .table import DECODE_TOKENS, FEW_HEADS, TABLE, Chains
 from .targets import missing
-
-RANGES = {"one": "one token", "decode": f"up to {DECODE_TOKENS} tokens", "prefill": f"over {DECODE_TOKENS} tokens"}
 
 
 class Choice(NamedTuple):
@@ -42,6 +40,14 @@ def in_range(tokens: Any, name: str) -> bool:
     if name == "one":
         return isinstance(tokens, int) and tokens == 1  # Dynamo makes a count of 1 static
     return bool(tokens <= DECODE_TOKENS) == (name == "decode")
+
+
+CONDITIONS: dict[str, tuple[Callable[[Sequence[Any]], bool], str]] = {
+    "one": (lambda args: in_range(tokens_of(args), "one"), "one token"),
+    "decode": (lambda args: in_range(tokens_of(args), "decode"), f"up to {DECODE_TOKENS} tokens"),
+    "prefill": (lambda args: in_range(tokens_of(args), "prefill"), f"over {DECODE_TOKENS} tokens"),
+    "few_heads": (lambda args: args[0].shape[1] <= FEW_HEADS, f"up to {FEW_HEADS} heads"),
+}
 
 
 def load(kernel: Kernel) -> Callable[..., Any]:
@@ -72,13 +78,13 @@ class Chooser:
         return own + tuple({**TABLE, **self.targets}.get(self.target, {}).get(op, ()))
 
     def _refusal(self, op: str, entry: str, args: Sequence[Any]) -> str | None:
-        provider, _, tokens = entry.partition("@")
+        provider, _, when = entry.partition("@")
         kernel = self._kernels.get((op, provider))
         if kernel is None or provider not in [name.partition("@")[0] for name in self.chain(op)]:
             return f"it has no kernel for {op} on {self.target}"
         reason = (missing(provider) if self.here else None) or kernel.refuses(*args)
-        if reason is None and tokens and not in_range(tokens_of(args), tokens):
-            return f"it is the first choice only for {RANGES[tokens]}"
+        if reason is None and when and not CONDITIONS[when][0](args):
+            return f"it is the first choice only for {CONDITIONS[when][1]}"
         return reason
 
     def choose(self, op: Op, args: Sequence[Any], strict: bool = True) -> Choice:

@@ -148,21 +148,41 @@ def _triton_attention(q: Tensor, selected: Selected, scale: float, projection: P
             (plain or packed, f"cannot read rows in {layout.kind}, {selected.cache.data.dtype}"),
             (width <= 512 and q.shape[2] - width <= 128, "takes values up to 512 wide, with 128 more key columns"),
             (not selected.tail or layout.width == width, "the keys are split elsewhere than the values end"),
+            (projection is None, "has no projection"),
         )
-        or (_triton_projection(q, projection) if projection else None)
     )
 
 
-def _flash_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
+def _standard_rows(q: Tensor, selected: Selected) -> Reason:
     cache = selected.cache
     plain = cache.layout.kind == "plain" and cache.data.dtype == torch.bfloat16 and cache.data.is_contiguous()
     packed = (cache.layout.kind, cache.layout.tail) == ("fp8_latent", 64)
     return first(_bf16(q), _static(*q.shape[1:], selected.slots.shape[1])) or first(
         ((q.shape[2], selected.value_width) == (576, 512) and not selected.tail, "takes one cache of 512 + 64 columns"),
         (plain or packed, f"cannot read rows in {cache.layout.kind}, {cache.data.dtype}"),
+        (selected.bias is None, "has no bias"),
+    )
+
+
+def _cuda_projection(x: Tensor, projection: Projection) -> Reason:
+    weight = projection.rows.weight
+    return first(
+        _bf16(x),
+        (_is_fp8(weight), f"takes fp8_block weights, not {weight.format}"),
+        (weight.scale is not None and weight.scale.dtype == torch.float32, "needs float32 scales"),
+        (weight.columns == 512 and projection.rows.size % GROUP == 0, f"takes 512 columns to heads in {GROUP}s"),
+    ) or _readable(weight)
+
+
+def _cuda_attention(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
+    return _standard_rows(q, selected) or (_cuda_projection(q, projection) if projection else None)
+
+
+def _flash_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
+    return _standard_rows(q, selected) or first(
         (q.shape[1] <= 128, "takes at most 128 heads"),
         (selected.slots.shape[1] % 128 == 0, "needs the top-k in 128s"),
-        (selected.bias is None and projection is None, "has no bias or projection"),
+        (projection is None, "has no projection"),
     )
 
 
@@ -188,6 +208,20 @@ def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared
         or first(
             (packed_rows, "the weights' rows are not packed"),
             (routed.gate.format != PLAIN or routed.gate.data.dtype == x.dtype, "weights and activations differ in dtype"),
+        )
+    )
+
+
+def _cuda_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+    matrices = (*routed, *(shared or ()))
+    return (
+        first((routed.gate.format.endswith("fp4"), f"takes FP4 weights, not {routed.gate.format}"), _bf16(x))
+        or _triton_moe(x, experts, weights, routed, shared)
+        or first(
+            (isinstance(x.shape[0], int) and x.shape[0] == 1, "takes one token"),
+            (all(w.rows % 32 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 32s and columns in 128s"),
+            (max(w.columns for w in routed) <= 16384, "takes at most 16384 columns"),
+            (all(w.scale is not None and w.scale.stride(-2) == w.scale.shape[-1] for w in matrices), "the scales have gaps"),
         )
     )
 
@@ -223,6 +257,7 @@ KERNELS = (
     Kernel("split_linear", "triton", "triton.linear:split_linear", _triton_linear, _fp8_weight),
     Kernel("absorb_query", "triton", "triton.heads:absorb_query", _triton_heads),
     Kernel("project_values", "triton", "triton.heads:project_values", _triton_projection),
+    Kernel("project_values", "cuda", "cuda.attention:project_values", _cuda_projection),
     Kernel("index_scores", "triton", "triton.indexer:index_scores", _triton_dense_scores),
     Kernel("indexer", "triton", "triton.indexer:indexer", _triton_indexer, quantizes=_fp8_keys, selects="topk"),
     Kernel("indexer", "deep_gemm", "deep_gemm:indexer", _deep_gemm_indexer, quantizes=_fp8_keys, selects="topk"),
@@ -230,7 +265,9 @@ KERNELS = (
     Kernel("topk", "triton", "triton.topk:topk"),
     Kernel("sparse_mla", "triton", "triton.attention:sparse_mla", _triton_attention),
     Kernel("sparse_mla", "flash_mla", "flash_mla:sparse_mla", _flash_mla),
+    Kernel("sparse_mla", "cuda", "cuda.attention:sparse_mla", _cuda_attention),
     Kernel("route", "triton", "triton.routing:route", _triton_route),
     Kernel("moe", "triton", "triton.experts:moe", _triton_moe, _fp8_experts),
+    Kernel("moe", "cuda", "cuda.experts:moe", _cuda_moe),
     Kernel("moe", "deep_gemm", "deep_gemm:moe", _deep_gemm_moe, _fp8_experts),
 )

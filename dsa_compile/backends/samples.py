@@ -133,7 +133,7 @@ class Samples:
         s = self.sizes
         q = self.normal(self.tokens, s.num_attention_heads, s.qk_nope_head_dim + s.qk_rope_head_dim)
         nope, rope = q.split([s.qk_nope_head_dim, s.qk_rope_head_dim], -1)
-        return linear.absorb_query, (nope, self.head_rows(False), rope, self.rotation(0, True))
+        return linear.absorb_query, (nope, self.head_rows(False), rope, self.rotation(0, True), None)
 
     def _route(self) -> Case:
         s = self.sizes

@@ -1,9 +1,10 @@
 """For each target and op, the providers to try in order. Every chain ends in the reference.
 
-`provider@range` serves only that range of token counts: `one`, `decode` (up to DECODE_TOKENS) or `prefill`.
+`provider@when` serves only for `one` token, for `decode` (up to DECODE_TOKENS), for `prefill` (more), or for
+`few_heads` (up to FEW_HEADS).
 """
 
-DECODE_TOKENS = 64
+DECODE_TOKENS, FEW_HEADS = 64, 32
 
 Chains = dict[str, tuple[str, ...]]
 
@@ -23,7 +24,8 @@ TABLE: dict[str, Chains] = {
         "quantized_linear": ("triton@decode", "deep_gemm", "triton"),
         "indexer": ("triton@decode", "deep_gemm", "triton"),
         "topk": ("cuda", "triton"),
-        "sparse_mla": ("triton@one", "flash_mla", "triton"),
-        "moe": ("triton@decode", "deep_gemm", "triton"),
+        "sparse_mla": ("cuda@one", "cuda@few_heads", "flash_mla", "cuda", "triton"),
+        "project_values": ("cuda@decode", "triton"),
+        "moe": ("cuda", "triton@decode", "deep_gemm", "triton"),
     },
 }

@@ -56,36 +56,51 @@ def column_splits(rows: int, columns: int) -> int:
 
 
 def linear(tokens: int, rows: int, columns: int, format: str) -> Settings:
-    if tokens > 64:
-        default = {"BLOCK_T": 128, "BLOCK_N": 128 if rows > 256 else 64, "num_warps": 8, "num_stages": 3}
-    else:
-        stages = (8 if tokens <= 16 else 5) if format == "fp8_block" else 4
-        default = {"BLOCK_T": power_of_two(bucket(tokens), 16), "BLOCK_N": 64, "num_warps": 4, "num_stages": stages}
-    return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 if tokens <= 64 else 0}, "linear", tokens, rows, columns, format)
+    wide = rows >= 80 * 128  # enough tiles of 128 rows to fill the GPU
+    default = {"BLOCK_T": 128, "BLOCK_N": 128 if rows > 256 else 64, "num_warps": 8, "num_stages": 3}
+    if tokens <= 64:
+        stages = 4 if format != "fp8_block" or (wide and tokens > 16) else 6
+        default = {"BLOCK_T": power_of_two(bucket(tokens), 16), "BLOCK_N": 128 if wide else 64, "num_warps": 4}
+        default["num_stages"] = stages
+    return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 * (tokens <= 64)}, "linear", tokens, rows, columns, format)
 
 
 def absorb(tokens: int, heads: int, size: int) -> Settings:
-    default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 128), "BLOCK_C": 128, "num_warps": 4 if tokens <= 64 else 8}
-    return _tuned(default | {"num_stages": 3}, "absorb", tokens, heads, size)
+    """A program keeps its weights for `ROUNDS` tiles of tokens."""
+    default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 64), "BLOCK_C": 128 if heads > 32 else 64}
+    default |= {"ROUNDS": 1 if tokens <= 64 else 4 if tokens <= 512 else 16, "num_warps": 4, "num_stages": 3}
+    return _tuned(default | {"maxnreg": 128 * (tokens <= 4)}, "absorb", tokens, heads, size)
 
 
 def project(tokens: int, heads: int, size: int) -> Settings:
-    tile = 1 if tokens <= 4 else power_of_two(bucket(tokens), 16, 128)
-    return _tuned({"BLOCK_T": tile, "BLOCK_C": 128, "num_warps": 8, "num_stages": 2}, "project", tokens, heads, size)
+    default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 128), "BLOCK_C": 64 if tokens > 64 else 128}
+    return _tuned(default | {"num_warps": 8, "num_stages": 3 if tokens > 64 else 2}, "project", tokens, heads, size)
+
+
+def cuda_project(tokens: int, blocks: int) -> Settings:
+    each = power_of_two(cdiv(bucket(tokens) * blocks, PROCESSORS), 1, min(64, bucket(tokens)))
+    return _tuned({"TOKENS": each}, "cuda_project", tokens, blocks)
 
 
 def scores(tokens: int, heads: int) -> Settings:
     """`programs` is how many to aim for over all tokens."""
-    together = 1 if tokens <= 64 else max(1, 128 // power_of_two(heads, 16))
-    default = {"BLOCK_T": together, "BLOCK_S": 64, "programs": 2 * PROCESSORS if tokens <= 4 else 8 * PROCESSORS}
-    return _tuned(default | {"num_warps": 4, "num_stages": 5, "maxnreg": 0}, "scores", tokens, heads)
+    default = {"BLOCK_T": 1, "BLOCK_S": 128, "num_warps": 8, "maxnreg": 128}
+    if tokens > 64:
+        default = {"BLOCK_T": max(1, 128 // power_of_two(heads, 16)), "BLOCK_S": 64, "num_warps": 4, "maxnreg": 0}
+    return _tuned(default | {"programs": PROCESSORS * (1 if tokens == 1 else 3), "num_stages": 5}, "scores", tokens, heads)
 
 
-def attention(tokens: int, heads: int, layout: str) -> Settings:
-    block = power_of_two(heads, 16, 16 if tokens <= 4 else 64)
+def attention(tokens: int, heads: int) -> Settings:
+    block = power_of_two(heads, 16, 64)
     splits = max(1, min(16, PROCESSORS // (bucket(tokens) * cdiv(heads, block))))
-    default = {"BLOCK_H": block, "BLOCK_K": 64, "splits": splits, "num_warps": 8, "num_stages": 2, "SWAP": 0}
-    return _tuned(default, "attention", tokens, heads, layout)
+    return {"BLOCK_H": block, "BLOCK_K": 32, "splits": splits, "num_warps": 8, "num_stages": 3}
+
+
+def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
+    tiles = power_of_two(cdiv(heads, 64 if tokens == 1 else 16), 1, 4)
+    resident = PROCESSORS * (2 if tiles == 1 and layout != "plain" else 1)
+    splits = max(1, min(32, resident // (bucket(tokens) * cdiv(heads, 16 * tiles))))
+    return _tuned({"TILES": tiles, "splits": splits}, "cuda_attention", tokens, heads, layout)
 
 
 def experts(stage: str, tokens: int, picks_per_expert: float, format: str) -> Settings:

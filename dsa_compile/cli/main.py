@@ -133,7 +133,7 @@ def bench(
     context: Annotated[int | None, Option(min=1, help="Tokens in each request's cache.")] = None,
     weights: Annotated[str, Option(help="For moe and model: bf16, fp8_block, mxfp4 or nvfp4.")] = "fp8_block",
     layers: Annotated[int, Option(min=1, help="For model: how many layers.")] = 5,
-    baselines: Annotated[str, Option(help="Which to time, or none.")] = "triton,vendor_chain,inductor,eager",
+    baselines: Annotated[str, Option(help="Which to time, or none.")] = "no_vendor,vendor_chain,inductor,eager",
     profile: Annotated[bool, Option("--profile", help="Also list each kernel's time.")] = False,
     chart: Annotated[Path | None, Option(help="Also draw a chart to this .png or .svg file.")] = None,
     as_json: Json = False,

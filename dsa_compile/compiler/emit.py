@@ -144,6 +144,6 @@ def emit(module: GraphModule) -> GraphModule:
             new[node] = new[node.args[0]][node.args[1]]
         else:
             new[node] = graph.node_copy(node, new.__getitem__)
-            for key in ("placement", "static"):
+            for key in ("placement", "static", "name"):
                 new[node].meta.pop(key, None)
     return GraphModule(module, graph)

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 from ..formats.errors import DsaError
+from ..patterns.nodes import attribute_path
 
 TESTED = "2.11 to 2.14"
 
@@ -50,16 +51,15 @@ def to_aten(dynamo_graph: GraphModule, examples: Sequence[Any]) -> tuple[GraphMo
         marks = original.meta.get("tensor_dict", {})
         node.meta["static"] = isinstance(example, torch.nn.Parameter) or "_dynamo_static_input_type" in marks
         node.meta["origin"] = getattr(original, "_dynamo_source", None), marks
-        node.meta["example"] = fake
+        node.meta["example"], node.meta["name"] = fake, _name(node.meta["origin"][0]) or original.name
         node.meta.setdefault("val", fake)
     return module, fake_mode
 
 
-def input_name(node: Node) -> str:
-    """How the model refers to a graph input, such as `L['self']._modules['wk']._parameters['weight']`."""
-    source = node.meta.get("origin", (None,))[0]
+def _name(source: Any) -> str:
+    """`L['self']._modules['wk']._parameters['weight']` as "wk.weight"."""
     name = source.name if source else ""
-    return name() if callable(name) else name
+    return attribute_path(name() if callable(name) else name)
 
 
 def mode_patches(mode: str) -> dict[str, Any]:

@@ -60,13 +60,16 @@ class HeadRows(NamedTuple):
         return self.weight.decode(dtype).unflatten(0, (self.heads, -1)).narrow(1, self.start, self.size)
 
 
-def _absorb_shapes(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None) -> Tensor:
+def _absorb_shapes(q: Tensor, rows: HeadRows, tail: Tensor | None, *_: object) -> Tensor:
     return q.new_empty((*q.shape[:2], rows.weight.columns + (0 if tail is None else tail.shape[-1])))
 
 
 @op(shapes=_absorb_shapes)
-def absorb_query(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None) -> Tensor:
-    """Take queries [tokens, heads, size] into the latent space, then append the rotated `tail`."""
+def absorb_query(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, beside: Tensor | None) -> Tensor:
+    """Take queries [tokens, heads, size] into the latent space, then append the rotated `tail`.
+
+    `beside` is unread. It is a result of the op just ahead, and promises that the other arguments are older than that.
+    """
     latent = torch.einsum("thn,hnc->thc", q, rows.decode(q.dtype))
     if tail is None:
         return latent

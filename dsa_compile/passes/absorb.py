@@ -17,33 +17,20 @@ from ..patterns.matcher import Match, Search
 from ..patterns.nodes import require, same, value
 from ..patterns.operand import Operand
 from ..patterns.pieces import per_head, pieces, rotated
-from ..patterns.weights import PER_HEAD, stored
+from ..patterns.weights import PER_HEAD, head_rows
 from .context import Context
-
-
-def _head_rows(weight: Operand, rows_axis: int) -> HeadRows | None:
-    """A per-head operand as some rows of every head's share of a stored [heads * n, columns] matrix."""
-    shape, heads = value(weight.node).shape, weight.shape[0]
-    if len(shape) != 2 or weight.through or not all(isinstance(n, int) for n in (*shape, *weight.shape)):
-        return None
-    share, size = shape[0] // heads, weight.shape[rows_axis]
-    strides = (shape[1], 1) if rows_axis == 1 else (1, shape[1])
-    whole_rows = weight.shape[3 - rows_axis] == shape[1] and weight.offset % shape[1] == 0
-    fits = whole_rows and shape[0] % heads == 0 and weight.has_strides(share * shape[1], *strides)
-    start = weight.offset // shape[1]
-    return HeadRows(stored(weight.node), heads, start, size) if fits and start + size <= share else None
 
 
 def _per_head_products(node: Node, like: Any, rows_axis: int) -> Iterator[tuple[Match, HeadRows]]:
     for match in Search(PER_HEAD, node).matches():
         in_order = match.results[0][1] == [axis for index in match.results[0][0].dims for axis in index.axes]
-        rows = _head_rows(match["weight"], rows_axis)
+        rows = head_rows(match["weight"], rows_axis)
         if rows and in_order and same(match["x"].shape[:2], like.shape[:2]):
             match.nodes.add(match["weight"].node)
             yield match, rows
 
 
-def query_weight(attention: Node) -> tuple[Match, HeadRows] | None:
+def _query_weight(attention: Node) -> tuple[Match, HeadRows] | None:
     q: Any = attention.args[0]
     latent, *rest = pieces(q)
     fits = len(rest) <= 1 and latent.is_whole and latent.node.op == "call_function"
@@ -52,7 +39,7 @@ def query_weight(attention: Node) -> tuple[Match, HeadRows] | None:
 
 def _query(context: Context, attention: Node) -> None:
     q: Any = attention.args[0]
-    found, rewriter, dtype = query_weight(attention), context.rewriter, value(q).dtype
+    found, rewriter, dtype = _query_weight(attention), context.rewriter, value(q).dtype
     require(found and found[0].dtype == dtype, "")
     assert found is not None
     (match, rows), rest = found, pieces(q)[1:]
@@ -65,7 +52,7 @@ def _query(context: Context, attention: Node) -> None:
 
     def build() -> Tensor:
         x, end = (part and part.build(rewriter.tensors).to(dtype) for part in (match["x"], tail))
-        args = x, rewriter.tensors(rows), end, rewriter.tensors(rotation)
+        args = x, rewriter.tensors(rows), end, rewriter.tensors(rotation), None
         context.require_kernel(absorb_query, *args)
         return absorb_query(*args)
 

@@ -63,10 +63,7 @@ def _dequantize_first(context: Context, node: Node) -> bool:
     except Declined:
         return False
     whole = [part.args[0] if isinstance(part, Node) else None for part in node.args[:3]]
-    with node.graph.inserting_before(node):
-        first = node.graph.call_function(dequantize, (*whole, *node.args[3:]))
-    with context.rewriter.fake_mode:
-        first.meta = node.meta | {"val": dequantize(*values(first.args))}
+    first = context.rewriter.call(node, dequantize, *whole, *node.args[3:])
     context.rewriter.replace(node, context.rewriter.emit(node, lambda w, i: w[i], first, index[0]))
     return True
 

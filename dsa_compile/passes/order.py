@@ -13,13 +13,14 @@ from .fuse_norm import fuse_norm
 from .lower import lower
 from .overlap import overlap
 from .quantize import quantize
+from .quantize_weights import quantize_weights
 from .raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
 from .split_k import split_k
 
 Pass = Callable[[Context], None]
 
 RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, indexer)
-REWRITE = (shared_expert, quantize, concat_gemms, cache_write)
+REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, cache_write)
 FUSE = (absorb, indexer_rope, physical_slots, attention_combine, activation_quant, fuse_norm, split_k, overlap)
 PASSES: tuple[Pass, ...] = (*RAISE, *REWRITE, *FUSE, lower)
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

@@ -1,9 +1,12 @@
-"""Run independent row computations (norms and cache writes) side by side in one launch."""
+"""Run independent work side by side: row computations in one launch, and the query GEMM beside the top-k."""
 
 import operator
 
 from torch.fx import Node
 
+from ..backends.choose import in_range
+from ..ops.indexer import indexer
+from ..ops.linear import absorb_query
 from ..ops.rows import cache_write, fused_norm, row_group
 from ..patterns.aliases import accessors, is_view, storages, written_by
 from ..patterns.nodes import Declined, require, same, values
@@ -39,7 +42,31 @@ def _hoist(context: Context, node: Node, group: list[Node]) -> bool:
     return True
 
 
+def _producers(node: Node) -> set[Node]:
+    """The computations whose results a node reads, through any views."""
+    found = set()
+    for source in node.all_input_nodes:
+        passes_on = is_view(source) or source.target is operator.getitem
+        found |= _producers(source) if passes_on else {source} if source.op == "call_function" else set()
+    return found
+
+
+def _beside_indexer(context: Context, node: Node) -> None:
+    """The top-k keeps a few processors busy, so the query GEMM can do all but its stores meanwhile."""
+    ahead = next((other for other in reversed(context.rewriter.calls(indexer)) if other < node), None)
+    require(ahead and in_range(values(node.args[0]).shape[0], "decode"), "")
+    assert ahead is not None
+    require(context.choice(node).kernel and context.choice(ahead).kernel, "")
+    older = all(source in _producers(ahead) for source in _producers(node))
+    require(older and not any(map(context.rewriter.aliases.writers, node.all_input_nodes)), "its inputs are not the indexer's")
+    node.update_arg(4, context.rewriter.item(ahead, 1))
+    context.applied(node, "the query GEMM runs beside the top-k")
+
+
 def overlap(context: Context) -> None:
+    for node in context.rewriter.calls(absorb_query):
+        with context.attempt(node):
+            _beside_indexer(context, node)
     groups: list[list[Node]] = []
     for node in context.rewriter.calls(cache_write, fused_norm):
         if groups and _hoist(context, node, groups[-1]):

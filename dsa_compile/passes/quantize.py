@@ -19,7 +19,7 @@ def _as_quantized(m: Match) -> Tensor:
     require(decoded == m.dtype or decoded.itemsize >= 4, f"the weight is rounded to {decoded} for a {m.dtype} product")
     bias = m.tensor("bias", m.dtype) if "bias" in m.operands else None
     m.nodes.add(m["weight"].node)
-    return quantized_linear(m.tensor("x", m.dtype), expert_weight(m, m["weight"]), bias)
+    return quantized_linear(m.tensor("x", m.dtype), expert_weight(m.tensor_of, m["weight"]), bias)
 
 
 def quantize(context: Context) -> None:

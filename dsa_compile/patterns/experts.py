@@ -67,7 +67,7 @@ def _experts(x: Tensor, experts: Tensor, weights: Tensor, gate: Tensor, up: Tens
 
 
 def _mlp(m: Match) -> Mlp:
-    return Mlp(*(expert_weight(m, m[name]) for name in ("gate", "up", "down")))
+    return Mlp(*(expert_weight(m.tensor_of, m[name]) for name in ("gate", "up", "down")))
 
 
 def _as_moe(m: Match) -> Tensor:

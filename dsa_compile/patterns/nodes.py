@@ -70,12 +70,15 @@ def arguments(node: Node) -> dict[str, Any]:
     return {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), node.args)) | {**node.kwargs}
 
 
+def attribute_path(source: str) -> str:
+    """Dynamo's expression for a module or tensor, as a dotted path from the compiled object."""
+    path = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]|\[(\d+)\]", lambda m: f".{m[1] or m[2]}", source)
+    return re.sub(r"^([LG]\['[^']*'\]|\w+)(\.__self__|\._orig_mod)*\.?", "", path)
+
+
 def module_path(node: Node) -> str:
     stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    if not stack:
-        return ""
-    path = re.sub(r"\._modules\['([^']*)'\]|\[(\d+)\]", lambda m: f".{m[1] or m[2]}", stack[-1])
-    return re.sub(r"^([LG]\['[^']*'\]|\w+)(\.__self__|\._orig_mod)*\.?", "", path)
+    return attribute_path(stack[-1]) if stack else ""
 
 
 def source_line(node: Node) -> str:

@@ -196,12 +196,17 @@ class Rewriter:
         self.replace(node, new)
         return new
 
+    def call(self, before: Node, target: Any, *args: Any) -> Node:
+        """Add one op as it is. `emit` would record what a composite op is made of."""
+        with self.graph.inserting_before(before), self.fake_mode:
+            node = self.graph.call_function(target, args)
+            node.meta = {key: before.meta[key] for key in ORIGIN if key in before.meta}
+            node.meta["val"] = target(*map_arg(args, value))
+        return node
+
     def item(self, node: Node, index: int) -> Node:
         """One of a node's several results."""
-        with self.graph.inserting_after(node):
-            item = self.graph.call_function(operator.getitem, (node, index))
-        item.meta = {key: node.meta[key] for key in ORIGIN if key in node.meta} | {"val": value(node)[index]}
-        return item
+        return self.call(node.next, operator.getitem, node, index)
 
     def prune(self) -> None:
         for node in reversed(self.graph.nodes):

@@ -1,5 +1,6 @@
 """Products with a stored weight."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..formats.weights import Weight, describe
+from ..ops.linear import HeadRows
 from ..ops.storage import dequantize
 from .matcher import Match, Pattern, Search
 from .nodes import name_of, require, same, value
@@ -48,11 +50,24 @@ def gemm_at(node: Node) -> Gemm | None:
     return Gemm(node, best) if best and any(rank(best)) and best["weight"].through is None else None
 
 
-def expert_weight(m: Match, operand: Operand) -> Weight:
+def head_rows(weight: Operand, rows_axis: int) -> HeadRows | None:
+    """A per-head operand as some rows of every head's share of a stored [heads * n, columns] matrix."""
+    shape, heads = value(weight.node).shape, weight.shape[0]
+    if len(shape) != 2 or weight.through or not all(isinstance(n, int) for n in (*shape, *weight.shape)):
+        return None
+    share, size = shape[0] // heads, weight.shape[rows_axis]
+    strides = (shape[1], 1) if rows_axis == 1 else (1, shape[1])
+    whole_rows = weight.shape[3 - rows_axis] == shape[1] and weight.offset % shape[1] == 0
+    fits = whole_rows and shape[0] % heads == 0 and weight.has_strides(share * shape[1], *strides)
+    start = weight.offset // shape[1]
+    return HeadRows(stored(weight.node), heads, start, size) if fits and start + size <= share else None
+
+
+def expert_weight(tensors: Callable[[Any], Any], operand: Operand) -> Weight:
     """An operand [experts, rows, columns] or [rows, columns] as a weight: all of a matrix, or a stacked part of it."""
     if operand.node.target is not dequantize:
-        return Weight(m.tensor(operand))
-    weight: Any = m.tensor_of(stored(operand.node))
+        return Weight(operand.build(tensors))
+    weight: Any = tensors(stored(operand.node))
     *_, rows, columns = operand.shape
     *lead, total, width = value(operand.node).shape
     strides = (total * width,) * len(lead) + (width, 1)

@@ -31,7 +31,10 @@ def check_backend(backend: str, options: Mapping[str, Any] | None) -> None:
         raise DsaError(f"unknown backend {backend!r}; known: {', '.join(BACKENDS)}")
     if options and backend != "dsa":
         raise DsaError(f"{', '.join(options)} needs the dsa backend, not {backend}")
-    if Options.parse(options).cuda_graphs:
+    settings = Options.parse(options)
+    if any("layers." in glob for glob in settings.quantize_exclude):
+        raise DsaError("a runner's layers share one compiled graph, so quantize_exclude takes names within a layer")
+    if settings.cuda_graphs:
         raise DsaError("a runner's whole step is captured in one CUDA graph, so it takes no cuda_graphs option")
 
 

@@ -35,6 +35,7 @@ ODD = dataclasses.replace(
     indexer_rope_interleave=True,
 )
 CASES = list(Samples(TINY, 1, 1, torch.device("meta")).cases())
+CASES.remove("attention + values")  # only the CUDA kernel has this form
 WEIGHTED = ["first GEMM", "query GEMM", "absorb", "values", "output GEMM", "experts"]
 
 
@@ -66,7 +67,7 @@ def test_other_weight_formats(device, case, format, tokens):
 
 SERVED = {
     "triton": CASES,
-    "cuda": ["top-k"],
+    "cuda": ["top-k", "attention", "attention + values", "values"],
     "deep_gemm": ["query GEMM", "output GEMM", "indexer", "experts"],
     "flash_mla": ["attention"],
 }
@@ -81,3 +82,25 @@ def test_real_sizes(device, preset, tokens, requests, provider, case):
         pytest.skip(reason)
     sizes = dataclasses.replace(PRESETS[preset], n_routed_experts=16) if case == "experts" else PRESETS[preset]
     check(Samples(sizes, tokens, 9000, device, requests), case, provider)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("provider", ["cuda", "flash_mla", "triton"])
+@pytest.mark.parametrize(("heads", "fp8_cache", "tokens"), [(16, True, 1), (16, True, 40), (8, False, 3), (128, False, 70), (40, True, 2)])
+def test_attention_with_other_heads_and_layouts(device, provider, heads, fp8_cache, tokens):
+    if reason := missing(provider):
+        pytest.skip(reason)
+    sizes = dataclasses.replace(PRESETS["deepseek-v3.2"], num_attention_heads=heads)
+    samples = Samples(sizes, tokens, 1500, device, min(2, tokens), fp8_cache=fp8_cache)  # fewer rows than the top-k
+    check(samples, "attention + values" if provider == "cuda" else "attention", provider)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    ("provider", "case", "tokens"),
+    [("cuda", "experts", 1), *(("triton", case, tokens) for case in ("experts", "output GEMM", "absorb", "values") for tokens in (5, 600))],
+)
+def test_fp4_at_real_sizes(device, format, provider, case, tokens):
+    sizes = dataclasses.replace(PRESETS["glm-5"], n_routed_experts=12)
+    check(Samples(sizes, tokens, 2048, device, format=format), case, provider)

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
+from torch import Tensor
+
+FOLDER = Path(__file__).parent
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -15,11 +18,11 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
-def build(file: str, architecture: str, defines: tuple[str, ...]) -> bytes:
-    source = Path(__file__).with_name(file).read_bytes()
-    program = _checked(nvrtc.nvrtcCreateProgram(source, file.encode(), 0, [], []))
+def build(file: str, architecture: str, **defines: int | str) -> bytes:
+    header = [(FOLDER / "common.cuh").read_bytes()], [b"common.cuh"]
+    program = _checked(nvrtc.nvrtcCreateProgram((FOLDER / file).read_bytes(), file.encode(), 1, *header))
     try:
-        flags = [f"--gpu-architecture={architecture}", "--std=c++17", *(f"-D{define}" for define in defines)]
+        flags = [f"--gpu-architecture={architecture}", "--std=c++17", *(f"-D{k}={v}" for k, v in defines.items())]
         if int(nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])[0]):
             log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(program))
             nvrtc.nvrtcGetProgramLog(program, log)
@@ -32,23 +35,38 @@ def build(file: str, architecture: str, defines: tuple[str, ...]) -> bytes:
 
 
 @functools.cache
-def function(file: str, name: str, device: torch.device, *defines: str) -> Any:
-    binary = build(file, "sm_{}{}".format(*torch.cuda.get_device_capability(device)), defines)
-    return _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(binary)), name.encode()))
+def function(file: str, name: str, device: torch.device, shared_bytes: int = 0, **defines: int | str) -> Any:
+    binary = build(file, "sm_{}{}".format(*torch.cuda.get_device_capability(device)), **defines)
+    kernel = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(binary)), name.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuFuncSetAttribute(kernel, limit, shared_bytes))
+    return kernel, shared_bytes
 
 
-def launch(kernel: Any, blocks: int, threads: int, cluster: int, *args: Any) -> None:
-    """`args` are tensors and ctypes numbers. The kernel may start early, so it must run `griddepcontrol.wait`."""
+def aligned(x: Tensor) -> Tensor:
+    """Contiguous and on a 16-byte boundary, as the kernels' wide loads need."""
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
+def launch(built: Any, grid: tuple[int, int], threads: int, *args: Any, cluster: int = 1) -> None:
+    """`args` are tensors, None, ints (32-bit) and ctypes values. The kernel must call `wait_for_inputs`."""
     early, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
     clustered.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     clustered.value.clusterDim.x, clustered.value.clusterDim.y, clustered.value.clusterDim.z = cluster, 1, 1
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    kernel, config.sharedMemBytes = built
+    config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
     config.attrs, config.numAttrs = [early, clustered], 2 if cluster > 1 else 1
-    values = [ctypes.c_void_p(arg.data_ptr()) if isinstance(arg, torch.Tensor) else arg for arg in args]
+
+    def converted(arg: Any) -> Any:
+        if arg is None or isinstance(arg, Tensor):
+            return ctypes.c_void_p(None if arg is None else arg.data_ptr())
+        return ctypes.c_int(arg) if isinstance(arg, int) else arg
+
+    values = list(map(converted, args))
     addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     _checked(driver.cuLaunchKernelEx(config, kernel, ctypes.addressof(addresses), 0))

@@ -2,27 +2,29 @@
 // a thread; a longer row is read again for each pass. Results are placed by prefix sums, so they repeat bit for bit.
 // The build defines CLUSTER, ITEMS and INDEX, the integer type of the requests and positions.
 
+#include "common.cuh"
+
 constexpr int THREADS = 1024, BINS = 2048, PASSES = 3;
 constexpr int ROUND = CLUSTER * THREADS * ITEMS;
 
-__device__ __forceinline__ unsigned peer(const void* local, int block) {
+DEVICE unsigned peer(const void* local, int block) {
   unsigned address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"((unsigned)__cvta_generic_to_shared(local)), "r"(block));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(local)), "r"(block));
   return address;
 }
 
-__device__ __forceinline__ void arrive() {
+DEVICE void arrive() {
   __syncwarp();
   if (CLUSTER > 1) asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void wait() {
+DEVICE void wait() {
   if (CLUSTER > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // The sum of `value` over the threads before this one. `sums` must not be in use since the last barrier.
 template <typename T>
-__device__ __forceinline__ T sum_before(T value, T* sums) {
+DEVICE T sum_before(T value, T* sums) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   T running = value;
 #pragma unroll
@@ -36,12 +38,12 @@ __device__ __forceinline__ T sum_before(T value, T* sums) {
 }
 
 // Where a thread's item sits in the row. Blocks interleave, so a short row still spreads over the cluster.
-__device__ __forceinline__ int position(int round, int item, int rank) {
+DEVICE int position(int round, int item, int rank) {
   return round * ROUND + ((item / 4 * CLUSTER + rank) * THREADS + threadIdx.x) * 4 + item % 4;
 }
 
 // Scores as unsigned keys in the same order. Key 0 is kept for positions past the end.
-__device__ __forceinline__ void load(unsigned (&keys)[ITEMS], const float* row, int round, int rank, int readable, int end) {
+DEVICE void load(unsigned (&keys)[ITEMS], const float* row, int round, int rank, int readable, int end) {
   uint4 bits[ITEMS / 4];
 #pragma unroll
   for (int i = 0; i < ITEMS / 4; i++) {
@@ -50,26 +52,24 @@ __device__ __forceinline__ void load(unsigned (&keys)[ITEMS], const float* row, 
   }
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
-    const uint4 four = bits[i / 4];
-    const unsigned one = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
+    const unsigned one = word(bits[i / 4], i % 4);
     keys[i] = position(round, i, rank) < end ? max(one ^ (((int)one >> 31) | 0x80000000u), 1u) : 0u;
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) select_top_k(
     const float* scores, const int* table, const INDEX* requests, const INDEX* positions, int* picks, int* slots,
-    long long stride, long long table_stride, int length, int page_size, int k) {
+    i64 stride, i64 table_stride, int length, int page_size, int k) {
   __shared__ unsigned own[BINS], totals[PASSES][BINS], sums[2][32], found[3], counts[CLUSTER][2];
   const int thread = threadIdx.x, rank = blockIdx.x % CLUSTER;
-  const long long token = blockIdx.x / CLUSTER;
+  const i64 token = blockIdx.x / CLUSTER;
   for (int bin = thread; bin < BINS; bin += THREADS) own[bin] = totals[0][bin] = totals[1][bin] = totals[2][bin] = 0;
   __syncthreads();
   arrive();
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  wait_for_inputs();
 
   const float* row = scores + token * stride;
-  const int end = (int)max(0ll, min((long long)length, (long long)positions[token] + 1));
+  const int end = (int)max(0ll, min((i64)length, (i64)positions[token] + 1));
   const int* pages = table + requests[token] * table_stride;
   picks += token * k, slots += token * k;
   unsigned keys[ITEMS];

@@ -1,6 +1,6 @@
 """The launcher of topk.cu."""
 
-from ctypes import c_int, c_longlong
+from ctypes import c_longlong
 
 import torch
 import torch.nn.functional as F
@@ -21,9 +21,10 @@ def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tens
     requests = requests.to(positions.dtype)
     cluster = tuning.topk(tokens, length)["cluster"]
     items = tuning.power_of_two(-(-length // (cluster * THREADS)), 4, 32)
-    index = "INDEX=long long" if positions.dtype == torch.int64 else "INDEX=int"
-    kernel = nvrtc.function("topk.cu", "select_top_k", scores.device, f"CLUSTER={cluster}", f"ITEMS={items}", index)
+    index = "i64" if positions.dtype == torch.int64 else "int"
+    kernel = nvrtc.function("topk.cu", "select_top_k", scores.device, CLUSTER=cluster, ITEMS=items, INDEX=index)
     picks, slots = (scores.new_empty((tokens, k), dtype=torch.int32) for _ in range(2))
-    sizes = c_longlong(scores.stride(0)), c_longlong(table.stride(0)), c_int(length), c_int(page_size), c_int(k)
-    nvrtc.launch(kernel, tokens * cluster, THREADS, cluster, scores, table, requests, positions, picks, slots, *sizes)
+    tensors, strides = (scores, table, requests, positions, picks, slots), (scores.stride(0), table.stride(0))
+    sizes = *map(c_longlong, strides), length, page_size, k
+    nvrtc.launch(kernel, (tokens * cluster, 1), THREADS, *tensors, *sizes, cluster=cluster)
     return picks, slots

@@ -9,13 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...formats.caches import Pages
-from ...formats.fp8 import FP8, Activations, cdiv
+from ...formats.fp8 import FP8, cdiv
 from ...ops.attention import Selected
-from ...ops.linear import Projection
 from .. import tuning
 from ..tuning import power_of_two
 from .common import dense_rows, launch, load_columns, wait_for_inputs
-from .heads import combine_splits, project_splits
+from .heads import combine_splits
 
 
 @triton.jit
@@ -38,11 +37,6 @@ def _latents(
     return rows
 
 
-@triton.jit
-def _product(rows: tl.tensor, q: tl.tensor, scores: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
-    return tl.dot(rows, tl.trans(q), scores) if SWAP else tl.dot(q, tl.trans(rows), scores)
-
-
 @triton.jit(do_not_specialize=["count", "per_split"])
 def _attend(
     q: tl.tuple,
@@ -63,10 +57,8 @@ def _attend(
     BLOCK_H: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    SWAP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Tiles are [rows, heads]: with rows on the tensor cores' long side, few heads need no padding."""
     TILES: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     DTYPE: tl.constexpr = q[0].dtype.element_ty
     wait_for_inputs(PDL)
@@ -74,43 +66,39 @@ def _attend(
     heads = tl.program_id(0) % TILES * BLOCK_H + tl.arange(0, BLOCK_H)
     queries = q[0] + token * q[1] + tl.minimum(heads, HEADS - 1)[:, None] * q[2]
     GROUPS: tl.constexpr = (VALUE + 127) // 128
-    KEYS: tl.constexpr = 0 if SWAP else 1
     q_latent, totals = (), ()
     for g in tl.static_range(GROUPS):
         q_latent += (load_columns(queries, g * 128 + tl.arange(0, 128)[None, :], VALUE, VALUE % 128 == 0),)
-        totals += (tl.zeros((128, BLOCK_H), tl.float32) if SWAP else tl.zeros((BLOCK_H, 128), tl.float32),)
+        totals += (tl.zeros((BLOCK_H, 128), tl.float32),)
     if TAIL > 0:
         q_tail = load_columns(queries + VALUE, tl.arange(0, BLOCK_TAIL)[None, :], TAIL, TAIL == BLOCK_TAIL)
     peak, mass = tl.full((BLOCK_H,), -1e38, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
     for first in tl.range(0, per_split, BLOCK_K, num_stages=STAGES):
         picks = split * per_split + first + tl.arange(0, BLOCK_K)
         slots = tl.load(selection[0] + token * selection[1] + picks, picks < count, -1).to(tl.int64)
-        scores = tl.zeros((BLOCK_K, BLOCK_H), tl.float32) if SWAP else tl.zeros((BLOCK_H, BLOCK_K), tl.float32)
+        scores = tl.zeros((BLOCK_H, BLOCK_K), tl.float32)
         rows = ()
         for g in tl.static_range(GROUPS):
             rows += (_latents(latent, scales, slots, g, VALUE, DTYPE),)
-            scores = _product(rows[g], q_latent[g], scores, SWAP)
+            scores = tl.dot(q_latent[g], tl.trans(rows[g]), scores)
         if TAIL > 0:
-            scores = _product(_rows(tail, slots, 0, TAIL, BLOCK_TAIL).to(DTYPE), q_tail, scores, SWAP)
+            scores = tl.dot(q_tail, tl.trans(_rows(tail, slots, 0, TAIL, BLOCK_TAIL).to(DTYPE)), scores)
         offset = tl.where(slots >= 0, 0.0, -float("inf"))
         if bias is not None:
             offset += tl.load(bias[0] + token * bias[1] + picks, picks < count, 0.0) * 1.4426950408889634
-        scores = scores * scale + tl.expand_dims(offset, 1 - KEYS)
-        higher = tl.maximum(peak, tl.max(scores, KEYS))
-        shares, fade = tl.exp2(scores - tl.expand_dims(higher, KEYS)), tl.exp2(peak - higher)
-        peak, mass = higher, mass * fade + tl.sum(shares, KEYS)
+        scores = scores * scale + offset[None, :]
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        peak, mass = higher, mass * fade + tl.sum(shares, 1)
         updated = ()
         for g in tl.static_range(GROUPS):
-            if SWAP:
-                updated += (tl.dot(tl.trans(rows[g]), shares.to(DTYPE), totals[g] * fade[None, :]),)
-            else:
-                updated += (tl.dot(shares.to(DTYPE), rows[g], totals[g] * fade[:, None]),)
+            updated += (tl.dot(shares.to(DTYPE), rows[g], totals[g] * fade[:, None]),)
         totals = updated
     at = (token * HEADS + heads) * tl.num_programs(1) + split
     for g in tl.static_range(GROUPS):
-        total, columns = tl.trans(totals[g]) if SWAP else totals[g], g * 128 + tl.arange(0, 128)[None, :]
+        columns = g * 128 + tl.arange(0, 128)[None, :]
         inside = (heads < HEADS)[:, None] & (columns < VALUE)
-        tl.store(out + at[:, None] * VALUE + columns, total * (1 / tl.maximum(mass, 1e-30))[:, None], inside)
+        tl.store(out + at[:, None] * VALUE + columns, totals[g] * (1 / tl.maximum(mass, 1e-30))[:, None], inside)
     tl.store(logsums + at, peak + tl.log2(mass), heads < HEADS)
 
 
@@ -126,10 +114,10 @@ def _tables(cache: Pages, tail: Pages | None, value_width: int) -> list[tuple[Te
     return [None if part is None or part.shape[1] == 0 else (part, part.stride(0)) for part in parts]
 
 
-def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
+def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) -> Tensor:
     q, slots, width = dense_rows(q), dense_rows(selected.slots), selected.value_width
     (tokens, heads, full), count = q.shape, slots.shape[1]
-    settings = tuning.attention(tokens, heads, selected.cache.layout.kind)
+    settings = tuning.attention(tokens, heads)
     per_split = cdiv(cdiv(count, settings["BLOCK_K"]), settings.pop("splits")) * settings["BLOCK_K"]
     splits = cdiv(count, per_split)
     out = q.new_empty((tokens, heads, splits, width))
@@ -154,7 +142,7 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projecti
         STAGES=settings["num_stages"],
         **settings,
     )
-    return project_splits(out, logsums, projection) if projection else combine_splits(out, logsums)
+    return combine_splits(out, logsums)
 
 
 @triton.jit

@@ -1,7 +1,6 @@
 """Launching, and the device functions that several kernels share."""
 
 import functools
-import os
 from typing import Any
 
 import torch
@@ -14,13 +13,12 @@ from ...formats.weights import Weight
 from ...ops.rows import Rotation
 
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
-EARLY = tl.constexpr(int(os.environ.get("DSA_EARLY", 1)))
 
 
 @functools.cache
 def overlaps_launches() -> bool:
     """Whether a kernel may start while the one before it drains (programmatic dependent launch, Hopper onwards)."""
-    if triton.knobs.runtime.interpret or not EARLY.value:
+    if triton.knobs.runtime.interpret:
         return False
     target = triton.runtime.driver.active.get_current_target()
     return target.backend == "cuda" and target.arch >= 90
@@ -59,22 +57,24 @@ def activation_args(x: Tensor | Activations) -> tuple[Any, ...]:
 
 @triton.jit
 def wait_for_inputs(PDL: tl.constexpr) -> None:
-    """Must come before any load or store. It also lets the next kernel be scheduled."""
+    """Wait for the kernel ahead, and only then let the next one start: so all earlier ones have ended when it does.
+
+    This must precede every store, and every load of anything that the kernel ahead may write.
+    """
     if PDL:
-        if EARLY == 2:
-            tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-        if EARLY == 1:
-            tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor, BYTES: tl.constexpr) -> None:
+def prefetch(pointers: tl.tensor, wanted: tl.tensor, BYTES: tl.constexpr) -> None:
     """Ask for BYTES at each pointer to be brought into L2. This reads nothing, so it may precede the wait."""
     aligned = pointers.to(tl.int64, bitcast=True) & -16
-    size = tl.full(aligned.shape, BYTES // 16 * 16, tl.int32)
-    asm: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(asm, "=r,l,r", [aligned, size], dtype=tl.int32, is_pure=False, pack=1)
+    size = tl.where(wanted, BYTES // 16 * 16, tl.zeros(aligned.shape, tl.int32))
+    # Triton gives a short vector to several threads each, so only the first copy asks.
+    asm: tl.constexpr = """{ .reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3; setp.ne.and.u32 p, $2, 0, p;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2; }"""
+    tl.inline_asm_elementwise(asm, "=&r,l,r,r", [aligned, size, aligned.numel], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -131,15 +131,22 @@ def load_rotated(rows: tl.tensor, tokens: tl.tensor, rotation: tl.tuple, COUNT: 
     columns = tl.arange(0, BLOCK)[None, :]
     x = load_columns(rows, columns, COUNT, COUNT == BLOCK)
     if rotation is not None:
-        if rotation[4] and rotation[5] % 2 == 0:
-            even, odd = tl.split(tl.reshape(x, (x.shape[0], BLOCK // 2, 2)))
-            other = tl.reshape(tl.join(odd, even), x.shape)
+        if rotation[4] and rotation[6] == BLOCK and not rotation[7]:  # whole rows of pairs: every load is contiguous
+            pairs = tl.arange(0, BLOCK // 2)[None, :]
+            cos = tl.load(rotation[0] + tokens * rotation[2] + pairs).to(tl.float32)
+            sin = tl.load(rotation[1] + tokens * rotation[3] + pairs).to(tl.float32)
+            a, b = tl.split(tl.reshape(x.to(tl.float32), (x.shape[0], BLOCK // 2, 2)))
+            x = tl.reshape(tl.join(a * cos - b * sin, b * cos + a * sin), x.shape).to(x.dtype)
         else:
-            at = partner(columns, rotation)
-            if rotation[5] % 8 == 0 and rotation[6] % 16 == 0:  # lets the load take 16 bytes at a time
-                at = tl.max_contiguous(tl.multiple_of(at, (1, 8)), (1, 8))
-            other = load_columns(rows, at, COUNT, COUNT == BLOCK)
-        x = rotate(x.to(tl.float32), other.to(tl.float32), tokens, columns, rotation).to(x.dtype)
+            if rotation[4] and rotation[5] % 2 == 0:
+                even, odd = tl.split(tl.reshape(x, (x.shape[0], BLOCK // 2, 2)))
+                other = tl.reshape(tl.join(odd, even), x.shape)
+            else:
+                at = partner(columns, rotation)
+                if not rotation[4] and rotation[5] % 8 == 0 and rotation[6] % 16 == 0:  # allows loads of 16 bytes
+                    at = tl.max_contiguous(tl.multiple_of(at, (1, 8)), (1, 8))
+                other = load_columns(rows, at, COUNT, COUNT == BLOCK)
+            x = rotate(x.to(tl.float32), other.to(tl.float32), tokens, columns, rotation).to(x.dtype)
     return x
 
 

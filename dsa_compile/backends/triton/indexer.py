@@ -14,7 +14,7 @@ from ...ops.indexer import Context, Queries, Select
 from ...ops.op import chunks
 from .. import tuning
 from ..tuning import power_of_two
-from .common import dense_rows, launch, load_columns, load_rotated, rotation_args, vector_scale, wait_for_inputs
+from .common import dense_rows, launch, load_columns, load_rotated, prefetch, rotation_args, vector_scale, wait_for_inputs
 
 SCRATCH = 1 << 27  # scores held at once: 512 MiB
 
@@ -31,6 +31,29 @@ def _queries(
         step = vector_scale(tl.max(tl.abs(rows.to(tl.float32)), 1))
         rows, weight = (rows.to(tl.float32) * (1 / step)[:, None]).to(tl.float8e4nv), weight * step
     return rows, weight
+
+
+@triton.jit
+def _prefetch_keys(
+    keys: tl.tuple,
+    table: tl.tensor,
+    requests: tl.tensor,
+    positions: tl.tensor,
+    table_stride: tl.tensor,
+    length: tl.tensor,
+    PAGE: tl.constexpr,
+    ROW: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+) -> None:
+    """Bring a program's first pages into L2 while the GEMM ahead drains. No kernel that lets it start early writes
+    a block table, and what is read here only steers the prefetch."""
+    end = tl.minimum(tl.load(positions + tl.program_id(0), cache_modifier=".cg").to(tl.int32) + 1, length)
+    share = tl.cdiv(tl.cdiv(end, BLOCK_S), tl.num_programs(1)) * BLOCK_S
+    seen = tl.program_id(1) * share + tl.arange(0, 16) * PAGE
+    wanted = (seen >= 0) & (seen < tl.minimum(end, tl.program_id(1) * share + tl.minimum(share, 256)))
+    row = table + tl.load(requests + tl.program_id(0), cache_modifier=".cg") * table_stride
+    pages = tl.load(row + seen // PAGE, wanted, 0, cache_modifier=".cg").to(tl.int64)
+    prefetch(keys[0] + pages * keys[1], wanted, PAGE * ROW * keys[0].dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit(do_not_specialize=["count", "length", "table_stride"])
@@ -58,6 +81,8 @@ def _scores(
     PDL: tl.constexpr,
 ) -> None:
     """BLOCK_T tokens share each tile of keys. Without a table, request r's keys are all of page r."""
+    if PDL and BLOCK_T == 1 and table is not None and PAGE >= 16:
+        _prefetch_keys(keys, table, requests, positions, table_stride, length, PAGE, WIDTH + 4 * (key_scales is not None), BLOCK_S)
     wait_for_inputs(PDL)
     first_token, lanes = tl.program_id(0).to(tl.int64) * BLOCK_T, tl.arange(0, BLOCK_T * BLOCK_H)
     tokens = first_token + tl.arange(0, BLOCK_T)

@@ -40,7 +40,7 @@ def _tile(
     safe_rows, safe_tokens = tl.minimum(rows, ROWS - 1), tl.minimum(chosen, tokens - 1)
     first = tl.program_id(1) * STEPS
     if PDL and PREFETCH > 0 and FORMAT == "fp8_block" and COLUMNS % (128 * STEPS) == 0:
-        prefetch(weight[0] + safe_rows.to(tl.int64) * weight[3] + first * 128, min(PREFETCH, STEPS * 128))
+        prefetch(weight[0] + safe_rows.to(tl.int64) * weight[3] + first * 128, rows < ROWS, min(PREFETCH, STEPS * 128))
     wait_for_inputs(PDL)
     total = tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
     for step in tl.range(0, STEPS, num_stages=STAGES, loop_unroll_factor=UNROLL):

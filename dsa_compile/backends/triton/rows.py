@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import Parameter
 
 from ...formats.fp8 import FP8, GROUP, Activations, cdiv
 from ...ops.rows import Row
@@ -41,6 +42,7 @@ class Job(NamedTuple):
     scales: Any
     DTYPE: Any
     WIDTH: Any
+    EARLY: Any  # the norm's vectors are parameters, which no kernel of this step writes
 
 
 @triton.jit
@@ -104,12 +106,18 @@ def _write(cache: tl.tuple, slot: tl.tensor, x: tl.tensor, FIRST: tl.constexpr, 
 
 
 @triton.jit
-def _run(job: tl.tuple, token: tl.tensor, tokens: tl.tensor) -> None:
+def _run(job: tl.tuple, token: tl.tensor, tokens: tl.tensor, PDL: tl.constexpr) -> None:
     COUNT: tl.constexpr = job.x[4]
     BLOCK: tl.constexpr = job.x[5]
     TURNS_HEAD: tl.constexpr = job.rotation is not None and job.tail is None
     columns = tl.arange(0, BLOCK)
     inside = columns < COUNT
+    wait_for_inputs(PDL and not job.EARLY)
+    if job.norm is not None:
+        weight, bias = _affine(job, columns)
+        if TURNS_HEAD:
+            other_weight, other_bias = _affine(job, partner(columns, job.rotation))
+    wait_for_inputs(PDL and job.EARLY)
     # Every load comes before the first reduction, so that their latencies overlap.
     x = _summed(job, token, columns)
     if job.cache is not None:
@@ -122,10 +130,6 @@ def _run(job: tl.tuple, token: tl.tensor, tokens: tl.tensor) -> None:
         if job.rotation is not None:
             tail_other = _read(job.tail, token, partner(tail_columns + COUNT, job.rotation) - COUNT, job.DTYPE)
             tail = rotate(tail, tail_other, token, tail_columns + COUNT, job.rotation).to(job.DTYPE).to(tl.float32)
-    if job.norm is not None:
-        weight, bias = _affine(job, columns)
-        if TURNS_HEAD:
-            other_weight, other_bias = _affine(job, partner(columns, job.rotation))
     if job.total is not None:
         tl.store(job.total + token * COUNT + columns, x, inside)
     if job.norm is not None:
@@ -153,10 +157,9 @@ def _run(job: tl.tuple, token: tl.tensor, tokens: tl.tensor) -> None:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rows(jobs: tl.tuple, tokens: tl.tensor, JOBS: tl.constexpr, PDL: tl.constexpr) -> None:
-    wait_for_inputs(PDL)
     for i in tl.static_range(JOBS):
         if tl.program_id(1) == i:
-            _run(jobs[i], tl.program_id(0).to(tl.int64), tokens)
+            _run(jobs[i], tl.program_id(0).to(tl.int64), tokens, PDL)
 
 
 def _source(x: Tensor | None, least: int = GROUP) -> tuple[Any, ...] | None:
@@ -179,8 +182,9 @@ def _job(row: Row, results: dict[str, Any]) -> Job:
         cache = data.view(FP8) if layout.coded else data, row.slots.contiguous(), len(data), *map(tl.constexpr, constants)
     sources = _source(row.x), _source(row.residual), _source(row.tail, 16)
     outputs = results.get("sum"), results.get("value"), *results.get("fp8", (None, None))[:2]
-    constants = tl.constexpr(TYPES[row.dtype]), tl.constexpr(row.width)
-    return Job(*sources, *norm, rotation_args(row.rotation), cache, *outputs, *constants)  # type: ignore[call-arg]
+    early = all(isinstance(v, Parameter | None) for v in norm[1:])
+    constants = TYPES[row.dtype], row.width, early
+    return Job(*sources, *norm, rotation_args(row.rotation), cache, *outputs, *map(tl.constexpr, constants))  # type: ignore[call-arg]
 
 
 def run_rows(*rows: Row) -> list[Tensor | Activations]:

@@ -7,24 +7,40 @@ from typing import Any
 import torch
 
 from ...backends.check import row_error
-from ...backends.choose import load
+from ...backends.choose import Chooser, load
 from ...backends.contracts import KERNELS
-from ...backends.targets import default_device, missing
+from ...backends.samples import Samples
+from ...backends.targets import default_device, missing, target_of
 from ...model import build
 from ...model.feed_forward import MoE
+from ...ops.indexer import topk
 from ...serving.runner import compiled, mark_step
 from . import blocks, timing
 from .blocks import AttentionBlock, Case
 
 Row = dict[str, Any]
-BASELINES = ("triton", "vendor_chain", "inductor", "eager")
-NO_VENDOR = {"kernels": dict.fromkeys(("quantized_linear", "indexer", "sparse_mla", "moe"), "triton")}
+BASELINES = ("no_vendor", "vendor_chain", "inductor", "eager")
 TOLERANCE, LEAST_OVERLAP = 0.12, 0.85  # FP8 activations alone cost about half of this
 OUT_OF_MEMORY = "out of memory"
 
 
 class WrongResult(RuntimeError):
     pass
+
+
+def _own_kernels(*ops: str) -> dict[str, Any]:
+    """Options that choose as the table does when no vendor library is installed."""
+    return {"kernels": {op: "cuda" if op == "sparse_mla" and not missing("cuda") else "triton" for op in ops}}
+
+
+def _indexer_scratch(case: Case, device: torch.device) -> int:
+    """The indexer's peak memory beyond its arguments and results."""
+    op, args = Samples(case.config, case.batch, case.context, device, case.requests).cases()["indexer"]()
+    chooser = Chooser(target_of(device))
+    kernel, inner = chooser.choose(op, args).kernel, chooser.choose(topk, args).kernel
+    torch.cuda.reset_peak_memory_stats()
+    results = load(kernel)(*args, select=load(inner)) if kernel and inner else op.reference(*args)
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() if results else 0
 
 
 def _calls(function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], turns: int) -> list[timing.Call]:
@@ -73,13 +89,12 @@ def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
             raise WrongResult(f"{case}: only {overlap:.0%} of a row's top-k is that of the float32 reference")
         row = _row(case, _calls(ours, inputs, turns), blocks.attention_bytes(case, layers[0], first[-1]), error)
         row["topk_overlap"] = overlap
-        torch.cuda.reset_peak_memory_stats()
-        ours(*first)
-        row["scratch_bytes"] = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        if prefill:
+            row["indexer_scratch_bytes"] = _indexer_scratch(case, device)
         absent = missing("deep_gemm") or missing("flash_mla")
-        if "triton" in wanted:
-            calls = _calls(compiled(AttentionBlock.forward, "dsa", NO_VENDOR), inputs, turns)
-            row["baselines"]["triton"] = timing.microseconds(calls)
+        if "no_vendor" in wanted:
+            calls = _calls(compiled(AttentionBlock.forward, "dsa", _own_kernels("quantized_linear", "indexer", "sparse_mla")), inputs, turns)
+            row["baselines"]["no_vendor"] = timing.microseconds(calls)
         if "vendor_chain" in wanted and absent:
             row["not_run"]["vendor_chain"] = absent
         elif "vendor_chain" in wanted:
@@ -102,7 +117,7 @@ def _vendor_attention(row: Row, inputs: Sequence[tuple[Any, ...]], turns: int, p
     row["errors"]["vendor_chain"] = blocks.attention_errors(layer, tuple(args), calls[0]())[0]
     row["baselines"]["vendor_chain"] = timing.microseconds(calls)
     if prefill and not missing("cuda"):  # neither library has a top-k, and torch's would flatter us
-        select = load(next(kernel for kernel in KERNELS if kernel.provider == "cuda"))
+        select = load(next(kernel for kernel in KERNELS if (kernel.op, kernel.provider) == ("topk", "cuda")))
         profile = timing.launches([functools.partial(vendor_chain.attention(layer, select), *args)] * turns)
         large = [launch for launch in profile if any(s in launch.name for s in ("deep_gemm", "sparse", "select_top_k"))]
         row["baselines"]["vendor_kernels_alone"] = sum(launch.us for launch in large)
@@ -126,8 +141,8 @@ def moe(cases: Sequence[Case], wanted: Collection[str], format: str) -> Iterator
         stacked = build.weight_bytes(block.experts)
         size = build.weight_bytes(block) - stacked + stacked * touched / config.n_routed_experts
         row = _row(case, _calls(ours, inputs, 1), int(size), error) | {"weights": format}
-        if "triton" in wanted:
-            row["baselines"]["triton"] = timing.microseconds(_calls(compiled(MoE.forward, "dsa", NO_VENDOR), inputs, 1))
+        if "no_vendor" in wanted and format == "fp8_block":  # no vendor's kernel serves the others
+            row["baselines"]["no_vendor"] = timing.microseconds(_calls(compiled(MoE.forward, "dsa", _own_kernels("moe")), inputs, 1))
         if "vendor_chain" in wanted:
             if reason := missing("deep_gemm") or (format != "fp8_block" and f"DeepGEMM takes no {format} here"):
                 row["not_run"]["vendor_kernels_alone"] = reason

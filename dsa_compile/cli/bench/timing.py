@@ -43,13 +43,15 @@ class Launch(NamedTuple):
 def launches(calls: Sequence[Call]) -> list[Launch]:
     """The kernels of the last of several like calls, replayed in one graph."""
     graph = capture(calls)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        graph.replay()
+    replays = 8  # the last one finds the clock where sustained load leaves it
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        for _ in range(replays):
+            graph.replay()
         torch.cuda.synchronize()
     events = sorted((e for e in profile.events() if e.device_type.name == "CUDA"), key=lambda e: e.time_range.end)
     ends = [events[0].time_range.start, *(event.time_range.end for event in events)]
     timed = [Launch(e.name.removeprefix("void ")[:60], round(b - a, 1)) for e, a, b in zip(events, ends, ends[1:])]
-    return timed[-(len(timed) // len(calls)) :]
+    return timed[-round(len(timed) / len(calls) / replays) :]
 
 
 @functools.cache

@@ -1,0 +1,108 @@
+// Combine attention's splits and take the result out of the 512-wide latent space, on FP8 block weights. A block makes
+// 128 values of one head, which is one FP8 group, for TOKENS tokens.
+// The build defines TOKENS, SPLITS, QUANTIZE and EARLY (the weights may be read before the kernel ahead has ended).
+
+#include "common.cuh"
+
+constexpr int THREADS = 256, LATENT = 512, PITCH = LATENT + 8, TILES = (TOKENS + 7) / 8;
+constexpr int WAYS = TOKENS >= 4 || SPLITS == 1 ? 1 : 4 / TOKENS;  // threads that share the splits of 8 columns
+constexpr int OWN = (SPLITS + WAYS - 1) / WAYS, UNROLL = OWN >= 8 ? 1 : 8 / OWN;
+
+extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 16 ? 2 : 1) project(
+    const u16* latent, const float* logsums, const u8* weight, const float* scale, u8* out, float* out_scales,
+    i64 token_stride, i64 head_stride, i64 scale_stride, int tokens, int heads, int share, int start, int size) {
+  extern __shared__ uint4 memory[];
+  const auto mixed = (u16(*)[PITCH])memory;
+  const auto results = (float(*)[132])memory;
+  const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4;
+  const int head = blockIdx.x / (size / 128), first_token = blockIdx.y * TOKENS;
+
+  // The order of the columns within a product is free, so a lane takes 16 neighbours from each 64.
+  if (!EARLY) wait_for_inputs();
+  uint4 codes[2][8];
+  float scales[2][4];
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    const i64 row = head * share + start + blockIdx.x % (size / 128) * 128 + 16 * warp + 8 * half + g;
+#pragma unroll
+    for (int j = 0; j < 8; j++) codes[half][j] = load_streaming(weight + row * LATENT + 64 * j + 16 * t);
+#pragma unroll
+    for (int j = 0; j < 4; j++) scales[half][j] = __ldcg(scale + row / 128 * scale_stride + j);
+  }
+  if (EARLY) wait_for_inputs();
+
+#pragma unroll UNROLL
+  for (int item = thread; item < TOKENS * 64 * WAYS; item += THREADS) {
+    const int way = item % WAYS, column = item / WAYS % 64 * 8, local = item / WAYS / 64;
+    const i64 token = min(first_token + local, tokens - 1);
+    const u16* source = latent + token * token_stride + head * head_stride + column;
+    uint4 parts[OWN];
+    float logs[OWN], peak = -1e38f, mass = 0.f, sums[8] = {};
+#pragma unroll
+    for (int i = 0; i < OWN; i++) {
+      const int split = way + i * WAYS;
+      parts[i] = __ldcg((const uint4*)(source + min(split, SPLITS - 1) * LATENT));
+      if (SPLITS > 1) logs[i] = split < SPLITS ? __ldcg(logsums + (token * heads + head) * SPLITS + split) : MINUS_INFINITY;
+    }
+    if (SPLITS > 1) {
+#pragma unroll
+      for (int i = 0; i < OWN; i++) peak = fmaxf(peak, logs[i]);
+      peak = max_over<WAYS>(peak);
+#pragma unroll
+      for (int i = 0; i < OWN; i++) {
+        const float part = exp2f(logs[i] - peak);
+        mass += part;
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+          sums[2 * j] += part * low_bf16(word(parts[i], j)), sums[2 * j + 1] += part * high_bf16(word(parts[i], j));
+      }
+      const float inverse = 1.f / fmaxf(sum_over<WAYS>(mass), 1e-30f);
+#pragma unroll
+      for (int j = 0; j < 8; j++) sums[j] = sum_over<WAYS>(sums[j]) * inverse;
+      parts[0] = make_uint4(to_bf16(sums[0], sums[1]), to_bf16(sums[2], sums[3]), to_bf16(sums[4], sums[5]), to_bf16(sums[6], sums[7]));
+    }
+    if (way == 0) *(uint4*)&mixed[local][column] = parts[0];
+  }
+  __syncthreads();
+
+  float total[TILES][4] = {};
+#pragma unroll
+  for (int j = 0; j < 16; j++) {
+    uint4 a[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const uint2 upper = dequantize(word(codes[0][j / 2], j % 2 * 2 + i), scales[0][j / 4]);
+      const uint2 lower = dequantize(word(codes[1][j / 2], j % 2 * 2 + i), scales[1][j / 4]);
+      a[i] = make_uint4(upper.x, lower.x, upper.y, lower.y);
+    }
+#pragma unroll
+    for (int n = 0; n < TILES; n++) {
+      const uint4 b = *(const uint4*)&mixed[min(8 * n + g, TOKENS - 1)][j / 2 * 64 + 16 * t + j % 2 * 8];
+      mma_bf16(total[n], a[0], b.x, b.y), mma_bf16(total[n], a[1], b.z, b.w);
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 4 * TILES; i++)
+    if (const int local = i / 4 * 8 + 2 * t + i % 2; local < TOKENS) results[local][16 * warp + g + i % 4 / 2 * 8] = total[i / 4][i % 4];
+  __syncthreads();
+
+  for (int local = warp; local < TOKENS && first_token + local < tokens; local += THREADS / 32) {
+    const float4 v = ((const float4*)results[local])[lane];
+    const uint2 rounded = make_uint2(to_bf16(v.x, v.y), to_bf16(v.z, v.w));
+    const i64 token = first_token + local, at = (token * gridDim.x + blockIdx.x) * 32 + lane;
+    if (QUANTIZE) {
+      const float x[4] = {low_bf16(rounded.x), high_bf16(rounded.x), low_bf16(rounded.y), high_bf16(rounded.y)};
+      const float amax = max_over<32>(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
+      const float step = fmaxf(amax, 1e-10f) / 448.f, inverse = 1.f / step;
+      u16 pairs[2];
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(x[2 * i + 1] * inverse), "f"(x[2 * i] * inverse));
+      ((u32*)out)[at] = pairs[0] | (u32)pairs[1] << 16;
+      if (lane == 0) out_scales[blockIdx.x * (i64)((tokens + 3) / 4 * 4) + token] = step;
+    } else {
+      ((uint2*)out)[at] = rounded;
+    }
+  }
+}

@@ -1,0 +1,124 @@
+"""With the `quantize` option: read unquantized matrices from quantized copies.
+
+    x @ W.T    ->    x @ dequantize(copy of W).T
+
+What decides which tokens or experts are chosen keeps its precision. That is judged by where a result goes.
+"""
+
+import fnmatch
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..formats.weights import PLAIN, describe
+from ..ops.experts import Mlp, moe, route
+from ..ops.indexer import index_scores, indexer
+from ..ops.storage import dequantize
+from ..patterns.aliases import accessors
+from ..patterns.apply import only_moves
+from ..patterns.matcher import Search
+from ..patterns.nodes import Declined, is_aten, name_of, require, same, value
+from ..patterns.operand import Operand
+from ..patterns.weights import CONTRACTIONS, PER_HEAD, expert_weight, gemm_at, head_rows
+from . import copies
+from .context import Context, WeightRecord
+
+
+def _steers(node: Node, steps: int = 4) -> bool:
+    """Whether a value goes, nearly unchanged, into a choice of experts or into the indexer's head weights."""
+    for user in node.users:
+        args: Any = user.args
+        if user.target is route or name_of(user) == "topk":
+            return True
+        if (user.target is indexer and args[0].weights is node) or (user.target is index_scores and args[1] is node):
+            return True
+        light = is_aten(user) and (torch.Tag.pointwise in user.target.tags or "softmax" in name_of(user))  # type: ignore
+        if (only_moves(user) or (light and steps)) and _steers(user, steps - (not only_moves(user))):
+            return True
+    return False
+
+
+def _multiplies(reader: Node, weight: Node) -> bool:
+    """Whether the reader is a product that kernels can run on the stored weight."""
+    if reader.target is moe:
+        return True
+    if (gemm := gemm_at(reader)) and gemm.weight.data is weight and gemm.match["weight"].is_whole:
+        return same(gemm.match["weight"].shape, value(weight).shape)
+    per_head = (m["weight"] for m in Search(PER_HEAD, reader).matches()) if name_of(reader) in CONTRACTIONS else ()
+    return any(w.node is weight and w.dims[0] and (head_rows(w, 1) or head_rows(w, 2)) for w in per_head)
+
+
+def _readers(weight: Node) -> list[Node]:
+    """Past casts, which routers often apply."""
+    return [r for reader in accessors(weight) for r in (_readers(reader) if only_moves(reader) else [reader])]
+
+
+def _check(context: Context, weight: Node, where: str) -> None:
+    readers, format = _readers(weight), str(context.quantize)
+    require(not any(_steers(r) for r in readers if r.target is not moe), "it steers a top-k choice")
+    require(context.quantize, "it is stored unquantized")
+    excluded = (glob for glob in context.quantize_exclude for name in (where, f"model.{where}") if fnmatch.fnmatchcase(name, glob))
+    require(not (glob := next(excluded, None)), f"quantize_exclude has {glob!r}")
+    require(all(_multiplies(reader, weight) for reader in readers), "it is also used outside a linear layer")
+    require(not context.rewriter.aliases.writers(weight) and value(weight).is_contiguous(), "it is written to or strided")
+    group = describe(format).block_columns
+    require(format == "fp8_block" or value(weight).shape[-1] % group == 0, f"its columns are not in groups of {group}")
+
+
+def _replace(context: Context, weight: Node) -> None:
+    format, fake, rewriter = str(context.quantize), value(weight), context.rewriter
+    like = copies.empty_copy(fake, format, "meta")
+    data, scale = context.derive(functools.partial(copies.copy_of, format), [weight], *like, device=fake.device)
+    decoded = rewriter.call(min(weight.users), dequantize, data, scale, None, format, fake.dtype)
+    weight.replace_all_uses_with(decoded)
+    rewriter.follow(decoded, fake.untyped_storage(), [])
+
+
+def _experts_as_stored(context: Context, node: Node) -> None:
+    tensors = context.rewriter.tensors
+
+    def build(mlp: Any) -> Mlp:
+        return Mlp(*(tensors(w) if w.format != PLAIN else expert_weight(tensors, Operand.of(w.data)) for w in mlp))
+
+    if any(Operand.of(w.data).node.target is dequantize for w in node.args[3]):  # type: ignore[union-attr]
+        with context.attempt(node):
+            node.update_arg(3, context.rewriter.emit(node, lambda: build(node.args[3])))
+
+
+def _stored_format(weight: Node) -> str | None:
+    """The format of a matrix of values; None for any other input, scales included."""
+    fake = value(weight)
+    if not (weight.meta.get("static") and isinstance(fake, Tensor) and fake.ndim >= 2):
+        return None
+    for reader in _readers(weight):
+        if reader.target is dequantize:
+            return str(reader.args[3]) if reader.args[0] is weight else None
+        if reader.target is moe:
+            stored: Any = reader.args[3]
+            return next((w.format for w in stored if Operand.of(w.data).node is weight), None)
+    is_weight = fake.is_floating_point() and any(_multiplies(reader, weight) for reader in _readers(weight))
+    return PLAIN if is_weight else None
+
+
+def quantize_weights(context: Context) -> None:
+    if not (context.quantize or context.rewriter.calls(dequantize)):
+        return
+    for weight in context.rewriter.inputs:
+        format, where = _stored_format(weight), weight.meta.get("name", weight.name).removesuffix(".weight")
+        if format == PLAIN:
+            stored = str(value(weight).dtype).removeprefix("torch.")
+            try:
+                _check(context, weight, where)
+            except Declined as reason:
+                context.weights.append(WeightRecord(where, stored, stored, str(reason)))
+                continue
+            context.applied(_readers(weight)[0], f"{stored} weight quantized to {context.quantize}", lossy=True)
+            context.weights.append(WeightRecord(where, stored, str(context.quantize), "the quantize option asks for it"))
+            _replace(context, weight)
+        elif format:
+            context.weights.append(WeightRecord(where, format, format, "it runs as stored"))
+    for node in context.rewriter.calls(moe):
+        _experts_as_stored(context, node)

@@ -1,0 +1,179 @@
+"""Inputs on which other engines' kernels have gone wrong in silence."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from dsa_compile.backends.check import contracted, row_error, selection_fault
+from dsa_compile.backends.choose import load
+from dsa_compile.backends.contracts import KERNELS
+from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.targets import missing
+from dsa_compile.formats.caches import CacheLayout, Pages
+from dsa_compile.formats.fp8 import values_of
+from dsa_compile.model.config import PRESETS
+from dsa_compile.ops.attention import Selected, sparse_mla
+from dsa_compile.ops.experts import Routing, route
+from dsa_compile.ops.indexer import Context, Queries, topk
+from dsa_compile.ops.rows import Row, cache_write
+
+K = 2048
+
+
+def on_gpu(*providers):
+    return [pytest.param(provider, marks=pytest.mark.gpu) for provider in providers]
+
+
+def kernel_for(op, provider):
+    if reason := missing(provider):
+        pytest.skip(reason)
+    return op.reference if provider == "reference" else load(next(k for k in KERNELS if (k.op, k.provider) == (op.name, provider)))
+
+
+def context_for(lengths, width, device):
+    table = torch.randperm(len(lengths) * width // 64, device=device).int().view(len(lengths), -1)
+    return Context(table, torch.arange(len(lengths), device=device), torch.tensor(lengths, device=device) - 1)
+
+
+def mostly_zeros():
+    scores = torch.zeros(8192)
+    scores[torch.randperm(8100)[:100]] = torch.rand(100) + 0.1
+    return scores
+
+
+def with_infinities(count):
+    scores = torch.randn(8192)
+    scores[:count], scores[-40:] = -torch.inf, torch.inf
+    return scores[torch.randperm(8192)]
+
+
+SCORES = {
+    "clustered": lambda: 1 + torch.rand(32768) / 1000,
+    "mostly zeros": mostly_zeros,
+    "all equal": lambda: torch.full((8192,), -3.0),
+    "few values": lambda: torch.randint(-2, 2, (8192,)).float(),
+    "infinities": lambda: with_infinities(100),
+    "minus infinity at the cut": lambda: with_infinities(7000),
+}
+
+
+@pytest.mark.parametrize("provider", ["reference", "triton", *on_gpu("cuda")])
+class TestTopK:
+    @pytest.mark.parametrize("name", SCORES)
+    def test_is_exact_and_repeats(self, device, provider, name):
+        scores = SCORES[name]().to(device)[None]
+        where, run = context_for([scores.shape[1] - 3], scores.shape[1], device), kernel_for(topk, provider)
+        picks, slots = run(scores, where, 64, K)
+        assert selection_fault(picks, slots, scores, where, 64, slack=0) is None
+        assert picks.equal(run(scores, where, 64, K)[0])
+
+    def test_short_rows_ignore_what_lies_past_their_end(self, device, provider):
+        lengths = [0, 1, K - 1, K, K + 1]
+        where, scores = context_for(lengths, 4096, device), torch.randn(5, 4096, device=device)
+        junk = scores.masked_fill(torch.arange(4096, device=device) > where.positions[:, None], torch.nan)
+        picks, slots = kernel_for(topk, provider)(junk, where, 64, K)
+        assert selection_fault(picks, slots, scores, where, 64, slack=0) is None
+        assert (picks >= 0).sum(1).tolist() == [0, 1, K - 1, K, K]
+
+    def test_nan_scores_give_valid_distinct_picks(self, device, provider):
+        scores = torch.randn(2, 4096, device=device)
+        scores[0], scores[1, ::3], scores[1, 1::3] = torch.nan, torch.nan, -torch.nan
+        where = context_for([3000, 4000], 4096, device)
+        picks, slots = kernel_for(topk, provider)(scores, where, 64, K)
+        assert selection_fault(picks, slots, torch.zeros_like(scores), where, 64, slack=0) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "length"), [(1, 131072), (2, 600_000), (20, 40000), (64, 32768), (200, 70016)])
+def test_cuda_top_k_in_every_cluster_size(device, rows, length):
+    where = context_for([length - 97 * i for i in range(rows)], length // 64 * 64 + 64, device)
+    for scores in (torch.randn(rows, length, device=device), torch.randint(50, (rows, length), device=device).float()):
+        assert selection_fault(*kernel_for(topk, "cuda")(scores, where, 64, K), scores, where, 64, slack=0) is None
+
+
+@pytest.mark.parametrize("provider", ["reference", "triton", *on_gpu("cuda", "flash_mla")])
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_attention_skips_unselected_rows(device, provider, fp8_cache):
+    sizes = dataclasses.replace(PRESETS["deepseek-v3.2"], num_attention_heads=16)
+    cache = Samples(sizes, 1, 2048, device, fp8_cache=fp8_cache).latent_cache()
+    slots = torch.randint(1, 1024, (5, 256), device=device, dtype=torch.int32)
+    slots[0, :130], slots[1, 60:200], slots[2, 1:], slots[3] = -1, -1, -1, -1
+    q = torch.randn(5, 16, 576, device=device).bfloat16()
+    want = sparse_mla.formula(q, Selected(cache, slots, 512), 0.1, None)
+    raw = cache.data.view(torch.uint8).flatten(0, 1)
+    raw[0], raw[1024:], q[4] = 255, 255, torch.nan  # NaN in slot 0, in unused slots and in a padded row
+    got = kernel_for(sparse_mla, provider)(q, Selected(cache, slots, 512), 0.1, None)
+    assert row_error(got[:3], want[:3]) < 0.015
+    assert not got[3].any()
+
+
+@pytest.mark.parametrize("provider", ["reference", "triton"])
+@pytest.mark.parametrize("kind", ["plain", "fp8_latent", "fp8_keys"])
+@pytest.mark.parametrize("page_size", [1, 16, 64])
+def test_writers_give_the_layouts_bytes_and_skip_padding(device, provider, kind, page_size):
+    layout = CacheLayout(kind, 128 if kind == "fp8_keys" else 576, page_size, 64 * (kind == "fp8_latent"))
+    data = torch.randint(255, (128 // page_size, page_size, layout.row_size), device=device)
+    data = data.to(torch.bfloat16 if kind == "plain" else torch.uint8)
+    values = (torch.randn(6, layout.width) * torch.tensor([[1e-6], [1], [1], [1e4], [1e30], [1]])).to(device, torch.bfloat16)
+    slots, want = torch.tensor([0, 127, -1, 17, 64, -1], device=device), data.clone()
+    values[2] = torch.nan
+    for slot, row in zip(slots.tolist(), values):
+        for field, content in zip(layout.fields(want), layout.encode(row)):
+            if slot >= 0:
+                field[slot // page_size, slot % page_size] = content
+    run = kernel_for(cache_write, provider)
+    run(Row(values, torch.bfloat16, cache=Pages(data, layout), slots=slots))
+    run(Row(values, torch.bfloat16, cache=Pages(data, layout), slots=torch.full_like(slots, -1)))
+    assert data.equal(want)
+    assert row_error(Pages(data, layout).read(slots[[1, 3, 4]], torch.float32), values[[1, 3, 4]]) < 0.04
+
+
+@pytest.mark.parametrize("provider", ["reference", "triton"])
+def test_routing_tells_close_biases_apart_and_survives_nan(device, provider):
+    logits, bias = torch.randn(6, 256, device=device) / 50, 6.8 + 0.3 * torch.rand(256, device=device)
+    routing = Routing(8, 8, 4, 2.5, True, 1e-20)
+    want = route.formula(logits.double(), bias.double(), routing)[1]
+    logits[5] = torch.nan
+    experts = kernel_for(route, provider)(logits, bias, routing)[1]
+    assert experts[:5].equal(want[:5])
+    assert len(set(experts[5].tolist()) & set(range(256))) == 8
+
+
+@pytest.mark.parametrize("provider", ["triton", *on_gpu("deep_gemm")])
+def test_nan_in_a_padded_token_stays_out_of_the_experts_other_rows(device, provider):
+    op, args = Samples(PRESETS["tiny"], 70, 64, device).cases()["experts"]()
+    run, kernel = kernel_for(op, provider), next(k for k in KERNELS if (k.op, k.provider) == ("moe", provider))
+    want = run(*contracted(kernel, args))
+    args[0][0] = torch.nan
+    assert values_of(run(*contracted(kernel, args)))[1:].equal(want[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("provider", ["triton", "cuda", "flash_mla"])
+@pytest.mark.parametrize("kind", ["plain", "fp8_latent"])
+def test_latent_rows_past_two_to_the_31_elements(device, provider, kind):
+    layout = CacheLayout(kind, 576, 64, 64 * (kind != "plain"))
+    data = torch.zeros(62000, 64, layout.row_size, dtype=torch.bfloat16 if kind == "plain" else torch.uint8, device=device)
+    slots, values = 62000 * 64 - 1 - torch.arange(128, device=device), torch.randn(128, 576, device=device).bfloat16()
+    kernel_for(cache_write, "triton")(Row(values, torch.bfloat16, cache=Pages(data, layout), slots=slots))
+    assert row_error(Pages(data, layout).read(slots, torch.float32), values) < 0.04
+    args = torch.randn(1, 64, 576, device=device).bfloat16(), Selected(Pages(data, layout), slots.int()[None], 512), 0.1, None
+    assert row_error(kernel_for(sparse_mla, provider)(*args), sparse_mla.formula(*args)) < 0.015
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("provider", ["triton", "deep_gemm"])
+def test_indexer_keys_past_two_to_the_31_bytes(device, provider):
+    from dsa_compile.backends.check import fault
+    from dsa_compile.ops.indexer import indexer
+
+    kernel_for(indexer, provider)
+    cache = Pages(torch.zeros(260_000, 64, 132, dtype=torch.uint8, device=device), CacheLayout("fp8_keys", 128, 64))
+    keys, slots = torch.randn(4096, 128, device=device).bfloat16(), 260_000 * 64 - 4096 + torch.arange(4096, device=device)
+    kernel_for(cache_write, "triton")(Row(keys, torch.bfloat16, cache=cache, slots=slots))
+    assert row_error(cache.read(slots, torch.float32), keys) < 0.05
+    where = Context((slots[::64] // 64).int()[None], slots[:1] * 0, slots[:1] * 0 + 4095)
+    queries = Queries(torch.randn(1, 64, 128, device=device).bfloat16(), torch.randn(1, 64, device=device), 1.0)
+    kernel = next(k for k in KERNELS if (k.op, k.provider) == ("indexer", provider))
+    assert fault(indexer, kernel, (queries, cache, where, K)) is None
