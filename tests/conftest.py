@@ -28,3 +28,11 @@ def fresh_state():
 def device():
     """Where kernels run: the GPU, or the CPU through Triton's interpreter."""
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """A float32 checkpoint of each family."""
+    from tests import checkpoints
+
+    return {family: checkpoints.write(family, tmp_path_factory.mktemp(family)) for family in checkpoints.FAMILIES}

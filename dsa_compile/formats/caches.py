@@ -89,7 +89,8 @@ class CacheLayout(NamedTuple):
         codes, scales = fields[0].view(FP8), fields[1].view(torch.float32)
         if self.kind == "fp8_keys":
             return (codes.float() * scales).to(dtype)
-        return torch.cat([scale_groups(codes, scales, GROUP).to(dtype), fields[2].view(torch.bfloat16).to(dtype)], -1)
+        latent = scale_groups(codes, scales, GROUP).to(dtype)
+        return torch.cat([latent, fields[2].view(torch.bfloat16).to(dtype)], -1) if self.tail else latent
 
 
 @functools.cache

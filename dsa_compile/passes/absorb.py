@@ -23,9 +23,8 @@ from .context import Context
 
 def _per_head_products(node: Node, like: Any, rows_axis: int) -> Iterator[tuple[Match, HeadRows]]:
     for match in Search(PER_HEAD, node).matches():
-        in_order = match.results[0][1] == [axis for index in match.results[0][0].dims for axis in index.axes]
         rows = head_rows(match["weight"], rows_axis)
-        if rows and in_order and same(match["x"].shape[:2], like.shape[:2]):
+        if rows and match.in_order and same(match["x"].shape[:2], like.shape[:2]):
             match.nodes.add(match["weight"].node)
             yield match, rows
 

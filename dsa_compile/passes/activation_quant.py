@@ -36,8 +36,7 @@ def _with_swiglu(context: Context, source: Operand, reader: Node) -> tuple[Activ
     match = first_match(_SWIGLU, source.node) if source.is_whole and source.node.op == "call_function" else None
     require(match and same(value(source.node).shape[-1], source.shape[-1]), "")
     assert match is not None
-    in_order = match.results[0][1] == [axis for index in match.results[0][0].dims for axis in index.axes]
-    require(in_order and same(match["x"].shape, source.shape) and match["x"].dtype == source.dtype, "")
+    require(match.in_order and same(match["x"].shape, source.shape) and match["x"].dtype == source.dtype, "")
     rewriter = context.rewriter
     rewriter.aliases.require_movable(match.nodes, reader)
 

@@ -59,7 +59,7 @@ def _member(node: Node) -> Member | None:
         objection = "the weight is not stored as whole [out, in] rows"
     elif bias and not (bias.is_whole and value(bias.node).ndim == 1):
         objection = "the bias is not one vector"
-    elif match.results[0][1] != [axis for index in match.results[0][0].dims for axis in index.axes]:
+    elif not match.in_order:
         objection = "the result is transposed"
     return Member(node, match["x"], gemm.weight, bias and bias.node, match.nodes, objection)
 

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from ..ops import rows
 from ..ops.experts import moe as moe_op
+from ..ops.storage import read_rows
 from ..patterns import attention, experts, norms
 from ..patterns import indexer as indexer_patterns
 from ..patterns.matcher import Match
@@ -80,5 +81,6 @@ def sparse_mla(context: Context) -> None:
 
 def indexer(context: Context) -> None:
     """topk(sum over heads of weight * relu(q . key)) -> indexer(q, cache), or index_scores(q, keys) under the top-k."""
-    context.apply(indexer_patterns.PAGED, "scores and top-k on the paged cache")
+    if context.rewriter.calls(read_rows):
+        context.apply(indexer_patterns.PAGED, "scores and top-k on the paged cache")
     context.apply(indexer_patterns.SCORES, "scores on contiguous keys")

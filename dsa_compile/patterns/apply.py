@@ -103,7 +103,7 @@ def rewrite_at(rewriter: Rewriter, family: Family, anchor: Node) -> Match | Miss
                     substitute(rewriter, match, pattern.rewrite, anchor)
                     return match
                 except Declined as declined:
-                    search.refuse(declined)
+                    search.refuse(str(declined))
             closest = max(closest, search.miss, key=lambda miss: miss.progress)
     return closest
 

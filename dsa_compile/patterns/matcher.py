@@ -10,7 +10,7 @@ import inspect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,10 +21,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..formats.errors import DsaError
-from .axes import Axis, Index, View, atoms, walk_back
+from .axes import CASTS, VIEWS, Axis, Index, View, atoms, walk_back
 from .nodes import Declined, name_of, require, same, value
 from .operand import Operand
-from .terms import COMMUTATIVE, Apply, Product, negated, read
+from .terms import COMMUTATIVE, CREATORS, Apply, Product, negated, read
 
 KINDS = {"": torch.float32, "int": torch.int64, "bool": torch.bool}
 
@@ -42,6 +42,12 @@ class Link(NamedTuple):
     graph: tuple[Index, ...]
     ordered: bool = False
     leaf: str | None = None
+
+
+class Flaw(NamedTuple):
+    """One wrong function. Matching goes on past it, to learn whether it is all that is wrong."""
+
+    reason: str
 
 
 class Traced(NamedTuple):
@@ -140,6 +146,12 @@ class Match:
         x = (self[operand] if isinstance(operand, str) else operand).build(self.tensor_of)
         return x.to(dtype or x.dtype)
 
+    @property
+    def in_order(self) -> bool:
+        """Whether the root's axes come in the order of the pattern's."""
+        view, axes = self.results[0]
+        return axes == list(atoms(view.dims))
+
     def passes(self, name: str) -> list[Node]:
         """The matched nodes of an ATen op."""
         return sorted(node for node in self.nodes if name_of(node) == name)
@@ -158,7 +170,26 @@ Facts = tuple[Any, ...]
 def _describe(term: Any) -> str:
     if isinstance(term, View):
         return name_of(term.node)
-    return "a product" if isinstance(term, Product) else term.op if isinstance(term, Apply) else f"{term:g}"
+    if isinstance(term, Apply):
+        return "a mask" if term.op == "where" else term.op
+    return "a product" if isinstance(term, Product) else f"{term:g}"
+
+
+def _read_with(node: Node) -> list[Node]:
+    """Inputs that a rule may have folded into a node's form, as in `x * sigmoid(x)` and `1 / sqrt(x)`."""
+    return [source for source in node.all_input_nodes if name_of(source) in ("sigmoid", "sqrt")]
+
+
+def _cone(root: Node, operands: Collection[Operand]) -> set[Node]:
+    """Every node whose value goes into `root`'s, back to the operands."""
+    ends, found, pending = {operand.node for operand in operands if operand.through != "rows"}, set(), [root]
+    while pending:
+        node = pending.pop()
+        if node not in found and node not in ends and node.op == "call_function":
+            found.add(node)
+            name = name_of(node)
+            pending += [] if name in CREATORS else node.all_input_nodes[: 1 if name in VIEWS | CASTS else None]
+    return found
 
 
 def _count(indices: Sequence[Index]) -> Any:
@@ -176,13 +207,14 @@ class Search:
 
     def reaches_anchor(self, facts: Facts) -> bool:
         bound = (fact[1].node for fact in facts if type(fact) is list and isinstance(fact[0], Leaf))
-        return self.anchor is None or any(node is self.anchor for node in itertools.chain(facts, bound))
+        seen = (n for fact in facts if isinstance(fact, Node) for n in (fact, *_read_with(fact)))
+        return self.anchor is None or any(node is self.anchor for node in itertools.chain(seen, bound))
 
     def fail(self, facts: Facts, reason: str) -> None:
-        if not self.reaches_anchor(facts):
+        if not self.reaches_anchor(facts) or any(isinstance(fact, Flaw) for fact in facts):
             return
         progress = sum(isinstance(f, Leaf | Apply) for f in facts) / self.traced.size
-        self.miss = max(self.miss, Miss(progress, reason), key=lambda miss: miss.progress)
+        self.refuse(reason, progress)
 
     def canonical(self, term: Any) -> tuple[Any, Facts]:
         seen: list[Node] = []
@@ -252,7 +284,11 @@ class Search:
                     condition, chosen, other = found.args
                     yield from self.each(pattern.args, (negated(condition), other, chosen), facts, False)
             else:
-                self.fail(facts + nodes, f"found {_describe(found)} where {_describe(pattern)} was expected")
+                flaw = Flaw(f"found {_describe(found)} where {_describe(pattern)} was expected")
+                self.fail(facts + nodes, flaw.reason)
+                unary = all(isinstance(t, Apply) and len(t.args) == 1 and not t.along for t in (pattern, found))
+                if unary and not any(isinstance(fact, Flaw) for fact in facts):
+                    yield from self.unify(pattern.args[0], found.args[0], (*facts, *nodes, flaw))
 
     def unify_product(self, pattern: Product, term: Any, facts: Facts) -> Iterator[Facts]:
         wanted = sorted(pattern.factors, key=lambda factor: isinstance(factor, Leaf))
@@ -321,21 +357,26 @@ class Search:
             require(fits, f"{name} is {operand.dtype}")
         require(len(results) == 1 + len(self.traced.extras), "one of its results is computed twice")
         scalars = {fact[0]: fact[1] for fact in facts if type(fact) is tuple and fact[0]}
-        nodes = {fact for fact in facts if isinstance(fact, Node)}
+        nodes = _cone(self.root, operands.values()) | {fact for fact in facts if isinstance(fact, Node)}
         return Match(self.root, operands, scalars, nodes, list(results.values()))
 
     def matches(self) -> Iterator[Match]:
         start = View.of(self.root)
         for facts in self.unify(self.traced.term, start, (Link("the result", self.traced.root.dims, start.dims),)):
             try:
-                if self.reaches_anchor(facts):
-                    yield self.conclude(start, facts)
+                match = self.conclude(start, facts)
             except Declined as declined:
                 self.fail(facts, str(declined))
+                continue
+            flaw = next((fact for fact in facts if isinstance(fact, Flaw)), None)
+            if self.reaches_anchor(facts) and flaw:
+                self.refuse(flaw.reason, 1.5)
+            elif self.reaches_anchor(facts):
+                yield match
 
-    def refuse(self, declined: Declined) -> None:
-        """Note that a whole match was turned down by a check."""
-        self.miss = max(self.miss, Miss(2, str(declined)), key=lambda miss: miss.progress)
+    def refuse(self, reason: str, progress: float = 2) -> None:
+        """Note that a whole match was turned down."""
+        self.miss = max(self.miss, Miss(progress, reason), key=lambda miss: miss.progress)
 
 
 def first_match(pattern: Pattern, root: Node) -> Match | None:

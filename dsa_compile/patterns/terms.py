@@ -40,6 +40,7 @@ class Apply(NamedTuple):
 Term = View | Product | Apply | float
 Rule = Callable[[View, dict[str, Any]], Term | None]
 RULES: dict[str, Rule] = {}
+CREATORS = {"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "scalar_tensor"}
 COMMUTATIVE = {"add", "eq", "ne", "maximum", "minimum", "bitwise_and", "bitwise_or"}
 
 
@@ -61,7 +62,7 @@ def read(view: View) -> Term | None:
         term = RULES[name](view._replace(through=None), arguments(call))
     elif torch.Tag.pointwise in call.target.tags:  # type: ignore[union-attr]
         given = [a for a in arguments(call).values() if a is not None]
-        words = "".join(f" {a}" for a in given if isinstance(a, str))
+        words = "".join(f" {a}" for a in given if isinstance(a, str) and a != "none")
         term = Apply(name + words, tuple(spread(a, view.dims) for a in given if not isinstance(a, str)))
     else:
         return None
@@ -218,10 +219,15 @@ def _einsum(v: View, a: dict[str, Any]) -> Term | None:
 def _clamp(v: View, a: dict[str, Any]) -> Term | None:
     floor = spread(a.get("min", a.get("other")), v.dims)
     floor = read(walk_back(floor)) if isinstance(floor, View) else floor
-    return Apply("relu", (spread(a["self"], v.dims),)) if floor == 0.0 and a.get("max") is None else None
+    if floor == 0.0 and a.get("max") is None:
+        return Apply("relu", (spread(a["self"], v.dims),))
+    bounds = [bound for name, bound in a.items() if name != "self"]
+    if any(isinstance(bound, Node) for bound in bounds):
+        return Apply(name_of(v.node), tuple(spread(arg, v.dims) for arg in a.values()))
+    return Apply(f"{name_of(v.node)} to {bounds}", (spread(a["self"], v.dims),))
 
 
-@rule("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "scalar_tensor")
+@rule(*CREATORS)
 def _constant(v: View, a: dict[str, Any]) -> Term | None:
     fill = a.get("fill_value", a.get("s", 0))
     return float(fill) if isinstance(fill, int | float) else None

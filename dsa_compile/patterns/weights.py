@@ -42,12 +42,12 @@ def gemm_at(node: Node) -> Gemm | None:
         return None
     def rank(match: Match) -> tuple[bool, ...]:
         weight = match["weight"].node
-        return weight.target is dequantize, bool(weight.meta.get("static")), weight.op == "placeholder"
+        return weight.target is dequantize, bool(weight.meta.get("static")), weight.op == "placeholder", match.in_order
 
     has_bias = name_of(node) == "addmm" or (name_of(node) == "linear" and len(node.all_input_nodes) > 2)
     found = [m for m in Search(_BIASED if has_bias else _LINEAR, node).matches() if value(m["weight"].node).ndim == 2]
     best = max(reversed(found), key=rank, default=None)
-    return Gemm(node, best) if best and any(rank(best)) and best["weight"].through is None else None
+    return Gemm(node, best) if best and any(rank(best)[:3]) and best["weight"].through is None else None
 
 
 def head_rows(weight: Operand, rows_axis: int) -> HeadRows | None:

@@ -1,0 +1,68 @@
+"""Run rewritten graphs without Inductor, which takes half a minute a graph on a small CPU."""
+
+import copy
+from unittest import mock
+
+import torch
+
+from dsa_compile.compiler import backend as backend_module
+from dsa_compile.compiler import pipeline
+from dsa_compile.compiler.emit import emit
+from dsa_compile.compiler.options import Options
+from dsa_compile.compiler.report import Report
+
+
+class Rewriting:
+    """A backend that runs our passes and kernels, and the rest of the graph eagerly. It keeps one report for all."""
+
+    def __init__(self, **options):
+        self.options, self.report, self.graphs = options, Report(options.get("target", "cpu")), []
+
+    def __call__(self, graph, examples, options=None):
+        settings = Options.parse(self.options | (options or {}))
+        if settings.target == "sm90":  # only Triton's kernels have an interpreter
+            with mock.patch.object(pipeline, "target_of", return_value="sm90"), only_triton():
+                module, context, report = pipeline.rewrite(graph, examples, settings)
+        else:
+            module, context, report = pipeline.rewrite(graph, examples, settings)
+        self.report._merge(report)
+        self.graphs.append(module.graph)
+        return backend_module.with_derived_inputs(emit(module).forward, context)
+
+    def applied(self, name):
+        return self.report.applied(name)
+
+    def reasons(self, name):
+        return " | ".join(d["reason"] for p in self.report.to_dict()["passes"] if p["name"] == name for d in p["declined"])
+
+    @property
+    def ops(self):
+        return [kernel["op"] for kernel in self.report.to_dict()["kernels"]]
+
+
+def only_triton():
+    return mock.patch("dsa_compile.backends.choose.missing", lambda provider: None if provider == "triton" else "absent")
+
+
+def in_runner(rewriting):
+    """Makes `Runner`, and so `generate`, use a `Rewriting` as its dsa backend."""
+    return mock.patch("dsa_compile.serving.runner.dsa_backend", rewriting)
+
+
+def compare(function, *args, tolerance=1e-4, inductor=False, dynamic=None, **options):
+    """Assert that the rewritten function gives eager's results and leaves its arguments as eager does."""
+    theirs, mine, rewriting = copy.deepcopy(args), copy.deepcopy(args), Rewriting(**options)
+    want = function(*theirs)
+    got = torch.compile(function, backend=rewriting, fullgraph=True, dynamic=dynamic)(*mine)
+    close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
+    torch.testing.assert_close(got, want, **close)
+    torch.testing.assert_close(tensors_in(mine), tensors_in(theirs), **close)
+    if inductor:
+        mine = copy.deepcopy(args)
+        torch.testing.assert_close(torch.compile(function, backend="dsa", options=options or None)(*mine), want, **close)
+        torch.testing.assert_close(tensors_in(mine), tensors_in(theirs), **close)
+    return rewriting
+
+
+def tensors_in(args):
+    return [arg if isinstance(arg, torch.Tensor) else arg.data for arg in args if hasattr(arg, "data")]
