@@ -74,9 +74,18 @@ def sweeps() -> Iterator[Sweep]:
         yield Sweep("topk", "top-k", V32, 1, tokens, grid(cluster=(1, 2, 4, 8)), context=context)
     for tokens, stage in itertools.product((1, 64), ("up", "down")):
         rows = (128,) if stage == "up" else (64, 128)
-        yield Sweep(f"experts_{stage}", "experts", V32, 1, tokens, grid(BLOCK_N=rows, num_warps=(4, 8), num_stages=(3, 4, 6)))
+        yield Sweep(
+            f"experts_{stage}", "experts", V32, 1, tokens, grid(BLOCK_N=rows, num_warps=(4, 8), num_stages=(3, 4, 6))
+        )
     for model in (V32, GLM):
-        yield Sweep("absorb", "absorb", model, 1, 4096, grid(BLOCK_T=(64, 128), ROUNDS=(8, 32), num_warps=(4, 8), BLOCK_C=(128, 256)))
+        yield Sweep(
+            "absorb",
+            "absorb",
+            model,
+            1,
+            4096,
+            grid(BLOCK_T=(64, 128), ROUNDS=(8, 32), num_warps=(4, 8), BLOCK_C=(128, 256)),
+        )
         yield Sweep("project", "values", model, 1, 4096, grid(BLOCK_T=(128, 256), num_warps=(4, 8), num_stages=(3, 4)))
     yield Sweep("scores", "indexer", V32, 1, 4096, grid(BLOCK_T=(2, 4), BLOCK_S=(64, 128), num_warps=(4, 8)))
 
@@ -86,10 +95,14 @@ def prepare(sweep: Sweep, device: str) -> tuple[Any, tuple[Any, ...]]:
     requests = sweep.tokens if sweep.tokens <= 64 else 1
     if sweep.sample == "experts":  # fewer experts, on tiles of the same size
         config = dataclasses.replace(config, n_routed_experts=32 if sweep.tokens == 1 else 80)
-    samples = Samples(config, sweep.tokens, sweep.context, torch.device(device), requests, sweep.format, sweep.fp8_cache)
+    samples = Samples(
+        config, sweep.tokens, sweep.context, torch.device(device), requests, sweep.format, sweep.fp8_cache
+    )
     op, args = samples.cases()[sweep.sample]()
     kernel = next(k for k in KERNELS if (k.op, k.provider) == (op.name, "cuda" if sweep.kernel in CUDA else "triton"))
-    return functools.partial(load(kernel), **({"select": lambda *_: ()} if kernel.selects else {})), contracted(kernel, args)
+    return functools.partial(load(kernel), **({"select": lambda *_: ()} if kernel.selects else {})), contracted(
+        kernel, args
+    )
 
 
 def compile_all(sweep: Sweep, candidates: tuple[tuning.Settings, ...]) -> None:
@@ -106,18 +119,26 @@ def measure(sweep: Sweep) -> tuple[str, tuning.Settings]:
     run, args = prepare(sweep, "cuda")
     size = sum(t.nbytes for t in leaves(args, torch.Tensor))
     cold = sweep.kernel != "topk"  # scores are in L2 when the top-k reads them
-    copies = [args] + [map_aggregate(args, lambda t: t.clone() if isinstance(t, torch.Tensor) else t) for _ in range(min(15, 150_000_000 // size) * cold)]
+    copies = [args] + [
+        map_aggregate(args, lambda t: t.clone() if isinstance(t, torch.Tensor) else t)
+        for _ in range(min(15, 150_000_000 // size) * cold)
+    ]
     calls = [functools.partial(run, *copy) for copy in copies]
     results, key = [], ""
     for candidate in sweep.candidates:
         with tuning.trying(sweep.kernel, candidate) as keys:
             try:
-                results.append((microseconds(calls * max(1, (8 if sweep.tokens <= 64 else 1) // len(calls)), 7), candidate))
+                results.append(
+                    (microseconds(calls * max(1, (8 if sweep.tokens <= 64 else 1) // len(calls)), 7), candidate)
+                )
             except Exception as error:  # out of shared memory
                 print(sweep.kernel, candidate, str(error)[:80])
         key = keys[0]
     results.sort(key=lambda result: result[0])
-    print(f"{key}: " + " | ".join(f"{us:.1f} {list(c.values())}" for us, c in results[:3]) + f" .. {results[-1][0]:.1f}", flush=True)
+    print(
+        f"{key}: " + " | ".join(f"{us:.1f} {list(c.values())}" for us, c in results[:3]) + f" .. {results[-1][0]:.1f}",
+        flush=True,
+    )
     return key, results[0][1]
 
 
@@ -134,7 +155,9 @@ def main(target: str, *kernels: str) -> None:
             key, best = measure(sweep)
             tuning.measured()[key] = best
             content = {"version": 1, "device": torch.cuda.get_device_name(), "settings": tuning.measured()}
-            Path(target).write_text(json.dumps(content).replace('}, "', '},\n  "').replace('"settings": {', '"settings": {\n  ') + "\n")
+            Path(target).write_text(
+                json.dumps(content).replace('}, "', '},\n  "').replace('"settings": {', '"settings": {\n  ') + "\n"
+            )
 
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .backends.table import TARGETS as TARGETS
     from .compiler.explain import explain as explain
     from .compiler.report import Report as Report
+    from .compiler.verify import verify as verify
     from .formats.caches import CacheLayout as CacheLayout
     from .formats.errors import DsaError as DsaError
     from .model.attention import Batch as Batch
@@ -13,14 +15,16 @@ if TYPE_CHECKING:
     from .model.source import load_model as load_model
     from .ops.storage import PagedCache as PagedCache
     from .passes.copies import refresh as refresh
-    from .serving.runner import Runner as Runner
     from .serving.caches import allocate_caches as allocate_caches
     from .serving.generate import generate as generate
+    from .serving.runner import Runner as Runner
 
 # Imported on first use, so that `dsa-compile --help` does not wait for torch.
 _HOMES = {
     "explain": "compiler.explain",
     "refresh": "passes.copies",
+    "verify": "compiler.verify",
+    "TARGETS": "backends.table",
     "Report": "compiler.report",
     "DsaError": "formats.errors",
     "load_model": "model.source",

@@ -82,7 +82,12 @@ def variant(folder, target, tensors=None, **config):
 MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
 FP8_BLOCKS = {"dtype": "fp8_e4m3", "qscheme": "per_block", "block_size": [128, 128]}
 SCHEMES = {
-    "fp8_block": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128], "modules_to_not_convert": ["self_attn.indexers_proj"]},
+    "fp8_block": {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["self_attn.indexers_proj"],
+    },
     "mxfp4": {
         "quant_method": "quark",
         "global_quant_config": {"weight": MX},
@@ -90,7 +95,7 @@ SCHEMES = {
         "exclude": ["lm_head", "*indexer*", r"re:.*\.(q|kv)_[ab]_proj.*", "model.layers.1.mlp.shared_experts.up_proj"],
     },
     "nvfp4": {"quantization": {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head", "*indexer*"]}},
-}  # fmt: skip
+}
 
 
 def format_of(name, scheme):
@@ -111,11 +116,16 @@ def quantized(folder, target, scheme):
             weight = Weight.encode(tensor * (0.5 + torch.rand(len(tensor) // 8).repeat_interleave(8)[:, None]), format)
             packed |= {name: weight.data, scale_name(name, format): weight.scale}
             if format == "nvfp4":
-                packed |= {f"{name}_scale_2": weight.tensor_scale, name.replace("weight", "input_scale"): torch.ones(())}
+                packed |= {
+                    f"{name}_scale_2": weight.tensor_scale,
+                    name.replace("weight", "input_scale"): torch.ones(()),
+                }
             plain[name] = weight.decode(torch.float32)
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
-    stored = variant(folder, target / "packed", packed, **({} if scheme == "nvfp4" else {"quantization_config": SCHEMES[scheme]}))
+    stored = variant(
+        folder, target / "packed", packed, **({} if scheme == "nvfp4" else {"quantization_config": SCHEMES[scheme]})
+    )
     if scheme == "nvfp4":
         (stored / "hf_quant_config.json").write_text(json.dumps(SCHEMES[scheme]))
     return stored, variant(folder, target / "plain", plain)

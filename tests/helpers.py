@@ -33,7 +33,9 @@ class Rewriting:
         return self.report.applied(name)
 
     def reasons(self, name):
-        return " | ".join(d["reason"] for p in self.report.to_dict()["passes"] if p["name"] == name for d in p["declined"])
+        return " | ".join(
+            d["reason"] for p in self.report.to_dict()["passes"] if p["name"] == name for d in p["declined"]
+        )
 
     @property
     def ops(self):
@@ -41,7 +43,9 @@ class Rewriting:
 
 
 def only_triton():
-    return mock.patch("dsa_compile.backends.choose.missing", lambda provider: None if provider == "triton" else "absent")
+    return mock.patch(
+        "dsa_compile.backends.choose.missing", lambda provider: None if provider == "triton" else "absent"
+    )
 
 
 def in_runner(rewriting):
@@ -59,7 +63,9 @@ def compare(function, *args, tolerance=1e-4, inductor=False, dynamic=None, **opt
     torch.testing.assert_close(tensors_in(mine), tensors_in(theirs), **close)
     if inductor:
         mine = copy.deepcopy(args)
-        torch.testing.assert_close(torch.compile(function, backend="dsa", options=options or None)(*mine), want, **close)
+        torch.testing.assert_close(
+            torch.compile(function, backend="dsa", options=options or None)(*mine), want, **close
+        )
         torch.testing.assert_close(tensors_in(mine), tensors_in(theirs), **close)
     return rewriting
 

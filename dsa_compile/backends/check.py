@@ -21,7 +21,7 @@ TOLERANCE, FP8_TOLERANCE = 0.015, 0.05
 
 
 def row_error(got: Tensor, want: Tensor) -> float:
-    got, want = got.double().flatten(0, -2), want.double().flatten(0, -2)
+    got, want = (torch.atleast_2d(t).double().flatten(0, -2) for t in (got, want))
     errors = (got - want).norm(dim=-1) / want.norm(dim=-1).clamp_min(1e-20)
     return float(errors.nan_to_num(torch.inf).max()) if errors.numel() else 0.0
 
@@ -33,7 +33,9 @@ def _close(what: str, got: Tensor, want: Tensor, tolerance: float) -> str | None
     return None if error <= tolerance else f"a row of {what} is off by {error:.2g}"
 
 
-def selection_fault(picks: Tensor, slots: Tensor, scores: Tensor, where: Context, page_size: int, slack: float) -> str | None:
+def selection_fault(
+    picks: Tensor, slots: Tensor, scores: Tensor, where: Context, page_size: int, slack: float
+) -> str | None:
     """What is wrong with a top-k of `scores`. A pick may lie `slack` times the row's largest score below the cut."""
     visible = torch.arange(scores.shape[1], device=scores.device) <= where.positions[:, None]
     if (picks > where.positions[:, None]).any() or (picks < -1).any():

@@ -59,23 +59,25 @@ def load(kernel: Kernel) -> Callable[..., Any]:
 
 @dataclass(frozen=True)
 class Chooser:
-    """`here` is False when the target is not this machine: every library then counts as installed."""
+    """`base` is the target's hardware. When that is not `here`, every library counts as installed."""
 
     target: str
+    base: str
+    chains: Chains
     here: bool = True
     forced: Mapping[str, str] = field(default_factory=dict)
     extra: Sequence[Kernel] = ()
-    targets: Mapping[str, Chains] = field(default_factory=dict)
+
+    @staticmethod
+    def of(target: str) -> "Chooser":
+        return Chooser(target, target, TABLE.get(target, {}))
 
     @functools.cached_property
     def _kernels(self) -> dict[tuple[str, str], Kernel]:
         return {(kernel.op, kernel.provider): kernel for kernel in (*KERNELS, *self.extra)}
 
     def chain(self, op: str) -> tuple[str, ...]:
-        """A user's kernel goes first, unless one of the user's targets places it."""
-        placed = {entry.partition("@")[0] for chains in self.targets.values() for entry in chains.get(op, ())}
-        own = tuple(kernel.provider for kernel in self.extra if kernel.op == op and kernel.provider not in placed)
-        return own + tuple({**TABLE, **self.targets}.get(self.target, {}).get(op, ()))
+        return tuple(entry for entry in self.chains.get(op, ()) if entry != "reference")
 
     def _refusal(self, op: str, entry: str, args: Sequence[Any]) -> str | None:
         provider, _, when = entry.partition("@")

@@ -122,7 +122,9 @@ def _triton_dense_scores(q: Tensor, weights: Tensor, keys: Tensor, scale: float)
 
 def _triton_indexer(queries: Queries, cache: Pages, context: Context, k: int) -> Reason:
     readable = cache.layout.kind == "fp8_keys" or cache.data.dtype == queries.q.dtype
-    return _triton_scores(queries.q) or first((readable, f"cannot read keys in {cache.layout.kind}, {cache.data.dtype}"))
+    return _triton_scores(queries.q) or first(
+        (readable, f"cannot read keys in {cache.layout.kind}, {cache.data.dtype}")
+    )
 
 
 def _deep_gemm_indexer(queries: Queries, cache: Pages, context: Context, k: int) -> Reason:
@@ -142,14 +144,11 @@ def _triton_attention(q: Tensor, selected: Selected, scale: float, projection: P
     layout, width = selected.cache.layout, selected.value_width
     plain = all(c.layout.kind == "plain" and c.data.dtype == q.dtype for c in (selected.cache, selected.tail) if c)
     packed = layout.kind == "fp8_latent" and layout.coded == width and width % GROUP == 0 and not selected.tail
-    return (
-        first(_half(q), _static(*q.shape[1:]))
-        or first(
-            (plain or packed, f"cannot read rows in {layout.kind}, {selected.cache.data.dtype}"),
-            (width <= 512 and q.shape[2] - width <= 128, "takes values up to 512 wide, with 128 more key columns"),
-            (not selected.tail or layout.width == width, "the keys are split elsewhere than the values end"),
-            (projection is None, "has no projection"),
-        )
+    return first(_half(q), _static(*q.shape[1:])) or first(
+        (plain or packed, f"cannot read rows in {layout.kind}, {selected.cache.data.dtype}"),
+        (width <= 512 and q.shape[2] - width <= 128, "takes values up to 512 wide, with 128 more key columns"),
+        (not selected.tail or layout.width == width, "the keys are split elsewhere than the values end"),
+        (projection is None, "has no projection"),
     )
 
 
@@ -207,7 +206,10 @@ def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared
         or _one_format(routed, shared)
         or first(
             (packed_rows, "the weights' rows are not packed"),
-            (routed.gate.format != PLAIN or routed.gate.data.dtype == x.dtype, "weights and activations differ in dtype"),
+            (
+                routed.gate.format != PLAIN or routed.gate.data.dtype == x.dtype,
+                "weights and activations differ in dtype",
+            ),
         )
     )
 
@@ -221,7 +223,10 @@ def _cuda_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: 
             (isinstance(x.shape[0], int) and x.shape[0] == 1, "takes one token"),
             (all(w.rows % 32 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 32s and columns in 128s"),
             (max(w.columns for w in routed) <= 16384, "takes at most 16384 columns"),
-            (all(w.scale is not None and w.scale.stride(-2) == w.scale.shape[-1] for w in matrices), "the scales have gaps"),
+            (
+                all(w.scale is not None and w.scale.stride(-2) == w.scale.shape[-1] for w in matrices),
+                "the scales have gaps",
+            ),
         )
     )
 

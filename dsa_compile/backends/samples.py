@@ -53,7 +53,12 @@ class Samples:
         if format != PLAIN:  # blocks of different size show up a misplaced scale
             spec = describe(format)
             gains = 0.5 + torch.rand(spec.scale_shape(count, columns), device=self.device)
-            values = values * gains.repeat_interleave(spec.block_rows, 0)[:count].repeat_interleave(spec.block_columns, 1)[:, :columns]
+            values = (
+                values
+                * gains.repeat_interleave(spec.block_rows, 0)[:count].repeat_interleave(spec.block_columns, 1)[
+                    :, :columns
+                ]
+            )
         return Weight.encode(values, format)
 
     @functools.cached_property
@@ -64,7 +69,11 @@ class Samples:
         return indexer.Context(table, index // each, (self.context - each + index % each).clamp_min(0))
 
     def cache(self, kind: str, width: int, tail: int = 0) -> Pages:
-        layout = CacheLayout(kind, width, self.page_size, tail) if self.fp8_cache else CacheLayout("plain", width, self.page_size)
+        layout = (
+            CacheLayout(kind, width, self.page_size, tail)
+            if self.fp8_cache
+            else CacheLayout("plain", width, self.page_size)
+        )
         dtype = torch.uint8 if self.fp8_cache else self.dtype
         shape = self.where.block_table.numel(), self.page_size, layout.row_size
         cache = Pages(torch.empty(shape, dtype=dtype, device=self.device), layout)
@@ -72,7 +81,9 @@ class Samples:
         return cache
 
     def latent_cache(self) -> Pages:
-        return self.cache("fp8_latent", self.sizes.kv_lora_rank + self.sizes.qk_rope_head_dim, self.sizes.qk_rope_head_dim)
+        return self.cache(
+            "fp8_latent", self.sizes.kv_lora_rank + self.sizes.qk_rope_head_dim, self.sizes.qk_rope_head_dim
+        )
 
     def rotation(self, start: int, interleaved: bool) -> rows.Rotation:
         angles = self.normal(self.tokens, self.sizes.qk_rope_head_dim // 2, dtype=torch.float32) * 3
@@ -89,16 +100,31 @@ class Samples:
     def _row_jobs(self, splits: int) -> list[rows.Row]:
         s = self.sizes
         widths = [s.q_lora_rank, s.kv_lora_rank, s.qk_rope_head_dim, s.index_head_dim]
-        source = self.normal(splits, self.tokens, sum(widths), dtype=torch.float32) if splits else self.normal(self.tokens, sum(widths))
+        source = (
+            self.normal(splits, self.tokens, sum(widths), dtype=torch.float32)
+            if splits
+            else self.normal(self.tokens, sum(widths))
+        )
         q, latent, tail, key = source.split(widths, -1)
         slots = locate(*self.where[:2], self.where.positions[:, None], self.page_size)[:, 0].long()
         slots[2::3] = -1
         write = functools.partial(rows.Row, dtype=self.dtype, slots=slots)
         return [
             rows.Row(q, self.dtype, norm=self.norm(widths[0]), emits=("fp8",)),
-            write(latent, norm=self.norm(widths[1]), tail=tail, rotation=self.rotation(widths[1], True), cache=self.latent_cache()),
-            write(key, norm=self.norm(widths[3], True), rotation=self.rotation(0, s.indexer_rope_interleave), cache=self.cache("fp8_keys", widths[3])),
-        ]  # fmt: skip
+            write(
+                latent,
+                norm=self.norm(widths[1]),
+                tail=tail,
+                rotation=self.rotation(widths[1], True),
+                cache=self.latent_cache(),
+            ),
+            write(
+                key,
+                norm=self.norm(widths[3], True),
+                rotation=self.rotation(0, s.indexer_rope_interleave),
+                cache=self.cache("fp8_keys", widths[3]),
+            ),
+        ]
 
     def _gemm(self, count: int, columns: int) -> Case:
         return linear.quantized_linear, (self.normal(self.tokens, columns), self.weight(count, columns), None)
@@ -112,11 +138,19 @@ class Samples:
     def _router_gemm(self) -> Case:
         shape = self.sizes.n_routed_experts, self.sizes.hidden_size
         splits = column_splits(*shape) if self.tokens <= 64 else 1
-        return linear.split_linear, (self.normal(self.tokens, shape[1]), self.weight(*shape, format=PLAIN), None, splits)
+        return linear.split_linear, (
+            self.normal(self.tokens, shape[1]),
+            self.weight(*shape, format=PLAIN),
+            None,
+            splits,
+        )
 
     def _queries(self) -> indexer.Queries:
         s = self.sizes
-        q, weights = self.normal(self.tokens, s.index_n_heads, s.index_head_dim), self.normal(self.tokens, s.index_n_heads)
+        q, weights = (
+            self.normal(self.tokens, s.index_n_heads, s.index_head_dim),
+            self.normal(self.tokens, s.index_n_heads),
+        )
         return indexer.Queries(q, weights, 0.01, self.rotation(0, s.indexer_rope_interleave))
 
     def _scores(self) -> Tensor:
@@ -137,8 +171,14 @@ class Samples:
 
     def _route(self) -> Case:
         s = self.sizes
-        logits, bias = (self.normal(*shape, s.n_routed_experts, dtype=torch.float32) for shape in ((2, self.tokens), ()))
-        return experts.route, (logits, bias / 10, experts.Routing(s.num_experts_per_tok, s.n_group, s.topk_group, 2.5, True, 1e-20))
+        logits, bias = (
+            self.normal(*shape, s.n_routed_experts, dtype=torch.float32) for shape in ((2, self.tokens), ())
+        )
+        return experts.route, (
+            logits,
+            bias / 10,
+            experts.Routing(s.num_experts_per_tok, s.n_group, s.topk_group, 2.5, True, 1e-20),
+        )
 
     def _moe(self) -> Case:
         s = self.sizes
@@ -157,22 +197,34 @@ class Samples:
         queries = heads * (s.qk_nope_head_dim + s.qk_rope_head_dim) + s.index_n_heads * s.index_head_dim
         everything = "sum", "value", "fp8"
         return {
-            "add + norm": lambda: (rows.fused_norm, (rows.Row(normal(t, width), self.dtype, normal(t, width), self.norm(width), emits=everything),)),
+            "add + norm": lambda: (
+                rows.fused_norm,
+                (rows.Row(normal(t, width), self.dtype, normal(t, width), self.norm(width), emits=everything),),
+            ),
             "first GEMM": self._first_gemm,
             "row group": lambda: (rows.row_group, tuple(self._row_jobs(splits=3))),
             "latent write": lambda: (rows.cache_write, (self._row_jobs(splits=0)[1],)),
             "key write": lambda: (rows.cache_write, (self._row_jobs(splits=0)[2],)),
             "query GEMM": lambda: self._gemm(queries, s.q_lora_rank),
-            "indexer": lambda: (indexer.indexer, (self._queries(), self.cache("fp8_keys", s.index_head_dim), self.where, s.index_topk)),
-            "dense scores": lambda: (indexer.index_scores, (*(x[None] for x in self._queries()[:2]), normal(1, self.context, s.index_head_dim), 0.01)),
+            "indexer": lambda: (
+                indexer.indexer,
+                (self._queries(), self.cache("fp8_keys", s.index_head_dim), self.where, s.index_topk),
+            ),
+            "dense scores": lambda: (
+                indexer.index_scores,
+                (*(x[None] for x in self._queries()[:2]), normal(1, self.context, s.index_head_dim), 0.01),
+            ),
             "top-k": lambda: (indexer.topk, (self._scores(), self.where, self.page_size, s.index_topk)),
             "absorb": self._absorb,
             "attention": lambda: self._attention(project=False),
             "attention + values": lambda: self._attention(project=True),
-            "values": lambda: (linear.project_values, (normal(t, heads, s.kv_lora_rank), linear.Projection(self.head_rows(True), s.v_head_dim % 128 == 0))),
+            "values": lambda: (
+                linear.project_values,
+                (normal(t, heads, s.kv_lora_rank), linear.Projection(self.head_rows(True), s.v_head_dim % 128 == 0)),
+            ),
             "output GEMM": lambda: self._gemm(width, heads * s.v_head_dim),
             "SiLU-mul": lambda: (rows.quantize_activations, tuple(normal(t, 2 * s.intermediate_size).chunk(2, 1))),
             "router GEMM": self._router_gemm,
             "routing": self._route,
             "experts": self._moe,
-        }  # fmt: skip
+        }

@@ -29,3 +29,4 @@ TABLE: dict[str, Chains] = {
         "moe": ("cuda", "triton@decode", "deep_gemm", "triton"),
     },
 }
+TARGETS = tuple(TABLE)

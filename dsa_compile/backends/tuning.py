@@ -87,7 +87,9 @@ def scores(tokens: int, heads: int) -> Settings:
     default = {"BLOCK_T": 1, "BLOCK_S": 128, "num_warps": 8, "maxnreg": 128}
     if tokens > 64:
         default = {"BLOCK_T": max(1, 128 // power_of_two(heads, 16)), "BLOCK_S": 64, "num_warps": 4, "maxnreg": 0}
-    return _tuned(default | {"programs": PROCESSORS * (1 if tokens == 1 else 3), "num_stages": 5}, "scores", tokens, heads)
+    return _tuned(
+        default | {"programs": PROCESSORS * (1 if tokens == 1 else 3), "num_stages": 5}, "scores", tokens, heads
+    )
 
 
 def attention(tokens: int, heads: int) -> Settings:

@@ -77,7 +77,9 @@ class Request:
         check_backend(settings["backend"], settings["options"])
         model = self.source.plan(parse_dtype(self.dtype), self.layers, mtp > 0)
         pages = sum(serving.pages_for(prompts, new, mtp, settings["page_size"]))
-        require_memory({"weights": weight_bytes(model), "cache": cache_bytes(model, pages, target_of(device), *caching)}, device)
+        require_memory(
+            {"weights": weight_bytes(model), "cache": cache_bytes(model, pages, target_of(device), *caching)}, device
+        )
         if self.explain:
             report = explain_layers(model, settings["options"] | {"target": target_of(device)}, len(prompts), *caching)
             notes.print(f"{report}\n", markup=False, highlight=False, soft_wrap=True)

@@ -22,7 +22,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[str, Argument(help="A checkpoint folder, a hub name, or a preset: tiny, deepseek-v3.2, glm-5, glm-5.2.")]
+Model = Annotated[
+    str, Argument(help="A checkpoint folder, a hub name, or a preset: tiny, deepseek-v3.2, glm-5, glm-5.2.")
+]
 Weights = Annotated[str | None, Option(help="A preset's format: bf16, fp8_block (default), mxfp4 or nvfp4.")]
 Layers = Annotated[int | None, Option(help="Keep only the first N layers.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")]
@@ -101,6 +103,7 @@ def explain(
     layers: Layers = None,
     quantize: Quantize = None,
     disable: Disable = None,
+    html: Annotated[Path | None, Option(help="Also write a page that steps through the passes.")] = None,
     dump_dir: Annotated[Path | None, Option(help="Write each pass's graph and diff here.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -110,10 +113,14 @@ def explain(
         from ..serving.explain import explain_layers
         from .generate import parse_dtype
 
+        if html and (html.is_dir() or not html.parent.is_dir()):
+            raise DsaError(f"--html needs a file in an existing folder, got {html}")
         target = target or target_of(default_device())
         options = _options(target=target, quantize=quantize, disable=disable, dump_dir=dump_dir)
         plan = _open(model, weights, quantize).outline(parse_dtype(dtype), layers)
         report = explain_layers(plan, options, tokens, kv_cache, page_size)
+    if html:
+        html.write_text(report.to_html(), encoding="utf-8")
     print(json.dumps(report.to_dict()) if as_json else report)
 
 

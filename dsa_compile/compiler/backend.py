@@ -35,7 +35,7 @@ def backend(
     patches = torch_internals.mode_patches(mode or "default")
     patches |= torch_internals.mode_patches("reduce-overhead") if settings.cuda_graphs else {}
     patches |= {"deterministic": True} if settings.deterministic else {}
-    if settings.target not in (None, here):
+    if settings.chooser(here, here).base != here:
         raise DsaError(f"cannot run target {settings.target} on inputs that are on {here}; only explain takes another")
     module, context, report = rewrite(graph, examples, settings)
     check_required(report, settings)

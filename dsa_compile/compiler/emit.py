@@ -7,6 +7,7 @@ arguments. The string is part of the graph and so keys torch's compile caches; t
 import functools
 import hashlib
 import operator
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -127,8 +128,8 @@ def _emit_call(graph: Graph, node: Node, new: dict[Node, Any]) -> Any:
     groups = written, *([n for n in others if isinstance(value(n), Tensor) == wanted] for wanted in (True, False))
     slots = {source: Slot(g, i) for g, group in enumerate(groups) for i, source in enumerate(group)}
     count = len(leaves(value(node), Tensor))
-    target = _custom_op(node.target.__name__, count, bool(written))  # type: ignore[union-attr]
-    key = _register(node, map_arg(node.args, slots.__getitem__))  # type: ignore[arg-type]
+    target = _custom_op(re.sub(r"\W", "_", node.target.name), count, bool(written))
+    key = _register(node, map_arg(node.args, slots.__getitem__))
     call = graph.call_function(target, (*([new[n] for n in group] for group in groups), key))
     items = iter([call] if count == 1 else [graph.call_function(operator.getitem, (call, i)) for i in range(count)])
     return map_aggregate(value(node), lambda leaf: next(items) if isinstance(leaf, Tensor) else leaf)

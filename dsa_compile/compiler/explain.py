@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from . import torch_internals
 from .options import Options
+from .page import Snapshots
 from .pipeline import Observer, check_required, rewrite
 from .report import Report
 
@@ -33,10 +34,11 @@ def trace(
     observers: Sequence[Observer] = (),
 ) -> Report:
     reports: list[Report] = []
+    snapshots = Snapshots()
     function = getattr(function, "_orig_mod", function)
 
     def backend(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        _, context, report = rewrite(graph, examples, options, observers)
+        _, context, report = rewrite(graph, examples, options, [snapshots, *observers])
         reports.append(report)
         assert context is not None
         written = {i for i, node in enumerate(context.rewriter.inputs) if context.rewriter.aliases.writers(node)}
@@ -64,6 +66,7 @@ def trace(
     total = Report(reports[0].target if reports else options.target or "cpu")
     for report in reports:
         total._merge(report)
+    total._graphs = snapshots.graphs
     if len(reports) != 1:
         total._notes.append(f"Dynamo found {len(reports)} graphs; no rewrite reaches across a graph break")
     return total

@@ -23,7 +23,7 @@ def kind_of(node: Node) -> str:
 def op_of(node: Node) -> str:
     if node.op != "call_function":
         return node.op.replace("placeholder", "input").replace("get_attr", "constant")
-    return name_of(node) if is_aten(node) or hasattr(node.target, "formula") else node.target.__name__  # type: ignore
+    return name_of(node) if is_aten(node) or hasattr(node.target, "formula") else node.target.__name__
 
 
 def _text(arg: Any) -> str:

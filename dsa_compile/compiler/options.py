@@ -2,15 +2,19 @@
 
 import dataclasses
 import difflib
+import functools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..backends.contracts import KERNELS
+from ..backends import contracts
+from ..backends.choose import Chooser
 from ..backends.table import TABLE
 from ..formats.errors import DsaError
-from ..passes.order import ESSENTIAL, PASSES, Pass
+from ..passes.context import Context
+from ..passes.extensions import Kernel, Pass, Pattern, Target
+from ..passes.order import ESSENTIAL, PASSES
 
 PROVIDERS = ("deep_gemm", "flash_mla", "flashinfer", "aiter", "cuda", "triton", "reference")
 
@@ -32,6 +36,7 @@ class Options:
     cuda_graphs: bool = False
     deterministic: bool = False
     dump_dir: str | os.PathLike[str] | None = None
+    extensions: Sequence[Pattern | Pass | Kernel | Target] = ()
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None) -> "Options":
@@ -43,26 +48,69 @@ class Options:
 
     def __post_init__(self) -> None:
         lists = list | tuple | set | frozenset
-        kinds: dict[str, tuple[Any, str]] = dict.fromkeys(("disable", "require", "quantize_exclude"), (lists, "a list"))
+        kinds: dict[str, tuple[Any, str]] = dict.fromkeys(
+            ("disable", "require", "quantize_exclude", "extensions"), (lists, "a list")
+        )
         kinds |= dict.fromkeys(("cuda_graphs", "deterministic"), (bool, "True or False"))
         kinds |= {"kernels": (Mapping, "a dict"), "dump_dir": (str | os.PathLike | None, "a path")}
         for name, (kind, wanted) in kinds.items():
             if not isinstance(getattr(self, name), kind):
                 raise DsaError(f"the option {name} must be {wanted}, got {getattr(self, name)!r}")
+        for extension in self.extensions:
+            if not isinstance(extension, Pattern | Pass | Kernel | Target):
+                raise DsaError(f"an extension must be a Pattern, Pass, Kernel or Target, got {extension!r}")
         if self.target is not None:
-            _known("target", self.target, TABLE)
+            _known("target", self.target, [*TABLE, *(target.name for target in self._of(Target))])
         if self.quantize is not None:
             _known("quantize format", self.quantize, ("fp8_block", "mxfp4"))
         for name in (*self.disable, *self.require):
-            _known("pass", name, [step.__name__ for step in self.passes])
+            _known("pass", name, self.passes)
         for name in self.disable:
             if name in ESSENTIAL or name in self.require:
                 why = "it is also required" if name in self.require else "kernels depend on it"
                 raise DsaError(f"the pass {name} cannot be disabled: {why}")
-        for op, provider in self.kernels.items():
-            _known("op", op, list(dict.fromkeys(kernel.op for kernel in KERNELS)))
-            _known("provider", provider, PROVIDERS)
+        built_in = list(dict.fromkeys(kernel.op for kernel in contracts.KERNELS))
+        for kernel in self._of(Kernel):
+            if isinstance(kernel.op, str):
+                _known("op", kernel.op, built_in)
+        for target in self._of(Target):
+            _known("base target", target.base, TABLE)
+        rows = [item for target in self._of(Target) for item in target.table.items()]
+        for op, providers in (*rows, *((op, [provider]) for op, provider in self.kernels.items())):
+            _known("op", op, [*built_in, *(kernel.op for kernel in self._kernels)])
+            for provider in providers:
+                _known("provider", provider, [*PROVIDERS, *(kernel.provider for kernel in self._kernels)])
 
-    @property
-    def passes(self) -> tuple[Pass, ...]:
-        return PASSES
+    def _of(self, kind: Any) -> list[Any]:
+        return [extension for extension in self.extensions if isinstance(extension, kind)]
+
+    @functools.cached_property
+    def _kernels(self) -> list[contracts.Kernel]:
+        return [
+            contracts.Kernel(getattr(k.op, "name", k.op), k.provider, k.run, *filter(None, [k.refuses]))
+            for k in self._of(Kernel)
+        ]
+
+    @functools.cached_property
+    def passes(self) -> dict[str, Callable[[Context], None]]:
+        steps: list[tuple[str, Callable[[Context], None]]] = [(step.__name__, step) for step in PASSES]
+        added: dict[str, int] = {}
+        for extension in self._of(Pattern | Pass):
+            names = [name for name, _ in steps]
+            if extension.name in names:
+                raise DsaError(f"there is already a pass called {extension.name}")
+            _known("pass to run after", extension.after, names[:-1])
+            added[extension.after] = added.get(extension.after, 0) + 1
+            steps.insert(names.index(extension.after) + added[extension.after], (extension.name, extension._apply))
+        return dict(steps)
+
+    def chooser(self, here: str, machine: str) -> Chooser:
+        """For inputs on the target `here`, on a machine whose best device is `machine`."""
+        name, own = self.target or here, {target.name: target for target in self._of(Target)}
+        base = own[name].base if name in own else name
+        chains = TABLE.get(base, {}) | {op: tuple(row) for op, row in (own[name].table if name in own else {}).items()}
+        placed = {(op, provider) for target in own.values() for op, row in target.table.items() for provider in row}
+        for kernel in reversed(self._kernels):
+            if (kernel.op, kernel.provider) not in placed:
+                chains[kernel.op] = (kernel.provider, *chains.get(kernel.op, ()))
+        return Chooser(name, base, chains, base in (here, machine, "cpu"), self.kernels, self._kernels)

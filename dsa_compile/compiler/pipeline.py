@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ..backends.choose import Chooser
 from ..backends.table import TABLE
 from ..backends.targets import default_device, target_of
 from ..formats.errors import DsaError
@@ -33,6 +32,15 @@ class Rewritten(NamedTuple):
     module: GraphModule | None  # None when the passes were skipped
     context: Context | None
     report: Report
+
+
+class PassCrashed(RuntimeError):
+    def __init__(self, name: str, error: str, graph: str) -> None:
+        with tempfile.NamedTemporaryFile("w", prefix="dsa_graph_", suffix=".txt", delete=False) as file:
+            file.write(graph)
+        hint = f"options={{'disable': ['{name}']}} skips it"
+        super().__init__(f"the pass {name} crashed with {error}. The graph that it was given is in {file.name}; {hint}")
+        self.name = name
 
 
 def device_of(examples: Sequence[Any]) -> torch.device:
@@ -70,67 +78,66 @@ def _trace(name: str, module: GraphModule, context: Context) -> None:
         torch_internals.log_graph(f"dsa_{name}", lambda: listing(module.graph))
 
 
-def _run(context: Context, module: GraphModule, options: Options, report: Report, observers: Sequence[Observer]) -> None:
+def _run(
+    context: Context,
+    module: GraphModule,
+    options: Options,
+    report: Report,
+    observers: Sequence[Observer],
+    given: Callable[[str], str],
+) -> None:
     for observe in observers:
         observe("input", module, context)
-    for step in options.passes:
-        context.record = PassRecord(step.__name__, skipped="disabled" if step.__name__ in options.disable else None)
+    for name, step in options.passes.items():
+        context.record = PassRecord(name, skipped="disabled" if name in options.disable else None)
         report._passes.append(context.record)
         if context.record.skipped:
             continue
         start = time.perf_counter()
-        step(context)
-        context.rewriter.prune()
+        try:
+            step(context)
+            context.rewriter.prune()
+        except Exception as error:
+            if isinstance(error, DsaError) or torch_internals.is_dynamos(error):
+                raise
+            raise PassCrashed(name, repr(error), given(name)) from error
         context.record.seconds = time.perf_counter() - start
         for observe in observers:
-            observe(step.__name__, module, context)
-
-
-def _crash(error: Exception, name: str, given: str) -> RuntimeError:
-    with tempfile.NamedTemporaryFile("w", prefix=f"dsa_before_{name}_", suffix=".txt", delete=False) as file:
-        file.write(given)
-    return RuntimeError(
-        f"the pass {name} crashed with {error!r}. The graph that it was given is in {file.name}; "
-        f"options={{'disable': ['{name}']}} skips it"
-    )
+            observe(name, module, context)
 
 
 def rewrite(
     graph: GraphModule, examples: Sequence[Any], options: Options, observers: Sequence[Observer] = ()
 ) -> Rewritten:
-    here = target_of(device_of(examples))
-    report = Report(options.target or here)
-    local = report.target in (here, "cpu", target_of(default_device()))
-    if not local:
-        report._notes.append(f"{report.target} is not this machine: every vendor library counts as installed")
-    elif report.target not in TABLE:
-        report._notes.append(f"the kernel table has no row for {here}: every op runs on its reference")
+    chooser = options.chooser(target_of(device_of(examples)), target_of(default_device()))
+    report = Report(chooser.target)
+    if not chooser.here:
+        report._notes.append(f"{chooser.target} is not this machine: every vendor library counts as installed")
+    elif chooser.base not in TABLE:
+        report._notes.append(f"the kernel table has no row for {chooser.base}: every op runs on its reference")
     if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in examples):
         why = "gradients are needed, and the rewrites are for inference: call the model under torch.no_grad()"
         logger.warning("dsa: no pass runs, because %s", why)
-        report._passes += [PassRecord(step.__name__, skipped=why) for step in options.passes]
+        report._passes += [PassRecord(name, skipped=why) for name in options.passes]
         return Rewritten(None, None, report)
 
     def start() -> tuple[Context, GraphModule]:
         module, fake_mode = torch_internals.to_aten(graph, examples)
         rewriter = Rewriter(module.graph, fake_mode)
-        chooser = Chooser(report.target, local, options.kernels)
         settings = options.quantize, options.quantize_exclude, options.deterministic
         return Context(rewriter, chooser, dict(zip(rewriter.inputs, examples)), *settings), module
 
-    (context, module), dump = start(), Dump(Path(options.dump_dir)) if options.dump_dir else None
-    try:
-        _run(context, module, options, report, [_trace, *observers, *filter(None, [dump])])
-    except Exception as error:
-        if isinstance(error, DsaError) or context.record.seconds or type(error).__module__.startswith("torch._dynamo"):
-            raise
-        # Keeping a copy before every pass would slow every compile down, so replay up to the failure.
-        name, (again, module) = context.record.name, start()
-        for step in itertools.takewhile(lambda step: step.__name__ != name, options.passes):
-            if step.__name__ not in options.disable:
-                step(again)
+    def given(failed: str) -> str:
+        """Copying the graph before every pass would slow every compile down, so after a crash we run up to it again."""
+        again, module = start()
+        for name in itertools.takewhile(lambda name: name != failed, options.passes):
+            if name not in options.disable:
+                options.passes[name](again)
                 again.rewriter.prune()
-        raise _crash(error, name, listing(module.graph)) from error
+        return listing(module.graph)
+
+    (context, module), dump = start(), Dump(Path(options.dump_dir)) if options.dump_dir else None
+    _run(context, module, options, report, [_trace, *observers, *filter(None, [dump])], given)
     report._kernels, report._weights = context.kernels, context.weights
     if dump:
         dump.finish(report)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..passes.context import KernelRecord, PassRecord, Site, WeightRecord
+from .page import render
 
 FORMAT_VERSION = 1
 
@@ -28,6 +29,18 @@ def folded(rows: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(head + (_ranges(ns) if ns else "") + tail or "(top)", text) for (head, tail, text), ns in groups.items()]
 
 
+def _summary(record: PassRecord) -> str:
+    counts = f"{len(record.sites)} applied" + f", {len(record.declined)} declined" * bool(record.declined)
+    return f"skipped, {record.skipped}" if record.skipped else f"{counts} ({record.seconds * 1e3:.0f} ms)"
+
+
+def _lines(record: PassRecord) -> list[tuple[str, str]]:
+    def said(site: Site, verb: str = "") -> tuple[str, str]:
+        return site.where, f"{verb}{site.text}{' [lossy]' * site.lossy}{f' ({site.line})' * bool(site.line)}"
+
+    return folded([*map(said, record.sites), *(said(site, "declined: ") for site in record.declined)])
+
+
 @dataclass
 class Report:
     """The result of `explain`. Print it, or read `to_dict()`."""
@@ -37,6 +50,7 @@ class Report:
     _kernels: list[KernelRecord] = field(default_factory=list)
     _weights: list[WeightRecord] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
+    _graphs: list[dict[str, Any]] = field(default_factory=list)
 
     def _merge(self, other: "Report", prefix: str = "", timed: bool = True) -> None:
         """Add another graph's records, with `prefix` before their module paths."""
@@ -51,6 +65,7 @@ class Report:
             mine[record.name].sites += moved(record.sites)
             mine[record.name].declined += moved(record.declined)
             mine[record.name].seconds += record.seconds * timed
+        self._graphs += [graph | {"title": prefix or graph["title"]} for graph in other._graphs if timed]
         self._kernels += moved(other._kernels)
         self._weights += moved(other._weights)
         self._notes += [note for note in other._notes if note not in self._notes]
@@ -64,7 +79,9 @@ class Report:
             return {
                 "name": record.name,
                 "applied": len(record.sites),
-                "sites": [{"where": s.where, "line": s.line, "rewrite": s.text, "lossy": s.lossy} for s in record.sites],
+                "sites": [
+                    {"where": s.where, "line": s.line, "rewrite": s.text, "lossy": s.lossy} for s in record.sites
+                ],
                 "declined": [{"where": s.where, "line": s.line, "reason": s.text} for s in record.declined],
                 "seconds": record.seconds,
                 "skipped": record.skipped,
@@ -82,29 +99,40 @@ class Report:
             "weights": [record._asdict() for record in self._weights],
         }
 
+    def _kernel_rows(self) -> list[list[str]]:
+        """(where, op, provider, the providers passed over)."""
+        cells = (
+            (k.where, "\t".join([k.op, k.provider + " [lossy]" * k.lossy, "\n".join(map(": ".join, k.rejected))]))
+            for k in self._kernels
+        )
+        return [[where, *text.split("\t", 2)] for where, text in folded(cells)]
+
+    def to_html(self) -> str:
+        """One self-contained page that steps through the passes, with the graph before and after each."""
+        passes = [
+            {"name": record.name, "applied": len(record.sites), "summary": _summary(record), "lines": _lines(record)}
+            for record in self._passes
+        ]
+        content = {"target": self.target, "notes": self._notes, "passes": passes}
+        return render(content | {"kernels": self._kernel_rows(), "graphs": self._graphs})
+
     def __str__(self) -> str:
-        def said(site: Site, verb: str = "") -> tuple[str, str]:
-            return site.where, f"{verb}{site.text}{' [lossy]' * site.lossy}{f' ({site.line})' * bool(site.line)}"
-
-        def chose(record: KernelRecord) -> tuple[str, str]:
-            others = "".join(f"\n      not {provider}: {reason}" for provider, reason in record.rejected)
-            return record.where, f"{record.op} -> {record.provider}{' [lossy]' * record.lossy}{others}"
-
         def block(title: str, rows: Iterable[tuple[str, str]]) -> list[str]:
-            return [title, *(f"  {where}: {text}" for where, text in folded(rows))]
+            return [title, *(f"  {where}: {text}" for where, text in rows)]
 
         lines = [f"target: {self.target}", *(f"note: {note}" for note in self._notes), ""]
-        idle = [r.name for r in self._passes if not (r.sites or r.declined or r.skipped) and r.name != "lower"]
-        for record in self._passes:
-            if record.skipped:
-                lines.append(f"{record.name}: skipped, {record.skipped}")
-            elif record.sites or record.declined:
-                counts = f"{len(record.sites)} applied" + f", {len(record.declined)} declined" * bool(record.declined)
-                rows = [*map(said, record.sites), *(said(site, "declined: ") for site in record.declined)]
-                lines += block(f"{record.name}: {counts} ({record.seconds * 1e3:.0f} ms)", rows)
-        lines += [f"nothing to do: {', '.join(idle)}"] if idle else []
+        busy = [record for record in self._passes if record.sites or record.declined or record.skipped]
+        for record in busy:
+            lines += block(f"{record.name}: {_summary(record)}", _lines(record))
+        if idle := [record.name for record in self._passes if record not in busy and record.name != "lower"]:
+            lines.append(f"nothing to do: {', '.join(idle)}")
         if self._weights:
-            lines += ["", *block("weights", ((w.where, f"{w.stored} -> {w.runs_in}: {w.why}") for w in self._weights))]
-        return "\n".join(lines + (["", *block("kernels", map(chose, self._kernels))] if self._kernels else []))
+            weights = folded((w.where, f"{w.stored} -> {w.runs_in}: {w.why}") for w in self._weights)
+            lines += ["", *block("weights", weights)]
+        kernels = [
+            (where, f"{op} -> {provider}" + "".join(f"\n      not {other}" for other in others.splitlines()))
+            for where, op, provider, others in self._kernel_rows()
+        ]
+        return "\n".join(lines + (["", *block("kernels", kernels)] if kernels else []))
 
     __repr__ = __str__

@@ -30,11 +30,13 @@ def _private_api() -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError) as error:
-        raise DsaError(f"torch {torch.__version__} changed an API that we use ({error}); supported: {TESTED}") from error
+        raise DsaError(
+            f"torch {torch.__version__} changed an API that we use ({error}); supported: {TESTED}"
+        ) from error
 
 
 def to_aten(dynamo_graph: GraphModule, examples: Sequence[Any]) -> tuple[GraphModule, Any]:
-    """Dynamo's graph as pre-dispatch ATen, where `linear`, `einsum` and attention are still whole, and its fake mode."""
+    """Dynamo's graph as pre-dispatch ATen, where `linear`, `einsum` and attention are whole, and its fake mode."""
     with _private_api():
         tracing = TracingContext.get()
         fake_mode: Any = tracing.fake_mode
@@ -80,11 +82,11 @@ def inductor(module: GraphModule, dynamo_graph: GraphModule, patches: dict[str, 
     """Compile a rewritten graph, restoring the marks by which CUDA graphs know not to copy weights and caches."""
     module.meta |= {key: dynamo_graph.meta[key] for key in ("dynamo_compile_id",) if key in dynamo_graph.meta}
     constants = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
-    module._param_name_to_source = {name: ConstantSource(name) for name in constants}  # type: ignore[assignment]
+    module._param_name_to_source = {name: ConstantSource(name) for name in constants}
     fakes = []
     for node in module.graph.find_nodes(op="placeholder"):
         source, marks = node.meta.pop("origin", (None, {"_dynamo_static_input_type": "unguarded"}))
-        node._dynamo_source, node.meta["tensor_dict"] = source, marks  # type: ignore[attr-defined]
+        node._dynamo_source, node.meta["tensor_dict"] = source, marks
         fakes.append(node.meta.pop("example", node.meta["val"]))
     return stock_inductor(module, fakes, patches)
 
@@ -114,7 +116,9 @@ def allow_variants(count: int) -> Any:
     return torch._dynamo.config.patch({key: max(n, getattr(torch._dynamo.config, key)) for key, n in limits.items()})
 
 
-def run_once(function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool, *args: Any, **kwargs: Any) -> Any:
+def run_once(
+    function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool, *args: Any, **kwargs: Any
+) -> Any:
     """Run under Dynamo through a fresh code object, so that the function's own compiled variants are not used up."""
 
     def entry(*args: Any, **kwargs: Any) -> Any:
@@ -130,6 +134,11 @@ def run_once(function: Callable[..., Any], backend: Callable[..., Any], fullgrap
         raise cause from cause.__cause__
     finally:
         torch._dynamo.reset_code(entry.__code__)
+
+
+def is_dynamos(error: Exception) -> bool:
+    """Dynamo steers itself with exceptions, such as the one that restarts a trace."""
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
 
 
 def is_graph_break(error: Exception) -> bool:

@@ -205,8 +205,9 @@ def _yarn(rope: dict[str, Any], limit: int) -> Yarn | None:
         return None
     if kind != "yarn":
         raise DsaError(f"unknown RoPE type {kind!r}; known: default, yarn")
-    values = {"original_max_position_embeddings": limit} | _scalars(Yarn, rope)
-    return Yarn(**{"factor": limit / values["original_max_position_embeddings"]} | values)
+    values: dict[str, Any] = {"original_max_position_embeddings": limit} | _scalars(Yarn, rope)
+    values.setdefault("factor", limit / values["original_max_position_embeddings"])
+    return Yarn(**values)
 
 
 def parse_config(raw: dict[str, Any]) -> Config:

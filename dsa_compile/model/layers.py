@@ -53,7 +53,7 @@ class Matrices(nn.Module):
         """The values of a matrix, or of the experts that `index` picks."""
         *tensors, format = self.stored(name)
         if index is not None:
-            tensors = [t if t is None else t[index] for t in tensors]  # type: ignore[index]
+            tensors = [t if t is None else t[index] for t in tensors]
         return tensors[0] if format == PLAIN else dequantize(*tensors, format, dtype)  # type: ignore[return-value]
 
 

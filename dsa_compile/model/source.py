@@ -69,13 +69,17 @@ class Source:
             return self.plan(dtype, layers)
 
         def declared(name: str) -> str:
-            return PLAIN if name.endswith(build.NEVER_QUANTIZED) else checkpoint.scheme.declared(name.rpartition(".")[0])
+            return (
+                PLAIN if name.endswith(build.NEVER_QUANTIZED) else checkpoint.scheme.declared(name.rpartition(".")[0])
+            )
 
         model = build.skeleton(self.config.first_layers(layers))
         build.choose_storage(model, dtype or checkpoint.dtype, declared)
         return model
 
     def load(self, model: CausalLM, device: torch.device, progress: Progress = iter) -> CausalLM:
+        if device.type == "meta":
+            return model.to(device)
         if self.checkpoint:
             self.checkpoint.load(model, device, progress)
         else:

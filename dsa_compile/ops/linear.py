@@ -65,7 +65,9 @@ def _absorb_shapes(q: Tensor, rows: HeadRows, tail: Tensor | None, *_: object) -
 
 
 @op(shapes=_absorb_shapes)
-def absorb_query(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, beside: Tensor | None) -> Tensor:
+def absorb_query(
+    q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, beside: Tensor | None
+) -> Tensor:
     """Take queries [tokens, heads, size] into the latent space, then append the rotated `tail`.
 
     `beside` is unread. It is a result of the op just ahead, and promises that the other arguments are older than that.

@@ -65,7 +65,7 @@ def rope(x: Tensor, rotation: Rotation, dtype: torch.dtype) -> Tensor:
     return rotation.apply(x).to(dtype)
 
 
-@op(shapes=lambda x, gate: Activations.empty(x, *x.shape, x.dtype))
+@op(shapes=lambda x, gate: Activations.empty(x, x.shape[0], x.shape[1], x.dtype))
 def quantize_activations(x: Tensor, gate: Tensor | None) -> Activations:
     """`x`, or silu(`gate`) * `x`, in FP8."""
     return Activations.encode(x if gate is None else (F.silu(gate.float()) * x).to(x.dtype))

@@ -1,7 +1,7 @@
 """Fuse the per-head GEMMs on both sides of attention, reading their weight as it is stored.
 
-    cat(q_nope @ W[:, :n], rope(q_rope))    ->    absorb_query(q_nope, W, q_rope)
-    sparse_mla(...) @ W[:, n:].T            ->    project_values(sparse_mla(...), W)
+cat(q_nope @ W[:, :n], rope(q_rope))    ->    absorb_query(q_nope, W, q_rope)
+sparse_mla(...) @ W[:, n:].T            ->    project_values(sparse_mla(...), W)
 """
 
 from collections.abc import Iterator

@@ -49,7 +49,7 @@ def _with_swiglu(context: Context, source: Operand, reader: Node) -> tuple[Activ
 def _quantized(context: Context, source: Operand, reader: Node) -> tuple[Activations, str]:
     for fold in (lambda: _in_projection(context, source), lambda: _with_swiglu(context, source, reader)):
         try:
-            require(source.dtype == value(reader.args[0]).dtype, "")  # type: ignore[arg-type]
+            require(source.dtype == value(reader.args[0]).dtype, "")
             return fold()
         except Declined:
             continue

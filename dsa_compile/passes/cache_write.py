@@ -1,7 +1,7 @@
 """Write to caches in place, computing each row on the way.
 
-    write(cache, slots, cat(norm(a), rope(b)))    ->    cache_write(Row(a, norm, tail=b, rotation, cache, slots))
-    view_of(tensor)[indices] = values             ->    indexed_write(tensor, view, indices, values)
+write(cache, slots, cat(norm(a), rope(b)))    ->    cache_write(Row(a, norm, tail=b, rotation, cache, slots))
+view_of(tensor)[indices] = values             ->    indexed_write(tensor, view, indices, values)
 """
 
 from typing import Any
@@ -46,7 +46,7 @@ def _paged(context: Context, node: Node) -> None:
     assert isinstance(values, Node)
     require(value(values).ndim == 2, "the values are not [tokens, width]")
     head, tail, steps, taken = _producers(values)
-    if head.shape[-1] < parse_layout(layout).coded:  # type: ignore[arg-type]
+    if head.shape[-1] < parse_layout(layout).coded:
         head, tail, steps, taken = Operand.of(values), None, {}, []
     rewriter, dtype = context.rewriter, value(values).dtype
     rewriter.aliases.require_movable([n for n in taken if n is not head.node], node)
@@ -57,7 +57,7 @@ def _paged(context: Context, node: Node) -> None:
 
     rewriter.emit(node, build, data, slots, steps)
     rewriter.erase(node)
-    kind = parse_layout(layout).kind  # type: ignore[arg-type]
+    kind = parse_layout(layout).kind
     done = [name for name, key in (("norm", "norm"), ("RoPE", "rotation")) if key in steps]
     context.applied(node, " + ".join([*done, *["quantization"] * (kind != "plain"), f"paged write ({kind})"]))
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from ..ops.storage import dequantize
 from ..patterns.aliases import is_view, storages, written_by
@@ -28,12 +29,19 @@ def _is_identity(node: Node) -> bool:
     return _alike(value(node), value(source)) and same(value(node).storage_offset(), value(source).storage_offset())
 
 
+def _as_constant(node: Node) -> None:
+    """`dynamic=True` makes attributes such as eps run-time numbers. Reading one guards on its value instead."""
+    number = float(value(node))
+    for user in list(node.users):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda arg: number if arg is node else arg)
+
+
 def _out_of_place(context: Context, node: Node) -> bool:
     """x.op_(...) -> x.op(...), when `x` is a temporary that nothing else looks at afterwards."""
     name, target = name_of(node), node.args[0]
-    if not name.endswith("_") or written_by(node) != [target] or torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore
+    if not name.endswith("_") or written_by(node) != [target] or torch.Tag.nondeterministic_seeded in node.target.tags:
         return False
-    pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)  # type: ignore[union-attr]
+    pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
     assert isinstance(target, Node)
     if pure is None or target.op != "call_function" or is_view(target) or written_by(target):
         return False
@@ -75,6 +83,8 @@ def canonicalise(context: Context) -> None:
             continue
         if name_of(node) == "_assert_tensor_metadata":
             rewriter.graph.erase_node(node)
+        elif isinstance(value(node), torch.SymFloat) and value(node).node.has_hint():
+            _as_constant(node)
         elif _is_identity(node):
             node.replace_all_uses_with(node.all_input_nodes[0])
             rewriter.graph.erase_node(node)

@@ -1,6 +1,6 @@
 """Merge GEMMs that share an input.
 
-    a = x @ A.T; b = x @ B.T    ->    a, b = (x @ pack(A, B).T).split(...)
+a = x @ A.T; b = x @ B.T    ->    a, b = (x @ pack(A, B).T).split(...)
 """
 
 import operator
@@ -49,7 +49,7 @@ class Member(NamedTuple):
 def _member(node: Node) -> Member | None:
     if node.target is quantized_linear:
         x, weight, bias = node.args
-        return Member(node, Operand.of(x), weight, bias, {node})  # type: ignore[arg-type]
+        return Member(node, Operand.of(x), weight, bias, {node})
     gemm = gemm_at(node)
     if gemm is None or gemm.weight.format != PLAIN:
         return None
@@ -99,7 +99,7 @@ def _sees_strides(context: Context, node: Node) -> bool:
             if not follows or user.target is torch.ops.aten.view.dtype or _sees_strides(context, user):
                 return True
         elif not isinstance(user.target, Op):
-            understood = is_aten(user) and user.target.namespace in ("aten", "dsa")  # type: ignore[union-attr]
+            understood = is_aten(user) and user.target.namespace in ("aten", "dsa")
             if not understood or "stride" in name_of(user):
                 return True
     return bool(context.rewriter.aliases.writers(node))
@@ -109,9 +109,13 @@ def _joined(context: Context, parts: Sequence[Node], must_pack: bool) -> Any:
     """An input that holds the parts' rows. Small parts that cannot be packed are listed, to be joined in the graph."""
     fakes, examples = values(parts), [context.examples.get(part) for part in parts]
     reason = packs.obstacle(examples) if all(isinstance(t, Tensor) and not t.is_meta for t in examples) else None  # type: ignore
-    if context.chooser.target != "cpu" and any(t.nbytes % packs.ALIGNMENT for t in fakes[:-1]):
+    if context.chooser.base != "cpu" and any(t.nbytes % packs.ALIGNMENT for t in fakes[:-1]):
         reason = f"a weight would not start on a {packs.ALIGNMENT}-byte boundary"
-    if len({t.dtype for t in fakes}) > 1 or len(set(parts)) < len(parts) or not all(p.meta.get("static") for p in parts):
+    if (
+        len({t.dtype for t in fakes}) > 1
+        or len(set(parts)) < len(parts)
+        or not all(p.meta.get("static") for p in parts)
+    ):
         reason = "the weights differ in dtype, or one is used twice"
     if any(part in derived.sources for derived in context.derived if derived.resolve is packs.packed for part in parts):
         known = [d.inputs[0] for d in context.derived if d.resolve is packs.packed and d.sources == tuple(parts)]
@@ -132,7 +136,7 @@ def _merge(context: Context, members: list[Member]) -> None:
     require(all(b is None or b < first for b in biases), "a bias is computed after the first GEMM")
     data = _joined(context, [m.weight.data for m in members], must_pack=True)
     scale = None if format == PLAIN else _joined(context, [m.weight.scale for m in members], must_pack=False)
-    bias = _joined(context, biases, must_pack=False) if all(biases) else biases if any(biases) else None  # type: ignore
+    bias = _joined(context, biases, must_pack=False) if all(biases) else biases if any(biases) else None
 
     def build(data: Tensor, scale: Any, bias: Any) -> list[Tensor]:
         x = members[0].x.build(rewriter.tensors).to(dtype)
@@ -142,7 +146,9 @@ def _merge(context: Context, members: list[Member]) -> None:
         if format == PLAIN:
             out = F.linear(x, data.to(dtype), bias)
         else:
-            out = quantized_linear(x, Weight(data, torch.cat(scale) if isinstance(scale, list) else scale, None, format), bias)
+            out = quantized_linear(
+                x, Weight(data, torch.cat(scale) if isinstance(scale, list) else scale, None, format), bias
+            )
         results = []
         for member, piece in zip(members, out.split([m.rows for m in members], -1)):
             like = value(member.node)
@@ -172,7 +178,9 @@ def concat_gemms(context: Context) -> None:
         group = next((group for group in groups if group[0].x.equals(member.x)), None)
         groups.append([member]) if group is None else group.append(member)
     # Last first: a GEMM's result may be the input of a later group, and merging replaces it.
-    for sharing in sorted((g for groups in by_input.values() for g in groups if len(g) > 1), key=lambda g: g[0].node)[::-1]:
+    for sharing in sorted((g for groups in by_input.values() for g in groups if len(g) > 1), key=lambda g: g[0].node)[
+        ::-1
+    ]:
         merged: list[list[Member]] = []
         for member in sharing:
             if reason := _objection(context, member):
@@ -192,5 +200,7 @@ def concat_gemms(context: Context) -> None:
                 format, stored, result = group[0].kind
                 kind = str(stored) if format == PLAIN else format
                 apart = f"its {kind} weight and {result} result differ from those of the other GEMMs on this input"
-                context.declined(group[0].node, "the shared input is written in between" if group[0].kind in others else apart)
+                context.declined(
+                    group[0].node, "the shared input is written in between" if group[0].kind in others else apart
+                )
     context.record.sites.reverse()

@@ -1,6 +1,6 @@
 """What a pass works with, and what it leaves on record."""
 
-import os
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -27,7 +27,8 @@ class Site(NamedTuple):
     @staticmethod
     def at(nodes: Node | Sequence[Node], text: str, lossy: bool = False) -> "Site":
         nodes = [nodes] if isinstance(nodes, Node) else nodes
-        where = ".".join(os.path.commonprefix([module_path(node).split(".") for node in nodes]))  # type: ignore
+        levels = zip(*(module_path(node).split(".") for node in nodes))
+        where = ".".join(names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
         return Site(where, source_line(nodes[0]), text, lossy)
 
 

@@ -1,4 +1,4 @@
-"""Quantized copies of weights that are stored unquantized. A copy lives as long as its weight, and is renewed in place."""
+"""Quantized copies of unquantized weights. A copy lives as long as its weight, and is renewed in place."""
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +34,7 @@ class Copy:
             for source, data, scale in zip(*(t.unsqueeze(0).flatten(0, -3) for t in (weight, *self.tensors))):
                 for part in chunks(len(scale), block * source.shape[1], 1 << 24):
                     rows = slice(part.start * block, part.stop * block)
-                    data[rows], scale[part] = Weight.encode(source[rows], self.format)[:2]  # type: ignore[assignment]
+                    data[rows], scale[part] = Weight.encode(source[rows], self.format)[:2]
         self.state = _state(weight)
 
 
@@ -43,7 +43,9 @@ def copy_of(format: str, weight: Tensor) -> tuple[Tensor, Tensor]:
     copy = copies.get(format)
     if copy is None or copy.state != _state(weight):
         if weight.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise DsaError("weights cannot be quantized during CUDA graph capture: call the model once before capturing")
+            raise DsaError(
+                "weights cannot be quantized during CUDA graph capture: call the model once before capturing"
+            )
         if copy is None or copy.shape != weight.shape or copy.tensors[0].device != weight.device:
             copy = copies[format] = Copy(weight, format)
         copy.renew(weight)

@@ -41,16 +41,16 @@ def physical_slots(context: Context) -> None:
     rewriter = context.rewriter
     for node in rewriter.calls(locate):
         table, requests, positions, layout = node.args
-        picks: Any = positions and Operand.of(positions)  # type: ignore[arg-type]
+        picks: Any = positions and Operand.of(positions)
         if not picks or not picks.result_of(operator.getitem) or picks.node.args[1] != 0:
             continue
         source = picks.node.args[0]
         if source.target is indexer and same(picks.shape, value(picks.node).shape):
             with context.attempt(node):
                 _, cache, where, _ = source.args
-                alike = _same_input(where.block_table, table) and _same_input(where.requests, requests)  # type: ignore
+                alike = _same_input(where.block_table, table) and _same_input(where.requests, requests)
                 require(alike, "the indexer reads another block table")
-                require(cache.layout.page_size == parse_layout(layout).page_size, "the two caches' page sizes differ")  # type: ignore
+                require(cache.layout.page_size == parse_layout(layout).page_size, "the two caches' page sizes differ")
                 rewriter.aliases.require_unchanged(node.all_input_nodes, source, node)
                 rewriter.replace(node, rewriter.item(source, 1))
                 context.applied(source, "the top-k emits physical slots")

@@ -1,6 +1,6 @@
 """One launch for a norm, the residual add before it and the quantization after it.
 
-    total = x + residual; y = norm(total); q = quantize(y)    ->    total, y, q = fused_norm(x, residual)
+total = x + residual; y = norm(total); q = quantize(y)    ->    total, y, q = fused_norm(x, residual)
 """
 
 from typing import Any
@@ -35,7 +35,7 @@ def _residual_add(context: Context, node: Node) -> Node | None:
 def _fuse(context: Context, node: Node) -> None:
     rewriter, (x, how, dtype) = context.rewriter, node.args
     assert isinstance(x, Node) and isinstance(dtype, torch.dtype)
-    context.require_kernel(fused_norm, Row(x, dtype, norm=how))  # type: ignore[arg-type]
+    context.require_kernel(fused_norm, Row(x, dtype, norm=how))
     require(value(node).is_contiguous(), "")
     add, readers = _residual_add(context, node), accessors(node)
 
@@ -46,17 +46,17 @@ def _fuse(context: Context, node: Node) -> None:
     quantizer = next(filter(quantizes, readers), None)
     wanted = {"sum": add and len(accessors(add)) > 1, "value": readers != [quantizer], "fp8": quantizer}
     emits = tuple(name for name, needed in wanted.items() if needed)
-    sources = [as_rows(Operand.of(a)) for a in add.args[:2]] if add else [Operand.of(x)]  # type: ignore[arg-type]
+    sources = [as_rows(Operand.of(a)) for a in add.args[:2]] if add else [Operand.of(x)]
 
     def build(how: Any) -> dict[str, Any]:
-        first, *rest = (source.build(rewriter.tensors) for source in sources)
-        results = dict(zip(emits, fused_norm(Row(first, dtype, *rest, norm=how, emits=emits))))
+        first, residual, *_ = *(source.build(rewriter.tensors) for source in sources), None
+        results = dict(zip(emits, fused_norm(Row(first, dtype, residual, norm=how, emits=emits))))
         return results | ({"sum": results["sum"].view(value(add).shape)} if add and "sum" in emits else {})
 
     results = rewriter.emit(node, build, how)
     for name, old in (("fp8", quantizer), ("value", node), ("sum", add)):
         if name in emits and not old._erased:  # type: ignore[union-attr]
-            rewriter.replace(old, results[name])  # type: ignore[arg-type]
+            rewriter.replace(old, results[name])
     context.applied(node, " + ".join(["add"] * bool(add) + ["norm"] + ["quantization"] * bool(quantizer)))
 
 

@@ -24,16 +24,18 @@ def _protect_reads(context: Context) -> None:
             last_write |= dict.fromkeys(written_by(node), node)
     readers = {reader for target, write in last_write.items() for reader in accessors(target) if reader < write}
     for reader in sorted(readers):
-        plain = is_aten(reader) and reader.target.namespace in ("aten", "dsa")  # type: ignore[union-attr]
+        plain = is_aten(reader) and reader.target.namespace in ("aten", "dsa")
         if plain and not written_by(reader):
             for result in [reader] if isinstance(value(reader), Tensor) else list(reader.users):
                 if isinstance(value(result), Tensor):
                     copy = context.rewriter.emit(result.next, snapshot, result)
-                    result.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+                    result.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
 
 
 def _note(context: Context, node: Node, op: str, choice: Choice, lossy: bool = False) -> None:
-    context.kernels.append(KernelRecord(op, module_path(node), source_line(node), choice.provider, choice.rejected, lossy))
+    context.kernels.append(
+        KernelRecord(op, module_path(node), source_line(node), choice.provider, choice.rejected, lossy)
+    )
 
 
 def _choose(context: Context, node: Node) -> None:

@@ -17,10 +17,8 @@ from .quantize_weights import quantize_weights
 from .raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
 from .split_k import split_k
 
-Pass = Callable[[Context], None]
-
 RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, indexer)
 REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, cache_write)
 FUSE = (absorb, indexer_rope, physical_slots, attention_combine, activation_quant, fuse_norm, split_k, overlap)
-PASSES: tuple[Pass, ...] = (*RAISE, *REWRITE, *FUSE, lower)
+PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, lower)
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

@@ -58,7 +58,10 @@ def _beside_indexer(context: Context, node: Node) -> None:
     assert ahead is not None
     require(context.choice(node).kernel and context.choice(ahead).kernel, "")
     older = all(source in _producers(ahead) for source in _producers(node))
-    require(older and not any(map(context.rewriter.aliases.writers, node.all_input_nodes)), "its inputs are not the indexer's")
+    require(
+        older and not any(map(context.rewriter.aliases.writers, node.all_input_nodes)),
+        "its inputs are not the indexer's",
+    )
     node.update_arg(4, context.rewriter.item(ahead, 1))
     context.applied(node, "the query GEMM runs beside the top-k")
 
@@ -79,7 +82,7 @@ def overlap(context: Context) -> None:
             context.require_kernel(row_group, *(node.args[0] for node in group))
             results = context.rewriter.emit(group[0], row_group, *(node.args[0] for node in group))
             for node in group:
-                count = len(node.args[0].emits)  # type: ignore[union-attr]
+                count = len(node.args[0].emits)
                 context.rewriter.replace(node, results[:count])
                 results = results[count:]
             context.applied(group, f"{len(group)} row computations in one launch")

@@ -36,7 +36,9 @@ class Pack(NamedTuple):
         if pointers not in self.runs and pointers[0] in self.pointers:
             first = self.pointers.index(pointers[0])
             if self.pointers[first : first + len(pointers)] == pointers:
-                self.runs[pointers] = self.tensor.narrow(0, sum(self.rows[:first]), sum(self.rows[first:][: len(pointers)]))
+                self.runs[pointers] = self.tensor.narrow(
+                    0, sum(self.rows[:first]), sum(self.rows[first:][: len(pointers)])
+                )
         run = self.runs.get(pointers)
         return run if run is not None and len(run) == rows else None
 
@@ -57,6 +59,10 @@ def obstacle(members: Sequence[Tensor]) -> str | None:
     return None
 
 
+def concatenated(members: Sequence[Tensor]) -> Tensor:
+    return torch.cat([m.view(torch.uint8) if m.itemsize == 1 else m for m in members]).view(members[0].dtype)
+
+
 def packed(*members: Tensor) -> tuple[Tensor]:
     """The members' rows as one tensor. The first call moves them into it."""
     pointers, pack = tuple(m.data_ptr() for m in members), pack_of(members[0])
@@ -66,13 +72,15 @@ def packed(*members: Tensor) -> tuple[Tensor]:
         raise DsaError("weights cannot be packed during CUDA graph capture: call the model once before capturing")
     # Packing in the caller's inference mode would make the parameters unusable for autograd.
     with torch.inference_mode(all(m.is_inference() for m in members)), torch.no_grad():
-        whole = torch.cat([m.view(torch.uint8) if m.itemsize == 1 else m for m in members]).view(members[0].dtype)
+        whole = concatenated(members)
         if reason := obstacle(members):
             logger.warning("weights are concatenated on every call, because %s", reason)
             return (whole,)
         storage, start = whole.untyped_storage(), 0
         for member in members:
-            member.data = whole.new_empty(0).set_(storage[start : start + member.nbytes], 0, member.shape)
+            member.data = whole.new_empty(0).set_(
+                storage[start : start + member.nbytes], 0, member.shape, member.stride()
+            )
             start += member.nbytes
     pointers = tuple(m.data_ptr() for m in members)
     pack = Pack(whole, tuple(map(len, members)), pointers, tuple(map(weakref.ref, members)), {pointers: whole})

@@ -1,6 +1,6 @@
 """Run quantized weights as they are stored.
 
-    x @ dequantize(w, scales).T    ->    quantized_linear(x, w, scales)
+x @ dequantize(w, scales).T    ->    quantized_linear(x, w, scales)
 """
 
 from torch import Tensor

@@ -35,7 +35,7 @@ def _steers(node: Node, steps: int = 4) -> bool:
             return True
         if (user.target is indexer and args[0].weights is node) or (user.target is index_scores and args[1] is node):
             return True
-        light = is_aten(user) and (torch.Tag.pointwise in user.target.tags or "softmax" in name_of(user))  # type: ignore
+        light = is_aten(user) and (torch.Tag.pointwise in user.target.tags or "softmax" in name_of(user))
         if (only_moves(user) or (light and steps)) and _steers(user, steps - (not only_moves(user))):
             return True
     return False
@@ -60,10 +60,17 @@ def _check(context: Context, weight: Node, where: str) -> None:
     readers, format = _readers(weight), str(context.quantize)
     require(not any(_steers(r) for r in readers if r.target is not moe), "it steers a top-k choice")
     require(context.quantize, "it is stored unquantized")
-    excluded = (glob for glob in context.quantize_exclude for name in (where, f"model.{where}") if fnmatch.fnmatchcase(name, glob))
+    excluded = (
+        glob
+        for glob in context.quantize_exclude
+        for name in (where, f"model.{where}")
+        if fnmatch.fnmatchcase(name, glob)
+    )
     require(not (glob := next(excluded, None)), f"quantize_exclude has {glob!r}")
     require(all(_multiplies(reader, weight) for reader in readers), "it is also used outside a linear layer")
-    require(not context.rewriter.aliases.writers(weight) and value(weight).is_contiguous(), "it is written to or strided")
+    require(
+        not context.rewriter.aliases.writers(weight) and value(weight).is_contiguous(), "it is written to or strided"
+    )
     group = describe(format).block_columns
     require(format == "fp8_block" or value(weight).shape[-1] % group == 0, f"its columns are not in groups of {group}")
 
@@ -83,7 +90,7 @@ def _experts_as_stored(context: Context, node: Node) -> None:
     def build(mlp: Any) -> Mlp:
         return Mlp(*(tensors(w) if w.format != PLAIN else expert_weight(tensors, Operand.of(w.data)) for w in mlp))
 
-    if any(Operand.of(w.data).node.target is dequantize for w in node.args[3]):  # type: ignore[union-attr]
+    if any(Operand.of(w.data).node.target is dequantize for w in node.args[3]):
         with context.attempt(node):
             node.update_arg(3, context.rewriter.emit(node, lambda: build(node.args[3])))
 
@@ -116,7 +123,9 @@ def quantize_weights(context: Context) -> None:
                 context.weights.append(WeightRecord(where, stored, stored, str(reason)))
                 continue
             context.applied(_readers(weight)[0], f"{stored} weight quantized to {context.quantize}", lossy=True)
-            context.weights.append(WeightRecord(where, stored, str(context.quantize), "the quantize option asks for it"))
+            context.weights.append(
+                WeightRecord(where, stored, str(context.quantize), "the quantize option asks for it")
+            )
             _replace(context, weight)
         elif format:
             context.weights.append(WeightRecord(where, format, format, "it runs as stored"))

@@ -50,7 +50,9 @@ def _router(context: Context, node: Node) -> None:
     def build(weight: Weight) -> Tensor:
         x = gemm.match["x"].build(rewriter.tensors)
         context.require_kernel(split_linear, x, weight, None, 1)
-        return split_linear(x, weight, None, column_splits(weight.rows, weight.columns) if in_range(x.shape[0], "decode") else 1)
+        return split_linear(
+            x, weight, None, column_splits(weight.rows, weight.columns) if in_range(x.shape[0], "decode") else 1
+        )
 
     node.update_arg(0, rewriter.emit(node, build, gemm.weight, origin=gemm.node))
     rewriter.prune_from(logits)
@@ -89,7 +91,9 @@ def _split(context: Context, node: Node) -> None:
         inside = {name: Operand.of(part) for name in ("x", "tail") if (part := getattr(row, name))}
         inside = {name: part for name, part in inside.items() if part.node is node}
         others = [n for n in reader.all_input_nodes if n not in (row.x, row.tail) and isinstance(value(n), Tensor)]
-        columns = all(same(p.shape[0], tokens) and p.has_strides(width, 1) and p.offset < width for p in inside.values())
+        columns = all(
+            same(p.shape[0], tokens) and p.has_strides(width, 1) and p.offset < width for p in inside.values()
+        )
         require(inside and columns and row.dtype == result.dtype, "a consumer reads more than a run of its columns")
         require(all(Operand.of(n).node is not node for n in others), "a consumer reads it other than as its row")
         windows |= {(reader, name): (part.offset, part.shape[1]) for name, part in inside.items()}
@@ -104,7 +108,7 @@ def _split(context: Context, node: Node) -> None:
     pieces, summed = rewriter.emit(node, build, x, weight)
     for (reader, name), piece in zip(windows, pieces):
         old = getattr(reader.args[0], name)
-        reader.update_arg(0, reader.args[0]._replace(**{name: piece}))  # type: ignore[union-attr]
+        reader.update_arg(0, reader.args[0]._replace(**{name: piece}))
         rewriter.prune_from(old)
     if side:
         rewriter.replace(side.node, summed)

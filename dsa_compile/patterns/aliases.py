@@ -22,7 +22,7 @@ def written_by(node: Node) -> list[Node]:
     if isinstance(node.target, Op):
         return list(node.target.writes(*node.args))
     if is_aten(node):
-        schema: Any = node.target._schema  # type: ignore[union-attr]
+        schema: Any = node.target._schema
         if not schema.is_mutable:
             return []
         given = arguments(node)
@@ -39,8 +39,8 @@ def is_view(node: Node) -> bool:
 
 def accessors(node: Node) -> list[Node]:
     """Every node that reads or writes the memory behind `node`, through any view of it."""
-    memory, names, found = storages(node), {node}, set()
-    pending = [node]
+    memory, names, pending = storages(node), {node}, [node]
+    found: set[Node] = set()
     while pending:
         current = pending.pop()
         found.update(user for user in current.users if not is_view(user))

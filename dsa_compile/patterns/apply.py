@@ -1,6 +1,7 @@
 """Look for patterns around the nodes that hint at them, and put their replacements in the graph."""
 
 import math
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +14,14 @@ from .matcher import Match, Miss, Pattern, Search
 from .nodes import Declined, name_of, require, same, value
 from .rewriter import Rewriter, restrided
 
-NEAR = 0.3  # a miss is worth reporting once this much of a pattern has matched
-
 
 class Family(NamedTuple):
     """Patterns for one formula, best first. Roots are tried around each node whose op is in `anchors`."""
 
     patterns: Sequence[Pattern]
-    anchors: Collection[str]
+    anchors: Collection[str] | None  # None for every node
     roots: Callable[[Node], list[Node]]
+    near: float = 0.3  # a miss is worth reporting once this much of a pattern has matched
 
 
 def only_moves(node: Node) -> bool:
@@ -111,11 +111,12 @@ def rewrite_at(rewriter: Rewriter, family: Family, anchor: Node) -> Match | Miss
 def rewrite_all(rewriter: Rewriter, family: Family) -> Iterator[tuple[Node, Match | Miss]]:
     """Each anchor with its match, and then each anchor that nearly matched and is still there."""
     misses = []
-    for anchor in [n for n in rewriter.graph.nodes if name_of(n) in family.anchors and n.target.__name__ != "getitem"]:
+    calls = [n for n in rewriter.graph.nodes if n.op == "call_function" and n.target is not operator.getitem]
+    for anchor in calls[::-1] if family.anchors is None else [n for n in calls if name_of(n) in family.anchors]:
         if not anchor._erased:
             outcome = rewrite_at(rewriter, family, anchor)
             if isinstance(outcome, Match):
                 yield anchor, outcome
-            elif outcome.progress >= NEAR:
+            elif outcome.progress >= family.near:
                 misses.append((anchor, outcome))
     yield from ((anchor, miss) for anchor, miss in misses if not anchor._erased)

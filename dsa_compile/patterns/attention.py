@@ -53,14 +53,18 @@ def _hides_negative_rows(hidden: Operand, rows: Operand) -> bool:
     """Whether the mask is just `rows < 0`, which the op applies by itself."""
     pattern = _NOT_NEGATIVE if hidden.through == "not" else _IS_NEGATIVE
     test = first_match(pattern, hidden.node) if hidden.node.op == "call_function" else None
-    return bool(test and hidden.is_whole and rows.is_whole and test["index"].is_whole and test["index"].node is rows.node)
+    return bool(
+        test and hidden.is_whole and rows.is_whole and test["index"].is_whole and test["index"].node is rows.node
+    )
 
 
 def _rewrite(m: Match, masking: str) -> Tensor:
     scalars, keys, tail = m.scalars, m["keys"], m.operands.get("tail")
     outer, fill = scalars.get("outer", 1.0), scalars.get("fill", -math.inf)
     require(outer > 0 and fill * outer <= -1e4, f"masked scores become {fill * outer:g}, which does not hide them")
-    require(math.isclose(scalars.get("tail_scale", scalars["scale"]), scalars["scale"]), "the two scores are scaled apart")
+    require(
+        math.isclose(scalars.get("tail_scale", scalars["scale"]), scalars["scale"]), "the two scores are scaled apart"
+    )
     width = m["values"].shape[2]
     leading = len(keys.dims[2]) == 1 and replace(keys, dims=(*keys.dims[:2], ((keys.dims[2][0][0], width),)))
     shared = leading and width <= keys.shape[2] and leading.equals(m["values"])
@@ -92,7 +96,7 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         if not zeros and math.isfinite(fill):
             q, hidden, zeros = q.masked_fill(empty[..., None], 0), hidden & ~empty, True
         slots = slots.masked_fill(hidden, -1)
-    selected = Selected(_pages(m, keys), slots.int(), width, tail and _pages(m, tail), bias)
+    selected = Selected(_pages(m, keys), slots.int(), width, _pages(m, tail) if tail else None, bias)
     out = sparse_mla(q, selected, scalars["scale"] * scalars.get("inner", 1.0) * outer, None)
     return out if zeros or empty is None else out.masked_fill(empty[..., None], math.nan)
 

@@ -139,7 +139,7 @@ def _placement(node: Node) -> tuple[Sequence[Size], Size] | None:
         args, kwargs = map_arg((call.args[1:], call.kwargs), value)
         blank = torch.empty(fake.shape, dtype=torch.uint8, device=fake.device)
         if name != "repeat":
-            result = call.target(blank, *args, **kwargs)  # type: ignore[operator]
+            result = call.target(blank, *args, **kwargs)
         elif all(same(a, 1) or same(a, b) for a, b in zip(fake.shape[::-1], value(node).shape[::-1])):
             result = blank.expand(value(node).shape)
         else:

@@ -61,7 +61,9 @@ ROUTE = Family(
 )
 
 
-def _experts(x: Tensor, experts: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, scale: float) -> Tensor:
+def _experts(
+    x: Tensor, experts: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, scale: float
+) -> Tensor:
     hidden = F.silu(torch.einsum("td,tkid->tki", x, gate[experts])) * torch.einsum("td,tkid->tki", x, up[experts])
     return torch.einsum("tki,tkoi,tk->to", hidden, down[experts], weights) * scale
 
@@ -100,7 +102,9 @@ def fold_shared(accept: Callable[[Match, tuple[Any, ...]], None]) -> Family:
         routed: Any = m["routed"].node
         require(m["routed"].result_of(moe) and routed.args[4] is None, "")
         require(Operand.of(routed.args[0]).equals(m["x"]), "the shared expert reads another input")
-        require(len(routed.users) == 1 and same(m["routed"].shape, routed.meta["val"].shape), "the routed sum is used too")
+        require(
+            len(routed.users) == 1 and same(m["routed"].shape, routed.meta["val"].shape), "the routed sum is used too"
+        )
         require(m["routed"].dtype == m.dtype, "the shared expert is added in another precision")
         m.nodes.add(routed)
         args = *m.tensor_of(routed.args[:4]), _mlp(m)

@@ -50,7 +50,8 @@ def _as_indexer(m: Match) -> Tensor:
     ordered = arguments(ranking)["sorted"] and not all(map(_only_attended, m.root.users))
     require(not ordered and len(ranking.users) == 1, "the order or the scores of the top-k are used: pass sorted=False")
     m.nodes |= {read, located.node}
-    context = Context(*m.tensor_of(located.node.args[:2]), m.tensor("last"))
+    table, requests = m.tensor_of(located.node.args[:2])
+    context = Context(table, requests, m.tensor("last"))
     queries = Queries(m.tensor("q"), m.tensor("weights"), _scale(m))
     return indexer(queries, Pages(m.tensor_of(read.args[0]), layout), context, int(m.scalars["k"]))[0]
 

@@ -72,9 +72,9 @@ class Pattern:
 
     @functools.cached_property
     def traced(self) -> Traced:
-        parameters, sizes = inspect.signature(self.function).parameters, defaultdict(itertools.count(7).__next__)  # type: ignore
+        parameters, sizes = inspect.signature(self.function).parameters, defaultdict(itertools.count(16).__next__)  # type: ignore
         scalars = {
-            name: 3 + i % 4 if parameter.annotation in (int, "int") else 0.7310586 + i / 97
+            name: 3 + i if parameter.annotation in (int, "int") else 0.7310586 + i / 97
             for i, (name, parameter) in enumerate(p for p in parameters.items() if p[0] not in self.shapes)
         }
 
@@ -229,7 +229,9 @@ class Search:
             else:
                 return term, tuple(seen)
 
-    def products(self, done: Product, todo: tuple[Any, ...], count: int, seen: Facts) -> Iterator[tuple[Product, Facts]]:
+    def products(
+        self, done: Product, todo: tuple[Any, ...], count: int, seen: Facts
+    ) -> Iterator[tuple[Product, Facts]]:
         """Ways to read a term as a product of `count` factors, the most opened-up first."""
         if not todo:
             if len(done.factors) == count:
@@ -284,7 +286,8 @@ class Search:
                     condition, chosen, other = found.args
                     yield from self.each(pattern.args, (negated(condition), other, chosen), facts, False)
             else:
-                flaw = Flaw(f"found {_describe(found)} where {_describe(pattern)} was expected")
+                wanted = "a constant" if isinstance(pattern, float) else _describe(pattern)
+                flaw = Flaw(f"found {_describe(found)} where {wanted} was expected")
                 self.fail(facts + nodes, flaw.reason)
                 unary = all(isinstance(t, Apply) and len(t.args) == 1 and not t.along for t in (pattern, found))
                 if unary and not any(isinstance(fact, Flaw) for fact in facts):
@@ -318,7 +321,9 @@ class Search:
             if not fitting:
                 nearest = min(places[0].values(), key=lambda wanted: len(wanted ^ where))
                 differing = dict.fromkeys(links[i].place for i in sorted(nearest ^ where))
-                raise Declined(f"an axis of size {axis.size} is not where the formula has it: see {', '.join(differing)}")
+                raise Declined(
+                    f"an axis of size {axis.size} is not where the formula has it: see {', '.join(differing)}"
+                )
             # Among roles that look alike, the inner ones take one axis each and the outermost takes the rest.
             roles[next((role for role in fitting[:0:-1] if not roles[role]), fitting[0])].insert(0, axis)
         for link in links:
@@ -347,7 +352,9 @@ class Search:
                 uses[wanted.name].append((wanted, Operand.bind(found, [played(index) for index in wanted.dims])))
             elif wanted and wanted.node in self.traced.extras:
                 results.setdefault(found.node, (found, [axis for index in wanted.dims for axis in played(index)]))
-        operands = {name: max((o for _, o in found), key=lambda o: sum(map(bool, o.dims))) for name, found in uses.items()}
+        operands = {
+            name: max((o for _, o in found), key=lambda o: sum(map(bool, o.dims))) for name, found in uses.items()
+        }
         for name, operand in operands.items():
             agree = all(operand.equals(o) or blurred(operand, leaf).equals(blurred(o, leaf)) for leaf, o in uses[name])
             require(agree, f"two different tensors stand for {name}")
@@ -356,7 +363,9 @@ class Search:
             fits = is_float == kind.is_floating_point and (operand.dtype == torch.bool) == (kind == torch.bool)
             require(fits, f"{name} is {operand.dtype}")
         require(len(results) == 1 + len(self.traced.extras), "one of its results is computed twice")
-        scalars = {fact[0]: fact[1] for fact in facts if type(fact) is tuple and fact[0]}
+        captured = {fact[0]: fact[1] for fact in facts if type(fact) is tuple and fact[0]}
+        integers = {name for marker, name in self.traced.markers.items() if marker.is_integer()}
+        scalars = {name: int(number) if name in integers else number for name, number in captured.items()}
         nodes = _cone(self.root, operands.values()) | {fact for fact in facts if isinstance(fact, Node)}
         return Match(self.root, operands, scalars, nodes, list(results.values()))
 

@@ -59,14 +59,14 @@ def name_of(node: Node) -> str:
         return "an input"
     if node.target is operator.getitem:
         return name_of(node.all_input_nodes[0])
-    if is_aten(node) and (space := node.target.namespace) != "aten":  # type: ignore[union-attr]
-        return f"{space}::{node.target.overloadpacket.__name__}"  # type: ignore[union-attr]
-    return node.target.overloadpacket.__name__ if is_aten(node) else repr(node.target)  # type: ignore[union-attr]
+    if is_aten(node) and (space := node.target.namespace) != "aten":
+        return f"{space}::{node.target.overloadpacket.__name__}"
+    return node.target.overloadpacket.__name__ if is_aten(node) else repr(node.target)
 
 
 def arguments(node: Node) -> dict[str, Any]:
     """An ATen call's arguments by schema name, with defaults filled in."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    schema = node.target._schema.arguments
     return {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), node.args)) | {**node.kwargs}
 
 

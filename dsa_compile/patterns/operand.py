@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ..formats.caches import parse_layout
 from .axes import Axis, Index, View, ravel, row_major, unravel, walk_back
-from .nodes import Size, known, same, value
+from .nodes import Size, known, require, same, value
 
 Runs = tuple[tuple[Size, Size], ...]  # (stride, size), outermost first
 
@@ -39,7 +39,7 @@ def _carve(x: Tensor, dim: int, terms: Sequence[tuple[Axis, Size]], offset: Size
     (axis, stride), length = terms[0], x.shape[dim]
     span = axis.size * stride
     if not known(span <= length):  # a step that does not divide the dimension
-        assert len(terms) == 1
+        require(len(terms) == 1, f"cannot tell that {span} values fit in a dimension of {length}")
         return x[(slice(None),) * dim + (slice(offset, offset + span - stride + 1, stride),)]
     start = offset if known(offset + span <= length) else length - span
     x = x if same(span, length) else x.narrow(dim, start, span)
@@ -113,7 +113,7 @@ class Operand:
         """The window as a tensor, made of plain view ops."""
         x = tensor_of(self.node)
         if self.through:
-            x = {"not": torch.logical_not, "real": torch.real, "imag": torch.imag}[self.through](x)  # type: ignore
+            x = {"not": torch.logical_not, "real": torch.real, "imag": torch.imag}[self.through](x)
         if self.is_whole:
             return x if same(x.shape, self.shape) else x.reshape(self.shape)
         runs = [(Axis(size), stride) for runs in self.dims for stride, size in runs]

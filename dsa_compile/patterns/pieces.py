@@ -30,13 +30,13 @@ def rotated(operand: Operand) -> tuple[Operand, Rotation | None]:
     if not _produced_by(rope, operand):
         return operand, None
     x, rotation, _ = operand.node.args
-    return Operand.of(x), rotation  # type: ignore
+    return Operand.of(x), rotation
 
 
 def normed(operand: Operand) -> tuple[Operand, Norm | None]:
     """The input and settings of the norm that made an operand, or the operand and None."""
     if _produced_by(norm, operand):
-        return Operand.of(operand.node.args[0]), operand.node.args[1]  # type: ignore
+        return Operand.of(operand.node.args[0]), operand.node.args[1]
     source = operand
     if operand.result_of(torch.ops.aten.to.dtype) and same(operand.shape[-1], value(operand.node).shape[-1]):
         source = Operand.of(operand.node.all_input_nodes[0])  # LayerNorm is often run in float32 and cast back
@@ -57,6 +57,8 @@ def as_rows(operand: Operand) -> Operand:
 def per_head(operand: Operand, like: Operand) -> Operand | None:
     """An operand [..., width] with the [tokens, heads] of `like`, if only dimensions of size 1 are in the way."""
     real = [runs for runs in operand.dims[:-1] if runs]
-    if not same([size for size in operand.shape[:-1] if not same(size, 1)], [n for n in like.shape[:2] if not same(n, 1)]):
+    if not same(
+        [size for size in operand.shape[:-1] if not same(size, 1)], [n for n in like.shape[:2] if not same(n, 1)]
+    ):
         return None
     return replace(operand, dims=(*(real.pop(0) if runs else () for runs in like.dims[:2]), operand.dims[-1]))

@@ -164,10 +164,23 @@ class Rewriter:
                     self.retarget(user, torch.ops.aten.reshape.default)
                 with self.fake_mode:
                     args, kwargs = map_arg((user.args, user.kwargs), value)
-                    user.meta["val"] = user.target(*args, **kwargs)  # type: ignore[operator]
+                    user.meta["val"] = user.target(*args, **kwargs)
                 self.follow(user, memory, [])
         for writer in writers:
             self.aliases.add(writer)
+
+    def resume(self) -> None:
+        """After someone else has edited the graph: give new nodes values, and forget what was derived from the old."""
+        self.graph.lint()
+        self.graph._find_nodes_lookup_table = type(self.graph._find_nodes_lookup_table)()
+        for node in self.graph.nodes:
+            self.graph._find_nodes_lookup_table.insert(node)
+            node.meta.pop("placement", None)
+            if node.op == "call_function" and "val" not in node.meta and node.users:
+                args, kwargs = map_arg((node.args, node.kwargs), value)
+                with self.fake_mode:
+                    node.meta["val"] = getattr(node.target, "shapes", node.target)(*args, **kwargs)
+        self.aliases = Aliases(self.graph)
 
     def retarget(self, node: Node, target: Any) -> None:
         index = self.graph._find_nodes_lookup_table

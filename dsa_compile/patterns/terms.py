@@ -55,12 +55,12 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 def read(view: View) -> Term | None:
     """The canonical form of the op behind a view, or None for an input or an op without one."""
     call = view.node.all_input_nodes[0] if view.node.target is operator.getitem else view.node
-    if not is_aten(call) or call.target._schema.is_mutable or view.through not in (None, "not"):  # type: ignore
+    if not is_aten(call) or call.target._schema.is_mutable or view.through not in (None, "not"):
         return None
     name = name_of(call)
     if name in RULES:
         term = RULES[name](view._replace(through=None), arguments(call))
-    elif torch.Tag.pointwise in call.target.tags:  # type: ignore[union-attr]
+    elif torch.Tag.pointwise in call.target.tags:
         given = [a for a in arguments(call).values() if a is not None]
         words = "".join(f" {a}" for a in given if isinstance(a, str) and a != "none")
         term = Apply(name + words, tuple(spread(a, view.dims) for a in given if not isinstance(a, str)))
@@ -151,7 +151,9 @@ def _pow(v: View, a: dict[str, Any]) -> Term | None:
     x, exponent = spread(a["self"], v.dims), spread(a.get("exponent", 2), v.dims)
     if exponent == 2.0:
         return times(x, x)
-    return Apply({-0.5: "rsqrt", 0.5: "sqrt"}[exponent], (x,)) if exponent in (-0.5, 0.5) else Apply("pow", (x, exponent))
+    return (
+        Apply({-0.5: "rsqrt", 0.5: "sqrt"}[exponent], (x,)) if exponent in (-0.5, 0.5) else Apply("pow", (x, exponent))
+    )
 
 
 @rule("sum", "mean")
@@ -287,7 +289,9 @@ def _attention(v: View, a: dict[str, Any]) -> Term | None:
 
     def scores(over: Index) -> Any:
         inner = Index.over(keys.shape[-1])
-        dots = times(spread(a["query"], [*lead, row, inner]), spread(a["key"], [*lead, over, inner]), scale, summed=[inner])
+        dots = times(
+            spread(a["query"], [*lead, row, inner]), spread(a["key"], [*lead, over, inner]), scale, summed=[inner]
+        )
         if mask is None or value(mask).dtype != torch.bool:
             return plus(dots, mask and spread(mask, [*lead, row, over]))
         return Apply("where", (spread(mask, [*lead, row, over]), dots, -math.inf))

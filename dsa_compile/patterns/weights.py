@@ -23,7 +23,7 @@ PER_HEAD = Pattern(lambda x, weight: torch.einsum("thi,hio->tho", x, weight), {"
 
 def stored(node: Node) -> Weight:
     """The nodes that hold the weight which `node` is, or dequantizes."""
-    return Weight(*node.args[:4]) if node.target is dequantize else Weight(node)  # type: ignore[arg-type]
+    return Weight(*node.args[:4]) if node.target is dequantize else Weight(node)
 
 
 class Gemm(NamedTuple):
@@ -40,6 +40,7 @@ class Gemm(NamedTuple):
 def gemm_at(node: Node) -> Gemm | None:
     if name_of(node) not in CONTRACTIONS or not isinstance(value(node), Tensor):
         return None
+
     def rank(match: Match) -> tuple[bool, ...]:
         weight = match["weight"].node
         return weight.target is dequantize, bool(weight.meta.get("static")), weight.op == "placeholder", match.in_order

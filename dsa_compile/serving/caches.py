@@ -23,8 +23,9 @@ def layouts(config: Config, target: str, dtype: torch.dtype, kv_cache: str, page
     width, rope = config.kv_lora_rank + config.qk_rope_head_dim, config.qk_rope_head_dim
     latent = CacheLayout("fp8_latent", width, page_size, rope) if kv_cache == "fp8" else None
     fp8_keys = kv_cache == "fp8" or (target != "cpu" and dtype.itemsize == 2)
-    chosen = latent or CacheLayout("plain", width, page_size), CacheLayout(
-        "fp8_keys" if fp8_keys else "plain", config.index_head_dim, page_size
+    chosen = (
+        latent or CacheLayout("plain", width, page_size),
+        CacheLayout("fp8_keys" if fp8_keys else "plain", config.index_head_dim, page_size),
     )
     for layout in chosen:
         layout.check()

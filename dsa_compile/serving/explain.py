@@ -1,13 +1,12 @@
 """The report for a whole model, made as a runner compiles it: once for each distinct layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ..compiler.explain import trace
 from ..compiler.options import Options
-from ..compiler.pipeline import Observer
 from ..compiler.report import Report
 from ..model.attention import Batch
 from ..model.transformer import CausalLM
@@ -20,7 +19,6 @@ def explain_layers(
     tokens: int = 1,
     kv_cache: str = "auto",
     page_size: int = PAGE_SIZE,
-    observers: Sequence[Observer] = (),
 ) -> Report:
     """`options` must name the target, since the model may be on the meta device."""
     config, settings = model.config, Options.parse(options)
@@ -37,6 +35,6 @@ def explain_layers(
         kind = tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters())
         is_new = kind not in seen
         if is_new:
-            seen[kind] = trace(layer, (*hidden, None if cache.keys else picks, angles, batch, cache), {}, settings, observers)
+            seen[kind] = trace(layer, (*hidden, None if cache.keys else picks, angles, batch, cache), {}, settings)
         total._merge(seen[kind], f"layers.{i}", timed=is_new)
     return total

@@ -31,7 +31,9 @@ def check_request(config: Config, prompts: Sequence[Sequence[int]], new: int, mt
     if not prompts:
         raise DsaError("there is no prompt")
     if new < 1 or mtp < 0 or not temperature >= 0:
-        raise DsaError(f"max_new_tokens {new} must be positive, and mtp {mtp} and temperature {temperature} not negative")
+        raise DsaError(
+            f"max_new_tokens {new} must be positive, and mtp {mtp} and temperature {temperature} not negative"
+        )
     if mtp and temperature:
         raise DsaError("multi-token prediction is greedy, so it takes no temperature")
     for number, prompt in enumerate(prompts, 1):

@@ -1,6 +1,6 @@
 """Run a model one step at a time, with each distinct layer compiled once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,7 +38,9 @@ def check_backend(backend: str, options: Mapping[str, Any] | None) -> None:
         raise DsaError("a runner's whole step is captured in one CUDA graph, so it takes no cuda_graphs option")
 
 
-def compiled(function: Callable[..., Any], backend: str, options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+def compiled(
+    function: Callable[..., Any], backend: str, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
     check_backend(backend, options)
     if backend == "eager":
         return function
@@ -78,8 +80,15 @@ class Runner:
         self._forward = compiled(Layer.forward, backend, options)
 
     def _run_layer(
-        self, layer: Layer, hidden: Tensor, residual: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
-    ) -> State:  # fmt: skip
+        self,
+        layer: Layer,
+        hidden: Tensor,
+        residual: Tensor,
+        topk: Tensor | None,
+        angles: Angles,
+        batch: Batch,
+        cache: LayerCache,
+    ) -> State:
         mark_step(hidden, residual, topk, *angles, batch=batch)
         return self._forward(layer, hidden, residual, topk, angles, batch, cache)
 
@@ -105,6 +114,14 @@ class Runner:
         """Logits for every token, or for `rows` of them."""
         hidden = self.hidden(tokens, batch)
         return self.model.logits(hidden if rows is None else hidden[rows])
+
+    def warm_up(self, sizes: Iterable[int]) -> None:
+        """Compile all that steps of these token counts need, on padding alone, so no cache changes."""
+        for size in sizes:
+            tokens, positions, requests = (
+                torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3)
+            )
+            self.hidden(tokens, Batch(positions, requests, tokens - 1, tokens.new_zeros(1, 1)))
 
     @torch.no_grad()
     def _draft(self, following: Tensor, hidden: Tensor, topk: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:

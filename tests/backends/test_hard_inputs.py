@@ -28,7 +28,11 @@ def on_gpu(*providers):
 def kernel_for(op, provider):
     if reason := missing(provider):
         pytest.skip(reason)
-    return op.reference if provider == "reference" else load(next(k for k in KERNELS if (k.op, k.provider) == (op.name, provider)))
+    return (
+        op.reference
+        if provider == "reference"
+        else load(next(k for k in KERNELS if (k.op, k.provider) == (op.name, provider)))
+    )
 
 
 def context_for(lengths, width, device):
@@ -115,7 +119,9 @@ def test_writers_give_the_layouts_bytes_and_skip_padding(device, provider, kind,
     layout = CacheLayout(kind, 128 if kind == "fp8_keys" else 576, page_size, 64 * (kind == "fp8_latent"))
     data = torch.randint(255, (128 // page_size, page_size, layout.row_size), device=device)
     data = data.to(torch.bfloat16 if kind == "plain" else torch.uint8)
-    values = (torch.randn(6, layout.width) * torch.tensor([[1e-6], [1], [1], [1e4], [1e30], [1]])).to(device, torch.bfloat16)
+    values = (torch.randn(6, layout.width) * torch.tensor([[1e-6], [1], [1], [1e4], [1e30], [1]])).to(
+        device, torch.bfloat16
+    )
     slots, want = torch.tensor([0, 127, -1, 17, 64, -1], device=device), data.clone()
     values[2] = torch.nan
     for slot, row in zip(slots.tolist(), values):
@@ -154,11 +160,18 @@ def test_nan_in_a_padded_token_stays_out_of_the_experts_other_rows(device, provi
 @pytest.mark.parametrize("kind", ["plain", "fp8_latent"])
 def test_latent_rows_past_two_to_the_31_elements(device, provider, kind):
     layout = CacheLayout(kind, 576, 64, 64 * (kind != "plain"))
-    data = torch.zeros(62000, 64, layout.row_size, dtype=torch.bfloat16 if kind == "plain" else torch.uint8, device=device)
+    data = torch.zeros(
+        62000, 64, layout.row_size, dtype=torch.bfloat16 if kind == "plain" else torch.uint8, device=device
+    )
     slots, values = 62000 * 64 - 1 - torch.arange(128, device=device), torch.randn(128, 576, device=device).bfloat16()
     kernel_for(cache_write, "triton")(Row(values, torch.bfloat16, cache=Pages(data, layout), slots=slots))
     assert row_error(Pages(data, layout).read(slots, torch.float32), values) < 0.04
-    args = torch.randn(1, 64, 576, device=device).bfloat16(), Selected(Pages(data, layout), slots.int()[None], 512), 0.1, None
+    args = (
+        torch.randn(1, 64, 576, device=device).bfloat16(),
+        Selected(Pages(data, layout), slots.int()[None], 512),
+        0.1,
+        None,
+    )
     assert row_error(kernel_for(sparse_mla, provider)(*args), sparse_mla.formula(*args)) < 0.015
 
 
@@ -170,7 +183,10 @@ def test_indexer_keys_past_two_to_the_31_bytes(device, provider):
 
     kernel_for(indexer, provider)
     cache = Pages(torch.zeros(260_000, 64, 132, dtype=torch.uint8, device=device), CacheLayout("fp8_keys", 128, 64))
-    keys, slots = torch.randn(4096, 128, device=device).bfloat16(), 260_000 * 64 - 4096 + torch.arange(4096, device=device)
+    keys, slots = (
+        torch.randn(4096, 128, device=device).bfloat16(),
+        260_000 * 64 - 4096 + torch.arange(4096, device=device),
+    )
     kernel_for(cache_write, "triton")(Row(keys, torch.bfloat16, cache=cache, slots=slots))
     assert row_error(cache.read(slots, torch.float32), keys) < 0.05
     where = Context((slots[::64] // 64).int()[None], slots[:1] * 0, slots[:1] * 0 + 4095)

@@ -43,7 +43,9 @@ def check(samples, case, provider="triton"):
     op, args = samples.cases()[case]()
     kernel = next((k for k in KERNELS if (k.op, k.provider) == (op.name, provider)), None)
     assert kernel.refuses(*args) is None
-    select = next(k for k in KERNELS if (k.op, k.provider) == ("topk", "cuda" if samples.device.type == "cuda" else "triton"))
+    select = next(
+        k for k in KERNELS if (k.op, k.provider) == ("topk", "cuda" if samples.device.type == "cuda" else "triton")
+    )
     assert fault(op, kernel, args, load(select)) is None
 
 
@@ -54,9 +56,13 @@ def test_tiny_sizes(device, case, tokens, requests):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("tokens", "fp8_cache", "page_size", "dtype"), [(1, False, 1, torch.float16), (7, True, 16, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("tokens", "fp8_cache", "page_size", "dtype"), [(1, False, 1, torch.float16), (7, True, 16, torch.bfloat16)]
+)
 def test_odd_sizes(device, case, tokens, fp8_cache, page_size, dtype):
-    check(Samples(ODD, tokens, 150, device, min(2, tokens), fp8_cache=fp8_cache, page_size=page_size, dtype=dtype), case)
+    check(
+        Samples(ODD, tokens, 150, device, min(2, tokens), fp8_cache=fp8_cache, page_size=page_size, dtype=dtype), case
+    )
 
 
 @pytest.mark.parametrize("case", WEIGHTED)
@@ -74,7 +80,9 @@ SERVED = {
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("provider", "case"), [(provider, case) for provider, cases in SERVED.items() for case in cases])
+@pytest.mark.parametrize(
+    ("provider", "case"), [(provider, case) for provider, cases in SERVED.items() for case in cases]
+)
 @pytest.mark.parametrize(("tokens", "requests"), [(1, 1), (16, 16), (300, 3)])
 @pytest.mark.parametrize("preset", ["deepseek-v3.2", "glm-5"])
 def test_real_sizes(device, preset, tokens, requests, provider, case):
@@ -86,7 +94,9 @@ def test_real_sizes(device, preset, tokens, requests, provider, case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("provider", ["cuda", "flash_mla", "triton"])
-@pytest.mark.parametrize(("heads", "fp8_cache", "tokens"), [(16, True, 1), (16, True, 40), (8, False, 3), (128, False, 70), (40, True, 2)])
+@pytest.mark.parametrize(
+    ("heads", "fp8_cache", "tokens"), [(16, True, 1), (16, True, 40), (8, False, 3), (128, False, 70), (40, True, 2)]
+)
 def test_attention_with_other_heads_and_layouts(device, provider, heads, fp8_cache, tokens):
     if reason := missing(provider):
         pytest.skip(reason)
@@ -99,7 +109,10 @@ def test_attention_with_other_heads_and_layouts(device, provider, heads, fp8_cac
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 @pytest.mark.parametrize(
     ("provider", "case", "tokens"),
-    [("cuda", "experts", 1), *(("triton", case, tokens) for case in ("experts", "output GEMM", "absorb", "values") for tokens in (5, 600))],
+    [
+        ("cuda", "experts", 1),
+        *(("triton", case, tokens) for case in ("experts", "output GEMM", "absorb", "values") for tokens in (5, 600)),
+    ],
 )
 def test_fp4_at_real_sizes(device, format, provider, case, tokens):
     sizes = dataclasses.replace(PRESETS["glm-5"], n_routed_experts=12)

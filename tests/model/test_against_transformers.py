@@ -36,7 +36,10 @@ def test_every_pass_fires_once_for_each_distinct_layer(folders, answers, family,
     with in_runner(rewriting := Rewriting()):
         assert agrees(dsa_compile.load_model(folders[family]), answers[family], prefill_chunk=50)
     assert len(rewriting.graphs) == kinds
-    counts = {name: rewriting.applied(name) for name in ("indexer", "sparse_mla", "routing", "moe", "shared_expert", "cache_write")}
+    counts = {
+        name: rewriting.applied(name)
+        for name in ("indexer", "sparse_mla", "routing", "moe", "shared_expert", "cache_write")
+    }
     expected = indexers, kinds, with_experts, with_experts, with_experts, kinds + indexers
     assert tuple(counts.values()) == expected
     assert rewriting.applied("concat_gemms") == kinds + indexers + 1

@@ -55,7 +55,10 @@ def test_pickles_are_not_loaded(folders, tmp_path):
         ({"model_type": "llama"}, "unknown model type 'llama'"),
         ({"quantization_config": {"quant_method": "awq"}}, "unknown quantization method 'awq'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
-        ({"quantization_config": {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "int4"}}}}, "int4"),
+        (
+            {"quantization_config": {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "int4"}}}},
+            "int4",
+        ),
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
         ({"quantization_config": "fp8"}, "malformed"),
         ({"q_lora_rank": 96}, rf"{Q} has shape \[128, 160\], but the config implies \[96, 160\]"),
@@ -72,14 +75,24 @@ def test_bad_config(folders, tmp_path, config, message):
 
 def test_missing_and_unconsumed_tensors(folders, tmp_path):
     tensors = tensors_of(folders["deepseek"])
-    refused(variant(folders["deepseek"], tmp_path, tensors | {Q + "_scale_inv": torch.ones(1, 2)}), f"consumes {Q}_scale_inv")
-    refused(variant(folders["deepseek"], tmp_path, tensors | {"model.layers.3.x": torch.ones(1)}), "consumes model.layers.3.x")
+    refused(
+        variant(folders["deepseek"], tmp_path, tensors | {Q + "_scale_inv": torch.ones(1, 2)}),
+        f"consumes {Q}_scale_inv",
+    )
+    refused(
+        variant(folders["deepseek"], tmp_path, tensors | {"model.layers.3.x": torch.ones(1)}),
+        "consumes model.layers.3.x",
+    )
     del tensors[Q]
     refused(variant(folders["deepseek"], tmp_path, tensors), f"missing {Q}")
 
 
 def test_the_mtp_layer_and_cut_layers_may_be_left(folders, tmp_path):
-    folder = variant(folders["deepseek"], tmp_path, tensors_of(folders["deepseek"]) | {"model.layers.2.enorm.weight": torch.ones(160)})
+    folder = variant(
+        folders["deepseek"],
+        tmp_path,
+        tensors_of(folders["deepseek"]) | {"model.layers.2.enorm.weight": torch.ones(160)},
+    )
     assert len(load_model(folder, layers=1).model.layers) == 1
     refused(folder, "--mtp needs a multi-token prediction layer", mtp=True)
     refused(folder, "--layers must be between 1 and 2", layers=3)
@@ -100,14 +113,22 @@ def test_bad_scales(folders, tmp_path, scheme):
 def test_a_packed_tensor_that_the_config_excludes(folders, tmp_path):
     packed, _ = quantized(folders["deepseek"], tmp_path / "q", "mxfp4")
     tensors = {key: tensor.clone() for key, tensor in tensors_of(packed).items()}
-    refused(variant(packed, packed, tensors, quantization_config=SCHEMES["mxfp4"] | {"exclude": ["*.mlp.*"]}), "leaves it unquantized")
+    refused(
+        variant(packed, packed, tensors, quantization_config=SCHEMES["mxfp4"] | {"exclude": ["*.mlp.*"]}),
+        "leaves it unquantized",
+    )
 
 
 def test_config_as_people_save_it(folders, tmp_path):
     folder, want = variant(folders["deepseek"], tmp_path / "with spaces"), Source.open(folders["deepseek"]).config
     raw = json.loads((folder / "config.json").read_text())
     rope = raw.pop("rope_parameters")
-    raw |= {"rope_theta": int(rope.pop("rope_theta")), "torch_dtype": raw.pop("dtype"), "surprise": [1], "attention_bias": None}
+    raw |= {
+        "rope_theta": int(rope.pop("rope_theta")),
+        "torch_dtype": raw.pop("dtype"),
+        "surprise": [1],
+        "attention_bias": None,
+    }
     raw |= {"rope_scaling": rope | {"type": rope.pop("rope_type"), "factor": 8}, "hidden_size": 160.0, "head_dim": 192}
     (tmp_path / "link").symlink_to(folder)
     for encoding in ("utf-8-sig", "utf-16"):
@@ -124,7 +145,11 @@ def test_a_model_that_cannot_fit_is_refused_with_its_size():
 def test_router_and_key_norm_keep_float32_in_a_bf16_model(folders):
     layer = load_model(folders["deepseek"], dtype=torch.bfloat16).model.layers[1]
     kept = {name for name, p in layer.named_parameters() if p.dtype == torch.float32}
-    assert kept == {"mlp.gate.weight", "mlp.gate.e_score_correction_bias", *(f"self_attn.indexer.k_norm.{n}" for n in ("weight", "bias"))}
+    assert kept == {
+        "mlp.gate.weight",
+        "mlp.gate.e_score_correction_bias",
+        *(f"self_attn.indexer.k_norm.{n}" for n in ("weight", "bias")),
+    }
 
 
 def test_presets_have_the_published_schedule_and_scale():

@@ -27,11 +27,16 @@ def test_norm_rope_and_quantization_fuse_into_the_write(layout, target):
         cache.write(slots, (key_row if layout.width == 128 else latent_row)(x, (cos, sin)))
 
     caches, angles = [PagedCache.allocate(layout, 3, torch.float32, "cpu") for _ in range(2)], torch.randn(4, 32)
-    args, rewriting = (torch.tensor([5, -1, 47, 16]), torch.randn(4, layout.width), angles.cos(), angles.sin()), Rewriting(target=target)
+    args, rewriting = (
+        (torch.tensor([5, -1, 47, 16]), torch.randn(4, layout.width), angles.cos(), angles.sin()),
+        Rewriting(target=target),
+    )
     write(caches[0], *args)
     torch.compile(write, backend=rewriting, fullgraph=True)(caches[1], *args)
     assert rewriting.applied("cache_write") == 1 and rewriting.ops == ["cache_write"]
-    assert {node.target for node in rewriting.graphs[0].nodes if "mul" in str(node.target) or "norm" in str(node.target)} == set()
+    assert {
+        node.target for node in rewriting.graphs[0].nodes if "mul" in str(node.target) or "norm" in str(node.target)
+    } == set()
     want, got = (cache.read(torch.arange(48), torch.float32) for cache in caches)
     assert (got - want).norm() < 1e-3 * want.norm() and got.any(1).sum() == 3
 
@@ -78,7 +83,11 @@ def test_indexed_writes_reach_the_callers_tensor_without_a_copy(write, count, mo
     write(want, *args)
     compiled = torch.compile(write, backend="dsa")
     compiled(cache.clone(), *args)
-    monkeypatch.setattr(rows.torch.ops.aten, "index_put_", lambda view, *rest: seen.append(view.untyped_storage().data_ptr()) or put(view, *rest))
+    monkeypatch.setattr(
+        rows.torch.ops.aten,
+        "index_put_",
+        lambda view, *rest: seen.append(view.untyped_storage().data_ptr()) or put(view, *rest),
+    )
     compiled(cache, *args)
     assert seen == [cache.data_ptr()] * count and cache.equal(want)
 
@@ -93,7 +102,12 @@ def test_a_read_before_the_write_gives_the_old_values():
         return old + cache[slots], older + paged.read(slots, x.dtype), between + 1
 
     paged = PagedCache(torch.randn(3, 4, 16), CacheLayout("plain", 16, 4))
-    assert compare(swap, torch.randn(12, 16), paged, torch.tensor([3, 8]), torch.randn(2, 16), inductor=True).applied("cache_write") == 3
+    assert (
+        compare(swap, torch.randn(12, 16), paged, torch.tensor([3, 8]), torch.randn(2, 16), inductor=True).applied(
+            "cache_write"
+        )
+        == 3
+    )
 
 
 def test_an_accumulating_write_is_declined():
@@ -110,4 +124,9 @@ def test_a_source_that_changes_before_the_write_is_not_read_again():
         x.add_(1)
         cache.write(torch.arange(2), row)
 
-    assert compare(write, PagedCache(torch.zeros(1, 4, 16), CacheLayout("plain", 16, 4)), torch.randn(2, 16)).applied("rms_norm") == 1
+    assert (
+        compare(write, PagedCache(torch.zeros(1, 4, 16), CacheLayout("plain", 16, 4)), torch.randn(2, 16)).applied(
+            "rms_norm"
+        )
+        == 1
+    )

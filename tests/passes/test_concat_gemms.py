@@ -102,7 +102,9 @@ def test_fp8_scales_stay_exact_in_every_order(rows):
     for layer, n, gain in zip(layers, rows, (1e-3, 1, 1e3)):
         layer.declare("weight", (n, 256), "fp8_block")
         layer.weight.data, layer.weight_scale_inv.data = Weight.encode(torch.randn(n, 256) * gain, "fp8_block")[:2]
-    rewriting = compare(lambda x: [layer(x) / gain for layer, gain in zip(layers, (1e-2, 10, 1e4))], torch.randn(3, 256))
+    rewriting = compare(
+        lambda x: [layer(x) / gain for layer, gain in zip(layers, (1e-2, 10, 1e4))], torch.randn(3, 256)
+    )
     assert (rewriting.applied("concat_gemms"), rewriting.applied("quantize")) == (1, 3)
     assert ("inside a block" in rewriting.reasons("concat_gemms")) == (192 in rows)
 
@@ -171,6 +173,8 @@ def test_a_real_language_model():
     ids, rewriting, before = torch.randint(40000, (2, 12)), Rewriting(), sum(p.nbytes for p in model.parameters())
     want = model(ids, use_cache=False).logits
     assert dsa_compile.explain(model, ids, use_cache=False).applied("concat_gemms") == 60
-    torch.testing.assert_close(torch.compile(model, backend=rewriting)(ids, use_cache=False).logits, want, rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(
+        torch.compile(model, backend=rewriting)(ids, use_cache=False).logits, want, rtol=1e-4, atol=1e-3
+    )
     assert rewriting.applied("concat_gemms") == 60
     assert held_bytes(model) <= 1.001 * before

@@ -17,7 +17,9 @@ NORMS = {
     "builtin": lambda x, w: F.rms_norm(x, x.shape[-1:], w, 1e-6),
     "sqrt": lambda x, w: x / torch.sqrt((x * x).mean(dim=x.ndim - 1, keepdim=True) + 1e-6) * w,
     "sum": lambda x, w: x * w * (1e-6 + x.square().sum(-1)[..., None] / x.shape[-1]) ** -0.5,
-    "einsum": lambda x, w: w * x * (torch.einsum("...d,...d->...", x, x).unsqueeze(-1) / x.shape[-1] + 1e-6).sqrt().reciprocal(),
+    "einsum": lambda x, w: (
+        w * x * (torch.einsum("...d,...d->...", x, x).unsqueeze(-1) / x.shape[-1] + 1e-6).sqrt().reciprocal()
+    ),
 }
 
 
@@ -41,7 +43,9 @@ def pairs_to_halves(x, cos, sin):
 
 
 def by_complex(x, cos, sin):
-    return torch.view_as_real(torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2)) * torch.complex(cos, sin)).flatten(-2)
+    return torch.view_as_real(torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2)) * torch.complex(cos, sin)).flatten(
+        -2
+    )
 
 
 ROPES = {f.__name__: f for f in (halves, rotate_half, pairs, pairs_to_halves, by_complex)}
@@ -86,11 +90,17 @@ def _flat(picks, table):
 # table [..., s, c] and picks [..., t, k] -> [..., t, k, c]
 GATHERS = {
     "index": lambda table, picks: table[picks] if table.ndim == 2 else table[_batch(table), picks],
-    "gather": lambda table, picks: table.unsqueeze(-3).expand(*picks.shape[:-1], -1, -1).gather(-2, picks[..., None].expand(*picks.shape, table.shape[-1])),
+    "gather": lambda table, picks: (
+        table.unsqueeze(-3)
+        .expand(*picks.shape[:-1], -1, -1)
+        .gather(-2, picks[..., None].expand(*picks.shape, table.shape[-1]))
+    ),
     "take": lambda table, picks: table.take_along_dim(picks.flatten(-2)[..., None], -2).unflatten(-2, picks.shape[-2:]),
-    "index_select": lambda table, picks: table.flatten(0, -2).index_select(0, _flat(picks, table).flatten()).view(*picks.shape, -1),
+    "index_select": lambda table, picks: (
+        table.flatten(0, -2).index_select(0, _flat(picks, table).flatten()).view(*picks.shape, -1)
+    ),
     "embedding": lambda table, picks: F.embedding(_flat(picks, table), table.flatten(0, -2)),
-}  # fmt: skip
+}
 
 
 def by_einsum(q, rows, keep, mask, width, axis=-1):
@@ -99,7 +109,9 @@ def by_einsum(q, rows, keep, mask, width, axis=-1):
 
 
 def by_matmul(q, rows, keep, mask, width):
-    return F.softmax(mask((q / 5) @ rows.mT, keep.unsqueeze(-2)), dim=-1, dtype=torch.float32) @ rows.split(width, -1)[0]
+    return (
+        F.softmax(mask((q / 5) @ rows.mT, keep.unsqueeze(-2)), dim=-1, dtype=torch.float32) @ rows.split(width, -1)[0]
+    )
 
 
 def in_two_parts(q, rows, keep, mask, width):
@@ -113,7 +125,9 @@ def by_sdpa(q, rows, keep, mask, width):
 
 
 def unmasked(q, rows, keep, mask, width):
-    return ((q[..., None, :] * rows[..., None, :, :]).sum(-1).softmax(-1)[..., None] * rows[..., None, :, :width]).sum(-2)
+    return ((q[..., None, :] * rows[..., None, :, :]).sum(-1).softmax(-1)[..., None] * rows[..., None, :, :width]).sum(
+        -2
+    )
 
 
 ATTENTIONS = {f.__name__: f for f in (by_einsum, by_matmul, in_two_parts, by_sdpa, unmasked)}
@@ -135,4 +149,15 @@ def inputs(lead, tokens=5):
     shapes = [(tokens, 32), (tokens, 12, 8), (tokens, 12), (20, 8), (tokens, 3, 24), (20, 24)]
     x, index_q, head_weights, keys, q, table = (torch.randn(*lead, *shape) for shape in shapes)
     angles = torch.randn(tokens, 4)
-    return x, torch.randn(32), index_q, head_weights, keys, q, table, angles.cos(), angles.sin(), torch.arange(20 - tokens, 20)
+    return (
+        x,
+        torch.randn(32),
+        index_q,
+        head_weights,
+        keys,
+        q,
+        table,
+        angles.cos(),
+        angles.sin(),
+        torch.arange(20 - tokens, 20),
+    )

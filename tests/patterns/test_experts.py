@@ -22,7 +22,13 @@ def apart(x, ids, weights, gate_up, down):
 
 
 def arguments(tokens=5):
-    return torch.randn(tokens, 8), torch.randint(-2, 7, (tokens, 3)), torch.rand(tokens, 3), torch.randn(7, 12, 8), torch.randn(7, 8, 6)
+    return (
+        torch.randn(tokens, 8),
+        torch.randint(-2, 7, (tokens, 3)),
+        torch.rand(tokens, 3),
+        torch.randn(7, 12, 8),
+        torch.randn(7, 8, 6),
+    )
 
 
 @pytest.mark.parametrize("experts", [stacked, by_bmm, apart])
@@ -75,7 +81,12 @@ def biased_weights(logits, bias):
 
 @pytest.mark.parametrize(
     ("router", "count"),
-    [(as_transformers, 1), (ungrouped, 1), (biased_weights, 0), (lambda *a: as_transformers(*a, lambda g: g.amax(-1)), 0)],
+    [
+        (as_transformers, 1),
+        (ungrouped, 1),
+        (biased_weights, 0),
+        (lambda *a: as_transformers(*a, lambda g: g.amax(-1)), 0),
+    ],
 )
 def test_routing_picks_eagers_experts_among_close_biases(router, count):
     rewriting = compare(router, torch.randn(9, 256), 6.8 + 0.3 * torch.rand(256))

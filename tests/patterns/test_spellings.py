@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import compare
+from tests.helpers import Rewriting, compare
 from tests.patterns import spellings
 from tests.patterns.spellings import PARTS, inputs, layer
 
@@ -28,7 +28,11 @@ def test_each_spelling(part, name):
 
 def mix(seed):
     rng = random.Random(seed)
-    return {part: rng.choice(list(choices.values())) for part, choices in PARTS.items()}, rng.choice([(), (1,), (3,)]), rng.choice([1, 5])
+    return (
+        {part: rng.choice(list(choices.values())) for part, choices in PARTS.items()},
+        rng.choice([(), (1,), (3,)]),
+        rng.choice([1, 5]),
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -55,8 +59,18 @@ LOOK_ALIKES = {
     "other values": ("attention", other_values, "sparse_mla", "not the leading columns"),
     "a soft mask": ("mask", lambda s, keep: s.masked_fill(~keep, -5.0), "sparse_mla", "does not hide"),
     "no rotation": ("rope", backwards, "rope", ""),
-    "norm over tokens": ("norm", lambda x, w: x * torch.rsqrt(x.abs().mean(-1, keepdim=True) + 1e-6) * w, "rms_norm", ""),
-    "sum for mean": ("norm", lambda x, w: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) * w, "rms_norm", "constant"),
+    "norm over tokens": (
+        "norm",
+        lambda x, w: x * torch.rsqrt(x.abs().mean(-1, keepdim=True) + 1e-6) * w,
+        "rms_norm",
+        "",
+    ),
+    "sum for mean": (
+        "norm",
+        lambda x, w: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) * w,
+        "rms_norm",
+        "constant",
+    ),
 }
 
 
@@ -88,7 +102,12 @@ def test_empty_rows_and_negative_picks_mean_what_they_do_in_eager(mask, attentio
 
     keep = torch.rand(4, 6) > 0.3
     keep[1] = False
-    assert compare(run, torch.randn(4, 3, 24), torch.randn(20, 24), torch.randint(-5, 20, (4, 6)), keep).applied("sparse_mla") == 1
+    assert (
+        compare(run, torch.randn(4, 3, 24), torch.randn(20, 24), torch.randint(-5, 20, (4, 6)), keep).applied(
+            "sparse_mla"
+        )
+        == 1
+    )
 
 
 def test_a_value_with_other_consumers_does_not_stop_a_match():
@@ -100,6 +119,8 @@ def test_a_value_with_other_consumers_does_not_stop_a_match():
 
 
 def test_dynamic_batch_and_tokens():
-    args = inputs((3,))
-    rewriting = compare(layer(**FIRST | {"dots": spellings.DOTS["flat"]}), *args, dynamic=True)
-    assert counts(rewriting)[2:] == [1, 1]
+    run, rewriting = layer(**FIRST | {"dots": spellings.DOTS["flat"]}), Rewriting()
+    for batch, tokens in ((3, 5), (2, 7), (4, 9)):
+        args = inputs((batch,), tokens)
+        torch.testing.assert_close(torch.compile(run, backend=rewriting)(*args), run(*args))
+    assert len(rewriting.graphs) == 2 and counts(rewriting) == [2, 2, 2, 2]

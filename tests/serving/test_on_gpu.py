@@ -35,7 +35,9 @@ def test_generates_at_real_width_with_no_op_on_the_reference(device, preset, kv_
     # Prefill kernels on the generated text must agree with what the decode kernels in the CUDA graph made of it.
     tokens = torch.tensor(prompt + result.tokens[0][:-1], device=device)
     positions, pages = torch.arange(len(tokens), device=device), 130
-    runner = dsa_compile.Runner(model, dsa_compile.allocate_caches(model, pages, kv_cache=kv_cache), options=settings["options"])
+    runner = dsa_compile.Runner(
+        model, dsa_compile.allocate_caches(model, pages, kv_cache=kv_cache), options=settings["options"]
+    )
     batch = dsa_compile.Batch(positions, positions * 0, positions, torch.arange(pages, device=device)[None])
     logprobs = runner.step(tokens, batch, positions[-12:]).float().log_softmax(-1)
     chosen = logprobs[range(12), result.tokens[0]]

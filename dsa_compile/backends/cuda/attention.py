@@ -26,7 +26,10 @@ def _project(latent: Tensor, logsums: Tensor | None, projection: Projection) -> 
     kernel = nvrtc.function("project.cu", "project", latent.device, each * (LATENT + 8) * 2, **defines)
     outputs = out[:2] if isinstance(out, Activations) else (out, None)
     strides = map(c_longlong, (*latent.stride()[:2], weight.scale.stride(0)))
-    inputs, sizes = (latent, logsums, nvrtc.aligned(weight.data), weight.scale), (tokens, heads, weight.rows // heads, start, size)
+    inputs, sizes = (
+        (latent, logsums, nvrtc.aligned(weight.data), weight.scale),
+        (tokens, heads, weight.rows // heads, start, size),
+    )
     nvrtc.launch(kernel, (blocks, cdiv(tokens, each)), THREADS, *inputs, *outputs, *strides, *sizes)
     return out
 

@@ -24,7 +24,10 @@ def moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | 
     for gated, matrices in ((1, (*routed[:2], *other[:2])), (0, (routed.down, routed.down, other.down, other.down))):
         weight = matrices[0]
         defines = {"COLUMNS": weight.columns, "NVFP4": int(weight.format == "nvfp4"), "GATED": gated}
-        kernel, out = nvrtc.function("experts.cu", "fp4_experts", x.device, **defines), x.new_empty((picks, weight.rows))
+        kernel, out = (
+            nvrtc.function("experts.cu", "fp4_experts", x.device, **defines),
+            x.new_empty((picks, weight.rows)),
+        )
         grid, threads = (weight.rows // (16 if gated else 32), picks), 256 if gated else 128
         nvrtc.launch(kernel, grid, threads, x, experts, out, *map(_matrix, matrices), k, len(weight.data), weight.rows)
         x = out

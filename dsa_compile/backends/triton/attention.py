@@ -1,7 +1,6 @@
 """Sparse latent attention. Each program takes some heads of one token through one split of its selected rows."""
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -18,7 +17,9 @@ from .heads import combine_splits
 
 
 @triton.jit
-def _rows(table: tl.tuple, slots: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _rows(
+    table: tl.tuple, slots: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     """Unselected rows are never read, so whatever they hold cannot reach a result."""
     columns = FIRST + tl.arange(0, BLOCK)[None, :]
     inside = slots[:, None] >= 0 if FIRST + BLOCK <= WIDTH else (slots[:, None] >= 0) & (columns < WIDTH)
@@ -33,7 +34,9 @@ def _latents(
     """One group of 128 columns. All of a row at once would not fit in registers."""
     rows = _rows(latent, slots, GROUP * 128, WIDTH, 128)
     if scales is not None:
-        rows = (rows.to(tl.float32) * tl.load(scales[0] + slots * scales[1] + GROUP, slots >= 0, 0.0)[:, None]).to(DTYPE)
+        rows = (rows.to(tl.float32) * tl.load(scales[0] + slots * scales[1] + GROUP, slots >= 0, 0.0)[:, None]).to(
+            DTYPE
+        )
     return rows
 
 
@@ -147,14 +150,23 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) ->
 
 @triton.jit
 def _expand(
-    latent: tl.tuple, scales: tl.tuple, tail: tl.tuple, out: tl.tensor, count: tl.tensor, VALUE: tl.constexpr, TAIL: tl.constexpr, PDL: tl.constexpr
-) -> None:  # fmt: skip
+    latent: tl.tuple,
+    scales: tl.tuple,
+    tail: tl.tuple,
+    out: tl.tensor,
+    count: tl.tensor,
+    VALUE: tl.constexpr,
+    TAIL: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
     wait_for_inputs(PDL)
     slots = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
     real, target = (slots < count)[:, None], out + slots[:, None] * (VALUE + TAIL)
     slots = tl.where(slots < count, slots, -1)
     for g in tl.static_range(VALUE // 128):
-        tl.store(target + g * 128 + tl.arange(0, 128)[None, :], _latents(latent, scales, slots, g, VALUE, tl.bfloat16), real)
+        tl.store(
+            target + g * 128 + tl.arange(0, 128)[None, :], _latents(latent, scales, slots, g, VALUE, tl.bfloat16), real
+        )
     tl.store(target + VALUE + tl.arange(0, TAIL)[None, :], _rows(tail, slots, 0, TAIL, TAIL), real)
 
 
@@ -162,5 +174,13 @@ def as_bfloat16(cache: Pages) -> Tensor:
     """A whole `fp8_latent` cache as [rows, width]."""
     layout, count = cache.layout, cache.data.shape[0] * cache.layout.page_size
     out = cache.data.new_empty((count, layout.width), dtype=torch.bfloat16)
-    launch(_expand, (cdiv(count, 8),), *_tables(cache, None, layout.coded), out, count, VALUE=layout.coded, TAIL=layout.tail)
+    launch(
+        _expand,
+        (cdiv(count, 8),),
+        *_tables(cache, None, layout.coded),
+        out,
+        count,
+        VALUE=layout.coded,
+        TAIL=layout.tail,
+    )
     return out

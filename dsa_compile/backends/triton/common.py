@@ -126,7 +126,9 @@ def rotate(x: tl.tensor, other: tl.tensor, tokens: tl.tensor, columns: tl.tensor
 
 
 @triton.jit
-def load_rotated(rows: tl.tensor, tokens: tl.tensor, rotation: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def load_rotated(
+    rows: tl.tensor, tokens: tl.tensor, rotation: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     """COUNT columns at each of the pointers `rows` [n, 1], after RoPE. `tokens` is [n, 1] or [1, 1]."""
     columns = tl.arange(0, BLOCK)[None, :]
     x = load_columns(rows, columns, COUNT, COUNT == BLOCK)
@@ -176,7 +178,12 @@ def load_columns(pointers: tl.tensor, columns: tl.tensor, LIMIT: tl.constexpr, E
 
 @triton.jit
 def weight_tile(
-    weight: tl.tuple, rows: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr
+    weight: tl.tuple,
+    rows: tl.tensor,
+    start: tl.tensor,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
     """The values in `rows` and BLOCK columns from `start`, a multiple of BLOCK: float32, or as stored if plain."""
     data, scale, tensor_scale, stride, scale_row = weight
@@ -230,7 +237,9 @@ def multiply_block(
 
 
 @triton.jit
-def activation_block(x: tl.tuple, tokens: tl.tensor, count: tl.tensor, block: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+def activation_block(
+    x: tl.tuple, tokens: tl.tensor, count: tl.tensor, block: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tuple:
     """One block of 128 columns of the rows `tokens`, and their scales if they are FP8."""
     base = x[0] + tokens.to(tl.int64)[:, None] * x[2]
     values = load_columns(base, block * 128 + tl.arange(0, 128)[None, :], COLUMNS, COLUMNS % 128 == 0)

@@ -28,7 +28,9 @@ from .routing import group
 
 
 @triton.jit
-def _pointer(routed: tl.tensor, stride: tl.tensor, shared: tl.tensor, expert: tl.tensor, is_shared: tl.tensor) -> tl.tensor:
+def _pointer(
+    routed: tl.tensor, stride: tl.tensor, shared: tl.tensor, expert: tl.tensor, is_shared: tl.tensor
+) -> tl.tensor:
     pointer = routed + expert.to(tl.int64) * stride
     if shared is not None and is_shared:
         pointer = shared
@@ -49,8 +51,14 @@ def _weight_of(both: tl.tuple, expert: tl.tensor, is_shared: tl.tensor) -> tl.tu
 
 @triton.jit
 def _work(
-    layout: tl.tuple, tile: tl.tensor, tiles: tl.tensor, tokens: tl.tensor, K: tl.constexpr, EXPERTS: tl.constexpr, BLOCK_T: tl.constexpr
-) -> tl.tuple:  # fmt: skip
+    layout: tl.tuple,
+    tile: tl.tensor,
+    tiles: tl.tensor,
+    tokens: tl.tensor,
+    K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+) -> tl.tuple:
     """A tile's expert (-1 for an unused tile), and for each of its rows the token and whether there is one."""
     tile_experts, picks = layout
     lanes, is_shared = tl.arange(0, BLOCK_T), tile >= tiles
@@ -138,7 +146,9 @@ def _down(
         for block in tl.range(0, (COLUMNS + 127) // 128, num_stages=STAGES):
             values, scales = activation_block(hidden, places, capacity, block, COLUMNS)
             total = multiply_block(total, weight, safe, first_row, values, scales, block, COLUMNS, FORMAT)
-        tl.store(out + places.to(tl.int64)[None, :] * ROWS + rows[:, None], total, real[None, :] & (rows < ROWS)[:, None])
+        tl.store(
+            out + places.to(tl.int64)[None, :] * ROWS + rows[:, None], total, real[None, :] & (rows < ROWS)[:, None]
+        )
 
 
 @triton.jit
@@ -175,7 +185,7 @@ def weighted_sum(results: Tensor, shared: Tensor | None, rows: Tensor | None, we
 
 
 def _both(routed: Weight, shared: Weight | None) -> tuple[Any, ...]:
-    strides = tuple(0 if t is None else t.stride(0) for t in routed[:3])  # type: ignore[union-attr]
+    strides = tuple(0 if t is None else t.stride(0) for t in routed[:3])
     return weight_args(routed), strides, shared[:3] if shared else (None,) * 3
 
 
@@ -217,8 +227,15 @@ def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, 
 
 @triton.jit(do_not_specialize=["tokens", "capacity"])
 def _gather(
-    x: tl.tuple, picks: tl.tensor, out: tl.tuple, tokens: tl.tensor, capacity: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
-) -> None:  # fmt: skip
+    x: tl.tuple,
+    picks: tl.tensor,
+    out: tl.tuple,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
     wait_for_inputs(PDL)
     rows = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)
     pick = tl.load(picks + rows)

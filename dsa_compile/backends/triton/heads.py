@@ -73,7 +73,9 @@ def _absorb(
         total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
         for i in tl.static_range((SIZE + BLOCK_N - 1) // BLOCK_N):
             inner = i * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-            total = tl.dot(load_columns(q[0] + safe * q[1] + head * q[2], inner, SIZE, SIZE % BLOCK_N == 0), tiles[i], total)
+            total = tl.dot(
+                load_columns(q[0] + safe * q[1] + head * q[2], inner, SIZE, SIZE % BLOCK_N == 0), tiles[i], total
+            )
         if TAIL > 0:
             turned = first_token + part * TAIL_T % BLOCK_T + tl.arange(0, TAIL_T)[:, None]
             own = tl.minimum(turned, tokens - 1).to(tl.int64)
@@ -94,7 +96,9 @@ def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
     return None if x is None else (dense_rows(x), *dense_rows(x).stride()[:-1])
 
 
-def absorb_query(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, beside: Tensor | None) -> Tensor:
+def absorb_query(
+    q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, beside: Tensor | None
+) -> Tensor:
     tokens, columns, extra = len(q), rows.weight.columns, 0 if tail is None else tail.shape[-1]
     out, settings = q.new_empty((tokens, rows.heads, columns + extra)), tuning.absorb(tokens, rows.heads, rows.size)
     launch(
@@ -167,13 +171,17 @@ def _decode(
     wait_for_inputs(PDL)
     rows = tl.minimum(tl.program_id(0) * 32 + tl.arange(0, 32), HEADS * SIZE - 1)
     columns = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
-    values = weight_tile(weight, rows // SIZE * SHARE + START + rows % SIZE, tl.program_id(1) * 128, COLUMNS, 128, FORMAT)
+    values = weight_tile(
+        weight, rows // SIZE * SHARE + START + rows % SIZE, tl.program_id(1) * 128, COLUMNS, 128, FORMAT
+    )
     tl.store(out + rows[:, None] * COLUMNS + columns, values, columns < COLUMNS)
 
 
 def _decoded(rows: HeadRows, like: Tensor) -> HeadRows:
     out = like.new_empty((rows.heads * rows.size, rows.weight.columns))
-    launch(_decode, (cdiv(len(out), 32), cdiv(out.shape[1], 128)), weight_args(rows.weight), out, **_head_constants(rows))
+    launch(
+        _decode, (cdiv(len(out), 32), cdiv(out.shape[1], 128)), weight_args(rows.weight), out, **_head_constants(rows)
+    )
     return HeadRows(Weight(out), rows.heads, 0, rows.size)
 
 

@@ -14,18 +14,35 @@ from ...ops.indexer import Context, Queries, Select
 from ...ops.op import chunks
 from .. import tuning
 from ..tuning import power_of_two
-from .common import dense_rows, launch, load_columns, load_rotated, prefetch, rotation_args, vector_scale, wait_for_inputs
+from .common import (
+    dense_rows,
+    launch,
+    load_columns,
+    load_rotated,
+    prefetch,
+    rotation_args,
+    vector_scale,
+    wait_for_inputs,
+)
 
 SCRATCH = 1 << 27  # scores held at once: 512 MiB
 
 
 @triton.jit
 def _queries(
-    queries: tl.tuple, rotation: tl.tuple, tokens: tl.tensor, heads: tl.tensor, WIDTH: tl.constexpr, BLOCK_D: tl.constexpr, QUANTIZE: tl.constexpr
+    queries: tl.tuple,
+    rotation: tl.tuple,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    QUANTIZE: tl.constexpr,
 ) -> tl.tuple:
     """One row for each (token, head) pair, rotated, and its weight. Quantizing moves the row's scale to the weight."""
     q, token_stride, head_stride, weights, weight_stride, scale = queries
-    rows = load_rotated(q + (tokens * token_stride + heads * head_stride)[:, None], tokens[:, None], rotation, WIDTH, BLOCK_D)
+    rows = load_rotated(
+        q + (tokens * token_stride + heads * head_stride)[:, None], tokens[:, None], rotation, WIDTH, BLOCK_D
+    )
     weight = tl.load(weights + tokens * weight_stride + heads).to(tl.float32) * scale
     if QUANTIZE:
         step = vector_scale(tl.max(tl.abs(rows.to(tl.float32)), 1))
@@ -82,7 +99,9 @@ def _scores(
 ) -> None:
     """BLOCK_T tokens share each tile of keys. Without a table, request r's keys are all of page r."""
     if PDL and BLOCK_T == 1 and table is not None and PAGE >= 16:
-        _prefetch_keys(keys, table, requests, positions, table_stride, length, PAGE, WIDTH + 4 * (key_scales is not None), BLOCK_S)
+        _prefetch_keys(
+            keys, table, requests, positions, table_stride, length, PAGE, WIDTH + 4 * (key_scales is not None), BLOCK_S
+        )
     wait_for_inputs(PDL)
     first_token, lanes = tl.program_id(0).to(tl.int64) * BLOCK_T, tl.arange(0, BLOCK_T * BLOCK_H)
     tokens = first_token + tl.arange(0, BLOCK_T)
@@ -189,7 +208,13 @@ def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select:
 
 @triton.jit
 def _prepare(
-    queries: tl.tuple, rotation: tl.tuple, codes: tl.tensor, weights: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr
+    queries: tl.tuple,
+    rotation: tl.tuple,
+    codes: tl.tensor,
+    weights: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)

@@ -1,7 +1,5 @@
 """GEMMs against stored weights: FP8 times FP8 with block scales, or any other format unpacked to 16 bits."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl

@@ -75,7 +75,9 @@ def _affine(job: tl.tuple, columns: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _write(cache: tl.tuple, slot: tl.tensor, x: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def _write(
+    cache: tl.tuple, slot: tl.tensor, x: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
     """Store a row's COUNT columns from FIRST on, in the cache's layout."""
     PAGE: tl.constexpr = cache[4]
     CODED: tl.constexpr = cache[5]
@@ -179,12 +181,17 @@ def _job(row: Row, results: dict[str, Any]) -> Job:
     if cache and row.slots is not None:
         data, layout = cache
         constants = layout.kind == "fp8_keys", layout.page_size, layout.coded, layout.row_size
-        cache = data.view(FP8) if layout.coded else data, row.slots.contiguous(), len(data), *map(tl.constexpr, constants)
+        cache = (
+            data.view(FP8) if layout.coded else data,
+            row.slots.contiguous(),
+            len(data),
+            *map(tl.constexpr, constants),
+        )
     sources = _source(row.x), _source(row.residual), _source(row.tail, 16)
     outputs = results.get("sum"), results.get("value"), *results.get("fp8", (None, None))[:2]
     early = all(isinstance(v, Parameter | None) for v in norm[1:])
-    constants = TYPES[row.dtype], row.width, early
-    return Job(*sources, *norm, rotation_args(row.rotation), cache, *outputs, *map(tl.constexpr, constants))  # type: ignore[call-arg]
+    static = TYPES[row.dtype], row.width, early
+    return Job(*sources, *norm, rotation_args(row.rotation), cache, *outputs, *map(tl.constexpr, static))  # type: ignore[call-arg]
 
 
 def run_rows(*rows: Row) -> list[Tensor | Activations]:

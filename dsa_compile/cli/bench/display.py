@@ -48,7 +48,12 @@ def chart(rows: Sequence[Row], title: str, path: Path) -> None:
     axes, height = figure.subplots(), 1 / (len(names) + 2)
     for i, name in enumerate(["dsa", *names]):
         times = [row["us"] if i == 0 else row["baselines"].get(name, 0) for row in rows]
-        bars = axes.barh([y + i * height for y in range(len(rows))], [t / row["us"] for t, row in zip(times, rows)], height, label=name)
+        bars = axes.barh(
+            [y + i * height for y in range(len(rows))],
+            [t / row["us"] for t, row in zip(times, rows)],
+            height,
+            label=name,
+        )
         axes.bar_label(bars, [f"{t:.0f} µs" if t else "" for t in times], padding=2, fontsize=7)
     axes.set_yticks([y + len(names) * height / 2 for y in range(len(rows))], [_label(row) for row in rows])
     axes.set(title=title, xlabel="time, as a multiple of dsa's (shorter is faster)")

@@ -1,6 +1,7 @@
 """Choose a benchmark's cases and run them."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -25,9 +26,13 @@ DEFAULTS = {
 def cases(suite: str, model: str | None, tp: int | None, batch: int | None, context: int | None) -> list[Case]:
     """The default rows that agree with the given values, or else all of them with those values put in."""
     given = model, tp, batch, context
-    rows = [row for row in DEFAULTS[suite] if all(value in (None, default) for value, default in zip(given, row))]
-    rows = rows or [tuple(default if value is None else value for value, default in zip(given, row)) for row in DEFAULTS[suite]]  # type: ignore
-    chosen = [Case(*row, requests=1 if suite == "prefill" else row[2]) for row in dict.fromkeys(rows)]
+    rows: list[Any] = [
+        row for row in DEFAULTS[suite] if all(value in (None, default) for value, default in zip(given, row))
+    ]
+    rows = rows or [
+        tuple(default if value is None else value for value, default in zip(given, row)) for row in DEFAULTS[suite]
+    ]
+    chosen = [Case._make((*row, 1 if suite == "prefill" else row[2])) for row in dict.fromkeys(rows)]
     for case in chosen:
         if case.model not in PRESETS:
             raise DsaError(f"unknown preset {case.model!r}; known: {', '.join(PRESETS)}")
@@ -40,7 +45,9 @@ def cases(suite: str, model: str | None, tp: int | None, batch: int | None, cont
 
 
 @torch.no_grad()
-def run(suite: str, chosen: Sequence[Case], baselines: Sequence[str], weights: str, layers: int) -> Iterator[suites.Row]:
+def run(
+    suite: str, chosen: Sequence[Case], baselines: Sequence[str], weights: str, layers: int
+) -> Iterator[suites.Row]:
     if unknown := [name for name in baselines if name not in suites.BASELINES]:
         raise DsaError(f"unknown baseline {unknown[0]!r}; known: {', '.join(suites.BASELINES)}, none")
     Source.open("tiny", weights)

@@ -36,14 +36,14 @@ def _own_kernels(*ops: str) -> dict[str, Any]:
 def _indexer_scratch(case: Case, device: torch.device) -> int:
     """The indexer's peak memory beyond its arguments and results."""
     op, args = Samples(case.config, case.batch, case.context, device, case.requests).cases()["indexer"]()
-    chooser = Chooser(target_of(device))
+    chooser = Chooser.of(target_of(device))
     kernel, inner = chooser.choose(op, args).kernel, chooser.choose(topk, args).kernel
     torch.cuda.reset_peak_memory_stats()
     results = load(kernel)(*args, select=load(inner)) if kernel and inner else op.reference(*args)
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() if results else 0
 
 
-def _calls(function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], turns: int) -> list[timing.Call]:
+def _calls(function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], turns: int) -> Sequence[timing.Call]:
     return [functools.partial(function, *args) for args in inputs] * turns
 
 
@@ -56,7 +56,9 @@ def _row(case: Case, calls: Sequence[timing.Call], size: int, error: float) -> R
     return row | measured | {"baselines": {}, "not_run": {}, "errors": {"dsa": error}, "profile": profile}
 
 
-def _stock(row: Row, wanted: Collection[str], needs: int, make: Callable[[], tuple[Any, list[tuple[Any, ...]]]]) -> None:
+def _stock(
+    row: Row, wanted: Collection[str], needs: int, make: Callable[[], tuple[Any, list[tuple[Any, ...]]]]
+) -> None:
     """Time the plain code eagerly and under stock Inductor, which compiles for these very sizes."""
     names = [name for name in ("inductor", "eager") if name in wanted]
     torch.cuda.empty_cache()
@@ -93,7 +95,11 @@ def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
             row["indexer_scratch_bytes"] = _indexer_scratch(case, device)
         absent = missing("deep_gemm") or missing("flash_mla")
         if "no_vendor" in wanted:
-            calls = _calls(compiled(AttentionBlock.forward, "dsa", _own_kernels("quantized_linear", "indexer", "sparse_mla")), inputs, turns)
+            calls = _calls(
+                compiled(AttentionBlock.forward, "dsa", _own_kernels("quantized_linear", "indexer", "sparse_mla")),
+                inputs,
+                turns,
+            )
             row["baselines"]["no_vendor"] = timing.microseconds(calls)
         if "vendor_chain" in wanted and absent:
             row["not_run"]["vendor_chain"] = absent
@@ -105,7 +111,12 @@ def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
             return AttentionBlock.forward, [(layer, *blocks.attention_inputs(case, device, fp8=False))]
 
         del inputs, first, result
-        _stock(row, wanted, case.batch * case.context * (2 * case.config.index_head_dim + 6 * case.config.index_n_heads), plain)
+        _stock(
+            row,
+            wanted,
+            case.batch * case.context * (2 * case.config.index_head_dim + 6 * case.config.index_n_heads),
+            plain,
+        )
         yield row
 
 
@@ -131,7 +142,10 @@ def moe(cases: Sequence[Case], wanted: Collection[str], format: str) -> Iterator
             made = {case.model: blocks.random_block(functools.partial(MoE, config), format, device)}
         block: Any = made[case.model]
         # Each input routes elsewhere, which keeps L2 cold.
-        inputs = [(block, torch.randn(case.batch, config.hidden_size, device=device).bfloat16()) for _ in range(8 if case.batch <= 16 else 2)]
+        inputs = [
+            (block, torch.randn(case.batch, config.hidden_size, device=device).bfloat16())
+            for _ in range(8 if case.batch <= 16 else 2)
+        ]
         for _, x in inputs:
             torch._dynamo.maybe_mark_dynamic(x, 0) if case.batch > 1 else None
         ours, x = compiled(MoE.forward, "dsa"), inputs[0][1]
@@ -140,9 +154,12 @@ def moe(cases: Sequence[Case], wanted: Collection[str], format: str) -> Iterator
         touched = sum(len(block.gate(x)[1].unique()) for _, x in inputs) / len(inputs)
         stacked = build.weight_bytes(block.experts)
         size = build.weight_bytes(block) - stacked + stacked * touched / config.n_routed_experts
-        row = _row(case, _calls(ours, inputs, 1), int(size), error) | {"weights": format}
+        row = _row(case, _calls(ours, inputs, 1), int(size), error)
+        row["weights"] = format
         if "no_vendor" in wanted and format == "fp8_block":  # no vendor's kernel serves the others
-            row["baselines"]["no_vendor"] = timing.microseconds(_calls(compiled(MoE.forward, "dsa", _own_kernels("moe")), inputs, 1))
+            row["baselines"]["no_vendor"] = timing.microseconds(
+                _calls(compiled(MoE.forward, "dsa", _own_kernels("moe")), inputs, 1)
+            )
         if "vendor_chain" in wanted:
             if reason := missing("deep_gemm") or (format != "fp8_block" and f"DeepGEMM takes no {format} here"):
                 row["not_run"]["vendor_kernels_alone"] = reason

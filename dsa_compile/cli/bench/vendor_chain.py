@@ -47,11 +47,20 @@ def attention(block: Any, select: Callable[..., Any] = topk.formula) -> Callable
         index_turn = turn._replace(interleaved=index.interleaved)
         total, x = run_rows(Row(hidden, dtype, residual, norm(block.input_layernorm), emits=("sum", "value")))
         q_latent, key, latent, k_rope = _gemm(x, first).split(widths, 1)
-        (q_latent,) = run_rows(  # type: ignore[assignment]
+        (q_latent,) = run_rows(
             Row(q_latent, dtype, None, norm(attn.q_a_layernorm), emits=("value",)),
-            Row(latent, dtype, None, norm(attn.kv_a_layernorm), k_rope, turn._replace(start=attn.rank), latent_cache, batch.slots),
+            Row(
+                latent,
+                dtype,
+                None,
+                norm(attn.kv_a_layernorm),
+                k_rope,
+                turn._replace(start=attn.rank),
+                latent_cache,
+                batch.slots,
+            ),
             Row(key, dtype, None, norm(index.k_norm), None, index_turn, key_cache, batch.slots),
-        )  # fmt: skip
+        )
         q, index_q = _gemm(q_latent, second).split([len(attn.q_b_proj.weight), index.heads * index.width], 1)
         scale = (index.heads * index.width) ** -0.5
         queries = Queries(index_q.view(tokens, index.heads, -1), index.weights_proj(x), scale, index_turn)
@@ -81,7 +90,9 @@ def grouped_gemms(block: Any, x: Tensor) -> Callable[[], Any]:
     groups = group(torch.nn.functional.pad(block.gate(x)[1], (0, 1), value=count - 1), count, tile)
     rows = int((groups.experts >= 0).sum()) * tile
     layout = groups.experts.repeat_interleave(tile).masked_fill(groups.picks < 0, -1)[:rows]
-    inputs = [Activations.encode(torch.randn(rows, data.shape[2], device=x.device, dtype=x.dtype)) for data, _ in stacks]
+    inputs = [
+        Activations.encode(torch.randn(rows, data.shape[2], device=x.device, dtype=x.dtype)) for data, _ in stacks
+    ]
     outputs = [x.new_empty(rows, data.shape[1]) for data, _ in stacks]
 
     def run() -> None:

@@ -27,14 +27,15 @@ def _feed_forward(layer: Layer, hidden: Tensor, residual: Tensor) -> tuple[Tenso
 
 
 def whole_model(cases: Sequence[Case], format: str, layers: int) -> Iterator[Row]:
-    device, made = default_device(), {}
+    device = default_device()
+    made: dict[str, Any] = {}
     for case in cases:
         if case.model not in made:
             made = {case.model: load_model(case.model, device=device, layers=layers, weights=format)}
         model, pages = made[case.model], -(-(case.context + 64) // PAGE_SIZE)
         caches = allocate_caches(model, case.batch * pages, kv_cache="fp8")
-        for cache in (cache for pair in caches for cache in pair if cache):
-            fill(Pages(cache.data, cache.layout))
+        for paged in (paged for pair in caches for paged in pair if paged):
+            fill(Pages(paged.data, paged.layout))
         session = Session(Runner(model, caches), [pages] * case.batch, 64, 0, 0.0)
         session.position += case.context - 1
         session.pending.random_(model.config.vocab_size)
@@ -46,7 +47,8 @@ def whole_model(cases: Sequence[Case], format: str, layers: int) -> Iterator[Row
         residual, picks = torch.zeros_like(hidden), None
         attend, feed_forward = compiled(Layer.attend, "dsa"), compiled(_feed_forward, "dsa")
         attention: list[Any] = []
-        mlps, touched = [], build.weight_bytes(model) - model.model.embed_tokens.weight.nbytes
+        mlps: list[Any] = []
+        touched: float = build.weight_bytes(model) - model.model.embed_tokens.weight.nbytes
         for layer, cache in zip(model.model.layers, caches):
             picks = None if cache.keys else picks
             mark_step(hidden, residual, picks, *angles, batch=batch)

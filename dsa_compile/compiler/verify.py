@@ -1,0 +1,193 @@
+"""Find the first pass, and the node, at which a rewritten graph parts from eager."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from ..backends.check import fault
+from ..backends.choose import load
+from ..backends.targets import target_of
+from ..formats.caches import CacheLayout, parse_layout
+from ..formats.errors import DsaError
+from ..ops.indexer import topk
+from ..ops.storage import write_rows
+from ..passes.context import Context
+from ..patterns.aliases import is_view
+from ..patterns.nodes import leaves, module_path, name_of, source_line
+from .explain import trace
+from .listing import line_of, listing
+from .options import Options
+from .pipeline import PassCrashed, device_of
+from .replay import Replay, replay
+from .report import Report
+
+# The largest error of a row, relative to its length.
+FLOAT32, HALF, FP8, FP4 = 1e-3, 3e-2, 0.15, 0.4
+
+
+@dataclass
+class Verification:
+    """The result of `verify`. `ties` lists top-k sets that changed only among scores too close to rank."""
+
+    report: Report
+    failed_pass: str | None = None
+    node: str | None = None
+    reason: str | None = None
+    ties: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return self.failed_pass is None
+
+    def __str__(self) -> str:
+        verdict = "every pass agrees with eager" if self.ok else f"{self.failed_pass}: {self.reason}"
+        return "\n".join([verdict, *[f"  at {self.node}"] * bool(self.node), *(f"  tie: {tie}" for tie in self.ties)])
+
+
+def _error(got: Tensor, want: Tensor) -> float:
+    got, want = (
+        torch.atleast_2d(torch.view_as_real(t) if t.is_complex() else t).flatten(0, -2).double() for t in (got, want)
+    )
+    finite = want.isfinite() & (want.abs() < 1e29)  # the rest are masks
+    if not torch.allclose(got[~finite], want[~finite], rtol=HALF, equal_nan=True):
+        return torch.inf
+    errors, sizes = ((got - want).where(finite, 0).norm(dim=1), want.where(finite, 0).norm(dim=1))
+    floor = 0.1 * float(sizes.square().mean().sqrt()) + 1e-30  # a row that cancels to nothing is judged by the others
+    return float((errors / sizes.clamp_min(floor)).nan_to_num(torch.inf).max()) if errors.numel() else 0.0
+
+
+def _ranking(node: Node, before: Replay) -> Node | None:
+    """The top-k that made an earlier node's integers, past masks and casts."""
+    pending = [node]
+    while pending:
+        current = pending.pop(0)
+        if current.target is torch.ops.aten.topk.default:
+            return current
+        result = before.results.get(current)
+        pending += before.sources.get(current, []) if result is None or not result.is_floating_point() else []
+    return None
+
+
+def _only_ties(got: Tensor, want: Tensor, scores: Tensor, tolerance: float) -> Tensor | None:
+    """The rows whose sets differ, or None if some difference is more than a tie at the cut."""
+    got, want = (t.long().reshape(-1, t.shape[-1]) for t in (got, want))
+    if scores.numel() != len(got) * scores.shape[-1] or got.max() >= scores.shape[-1]:
+        return None
+    scores = scores.reshape(len(got), -1).double()
+    mine, theirs = (torch.zeros_like(scores).scatter_add(1, t.clamp_min(0), (t >= 0).double()) for t in (got, want))
+    cut = scores.masked_fill(theirs == 0, torch.inf).amin(1, keepdim=True)
+    size = scores.where(scores.abs() < 1e29, 0).abs().amax(1, keepdim=True)
+    close = (scores == cut) | ((scores - cut).abs() <= tolerance * size)
+    valid = mine.max() <= 1 and mine.sum(1).equal(theirs.sum(1)) and (close | (mine == theirs)).all()
+    return (mine != theirs).any(1) if valid else None
+
+
+def _maker(node: Node) -> Node:
+    while is_view(node) or node.target is operator.getitem or name_of(node) in ("to", "_to_copy"):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _layout(writer: Node, cache: Node) -> CacheLayout | None:
+    if writer.target is write_rows:
+        return parse_layout(writer.args[3])
+    return next(
+        (row.cache.layout for row in writer.args if getattr(row, "cache", None) and row.cache.data is cache), None
+    )
+
+
+class _Checker:
+    def __init__(self, result: Verification) -> None:
+        self.result, self.text = result, ""
+        self.before: Replay | None = None
+
+    def fail(self, name: str, node: Node | None, reason: str) -> None:
+        if self.result.ok:
+            where = node and ", ".join(filter(None, (module_path(node), source_line(node))))
+            self.result.failed_pass, self.result.reason = name, reason
+            self.result.node = node and line_of(node) + f" ({where})" * bool(where)
+
+    def compare(self, name: str, now: Replay, before: Replay, context: Context, tolerance: float) -> None:
+        swapped: dict[Node, Tensor] = {}  # for an op that selects, the rows in which it chose otherwise
+        faults: dict[Node, str] = {}
+        for node, got, twin in sorted(now.pairs, key=lambda pair: pair[1].is_floating_point()):
+            want = before.results[twin]
+            if (got.shape, got.dtype) != (want.shape, want.dtype):
+                faults[node] = f"the result is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
+            elif got.is_floating_point() or got.is_complex():
+                if (rows := swapped.get(_maker(node))) is not None:
+                    got, want = (t.reshape(len(rows), -1)[~rows].sort().values for t in (got, want))
+                if (error := _error(got, want)) > max(tolerance, FP8 * (got.itemsize == 1)):
+                    faults[node] = f"a row differs from eager's by {error:.2g} of its length"
+            elif not got.equal(want):
+                ranking = _ranking(twin, before)
+                scores = ranking and before.results.get(before.sources[ranking][0])
+                if scores is None or (rows := _only_ties(got, want, scores, tolerance / 3)) is None:
+                    faults[node] = "the top-k sets differ by more than a tie" if ranking else "the integers differ"
+                    continue
+                swapped[_maker(node)] = rows
+                self.result.ties += [f"{name}: {int(rows.sum())} rows of {node.name}"] * bool(rows.any())
+        if faults:
+            self.fail(name, _maker(min(faults)), faults[min(faults)])
+        for cache, want in before.written.items():
+            writers, got = context.rewriter.aliases.writers(cache), now.written.get(cache, context.examples[cache])
+            layout = next(filter(None, (_layout(writer, cache) for writer in writers)), None)
+            if layout and layout.coded:
+                got, want = (
+                    layout.decode([f.contiguous() for f in layout.fields(t)], torch.float32) for t in (got, want)
+                )
+            if _error(got, want) > (
+                max(tolerance, FP8 * bool(layout and layout.coded)) if got.is_floating_point() else 0
+            ):
+                self.fail(name, min(writers, default=None), f"{cache.meta['name']} holds other values than after eager")
+        for cache in now.written.keys() - before.written.keys():
+            if _error(now.written[cache], context.examples[cache]):
+                self.fail(name, context.rewriter.aliases.writers(cache)[0], f"eager leaves {cache.meta['name']} alone")
+
+    def __call__(self, name: str, module: GraphModule, context: Context) -> None:
+        examples, text = leaves(list(context.examples.values()), Tensor), listing(module.graph)
+        if any(x.is_meta for x in examples):
+            raise DsaError("verify runs the graph, so it needs real tensors; explain takes meta ones")
+        if not self.result.ok or (text == self.text and name != "input"):
+            return
+        here = context.chooser.base == target_of(device_of(examples))
+
+        def check_kernel(node: Node, args: Any) -> None:
+            kernel, *inner = node.meta.get("kernels", [None])
+            select = load(inner[0]) if here and inner and inner[0] else topk.reference
+            if kernel and here and (found := fault(node.target, kernel, args, select)):
+                self.fail(name, node, f"the {kernel.provider} kernel differs from its reference: {found}")
+
+        before = None if name == "input" else self.before
+        try:
+            now = replay(module, context, before, check_kernel)
+        except Exception as error:
+            if before is None:
+                raise
+            self.fail(name, None, f"its graph does not run: {error!r}")
+            return
+        if before:
+            halves = any(x.is_floating_point() and x.itemsize == 2 for x in (*examples, *now.results.values()))
+            lossy = any(site.lossy for site in context.record.sites)
+            coarse = FP4 if context.quantize == "mxfp4" and name == "quantize_weights" else FP8
+            self.compare(name, now, before, context, coarse if lossy else HALF if halves else FLOAT32)
+        self.before, self.text = now, text
+
+
+def verify(
+    model: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Verification:
+    """Run the graph after each pass, and each chosen kernel, against eager. The model and its caches do not change."""
+    settings = Options.parse(options)
+    result = Verification(Report(settings.target or "cpu"))
+    checker = _Checker(result)
+    try:
+        result.report = trace(model, args, kwargs, settings, [checker])
+    except PassCrashed as crash:
+        checker.fail(crash.name, None, str(crash))
+    return result

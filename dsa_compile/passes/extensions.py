@@ -1,0 +1,93 @@
+"""What users add to one compile through the `extensions` option."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph
+
+from ..formats.errors import DsaError
+from ..ops.op import Op
+from ..patterns import matcher
+from ..patterns.apply import Family, only_moves
+from ..patterns.nodes import require, value
+from .context import Context, Site
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Wherever the graph computes `formula`, in any spelling, compute `replacement` instead.
+
+    `shapes` names the axes of each tensor argument, as in `{"x": "t d", "picks": "int: t k"}`. The other arguments,
+    annotated `float` or `int`, capture the graph's constants. `replacement` and `check` take the same arguments, by
+    keyword; `check` returns the reason to decline, or None. The pattern runs as a pass called `name`, after `after`.
+    """
+
+    name: str
+    formula: Callable[..., Tensor]
+    shapes: Mapping[str, str]
+    replacement: Callable[..., Tensor]
+    check: Callable[..., str | None] | None = None
+    after: str = "canonicalise"
+
+    def _rewrite(self, match: matcher.Match) -> Tensor:
+        arguments: dict[str, Any] = {name: match.tensor(name) for name in match.operands} | match.scalars
+        reason = self.check(**arguments) if self.check else None
+        require(reason is None, str(reason))
+        return self.replacement(**arguments)
+
+    @functools.cached_property
+    def _family(self) -> Family:
+        pattern = matcher.Pattern(self.formula, dict(self.shapes), self._rewrite)
+        return Family([pattern], None, lambda n: [n] * (isinstance(value(n), Tensor) and not only_moves(n)), near=0.6)
+
+    def _apply(self, context: Context) -> None:
+        context.apply(self._family, self.name)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """`run` edits a `torch.fx.Graph` of ATen and semantic ops in place, and returns how many sites it rewrote."""
+
+    name: str
+    run: Callable[[Graph], int]
+    after: str = "canonicalise"
+
+    def _apply(self, context: Context) -> None:
+        count = self.run(context.rewriter.graph)
+        if not isinstance(count, int):
+            raise DsaError(f"the pass {self.name} must return how many sites it rewrote, not {count!r}")
+        context.rewriter.resume()
+        context.record.sites += [Site("", "", self.name)] * count
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Another way to run an op, tried before the table's unless a `Target` places it.
+
+    `run` and `refuses` take the op's arguments; `refuses` sees fake tensors and returns a reason, or None to accept.
+    """
+
+    op: Op | str
+    provider: str
+    run: Callable[..., Any]
+    refuses: Callable[..., str | None] | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """A row of the kernel table: `base`'s, with the given providers, in order, for some ops."""
+
+    name: str
+    base: str
+    table: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+def op(formula: Callable[..., Tensor]) -> Op:
+    """Make a plain PyTorch function an op, which a pattern's replacement can call and a `Kernel` can serve.
+
+    Its arguments are positional. Where no kernel accepts, the formula itself is compiled.
+    """
+    return Op(formula)
