@@ -19,6 +19,7 @@ class Replay(NamedTuple):
     """`results` are what the next replay is held to. `pairs` are (node, its value, its twin) in graph order."""
 
     results: dict[Node, Any]
+    passed_on: dict[Node, Any]
     sources: dict[Node, list[Node]]
     written: dict[Node, Tensor]
     pairs: list[tuple[Node, Any, Node]]
@@ -51,7 +52,7 @@ def replay(
 ) -> Replay:
     """A node with a twin passes on the twin's value, so a difference shows where it arises and not downstream."""
     env, twins, aliases = _inputs(context), _twins(module, before) if before else {}, context.rewriter.aliases
-    now = Replay({}, {}, {node: env[node] for node in context.examples if aliases.writers(node)}, [])
+    now = Replay({}, {}, {}, {node: env[node] for node in context.examples if aliases.writers(node)}, [])
     held = set().union(*map(storages, context.rewriter.inputs))  # views of inputs are compared at the end
     with torch.random.fork_rng(devices=[]):
         for node in module.graph.nodes:
@@ -67,11 +68,11 @@ def replay(
             if not isinstance(result, Tensor) or storages(node) & held:
                 continue
             mutable = bool(aliases.writers(node))
-            now.results[node] = result.clone() if mutable else result
-            earlier = before.results.get(twins.get(node)) if before else None
+            now.results[node] = now.passed_on[node] = result.clone() if mutable else result
+            earlier = before.passed_on.get(twins.get(node)) if before else None
             if earlier is not None:
                 now.pairs.append((node, now.results[node], twins[node]))
                 if not mutable and (earlier.shape, earlier.dtype) == (result.shape, result.dtype):
                     same_layout = earlier.stride() == result.stride()
-                    env[node] = now.results[node] = earlier if same_layout else earlier.contiguous()
+                    env[node] = now.passed_on[node] = earlier if same_layout else earlier.contiguous()
     return now

@@ -126,7 +126,7 @@ class _Checker:
                     faults[node] = f"a row differs from eager's by {error:.2g} of its length"
             elif not got.equal(want):
                 ranking = _ranking(twin, before)
-                scores = ranking and before.results.get(before.sources[ranking][0])
+                scores = ranking and before.passed_on.get(before.sources[ranking][0])
                 if scores is None or (rows := _only_ties(got, want, scores, tolerance / 3)) is None:
                     faults[node] = "the top-k sets differ by more than a tie" if ranking else "the integers differ"
                     continue

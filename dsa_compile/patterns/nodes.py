@@ -72,8 +72,8 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def attribute_path(source: str) -> str:
     """Dynamo's expression for a module or tensor, as a dotted path from the compiled object."""
-    path = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]|\[(\d+)\]", lambda m: f".{m[1] or m[2]}", source)
-    return re.sub(r"^([LG]\['[^']*'\]|\w+)(\.__self__|\._orig_mod)*\.?", "", path)
+    path = re.sub(r"(?:\._(?:modules|parameters|buffers))?\['?([^]']*)'?\]", r".\1", source)
+    return re.sub(r"^([LG]\.)?(?!args\b)\w+(\.__self__|\._orig_mod)*\.?", "", path)
 
 
 def module_path(node: Node) -> str:

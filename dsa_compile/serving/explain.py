@@ -35,6 +35,7 @@ def explain_layers(
         kind = tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters())
         is_new = kind not in seen
         if is_new:
-            seen[kind] = trace(layer, (*hidden, None if cache.keys else picks, angles, batch, cache), {}, settings)
+            inputs = {"hidden": hidden[0], "residual": hidden[1], "topk": None if cache.keys else picks}
+            seen[kind] = trace(layer, (), inputs | {"angles": angles, "batch": batch, "cache": cache}, settings)
         total._merge(seen[kind], f"layers.{i}", timed=is_new)
     return total

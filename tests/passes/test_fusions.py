@@ -1,0 +1,142 @@
+"""The passes that serve GPU kernels, with Triton's interpreter running those kernels."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import dsa_compile
+from dsa_compile.backends.check import row_error
+from dsa_compile.cli.bench import blocks
+from dsa_compile.model.config import PRESETS
+from dsa_compile.model.layers import Linear, RMSNorm
+from dsa_compile.model.source import Source
+from dsa_compile.model.transformer import Layer
+from dsa_compile.serving.explain import explain_layers
+from tests.helpers import Rewriting
+
+FUSIONS = "absorb", "indexer_rope", "physical_slots", "attention_combine", "activation_quant", "fuse_norm", "split_k", "overlap"
+
+
+def explained(preset, tokens, layer, **options):
+    report = explain_layers(Source.open(preset).plan(layers=layer + 1), {"target": "sm90"} | options, tokens, "fp8").to_dict()
+
+    def here(entries):
+        return [entry for entry in entries if entry["where"].startswith(f"layers.{layer}")]
+
+    return {p["name"]: len(here(p["sites"])) for p in report["passes"]}, [(k["op"], k["provider"]) for k in here(report["kernels"])]
+
+
+@pytest.mark.parametrize("preset", ["deepseek-v3.2", "glm-5"])
+def test_a_real_decode_layer(preset):
+    counts, kernels = explained(preset, 1, 3)
+    assert [counts[name] for name in FUSIONS] == [2, 1, 1, 1, 4, 3, 2, 2]
+    assert [op for op, _ in kernels if op != "cache_write"] == [
+        *("fused_norm", "split_linear", "row_group", "quantized_linear", "indexer", "topk", "absorb_query"),
+        *("sparse_mla", "quantized_linear", "fused_norm", "split_linear", "route", "moe"),
+    ]
+    assert {provider for _, provider in kernels} == {"triton", "cuda"}
+
+
+def test_prefill_goes_to_the_vendors():
+    counts, kernels = explained("deepseek-v3.2", 4096, 3)
+    assert counts["attention_combine"] == 0 and counts["split_k"] == 1
+    assert {op for op, provider in kernels if provider in ("deep_gemm", "flash_mla")} == {"quantized_linear", "indexer", "sparse_mla", "moe"}
+
+
+@pytest.mark.parametrize(("tokens", "format", "fp8_cache"), [(1, "fp8_block", True), (3, "bf16", False), (2, "nvfp4", True), (66, "fp8_block", False)])
+def test_a_fused_layer_keeps_the_numbers(device, tokens, format, fp8_cache):
+    config = dataclasses.replace(PRESETS["tiny"], hidden_size=512, index_topk=128, num_experts_per_tok=8, n_group=1, topk_group=1)
+    layer = blocks.random_block(lambda: Layer(config, True, True), format, device)
+    args = blocks.attention_inputs(blocks.Case("tiny", 1, tokens, 128, 1), device, fp8_cache)
+    rewriting = Rewriting(target="sm90")
+    got = torch.compile(layer, backend=rewriting, fullgraph=True)(*args)
+    want = blocks.in_float32(layer)(args[0].float(), args[1].float(), *args[2:])
+    assert max(row_error(got[i], want[i]) for i in (0, 1)) < (0.02 if format == "bf16" else 0.1)
+    assert got[2].sort().values.equal(want[2].sort().values)
+    assert all(rewriting.applied(name) for name in ("absorb", "indexer_rope", "physical_slots", "fuse_norm", "overlap", "split_k"))
+    assert {kernel["provider"] for kernel in rewriting.report.to_dict()["kernels"]} == {"triton"}
+    assert bool(rewriting.applied("activation_quant")) == (format == "fp8_block")
+
+
+class Small(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.norm, self.other, self.body = RMSNorm(512, 1e-6), RMSNorm(128, 1e-6), body
+        self.a, self.b, self.c = Linear(512, 192), Linear(512, 192), Linear(192, 128)
+
+    def forward(self, x, y):
+        return self.body(self, x, y)
+
+
+def fused(device, body, dtype=torch.bfloat16):
+    model, rewriting = blocks.random_block(lambda: Small(body), "fp8_block", device), Rewriting(target="sm90")
+    args = torch.randn(2, 2, 3, 512, device=device, dtype=dtype)
+    got, want = torch.compile(model, backend=rewriting, fullgraph=True)(*(t.clone() for t in args[0])), model(*args[0])
+    assert max(map(row_error, got, want)) < 0.1
+    return rewriting
+
+
+def test_activations_are_quantized_once_for_gemms_that_cannot_merge(device):
+    rewriting = fused(device, lambda m, x, y: (m.a(x), m.b(x)))
+    assert rewriting.ops == ["quantize_activations", "quantized_linear", "quantized_linear"]
+
+
+def test_an_input_that_changes_is_quantized_again(device):
+    assert fused(device, lambda m, x, y: (m.a(x), m.b(x.neg_()))).applied("activation_quant") == 2
+
+
+def test_float32_activations_are_never_quantized(device):
+    assert fused(device, lambda m, x, y: (m.a(x),), torch.float32).applied("activation_quant") == 0
+
+
+@pytest.mark.parametrize(("act", "folded"), [(F.silu, True), (lambda g: g.sigmoid() * g, True), (F.gelu, False)])
+def test_silu_mul_folds_into_the_quantization(device, act, folded):
+    rewriting = fused(device, lambda m, x, y: (m.c(m.b(x) * act(m.a(x))),))
+    assert ("SiLU-mul" in str(rewriting.report)) == folded
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        (lambda m, x, y: (m.a(m.norm(total := x + y)), total), ": add + norm + quantization"),
+        (lambda m, x, y: (m.a(m.norm(torch.add(y[None], x[None]))),), ": add + norm + quantization"),
+        (lambda m, x, y: (m.a(m.norm(torch.add(x, y, alpha=2))),), ": norm + quantization"),
+        (lambda m, x, y: (m.a(m.norm(x + y[0])),), ": norm + quantization"),
+        (lambda m, x, y: ((total := x + y) * 2, m.norm(total)), ": norm ("),
+    ],
+)
+def test_what_fuses_with_a_norm(device, body, text):
+    assert text in str(fused(device, body).report)
+
+
+@pytest.mark.parametrize(("escapes", "splits"), [(False, 1), (True, 0)])
+def test_a_gemm_splits_only_if_every_consumer_can_sum(device, escapes, splits):
+    def body(m, x, y):
+        out = m.a(x)
+        return m.other(out[:, 32:160]), *([out] if escapes else [])
+
+    assert fused(device, body).applied("split_k") == splits
+
+
+@pytest.mark.parametrize(("dependent", "groups"), [(False, 1), (True, 0)])
+def test_only_independent_rows_share_a_launch(device, dependent, groups):
+    def body(m, x, y):
+        first = m.norm(x)
+        return first, m.other((first if dependent else y)[:, :128])
+
+    assert fused(device, body).applied("overlap") == groups
+
+
+def test_slots_of_another_table_are_not_taken_from_the_indexer(device):
+    block = blocks.random_block(lambda: blocks.AttentionBlock(PRESETS["tiny"]), "bf16", device)
+    hidden, _, _, angles, batch, cache = blocks.attention_inputs(blocks.Case("tiny", 1, 2, 128, 2), device, False)
+
+    def run(table):
+        picks = block.self_attn.indexer(hidden, hidden[:, :128], angles, batch, cache.keys)
+        return cache.latent.locate(table, batch.requests, picks)
+
+    counts = [dsa_compile.explain(run, table).applied("physical_slots") for table in (batch.block_table, batch.block_table.flip(0))]
+    assert counts == [1, 0]

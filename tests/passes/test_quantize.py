@@ -1,0 +1,83 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import dsa_compile
+from dsa_compile.formats.weights import Weight
+from dsa_compile.model.source import Source
+from dsa_compile.ops.storage import dequantize
+from dsa_compile.passes.copies import copy_of
+from dsa_compile.serving.explain import explain_layers
+from tests.helpers import Rewriting, compare, in_runner
+
+FORMATS = ["fp8_block", "mxfp4", "nvfp4"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("product", [F.linear, lambda x, w: x @ w.T, lambda x, w: torch.einsum("nk,btk->tbn", w, x)])
+def test_dequantize_and_any_product_become_one_op(format, product):
+    weight = Weight.encode(torch.randn(192, 576), format)
+    rewriting = compare(lambda x: product(x, dequantize(*weight, x.dtype)), torch.randn(2, 3, 576), tolerance=1e-3)
+    assert rewriting.applied("quantize") == 1 and rewriting.ops == ["quantized_linear"]
+
+
+def test_a_product_over_the_rows_is_declined():
+    weight = Weight.encode(torch.randn(128, 256), "fp8_block")
+    rewriting = compare(lambda x: x @ dequantize(*weight, x.dtype), torch.randn(3, 128))
+    assert rewriting.applied("quantize") == 0 and "transposed" in rewriting.reasons("quantize")
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.odd, self.chooser = nn.Linear(576, 128), nn.Linear(576, 64), nn.Linear(40, 8), nn.Linear(576, 8)
+
+    def forward(self, x):
+        return self.a(x), self.b(x), self.odd(x[:, :40]), self.chooser(x).softmax(-1).topk(2).values
+
+
+@pytest.mark.parametrize(("format", "count"), [("fp8_block", 3), ("mxfp4", 2)])
+def test_quantizing_at_load_uses_the_codec_and_spares_a_router(format, count):
+    model, x, rewriting = Mixture(), torch.randn(3, 576), Rewriting(quantize=format)
+    before, got = model.a.weight.clone(), torch.compile(model, backend=rewriting)(x)
+    torch.testing.assert_close(got[0], F.linear(x, Weight.encode(before, format).decode(torch.float32), model.a.bias))
+    assert got[3].equal(model(x)[3]) and model.a.weight.equal(before)
+    assert (rewriting.applied("quantize_weights"), rewriting.applied("concat_gemms")) == (count, 1)
+    records = {w["where"]: (w["runs_in"], w["why"]) for w in rewriting.report.to_dict()["weights"]}
+    assert records["a"][0] == format and records["chooser"] == ("float32", "it steers a top-k choice")
+    assert format == "fp8_block" or "groups of 32" in records["odd"][1]
+
+
+def test_excluded_modules_are_left():
+    report = dsa_compile.explain(Mixture(), torch.randn(3, 576), options={"quantize": "fp8_block", "quantize_exclude": ["[ao]*"]})
+    assert [w["where"] for w in report.to_dict()["weights"] if w["runs_in"] == "fp8_block"] == ["b"]
+
+
+def test_refresh_renews_copies_in_place():
+    model, x = Mixture(), torch.randn(3, 576)
+    compiled = torch.compile(model, backend=Rewriting(quantize="fp8_block"))
+    before, address = compiled(x)[0] - model.a.bias, copy_of("fp8_block", model.a.weight)[0].data_ptr()
+    model.a.weight.data.mul_(-2)
+    dsa_compile.refresh(model)
+    torch.testing.assert_close(compiled(x)[0] - model.a.bias, -2 * before)
+    model.a.weight.mul_(-0.5)  # an update that torch counts needs no refresh
+    torch.testing.assert_close(compiled(x)[0] - model.a.bias, before)
+    assert copy_of("fp8_block", model.a.weight)[0].data_ptr() == address
+
+
+def test_the_attention_that_an_mxfp4_checkpoint_left_out():
+    report = explain_layers(Source.open("glm-5", "mxfp4").plan(layers=4), {"target": "sm90", "quantize": "fp8_block"}).to_dict()
+    formats = {w["where"].removeprefix("layers.3."): (w["stored"], w["runs_in"]) for w in report["weights"]}
+    assert formats["self_attn.kv_b_proj"] == formats["self_attn.indexer.wk"] == ("bfloat16", "fp8_block")
+    assert formats["mlp.experts.down_proj"] == ("mxfp4", "mxfp4")
+    assert formats["mlp.gate"] == formats["self_attn.indexer.weights_proj"] == ("bfloat16", "bfloat16")
+    assert "reference" not in {kernel["provider"] for kernel in report["kernels"]}
+
+
+def test_a_model_quantized_at_load_equals_one_stored_so():
+    plain, stored = (dsa_compile.load_model("tiny", weights=w, dtype=torch.float32, layers=2) for w in ("bf16", "fp8_block"))
+    with in_runner(Rewriting()):
+        got = dsa_compile.generate(plain, [list(range(40))], max_new_tokens=1, options={"quantize": "fp8_block"})
+    want = dsa_compile.generate(stored, [list(range(40))], max_new_tokens=1, backend="eager")
+    assert got.tokens == want.tokens and abs(got.logprobs[0][0] - want.logprobs[0][0]) < 1e-3

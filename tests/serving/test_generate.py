@@ -1,0 +1,132 @@
+import dataclasses
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import dsa_compile
+from dsa_compile import DsaError, generate
+from dsa_compile.model import build
+from dsa_compile.model.config import PRESETS
+from dsa_compile.model.source import Source
+from dsa_compile.serving.generate import Session
+from tests.checkpoints import tensors_of, variant
+from tests.helpers import Rewriting, in_runner
+
+PROMPTS = [list(range(3, 60)), [9, 4, 77]]
+
+
+def tiny(mtp=False, **changes):
+    source = Source("tiny", dataclasses.replace(PRESETS["tiny"], num_hidden_layers=2, **changes), None)
+    return source.load(source.plan(torch.float32, mtp=mtp), torch.device("cpu"))
+
+
+def test_stops_at_the_end_of_sequence_token():
+    free = generate(tiny(), PROMPTS, max_new_tokens=6, backend="eager").tokens
+    stopping = tiny(eos_token_ids=(free[0][2],))
+    assert generate(stopping, PROMPTS, max_new_tokens=6, backend="eager").tokens == [free[0][:3], free[1]]
+    assert generate(stopping, PROMPTS, max_new_tokens=6, backend="eager", ignore_eos=True).tokens == free
+
+
+def test_a_temperature_samples():
+    model = tiny()
+    greedy, cold, hot = (generate(model, PROMPTS, max_new_tokens=6, backend="eager", temperature=t).tokens for t in (0, 1e-5, 2))
+    assert greedy == cold != hot
+
+
+def test_growing_lengths_and_batches_compile_each_layer_twice():
+    model, rewriting = tiny(), Rewriting()
+    with in_runner(rewriting):
+        runner = dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 200, page_size=4))
+        for step in range(200):
+            count = step % 17 + 1
+            positions, table = torch.full((count,), step), torch.arange(step // 4 + 1).expand(count, -1)
+            runner.hidden(positions, dsa_compile.Batch(positions, torch.arange(count), positions * 0 - 1, table))
+    assert len(rewriting.graphs) == 4  # dense and MoE, for one token and for more
+
+
+def test_padding_changes_no_real_row_and_no_cache():
+    model, results = tiny(), []
+    for padding in (0, 5):
+        runner = dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 1), backend="eager")
+        positions, slots = torch.tensor([*range(30), *[0] * padding]), torch.tensor([*range(30), *[-1] * padding])
+        logits = runner.step(positions + 1, dsa_compile.Batch(positions, positions * 0, slots, torch.zeros(1, 1)))
+        results.append((logits[:30], [c.data for pair in runner.caches for c in pair]))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_drafting_changes_no_token(share):
+    model, rewriting = tiny(mtp=True, index_share_for_mtp_iteration=share), Rewriting()
+    want = generate(model, PROMPTS, max_new_tokens=7, backend="eager")
+    with in_runner(rewriting):
+        got = generate(model, PROMPTS, max_new_tokens=7, mtp=3, prefill_chunk=30)
+        addresses = [p.data_ptr() for p in model.parameters()]
+        generate(model, PROMPTS, max_new_tokens=2, mtp=3, prefill_chunk=30)
+    assert got.tokens == want.tokens and addresses == [p.data_ptr() for p in model.parameters()]
+    torch.testing.assert_close(got.logprobs, want.logprobs, rtol=0, atol=1e-3)
+    # A step that reuses the top-k has no indexer, and finds its other GEMMs side by side in the same pack.
+    assert rewriting.applied("sparse_mla") - rewriting.applied("indexer") == share
+    assert ("one GEMM for q_a_proj (128) + kv_a_proj_with_mqa (160)" in str(rewriting.report)) == share
+
+
+@pytest.mark.parametrize(("right", "rate"), [(3, 1.0), (1, 1 / 3), (0, 0.0)])
+def test_accepted_and_rejected_drafts_leave_the_right_caches(monkeypatch, right, rate):
+    model, sessions, start = tiny(mtp=True), [], Session.prefill
+    monkeypatch.setattr(Session, "prefill", lambda self, *args: sessions.append(self) or start(self, *args))
+    truth = torch.tensor(generate(model, PROMPTS, max_new_tokens=20, backend="eager").tokens)
+    drafting = Session.draft
+
+    def planted(self, *states):
+        drafting(self, *states)
+        self.pending[:, 1:] = truth.gather(1, self.produced[:, None] + torch.arange(3))
+        self.pending[:, 1 + right :] = (self.pending[:, 1 + right :] + 1) % 512
+
+    monkeypatch.setattr(Session, "draft", planted)
+    got = generate(model, PROMPTS, max_new_tokens=9, mtp=3, backend="eager")
+    assert got.tokens == truth[:, :9].tolist() and got.acceptance_rate == pytest.approx(rate)
+
+    # Every cache, the drafter's too, holds what one prefill of the whole text would have written.
+    texts = [prompt + tokens[:8] for prompt, tokens in zip(PROMPTS, got.tokens)]
+    monkeypatch.setattr(Session, "draft", drafting)
+    generate(model, texts, max_new_tokens=1, mtp=1, backend="eager")
+    for request, text in enumerate(texts):
+        where = torch.arange(len(text)), torch.full((len(text),), request)
+        rows = [[c.read(s.batch(*where).slots, torch.float32) for pair in s.runner.caches for c in pair] for s in sessions[1:]]
+        torch.testing.assert_close(*rows, rtol=1e-3, atol=1e-3)
+
+
+def test_a_drafter_that_predicts_the_model_is_accepted():
+    """With every layer's output at zero the model is a bigram table, and so is a drafter that passes its embedding."""
+    model = tiny(mtp=True)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("o_proj.weight_scale_inv", "down_proj.weight_scale_inv", "down_proj_scale_inv")):
+            parameter.zero_()
+    model.mtp.eh_proj.weight.copy_(torch.eye(256, 512))
+    model.mtp.enorm.weight.fill_(1)
+    model.mtp.shared_head["norm"].weight.copy_(model.model.norm.weight)
+    assert generate(model, PROMPTS, max_new_tokens=12, mtp=3, backend="eager").acceptance_rate == 1
+
+
+def test_the_drafter_loads_from_the_layer_after_the_last(folders, tmp_path):
+    drafter = build.skeleton(Source.open(folders["deepseek"]).config, mtp=True)
+    build.randomize(drafter, "bf16", torch.float32, torch.device("cpu"))
+    extra = {e.name: e.weight.data.clone() for e in build.entries(drafter, 2) if e.name.startswith("model.layers.2.")}
+    assert {"model.layers.2.enorm.weight", "model.layers.2.shared_head.norm.weight"} < set(extra)
+    extra["model.layers.2.shared_head.head.weight"] = torch.zeros(200, 160)
+    save_file(tensors_of(folders["deepseek"]) | extra, variant(folders["deepseek"], tmp_path) / "model.safetensors")
+    torch.testing.assert_close(dsa_compile.load_model(tmp_path, mtp=True).mtp.state_dict(), drafter.mtp.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"mtp": 1}, "mtp=True"), ({"kv_cache": "fp8"}, "16-bit"), ({"page_size": 0}, "page size"), ({"backend": "xla"}, "unknown backend")],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(DsaError, match=message):
+        generate(tiny(), PROMPTS, **settings)
+
+
+def test_a_cache_that_cannot_fit_is_refused_with_its_size():
+    with pytest.raises(DsaError, match="GB of cache will not fit"):
+        dsa_compile.allocate_caches(tiny(), 10**8)
