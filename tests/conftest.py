@@ -1,4 +1,6 @@
 import os
+import shutil
+import sys
 
 import pytest
 import torch
@@ -28,6 +30,17 @@ def fresh_state():
 def device():
     """Where kernels run: the GPU, or the CPU through Triton's interpreter."""
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def cuda_kernels(monkeypatch):
+    """Without a GPU, run the CUDA C++ kernels in emulation."""
+    if not HAS_GPU:
+        if not shutil.which("g++") or sys.platform != "linux":
+            pytest.skip("emulating CUDA needs g++ on Linux")
+        from tests.backends import cuda_on_cpu
+
+        monkeypatch.setitem(sys.modules, "dsa_compile.backends.cuda.nvrtc", cuda_on_cpu)
 
 
 @pytest.fixture(scope="session")

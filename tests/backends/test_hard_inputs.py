@@ -26,7 +26,7 @@ def on_gpu(*providers):
 
 
 def kernel_for(op, provider):
-    if reason := missing(provider):
+    if provider != "cuda" and (reason := missing(provider)):
         pytest.skip(reason)
     return (
         op.reference
@@ -62,7 +62,8 @@ SCORES = {
 }
 
 
-@pytest.mark.parametrize("provider", ["reference", "triton", *on_gpu("cuda")])
+@pytest.mark.parametrize("provider", ["reference", "triton", "cuda"])
+@pytest.mark.usefixtures("cuda_kernels")
 class TestTopK:
     @pytest.mark.parametrize("name", SCORES)
     def test_is_exact_and_repeats(self, device, provider, name):
@@ -96,7 +97,8 @@ def test_cuda_top_k_in_every_cluster_size(device, rows, length):
         assert selection_fault(*kernel_for(topk, "cuda")(scores, where, 64, K), scores, where, 64, slack=0) is None
 
 
-@pytest.mark.parametrize("provider", ["reference", "triton", *on_gpu("cuda", "flash_mla")])
+@pytest.mark.parametrize("provider", ["reference", "triton", "cuda", *on_gpu("flash_mla")])
+@pytest.mark.usefixtures("cuda_kernels")
 @pytest.mark.parametrize("fp8_cache", [False, True])
 def test_attention_skips_unselected_rows(device, provider, fp8_cache):
     sizes = dataclasses.replace(PRESETS["deepseek-v3.2"], num_attention_heads=16)

@@ -1,10 +1,12 @@
 """Every kernel against its reference: small and awkward sizes anywhere, the real models' sizes on a GPU."""
 
+import contextlib
 import dataclasses
 
 import pytest
 import torch
 
+from dsa_compile.backends import tuning
 from dsa_compile.backends.check import fault
 from dsa_compile.backends.choose import load
 from dsa_compile.backends.contracts import KERNELS
@@ -117,3 +119,29 @@ def test_attention_with_other_heads_and_layouts(device, provider, heads, fp8_cac
 def test_fp4_at_real_sizes(device, format, provider, case, tokens):
     sizes = dataclasses.replace(PRESETS["glm-5"], n_routed_experts=12)
     check(Samples(sizes, tokens, 2048, device, format=format), case, provider)
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize(
+    ("case", "heads", "tokens", "fp8_cache", "forced"),
+    [
+        ("attention + values", 2, 1, True, {"cuda_attention": {"TILES": 1, "splits": 3}}),
+        ("attention + values", 2, 3, False, {"cuda_attention": {"TILES": 1, "splits": 2}, "cuda_project": {"TOKENS": 2}}),
+        ("attention + values", 1, 5, True, {"cuda_attention": {"TILES": 1, "splits": 2}, "cuda_project": {"TOKENS": 4}}),
+        ("attention", 40, 2, True, {"cuda_attention": {"TILES": 2, "splits": 1}}),
+        ("attention", 64, 1, False, {"cuda_attention": {"TILES": 4, "splits": 1}}),
+        ("values", 2, 19, True, {"cuda_project": {"TOKENS": 16}}),
+    ],
+)
+def test_cuda_attention_in_each_tiling(device, case, heads, tokens, fp8_cache, forced):
+    sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=heads, index_topk=150)
+    with contextlib.ExitStack() as stack:
+        for kernel, settings in forced.items():
+            stack.enter_context(tuning.trying(kernel, settings))
+        check(Samples(sizes, tokens, 140, device, fp8_cache=fp8_cache), case, "cuda")
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_cuda_fp4_experts(device, format):
+    check(Samples(dataclasses.replace(TINY, hidden_size=1152), 1, 64, device, format=format), "experts", "cuda")

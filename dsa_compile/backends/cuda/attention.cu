@@ -20,18 +20,6 @@ struct Fetched {
   int slot;
 };
 
-template <bool TRANSPOSED = false>
-DEVICE uint4 load_matrices(const u16* row) {
-  uint4 v;
-  if (TRANSPOSED)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
-  return v;
-}
-
 // Unselected rows are never read, so whatever they hold cannot reach a result.
 DEVICE void fetch(Fetched& f, const u8* cache, i64 row_bytes, int own_slot, int lane) {
   const uint4 zeros = make_uint4(0, 0, 0, 0);
@@ -79,7 +67,7 @@ DEVICE void stage(const Fetched& f, Shared& s, int warp, int lane) {
 extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 && FP8 ? 2 : 1) attend(
     const u16* q, const u8* cache, const int* slots, u16* out, float* logsums,
     i64 row_bytes, int heads, int count, int per_split, float scale) {
-  extern __shared__ uint4 memory[];
+  DYNAMIC_SHARED(memory);
   Shared& s = *(Shared*)memory;
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4;
   const int blocks = (heads + HEADS - 1) / HEADS, first_head = blockIdx.x % blocks * HEADS, split = blockIdx.y;
@@ -96,11 +84,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 && FP8 ? 2 : 1)
   for (int i = thread; i < HEADS * WIDTH / 8; i += THREADS) {
     const int head = i / (WIDTH / 8), column = i % (WIDTH / 8) * 8;
     const u16* source = q + (token * heads + min(first_head + head, heads - 1)) * WIDTH + column;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(&s.queries[head][column])), "l"(source));
+    start_copy(&s.queries[head][column], source);
   }
   Fetched fetched;
   fetch(fetched, cache, row_bytes, first_slot, lane);
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  finish_copies();
 
   float total[TILES][8][4] = {}, peak = -1e38f, mass = 0.f;
   const int own_head = thread / TEAM, own_rows = thread % TEAM * SHARE;
@@ -162,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 && FP8 ? 2 : 1)
       for (int m = 0; m < TILES; m++) a[m] = load_matrices(&s.shares[16 * m + lane % 16][row + lane / 16 * 8]);
 #pragma unroll
       for (int n = 0; n < 8; n += 2) {
-        const uint4 b = load_matrices<true>(&s.keys[row + lane % 16][64 * warp + 8 * n + lane / 16 * 8]);
+        const uint4 b = load_transposed(&s.keys[row + lane % 16][64 * warp + 8 * n + lane / 16 * 8]);
 #pragma unroll
         for (int m = 0; m < TILES; m++) mma_bf16(total[m][n], a[m], b.x, b.y), mma_bf16(total[m][n + 1], a[m], b.z, b.w);
       }

@@ -11,7 +11,7 @@ from ...ops.attention import Selected
 from ...ops.linear import Projection
 from .. import tuning
 from ..triton.heads import combine_splits
-from . import nvrtc
+from .launch import aligned, launch, runtime
 
 THREADS, ROWS, LATENT = 256, 64, 512
 
@@ -23,20 +23,20 @@ def _project(latent: Tensor, logsums: Tensor | None, projection: Projection) -> 
     each = tuning.cuda_project(tokens, blocks)["TOKENS"]
     early = all(isinstance(t, torch.nn.Parameter) for t in weight[:2])  # no kernel of this step writes those
     defines = {"TOKENS": each, "SPLITS": splits, "QUANTIZE": int(projection.quantize), "EARLY": int(early)}
-    kernel = nvrtc.function("project.cu", "project", latent.device, each * (LATENT + 8) * 2, **defines)
+    kernel = runtime().function("project.cu", "project", latent.device, each * (LATENT + 8) * 2, **defines)
     outputs = out[:2] if isinstance(out, Activations) else (out, None)
     strides = map(c_longlong, (*latent.stride()[:2], weight.scale.stride(0)))
     inputs, sizes = (
-        (latent, logsums, nvrtc.aligned(weight.data), weight.scale),
+        (latent, logsums, aligned(weight.data), weight.scale),
         (tokens, heads, weight.rows // heads, start, size),
     )
-    nvrtc.launch(kernel, (blocks, cdiv(tokens, each)), THREADS, *inputs, *outputs, *strides, *sizes)
+    launch(kernel, (blocks, cdiv(tokens, each)), THREADS, *inputs, *outputs, *strides, *sizes)
     return out
 
 
 def project_values(latent: Tensor, projection: Projection) -> Tensor | Activations:
     readable = latent.stride(2) == 1 and latent.stride(0) % 8 == latent.stride(1) % 8 == latent.data_ptr() % 16 == 0
-    return _project((latent if readable else nvrtc.aligned(latent))[:, :, None], None, projection)
+    return _project((latent if readable else aligned(latent))[:, :, None], None, projection)
 
 
 def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
@@ -47,8 +47,8 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projecti
     out = q.new_empty((tokens, heads, splits, LATENT))
     logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)
     shared = (ROWS + 16 * tiles) * (width + 8) * 2 + 16 * tiles * ((ROWS + 8) * 6 + 4) + ROWS * 4  # sizeof(Shared)
-    kernel = nvrtc.function("attention.cu", "attend", q.device, shared, TILES=tiles, FP8=int(layout.kind != "plain"))
-    tensors = nvrtc.aligned(q), nvrtc.aligned(data), selected.slots.contiguous(), out, logsums
+    kernel = runtime().function("attention.cu", "attend", q.device, shared, TILES=tiles, FP8=int(layout.kind != "plain"))
+    tensors = aligned(q), aligned(data), selected.slots.contiguous(), out, logsums
     sizes = c_longlong(layout.row_size * data.itemsize), heads, count, per_split, c_float(scale * math.log2(math.e))
-    nvrtc.launch(kernel, (tokens * cdiv(heads, 16 * tiles), splits), THREADS, *tensors, *sizes)
+    launch(kernel, (tokens * cdiv(heads, 16 * tiles), splits), THREADS, *tensors, *sizes)
     return _project(out, logsums, projection) if projection else combine_splits(out, logsums)

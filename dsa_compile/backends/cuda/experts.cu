@@ -16,6 +16,11 @@ struct Matrix {
   i64 data_stride, scale_stride, tensor_stride;  // between experts
 };
 
+struct Shared {
+  uint4 inputs[COLUMNS / 8];
+  float peaks[WARPS], sums[WARPS][32];
+};
+
 struct Step {
   uint4 codes[4];  // of rows g and g + 8 in each of two tiles
   u32 scales[4];
@@ -28,18 +33,12 @@ DEVICE uint4 unpack(u32 codes) {
   return make_uint4(__byte_perm(even, 0, 0x1404), __byte_perm(even, 0, 0x3424), __byte_perm(odd, 0, 0x1404), __byte_perm(odd, 0, 0x3424));
 }
 
-DEVICE u32 to_f16(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
 // `x` is [COLUMNS] if GATED, else one row for each pick. Pick `k` is the shared expert.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fp4_experts(
     const u16* x, const i64* experts, u16* out, Matrix first, Matrix second, Matrix shared_first, Matrix shared_second,
     int k, int count, int rows) {
-  __shared__ uint4 inputs[COLUMNS / 8];
-  __shared__ float peaks[WARPS], sums[WARPS][32];
+  SHARED(Shared, shared);
+  auto& [inputs, peaks, sums] = shared;
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4, pick = blockIdx.y;
   wait_for_inputs();
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...formats.weights import Weight
 from ...ops.experts import Mlp
 from ..triton.experts import weighted_sum
-from . import nvrtc
+from .launch import aligned, launch, runtime
 
 
 def _matrix(weight: Weight) -> Any:
@@ -20,15 +20,15 @@ def _matrix(weight: Weight) -> Any:
 
 def moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
     k, experts, other = experts.shape[1], experts.long().contiguous(), shared or routed
-    picks, x = k + bool(shared), nvrtc.aligned(x)
+    picks, x = k + bool(shared), aligned(x)
     for gated, matrices in ((1, (*routed[:2], *other[:2])), (0, (routed.down, routed.down, other.down, other.down))):
         weight = matrices[0]
         defines = {"COLUMNS": weight.columns, "NVFP4": int(weight.format == "nvfp4"), "GATED": gated}
         kernel, out = (
-            nvrtc.function("experts.cu", "fp4_experts", x.device, **defines),
+            runtime().function("experts.cu", "fp4_experts", x.device, **defines),
             x.new_empty((picks, weight.rows)),
         )
         grid, threads = (weight.rows // (16 if gated else 32), picks), 256 if gated else 128
-        nvrtc.launch(kernel, grid, threads, x, experts, out, *map(_matrix, matrices), k, len(weight.data), weight.rows)
+        launch(kernel, grid, threads, x, experts, out, *map(_matrix, matrices), k, len(weight.data), weight.rows)
         x = out
     return weighted_sum(x, x[k:] if shared else None, None, weights, 1)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
-from torch import Tensor
 
 FOLDER = Path(__file__).parent
 
@@ -19,8 +18,9 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 def build(file: str, architecture: str, **defines: int | str) -> bytes:
-    header = [(FOLDER / "common.cuh").read_bytes()], [b"common.cuh"]
-    program = _checked(nvrtc.nvrtcCreateProgram((FOLDER / file).read_bytes(), file.encode(), 1, *header))
+    headers = sorted(FOLDER.glob("*.cuh"))
+    included = len(headers), [path.read_bytes() for path in headers], [path.name.encode() for path in headers]
+    program = _checked(nvrtc.nvrtcCreateProgram((FOLDER / file).read_bytes(), file.encode(), *included))
     try:
         flags = [f"--gpu-architecture={architecture}", "--std=c++17", *(f"-D{k}={v}" for k, v in defines.items())]
         if int(nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])[0]):
@@ -43,13 +43,7 @@ def function(file: str, name: str, device: torch.device, shared_bytes: int = 0, 
     return kernel, shared_bytes
 
 
-def aligned(x: Tensor) -> Tensor:
-    """Contiguous and on a 16-byte boundary, as the kernels' wide loads need."""
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-
-
-def launch(built: Any, grid: tuple[int, int], threads: int, *args: Any, cluster: int = 1) -> None:
-    """`args` are tensors, None, ints (32-bit) and ctypes values. The kernel must call `wait_for_inputs`."""
+def start(built: Any, grid: tuple[int, int], threads: int, cluster: int, addresses: Any) -> None:
     early, clustered = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
@@ -61,12 +55,4 @@ def launch(built: Any, grid: tuple[int, int], threads: int, *args: Any, cluster:
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
     config.attrs, config.numAttrs = [early, clustered], 2 if cluster > 1 else 1
-
-    def converted(arg: Any) -> Any:
-        if arg is None or isinstance(arg, Tensor):
-            return ctypes.c_void_p(None if arg is None else arg.data_ptr())
-        return ctypes.c_int(arg) if isinstance(arg, int) else arg
-
-    values = list(map(converted, args))
-    addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     _checked(driver.cuLaunchKernelEx(config, kernel, ctypes.addressof(addresses), 0))

@@ -11,7 +11,7 @@ constexpr int OWN = (SPLITS + WAYS - 1) / WAYS, UNROLL = OWN >= 8 ? 1 : 8 / OWN;
 extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 16 ? 2 : 1) project(
     const u16* latent, const float* logsums, const u8* weight, const float* scale, u8* out, float* out_scales,
     i64 token_stride, i64 head_stride, i64 scale_stride, int tokens, int heads, int share, int start, int size) {
-  extern __shared__ uint4 memory[];
+  DYNAMIC_SHARED(memory);
   const auto mixed = (u16(*)[PITCH])memory;
   const auto results = (float(*)[132])memory;
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4;
@@ -95,11 +95,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 16 ? 2 : 1) proj
       const float x[4] = {low_bf16(rounded.x), high_bf16(rounded.x), low_bf16(rounded.y), high_bf16(rounded.y)};
       const float amax = max_over<32>(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
       const float step = fmaxf(amax, 1e-10f) / 448.f, inverse = 1.f / step;
-      u16 pairs[2];
-#pragma unroll
-      for (int i = 0; i < 2; i++)
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(x[2 * i + 1] * inverse), "f"(x[2 * i] * inverse));
-      ((u32*)out)[at] = pairs[0] | (u32)pairs[1] << 16;
+      ((u32*)out)[at] = to_fp8(x[0] * inverse, x[1] * inverse) | (u32)to_fp8(x[2] * inverse, x[3] * inverse) << 16;
       if (lane == 0) out_scales[blockIdx.x * (i64)((tokens + 3) / 4 * 4) + token] = step;
     } else {
       ((uint2*)out)[at] = rounded;

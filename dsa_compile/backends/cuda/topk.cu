@@ -7,20 +7,9 @@
 constexpr int THREADS = 1024, BINS = 2048, PASSES = 3;
 constexpr int ROUND = CLUSTER * THREADS * ITEMS;
 
-DEVICE unsigned peer(const void* local, int block) {
-  unsigned address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(local)), "r"(block));
-  return address;
-}
-
-DEVICE void arrive() {
-  __syncwarp();
-  if (CLUSTER > 1) asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-}
-
-DEVICE void wait() {
-  if (CLUSTER > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-}
+struct Shared {
+  u32 own[BINS], totals[PASSES][BINS], sums[2][32], found[3], counts[CLUSTER][2];
+};
 
 // The sum of `value` over the threads before this one. `sums` must not be in use since the last barrier.
 template <typename T>
@@ -43,7 +32,7 @@ DEVICE int position(int round, int item, int rank) {
 }
 
 // Scores as unsigned keys in the same order. Key 0 is kept for positions past the end.
-DEVICE void load(unsigned (&keys)[ITEMS], const float* row, int round, int rank, int readable, int end) {
+DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int readable, int end) {
   uint4 bits[ITEMS / 4];
 #pragma unroll
   for (int i = 0; i < ITEMS / 4; i++) {
@@ -52,7 +41,7 @@ DEVICE void load(unsigned (&keys)[ITEMS], const float* row, int round, int rank,
   }
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
-    const unsigned one = word(bits[i / 4], i % 4);
+    const u32 one = word(bits[i / 4], i % 4);
     keys[i] = position(round, i, rank) < end ? max(one ^ (((int)one >> 31) | 0x80000000u), 1u) : 0u;
   }
 }
@@ -60,21 +49,22 @@ DEVICE void load(unsigned (&keys)[ITEMS], const float* row, int round, int rank,
 extern "C" __global__ void __launch_bounds__(THREADS, 1) select_top_k(
     const float* scores, const int* table, const INDEX* requests, const INDEX* positions, int* picks, int* slots,
     i64 stride, i64 table_stride, int length, int page_size, int k) {
-  __shared__ unsigned own[BINS], totals[PASSES][BINS], sums[2][32], found[3], counts[CLUSTER][2];
+  SHARED(Shared, shared);
+  auto& [own, totals, sums, found, counts] = shared;
   const int thread = threadIdx.x, rank = blockIdx.x % CLUSTER;
   const i64 token = blockIdx.x / CLUSTER;
   for (int bin = thread; bin < BINS; bin += THREADS) own[bin] = totals[0][bin] = totals[1][bin] = totals[2][bin] = 0;
   __syncthreads();
-  arrive();
+  if (CLUSTER > 1) cluster_arrive();
   wait_for_inputs();
 
   const float* row = scores + token * stride;
   const int end = (int)max(0ll, min((i64)length, (i64)positions[token] + 1));
   const int* pages = table + requests[token] * table_stride;
   picks += token * k, slots += token * k;
-  unsigned keys[ITEMS];
+  u32 keys[ITEMS];
   load(keys, row, 0, rank, ITEMS <= 8 ? length : end, end);  // few loads need not wait to learn where the row ends
-  wait();
+  if (CLUSTER > 1) cluster_wait();
   if (end <= k) {
     for (int at = rank * THREADS + thread; at < k; at += CLUSTER * THREADS) {
       picks[at] = at < end ? at : -1;
@@ -82,42 +72,40 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) select_top_k(
     }
     return;
   }
-  for (int page = thread * 32; page * page_size < end; page += THREADS * 32)
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(pages + page));
+  for (int page = thread * 32; page * page_size < end; page += THREADS * 32) prefetch(pages + page);
 
   // Keys above `cut`, compared from bit `shift` up, are taken, and `ties` of those that equal it.
   const int rounds = (end + ROUND - 1) / ROUND;
-  unsigned cut = 0, ties = k;
+  u32 cut = 0, ties = k;
   int shift = 32;
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) {
     const int bits = pass < 2 ? 11 : 10;
     shift -= bits;
-    unsigned* histogram = CLUSTER > 1 ? own : totals[pass];
+    u32* histogram = CLUSTER > 1 ? own : totals[pass];
     for (int round = 0; round < rounds; round++) {
       if (rounds > 1) load(keys, row, round, rank, end, end);
 #pragma unroll
       for (int i = 0; i < ITEMS; i++) {
-        const unsigned bin = (keys[i] >> shift) - (cut << bits);
+        const u32 bin = (keys[i] >> shift) - (cut << bits);
         if (bin < (1u << bits) && keys[i]) atomicAdd(histogram + bin, 1u);
       }
     }
     __syncthreads();
     if (CLUSTER > 1) {
       for (int bin = thread; bin < BINS; bin += THREADS) {
-        if (const unsigned count = own[bin]) {
+        if (const u32 count = own[bin]) {
           own[bin] = 0;
 #pragma unroll
-          for (int block = 0; block < CLUSTER; block++)
-            asm volatile("red.relaxed.cluster.shared::cluster.add.u32 [%0], %1;" ::"r"(peer(&totals[pass][bin], block)), "r"(count) : "memory");
+          for (int block = 0; block < CLUSTER; block++) add_in_peer(&totals[pass][bin], block, count);
         }
       }
-      arrive();
-      wait();
+      cluster_arrive();
+      cluster_wait();
     }
     const int bin = BINS - 1 - 2 * thread;
-    const unsigned upper = totals[pass][bin], lower = totals[pass][bin - 1];
-    const unsigned above = sum_before(upper + lower, sums[0]);
+    const u32 upper = totals[pass][bin], lower = totals[pass][bin - 1];
+    const u32 above = sum_before(upper + lower, sums[0]);
     if (above < ties && ties <= above + upper + lower) {
       const bool first = ties <= above + upper;
       found[0] = first ? bin : bin - 1, found[1] = first ? above : above + upper, found[2] = first ? upper : lower;
@@ -127,37 +115,37 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) select_top_k(
     if (found[2] == ties) break;  // the whole bin is taken, so its order does not matter
   }
 
-  unsigned greater = 0, equal = 0, greater_items = 0, equal_items = 0;
+  u32 greater = 0, equal = 0, greater_items = 0, equal_items = 0;
   const auto classify = [&](int round) {
     if (rounds > 1) load(keys, row, round, rank, end, end);
     greater_items = equal_items = 0;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
-      greater_items |= (unsigned)(keys[i] >> shift > cut) << i;
-      equal_items |= (unsigned)(keys[i] >> shift == cut && keys[i]) << i;
+      greater_items |= (u32)(keys[i] >> shift > cut) << i;
+      equal_items |= (u32)(keys[i] >> shift == cut && keys[i]) << i;
     }
   };
   for (int round = 0; round < rounds; round++) {
     classify(round);
     greater += __popc(greater_items), equal += __popc(equal_items);
   }
-  unsigned next_greater = sum_before(greater, sums[1]), next_equal = sum_before(equal, sums[0]);
+  u32 next_greater = sum_before(greater, sums[1]), next_equal = sum_before(equal, sums[0]);
   if (CLUSTER > 1) {
     if (thread == THREADS - 1) {
       for (int block = rank + 1; block < CLUSTER; block++) {
-        asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(peer(&counts[rank][0], block)), "r"(next_greater + greater) : "memory");
-        asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(peer(&counts[rank][1], block)), "r"(next_equal + equal) : "memory");
+        store_in_peer(&counts[rank][0], block, next_greater + greater);
+        store_in_peer(&counts[rank][1], block, next_equal + equal);
       }
     }
-    arrive();
-    wait();
+    cluster_arrive();
+    cluster_wait();
     for (int block = 0; block < rank; block++) next_greater += counts[block][0], next_equal += counts[block][1];
   }
   for (int round = 0; round < rounds; round++) {
     if (rounds > 1) classify(round);
-    for (unsigned items = greater_items | (next_equal < ties ? equal_items : 0); items; items &= items - 1) {
+    for (u32 items = greater_items | (next_equal < ties ? equal_items : 0); items; items &= items - 1) {
       const int item = __ffs(items) - 1, at = position(round, item, rank);
-      const unsigned place = greater_items >> item & 1 ? next_greater++ : k - ties + next_equal++;
+      const u32 place = greater_items >> item & 1 ? next_greater++ : k - ties + next_equal++;
       if (place < k) picks[place] = at, slots[place] = pages[at / page_size] * page_size + at % page_size;
     }
   }

@@ -1,0 +1,100 @@
+// Every PTX instruction that the kernels use, one function each. The tests emulate this file on a CPU.
+
+#define DEVICE __device__ __forceinline__
+#define SHARED(type, name) __shared__ type name
+#define DYNAMIC_SHARED(name) extern __shared__ uint4 name[]
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// A kernel may start before the one ahead of it ends. This waits for that one's results, then lets the next one start.
+DEVICE void wait_for_inputs() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// For weights that are read once.
+DEVICE uint4 load_streaming(const void* pointer) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(pointer));
+  return v;
+}
+
+DEVICE void prefetch(const void* pointer) { asm volatile("prefetch.global.L1 [%0];" ::"l"(pointer)); }
+
+// 16 bytes from global to shared memory.
+DEVICE void start_copy(void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEVICE u32 to_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 to_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u16 to_fp8(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float2 from_fp8(u16 pair) {
+  float2 v;
+  asm("{ .reg .b32 both; .reg .b16 low, high; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {low, high}, both;"
+      "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }" : "=f"(v.x), "=f"(v.y) : "h"(pair));
+  return v;
+}
+
+// Four 8 x 8 matrices of 16-bit values, whose rows lanes 0-7, 8-15, 16-23 and 24-31 point at.
+#define DEFINE_LOAD(name, modifier)                                                                           \
+  DEVICE uint4 name(const u16* row) {                                                                         \
+    uint4 v;                                                                                                  \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];"               \
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");         \
+    return v;                                                                                                 \
+  }
+DEFINE_LOAD(load_matrices, "")
+DEFINE_LOAD(load_transposed, ".trans")
+
+// c [16, 8] += a [16, 16] @ b [16, 8]. With g = lane / 4 and t = lane % 4, a lane holds rows g (a.x, a.z) and g + 8
+// (a.y, a.w) of a, column g of b, and columns 2t and 2t + 1 of rows g (c[0], c[1]) and g + 8 (c[2], c[3]).
+#define DEFINE_MMA(name, type)                                                                                \
+  DEVICE void name(float (&c)[4], const uint4& a, u32 b0, u32 b1) {                                           \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "    \
+        "{%8, %9}, {%0, %1, %2, %3};"                                                                         \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                      \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                                          \
+  }
+DEFINE_MMA(mma_bf16, "bf16")
+DEFINE_MMA(mma_f16, "f16")
+
+// The blocks of a cluster reach each other's shared memory.
+DEVICE u32 peer_address(const u32* own, int block) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(block));
+  return address;
+}
+
+DEVICE void add_in_peer(u32* own, int block, u32 value) {
+  asm volatile("red.relaxed.cluster.shared::cluster.add.u32 [%0], %1;" ::"r"(peer_address(own, block)), "r"(value) : "memory");
+}
+
+DEVICE void store_in_peer(u32* own, int block, u32 value) {
+  asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(peer_address(own, block)), "r"(value) : "memory");
+}
+
+DEVICE void cluster_arrive() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
+
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }

@@ -1,0 +1,29 @@
+"""Stands in for `backends.cuda.nvrtc`: builds the same kernel sources with g++ against an emulation of their PTX."""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import dsa_compile.backends.cuda as kernels
+
+STATIC_SHARED = 48 * 1024
+
+
+@functools.cache
+def function(file, name, device, shared_bytes=0, **defines):
+    with tempfile.TemporaryDirectory() as folder:
+        for source in (Path(kernels.__path__[0], file), Path(kernels.__path__[0], "common.cuh"), Path(__file__).with_name("ptx.cuh")):
+            shutil.copy(source, folder)
+        entry = f'#include "{file}"\nextern "C" bool start(void** a, int x, int y, int t, int c, int s) {{ return run({name}, a, {{x, y}}, t, c, s); }}'
+        flags = ["-std=c++20", "-O1", "-w", "-fno-strict-aliasing", "-shared", "-fPIC", *(f"-D{k}={v}" for k, v in defines.items())]
+        subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", "kernel.so"], input=entry, text=True, cwd=folder, check=True)
+        start = ctypes.CDLL(f"{folder}/kernel.so").start
+    start.restype = ctypes.c_bool
+    return start, shared_bytes or STATIC_SHARED
+
+
+def start(built, grid, threads, cluster, addresses):
+    assert built[0](addresses, *grid, threads, cluster, built[1]), "the kernel wrote past its shared memory"
