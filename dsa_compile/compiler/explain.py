@@ -40,8 +40,8 @@ def trace(
     def backend(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         _, context, report = rewrite(graph, examples, options, [snapshots, *observers])
         reports.append(report)
-        assert context is not None
-        written = {i for i, node in enumerate(context.rewriter.inputs) if context.rewriter.aliases.writers(node)}
+        inputs = enumerate(context.rewriter.inputs) if context else ()
+        written = {i for i, node in inputs if context and context.rewriter.aliases.writers(node)}
 
         def run(*inputs: Any) -> Any:
             if whole:

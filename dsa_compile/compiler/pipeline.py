@@ -115,7 +115,7 @@ def rewrite(
         report._notes.append(f"{chooser.target} is not this machine: every vendor library counts as installed")
     elif chooser.base not in TABLE:
         report._notes.append(f"the kernel table has no row for {chooser.base}: every op runs on its reference")
-    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in examples):
+    if torch_internals.needs_gradients(graph):
         why = "gradients are needed, and the rewrites are for inference: call the model under torch.no_grad()"
         logger.warning("dsa: no pass runs, because %s", why)
         report._passes += [PassRecord(name, skipped=why) for name in options.passes]
@@ -137,7 +137,8 @@ def rewrite(
         return listing(module.graph)
 
     (context, module), dump = start(), Dump(Path(options.dump_dir)) if options.dump_dir else None
-    _run(context, module, options, report, [_trace, *observers, *filter(None, [dump])], given)
+    with torch.no_grad():
+        _run(context, module, options, report, [_trace, *observers, *filter(None, [dump])], given)
     report._kernels, report._weights = context.kernels, context.weights
     if dump:
         dump.finish(report)

@@ -52,7 +52,7 @@ def replay(
 ) -> Replay:
     """A node with a twin passes on the twin's value, so a difference shows where it arises and not downstream."""
     env, twins, aliases = _inputs(context), _twins(module, before) if before else {}, context.rewriter.aliases
-    now = Replay({}, {}, {}, {node: env[node] for node in context.examples if aliases.writers(node)}, [])
+    now = Replay({}, dict(env), {}, {node: env[node] for node in context.examples if aliases.writers(node)}, [])
     held = set().union(*map(storages, context.rewriter.inputs))  # views of inputs are compared at the end
     with torch.random.fork_rng(devices=[]):
         for node in module.graph.nodes:
@@ -65,12 +65,13 @@ def replay(
             if isinstance(node.target, Op):
                 inspect(node, args)
             env[node] = result = node.target(*args, **kwargs)
+            now.passed_on[node] = result
             if not isinstance(result, Tensor) or storages(node) & held:
                 continue
             mutable = bool(aliases.writers(node))
             now.results[node] = now.passed_on[node] = result.clone() if mutable else result
-            earlier = before.passed_on.get(twins.get(node)) if before else None
-            if earlier is not None:
+            if before and twins.get(node) in before.results:
+                earlier = before.passed_on[twins[node]]
                 now.pairs.append((node, now.results[node], twins[node]))
                 if not mutable and (earlier.shape, earlier.dtype) == (result.shape, result.dtype):
                     same_layout = earlier.stride() == result.stride()

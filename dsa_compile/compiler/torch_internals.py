@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 from ..formats.errors import DsaError
-from ..patterns.nodes import attribute_path
+from ..patterns.nodes import attribute_path, leaves
 
 TESTED = "2.11 to 2.14"
 
@@ -35,6 +35,34 @@ def _private_api() -> Iterator[None]:
         ) from error
 
 
+class _Retracing(Interpreter):
+    """`make_fx` records entering an autocast block without entering it, so the values inside would get wrong dtypes."""
+
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self.outer: list[tuple[str, bool, torch.dtype]] = []
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        state = None
+        if target is torch.amp._enter_autocast:
+            device, dtype, enabled = (*args, *(None, None, True)[len(args) :])[:3]
+            self.outer.append((device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)))
+            state = device, enabled, dtype or torch.get_autocast_dtype(device)
+        elif target is torch.amp._exit_autocast and self.outer:
+            state = self.outer.pop()
+        result = super().call_function(target, args, kwargs)
+        if state:
+            with torch._C.DisableTorchFunction():
+                torch.set_autocast_enabled(state[0], state[1])
+                torch.set_autocast_dtype(state[0], state[2])
+        return result
+
+
+def needs_gradients(dynamo_graph: GraphModule) -> bool:
+    results = (node.meta.get("example_value") for node in dynamo_graph.graph.nodes if node.op != "placeholder")
+    return any(tensor.grad_fn is not None for result in results for tensor in leaves(result, Tensor))
+
+
 def to_aten(dynamo_graph: GraphModule, examples: Sequence[Any]) -> tuple[GraphModule, Any]:
     """Dynamo's graph as pre-dispatch ATen, where `linear`, `einsum` and attention are whole, and its fake mode."""
     with _private_api():
@@ -47,7 +75,7 @@ def to_aten(dynamo_graph: GraphModule, examples: Sequence[Any]) -> tuple[GraphMo
         for x, context, source in zip(examples, contexts, sources)
     ]
     with fake_mode, enable_python_dispatcher(), preserve_node_meta():
-        module = make_fx(lambda *args: Interpreter(dynamo_graph).run(*args), pre_dispatch=True)(*fakes)
+        module = make_fx(lambda *args: _Retracing(dynamo_graph).run(*args), pre_dispatch=True)(*fakes)
     inputs = zip(*(m.graph.find_nodes(op="placeholder") for m in (module, dynamo_graph)), examples, fakes)
     for node, original, example, fake in inputs:
         marks = original.meta.get("tensor_dict", {})

@@ -14,7 +14,8 @@ from ..backends.choose import load
 from ..backends.targets import target_of
 from ..formats.caches import CacheLayout, parse_layout
 from ..formats.errors import DsaError
-from ..ops.indexer import topk
+from ..ops.indexer import indexer, topk
+from ..ops.linear import split_linear
 from ..ops.storage import write_rows
 from ..passes.context import Context
 from ..patterns.aliases import is_view
@@ -117,6 +118,8 @@ class _Checker:
         faults: dict[Node, str] = {}
         for node, got, twin in sorted(now.pairs, key=lambda pair: pair[1].is_floating_point()):
             want = before.results[twin]
+            if _maker(node).target is split_linear and got.ndim > want.ndim:
+                got = got.sum(0).to(want.dtype)
             if (got.shape, got.dtype) != (want.shape, want.dtype):
                 faults[node] = f"the result is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
             elif got.is_floating_point() or got.is_complex():
@@ -124,6 +127,12 @@ class _Checker:
                     got, want = (t.reshape(len(rows), -1)[~rows].sort().values for t in (got, want))
                 if (error := _error(got, want)) > max(tolerance, FP8 * (got.itemsize == 1)):
                     faults[node] = f"a row differs from eager's by {error:.2g} of its length"
+            elif _maker(node).target is indexer and _maker(node) in before.sources:
+                # Its slots follow its own picks, which a tie may have set apart from the ones passed on.
+                picks = next(n for n, sources in before.sources.items() if sources == [_maker(node)])
+                own, passed = (r[picks].sort().values for r in (before.results, before.passed_on))
+                if (got.view_as(own).sort().values != want.view_as(own).sort().values)[(own == passed).all(1)].any():
+                    faults[node] = "the top-k sets differ"
             elif not got.equal(want):
                 ranking = _ranking(twin, before)
                 scores = ranking and before.passed_on.get(before.sources[ranking][0])

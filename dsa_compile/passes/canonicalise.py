@@ -78,6 +78,7 @@ def _dequantize_first(context: Context, node: Node) -> bool:
 
 def canonicalise(context: Context) -> None:
     rewriter = context.rewriter
+    autocasts = rewriter.calls(torch.amp._enter_autocast)  # there, an op and its in-place form may differ in dtype
     for node in list(rewriter.graph.nodes):
         if node.op != "call_function" or node._erased:
             continue
@@ -88,7 +89,7 @@ def canonicalise(context: Context) -> None:
         elif _is_identity(node):
             node.replace_all_uses_with(node.all_input_nodes[0])
             rewriter.graph.erase_node(node)
-        elif is_aten(node) and written_by(node) and storages(node) and _out_of_place(context, node):
+        elif is_aten(node) and written_by(node) and storages(node) and not autocasts and _out_of_place(context, node):
             context.applied(node, f"{name_of(node)}_ out of place")
         elif node.target is dequantize and _dequantize_first(context, node):
             context.applied(node, "dequantize before the expert lookup")

@@ -21,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..formats.errors import DsaError
+from ..ops.op import Op
 from .axes import CASTS, VIEWS, Axis, Index, View, atoms, walk_back
 from .nodes import Declined, name_of, require, same, value
 from .operand import Operand
@@ -206,9 +207,10 @@ class Search:
         self.rounds_to = value(root).dtype
 
     def reaches_anchor(self, facts: Facts) -> bool:
-        bound = (fact[1].node for fact in facts if type(fact) is list and isinstance(fact[0], Leaf))
+        if self.anchor and isinstance(self.anchor.target, Op):  # a semantic op can only be an operand
+            return any(type(f) is list and isinstance(f[0], Leaf) and f[1].node is self.anchor for f in facts)
         seen = (n for fact in facts if isinstance(fact, Node) for n in (fact, *_read_with(fact)))
-        return self.anchor is None or any(node is self.anchor for node in itertools.chain(seen, bound))
+        return self.anchor is None or any(node is self.anchor for node in seen)
 
     def fail(self, facts: Facts, reason: str) -> None:
         if not self.reaches_anchor(facts) or any(isinstance(fact, Flaw) for fact in facts):

@@ -83,6 +83,9 @@ def module_path(node: Node) -> str:
 
 def source_line(node: Node) -> str:
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    libraries = str(Path(torch.__file__).parent), str(Path(__file__).parents[1] / "ops")
+    libraries = (
+        str(Path(torch.__file__).parent),
+        *(str(Path(__file__).parents[1] / name) for name in ("ops", "compiler")),
+    )
     ours = [(file, line) for file, line in frames if not file.startswith(libraries)]
     return f"{Path(ours[-1][0]).name}:{ours[-1][1]}" if ours else ""

@@ -15,11 +15,25 @@ STATIC_SHARED = 48 * 1024
 @functools.cache
 def function(file, name, device, shared_bytes=0, **defines):
     with tempfile.TemporaryDirectory() as folder:
-        for source in (Path(kernels.__path__[0], file), Path(kernels.__path__[0], "common.cuh"), Path(__file__).with_name("ptx.cuh")):
+        for source in (
+            Path(kernels.__path__[0], file),
+            Path(kernels.__path__[0], "common.cuh"),
+            Path(__file__).with_name("ptx.cuh"),
+        ):
             shutil.copy(source, folder)
         entry = f'#include "{file}"\nextern "C" bool start(void** a, int x, int y, int t, int c, int s) {{ return run({name}, a, {{x, y}}, t, c, s); }}'
-        flags = ["-std=c++20", "-O1", "-w", "-fno-strict-aliasing", "-shared", "-fPIC", *(f"-D{k}={v}" for k, v in defines.items())]
-        subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", "kernel.so"], input=entry, text=True, cwd=folder, check=True)
+        flags = [
+            "-std=c++20",
+            "-O1",
+            "-w",
+            "-fno-strict-aliasing",
+            "-shared",
+            "-fPIC",
+            *(f"-D{k}={v}" for k, v in defines.items()),
+        ]
+        subprocess.run(
+            ["g++", *flags, "-x", "c++", "-", "-o", "kernel.so"], input=entry, text=True, cwd=folder, check=True
+        )
         start = ctypes.CDLL(f"{folder}/kernel.so").start
     start.restype = ctypes.c_bool
     return start, shared_bytes or STATIC_SHARED

@@ -31,7 +31,9 @@ def build_triton_kernels(preset, tokens, format):
             assert built and all(binary.metadata.shared <= SHARED_MEMORY for binary in built), name
 
 
-@pytest.mark.parametrize("case", [("deepseek-v3.2", 1, "fp8_block"), ("glm-5", 64, "nvfp4"), ("glm-5", 4096, "fp8_block")], ids=str)
+@pytest.mark.parametrize(
+    "case", [("deepseek-v3.2", 1, "fp8_block"), ("glm-5", 64, "nvfp4"), ("glm-5", 4096, "fp8_block")], ids=str
+)
 def test_triton_kernels_build(case):
     code = f"from tests.backends.test_builds import build_triton_kernels; build_triton_kernels(*{case})"
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)

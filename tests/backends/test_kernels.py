@@ -126,8 +126,20 @@ def test_fp4_at_real_sizes(device, format, provider, case, tokens):
     ("case", "heads", "tokens", "fp8_cache", "forced"),
     [
         ("attention + values", 2, 1, True, {"cuda_attention": {"TILES": 1, "splits": 3}}),
-        ("attention + values", 2, 3, False, {"cuda_attention": {"TILES": 1, "splits": 2}, "cuda_project": {"TOKENS": 2}}),
-        ("attention + values", 1, 5, True, {"cuda_attention": {"TILES": 1, "splits": 2}, "cuda_project": {"TOKENS": 4}}),
+        (
+            "attention + values",
+            2,
+            3,
+            False,
+            {"cuda_attention": {"TILES": 1, "splits": 2}, "cuda_project": {"TOKENS": 2}},
+        ),
+        (
+            "attention + values",
+            1,
+            5,
+            True,
+            {"cuda_attention": {"TILES": 1, "splits": 2}, "cuda_project": {"TOKENS": 4}},
+        ),
         ("attention", 40, 2, True, {"cuda_attention": {"TILES": 2, "splits": 1}}),
         ("attention", 64, 1, False, {"cuda_attention": {"TILES": 4, "splits": 1}}),
         ("values", 2, 19, True, {"cuda_project": {"TOKENS": 16}}),

@@ -27,7 +27,18 @@ def command(monkeypatch, capsys):
 
 def test_generate_gives_transformers_tokens_as_json_alone(command, folders):
     ids = [arg for prompt in checkpoints.PROMPTS for arg in ("--prompt-ids", ",".join(map(str, prompt)))]
-    status, out, err = command("generate", folders["glm"], *ids, "--max-new-tokens", 6, "--ignore-eos", "--dtype", "float32", "--json", "--explain")
+    status, out, err = command(
+        "generate",
+        folders["glm"],
+        *ids,
+        "--max-new-tokens",
+        6,
+        "--ignore-eos",
+        "--dtype",
+        "float32",
+        "--json",
+        "--explain",
+    )
     assert status == 0 and json.loads(out)["tokens"] == checkpoints.oracle(folders["glm"])[0]
     assert "sparse_mla: 4 applied" in err
 
@@ -40,11 +51,16 @@ def test_text_goes_through_the_folders_tokenizer(command, folders, tmp_path):
     tokenizer.save(str(folder / "tokenizer.json"))
     prompts = "--prompt", "w5 w9", "--prompt-ids", "5,9"
     result = json.loads(command("generate", folder, *prompts, "--backend", "eager", "--max-new-tokens", 2, "--json")[1])
-    assert result["tokens"][0] == result["tokens"][1] and result["text"][0].split() == [f"w{i}" for i in result["tokens"][0]]
+    assert result["tokens"][0] == result["tokens"][1] and result["text"][0].split() == [
+        f"w{i}" for i in result["tokens"][0]
+    ]
 
 
 def test_mtp_prints_the_acceptance_rate(command):
-    assert "acceptance rate: " in command("generate", "tiny", "--prompt", "hi", "--mtp", 2, "--max-new-tokens", 3, "--backend", "eager")[1]
+    assert (
+        "acceptance rate: "
+        in command("generate", "tiny", "--prompt", "hi", "--mtp", 2, "--max-new-tokens", 3, "--backend", "eager")[1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,10 +117,21 @@ def test_bench_results_as_a_table_and_a_chart(tmp_path):
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
-    subprocess.run(["cp", "-r", ROOT / "dsa_compile", ROOT / "pyproject.toml", ROOT / "README.md", source.mkdir() or source], check=True)
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site", source], check=True)
+    subprocess.run(
+        ["cp", "-r", ROOT / "dsa_compile", ROOT / "pyproject.toml", ROOT / "README.md", source.mkdir() or source],
+        check=True,
+    )
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site", source], check=True
+    )
     for pattern in ("**/*.cu", "**/*.cuh", "**/*.json", "**/*.html"):
-        assert len(list((tmp_path / "site/dsa_compile").glob(pattern))) == len(list((ROOT / "dsa_compile").glob(pattern))) > 0
+        assert (
+            len(list((tmp_path / "site/dsa_compile").glob(pattern)))
+            == len(list((ROOT / "dsa_compile").glob(pattern)))
+            > 0
+        )
     args = [sys.executable, tmp_path / "site/bin/dsa-compile", "explain", "tiny", "--layers", "1"]
-    done = subprocess.run(args, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        args, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, capture_output=True, text=True, check=True
+    )
     assert "sparse_mla: 1 applied" in done.stdout

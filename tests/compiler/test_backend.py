@@ -53,7 +53,7 @@ def test_a_disabled_pass_is_skipped():
 def test_explain_changes_nothing_and_takes_any_kind_of_tensor():
     def body(m, x):
         m.calls.append(1)
-        x[torch.tensor([0], device=x.device)] = 0
+        x[torch.arange(1, device=x.device)] = x[1] * 0
         return m.q(x), m.k(x)
 
     def made():
@@ -88,9 +88,29 @@ def test_graph_breaks():
 def test_gradients_are_right_and_the_skipped_passes_are_announced(caplog):
     model, x = Projections(), torch.randn(2, 24)
     with torch.enable_grad(), caplog.at_level(logging.WARNING, "dsa_compile"):
-        want, got = (torch.autograd.grad(torch.cat(f(x), 1).square().sum(), [*model.parameters()]) for f in (model, torch.compile(model, backend="dsa")))
+        want, got = (
+            torch.autograd.grad(torch.cat(f(x), 1).square().sum(), [*model.parameters()])
+            for f in (model, torch.compile(model, backend="dsa"))
+        )
     torch.testing.assert_close(got, want)
     assert "torch.no_grad()" in caplog.text
+
+
+def test_a_forward_under_its_own_no_grad_is_rewritten():
+    model = Projections(torch.no_grad()(lambda m, x: (m.q(x), m.k(x))))
+    with torch.enable_grad():
+        assert compare(model, torch.randn(2, 24), inductor=True).applied("concat_gemms") == 1
+        assert torch.is_grad_enabled()
+
+
+def test_an_autocast_block_inside_the_model():
+    def body(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            q, k = m.q(x), m.k(x)
+        return q, k, m.v(x)
+
+    assert compare(Projections(body), torch.randn(2, 24), tolerance=0.02, inductor=True).applied("concat_gemms") == 1
+    assert not torch.is_autocast_enabled("cpu")
 
 
 def test_autocast():
@@ -108,13 +128,19 @@ def test_autocast():
 def test_float16_reduce_overhead_and_nothing_to_match():
     model, x = Projections().half(), torch.randn(2, 24).half()
     torch.testing.assert_close(torch.compile(model, backend="dsa", mode="reduce-overhead")(x), model(x))
-    torch.testing.assert_close(torch.compile(lambda x: x.cos() + torch.tensor([2.0]), backend="dsa")(x), x.cos() + torch.tensor([2.0]))
+    torch.testing.assert_close(
+        torch.compile(lambda x: x * torch.tensor([2.0]), backend="dsa")(x), x * torch.tensor([2.0])
+    )
     assert "nothing to do" in str(dsa_compile.explain(torch.cos, x))
 
 
 def test_a_whole_model_with_no_tokens():
     model, nothing = dsa_compile.load_model("tiny", layers=2), torch.zeros(0, dtype=torch.int64)
-    args = nothing, dsa_compile.Batch(nothing, nothing, nothing, torch.zeros(1, 1).int()), dsa_compile.allocate_caches(model, 1)
+    args = (
+        nothing,
+        dsa_compile.Batch(nothing, nothing, nothing, torch.zeros(1, 1).int()),
+        dsa_compile.allocate_caches(model, 1),
+    )
     assert torch.compile(model, backend=Rewriting())(*args).shape == (0, 512)
 
 
@@ -151,4 +177,4 @@ def test_names_from_the_model_stay_text_in_the_page():
     model = nn.ModuleDict({"</script><img src=x onerror=alert(1)>": nn.RMSNorm(8)})
     page = dsa_compile.explain(lambda x: next(iter(model.values()))(x), torch.randn(2, 8)).to_html()
     assert "onerror=alert" in page and "<img" not in page and page.count("</script>") == 2
-    assert "innerHTML" not in page and "src=\"" not in page
+    assert "innerHTML" not in page and 'src="' not in page

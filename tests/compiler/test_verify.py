@@ -31,7 +31,9 @@ def editing(name, edit, after="canonicalise"):
     return {"extensions": [Pass("planted", run, after)]}
 
 
-@pytest.mark.parametrize(("dtype", "options"), [(torch.float32, {}), (torch.bfloat16, {"target": "sm90", "quantize": "fp8_block"})])
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(torch.float32, {}), (torch.bfloat16, {"target": "sm90", "quantize": "fp8_block"})]
+)
 def test_our_own_passes_agree_and_nothing_changes(dtype, options):
     model, *args = tiny(dtype, kv_cache="fp8" if options else "auto")
     addresses, result = [p.data_ptr() for p in model.parameters()], verify(model, *args, options=options)
@@ -40,7 +42,9 @@ def test_our_own_passes_agree_and_nothing_changes(dtype, options):
 
 
 def test_a_wrong_value_is_traced_to_its_pass_and_node():
-    result = verify(*tiny(), options=editing("silu", lambda node: setattr(node, "target", aten.relu.default), "quantize"))
+    result = verify(
+        *tiny(), options=editing("silu", lambda node: setattr(node, "target", aten.relu.default), "quantize")
+    )
     assert result.failed_pass == "planted" and "relu" in result.node and "layers.0.mlp" in result.node
 
 
@@ -112,7 +116,10 @@ def test_a_users_kernel_runs_and_a_wrong_one_is_caught():
 
 
 def test_a_users_target_orders_kernels_and_reports_refusals():
-    kernels = [Kernel(hypotenuse, "picky", torch.add, lambda a, b: "too small"), Kernel(hypotenuse, "plain", torch.hypot)]
+    kernels = [
+        Kernel(hypotenuse, "picky", torch.add, lambda a, b: "too small"),
+        Kernel(hypotenuse, "plain", torch.hypot),
+    ]
     extensions = [PATTERN, *kernels, Target("mine", "cpu", {"hypotenuse": ["picky", "plain"]})]
     (chosen,) = compare(length, *ARGS, target="mine", extensions=extensions).report.to_dict()["kernels"]
     assert chosen["provider"] == "plain" and chosen["rejected"] == [{"provider": "picky", "reason": "too small"}]
@@ -120,6 +127,10 @@ def test_a_users_target_orders_kernels_and_reports_refusals():
 
 
 def test_bad_extensions():
-    for extension, message in [(len, "must be a Pattern"), (Pass("moe", len), "already a pass"), (Pass("x", len, "y"), "'y'")]:
+    for extension, message in [
+        (len, "must be a Pattern"),
+        (Pass("moe", len), "already a pass"),
+        (Pass("x", len, "y"), "'y'"),
+    ]:
         with pytest.raises(DsaError, match=message):
             dsa_compile.explain(length, *ARGS, options={"extensions": [extension]})

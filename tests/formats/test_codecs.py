@@ -55,7 +55,10 @@ def test_values_past_fp8_saturate():
 
 
 def test_the_656_byte_row():
-    cache, row = PagedCache.allocate(CacheLayout("fp8_latent", 576, 64, 64), 2, torch.bfloat16, "cpu"), torch.ones(1, 576)
+    cache, row = (
+        PagedCache.allocate(CacheLayout("fp8_latent", 576, 64, 64), 2, torch.bfloat16, "cpu"),
+        torch.ones(1, 576),
+    )
     row[0, 128:256], row[0, 512:] = 1000, -2
     cache.write(torch.tensor([70]), row)
     raw = cache.data[1, 6]

@@ -17,16 +17,29 @@ from dsa_compile.model.transformer import Layer
 from dsa_compile.serving.explain import explain_layers
 from tests.helpers import Rewriting
 
-FUSIONS = "absorb", "indexer_rope", "physical_slots", "attention_combine", "activation_quant", "fuse_norm", "split_k", "overlap"
+FUSIONS = (
+    "absorb",
+    "indexer_rope",
+    "physical_slots",
+    "attention_combine",
+    "activation_quant",
+    "fuse_norm",
+    "split_k",
+    "overlap",
+)
 
 
 def explained(preset, tokens, layer, **options):
-    report = explain_layers(Source.open(preset).plan(layers=layer + 1), {"target": "sm90"} | options, tokens, "fp8").to_dict()
+    report = explain_layers(
+        Source.open(preset).plan(layers=layer + 1), {"target": "sm90"} | options, tokens, "fp8"
+    ).to_dict()
 
     def here(entries):
         return [entry for entry in entries if entry["where"].startswith(f"layers.{layer}")]
 
-    return {p["name"]: len(here(p["sites"])) for p in report["passes"]}, [(k["op"], k["provider"]) for k in here(report["kernels"])]
+    return {p["name"]: len(here(p["sites"])) for p in report["passes"]}, [
+        (k["op"], k["provider"]) for k in here(report["kernels"])
+    ]
 
 
 @pytest.mark.parametrize("preset", ["deepseek-v3.2", "glm-5"])
@@ -43,20 +56,34 @@ def test_a_real_decode_layer(preset):
 def test_prefill_goes_to_the_vendors():
     counts, kernels = explained("deepseek-v3.2", 4096, 3)
     assert counts["attention_combine"] == 0 and counts["split_k"] == 1
-    assert {op for op, provider in kernels if provider in ("deep_gemm", "flash_mla")} == {"quantized_linear", "indexer", "sparse_mla", "moe"}
+    assert {op for op, provider in kernels if provider in ("deep_gemm", "flash_mla")} == {
+        "quantized_linear",
+        "indexer",
+        "sparse_mla",
+        "moe",
+    }
 
 
-@pytest.mark.parametrize(("tokens", "format", "fp8_cache"), [(1, "fp8_block", True), (3, "bf16", False), (2, "nvfp4", True), (66, "fp8_block", False)])
+@pytest.mark.parametrize(
+    ("tokens", "format", "fp8_cache"),
+    [(1, "fp8_block", True), (3, "bf16", False), (2, "nvfp4", True), (66, "fp8_block", False)],
+)
 def test_a_fused_layer_keeps_the_numbers(device, tokens, format, fp8_cache):
-    config = dataclasses.replace(PRESETS["tiny"], hidden_size=512, index_topk=128, num_experts_per_tok=8, n_group=1, topk_group=1)
+    config = dataclasses.replace(
+        PRESETS["tiny"], hidden_size=512, index_topk=128, num_experts_per_tok=8, n_group=1, topk_group=1
+    )
     layer = blocks.random_block(lambda: Layer(config, True, True), format, device)
-    args = blocks.attention_inputs(blocks.Case("tiny", 1, tokens, 128, 1), device, fp8_cache)
+    rest = blocks.attention_inputs(blocks.Case("tiny", 1, tokens, 128, 1), device, fp8_cache)[2:]
+    args = *(torch.randn(tokens, 512, device=device).bfloat16() for _ in range(2)), *rest
     rewriting = Rewriting(target="sm90")
     got = torch.compile(layer, backend=rewriting, fullgraph=True)(*args)
     want = blocks.in_float32(layer)(args[0].float(), args[1].float(), *args[2:])
     assert max(row_error(got[i], want[i]) for i in (0, 1)) < (0.02 if format == "bf16" else 0.1)
     assert got[2].sort().values.equal(want[2].sort().values)
-    assert all(rewriting.applied(name) for name in ("absorb", "indexer_rope", "physical_slots", "fuse_norm", "overlap", "split_k"))
+    assert all(
+        rewriting.applied(name)
+        for name in ("absorb", "indexer_rope", "physical_slots", "fuse_norm", "overlap", "split_k")
+    )
     assert {kernel["provider"] for kernel in rewriting.report.to_dict()["kernels"]} == {"triton"}
     assert bool(rewriting.applied("activation_quant")) == (format == "fp8_block")
 
@@ -138,5 +165,8 @@ def test_slots_of_another_table_are_not_taken_from_the_indexer(device):
         picks = block.self_attn.indexer(hidden, hidden[:, :128], angles, batch, cache.keys)
         return cache.latent.locate(table, batch.requests, picks)
 
-    counts = [dsa_compile.explain(run, table).applied("physical_slots") for table in (batch.block_table, batch.block_table.flip(0))]
+    counts = [
+        dsa_compile.explain(run, table).applied("physical_slots")
+        for table in (batch.block_table, batch.block_table.flip(0))
+    ]
     assert counts == [1, 0]

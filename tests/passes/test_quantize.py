@@ -31,7 +31,12 @@ def test_a_product_over_the_rows_is_declined():
 class Mixture(nn.Module):
     def __init__(self):
         super().__init__()
-        self.a, self.b, self.odd, self.chooser = nn.Linear(576, 128), nn.Linear(576, 64), nn.Linear(40, 8), nn.Linear(576, 8)
+        self.a, self.b, self.odd, self.chooser = (
+            nn.Linear(576, 128),
+            nn.Linear(576, 64),
+            nn.Linear(40, 8),
+            nn.Linear(576, 8),
+        )
 
     def forward(self, x):
         return self.a(x), self.b(x), self.odd(x[:, :40]), self.chooser(x).softmax(-1).topk(2).values
@@ -50,7 +55,9 @@ def test_quantizing_at_load_uses_the_codec_and_spares_a_router(format, count):
 
 
 def test_excluded_modules_are_left():
-    report = dsa_compile.explain(Mixture(), torch.randn(3, 576), options={"quantize": "fp8_block", "quantize_exclude": ["[ao]*"]})
+    report = dsa_compile.explain(
+        Mixture(), torch.randn(3, 576), options={"quantize": "fp8_block", "quantize_exclude": ["[ao]*"]}
+    )
     assert [w["where"] for w in report.to_dict()["weights"] if w["runs_in"] == "fp8_block"] == ["b"]
 
 
@@ -67,7 +74,9 @@ def test_refresh_renews_copies_in_place():
 
 
 def test_the_attention_that_an_mxfp4_checkpoint_left_out():
-    report = explain_layers(Source.open("glm-5", "mxfp4").plan(layers=4), {"target": "sm90", "quantize": "fp8_block"}).to_dict()
+    report = explain_layers(
+        Source.open("glm-5", "mxfp4").plan(layers=4), {"target": "sm90", "quantize": "fp8_block"}
+    ).to_dict()
     formats = {w["where"].removeprefix("layers.3."): (w["stored"], w["runs_in"]) for w in report["weights"]}
     assert formats["self_attn.kv_b_proj"] == formats["self_attn.indexer.wk"] == ("bfloat16", "fp8_block")
     assert formats["mlp.experts.down_proj"] == ("mxfp4", "mxfp4")
@@ -76,7 +85,9 @@ def test_the_attention_that_an_mxfp4_checkpoint_left_out():
 
 
 def test_a_model_quantized_at_load_equals_one_stored_so():
-    plain, stored = (dsa_compile.load_model("tiny", weights=w, dtype=torch.float32, layers=2) for w in ("bf16", "fp8_block"))
+    plain, stored = (
+        dsa_compile.load_model("tiny", weights=w, dtype=torch.float32, layers=2) for w in ("bf16", "fp8_block")
+    )
     with in_runner(Rewriting()):
         got = dsa_compile.generate(plain, [list(range(40))], max_new_tokens=1, options={"quantize": "fp8_block"})
     want = dsa_compile.generate(stored, [list(range(40))], max_new_tokens=1, backend="eager")

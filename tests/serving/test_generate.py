@@ -30,7 +30,9 @@ def test_stops_at_the_end_of_sequence_token():
 
 def test_a_temperature_samples():
     model = tiny()
-    greedy, cold, hot = (generate(model, PROMPTS, max_new_tokens=6, backend="eager", temperature=t).tokens for t in (0, 1e-5, 2))
+    greedy, cold, hot = (
+        generate(model, PROMPTS, max_new_tokens=6, backend="eager", temperature=t).tokens for t in (0, 1e-5, 2)
+    )
     assert greedy == cold != hot
 
 
@@ -92,7 +94,10 @@ def test_accepted_and_rejected_drafts_leave_the_right_caches(monkeypatch, right,
     generate(model, texts, max_new_tokens=1, mtp=1, backend="eager")
     for request, text in enumerate(texts):
         where = torch.arange(len(text)), torch.full((len(text),), request)
-        rows = [[c.read(s.batch(*where).slots, torch.float32) for pair in s.runner.caches for c in pair] for s in sessions[1:]]
+        rows = [
+            [c.read(s.batch(*where).slots, torch.float32) for pair in s.runner.caches for c in pair]
+            for s in sessions[1:]
+        ]
         torch.testing.assert_close(*rows, rtol=1e-3, atol=1e-3)
 
 
@@ -120,7 +125,12 @@ def test_the_drafter_loads_from_the_layer_after_the_last(folders, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"mtp": 1}, "mtp=True"), ({"kv_cache": "fp8"}, "16-bit"), ({"page_size": 0}, "page size"), ({"backend": "xla"}, "unknown backend")],
+    [
+        ({"mtp": 1}, "mtp=True"),
+        ({"kv_cache": "fp8"}, "16-bit"),
+        ({"page_size": 0}, "page size"),
+        ({"backend": "xla"}, "unknown backend"),
+    ],
 )
 def test_bad_settings(settings, message):
     with pytest.raises(DsaError, match=message):

@@ -47,7 +47,9 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projecti
     out = q.new_empty((tokens, heads, splits, LATENT))
     logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)
     shared = (ROWS + 16 * tiles) * (width + 8) * 2 + 16 * tiles * ((ROWS + 8) * 6 + 4) + ROWS * 4  # sizeof(Shared)
-    kernel = runtime().function("attention.cu", "attend", q.device, shared, TILES=tiles, FP8=int(layout.kind != "plain"))
+    kernel = runtime().function(
+        "attention.cu", "attend", q.device, shared, TILES=tiles, FP8=int(layout.kind != "plain")
+    )
     tensors = aligned(q), aligned(data), selected.slots.contiguous(), out, logsums
     sizes = c_longlong(layout.row_size * data.itemsize), heads, count, per_split, c_float(scale * math.log2(math.e))
     launch(kernel, (tokens * cdiv(heads, 16 * tiles), splits), THREADS, *tensors, *sizes)

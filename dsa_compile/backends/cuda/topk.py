@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...ops.indexer import Context
 from .. import tuning
-from .launch import aligned, launch, runtime
+from .launch import launch, runtime
 
 THREADS = 1024
 
