@@ -13,7 +13,5 @@ for layers in (6, 61):
     batch = dsa_compile.Batch(*where, torch.empty(16, 512, dtype=torch.int32, device="meta"))
     caches = dsa_compile.allocate_caches(model, 512, kv_cache="fp8", target="sm90")
     passes = dsa_compile.explain(model, ids, batch, caches, options={"target": "sm90"}).to_dict()["passes"]
-    seconds, slowest = sum(p["seconds"] for p in passes), max(passes, key=lambda p: p["seconds"])
-    print(
-        f"{layers} layers: {seconds:.1f} s, {seconds / layers:.2f} s a layer; {slowest['name']} {slowest['seconds']:.1f} s"
-    )
+    seconds = sum(entry["seconds"] for entry in passes)
+    print(f"{layers} layers: {seconds:.1f} s, {seconds / layers:.2f} s a layer")

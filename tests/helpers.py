@@ -72,3 +72,9 @@ def compare(function, *args, tolerance=1e-4, inductor=False, dynamic=None, **opt
 
 def tensors_in(args):
     return [arg if isinstance(arg, torch.Tensor) else arg.data for arg in args if hasattr(arg, "data")]
+
+
+def held_bytes(model):
+    """The span of memory that the parameters keep alive, packs included."""
+    storages = [getattr(p.untyped_storage(), "_dsa_pack", (p,))[0].untyped_storage() for p in model.parameters()]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

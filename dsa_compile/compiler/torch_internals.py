@@ -43,9 +43,10 @@ class _Retracing(Interpreter):
         self.outer: list[tuple[str, bool, torch.dtype]] = []
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        state = None
+        state: Any = None
         if target is torch.amp._enter_autocast:
-            device, dtype, enabled = (*args, *(None, None, True)[len(args) :])[:3]
+            given: Any = (*args, *(None, None, True)[len(args) :])
+            device, dtype, enabled = given[:3]
             self.outer.append((device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)))
             state = device, enabled, dtype or torch.get_autocast_dtype(device)
         elif target is torch.amp._exit_autocast and self.outer:

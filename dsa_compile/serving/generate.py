@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.table import TABLE
+from ..backends.targets import target_of
 from ..formats.errors import DsaError
 from ..model.attention import Batch
 from ..model.config import Config
@@ -176,9 +178,9 @@ def generate(
     caches = allocate_caches(model, sum(pages), kv_cache=kv_cache, page_size=page_size)
     session = Session(Runner(model, caches, backend=backend, options=options), pages, max_new_tokens, mtp, temperature)
     session.prefill(prompts, prefill_chunk or _chunk_size(model, backend, max(pages) * page_size))
-    # The reference kernels that serve float32 read values back to the host, which is far faster than capturing them.
-    capture = model.device.type == "cuda" and model.dtype.itemsize == 2
-    step = graphed(session.decode, model.device) if capture else session.decode
+    # Reference kernels are far faster when they may read values back to the host, so their steps are not captured.
+    capture = bool(TABLE.get(target_of(model.device))) and model.dtype.itemsize == 2
+    step = graphed(session.decode) if capture else session.decode
     while (lengths := session.lengths(() if ignore_eos else model.config.eos_token_ids)) is None:
         remaining = -(-(max_new_tokens - int(session.produced.min())) // (mtp + 1))
         for _ in range(min(remaining, STEPS_BETWEEN_CHECKS if capture else 1)):

@@ -96,6 +96,10 @@ class Runner:
         if any(t.shape != tokens.shape or t.ndim != 1 for t in batch[:3]) or batch.block_table.ndim != 2:
             shapes = [list(t.shape) for t in (tokens, *batch)]
             raise DsaError(f"tokens, positions, requests and slots must be [tokens] and the table 2-D, got {shapes}")
+        if not tokens.is_cuda and len(tokens):  # on a GPU, looking would make the step wait for the host
+            capacity = self.caches[0].latent.data.shape[:2].numel()
+            if (last := int(batch.slots.max())) >= capacity:
+                raise DsaError(f"slot {last} is past the end of a cache of {capacity} tokens")
         # One dtype and stride for each input, and no dimension of size 1, keep the number of variants down.
         table, page_size = batch.block_table.int(), self.caches[0].latent.layout.page_size
         pages = max(2, -(-self.model.config.index_topk // page_size))
@@ -131,10 +135,8 @@ class Runner:
         return self.model.mtp.draft(embedded, hidden, topk, angles, batch, self.caches[-1], self._run_layer)
 
 
-def graphed(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """A step on fixed buffers. Its first call runs it and so compiles it; on a GPU, later calls replay a CUDA graph."""
-    if device.type != "cuda":
-        return step
+def graphed(step: Callable[[], None]) -> Callable[[], None]:
+    """A step on fixed buffers. Its first call runs it and so compiles it; later calls replay a CUDA graph."""
     graphs: list[torch.cuda.CUDAGraph] = []
 
     def run() -> None:

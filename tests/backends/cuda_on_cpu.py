@@ -21,7 +21,8 @@ def function(file, name, device, shared_bytes=0, **defines):
             Path(__file__).with_name("ptx.cuh"),
         ):
             shutil.copy(source, folder)
-        entry = f'#include "{file}"\nextern "C" bool start(void** a, int x, int y, int t, int c, int s) {{ return run({name}, a, {{x, y}}, t, c, s); }}'
+        call = f"return run({name}, a, {{x, y}}, t, c, s);"
+        entry = f'#include "{file}"\nextern "C" bool start(void** a, int x, int y, int t, int c, int s) {{ {call} }}'
         flags = [
             "-std=c++20",
             "-O1",

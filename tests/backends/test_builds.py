@@ -8,35 +8,42 @@ import sys
 import pytest
 import torch
 
+from dsa_compile.backends.check import contracted
+from dsa_compile.backends.choose import load
+from dsa_compile.backends.contracts import KERNELS
+from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.targets import missing
+from dsa_compile.backends.triton.offline import compiling_for
+from dsa_compile.model.config import PRESETS
 
-SHARED_MEMORY = 227 * 1024
+SHARED_MEMORY, META = 227 * 1024, torch.device("meta")
+
+
+def in_a_compiling_process(call):
+    """This one has Triton's interpreter switched on."""
+    code = f"from tests.backends.test_builds import *; {call}"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
+
+
+def built_for(samples, case):
+    op, args = samples.cases()[case]()
+    kernel = next(k for k in KERNELS if (k.op, k.provider) == (op.name, "triton"))
+    with compiling_for("sm90") as built:
+        load(kernel)(*contracted(kernel, args), **({"select": lambda *_: ()} if kernel.selects else {}))
+    return built
 
 
 def build_triton_kernels(preset, tokens, format):
-    from dsa_compile.backends.check import contracted
-    from dsa_compile.backends.choose import load
-    from dsa_compile.backends.contracts import KERNELS
-    from dsa_compile.backends.samples import Samples
-    from dsa_compile.backends.triton.offline import compiling_for
-    from dsa_compile.model.config import PRESETS
-
-    sizes = dataclasses.replace(PRESETS[preset], n_routed_experts=16)
-    for name, make in Samples(sizes, tokens, 32768, torch.device("meta"), format=format).cases().items():
-        op, args = make()
-        kernel = next(k for k in KERNELS if (k.op, k.provider) == (op.name, "triton"))
-        if name != "attention + values":
-            with compiling_for("sm90") as built:
-                load(kernel)(*contracted(kernel, args), **({"select": lambda *_: ()} if kernel.selects else {}))
-            assert built and all(binary.metadata.shared <= SHARED_MEMORY for binary in built), name
+    samples = Samples(dataclasses.replace(PRESETS[preset], n_routed_experts=16), tokens, 32768, META, format=format)
+    for case in samples.cases().keys() - {"attention + values"}:
+        assert max(binary.metadata.shared for binary in built_for(samples, case)) <= SHARED_MEMORY, case
 
 
 @pytest.mark.parametrize(
     "case", [("deepseek-v3.2", 1, "fp8_block"), ("glm-5", 64, "nvfp4"), ("glm-5", 4096, "fp8_block")], ids=str
 )
 def test_triton_kernels_build(case):
-    code = f"from tests.backends.test_builds import build_triton_kernels; build_triton_kernels(*{case})"
-    subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
+    in_a_compiling_process(f"build_triton_kernels(*{case})")
 
 
 @pytest.mark.parametrize(
@@ -54,3 +61,17 @@ def test_cuda_kernels_build(file, defines):
     from dsa_compile.backends.cuda.nvrtc import build
 
     assert build(file, "sm_90", **defines).startswith(b"\x7fELF")
+
+
+def count_triton_variants():
+    def variants(steps):
+        samples = (Samples(PRESETS["tiny"], step % 17 + 1, 128 + 64 * step, META, step % 17 + 1) for step in steps)
+        cases = "add + norm", "query GEMM", "key write", "indexer", "absorb", "routing"
+        return {binary.hash for each in samples for case in cases for binary in built_for(each, case)}
+
+    early, later = variants(range(17)), variants(range(17, 200))
+    assert later <= early and len(early) <= 16, (len(early), len(later))
+
+
+def test_growing_lengths_and_batches_build_a_fixed_set_of_kernels():
+    in_a_compiling_process("count_triton_variants()")

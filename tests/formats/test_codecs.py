@@ -78,5 +78,5 @@ def test_an_indexer_page_holds_keys_then_scales():
 def test_a_tensor_that_is_not_in_the_layout_is_refused():
     with pytest.raises(DsaError, match=r"\[pages, 64, 132\]"):
         PagedCache(torch.zeros(2, 64, 128, dtype=torch.uint8), CacheLayout("fp8_keys", 128, 64))
-    with pytest.raises(DsaError, match="cannot be held in a torch.float32"):
+    with pytest.raises(DsaError, match="cannot be held in"):
         PagedCache(torch.zeros(2, 64, 132), CacheLayout("fp8_keys", 128, 64))

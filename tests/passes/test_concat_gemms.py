@@ -11,7 +11,7 @@ from torch import nn
 import dsa_compile
 from dsa_compile.formats.weights import Weight
 from dsa_compile.model.layers import Linear
-from tests.helpers import Rewriting, compare
+from tests.helpers import Rewriting, compare, held_bytes
 
 
 class Projections(nn.Module):
@@ -22,12 +22,6 @@ class Projections(nn.Module):
 
     def forward(self, x):
         return self.body(self, x)
-
-
-def held_bytes(model):
-    """The span of memory that the parameters keep alive, packs included."""
-    storages = [getattr(p.untyped_storage(), "_dsa_pack", (p,))[0].untyped_storage() for p in model.parameters()]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 @pytest.mark.parametrize("biases", [(False,) * 3, (True,) * 3, (True, False, True)])

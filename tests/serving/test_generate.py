@@ -11,13 +11,13 @@ from dsa_compile.model.config import PRESETS
 from dsa_compile.model.source import Source
 from dsa_compile.serving.generate import Session
 from tests.checkpoints import tensors_of, variant
-from tests.helpers import Rewriting, in_runner
+from tests.helpers import Rewriting, held_bytes, in_runner
 
 PROMPTS = [list(range(3, 60)), [9, 4, 77]]
 
 
 def tiny(mtp=False, **changes):
-    source = Source("tiny", dataclasses.replace(PRESETS["tiny"], num_hidden_layers=2, **changes), None)
+    source = Source("tiny", dataclasses.replace(PRESETS["tiny"], **{"num_hidden_layers": 2} | changes), None)
     return source.load(source.plan(torch.float32, mtp=mtp), torch.device("cpu"))
 
 
@@ -135,6 +135,22 @@ def test_the_drafter_loads_from_the_layer_after_the_last(folders, tmp_path):
 def test_bad_settings(settings, message):
     with pytest.raises(DsaError, match=message):
         generate(tiny(), PROMPTS, **settings)
+
+
+def test_a_slot_past_a_full_cache_is_refused():
+    model, one = tiny(), torch.zeros(1, dtype=torch.int64)
+    runner = dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 2), backend="eager")
+    with pytest.raises(DsaError, match="slot 128 is past the end of a cache of 128 tokens"):
+        runner.step(one, dsa_compile.Batch(one, one, one + 128, one[None]))
+
+
+def test_eight_compiled_layers_hold_their_weights_once():
+    model = tiny(num_hidden_layers=8)
+    before = held_bytes(model)
+    with in_runner(rewriting := Rewriting()):
+        generate(model, PROMPTS, max_new_tokens=2)
+    assert len(rewriting.graphs) == 2 and held_bytes(model) == before
+    assert all(hasattr(layer.self_attn.q_b_proj.weight.untyped_storage(), "_dsa_pack") for layer in model.model.layers)
 
 
 def test_a_cache_that_cannot_fit_is_refused_with_its_size():
