@@ -15,16 +15,17 @@ from dsa_compile.compiler.report import Report
 class Rewriting:
     """A backend that runs our passes and kernels, and the rest of the graph eagerly. It keeps one report for all."""
 
-    def __init__(self, **options):
+    def __init__(self, self_check=False, **options):
+        self.rewrite = backend_module.rewrite_on_sound_kernels if self_check else pipeline.rewrite
         self.options, self.report, self.graphs = options, Report(options.get("target", "cpu")), []
 
     def __call__(self, graph, examples, options=None):
         settings = Options.parse(self.options | (options or {}))
         if settings.target == "sm90":  # only Triton's kernels have an interpreter
             with mock.patch.object(pipeline, "target_of", return_value="sm90"), only_triton():
-                module, context, report = pipeline.rewrite(graph, examples, settings)
+                module, context, report = self.rewrite(graph, examples, settings)
         else:
-            module, context, report = pipeline.rewrite(graph, examples, settings)
+            module, context, report = self.rewrite(graph, examples, settings)
         self.report._merge(report)
         self.graphs.append(module.graph)
         return backend_module.with_derived_inputs(emit(module).forward, context)

@@ -67,6 +67,7 @@ class Chooser:
     here: bool = True
     forced: Mapping[str, str] = field(default_factory=dict)
     extra: Sequence[Kernel] = ()
+    dropped: Mapping[tuple[str, str], str] = field(default_factory=dict)  # (op, provider) -> how it failed
 
     @staticmethod
     def of(target: str) -> "Chooser":
@@ -84,6 +85,8 @@ class Chooser:
         kernel = self._kernels.get((op, provider))
         if kernel is None or provider not in [name.partition("@")[0] for name in self.chain(op)]:
             return f"it has no kernel for {op} on {self.target}"
+        if (op, provider) in self.dropped:
+            return f"it failed its self-check: {self.dropped[op, provider]}"
         reason = (missing(provider) if self.here else None) or kernel.refuses(*args)
         if reason is None and when and not CONDITIONS[when][0](args):
             return f"it is the first choice only for {CONDITIONS[when][1]}"

@@ -19,6 +19,7 @@ TRITON: Chains = dict.fromkeys(
 
 TABLE: dict[str, Chains] = {
     "cpu": {},
+    "sm80": TRITON,
     "sm90": TRITON
     | {
         "quantized_linear": ("triton@decode", "deep_gemm", "triton"),
@@ -28,5 +29,12 @@ TABLE: dict[str, Chains] = {
         "project_values": ("cuda@decode", "triton"),
         "moe": ("cuda", "triton@decode", "deep_gemm", "triton"),
     },
+    "sm100": TRITON,
+    "sm120": TRITON,
+    "gfx942": TRITON,
+    "gfx950": TRITON,
 }
 TARGETS = tuple(TABLE)
+
+# The (op, provider) pairs that have matched their reference on real hardware. Any other must pass a self-check.
+PROVEN: dict[str, set[tuple[str, str]]] = {}

@@ -92,8 +92,8 @@ def scores(tokens: int, heads: int) -> Settings:
     )
 
 
-def attention(tokens: int, heads: int) -> Settings:
-    block = power_of_two(heads, 16, 64)
+def attention(tokens: int, heads: int, hopper: bool) -> Settings:
+    block = power_of_two(heads, 16, 64 if hopper else 16)
     splits = max(1, min(16, PROCESSORS // (bucket(tokens) * cdiv(heads, block))))
     return {"BLOCK_H": block, "BLOCK_K": 32, "splits": splits, "num_warps": 8, "num_stages": 3}
 

@@ -1,17 +1,22 @@
 """`torch.compile(backend="dsa")`."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
+from ..backends import self_check
+from ..backends.contracts import KERNELS
+from ..backends.table import PROVEN
 from ..backends.targets import target_of
 from ..formats.errors import DsaError
 from ..passes.context import Context
 from . import torch_internals
 from .emit import emit
 from .options import Options
-from .pipeline import check_required, device_of, rewrite
+from .pipeline import Rewritten, check_required, device_of, rewrite
 
 
 def with_derived_inputs(function: Callable[..., Any], context: Context) -> Callable[..., Any]:
@@ -28,6 +33,30 @@ def with_derived_inputs(function: Callable[..., Any], context: Context) -> Calla
     return call if steps else function
 
 
+def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], str]:
+    """A user's own kernel is the user's to check, with `verify`."""
+    found, trusted = {}, PROVEN.get(context.chooser.base, set())
+    with torch_internals.outside_tracing():
+        for op, kernel, fakes in context.calls:
+            unproven = kernel in KERNELS and (op.name, kernel.provider) not in trusted
+            if kernel and unproven and (reason := self_check.failure(op, kernel, fakes, device)):
+                found[op.name, kernel.provider] = reason
+    return found
+
+
+def rewrite_on_sound_kernels(graph: GraphModule, examples: Sequence[Any], options: Options) -> Rewritten:
+    """Fusions depend on the kernels, so when one is dropped the passes run again."""
+    dropped: dict[tuple[str, str], str] = {}
+    while True:
+        result = rewrite(graph, examples, options, dropped=dropped)
+        failures = _failures(result.context, device_of(examples)) if result.context else {}
+        if not failures:
+            return result
+        for (op, provider), reason in failures.items():
+            warnings.warn(f"dsa: the {provider} kernel for {op} is dropped, as {reason}", RuntimeWarning, stacklevel=1)
+        dropped |= failures
+
+
 def backend(
     graph: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
@@ -37,7 +66,7 @@ def backend(
     patches |= {"deterministic": True} if settings.deterministic else {}
     if settings.chooser(here, here).base != here:
         raise DsaError(f"cannot run target {settings.target} on inputs that are on {here}; only explain takes another")
-    module, context, report = rewrite(graph, examples, settings)
+    module, context, report = rewrite_on_sound_kernels(graph, examples, settings)
     check_required(report, settings)
     if module is None or context is None:
         return torch_internals.stock_inductor(graph, examples, patches)

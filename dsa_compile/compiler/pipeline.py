@@ -1,12 +1,13 @@
 """Run the passes on one graph. They hold no debugging code: observers see the graph after each."""
 
+import dataclasses
 import difflib
 import itertools
 import json
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,9 +108,14 @@ def _run(
 
 
 def rewrite(
-    graph: GraphModule, examples: Sequence[Any], options: Options, observers: Sequence[Observer] = ()
+    graph: GraphModule,
+    examples: Sequence[Any],
+    options: Options,
+    observers: Sequence[Observer] = (),
+    dropped: Mapping[tuple[str, str], str] | None = None,
 ) -> Rewritten:
     chooser = options.chooser(target_of(device_of(examples)), target_of(default_device()))
+    chooser = dataclasses.replace(chooser, dropped=dict(dropped or {}))
     report = Report(chooser.target)
     if not chooser.here:
         report._notes.append(f"{chooser.target} is not this machine: every vendor library counts as installed")

@@ -21,6 +21,7 @@ try:
     from torch._guards import TracingContext
     from torch._inductor import list_mode_options
     from torch._logging import trace_structured
+    from torch.utils._python_dispatch import _disable_current_modes
 except ImportError as error:
     raise DsaError(f"torch {torch.__version__} lacks an API that we use ({error}); supported: {TESTED}") from error
 
@@ -91,6 +92,13 @@ def _name(source: Any) -> str:
     """`L['self']._modules['wk']._parameters['weight']` as "wk.weight"."""
     name = source.name if source else ""
     return attribute_path(name() if callable(name) else name)
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """For running real kernels in the middle of a compile."""
+    with _disable_current_modes(), torch._C._DisableAutocast():
+        yield
 
 
 def mode_patches(mode: str) -> dict[str, Any]:

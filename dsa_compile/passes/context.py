@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..backends.choose import Choice, Chooser
+from ..backends.contracts import Kernel
 from ..ops.op import Op
 from ..patterns.apply import Family, rewrite_all
 from ..patterns.matcher import Miss
@@ -76,6 +77,7 @@ class Context:
     record: PassRecord = field(default_factory=lambda: PassRecord(""))
     derived: list[Derived] = field(default_factory=list)
     kernels: list[KernelRecord] = field(default_factory=list)
+    calls: list[tuple[Op, Kernel | None, Any]] = field(default_factory=list)  # each with its fake arguments
     weights: list[WeightRecord] = field(default_factory=list)
 
     def applied(self, nodes: Node | Sequence[Node], text: str, lossy: bool = False) -> None:

@@ -42,6 +42,7 @@ def _choose(context: Context, node: Node) -> None:
     op: Any = node.target
     choice, args = context.choice(node), values(node.args)
     node.meta["kernels"] = [choice.kernel]
+    context.calls.append((op, choice.kernel, args))
     lossy = isinstance(args[0], Activations) or bool(choice.kernel and choice.kernel.quantizes(*args))
     _note(context, node, op.name, choice, lossy)
     if op is row_group:
@@ -52,7 +53,9 @@ def _choose(context: Context, node: Node) -> None:
         with context.rewriter.fake_mode:
             length = where.block_table.shape[1] * cache.layout.page_size
             scores = queries.q.new_empty((queries.q.shape[0], length), dtype=torch.float32)
-        inner = context.chooser.choose(topk, (scores, where, cache.layout.page_size, k))
+        selection = scores, where, cache.layout.page_size, k
+        inner = context.chooser.choose(topk, selection)
+        context.calls.append((topk, inner.kernel, selection))
         node.meta["kernels"].append(inner.kernel)
         _note(context, node, topk.name, inner)
 

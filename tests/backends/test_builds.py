@@ -1,4 +1,4 @@
-"""Every kernel builds for Hopper at the real models' sizes, within its shared memory. That proves nothing more."""
+"""Every kernel builds for each target at the real models' sizes, within its shared memory. That proves nothing more."""
 
 import dataclasses
 import os
@@ -16,7 +16,8 @@ from dsa_compile.backends.targets import missing
 from dsa_compile.backends.triton.offline import compiling_for
 from dsa_compile.model.config import PRESETS
 
-SHARED_MEMORY, META = 227 * 1024, torch.device("meta")
+META = torch.device("meta")
+SHARED_KB = {"sm80": 163, "sm90": 227, "sm100": 227, "sm120": 99, "gfx942": 64, "gfx950": 160}
 
 
 def in_a_compiling_process(call):
@@ -25,22 +26,31 @@ def in_a_compiling_process(call):
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
 
 
-def built_for(samples, case):
+def built_for(samples, case, target="sm90"):
     op, args = samples.cases()[case]()
     kernel = next(k for k in KERNELS if (k.op, k.provider) == (op.name, "triton"))
-    with compiling_for("sm90") as built:
+    with compiling_for(target) as built:
         load(kernel)(*contracted(kernel, args), **({"select": lambda *_: ()} if kernel.selects else {}))
     return built
 
 
-def build_triton_kernels(preset, tokens, format):
+def build_triton_kernels(target, preset, tokens, format):
     samples = Samples(dataclasses.replace(PRESETS[preset], n_routed_experts=16), tokens, 32768, META, format=format)
     for case in samples.cases().keys() - {"attention + values"}:
-        assert max(binary.metadata.shared for binary in built_for(samples, case)) <= SHARED_MEMORY, case
+        assert max(binary.metadata.shared for binary in built_for(samples, case, target)) <= SHARED_KB[target] * 1024, (
+            case
+        )
 
 
 @pytest.mark.parametrize(
-    "case", [("deepseek-v3.2", 1, "fp8_block"), ("glm-5", 64, "nvfp4"), ("glm-5", 4096, "fp8_block")], ids=str
+    "case",
+    [
+        *((target, "deepseek-v3.2", 1, "fp8_block") for target in SHARED_KB),
+        *((target, "glm-5", 4096, "fp8_block") for target in SHARED_KB),
+        ("sm90", "glm-5", 64, "nvfp4"),
+        ("sm80", "glm-5", 64, "nvfp4"),
+    ],
+    ids=str,
 )
 def test_triton_kernels_build(case):
     in_a_compiling_process(f"build_triton_kernels(*{case})")

@@ -12,7 +12,11 @@ from dsa_compile.backends.choose import load
 from dsa_compile.backends.contracts import KERNELS
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.targets import missing
+from dsa_compile.backends.triton import common
+from dsa_compile.backends.triton.rows import run_rows
+from dsa_compile.formats.caches import CacheLayout, Pages
 from dsa_compile.model.config import PRESETS
+from dsa_compile.ops.rows import Row, cache_write
 
 TINY = PRESETS["tiny"]
 # No size here is a power of two, and a head's rows straddle blocks of scales.
@@ -71,6 +75,25 @@ def test_odd_sizes(device, case, tokens, fp8_cache, page_size, dtype):
 @pytest.mark.parametrize(("format", "tokens"), [("plain", 3), ("mxfp4", 1), ("mxfp4", 6), ("nvfp4", 1), ("nvfp4", 6)])
 def test_other_weight_formats(device, case, format, tokens):
     check(Samples(ODD, tokens, 64, device, format=format), case)
+
+
+@pytest.mark.parametrize(("case", "format"), [*((case, "fp8_block") for case in CASES), ("experts", "nvfp4")])
+def test_without_an_fp8_type(device, monkeypatch, case, format):
+    monkeypatch.setattr(common, "abilities", lambda: common.Abilities(fp8=False))
+    check(Samples(TINY, 5, 100, device, 2, format=format), case)
+
+
+def test_software_fp8_is_bit_exact(device, monkeypatch):
+    monkeypatch.setattr(common, "abilities", lambda: common.Abilities(fp8=False))
+    grid = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    values = torch.cat([grid, -(grid[1:] + grid[:-1]) / 2, torch.randn(3)]).to(device)[None]  # every code and every tie
+    caches = [
+        Pages(torch.zeros(1, 1, 260, dtype=torch.uint8, device=device), CacheLayout("fp8_keys", 256, 1))
+        for _ in range(2)
+    ]
+    for run, cache in zip((run_rows, cache_write.reference), caches):
+        run(Row(values, torch.float32, cache=cache, slots=torch.zeros(1, dtype=torch.int64, device=device)))
+    assert caches[0].data.equal(caches[1].data)
 
 
 SERVED = {

@@ -12,7 +12,7 @@ from ...formats.fp8 import FP8, cdiv
 from ...ops.attention import Selected
 from .. import tuning
 from ..tuning import power_of_two
-from .common import dense_rows, launch, load_columns, wait_for_inputs
+from .common import abilities, dense_rows, launch, load_columns, wait_for_inputs, widened
 from .heads import combine_splits
 
 
@@ -34,9 +34,9 @@ def _latents(
     """One group of 128 columns. All of a row at once would not fit in registers."""
     rows = _rows(latent, slots, GROUP * 128, WIDTH, 128)
     if scales is not None:
-        rows = (rows.to(tl.float32) * tl.load(scales[0] + slots * scales[1] + GROUP, slots >= 0, 0.0)[:, None]).to(
-            DTYPE
-        )
+        rows = (
+            widened(rows).to(tl.float32) * tl.load(scales[0] + slots * scales[1] + GROUP, slots >= 0, 0.0)[:, None]
+        ).to(DTYPE)
     return rows
 
 
@@ -120,7 +120,7 @@ def _tables(cache: Pages, tail: Pages | None, value_width: int) -> list[tuple[Te
 def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) -> Tensor:
     q, slots, width = dense_rows(q), dense_rows(selected.slots), selected.value_width
     (tokens, heads, full), count = q.shape, slots.shape[1]
-    settings = tuning.attention(tokens, heads)
+    settings = tuning.attention(tokens, heads, abilities().hopper)
     per_split = cdiv(cdiv(count, settings["BLOCK_K"]), settings.pop("splits")) * settings["BLOCK_K"]
     splits = cdiv(count, per_split)
     out = q.new_empty((tokens, heads, splits, width))

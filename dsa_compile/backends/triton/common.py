@@ -1,34 +1,53 @@
 """Launching, and the device functions that several kernels share."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats.fp8 import Activations
+from ...formats.fp8 import FP8, Activations
 from ...formats.weights import Weight
 from ...ops.rows import Rotation
 
+PORTABLE = {"num_stages": 2, "STAGES": 2, "UNROLL": 1, "num_warps": 8}
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
+class Abilities(NamedTuple):
+    hopper: bool = False  # the tuned pipelines fit its shared memory
+    early_launch: bool = False  # a kernel may start while the one before it drains
+    fp8: bool = True
+
+
 @functools.cache
-def overlaps_launches() -> bool:
-    """Whether a kernel may start while the one before it drains (programmatic dependent launch, Hopper onwards)."""
+def abilities() -> Abilities:
     if triton.knobs.runtime.interpret:
-        return False
+        return Abilities()
     target = triton.runtime.driver.active.get_current_target()
-    return target.backend == "cuda" and target.arch >= 90
+    if target.backend != "cuda":
+        return Abilities()
+    return Abilities(target.arch == 90, target.arch == 90, target.arch >= 89)
+
+
+def _as_bytes(arg: Any) -> Any:
+    if isinstance(arg, tuple):
+        return getattr(type(arg), "_make", tuple)(map(_as_bytes, arg))
+    return arg.view(torch.uint8) if isinstance(arg, Tensor) and arg.dtype == FP8 else arg
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    if not constants.get("maxnreg", 1):
-        del constants["maxnreg"]
-    # ROCm's Triton rejects `launch_pdl` even when it is False.
-    kernel[grid](*args, **constants, **({"PDL": True, "launch_pdl": True} if overlaps_launches() else {"PDL": False}))
+    """Where there is no FP8 type, kernels get its bytes, and convert them in `widened` and `narrowed`."""
+    can = abilities()
+    if not can.hopper:
+        constants |= {name: min(constants[name], most) for name, most in PORTABLE.items() if name in constants}
+    if not (can.hopper and constants.get("maxnreg")):
+        constants.pop("maxnreg", None)
+    if can.early_launch:  # ROCm's Triton rejects this keyword even when it is False
+        constants["launch_pdl"] = True
+    kernel[grid](*(args if can.fp8 else _as_bytes(args)), **constants, PDL=can.early_launch)
 
 
 def dense_rows(x: Tensor) -> Tensor:
@@ -84,10 +103,34 @@ def scale_stride(tokens: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_fp8(x: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
+def widened(codes: tl.tensor) -> tl.tensor:
+    """FP8 in a type that this GPU computes with. Its bits at the top of a float16 are its value times 2 ** -8."""
+    if codes.dtype == tl.uint8:
+        bits = codes.to(tl.int32)
+        half = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+        return tl.where((bits & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256).to(tl.float16)
+    else:
+        return codes
+
+
+@triton.jit
+def narrowed(x: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Float32 within FP8's range, rounded to FP8, as the pointer `like` holds it."""
+    if like.dtype.element_ty == tl.uint8:
+        bits = (tl.minimum(tl.abs(x), 448.0)).to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        small = (tl.abs(x) + 16384.0).to(tl.int32, bitcast=True) & 15  # the sum rounds to steps of 2 ** -9
+        code = tl.where(x != x, 0x7F, tl.where(tl.abs(x) < 0.015625, small, normal))
+        return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    else:
+        return x.to(tl.float8e4nv)
+
+
+@triton.jit
+def to_fp8(x: tl.tensor, AXIS: tl.constexpr, like: tl.tensor) -> tl.tuple:
     """Codes and scales, as `Activations.encode` makes them, of groups that lie along AXIS."""
     scales = tl.maximum(tl.max(tl.abs(x), AXIS), 1e-10) * (1 / 448)
-    return (x * tl.expand_dims(1 / scales, AXIS)).to(tl.float8e4nv), scales
+    return narrowed(x * tl.expand_dims(1 / scales, AXIS), like), scales
 
 
 @triton.jit
@@ -192,7 +235,7 @@ def weight_tile(
     if FORMAT == "plain":
         return load_columns(base, start + tl.arange(0, BLOCK)[None, :], COLUMNS, EVEN)
     elif FORMAT == "fp8_block":
-        values = load_columns(base, start + tl.arange(0, BLOCK)[None, :], COLUMNS, EVEN).to(tl.float32)
+        values = widened(load_columns(base, start + tl.arange(0, BLOCK)[None, :], COLUMNS, EVEN)).to(tl.float32)
         if BLOCK <= 128:
             return values * tl.load(scale + rows // 128 * scale_row + start // 128).to(tl.float32)[:, None]
         else:
@@ -207,7 +250,7 @@ def weight_tile(
         if FORMAT == "mxfp4":
             scales = tl.maximum(scales.to(tl.int32) << 23, 0x400000).to(tl.float32, bitcast=True)
         else:
-            scales = scales.to(tl.float32) * tl.load(tensor_scale)
+            scales = widened(scales).to(tl.float32) * tl.load(tensor_scale)
         return tl.interleave(_fp4_value(pairs), _fp4_value(pairs >> 4)) * _spread(scales, SIZE)
 
 
@@ -231,7 +274,7 @@ def multiply_block(
         base = weight[0] + rows.to(tl.int64)[:, None] * weight[3]
         codes = load_columns(base, block * 128 + tl.arange(0, 128)[None, :], COLUMNS, COLUMNS % 128 == 0)
         scale = tl.load(weight[1] + first_row // 128 * weight[4] + block).to(tl.float32)
-        return total + tl.dot(codes, tl.trans(x)) * (x_scales * scale)[None, :]
+        return total + tl.dot(widened(codes), tl.trans(widened(x))) * (x_scales * scale)[None, :]
     else:
         return tl.dot(weight_tile(weight, rows, block * 128, COLUMNS, 128, FORMAT).to(x.dtype), tl.trans(x), total)
 

@@ -8,6 +8,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_hip
 
 from ...formats.fp8 import GROUP, Activations, cdiv, rows_of
 from ...formats.weights import Weight
@@ -32,8 +33,11 @@ def _pointer(
     routed: tl.tensor, stride: tl.tensor, shared: tl.tensor, expert: tl.tensor, is_shared: tl.tensor
 ) -> tl.tensor:
     pointer = routed + expert.to(tl.int64) * stride
-    if shared is not None and is_shared:
-        pointer = shared
+    if shared is not None:
+        if is_hip():  # Triton 3.6 cannot choose between two pointers there; integers lose their known alignment
+            pointer = tl.where(is_shared, shared.to(tl.int64), pointer.to(tl.int64)).to(routed.dtype)
+        elif is_shared:
+            pointer = shared
     return pointer
 
 
@@ -111,7 +115,7 @@ def _up(
         places = tile.to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
         if out[1] is not None:
             tl.static_assert(BLOCK_N == 128)
-            hidden, steps = to_fp8(hidden.to(tl.float32), 0)
+            hidden, steps = to_fp8(hidden.to(tl.float32), 0, out[0])
             tl.store(out[1] + first_row // 128 * scale_stride(capacity) + places, steps)
         tl.store(out[0] + places[None, :] * out[2] + rows[:, None], hidden, (rows < ROWS)[:, None])
 

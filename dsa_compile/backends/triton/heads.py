@@ -150,7 +150,7 @@ def _project(
         x = load_columns(latent[0] + safe * latent[1] + head * latent[2], columns, COLUMNS, COLUMNS % BLOCK_C == 0)
         total = tl.dot(x, tl.trans(weight_tile(weight, rows, first, COLUMNS, BLOCK_C, FORMAT).to(DTYPE)), total)
     if out[1] is not None:
-        total, scales = to_fp8(total.to(DTYPE).to(tl.float32), 1)
+        total, scales = to_fp8(total.to(DTYPE).to(tl.float32), 1, out[0])
         tl.store(out[1] + tl.program_id(0) * scale_stride(tokens) + chosen, scales, chosen < tokens)
     inside = (chosen < tokens)[:, None] & (values < SIZE)[None, :]
     tl.store(out[0] + safe * out[2] + head * SIZE + values[None, :], total, inside)

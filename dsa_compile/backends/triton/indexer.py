@@ -19,10 +19,12 @@ from .common import (
     launch,
     load_columns,
     load_rotated,
+    narrowed,
     prefetch,
     rotation_args,
     vector_scale,
     wait_for_inputs,
+    widened,
 )
 
 SCRATCH = 1 << 27  # scores held at once: 512 MiB
@@ -36,17 +38,17 @@ def _queries(
     heads: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    QUANTIZE: tl.constexpr,
+    fp8: tl.tensor,
 ) -> tl.tuple:
-    """One row for each (token, head) pair, rotated, and its weight. Quantizing moves the row's scale to the weight."""
+    """One row for each (token, head) pair, rotated, and its weight. With `fp8`, as that pointer holds it."""
     q, token_stride, head_stride, weights, weight_stride, scale = queries
     rows = load_rotated(
         q + (tokens * token_stride + heads * head_stride)[:, None], tokens[:, None], rotation, WIDTH, BLOCK_D
     )
     weight = tl.load(weights + tokens * weight_stride + heads).to(tl.float32) * scale
-    if QUANTIZE:
+    if fp8 is not None:
         step = vector_scale(tl.max(tl.abs(rows.to(tl.float32)), 1))
-        rows, weight = (rows.to(tl.float32) * (1 / step)[:, None]).to(tl.float8e4nv), weight * step
+        rows, weight = narrowed(rows.to(tl.float32) * (1 / step)[:, None], fp8), weight * step
     return rows, weight
 
 
@@ -111,7 +113,8 @@ def _scores(
         ends = tl.minimum(ends, tl.load(positions + tokens, tokens < count, 0).to(tl.int32) + 1)
     askers = tokens if BLOCK_T == 1 else tl.minimum(first_token + lanes // BLOCK_H, count - 1)
     heads = lanes % BLOCK_H if HEADS == BLOCK_H else tl.minimum(lanes % BLOCK_H, HEADS - 1)
-    q, weights = _queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, key_scales is not None)
+    q, weights = _queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, None if key_scales is None else keys[0])
+    q = widened(q)
     weights = tl.where(lanes % BLOCK_H < HEADS, weights, 0.0)
     request = tl.max(owners, 0)
     while request >= 0:  # once, unless the tokens belong to several requests
@@ -129,7 +132,9 @@ def _scores(
                 pages = tl.load(table + request * table_stride + tl.minimum(seen, end - 1) // PAGE).to(tl.int64)
                 offsets = seen % PAGE
             rows = keys[0] + (pages * keys[1] + offsets * keys[2])[:, None]
-            dots = tl.dot(load_columns(rows, tl.arange(0, BLOCK_D)[None, :], WIDTH, WIDTH == BLOCK_D), tl.trans(q))
+            dots = tl.dot(
+                widened(load_columns(rows, tl.arange(0, BLOCK_D)[None, :], WIDTH, WIDTH == BLOCK_D)), tl.trans(q)
+            )
             weighted = tl.maximum(dots, 0.0) * weights[None, :]
             scores = tl.sum(tl.reshape(weighted, (BLOCK_S, BLOCK_T, BLOCK_H)), 2)
             if key_scales is not None:
@@ -218,7 +223,7 @@ def _prepare(
 ) -> None:
     wait_for_inputs(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)
-    rows, weight = _queries(queries, rotation, token + tl.arange(0, 1), heads, WIDTH, WIDTH, True)
+    rows, weight = _queries(queries, rotation, token + tl.arange(0, 1), heads, WIDTH, WIDTH, codes)
     tl.store(codes + (token * HEADS + heads)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], rows)
     tl.store(weights + token * HEADS + heads, weight)
 

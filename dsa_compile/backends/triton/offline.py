@@ -34,7 +34,7 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
     def only_compile(kernel: Any, *args: Any, **kwargs: Any) -> None:
         compiled.append(run(kernel, *args, **kwargs | {"warmup": True}))
 
-    common.overlaps_launches.cache_clear()
+    common.abilities.cache_clear()
     try:
         with (
             mock.patch.object(triton.JITFunction, "run", only_compile),
@@ -42,4 +42,4 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
         ):
             yield compiled
     finally:
-        common.overlaps_launches.cache_clear()
+        common.abilities.cache_clear()

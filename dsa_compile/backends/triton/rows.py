@@ -14,6 +14,7 @@ from .common import (
     TYPES,
     dense_rows,
     launch,
+    narrowed,
     partner,
     power_of_two_above,
     rotate,
@@ -91,14 +92,14 @@ def _write(
     elif cache[3]:
         page, offset = cache[0] + slot // PAGE * PAGE * cache[6], slot % PAGE
         scale = vector_scale(tl.max(tl.abs(x), 0))
-        tl.store(page + offset * WIDTH + columns, (x / scale).to(tl.float8e4nv), inside)
+        tl.store(page + offset * WIDTH + columns, narrowed(x / scale, page), inside)
         tl.store((page + PAGE * WIDTH).to(tl.pointer_type(tl.float32)) + offset, scale, real)
     else:
         GROUPS: tl.constexpr = (CODED + 127) // 128
         if FIRST < CODED:
             groups = tl.reshape(tl.where(columns < CODED, x, 0.0), (BLOCK // 128, 128))
             scales = power_of_two_above(tl.maximum(tl.div_rn(tl.max(tl.abs(groups), 1), 448.0), 1e-4))
-            codes = tl.reshape(groups / scales[:, None], (BLOCK,)).to(tl.float8e4nv)
+            codes = narrowed(tl.reshape(groups / scales[:, None], (BLOCK,)), row)
             tl.store(row + columns, codes, real & (columns < CODED))
             index = tl.arange(0, BLOCK // 128)
             tl.store((row + CODED).to(tl.pointer_type(tl.float32)) + index, scales, real & (index < GROUPS))
@@ -147,7 +148,7 @@ def _run(job: tl.tuple, token: tl.tensor, tokens: tl.tensor, PDL: tl.constexpr) 
     if job.value is not None:
         tl.store(job.value + token * COUNT + columns, x, inside)
     if job.codes is not None:
-        codes, scales = to_fp8(tl.reshape(x, (BLOCK // 128, 128)), 1)
+        codes, scales = to_fp8(tl.reshape(x, (BLOCK // 128, 128)), 1, job.codes)
         groups = tl.arange(0, BLOCK // 128)
         tl.store(job.codes + token * COUNT + columns, tl.reshape(codes, (BLOCK,)), inside)
         tl.store(job.scales + groups * scale_stride(tokens) + token, scales, groups * 128 < COUNT)
@@ -228,7 +229,7 @@ def _quantize(
     if gate is not None:
         opening = tl.load(gate + rows[:, None] * gate_stride + columns, inside, 0.0).to(tl.float32)
         values = (opening * tl.sigmoid(opening) * values).to(x.dtype.element_ty).to(tl.float32)
-    quantized, row_scales = to_fp8(values, 1)
+    quantized, row_scales = to_fp8(values, 1, codes)
     tl.store(codes + rows[:, None] * WIDTH + columns, quantized, inside)
     tl.store(scales + group * scale_stride(tokens) + rows, row_scales, real)
 

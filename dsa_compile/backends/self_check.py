@@ -1,0 +1,143 @@
+"""Before a kernel that we have not run on a target is first used there, it must match its reference at that shape."""
+
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formats.caches import Pages
+from ..formats.fp8 import Activations, cdiv
+from ..formats.weights import PLAIN, Weight
+from ..ops.attention import Selected
+from ..ops.experts import Mlp, moe
+from ..ops.indexer import Context, topk
+from ..ops.op import Op
+from ..ops.rows import Rotation, Row
+from . import targets
+from .check import fault
+from .contracts import Kernel
+from .samples import fill
+
+FORMAT_VERSION = 1
+ROWS, EXPERTS = 8192, 4  # caches and stacks of experts are cut down to these sizes
+
+
+def _size(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
+class _Inputs:
+    """Random, valid arguments that have the shapes of fake ones."""
+
+    def __init__(self, device: torch.device, page_size: int) -> None:
+        self.device, self.pages = device, cdiv(ROWS, page_size)
+
+    def normal(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(list(map(_size, like.shape)), device=self.device).to(dtype or like.dtype)
+
+    def integers(self, like: Tensor, low: int, high: int) -> Tensor:
+        return torch.randint(low, high, list(map(_size, like.shape)), device=self.device, dtype=like.dtype)
+
+    def weight(self, like: Weight, *lead: int) -> Weight:
+        values = torch.randn(*lead, like.rows, like.columns, device=self.device) * like.columns**-0.5
+        return Weight(values.to(like.data.dtype)) if like.format == PLAIN else Weight.encode(values, like.format)
+
+    def __call__(self, arg: Any) -> Any:
+        match arg:
+            case Activations():
+                return Activations.encode(self.normal(arg.codes, arg.dtype))
+            case Weight():
+                return self.weight(arg)
+            case Mlp() if arg.gate.data.ndim == 3:  # gate and up are halves of one tensor, as some kernels need
+                both = self.weight(arg.gate, EXPERTS, 2)
+                gate, up = (both._make([*(t if t is None else t[:, i] for t in both[:3]), both.format]) for i in (0, 1))  # type: ignore
+                return Mlp(gate, up, self.weight(arg.down, EXPERTS))
+            case Pages():
+                shape = cdiv(ROWS, arg.layout.page_size), *arg.data.shape[1:]
+                fill(cache := Pages(torch.empty(shape, dtype=arg.data.dtype, device=self.device), arg.layout))
+                return cache
+            case Context():
+                table = torch.stack([torch.randperm(self.pages, device=self.device) for _ in range(2)])
+                requests = self.integers(arg.requests, 0, 2).sort().values
+                return Context(table.to(arg.block_table.dtype), requests, self.integers(arg.positions, ROWS // 2, ROWS))
+            case Selected():
+                return self.each(arg._replace(slots=None))._replace(slots=self.integers(arg.slots, -1, ROWS))  # type: ignore
+            case Row() if arg.slots is not None:
+                slots = torch.randperm(max(ROWS, _size(arg.tokens)), device=self.device)[: _size(arg.tokens)]
+                return self.each(arg._replace(slots=None))._replace(slots=slots.masked_fill(slots >= ROWS, -1))
+            case Rotation():
+                angles = self.normal(arg.cos, torch.float32)
+                return arg._replace(cos=angles.cos().to(arg.cos.dtype), sin=angles.sin().to(arg.sin.dtype))
+            case Tensor():
+                return self.normal(arg) if arg.is_floating_point() else self.integers(arg, 0, EXPERTS)
+        return self.each(arg) if hasattr(arg, "_fields") else arg
+
+    def each(self, group: Any) -> Any:
+        return group._make(map(self, group))
+
+
+def _describe(arg: Any) -> Any:
+    """Dynamic sizes are left out, so one verdict serves every length."""
+    if isinstance(arg, Pages):
+        return str(arg.layout), str(arg.data.dtype)
+    if isinstance(arg, Tensor):
+        return str(arg.dtype), [size if isinstance(size, int) else None for size in arg.shape]
+    return list(map(_describe, arg)) if isinstance(arg, tuple | list) else str(arg)
+
+
+@functools.cache
+def _versions(provider: str, device: torch.device) -> list[Any]:
+    sources = sorted(file for file in Path(__file__).parent.rglob("*.*") if file.suffix != ".pyc")
+    ours = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
+    libraries = [targets.version(name) for name in ("triton", provider) if name in targets.MODULES]
+    return [ours, torch.__version__, libraries, torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"]
+
+
+def _verdict_file(key: Any) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsa_compile", "checks")
+    return folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.json"
+
+
+def _remembered(file: Path, check: Callable[[], str | None]) -> str | None:
+    """Only a pass is kept: a failure may have been a passing one, such as a lack of memory."""
+    passed = json.dumps({"version": FORMAT_VERSION, "passed": True})
+    if file.is_file() and file.read_text(errors="replace") == passed:
+        return None
+    if found := check():
+        return found
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as draft:
+            draft.write(passed)
+        os.replace(draft.name, file)
+    except OSError:
+        pass  # with no cache to write to, the next process checks again
+    return None
+
+
+def failure(op: Op, kernel: Kernel, fakes: Sequence[Any], device: torch.device) -> str | None:
+    """Why a kernel must not serve arguments like `fakes`, or None."""
+
+    def check() -> str | None:
+        page_size = fakes[2] if op is topk else next((a.layout.page_size for a in fakes if isinstance(a, Pages)), 1)
+        with torch.random.fork_rng([device] * (device.type == "cuda")), torch.no_grad():
+            try:
+                args = list(map(_Inputs(device, page_size), fakes))
+                if op is topk:
+                    args[0] = torch.randn(len(args[0]), args[1].block_table.shape[1] * page_size, device=device)
+                elif op is moe:
+                    args[2] = args[2].abs()
+                return fault(op, kernel, args)
+            except Exception as error:  # a kernel that does not build or launch here has failed too
+                return f"it raised {type(error).__name__}: {str(error).strip()[-300:]}"
+
+    return _remembered(
+        _verdict_file([op.name, kernel.provider, _versions(kernel.provider, device), _describe(fakes)]), check
+    )
