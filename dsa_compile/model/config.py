@@ -194,6 +194,7 @@ def _scalars(kind: type, raw: dict[str, Any]) -> dict[str, Any]:
 def _listed(raw: dict[str, Any], key: str) -> tuple[Any, ...]:
     value = raw.get(key, [])
     items = tuple(value) if isinstance(value, list) else (value,)
+    items = tuple(int(item) if isinstance(item, float) and item.is_integer() else item for item in items)
     if not all(isinstance(item, int if key == "eos_token_id" else str) for item in items):
         raise DsaError(f"{key} cannot be {value!r}")
     return items

@@ -1,0 +1,31 @@
+import dataclasses
+import re
+from pathlib import Path
+
+from dsa_compile.backends.table import TABLE, TRITON
+from dsa_compile.compiler.options import Options
+
+ROOT = Path(__file__).parents[1]
+
+
+def text_of(page):
+    return (ROOT / "docs" / page).read_text()
+
+
+def test_the_hardware_matrix_is_the_kernel_table():
+    targets = [target for target in TABLE if target != "cpu"]
+    rows = [["op", *(f"`{target}`" for target in targets)], ["---"] * (1 + len(targets))]
+    rows += [[f"`{op}`", *(", ".join(TABLE[target][op]) for target in targets)] for op in TRITON]
+    matrix = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    assert matrix in text_of("hardware.md"), f"docs/hardware.md should hold:\n{matrix}"
+
+
+def test_every_pass_and_option_is_described_in_order():
+    assert re.findall(r"^\| `(\w+)` \|", text_of("passes.md"), re.M) == list(Options().passes)
+    assert re.findall(r"^\| `(\w+)` \|", text_of("options.md"), re.M) == [f.name for f in dataclasses.fields(Options)]
+
+
+def test_links_lead_to_files():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
