@@ -44,6 +44,18 @@ def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # numpy 2.4 wants the item()
 
 
+def with_boolean_mask(method, position):
+    """Triton 3.9's interpreter turns a broadcast scalar condition into integers, and then refuses it."""
+
+    def call(*args):
+        mask = interpreter.TensorHandle(args[position].data.astype(bool), tl.int1)
+        return method(*args[:position], mask, *args[position + 1 :])
+
+    return call
+
+
+Builder.create_masked_load = with_boolean_mask(Builder.create_masked_load, 2)
+Builder.create_masked_store = with_boolean_mask(Builder.create_masked_store, 3)
 Builder.cast_impl = Builder.create_fp_to_fp = cast
 Builder.create_dot = dot
 interpreter._patch_lang_tensor = patch_tensor

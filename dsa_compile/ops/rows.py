@@ -108,7 +108,7 @@ class Row(NamedTuple):
         def summed(x: Tensor) -> Tensor:
             return x.sum(0).to(self.dtype) if x.ndim == 3 else x
 
-        total = value = summed(self.x) if self.residual is None else summed(self.x) + self.residual
+        total = value = summed(self.x) if self.residual is None else summed(self.x).to(self.dtype) + self.residual
         if self.norm:
             value = self.norm.apply(value).to(self.dtype)
         if self.tail is not None:

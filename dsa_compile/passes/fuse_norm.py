@@ -28,8 +28,7 @@ def _residual_add(context: Context, node: Node) -> Node | None:
     )
     fits = alike and like.is_contiguous() and like.dtype == value(node).dtype and same(like.shape[-1], total.shape[-1])
     written = any(context.rewriter.aliases.writers(n) for n in (add, *add.all_input_nodes))
-    earlier = any(user < node and user is not x and user not in x.all_input_nodes for user in add.users)
-    return add if fits and not written and not earlier and accessors(add)[0] is node else None
+    return add if fits and not written and accessors(add)[0] is node else None
 
 
 def _fuse(context: Context, node: Node) -> None:

@@ -149,12 +149,19 @@ class Rewriter:
         if isinstance(new, Node):
             written = self.aliases.writers(old)
             old.replace_all_uses_with(new)
+            self._sink_users(new)
             if isinstance(value(old), Tensor):
                 self.follow(new, value(old).untyped_storage(), written)
         else:
             for item in list(old.users):
                 self.replace(item, new[item.args[1]])
         self.erase(old)
+
+    def _sink_users(self, node: Node) -> None:
+        """A value may now be made later than it was, after views of it that nothing had read yet."""
+        for user in sorted(user for user in node.users if user < node):
+            node.append(user)
+            self._sink_users(user)
 
     def follow(self, node: Node, memory: Any, writers: list[Node]) -> None:
         """`node` took the place of a value in `memory`: recompute its views, so that aliasing stays visible."""

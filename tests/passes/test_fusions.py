@@ -130,6 +130,7 @@ def test_silu_mul_folds_into_the_quantization(device, act, folded):
     [
         (lambda m, x, y: (m.a(m.norm(total := x + y)), total), ": add + norm + quantization"),
         (lambda m, x, y: (m.a(m.norm(torch.add(y[None], x[None]))),), ": add + norm + quantization"),
+        (lambda m, x, y: ((total := x + y)[:, :8].T, m.norm(wide := total[None]), wide * 2), ": add + norm ("),
         (lambda m, x, y: (m.a(m.norm(torch.add(x, y, alpha=2))),), ": norm + quantization"),
         (lambda m, x, y: (m.a(m.norm(x + y[0])),), ": norm + quantization"),
         (lambda m, x, y: ((total := x + y) * 2, m.norm(total)), ": norm ("),

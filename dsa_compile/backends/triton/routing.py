@@ -51,7 +51,8 @@ def _route(
     scores = tl.sigmoid(total)
     choice = tl.where(real, scores + tl.load(bias + index, real, 0.0), -float("inf"))
     if KEPT < GROUPS:
-        best, at = tl.max(choice, 1, return_indices=True)
+        best = tl.max(choice, 1)
+        at = tl.min(tl.where(choice == best[:, None], members, BLOCK_E), 1)
         ranks = best + tl.max(tl.where(members == at[:, None], -float("inf"), choice), 1)
         ranks = tl.where(groups < GROUPS, tl.maximum(ordered(ranks), GONE + 1), GONE)
         for _ in tl.static_range(KEPT):
