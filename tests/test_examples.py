@@ -12,7 +12,7 @@ PRINTS = {
     "own_engine": "step 8: finished",
     "pass_by_pass": "+sparse_mla",
     "quick_start": "concat_gemms: 1 applied",
-    "stock_transformers": "concat_gemms: 6 applied",
+    "stock_transformers": "moe -> reference\n\nevery pass agrees with eager",
 }
 
 

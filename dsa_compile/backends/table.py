@@ -37,4 +37,4 @@ TABLE: dict[str, Chains] = {
 TARGETS = tuple(TABLE)
 
 # The (op, provider) pairs that have matched their reference on real hardware. Any other must pass a self-check.
-PROVEN = {"sm90": {(op, entry.partition("@")[0]) for op, chain in TABLE["sm90"].items() for entry in chain}}
+PROVEN: dict[str, set[tuple[str, str]]] = {}

@@ -11,8 +11,8 @@ from torch.fx.node import map_arg
 from ..ops.op import Op
 from ..passes import packs
 from ..passes.context import Context
-from ..patterns.aliases import storages
-from ..patterns.nodes import leaves
+from ..patterns.aliases import is_view, storages
+from ..patterns.nodes import leaves, name_of
 
 
 class Replay(NamedTuple):
@@ -47,6 +47,12 @@ def _twins(module: GraphModule, before: Replay) -> dict[Node, Node]:
     return twins
 
 
+def _is_uninitialised(node: Node) -> bool:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return "empty" in name_of(node)
+
+
 def replay(
     module: GraphModule, context: Context, before: Replay | None, inspect: Callable[[Node, Any], None]
 ) -> Replay:
@@ -66,7 +72,7 @@ def replay(
                 inspect(node, args)
             env[node] = result = node.target(*args, **kwargs)
             now.passed_on[node] = result
-            if not isinstance(result, Tensor) or storages(node) & held:
+            if not isinstance(result, Tensor) or storages(node) & held or _is_uninitialised(node):
                 continue
             mutable = bool(aliases.writers(node))
             now.results[node] = now.passed_on[node] = result.clone() if mutable else result

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch.fx import Node
 
 from ..formats.fp8 import Activations
@@ -10,12 +9,11 @@ from ..ops.attention import sparse_mla
 from ..ops.experts import moe
 from ..ops.linear import project_values, quantized_linear
 from ..ops.rows import quantize_activations
-from ..patterns.matcher import Pattern, first_match
+from ..patterns.experts import SWIGLU
+from ..patterns.matcher import first_match
 from ..patterns.nodes import Declined, require, same, value, values
 from ..patterns.operand import Operand
 from .context import Context
-
-_SWIGLU = Pattern(lambda x, gate: F.silu(gate) * x, {"x": "t n", "gate": "t n"})
 
 
 def _in_projection(context: Context, source: Operand) -> tuple[Activations, str]:
@@ -33,7 +31,7 @@ def _in_projection(context: Context, source: Operand) -> tuple[Activations, str]
 
 
 def _with_swiglu(context: Context, source: Operand, reader: Node) -> tuple[Activations, str]:
-    match = first_match(_SWIGLU, source.node) if source.is_whole and source.node.op == "call_function" else None
+    match = first_match(SWIGLU, source.node) if source.is_whole and source.node.op == "call_function" else None
     require(match and same(value(source.node).shape[-1], source.shape[-1]), "")
     assert match is not None
     require(match.in_order and same(match["x"].shape, source.shape) and match["x"].dtype == source.dtype, "")

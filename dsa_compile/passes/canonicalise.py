@@ -1,5 +1,6 @@
 """Remove what says nothing, so that later passes see one node for one value."""
 
+import functools
 import operator
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ..ops.storage import dequantize
-from ..patterns.aliases import is_view, storages, written_by
+from ..patterns.aliases import accessors, is_view, storages, written_by
 from ..patterns.nodes import Declined, is_aten, name_of, same, value, values
+from ..patterns.operand import Operand
 from .context import Context
 
 aten = torch.ops.aten
@@ -76,6 +78,40 @@ def _dequantize_first(context: Context, node: Node) -> bool:
     return True
 
 
+def _filled_by_copies(context: Context, node: Node) -> bool:
+    """out = empty(...); out[..., :n].copy_(a); out[..., n:].copy_(b) -> cat([a, b], -1)."""
+    rewriter, like, readers = context.rewriter, value(node), accessors(node)
+    copies = sorted(rewriter.aliases.writers(node))
+    if len(copies) < 2 or readers[: len(copies)] != copies or not like.is_contiguous():
+        return False
+    if any(copy.target is not aten.copy_.default or copy.users or len(copy.args[0].users) > 1 for copy in copies):
+        return False
+    windows = [Operand.of(copy.args[0]) for copy in copies]
+    whole = functools.reduce(lambda left, right: left and left.beside(right), windows)  # type: ignore
+    if (
+        not whole
+        or not whole.equals(Operand.of(node))
+        or any(user < copies[-1] and user not in (c.args[0] for c in copies) for user in node.users)
+    ):
+        return False
+    parts = [copy.args[1] for copy in copies]
+    if any(copies[0] <= writer <= copies[-1] for part in parts for writer in rewriter.aliases.writers(part)):
+        return False
+
+    def build(*parts: Tensor) -> Tensor:
+        return torch.cat(
+            [p.to(like.device, like.dtype).expand(w.shape) for p, w in zip(parts, windows)], -1
+        ).contiguous()
+
+    new = rewriter.emit(copies[-1], build, *parts)
+    for copy in copies:
+        target = copy.args[0]
+        rewriter.graph.erase_node(copy)
+        rewriter.graph.erase_node(target)
+    rewriter.replace(node, new)
+    return True
+
+
 def canonicalise(context: Context) -> None:
     rewriter = context.rewriter
     autocasts = rewriter.calls(torch.amp._enter_autocast)  # there, an op and its in-place form may differ in dtype
@@ -93,3 +129,6 @@ def canonicalise(context: Context) -> None:
             context.applied(node, f"{name_of(node)}_ out of place")
         elif node.target is dequantize and _dequantize_first(context, node):
             context.applied(node, "dequantize before the expert lookup")
+    for node in rewriter.calls(aten.new_empty.default, aten.empty.memory_format):
+        if _filled_by_copies(context, node):
+            context.applied(node, "a tensor filled by copies as a concatenation")

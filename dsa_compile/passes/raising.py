@@ -11,9 +11,11 @@ from ..ops.experts import moe as moe_op
 from ..ops.storage import read_rows
 from ..patterns import attention, experts, norms
 from ..patterns import indexer as indexer_patterns
+from ..patterns.masked_attention import absorb_masked_attention
 from ..patterns.matcher import Match
 from ..patterns.nodes import require, value
 from ..patterns.pieces import per_head, pieces, rotated
+from ..patterns.sorted_experts import SORTED_EXPERTS
 from .context import Context
 
 aten = torch.ops.aten
@@ -61,6 +63,7 @@ def routing(context: Context) -> None:
 def moe(context: Context) -> None:
     """sum over k of weight * down[e](silu(gate[e] x) * up[e] x) -> moe(x)."""
     context.apply(experts.EXPERTS, "routed experts")
+    context.apply(SORTED_EXPERTS, "experts on rows sorted for grouped GEMMs")
 
 
 def shared_expert(context: Context) -> None:
@@ -76,7 +79,15 @@ def shared_expert(context: Context) -> None:
 
 def sparse_mla(context: Context) -> None:
     """softmax(q . rows[picks]) . rows[picks] -> sparse_mla(q, rows, picks)."""
+    for node in context.rewriter.calls(aten.scaled_dot_product_attention.default):
+        with context.attempt(node):
+            absorb_masked_attention(context.rewriter, node)
+            context.applied(node, "dense attention under a top-k mask, absorbed into the latent space")
+    masked = list(context.record.declined)
     context.apply(attention.SPARSE_MLA, "attention over selected rows")
+    # Where the mask came from a top-k, that reason is the one that helps.
+    explained = {site[:2] for site in masked}
+    context.record.declined = [site for site in context.record.declined if site in masked or site[:2] not in explained]
 
 
 def indexer(context: Context) -> None:

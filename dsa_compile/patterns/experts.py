@@ -15,6 +15,8 @@ from .nodes import require, same
 from .operand import Operand
 from .weights import expert_weight
 
+SWIGLU = Pattern(lambda x, gate: F.silu(gate) * x, {"x": "t n", "gate": "t n"})
+
 
 def _router(grouped: bool, normalized: bool, guarded: bool) -> Callable[..., Any]:
     def formula(logits: Tensor, bias: Tensor, k: int, kept: int, scale: float, eps: float) -> tuple[Tensor, Tensor]:

@@ -126,7 +126,8 @@ def test_config_as_people_save_it(folders, tmp_path):
     raw |= {
         "rope_theta": int(rope.pop("rope_theta")),
         "torch_dtype": raw.pop("dtype"),
-        "surprise": [1], "eos_token_id": 1.0,
+        "surprise": [1],
+        "eos_token_id": 1.0,
         "attention_bias": None,
     }
     raw |= {"rope_scaling": rope | {"type": rope.pop("rope_type"), "factor": 8}, "hidden_size": 160.0, "head_dim": 192}
