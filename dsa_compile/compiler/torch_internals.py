@@ -13,7 +13,7 @@ from torch.fx.traceback import preserve_node_meta
 from ..formats.errors import DsaError
 from ..patterns.nodes import attribute_path, leaves
 
-TESTED = "2.11 to 2.14"
+TESTED = "2.11 to 2.16"
 
 try:
     from torch._dispatch.python import enable_python_dispatcher

@@ -13,6 +13,7 @@ from ..ops.storage import dequantize
 from ..patterns.aliases import accessors, is_view, storages, written_by
 from ..patterns.nodes import Declined, is_aten, name_of, same, value, values
 from ..patterns.operand import Operand
+from ..patterns.rewriter import restrided
 from .context import Context
 
 aten = torch.ops.aten
@@ -78,6 +79,24 @@ def _dequantize_first(context: Context, node: Node) -> bool:
     return True
 
 
+def _by_flat_row(context: Context, node: Node) -> bool:
+    """pages[page, position % size] -> pages.flatten(0, 1)[page * size + position % size]."""
+    table, indices = node.args
+    if len(indices) != 2 or None in indices or not value(table).is_contiguous() or value(indices[0]).itemsize < 4:
+        return False
+    size, offset = value(table).shape[1], Operand.of(indices[1]).node
+    if name_of(offset) != "remainder" or isinstance(offset.args[1], Node) or not same(offset.args[1], size):
+        return False
+    if context.rewriter.aliases.writers(offset):
+        return False
+
+    def build(table: Tensor, page: Tensor, offset: Tensor) -> Tensor:
+        return restrided(table.flatten(0, 1)[page.long() * size + offset], value(node))
+
+    context.rewriter.rebuild(node, build, table, *indices)
+    return True
+
+
 def _filled_by_copies(context: Context, node: Node) -> bool:
     """out = empty(...); out[..., :n].copy_(a); out[..., n:].copy_(b) -> cat([a, b], -1)."""
     rewriter, like, readers = context.rewriter, value(node), accessors(node)
@@ -127,6 +146,8 @@ def canonicalise(context: Context) -> None:
             rewriter.graph.erase_node(node)
         elif is_aten(node) and written_by(node) and storages(node) and not autocasts and _out_of_place(context, node):
             context.applied(node, f"{name_of(node)}_ out of place")
+        elif node.target is aten.index.Tensor and _by_flat_row(context, node):
+            context.applied(node, "a lookup by page and offset as one by row")
         elif node.target is dequantize and _dequantize_first(context, node):
             context.applied(node, "dequantize before the expert lookup")
     for node in rewriter.calls(aten.new_empty.default, aten.empty.memory_format):

@@ -168,6 +168,19 @@ def test_dump_dir_holds_graphs_diffs_and_a_versioned_report(tmp_path):
     assert json.loads((tmp_path / "graph_0/report.json").read_text())["version"] == 1
 
 
+def test_the_report_is_logged_and_graphs_reach_torch_trace(caplog, monkeypatch):
+    artifacts = {}
+
+    def trace(kind, metadata_fn, payload_fn):
+        artifacts[metadata_fn()["name"]] = payload_fn()
+
+    monkeypatch.setattr("dsa_compile.compiler.torch_internals.trace_structured", trace)
+    with caplog.at_level(logging.INFO, "dsa_compile"):
+        compare(Projections(), torch.randn(2, 24))
+    assert "concat_gemms: 1 applied" in caplog.text
+    assert list(artifacts) == ["dsa_input", "dsa_concat_gemms", "dsa_lower"] and "= mm(" in artifacts["dsa_lower"]
+
+
 def test_repeated_layers_fold_into_one_line():
     model = nn.Sequential(*(nn.RMSNorm(8) if i != 3 else nn.Tanh() for i in range(6)))
     assert "  [0-2,4-5]: RMSNorm" in str(dsa_compile.explain(model, torch.randn(2, 8)))

@@ -87,6 +87,12 @@ def _flat(picks, table):
     return picks if table.ndim == 2 else picks + _batch(table) * table.shape[1]
 
 
+def from_pages(table, picks):
+    rows, pages = _flat(picks, table), table.reshape(-1, 4, table.shape[-1]).flip(0)
+    block_table = torch.arange(len(pages)).flip(0)
+    return pages[block_table[rows // 4], rows % 4]
+
+
 # table [..., s, c] and picks [..., t, k] -> [..., t, k, c]
 GATHERS = {
     "index": lambda table, picks: table[picks] if table.ndim == 2 else table[_batch(table), picks],
@@ -99,6 +105,7 @@ GATHERS = {
     "index_select": lambda table, picks: (
         table.flatten(0, -2).index_select(0, _flat(picks, table).flatten()).view(*picks.shape, -1)
     ),
+    "paged": from_pages,
     "embedding": lambda table, picks: F.embedding(_flat(picks, table), table.flatten(0, -2)),
 }
 
