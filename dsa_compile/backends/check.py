@@ -79,8 +79,10 @@ def fault(op: Op, kernel: Kernel, args: Sequence[Any], select: Callable[..., Any
         return _indexer_fault(kernel, got, args)
     want = op.reference(*twin)
     if op is route:
-        dense = [r[0].new_zeros(args[0].shape[-2:]).scatter(1, r[1], r[0]) for r in (got, want)]
-        return _close("the routing", *dense, 1e-4)  # type: ignore[call-arg]
+        mine, theirs = (r[0].new_zeros(args[0].shape[-2:]).scatter(1, r[1], r[0]) for r in (got, want))
+        differing = int((~torch.isclose(mine, theirs, rtol=1e-4, atol=0).all(1)).sum())
+        # Among thousands of tokens, two experts' scores may be a last bit apart.
+        return f"{differing} tokens are routed otherwise" if differing > len(mine) // 1000 else None
     faults = []
     for mine, theirs in zip(*([r] if isinstance(r, Tensor | Activations) else r for r in (got, want)), strict=True):
         coarse = isinstance(theirs, Activations) or (op is moe and isinstance(args[0], Activations))

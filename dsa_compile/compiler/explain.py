@@ -19,7 +19,7 @@ class _Traced(BaseException):
     """Ends the call once its only graph is known, before anything has run."""
 
 
-def scratch_copy(function: Callable[..., Any], *rest: Any) -> Any:
+def _scratch_copy(function: Callable[..., Any], *rest: Any) -> Any:
     """Copies of a model and its arguments that may be written to. They share the parameters."""
     owner = getattr(function, "__self__", function)
     shared = {id(p): p for p in owner.parameters()} if isinstance(owner, nn.Module) else {}
@@ -61,7 +61,7 @@ def trace(
                 raise
             # The code after a graph break is seen only by running what comes before it.
             whole = False
-            function, args, kwargs = scratch_copy(function, args, kwargs)
+            function, args, kwargs = _scratch_copy(function, args, kwargs)
             torch_internals.run_once(function, backend, False, *args, **kwargs)
     total = Report(reports[0].target if reports else options.target or "cpu")
     for report in reports:

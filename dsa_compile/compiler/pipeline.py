@@ -130,7 +130,7 @@ def rewrite(
     def start() -> tuple[Context, GraphModule]:
         module, fake_mode = torch_internals.to_aten(graph, examples)
         rewriter = Rewriter(module.graph, fake_mode)
-        settings = options.quantize, options.quantize_exclude, options.deterministic
+        settings = options.quantize, options.quantize_exclude
         return Context(rewriter, chooser, dict(zip(rewriter.inputs, examples)), *settings), module
 
     def given(failed: str) -> str:

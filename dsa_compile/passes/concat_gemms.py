@@ -153,7 +153,7 @@ def _merge(context: Context, members: list[Member]) -> None:
         for member, piece in zip(members, out.split([m.rows for m in members], -1)):
             like = value(member.node)
             piece = piece if same(piece.shape, like.shape) else piece.reshape(like.shape)
-            exposed = _sees_strides(context, member.node)
+            exposed = not like.is_contiguous() or _sees_strides(context, member.node)
             results.append(restrided(piece.clone(memory_format=torch.contiguous_format), like) if exposed else piece)
         return results
 
@@ -171,36 +171,43 @@ def _same_values(context: Context, a: Member, b: Member) -> bool:
     return not any(start < writer < b.node for writer in writers)
 
 
-def concat_gemms(context: Context) -> None:
-    by_input: dict[Node, list[list[Member]]] = {}
+def _sharing_an_input(context: Context) -> list[list[Member]]:
+    by_source: dict[Node, list[list[Member]]] = {}
     for member in filter(None, map(_member, context.rewriter.graph.nodes)):
-        groups = by_input.setdefault(member.x.node, [])
-        group = next((group for group in groups if group[0].x.equals(member.x)), None)
-        groups.append([member]) if group is None else group.append(member)
+        groups = by_source.setdefault(member.x.node, [])
+        if group := next((group for group in groups if group[0].x.equals(member.x)), None):
+            group.append(member)
+        else:
+            groups.append([member])
+    return sorted((g for groups in by_source.values() for g in groups if len(g) > 1), key=lambda g: g[0].node)
+
+
+def _mergeable(context: Context, members: list[Member]) -> list[list[Member]]:
+    """Split GEMMs on one input into groups that can merge, and say why any is left alone."""
+    groups: list[list[Member]] = []
+    for member in members:
+        alike = [group for group in groups if group[0].kind == member.kind]
+        if reason := _objection(context, member):
+            context.declined(member.node, reason)
+        elif alike and _same_values(context, alike[-1][0], member):
+            alike[-1].append(member)
+        else:
+            groups.append([member])
+    for lone, *rest in groups:
+        if not rest and len(groups) > 1:
+            format, stored, result = (str(part).removeprefix("torch.") for part in lone.kind)
+            weight = stored if format == PLAIN else format
+            reason = f"no other GEMM on this input has a {weight} weight and a {result} result"
+            has_twin = sum(group[0].kind == lone.kind for group in groups) > 1
+            context.declined(lone.node, "the shared input is written in between" if has_twin else reason)
+    return [_ordered(context, group) for group in groups if len(group) > 1]
+
+
+def concat_gemms(context: Context) -> None:
     # Last first: a GEMM's result may be the input of a later group, and merging replaces it.
-    for sharing in sorted((g for groups in by_input.values() for g in groups if len(g) > 1), key=lambda g: g[0].node)[
-        ::-1
-    ]:
-        merged: list[list[Member]] = []
-        for member in sharing:
-            if reason := _objection(context, member):
-                context.declined(member.node, reason)
-                continue
-            alike = [group for group in merged if group[0].kind == member.kind]
-            if alike and _same_values(context, alike[-1][0], member):
-                alike[-1].append(member)
-            else:
-                merged.append([member])
-        for group in merged:
-            if len(group) > 1 and len(group := _ordered(context, group)) > 1:
-                with context.attempt([m.node for m in group]):
-                    _merge(context, group)
-            elif len(merged) > 1:
-                others = {m.kind for other in merged if other is not group for m in other}
-                format, stored, result = group[0].kind
-                kind = str(stored) if format == PLAIN else format
-                apart = f"its {kind} weight and {result} result differ from those of the other GEMMs on this input"
-                context.declined(
-                    group[0].node, "the shared input is written in between" if group[0].kind in others else apart
-                )
+    for members in reversed(_sharing_an_input(context)):
+        for group in _mergeable(context, members):
+            with context.attempt([m.node for m in group]):
+                require(len(group) > 1, "")
+                _merge(context, group)
     context.record.sites.reverse()

@@ -73,7 +73,6 @@ class Context:
     examples: dict[Node, Any]  # the tensors that the first call passes
     quantize: str | None = None
     quantize_exclude: Sequence[str] = ()
-    deterministic: bool = False
     record: PassRecord = field(default_factory=lambda: PassRecord(""))
     derived: list[Derived] = field(default_factory=list)
     kernels: list[KernelRecord] = field(default_factory=list)

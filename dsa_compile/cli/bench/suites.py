@@ -114,7 +114,7 @@ def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
         _stock(
             row,
             wanted,
-            case.batch * case.context * (2 * case.config.index_head_dim + 6 * case.config.index_n_heads),
+            case.batch * case.context * (4 * case.config.index_head_dim + 12 * case.config.index_n_heads),
             plain,
         )
         yield row
