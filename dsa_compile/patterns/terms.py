@@ -195,6 +195,20 @@ def _addmm(v: View, a: dict[str, Any]) -> Term | None:
     return plus(_contract(a["mat1"], a["mat2"], v.dims), spread(a["self"], v.dims)) if plain else None
 
 
+@rule("tensordot")
+def _tensordot(v: View, a: dict[str, Any]) -> Term | None:
+    outer, summed = iter(v.dims), [Index.over(value(a["self"]).shape[d]) for d in a["dims_self"]]
+
+    def factor(node: Node, reduced: Sequence[int]) -> View:
+        inner = {d % value(node).ndim: index for d, index in zip(reduced, summed)}
+        return spread(node, [inner[d] if d in inner else next(outer) for d in range(value(node).ndim)])
+
+    sizes = ([value(a[name]).shape[d] for d in a[f"dims_{name}"]] for name in ("self", "other"))
+    if not same(*sizes):
+        return None
+    return times(factor(a["self"], a["dims_self"]), factor(a["other"], a["dims_other"]), summed=summed)
+
+
 @rule("einsum")
 def _einsum(v: View, a: dict[str, Any]) -> Term | None:
     inputs, arrow, output = a["equation"].replace(" ", "").partition("->")

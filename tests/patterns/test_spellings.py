@@ -110,6 +110,17 @@ def test_empty_rows_and_negative_picks_mean_what_they_do_in_eager(mask, attentio
     )
 
 
+@pytest.mark.parametrize(
+    "dots",
+    [F.linear, lambda q, k: torch.tensordot(q, k, ([2], [1])), lambda q, k: torch.bmm(q, k.T.expand(len(q), -1, -1))],
+)
+def test_products_that_have_no_batched_form(dots):
+    def run(q, keys, weights):
+        return (dots(q, keys).clamp_min(0) * weights[..., None]).mean(1).topk(4)
+
+    assert compare(run, torch.randn(5, 12, 8), torch.randn(20, 8), torch.randn(5, 12)).applied("indexer") == 1
+
+
 def test_a_value_with_other_consumers_does_not_stop_a_match():
     def run(x, w):
         scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
