@@ -12,11 +12,13 @@ PRINTS = {
     "own_engine": "step 8: finished",
     "pass_by_pass": "+sparse_mla",
     "quick_start": "concat_gemms: 1 applied",
-    "stock_transformers": "moe -> reference\n\nevery pass agrees with eager",
+    "stock_transformers": "route -> reference\n",
 }
 
 
 @pytest.mark.parametrize("example", sorted(file.stem for file in EXAMPLES.glob("*.py")))
 def test_example(example, capsys):
     runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
-    assert PRINTS[example] in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert PRINTS[example] in out
+    assert example != "stock_transformers" or out.endswith("every pass agrees with eager\n")
