@@ -35,17 +35,18 @@ def tokens_of(args: Sequence[Any]) -> Any:
     return tensors[0].shape[0]
 
 
-def in_range(tokens: Any, name: str) -> bool:
+def is_decode(tokens: Any) -> bool:
     """On a symbolic count this adds a guard, so there are at most three variants of a graph."""
-    if name == "one":
-        return isinstance(tokens, int) and tokens == 1  # Dynamo makes a count of 1 static
-    return bool(tokens <= DECODE_TOKENS) == (name == "decode")
+    return bool(tokens <= DECODE_TOKENS)
+
+
+def _is_one(tokens: Any) -> bool:
+    return isinstance(tokens, int) and tokens == 1  # Dynamo makes a count of 1 static
 
 
 CONDITIONS: dict[str, tuple[Callable[[Sequence[Any]], bool], str]] = {
-    "one": (lambda args: in_range(tokens_of(args), "one"), "one token"),
-    "decode": (lambda args: in_range(tokens_of(args), "decode"), f"up to {DECODE_TOKENS} tokens"),
-    "prefill": (lambda args: in_range(tokens_of(args), "prefill"), f"over {DECODE_TOKENS} tokens"),
+    "one": (lambda args: _is_one(tokens_of(args)), "one token"),
+    "decode": (lambda args: is_decode(tokens_of(args)), f"up to {DECODE_TOKENS} tokens"),
     "few_heads": (lambda args: args[0].shape[1] <= FEW_HEADS, f"up to {FEW_HEADS} heads"),
 }
 
@@ -94,8 +95,10 @@ class Chooser:
 
     def choose(self, op: Op, args: Sequence[Any], strict: bool = True) -> Choice:
         forced = self.forced.get(op.name)
+        if forced == "reference":
+            return Choice(None)
         rejected: dict[str, str] = {}
-        for entry in self.chain(op.name) if forced is None else () if forced == "reference" else (forced,):
+        for entry in (forced,) if forced else self.chain(op.name):
             provider = entry.partition("@")[0]
             if (reason := self._refusal(op.name, entry, args)) is None:
                 rejected.pop(provider, None)

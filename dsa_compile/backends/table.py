@@ -1,7 +1,6 @@
 """For each target and op, the providers to try in order. Every chain ends in the reference.
 
-`provider@when` serves only for `one` token, for `decode` (up to DECODE_TOKENS), for `prefill` (more), or for
-`few_heads` (up to FEW_HEADS).
+`provider@when` serves only for `one` token, for `decode` (up to DECODE_TOKENS), or for `few_heads` (up to FEW_HEADS).
 """
 
 DECODE_TOKENS, FEW_HEADS = 64, 32

@@ -4,7 +4,7 @@ import operator
 
 from torch.fx import Node
 
-from ..backends.choose import in_range
+from ..backends.choose import is_decode
 from ..ops.indexer import indexer
 from ..ops.linear import absorb_query
 from ..ops.rows import cache_write, fused_norm, row_group
@@ -54,7 +54,7 @@ def _producers(node: Node) -> set[Node]:
 def _beside_indexer(context: Context, node: Node) -> None:
     """The top-k keeps a few processors busy, so the query GEMM can do all but its stores meanwhile."""
     ahead = next((other for other in reversed(context.rewriter.calls(indexer)) if other < node), None)
-    require(ahead and in_range(values(node.args[0]).shape[0], "decode"), "")
+    require(ahead and is_decode(values(node.args[0]).shape[0]), "")
     assert ahead is not None
     require(context.choice(node).kernel and context.choice(ahead).kernel, "")
     older = all(source in _producers(ahead) for source in _producers(node))

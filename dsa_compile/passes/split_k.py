@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..backends.choose import in_range
+from ..backends.choose import is_decode
 from ..backends.tuning import column_splits
 from ..formats.fp8 import Activations
 from ..formats.weights import PLAIN, Weight
@@ -50,9 +50,7 @@ def _router(context: Context, node: Node) -> None:
     def build(weight: Weight) -> Tensor:
         x = gemm.match["x"].build(rewriter.tensors)
         context.require_kernel(split_linear, x, weight, None, 1)
-        return split_linear(
-            x, weight, None, column_splits(weight.rows, weight.columns) if in_range(x.shape[0], "decode") else 1
-        )
+        return split_linear(x, weight, None, column_splits(weight.rows, weight.columns) if is_decode(x.shape[0]) else 1)
 
     node.update_arg(0, rewriter.emit(node, build, gemm.weight, origin=gemm.node))
     rewriter.prune_from(logits)
@@ -83,7 +81,7 @@ def _split(context: Context, node: Node) -> None:
     readers, (tokens, width) = accessors(node), result.shape
     require(bias is None and all(reader.target in (cache_write, fused_norm) for reader in readers), "")
     splits = column_splits(width, values(weight).columns)
-    require(splits > 1 and context.choice(node).provider == "triton" and in_range(tokens, "decode"), "")
+    require(splits > 1 and context.choice(node).provider == "triton" and is_decode(tokens), "")
     context.require_kernel(split_linear, x, weight, None, splits)
     windows: dict[tuple[Node, str], tuple[int, int]] = {}
     for reader in readers:
