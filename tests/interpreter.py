@@ -44,18 +44,13 @@ def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # numpy 2.4 wants the item()
 
 
-def with_boolean_mask(method, position):
-    """Triton 3.9's interpreter turns a broadcast scalar condition into integers, and then refuses it."""
-
-    def call(*args):
-        mask = interpreter.TensorHandle(args[position].data.astype(bool), tl.int1)
-        return method(*args[:position], mask, *args[position + 1 :])
-
-    return call
+def splat(self, shape, scalar, original=Builder.create_splat):
+    """A comparison keeps its operands' type, so a broadcast condition would turn into numbers."""
+    condition = scalar.data.dtype == bool
+    return original(self, shape, interpreter.TensorHandle(scalar.data, tl.int1) if condition else scalar)
 
 
-Builder.create_masked_load = with_boolean_mask(Builder.create_masked_load, 2)
-Builder.create_masked_store = with_boolean_mask(Builder.create_masked_store, 3)
+Builder.create_splat = splat
 Builder.cast_impl = Builder.create_fp_to_fp = cast
 Builder.create_dot = dot
 interpreter._patch_lang_tensor = patch_tensor

@@ -96,7 +96,7 @@ def _triton_rows(*rows: Row) -> Reason:
             return reason
         if row.width > 16384:
             return f"rows of {row.width} do not fit in registers"
-        if row.cache and row.cache.layout.coded > row.x.shape[-1]:
+        if row.cache and row.cache.layout.groups and row.cache.layout.coded > row.x.shape[-1]:
             return "the FP8 part of a row must come from one tensor"
     return None
 
@@ -121,7 +121,7 @@ def _triton_dense_scores(q: Tensor, weights: Tensor, keys: Tensor, scale: float)
 
 
 def _triton_indexer(queries: Queries, cache: Pages, context: Context, k: int) -> Reason:
-    readable = cache.layout.kind == "fp8_keys" or cache.data.dtype == queries.q.dtype
+    readable = cache.layout.holds_keys or cache.data.dtype == queries.q.dtype
     return _triton_scores(queries.q) or first(
         (readable, f"cannot read keys in {cache.layout.kind}, {cache.data.dtype}")
     )
@@ -143,7 +143,8 @@ def _fp8_keys(queries: Queries, cache: Pages, *_: Any) -> bool:
 def _triton_attention(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
     layout, width = selected.cache.layout, selected.value_width
     plain = all(c.layout.kind == "plain" and c.data.dtype == q.dtype for c in (selected.cache, selected.tail) if c)
-    packed = layout.kind == "fp8_latent" and layout.coded == width and width % GROUP == 0 and not selected.tail
+    packed = layout.kind == "fp8_latent" and layout.coded == width and width % GROUP == 0
+    packed = (packed or layout.kind == "fp8_plain") and not selected.tail
     return first(_half(q), _static(*q.shape[1:])) or first(
         (plain or packed, f"cannot read rows in {layout.kind}, {selected.cache.data.dtype}"),
         (width <= 512 and q.shape[2] - width <= 128, "takes values up to 512 wide, with 128 more key columns"),

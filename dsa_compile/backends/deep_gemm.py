@@ -52,7 +52,7 @@ def _stacked(gate: Any, up: Any) -> Tensor:
 
 def moe(x: Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
     count, tile = len(routed.gate.data), library.get_mk_alignment_for_contiguous_layout()
-    groups, expected = group(experts, count, tile), max(1, experts.numel() // count)
+    groups, expected = group(experts, weights, count, tile), max(1, experts.numel() // count)
     gate_up = _stacked(routed.gate.data, routed.up.data), _stacked(routed.gate.scale, routed.up.scale)
     gate, up = _grouped(gather_rows(x, groups.picks, experts.shape[1]), *gate_up, groups.ends, expected).chunk(2, 1)
     assert routed.down.scale is not None

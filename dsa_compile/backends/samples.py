@@ -24,7 +24,7 @@ def fill(cache: Pages) -> None:
         part = cache.data[pages]
         values = torch.randn(*part.shape[:2], cache.layout.width, device=part.device)
         for field, content in zip(cache.layout.fields(part), cache.layout.encode(values)):
-            field.copy_(content)
+            field.copy_(content.reshape(field.shape))
 
 
 @dataclass
@@ -187,6 +187,7 @@ class Samples:
         gate, up = (Weight(*(t if t is None else t[:, i] for t in both[:3]), self.format) for i in (0, 1))  # type: ignore
         shared = experts.Mlp(self.weight(inner, width), self.weight(inner, width), self.weight(width, inner))
         weights, ids = torch.rand(self.tokens, count, device=self.device).topk(s.num_experts_per_tok)
+        weights[2::3, 0] = 0
         routed = experts.Mlp(gate, up, self.weight(count, width, inner))
         return experts.moe, (self.normal(self.tokens, width), ids, weights, routed, shared)
 

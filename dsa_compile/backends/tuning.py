@@ -1,16 +1,14 @@
 """Tile sizes and splits by shape. `tuned.json` holds measured choices; the rules here cover every other shape."""
 
-import contextlib
 import functools
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 from ..formats.fp8 import GROUP, cdiv
 
 Settings = dict[str, int]
 PROCESSORS = 132  # on an H100 or H200
-_TRIALS: dict[str, tuple[Settings, list[str]]] = {}
+used: dict[str, Settings] = {}  # what kernels have asked for, which tells the tuner what to vary
 
 
 @functools.cache
@@ -32,20 +30,9 @@ def key(kernel: str, tokens: int, *shape: int | str) -> str:
 
 
 def _tuned(default: Settings, kernel: str, tokens: int, *shape: int | str) -> Settings:
-    if kernel in _TRIALS:
-        _TRIALS[kernel][1].append(key(kernel, tokens, *shape))
-        return default | _TRIALS[kernel][0]
-    return default | measured().get(key(kernel, tokens, *shape), {})
-
-
-@contextlib.contextmanager
-def trying(kernel: str, settings: Settings) -> Iterator[list[str]]:
-    """Use these settings for a kernel. The list receives the keys that they stood in for."""
-    _TRIALS[kernel] = settings, []
-    try:
-        yield _TRIALS[kernel][1]
-    finally:
-        del _TRIALS[kernel]
+    name = key(kernel, tokens, *shape)
+    used[name] = default | measured().get(name, {})
+    return dict(used[name])
 
 
 def column_splits(rows: int, columns: int) -> int:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from ..backends.check import fault
 from ..backends.choose import load
 from ..backends.targets import target_of
-from ..formats.caches import CacheLayout, parse_layout
+from ..formats.caches import CacheLayout, Pages, parse_layout
 from ..formats.errors import DsaError
 from ..ops.indexer import indexer, topk
 from ..ops.linear import split_linear
@@ -147,9 +147,8 @@ class _Checker:
             writers, got = context.rewriter.aliases.writers(cache), now.written.get(cache, context.examples[cache])
             layout = next(filter(None, (_layout(writer, cache) for writer in writers)), None)
             if layout and layout.coded:
-                got, want = (
-                    layout.decode([f.contiguous() for f in layout.fields(t)], torch.float32) for t in (got, want)
-                )
+                slots = torch.arange(len(got) * layout.page_size, device=got.device)
+                got, want = (Pages(t, layout).read(slots, torch.float32) for t in (got, want))
             if _error(got, want) > (
                 max(tolerance, FP8 * bool(layout and layout.coded)) if got.is_floating_point() else 0
             ):

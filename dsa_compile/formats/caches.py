@@ -3,8 +3,13 @@
 | kind | a token's row |
 |---|---|
 | `plain` | `width` values in the tensor's own dtype |
+| `fp8_plain` | `width` FP8 values, unscaled |
 | `fp8_latent` | FP8 latent, a float32 scale per 128 values, then `tail` RoPE values in bf16: 656 bytes for 512 + 64 |
 | `fp8_keys` | a page holds all its tokens' FP8 keys, then one float32 scale a token: `data[page, t]` is not token t |
+| `fp8_keys_shuffled` | the same, with the keys in tiles of 16 tokens x 16 columns |
+| `fp8_keys_mx` | as `fp8_keys`, but a scale's four bytes each hold its exponent |
+
+With `fnuz`, the values are e4m3fnuz, as on AMD's gfx942.
 """
 
 import functools
@@ -13,10 +18,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import fp8
 from .errors import DsaError
-from .fp8 import FP8, FP8_MAX, GROUP, cdiv, in_groups, power_of_two_above, quantize_vectors, saturate, scale_groups
+from .fp8 import FNUZ, FP8, FP8_MAX, GROUP, cdiv
 
-KINDS = ("plain", "fp8_latent", "fp8_keys")
+KINDS = ("plain", "fp8_plain", "fp8_latent", "fp8_keys", "fp8_keys_shuffled", "fp8_keys_mx")
+TILE = 16
 
 
 class CacheLayout(NamedTuple):
@@ -24,9 +31,18 @@ class CacheLayout(NamedTuple):
     width: int
     page_size: int
     tail: int = 0
+    fnuz: bool = False
 
     def __str__(self) -> str:
-        return ":".join(map(str, self))
+        return ":".join(map(str, self[:4])) + ":fnuz" * self.fnuz
+
+    @property
+    def holds_keys(self) -> bool:
+        return self.kind.startswith("fp8_keys")
+
+    @property
+    def shuffled(self) -> bool:
+        return self.kind == "fp8_keys_shuffled"
 
     @property
     def coded(self) -> int:
@@ -35,7 +51,8 @@ class CacheLayout(NamedTuple):
 
     @property
     def groups(self) -> int:
-        return 1 if self.kind == "fp8_keys" else cdiv(self.coded, GROUP)
+        """How many scales a row has."""
+        return cdiv(self.coded, GROUP) if self.kind == "fp8_latent" else int(self.holds_keys)
 
     @property
     def row_size(self) -> int:
@@ -49,6 +66,12 @@ class CacheLayout(NamedTuple):
             raise DsaError(f"the page size must be at least 1, got {self.page_size}")
         if self.kind != "plain" and (self.coded % 4 or self.tail % 2):
             raise DsaError(f"layout {self} needs a multiple of 4 FP8 values and an even tail")
+        if self.tail and self.kind != "fp8_latent":
+            raise DsaError(f"layout {self} has no tail; only fp8_latent does")
+        if self.fnuz and self.kind in ("plain", "fp8_latent", "fp8_keys_mx"):
+            raise DsaError(f"layout {self.kind} has no fnuz form")
+        if self.shuffled and (self.page_size % TILE or self.width % TILE):
+            raise DsaError(f"layout {self} needs a page size and a width that are multiples of {TILE}")
         if data is None:
             return
         if data.ndim != 3 or data.shape[1:] != (self.page_size, self.row_size) or not data.is_contiguous():
@@ -60,43 +83,58 @@ class CacheLayout(NamedTuple):
             raise DsaError(f"layout {self} cannot be held in a {data.dtype} tensor")
 
     def fields(self, data: Tensor) -> list[Tensor]:
-        """Views [pages, page size, n] of each part of a row."""
-        if self.kind == "plain":
+        """Views [pages, page size, n] of each part of a row. Shuffled keys are [pages, tiles, 16, tiles, 16]."""
+        if self.kind in ("plain", "fp8_plain"):
             return [data]
         if self.kind == "fp8_latent":
             return list(data.split([self.coded, 4 * self.groups, 2 * self.tail], -1))
-        parts = data.flatten(1).split([self.page_size * self.width, self.page_size * 4], -1)
-        return [part.unflatten(1, (self.page_size, -1)) for part in parts]
+        keys, scales = data.flatten(1).split([self.page_size * self.width, self.page_size * 4], -1)
+        if self.shuffled:
+            keys = keys.unflatten(1, (-1, self.width // TILE, TILE, TILE)).transpose(2, 3)
+        return [keys if self.shuffled else keys.unflatten(1, (-1, self.width)), scales.unflatten(1, (-1, 4))]
+
+    def place(self, field: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
+        """The index of these slots in one of the `fields`."""
+        pages, offsets = slots // self.page_size, slots % self.page_size
+        return (pages, offsets) if field.ndim == 3 else (pages, offsets // TILE, offsets % TILE)
 
     def encode(self, values: Tensor) -> list[Tensor]:
-        """[..., width] -> the contents of each field."""
+        """[..., width] -> the contents [..., n] of each field."""
         if self.kind == "plain":
             return [values]
-        parts: tuple[Tensor, ...]
-        if self.kind == "fp8_keys":
-            parts = quantize_vectors(values)
+        gain = 2 if self.fnuz else 1  # the same byte is worth half as much there
+        if self.kind == "fp8_plain":
+            parts = [fp8.saturate(values.float() * gain)]
+        elif self.holds_keys:
+            codes, scales = fp8.quantize_vectors(values)
+            exponents = (scales.view(torch.int32) >> 23).to(torch.uint8).expand(*scales.shape[:-1], 4)
+            parts = [codes, exponents if self.kind == "fp8_keys_mx" else scales * gain]
         else:
-            groups = in_groups(values[..., : self.coded], GROUP)
+            groups = fp8.in_groups(values[..., : self.coded], GROUP)
             # Powers of two only: FlashMLA on Blackwell drops the mantissa of these scales.
-            scales = power_of_two_above((groups.abs().amax(-1) / FP8_MAX).clamp_min(1e-4))
-            codes = saturate(groups / scales[..., None]).flatten(-2)[..., : self.coded]
-            parts = codes, scales, values[..., self.coded :].bfloat16()
+            scales = fp8.power_of_two_above((groups.abs().amax(-1) / FP8_MAX).clamp_min(1e-4))
+            codes = fp8.saturate(groups / scales[..., None]).flatten(-2)[..., : self.coded]
+            parts = [codes, scales, values[..., self.coded :].bfloat16()]
+        parts[0] = fp8.halved_to_fnuz(parts[0]) if self.fnuz else parts[0]
         return [part.contiguous().view(torch.uint8) for part in parts]
 
     def decode(self, fields: list[Tensor], dtype: torch.dtype) -> Tensor:
         if self.kind == "plain":
             return fields[0].to(dtype)
-        codes, scales = fields[0].view(FP8), fields[1].view(torch.float32)
-        if self.kind == "fp8_keys":
-            return (codes.float() * scales).to(dtype)
-        latent = scale_groups(codes, scales, GROUP).to(dtype)
+        codes = fp8.from_fnuz(fields[0].view(FNUZ)) if self.fnuz else fields[0].view(FP8).float()
+        if self.kind == "fp8_plain":
+            return codes.to(dtype)
+        scales = (fields[1][..., :1].int() << 23 if self.kind == "fp8_keys_mx" else fields[1]).view(torch.float32)
+        if self.holds_keys:
+            return (codes * scales).to(dtype)
+        latent = fp8.scale_groups(codes, scales, GROUP).to(dtype)
         return torch.cat([latent, fields[2].view(torch.bfloat16).to(dtype)], -1) if self.tail else latent
 
 
 @functools.cache
 def parse_layout(text: str) -> CacheLayout:
-    kind, *sizes = text.split(":")
-    return CacheLayout(kind, *map(int, sizes))
+    kind, width, page_size, tail, *fnuz = text.split(":")
+    return CacheLayout(kind, int(width), int(page_size), int(tail), bool(fnuz))
 
 
 class Pages(NamedTuple):
@@ -107,9 +145,9 @@ class Pages(NamedTuple):
 
     def read(self, slots: Tensor, dtype: torch.dtype) -> Tensor:
         """Rows [*slots.shape, width], zeros for slot -1."""
-        size, safe = self.layout.page_size, slots.clamp_min(0).long()
-        rows = self.layout.decode([field[safe // size, safe % size] for field in self.layout.fields(self.data)], dtype)
-        return rows.masked_fill(slots[..., None] < 0, 0)
+        layout, safe = self.layout, slots.clamp_min(0).long()
+        parts = [field[layout.place(field, safe)].flatten(slots.ndim) for field in layout.fields(self.data)]
+        return layout.decode(parts, dtype).masked_fill(slots[..., None] < 0, 0)
 
     def write(self, slots: Tensor, values: Tensor) -> None:
         if slots.numel() == 0:
@@ -118,9 +156,11 @@ class Pages(NamedTuple):
         # or put back what slot 0 holds when there is no real row.
         real = slots >= 0
         source = torch.where(real, torch.arange(len(slots), device=slots.device), real.int().argmax())
-        size, target = self.layout.page_size, slots[source].clamp_min(0).long()
+        target = slots[source].clamp_min(0).long()
         for field, new in zip(self.layout.fields(self.data), self.layout.encode(values[source])):
-            field[target // size, target % size] = torch.where(real.any(), new.to(field.dtype), field[0, 0])
+            place = self.layout.place(field, target)
+            old = field[place]
+            field[place] = torch.where(real.any(), new.to(field.dtype).reshape(old.shape), old)
 
 
 def locate(block_table: Tensor, requests: Tensor, positions: Tensor | None, page_size: int) -> Tensor:

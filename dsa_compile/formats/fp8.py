@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FP8 = torch.float8_e4m3fn
+FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 FP8_MAX = 448.0
 GROUP = 128
 
@@ -18,6 +18,19 @@ def cdiv(a: int, b: int) -> int:
 def saturate(x: Tensor) -> Tensor:
     """Cast to FP8. The clamp is needed because torch 2.11 turns overflow into NaN."""
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def halved_to_fnuz(codes: Tensor) -> Tensor:
+    """The same bytes read as e4m3fnuz are worth half, except that minus zero would be NaN."""
+    raw = codes.view(torch.uint8)
+    return raw.masked_fill(raw == 0x80, 0).view(FNUZ)
+
+
+def from_fnuz(codes: Tensor) -> Tensor:
+    """Float32 values. This goes through e4m3fn, since most compilers and GPUs have no fnuz type."""
+    raw = codes.view(torch.uint8)
+    largest = torch.where(raw > 0x7F, -240.0, 240.0)
+    return torch.where(raw & 0x7F == 0x7F, largest, raw.view(FP8).float() / 2).masked_fill(raw == 0x80, torch.nan)
 
 
 def power_of_two_above(x: Tensor) -> Tensor:
@@ -58,9 +71,10 @@ class Activations(NamedTuple):
         return Activations(like.new_empty((rows, width), dtype=FP8), scales, dtype)
 
     @staticmethod
-    def encode(x: Tensor) -> "Activations":
+    def encode(x: Tensor, power_of_two: bool = False) -> "Activations":
         groups = in_groups(x, GROUP)
         scales = groups.abs().amax(-1).clamp_min(1e-10) / FP8_MAX
+        scales = power_of_two_above(scales) if power_of_two else scales
         codes = saturate(groups / scales[..., None]).flatten(1)[:, : x.shape[1]]
         return Activations(codes.contiguous(), F.pad(scales.T, (0, -x.shape[0] % 4)).contiguous(), x.dtype)
 

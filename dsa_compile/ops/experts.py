@@ -75,7 +75,7 @@ def _by_expert(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed
             out += share.masked_fill(~chosen.any(1, keepdim=True), 0)
     else:
         for e in experts.unique().tolist():
-            tokens, picks = (experts == e).nonzero(as_tuple=True)
+            tokens, picks = ((experts == e) & (weights != 0)).nonzero(as_tuple=True)
             for rows in chunks(len(tokens), routed.gate.rows + routed.gate.columns):
                 result = routed.expert(e).apply(values[tokens[rows]], lossy).to(out.dtype)
                 out.index_add_(0, tokens[rows], result * weights[tokens[rows], picks[rows], None].to(out.dtype))
@@ -86,7 +86,10 @@ def _by_expert(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed
 
 @op(shapes=_moe_shapes, reference=_by_expert)
 def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
-    """The weighted sum of each token's experts, plus the shared one. FP8 input makes the hidden rows FP8 too."""
+    """The weighted sum of each token's experts, plus the shared one. FP8 input makes the hidden rows FP8 too.
+
+    Kernels skip a pick of weight 0.
+    """
     values, lossy = values_of(x), isinstance(x, Activations)
     gate, up, down = (weight.decode(values.dtype)[experts] for weight in routed)
     hidden = F.silu(torch.einsum("td,tkid->tki", values, gate)) * torch.einsum("td,tkid->tki", values, up)

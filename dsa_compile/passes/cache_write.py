@@ -46,7 +46,7 @@ def _paged(context: Context, node: Node) -> None:
     assert isinstance(values, Node)
     require(value(values).ndim == 2, "the values are not [tokens, width]")
     head, tail, steps, taken = _producers(values)
-    if head.shape[-1] < parse_layout(layout).coded:
+    if parse_layout(layout).groups and head.shape[-1] < parse_layout(layout).coded:
         head, tail, steps, taken = Operand.of(values), None, {}, []
     rewriter, dtype = context.rewriter, value(values).dtype
     rewriter.aliases.require_movable([n for n in taken if n is not head.node], node)

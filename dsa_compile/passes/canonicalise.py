@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ..ops.storage import dequantize
+from ..formats.errors import DsaError
+from ..ops.storage import dequantize, read_rows, write_rows
 from ..patterns.aliases import accessors, is_view, storages, written_by
-from ..patterns.nodes import Declined, is_aten, name_of, same, value, values
+from ..patterns.nodes import Declined, arguments, is_aten, name_of, same, value, values
 from ..patterns.operand import Operand
 from ..patterns.rewriter import restrided
 from .context import Context
@@ -131,8 +132,20 @@ def _filled_by_copies(context: Context, node: Node) -> bool:
     return True
 
 
+def _check_layouts(context: Context) -> None:
+    """A reader that disagrees with the writer raises nothing when it runs, and its results look plausible."""
+    seen: dict[object, str] = {}
+    for node in context.rewriter.calls(read_rows, write_rows):
+        given = arguments(node)
+        for storage in storages(given["data"]):
+            place = storage, str(value(given["data"]).storage_offset())
+            if seen.setdefault(place, given["layout"]) != given["layout"]:
+                raise DsaError(f"one cache tensor is used both as {seen[place]} and as {given['layout']}")
+
+
 def canonicalise(context: Context) -> None:
     rewriter = context.rewriter
+    _check_layouts(context)
     autocasts = rewriter.calls(torch.amp._enter_autocast)  # there, an op and its in-place form may differ in dtype
     for node in list(rewriter.graph.nodes):
         if node.op != "call_function" or node._erased:

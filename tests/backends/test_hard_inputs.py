@@ -115,29 +115,6 @@ def test_attention_skips_unselected_rows(device, provider, fp8_cache):
 
 
 @pytest.mark.parametrize("provider", ["reference", "triton"])
-@pytest.mark.parametrize("kind", ["plain", "fp8_latent", "fp8_keys"])
-@pytest.mark.parametrize("page_size", [1, 16, 64])
-def test_writers_give_the_layouts_bytes_and_skip_padding(device, provider, kind, page_size):
-    layout = CacheLayout(kind, 128 if kind == "fp8_keys" else 576, page_size, 64 * (kind == "fp8_latent"))
-    data = torch.randint(255, (128 // page_size, page_size, layout.row_size), device=device)
-    data = data.to(torch.bfloat16 if kind == "plain" else torch.uint8)
-    values = (torch.randn(6, layout.width) * torch.tensor([[1e-6], [1], [1], [1e4], [1e30], [1]])).to(
-        device, torch.bfloat16
-    )
-    slots, want = torch.tensor([0, 127, -1, 17, 64, -1], device=device), data.clone()
-    values[2] = torch.nan
-    for slot, row in zip(slots.tolist(), values):
-        for field, content in zip(layout.fields(want), layout.encode(row)):
-            if slot >= 0:
-                field[slot // page_size, slot % page_size] = content
-    run = kernel_for(cache_write, provider)
-    run(Row(values, torch.bfloat16, cache=Pages(data, layout), slots=slots))
-    run(Row(values, torch.bfloat16, cache=Pages(data, layout), slots=torch.full_like(slots, -1)))
-    assert data.equal(want)
-    assert row_error(Pages(data, layout).read(slots[[1, 3, 4]], torch.float32), values[[1, 3, 4]]) < 0.04
-
-
-@pytest.mark.parametrize("provider", ["reference", "triton"])
 def test_routing_tells_close_biases_apart_and_survives_nan(device, provider):
     logits, bias = torch.randn(6, 256, device=device) / 50, 6.8 + 0.3 * torch.rand(256, device=device)
     routing = Routing(8, 8, 4, 2.5, True, 1e-20)

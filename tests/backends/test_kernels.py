@@ -1,6 +1,5 @@
 """Every kernel against its reference: small and awkward sizes anywhere, the real models' sizes on a GPU."""
 
-import contextlib
 import dataclasses
 
 import pytest
@@ -168,12 +167,10 @@ def test_fp4_at_real_sizes(device, format, provider, case, tokens):
         ("values", 2, 19, True, {"cuda_project": {"TOKENS": 16}}),
     ],
 )
-def test_cuda_attention_in_each_tiling(device, case, heads, tokens, fp8_cache, forced):
+def test_cuda_attention_in_each_tiling(device, monkeypatch, case, heads, tokens, fp8_cache, forced):
     sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=heads, index_topk=150)
-    with contextlib.ExitStack() as stack:
-        for kernel, settings in forced.items():
-            stack.enter_context(tuning.trying(kernel, settings))
-        check(Samples(sizes, tokens, 140, device, fp8_cache=fp8_cache), case, "cuda")
+    monkeypatch.setattr(tuning, "_tuned", lambda default, kernel, *_: default | forced.get(kernel, {}))
+    check(Samples(sizes, tokens, 140, device, fp8_cache=fp8_cache), case, "cuda")
 
 
 @pytest.mark.usefixtures("cuda_kernels")

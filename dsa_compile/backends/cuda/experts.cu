@@ -35,14 +35,15 @@ DEVICE uint4 unpack(u32 codes) {
 
 // `x` is [COLUMNS] if GATED, else one row for each pick. Pick `k` is the shared expert.
 extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fp4_experts(
-    const u16* x, const i64* experts, u16* out, Matrix first, Matrix second, Matrix shared_first, Matrix shared_second,
-    int k, int count, int rows) {
+    const u16* x, const i64* experts, const float* weights, u16* out,
+    Matrix first, Matrix second, Matrix shared_first, Matrix shared_second, int k, int count, int rows) {
   SHARED(Shared, shared);
   auto& [inputs, peaks, sums] = shared;
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4, pick = blockIdx.y;
   wait_for_inputs();
 
   i64 expert = pick < k ? __ldcg(experts + pick) : 0;
+  if (pick < k && __ldcg(weights + pick) == 0.f) return;
   expert += expert < 0 ? count : 0;
   const u8 *data[2], *scale[2];
   float gains[2];

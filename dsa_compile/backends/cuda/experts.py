@@ -20,7 +20,7 @@ def _matrix(weight: Weight) -> Any:
 
 def moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
     k, experts, other = experts.shape[1], experts.long().contiguous(), shared or routed
-    picks, x = k + bool(shared), aligned(x)
+    picks, x, weights = k + bool(shared), aligned(x), weights.float().contiguous()
     for gated, matrices in ((1, (*routed[:2], *other[:2])), (0, (routed.down, routed.down, other.down, other.down))):
         weight = matrices[0]
         defines = {"COLUMNS": weight.columns, "NVFP4": int(weight.format == "nvfp4"), "GATED": gated}
@@ -29,6 +29,8 @@ def moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | 
             x.new_empty((picks, weight.rows)),
         )
         grid, threads = (weight.rows // (16 if gated else 32), picks), 256 if gated else 128
-        launch(kernel, grid, threads, x, experts, out, *map(_matrix, matrices), k, len(weight.data), weight.rows)
+        launch(
+            kernel, grid, threads, x, experts, weights, out, *map(_matrix, matrices), k, len(weight.data), weight.rows
+        )
         x = out
     return weighted_sum(x, x[k:] if shared else None, None, weights, 1)

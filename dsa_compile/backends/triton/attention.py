@@ -28,16 +28,19 @@ def _rows(
 
 
 @triton.jit
+def _as(rows: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return rows if rows.dtype == DTYPE else rows.to(tl.float32).to(DTYPE)
+
+
+@triton.jit
 def _latents(
     latent: tl.tuple, scales: tl.tuple, slots: tl.tensor, GROUP: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """One group of 128 columns. All of a row at once would not fit in registers."""
-    rows = _rows(latent, slots, GROUP * 128, WIDTH, 128)
+    rows = widened(_rows(latent, slots, GROUP * 128, WIDTH, 128))
     if scales is not None:
-        rows = (
-            widened(rows).to(tl.float32) * tl.load(scales[0] + slots * scales[1] + GROUP, slots >= 0, 0.0)[:, None]
-        ).to(DTYPE)
-    return rows
+        rows = rows.to(tl.float32) * tl.load(scales[0] + slots * scales[1] + GROUP, slots >= 0, 0.0)[:, None]
+    return _as(rows, DTYPE)
 
 
 @triton.jit(do_not_specialize=["count", "per_split"])
@@ -56,6 +59,7 @@ def _attend(
     HEADS: tl.constexpr,
     VALUE: tl.constexpr,
     TAIL: tl.constexpr,
+    GAIN: tl.constexpr,
     BLOCK_TAIL: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -85,7 +89,7 @@ def _attend(
             rows += (_latents(latent, scales, slots, g, VALUE, DTYPE),)
             scores = tl.dot(q_latent[g], tl.trans(rows[g]), scores)
         if TAIL > 0:
-            scores = tl.dot(q_tail, tl.trans(_rows(tail, slots, 0, TAIL, BLOCK_TAIL).to(DTYPE)), scores)
+            scores = tl.dot(q_tail, tl.trans(_as(widened(_rows(tail, slots, 0, TAIL, BLOCK_TAIL)), DTYPE)), scores)
         offset = tl.where(slots >= 0, 0.0, -float("inf"))
         if bias is not None:
             offset += tl.load(bias[0] + token * bias[1] + picks, picks < count, 0.0) * 1.4426950408889634
@@ -101,7 +105,7 @@ def _attend(
     for g in tl.static_range(GROUPS):
         columns = g * 128 + tl.arange(0, 128)[None, :]
         inside = (heads < HEADS)[:, None] & (columns < VALUE)
-        tl.store(out + at[:, None] * VALUE + columns, totals[g] * (1 / tl.maximum(mass, 1e-30))[:, None], inside)
+        tl.store(out + at[:, None] * VALUE + columns, totals[g] * (GAIN / tl.maximum(mass, 1e-30))[:, None], inside)
     tl.store(logsums + at, peak + tl.log2(mass), heads < HEADS)
 
 
@@ -109,7 +113,8 @@ def _tables(cache: Pages, tail: Pages | None, value_width: int) -> list[tuple[Te
     """The latent, scale and tail columns of every row, each as (first row, row stride)."""
     rows = dense_rows(cache.data.flatten(0, 1))
     parts: list[Tensor | None]
-    if cache.layout.kind == "plain":
+    if cache.layout.kind != "fp8_latent":
+        rows = rows.view(FP8) if cache.layout.coded else rows
         parts = [rows, None, dense_rows(tail.data.flatten(0, 1)) if tail else rows[:, value_width:]]
     else:
         fields = cache.layout.fields(rows)
@@ -126,6 +131,7 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) ->
     out = q.new_empty((tokens, heads, splits, width))
     logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)
     bias = None if selected.bias is None else dense_rows(selected.bias)
+    gain = 0.5 if selected.cache.layout.fnuz else 1.0  # its bytes are read as e4m3fn, which doubles them
     launch(
         _attend,
         (tokens * cdiv(heads, settings["BLOCK_H"]), splits),
@@ -135,12 +141,13 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) ->
         None if bias is None else (bias, bias.stride(0)),
         out,
         logsums,
-        scale * math.log2(math.e),
+        scale * gain * math.log2(math.e),
         count,
         per_split,
         HEADS=heads,
         VALUE=width,
         TAIL=full - width,
+        GAIN=gain,
         BLOCK_TAIL=power_of_two(full - width, 16),
         STAGES=settings["num_stages"],
         **settings,

@@ -127,9 +127,11 @@ def narrowed(x: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_fp8(x: tl.tensor, AXIS: tl.constexpr, like: tl.tensor) -> tl.tuple:
+def to_fp8(x: tl.tensor, AXIS: tl.constexpr, like: tl.tensor, POWER_OF_TWO: tl.constexpr = False) -> tl.tuple:
     """Codes and scales, as `Activations.encode` makes them, of groups that lie along AXIS."""
     scales = tl.maximum(tl.max(tl.abs(x), AXIS), 1e-10) * (1 / 448)
+    if POWER_OF_TWO:
+        scales = power_of_two_above(scales)
     return narrowed(x * tl.expand_dims(1 / scales, AXIS), like), scales
 
 
@@ -142,6 +144,15 @@ def power_of_two_above(x: tl.tensor) -> tl.tensor:
 def vector_scale(amax: tl.tensor) -> tl.tensor:
     """The indexer's scale, as in `quantize_vectors`."""
     return power_of_two_above(tl.div_rn(tl.maximum(amax, 1e-4), 448.0))
+
+
+@triton.jit
+def key_places(offsets: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    """Where these tokens' columns lie within a page of keys."""
+    if KIND == "fp8_keys_shuffled":
+        return offsets // 16 * (16 * WIDTH) + offsets % 16 * 16 + (columns // 16 * 256 + columns % 16)
+    else:
+        return offsets * WIDTH + columns
 
 
 @triton.jit

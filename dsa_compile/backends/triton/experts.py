@@ -25,7 +25,7 @@ from .common import (
     wait_for_inputs,
     weight_args,
 )
-from .routing import group
+from .routing import experts_at, group
 
 
 @triton.jit
@@ -64,14 +64,12 @@ def _work(
     BLOCK_T: tl.constexpr,
 ) -> tl.tuple:
     """A tile's expert (-1 for an unused tile), and for each of its rows the token and whether there is one."""
-    tile_experts, picks = layout
     lanes, is_shared = tl.arange(0, BLOCK_T), tile >= tiles
-    expert = tl.load(tile_experts + tile, ~is_shared, 0).to(tl.int32)
-    if picks is None:  # one token: tile j is its choice j
-        expert = tl.where(expert < 0, expert + EXPERTS, expert)
-        return expert, lanes * 0, lanes == 0
+    if layout[1].dtype.element_ty != tl.int32:  # one token's (experts, weights): tile j is its choice j.
+        return tl.where(is_shared, 0, experts_at(layout, tile, ~is_shared, EXPERTS)), lanes * 0, lanes == 0
     else:
-        routed = tl.load(picks + tile * BLOCK_T + lanes, ~is_shared, 0)
+        expert = tl.load(layout[0] + tile, ~is_shared, 0)
+        routed = tl.load(layout[1] + tile * BLOCK_T + lanes, ~is_shared, 0)
         token = tl.where(is_shared, (tile - tiles) * BLOCK_T + lanes, routed // K)
         real = (routed >= 0) & (token < tokens)
         return expert, tl.where(real, token, 0), real
@@ -174,9 +172,11 @@ def _sum(
     if shared is not None:
         total += tl.load(shared + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
     for j in tl.static_range(K):
+        weight = tl.load(weights + token * K + j).to(tl.float32)
         row = j * TILE if rows is None else tl.load(rows + token * K + j).to(tl.int64)
-        result = tl.load(results + row * WIDTH + columns, columns < WIDTH).to(tl.float32)
-        total += result * tl.load(weights + token * K + j).to(tl.float32)
+        total += (
+            tl.load(results + row * WIDTH + columns, (columns < WIDTH) & (weight != 0), 0.0).to(tl.float32) * weight
+        )
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
@@ -198,8 +198,8 @@ def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, 
     gate, up, down = (_both(weight, other) for weight, other in zip(routed, shared or (None,) * 3))
     first, second = (tuning.experts(stage, tokens, tokens * k / count, routed.gate.format) for stage in ("up", "down"))
     tile, inner, width = first["BLOCK_T"], routed.gate.rows, routed.down.rows
-    groups = group(experts, count, tile) if tokens > 1 else None
-    layout = (groups.experts, groups.picks) if groups else (experts.contiguous(), None)
+    groups = group(experts, weights, count, tile) if tokens > 1 else None
+    layout = (groups.experts, groups.picks) if groups else (experts.contiguous(), weights.contiguous())
     tiles = layout[0].numel()
     all_tiles = tiles + (cdiv(tokens, tile) if shared else 0)
     capacity = all_tiles * tile

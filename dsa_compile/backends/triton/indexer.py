@@ -16,6 +16,7 @@ from .. import tuning
 from ..tuning import power_of_two
 from .common import (
     dense_rows,
+    key_places,
     launch,
     load_columns,
     load_rotated,
@@ -92,6 +93,7 @@ def _scores(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
+    KIND: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -131,14 +133,22 @@ def _scores(
             else:
                 pages = tl.load(table + request * table_stride + tl.minimum(seen, end - 1) // PAGE).to(tl.int64)
                 offsets = seen % PAGE
-            rows = keys[0] + (pages * keys[1] + offsets * keys[2])[:, None]
-            dots = tl.dot(
-                widened(load_columns(rows, tl.arange(0, BLOCK_D)[None, :], WIDTH, WIDTH == BLOCK_D)), tl.trans(q)
-            )
+            columns = tl.arange(0, BLOCK_D)[None, :]
+            if KIND == "fp8_keys_shuffled":  # columns past the last repeat it, and meet zeros in the queries
+                columns = columns if WIDTH == BLOCK_D else tl.minimum(columns, WIDTH - 1)
+                page = keys[0] + (pages * keys[1] + offsets * 0)[:, None]
+                tile = tl.load(page + key_places(offsets[:, None], columns, WIDTH, KIND))
+            else:
+                rows = keys[0] + (pages * keys[1] + offsets * keys[2])[:, None]
+                tile = load_columns(rows, columns, WIDTH, WIDTH == BLOCK_D)
+            dots = tl.dot(widened(tile), tl.trans(q))
             weighted = tl.maximum(dots, 0.0) * weights[None, :]
             scores = tl.sum(tl.reshape(weighted, (BLOCK_S, BLOCK_T, BLOCK_H)), 2)
             if key_scales is not None:
-                scores *= tl.load(key_scales[0] + pages * key_scales[1] + offsets)[:, None]
+                steps = tl.load(key_scales[0] + pages * key_scales[1] + offsets)
+                if KIND == "fp8_keys_mx":
+                    steps = ((steps & 255) << 23).to(tl.float32, bitcast=True)
+                scores *= steps[:, None]
             wanted = (owners == request)[None, :] & (seen < end)[:, None]
             tl.store(out + tokens[None, :] * out_stride + seen[:, None], scores, wanted)
         request = tl.max(tl.where(owners < request, owners, -1), 0)
@@ -149,7 +159,7 @@ def _query_args(queries: Queries) -> tuple[Any, ...]:
     return (q, *q.stride()[:2], weights, weights.stride(0), queries.scale), rotation_args(queries.rotation)
 
 
-def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, out: Tensor) -> None:
+def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, out: Tensor, kind: str) -> None:
     (tokens, heads, width), table = queries.q.shape, context[0]
     settings = tuning.scores(tokens, heads)
     tiles = cdiv(tokens, settings["BLOCK_T"])
@@ -169,6 +179,7 @@ def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, ou
         HEADS=heads,
         WIDTH=width,
         PAGE=0 if table is None else keys.shape[1],
+        KIND=kind,
         BLOCK_H=power_of_two(heads, 16),
         BLOCK_D=power_of_two(width, 32),
         STAGES=settings["num_stages"],
@@ -181,13 +192,17 @@ def index_scores(q: Tensor, weights: Tensor, keys: Tensor, scale: float) -> Tens
     out = q.new_empty((batch, tokens, keys.shape[1]), dtype=torch.float32)
     requests = torch.arange(batch * tokens, device=q.device) // tokens
     queries = Queries(q.flatten(0, 1), weights.flatten(0, 1), scale)
-    _run(queries, dense_rows(keys), None, (None, requests, None), out.flatten(0, 1))
+    _run(queries, dense_rows(keys), None, (None, requests, None), out.flatten(0, 1), "plain")
     return out
 
 
 def key_fields(cache: Pages) -> tuple[Tensor, Tensor | None]:
-    keys, *rest = cache.layout.fields(cache.data)
-    return (keys.view(FP8), rest[0].view(torch.float32)) if rest else (keys, None)
+    """Keys [pages, page size, width] as they lie, shuffled or not, and their scales [pages, page size, 1]."""
+    layout = cache.layout
+    if not layout.holds_keys:
+        return cache.data, None
+    keys, scales = layout._replace(kind="fp8_keys").fields(cache.data)
+    return keys.view(FP8), scales.view(torch.int32 if layout.kind == "fp8_keys_mx" else torch.float32)
 
 
 def in_chunks(
@@ -202,10 +217,12 @@ def in_chunks(
 
 def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select: Select) -> tuple[Tensor, Tensor]:
     length = context.block_table.shape[1] * cache.layout.page_size
+    if cache.layout.fnuz:  # its bytes are read as e4m3fn, which doubles them
+        queries = queries._replace(scale=queries.scale / 2)
 
     def score(rows: slice, part: Context) -> Tensor:
         out = queries.q.new_empty((len(part.requests), cdiv(length, 16) * 16), dtype=torch.float32)[:, :length]
-        _run(queries.rows(rows), *key_fields(cache), part, out)
+        _run(queries.rows(rows), *key_fields(cache), part, out, cache.layout.kind)
         return out
 
     return in_chunks(score, context, cache.layout.page_size, k, select)

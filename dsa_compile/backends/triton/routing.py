@@ -98,7 +98,10 @@ def route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tenso
 
 
 class Groups(NamedTuple):
-    """Picks (token * k + choice) in rows sorted by expert, each expert's run padded to whole tiles."""
+    """Picks (token * k + choice) in rows sorted by expert, each expert's run padded to whole tiles.
+
+    A pick of weight 0 gets no row: that is how a model leaves an expert to another device.
+    """
 
     picks: Tensor  # [rows], -1 on padding
     rows: Tensor  # [picks], the inverse
@@ -107,14 +110,15 @@ class Groups(NamedTuple):
 
 
 @triton.jit
-def _experts_at(experts: tl.tensor, at: tl.tensor, count: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    ids = tl.load(experts + at, at < count, 0).to(tl.int32)
-    return tl.where(ids < 0, ids + EXPERTS, ids)
+def experts_at(choices: tl.tuple, at: tl.tensor, real: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """From (experts, weights); -1 for a pick that is not `real` or has no weight."""
+    ids, weights = tl.load(choices[0] + at, real, 0).to(tl.int32), tl.load(choices[1] + at, real, 0.0)
+    return tl.where(weights.to(tl.float32) != 0, tl.where(ids < 0, ids + EXPERTS, ids), -1)
 
 
 @triton.jit(do_not_specialize=["count", "tiles"])
 def _group(
-    experts: tl.tensor,
+    choices: tl.tuple,
     picks: tl.tensor,
     rows: tl.tensor,
     tile_experts: tl.tensor,
@@ -132,13 +136,14 @@ def _group(
     expert, lanes, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, BINS)
     sizes = tl.zeros((BINS,), tl.int32)
     for first in range(0, count, BLOCK):
-        sizes += tl.histogram(_experts_at(experts, first + lanes, count, EXPERTS), BINS, first + lanes < count)
+        ids = experts_at(choices, first + lanes, first + lanes < count, EXPERTS)
+        sizes += tl.histogram(tl.maximum(ids, 0), BINS, ids >= 0)
     spans = (sizes + TILE - 1) // TILE
     first_tile, span = tl.sum(tl.where(bins < expert, spans, 0), 0), tl.sum(tl.where(bins == expert, spans, 0), 0)
     end = first_tile * TILE
     if span > 0:
         for first in range(0, count, BLOCK):
-            mine = (first + lanes < count) & (_experts_at(experts, first + lanes, count, EXPERTS) == expert)
+            mine = experts_at(choices, first + lanes, first + lanes < count, EXPERTS) == expert
             place = end + tl.cumsum(mine.to(tl.int32), 0) - 1
             tl.store(picks + place, first + lanes, mine)
             tl.store(rows + first + lanes, place, mine)
@@ -152,10 +157,11 @@ def _group(
         tl.store(picks + tile * TILE + lanes, -1, lanes < TILE)
 
 
-def group(experts: Tensor, count: int, tile: int) -> Groups:
+def group(experts: Tensor, weights: Tensor, count: int, tile: int) -> Groups:
     picks = experts.numel()
     tiles = min(picks, count + cdiv(picks, tile))
     out = Groups(*(experts.new_empty(size, dtype=torch.int32) for size in (tiles * tile, picks, tiles, count)))
     sizes = {"EXPERTS": count, "BINS": power_of_two(count, 32), "TILE": tile, "BLOCK": 512 if picks <= 512 else 4096}
-    launch(_group, (count,), experts.contiguous(), *out, picks, tiles, **sizes, num_warps=4 if picks <= 512 else 16)
+    choices = experts.contiguous(), weights.contiguous()
+    launch(_group, (count,), choices, *out, picks, tiles, **sizes, num_warps=4 if picks <= 512 else 16)
     return out

@@ -13,6 +13,7 @@ from ..tuning import power_of_two
 from .common import (
     TYPES,
     dense_rows,
+    key_places,
     launch,
     narrowed,
     partner,
@@ -36,7 +37,7 @@ class Job(NamedTuple):
     weight: Any
     bias: Any
     rotation: Any
-    cache: Any  # (data, slots, pages, whether a page holds keys then scales, page size, FP8 values in a row, row size)
+    cache: Any  # (data, slots, pages, kind, page size, FP8 values in a row, row size, fnuz)
     total: Any
     value: Any
     codes: Any
@@ -76,12 +77,20 @@ def _affine(job: tl.tuple, columns: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _codes(x: tl.tensor, cache: tl.tuple) -> tl.tensor:
+    if cache[7]:  # minus zero is NaN in fnuz
+        x = tl.where(tl.abs(x) <= 0.0009765625, 0.0, x)
+    return narrowed(x, cache[0])
+
+
+@triton.jit
 def _write(
     cache: tl.tuple, slot: tl.tensor, x: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     """Store a row's COUNT columns from FIRST on, in the cache's layout."""
     PAGE: tl.constexpr = cache[4]
     CODED: tl.constexpr = cache[5]
+    GAIN: tl.constexpr = 2.0 if cache[7] else 1.0
     BLOCK: tl.constexpr = x.shape[0]
     columns = FIRST + tl.arange(0, BLOCK)
     real = (slot >= 0) & (slot < tl.cast(cache[2], tl.int64) * PAGE)
@@ -89,11 +98,16 @@ def _write(
     row = cache[0] + slot * cache[6]
     if CODED == 0:
         tl.store(row + columns, x, inside)
-    elif cache[3]:
+    elif cache[3] == "fp8_plain":
+        tl.store(row + columns, _codes(tl.clamp(x * GAIN, -448.0, 448.0, tl.PropagateNan.ALL), cache), inside)
+    elif cache[3] != "fp8_latent":
         page, offset = cache[0] + slot // PAGE * PAGE * cache[6], slot % PAGE
         scale = vector_scale(tl.max(tl.abs(x), 0))
-        tl.store(page + offset * WIDTH + columns, narrowed(x / scale, page), inside)
-        tl.store((page + PAGE * WIDTH).to(tl.pointer_type(tl.float32)) + offset, scale, real)
+        tl.store(page + key_places(offset, columns, WIDTH, cache[3]), _codes(x / scale, cache), inside)
+        bits = (scale * GAIN).to(tl.uint32, bitcast=True)
+        if cache[3] == "fp8_keys_mx":
+            bits = (bits >> 23) * 0x01010101
+        tl.store((page + PAGE * WIDTH).to(tl.pointer_type(tl.uint32)) + offset, bits, real)
     else:
         GROUPS: tl.constexpr = (CODED + 127) // 128
         if FIRST < CODED:
@@ -181,7 +195,7 @@ def _job(row: Row, results: dict[str, Any]) -> Job:
     cache: Any = row.cache
     if cache and row.slots is not None:
         data, layout = cache
-        constants = layout.kind == "fp8_keys", layout.page_size, layout.coded, layout.row_size
+        constants = layout.kind, layout.page_size, layout.coded, layout.row_size, layout.fnuz
         cache = (
             data.view(FP8) if layout.coded else data,
             row.slots.contiguous(),
@@ -216,6 +230,7 @@ def _quantize(
     gate_stride: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK_T: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
@@ -229,16 +244,19 @@ def _quantize(
     if gate is not None:
         opening = tl.load(gate + rows[:, None] * gate_stride + columns, inside, 0.0).to(tl.float32)
         values = (opening * tl.sigmoid(opening) * values).to(x.dtype.element_ty).to(tl.float32)
-    quantized, row_scales = to_fp8(values, 1, codes)
+    quantized, row_scales = to_fp8(values, 1, codes, POWER_OF_TWO)
     tl.store(codes + rows[:, None] * WIDTH + columns, quantized, inside)
     tl.store(scales + group * scale_stride(tokens) + rows, row_scales, real)
 
 
-def quantize_activations(x: Tensor, gate: Tensor | None, used: Tensor | None = None) -> Activations:
+def quantize_activations(
+    x: Tensor, gate: Tensor | None, used: Tensor | None = None, power_of_two: bool = False
+) -> Activations:
     """Rows whose entry in `used` is negative are skipped."""
     (tokens, width), x, gate = x.shape, dense_rows(x), None if gate is None else dense_rows(gate)
     out, block = Activations.empty(x, tokens, width, x.dtype), 4 if tokens <= 64 else 32
     strides = x.stride(0), 0 if gate is None else gate.stride(0)
     grid = cdiv(tokens, block), cdiv(width, GROUP)
-    launch(_quantize, grid, x, gate, out.codes, out.scales, used, tokens, *strides, WIDTH=width, BLOCK_T=block)
+    constants = {"WIDTH": width, "BLOCK_T": block, "POWER_OF_TWO": power_of_two}
+    launch(_quantize, grid, x, gate, out.codes, out.scales, used, tokens, *strides, **constants)
     return out

@@ -87,7 +87,8 @@ def grouped_gemms(block: Any, x: Tensor) -> Callable[[], Any]:
         data = torch.cat([routed.data.view(torch.uint8), last.data.view(torch.uint8)[None]]).view(last.data.dtype)
         stacks.append((data, torch.cat([routed.scale.flatten(1, -2), last.scale[None]])))  # type: ignore[index]
     count, tile = len(stacks[0][0]), deep_gemm.library.get_mk_alignment_for_contiguous_layout()
-    groups = group(torch.nn.functional.pad(block.gate(x)[1], (0, 1), value=count - 1), count, tile)
+    experts = torch.nn.functional.pad(block.gate(x)[1], (0, 1), value=count - 1)
+    groups = group(experts, torch.ones_like(experts, dtype=torch.float32), count, tile)
     rows = int((groups.experts >= 0).sum()) * tile
     layout = groups.experts.repeat_interleave(tile).masked_fill(groups.picks < 0, -1)[:rows]
     inputs = [
