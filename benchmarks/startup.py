@@ -1,4 +1,4 @@
-"""Seconds to the first tokens at 61 layers of real attention width and few experts, without imports and loading.
+"""Seconds to the first tokens at 61 layers of real attention width and few, narrow experts, less imports and loading.
 
     python benchmarks/startup.py
 
@@ -18,7 +18,9 @@ from dsa_compile.model.source import Source
 
 for module in ("torch._inductor.compile_fx", "triton"):
     importlib.import_module(module)
-source = Source("few experts", dataclasses.replace(PRESETS["deepseek-v3.2"], n_routed_experts=16), None)
+source = Source(
+    "few experts", dataclasses.replace(PRESETS["deepseek-v3.2"], n_routed_experts=16, moe_intermediate_size=512), None
+)
 model = source.load(source.plan(), torch.device("cuda", 0))
 torch.cuda.synchronize()
 start = time.perf_counter()

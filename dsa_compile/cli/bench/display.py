@@ -15,7 +15,8 @@ def _names(rows: Sequence[Row]) -> list[str]:
 
 def _label(row: Row) -> str:
     context = f", {row['context'] // 1024}K" if row["context"] else ""
-    return row["model"] + f" tp {row['tp']}" * (row["tp"] > 1) + f", batch {row['batch']}{context}"
+    name = " ".join(filter(None, (row["model"], f"tp {row['tp']}" * (row["tp"] > 1), row.get("block"))))
+    return f"{name}, batch {row['batch']}{context}"
 
 
 def table(rows: Sequence[Row], title: str) -> Table:

@@ -1,5 +1,7 @@
 """Choose a benchmark's cases and run them."""
 
+import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -44,6 +46,17 @@ def cases(suite: str, model: str | None, tp: int | None, batch: int | None, cont
     return chosen
 
 
+def _stock_layers(chosen: Sequence[Case], baselines: Sequence[str]) -> Iterator[suites.Row]:
+    """At batch 1 only: for each request, the stock layer expands its cache to several gigabytes."""
+    from .stock_layer import caches_latents, stock_layer
+
+    for case in (case for case in chosen if case.batch == 1 and "inductor" in baselines):
+        if caches_latents():
+            yield stock_layer(case)
+        else:
+            warnings.warn("the stock attention layer is not timed: that needs transformers 5.27 or newer", stacklevel=1)
+
+
 @torch.no_grad()
 def run(
     suite: str, chosen: Sequence[Case], baselines: Sequence[str], weights: str, layers: int
@@ -56,8 +69,9 @@ def run(
     if not torch.cuda.is_available():
         raise DsaError("bench times GPU kernels, and this machine has no CUDA device")
     torch.manual_seed(0)
+    rows: Iterator[suites.Row]
     if suite == "model":
-        rows = whole_model(chosen, weights, layers)
+        rows = itertools.chain(whole_model(chosen, weights, layers), _stock_layers(chosen, baselines))
     else:
         rows = suites.moe(chosen, baselines, weights) if suite == "moe" else suites.attention(chosen, baselines)
     for row in rows:

@@ -12,6 +12,7 @@ from ...backends.contracts import KERNELS
 from ...backends.samples import Samples
 from ...backends.targets import default_device, missing, target_of
 from ...model import build
+from ...model.config import Config
 from ...model.feed_forward import MoE
 from ...ops.indexer import topk
 from ...serving.runner import compiled, mark_step
@@ -19,6 +20,7 @@ from . import blocks, timing
 from .blocks import AttentionBlock, Case
 
 Row = dict[str, Any]
+Setting = tuple[Callable[..., Any], list[tuple[Any, ...]]]  # a function, and arguments for it in several buffers
 BASELINES = ("no_vendor", "vendor_chain", "inductor", "eager")
 TOLERANCE, LEAST_OVERLAP = 0.12, 0.85  # FP8 activations alone cost about half of this
 OUT_OF_MEMORY = "out of memory"
@@ -47,18 +49,18 @@ def _calls(function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], turn
     return [functools.partial(function, *args) for args in inputs] * turns
 
 
-def _row(case: Case, calls: Sequence[timing.Call], size: int, error: float) -> Row:
-    if not error <= TOLERANCE:
-        raise WrongResult(f"{case}: a row differs from the float32 reference by {error:.3f}")
+def measured_row(
+    case: Case, calls: Sequence[timing.Call], size: int, error: float, tolerance: float = TOLERANCE
+) -> Row:
+    if not error <= tolerance:
+        raise WrongResult(f"{case}: a row differs from the reference by {error:.3f}")
     profile = timing.launches(calls)
     row = {name: getattr(case, name) for name in ("model", "tp", "batch", "context")}
     measured = {"us": timing.microseconds(calls), "kernels": len(profile), "floor_us": size / timing.bandwidth()}
     return row | measured | {"baselines": {}, "not_run": {}, "errors": {"dsa": error}, "profile": profile}
 
 
-def _stock(
-    row: Row, wanted: Collection[str], needs: int, make: Callable[[], tuple[Any, list[tuple[Any, ...]]]]
-) -> None:
+def _stock(row: Row, wanted: Collection[str], needs: int, make: Callable[[], Setting]) -> None:
     """Time the plain code eagerly and under stock Inductor, which compiles for these very sizes."""
     names = [name for name in ("inductor", "eager") if name in wanted]
     torch.cuda.empty_cache()
@@ -75,21 +77,26 @@ def _stock(
     torch._dynamo.reset()
 
 
+def attention_setting(case: Case) -> Setting:
+    device, make = default_device(), functools.partial(AttentionBlock, case.config)
+    seeds = range(1 if case.batch > case.requests else 4)
+    layers = [blocks.random_block(make, "fp8_block", device, seed) for seed in seeds]
+    inputs = [(layer, *blocks.attention_inputs(case, device, fp8=True)) for layer in layers]
+    for _, hidden, residual, _, angles, batch, _ in inputs:
+        mark_step(hidden, residual, *angles, batch=batch)
+    return compiled(AttentionBlock.forward, "dsa"), inputs
+
+
 def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
-    device = default_device()
+    device, turns = default_device(), 2
     for case in cases:
-        prefill, make = case.batch > case.requests, functools.partial(AttentionBlock, case.config)
-        copies, turns = (1, 2) if prefill else (4, 2)
-        layers = [blocks.random_block(make, "fp8_block", device, seed) for seed in range(copies)]
-        inputs = [(layer, *blocks.attention_inputs(case, device, fp8=True)) for layer in layers]
-        for _, hidden, residual, _, angles, batch, _ in inputs:
-            mark_step(hidden, residual, *angles, batch=batch)
-        ours, first = compiled(AttentionBlock.forward, "dsa"), inputs[0]
+        ours, inputs = attention_setting(case)
+        prefill, first = case.batch > case.requests, inputs[0]
         result = ours(*first)
-        error, overlap = blocks.attention_errors(layers[0], first[1:], result)
+        error, overlap = blocks.attention_errors(first[0], first[1:], result)
         if overlap < LEAST_OVERLAP:
             raise WrongResult(f"{case}: only {overlap:.0%} of a row's top-k is that of the float32 reference")
-        row = _row(case, _calls(ours, inputs, turns), blocks.attention_bytes(case, layers[0], first[-1]), error)
+        row = measured_row(case, _calls(ours, inputs, turns), blocks.attention_bytes(case, first[0], first[-1]), error)
         row["topk_overlap"] = overlap
         if prefill:
             row["indexer_scratch_bytes"] = _indexer_scratch(case, device)
@@ -106,8 +113,8 @@ def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
         elif "vendor_chain" in wanted:
             _vendor_attention(row, inputs, turns, prefill)
 
-        def plain(case: Case = case, make: Any = make) -> tuple[Any, list[tuple[Any, ...]]]:
-            layer = blocks.random_block(make, "bf16", device)
+        def plain(case: Case = case) -> Setting:
+            layer = blocks.random_block(functools.partial(AttentionBlock, case.config), "bf16", device)
             return AttentionBlock.forward, [(layer, *blocks.attention_inputs(case, device, fp8=False))]
 
         del inputs, first, result
@@ -134,27 +141,30 @@ def _vendor_attention(row: Row, inputs: Sequence[tuple[Any, ...]], turns: int, p
         row["baselines"]["vendor_kernels_alone"] = sum(launch.us for launch in large)
 
 
+@functools.lru_cache(1)
+def _moe_block(config: Config, format: str) -> Any:
+    return blocks.random_block(functools.partial(MoE, config), format, default_device())
+
+
+def moe_setting(case: Case, format: str) -> Setting:
+    """Each input routes elsewhere, which keeps L2 cold."""
+    shape = case.batch, case.config.hidden_size
+    rows = [torch.randn(shape, device=default_device()).bfloat16() for _ in range(8 if case.batch <= 16 else 2)]
+    for x in rows:
+        torch._dynamo.maybe_mark_dynamic(x, 0) if case.batch > 1 else None
+    return compiled(MoE.forward, "dsa"), [(_moe_block(case.config, format), x) for x in rows]
+
+
 def moe(cases: Sequence[Case], wanted: Collection[str], format: str) -> Iterator[Row]:
-    device, made = default_device(), {}
     for case in cases:
-        config = case.config
-        if case.model not in made:
-            made = {case.model: blocks.random_block(functools.partial(MoE, config), format, device)}
-        block: Any = made[case.model]
-        # Each input routes elsewhere, which keeps L2 cold.
-        inputs = [
-            (block, torch.randn(case.batch, config.hidden_size, device=device).bfloat16())
-            for _ in range(8 if case.batch <= 16 else 2)
-        ]
-        for _, x in inputs:
-            torch._dynamo.maybe_mark_dynamic(x, 0) if case.batch > 1 else None
-        ours, x = compiled(MoE.forward, "dsa"), inputs[0][1]
+        config, (ours, inputs) = case.config, moe_setting(case, format)
+        block, x = inputs[0]
         result, reference = ours(block, x), blocks.in_float32(block)
         error = max(row_error(result[i, None], reference(x[i, None].float())) for i in blocks.sampled_rows(len(x)))
         touched = sum(len(block.gate(x)[1].unique()) for _, x in inputs) / len(inputs)
         stacked = build.weight_bytes(block.experts)
         size = build.weight_bytes(block) - stacked + stacked * touched / config.n_routed_experts
-        row = _row(case, _calls(ours, inputs, 1), int(size), error)
+        row = measured_row(case, _calls(ours, inputs, 1), int(size), error)
         row["weights"] = format
         if "no_vendor" in wanted and format == "fp8_block":  # no vendor's kernel serves the others
             row["baselines"]["no_vendor"] = timing.microseconds(

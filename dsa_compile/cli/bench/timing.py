@@ -45,9 +45,7 @@ def launches(calls: Sequence[Call]) -> list[Launch]:
     graph = capture(calls)
     replays = 8  # the last one finds the clock where sustained load leaves it
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
-        for _ in range(replays):
-            graph.replay()
-        torch.cuda.synchronize()
+        replay_us(graph, replays)
     events = sorted((e for e in profile.events() if e.device_type.name == "CUDA"), key=lambda e: e.time_range.end)
     ends = [events[0].time_range.start, *(event.time_range.end for event in events)]
     timed = [Launch(e.name.removeprefix("void ")[:60], round(b - a, 1)) for e, a, b in zip(events, ends, ends[1:])]
