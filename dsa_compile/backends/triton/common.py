@@ -8,11 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...formats.caches import KINDS
 from ...formats.fp8 import FP8, Activations
 from ...formats.weights import Weight
 from ...ops.rows import Rotation
 
 PORTABLE = {"num_stages": 2, "STAGES": 2, "UNROLL": 1, "num_warps": 8}
+# Cache layouts go by their number, since Triton cannot nest a string in a tuple.
+FP8_PLAIN, FP8_LATENT, SHUFFLED_KEYS, MX_KEYS = (
+    tl.constexpr(KINDS.index(kind)) for kind in ("fp8_plain", "fp8_latent", "fp8_keys_shuffled", "fp8_keys_mx")
+)
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
@@ -149,7 +154,7 @@ def vector_scale(amax: tl.tensor) -> tl.tensor:
 @triton.jit
 def key_places(offsets: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     """Where these tokens' columns lie within a page of keys."""
-    if KIND == "fp8_keys_shuffled":
+    if KIND == SHUFFLED_KEYS:
         return offsets // 16 * (16 * WIDTH) + offsets % 16 * 16 + (columns // 16 * 256 + columns % 16)
     else:
         return offsets * WIDTH + columns

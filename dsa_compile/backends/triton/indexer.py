@@ -8,13 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats.caches import Pages
+from ...formats.caches import KINDS, Pages
 from ...formats.fp8 import FP8, cdiv
 from ...ops.indexer import Context, Queries, Select
 from ...ops.op import chunks
 from .. import tuning
 from ..tuning import power_of_two
 from .common import (
+    MX_KEYS,
+    SHUFFLED_KEYS,
     dense_rows,
     key_places,
     launch,
@@ -134,7 +136,7 @@ def _scores(
                 pages = tl.load(table + request * table_stride + tl.minimum(seen, end - 1) // PAGE).to(tl.int64)
                 offsets = seen % PAGE
             columns = tl.arange(0, BLOCK_D)[None, :]
-            if KIND == "fp8_keys_shuffled":  # columns past the last repeat it, and meet zeros in the queries
+            if KIND == SHUFFLED_KEYS:  # columns past the last repeat it, and meet zeros in the queries
                 columns = columns if WIDTH == BLOCK_D else tl.minimum(columns, WIDTH - 1)
                 page = keys[0] + (pages * keys[1] + offsets * 0)[:, None]
                 tile = tl.load(page + key_places(offsets[:, None], columns, WIDTH, KIND))
@@ -146,7 +148,7 @@ def _scores(
             scores = tl.sum(tl.reshape(weighted, (BLOCK_S, BLOCK_T, BLOCK_H)), 2)
             if key_scales is not None:
                 steps = tl.load(key_scales[0] + pages * key_scales[1] + offsets)
-                if KIND == "fp8_keys_mx":
+                if KIND == MX_KEYS:
                     steps = ((steps & 255) << 23).to(tl.float32, bitcast=True)
                 scores *= steps[:, None]
             wanted = (owners == request)[None, :] & (seen < end)[:, None]
@@ -179,7 +181,7 @@ def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, ou
         HEADS=heads,
         WIDTH=width,
         PAGE=0 if table is None else keys.shape[1],
-        KIND=kind,
+        KIND=KINDS.index(kind),
         BLOCK_H=power_of_two(heads, 16),
         BLOCK_D=power_of_two(width, 32),
         STAGES=settings["num_stages"],

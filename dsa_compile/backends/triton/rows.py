@@ -7,10 +7,14 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import Parameter
 
+from ...formats.caches import KINDS
 from ...formats.fp8 import FP8, GROUP, Activations, cdiv
 from ...ops.rows import Row
 from ..tuning import power_of_two
 from .common import (
+    FP8_LATENT,
+    FP8_PLAIN,
+    MX_KEYS,
     TYPES,
     dense_rows,
     key_places,
@@ -98,14 +102,14 @@ def _write(
     row = cache[0] + slot * cache[6]
     if CODED == 0:
         tl.store(row + columns, x, inside)
-    elif cache[3] == "fp8_plain":
+    elif cache[3] == FP8_PLAIN:
         tl.store(row + columns, _codes(tl.clamp(x * GAIN, -448.0, 448.0, tl.PropagateNan.ALL), cache), inside)
-    elif cache[3] != "fp8_latent":
+    elif cache[3] != FP8_LATENT:
         page, offset = cache[0] + slot // PAGE * PAGE * cache[6], slot % PAGE
         scale = vector_scale(tl.max(tl.abs(x), 0))
         tl.store(page + key_places(offset, columns, WIDTH, cache[3]), _codes(x / scale, cache), inside)
         bits = (scale * GAIN).to(tl.uint32, bitcast=True)
-        if cache[3] == "fp8_keys_mx":
+        if cache[3] == MX_KEYS:
             bits = (bits >> 23) * 0x01010101
         tl.store((page + PAGE * WIDTH).to(tl.pointer_type(tl.uint32)) + offset, bits, real)
     else:
@@ -195,7 +199,7 @@ def _job(row: Row, results: dict[str, Any]) -> Job:
     cache: Any = row.cache
     if cache and row.slots is not None:
         data, layout = cache
-        constants = layout.kind, layout.page_size, layout.coded, layout.row_size, layout.fnuz
+        constants = KINDS.index(layout.kind), layout.page_size, layout.coded, layout.row_size, layout.fnuz
         cache = (
             data.view(FP8) if layout.coded else data,
             row.slots.contiguous(),
