@@ -1,5 +1,6 @@
 """`dsa-compile generate`."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,15 @@ from rich.progress import track
 from ..backends.targets import default_device, target_of
 from ..formats.errors import DsaError
 from ..model.build import require_memory, weight_bytes
+from ..model.ranks import Ranks
+from ..model.sharding import shard
 from ..model.source import Source
+from ..model.transformer import CausalLM
 from ..serving import generate as serving
 from ..serving.caches import cache_bytes
 from ..serving.explain import explain_layers
 from ..serving.runner import check_backend
+from .launch import local_ranks, run_on_ranks, world_size
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -57,35 +62,49 @@ def parse_ids(text: str) -> list[int]:
 
 @dataclass
 class Request:
+    """What every rank is given."""
+
     source: Source
-    texts: Sequence[str]
-    ids: Sequence[str]
     dtype: str | None
     layers: int | None
+    parallel: str
     explain: bool
     settings: dict[str, Any]  # the keywords of `serving.generate`
 
-    def run(self, notes: Console) -> dict[str, Any]:
-        """Everything that can be wrong is checked before a weight is read."""
-        settings, device = self.settings, default_device()
-        if not self.texts and not self.ids:
-            raise DsaError("give a --prompt or --prompt-ids")
-        tokenizer = tokenizer_of(self.source) if self.texts else None
-        prompts = [tokenizer.encode(text) for text in self.texts] + [parse_ids(text) for text in self.ids]  # type: ignore[union-attr]
-        new, mtp, caching = settings["max_new_tokens"], settings["mtp"], (settings["kv_cache"], settings["page_size"])
-        serving.check_request(self.source.config, prompts, new, mtp, settings["temperature"])
-        check_backend(settings["backend"], settings["options"])
-        model = self.source.plan(parse_dtype(self.dtype), self.layers, mtp > 0)
-        pages = sum(serving.pages_for(prompts, new, mtp, settings["page_size"]))
-        require_memory(
-            {"weights": weight_bytes(model), "cache": cache_bytes(model, pages, target_of(device), *caching)}, device
-        )
-        if self.explain:
-            report = explain_layers(model, settings["options"] | {"target": target_of(device)}, len(prompts), *caching)
+    def plan(self, ranks: Ranks) -> CausalLM:
+        model = self.source.plan(parse_dtype(self.dtype), self.layers, self.settings["mtp"] > 0)
+        return shard(model, self.parallel, ranks)
+
+    def on_rank(self, prompts: Sequence[Sequence[int]], ranks: Ranks) -> serving.Generation:
+        settings, device, model = self.settings, default_device(), self.plan(ranks)
+        notes = Console(stderr=True, quiet=ranks.rank > 0)
+        own, caching = serving.own_prompts(prompts, model.peers), (settings["kv_cache"], settings["page_size"])
+        pages = sum(serving.pages_for(own, settings["max_new_tokens"], settings["mtp"], settings["page_size"]))
+        needs = {"weights": weight_bytes(model), "cache": cache_bytes(model, pages, target_of(device), *caching)}
+        sharing = local_ranks(ranks.size) if device.type == "cpu" else 1
+        require_memory({what: size * sharing for what, size in needs.items()}, device)
+        if self.explain and ranks.rank == 0:
+            report = explain_layers(model, settings["options"] | {"target": target_of(device)}, len(own), *caching)
             notes.print(f"{report}\n", markup=False, highlight=False, soft_wrap=True)
         self.source.load(model, device, lambda items: track(items, "loading", console=notes, transient=True))
         with notes.status("compiling and generating"):
-            result = serving.generate(model, prompts, **settings)
+            return serving.generate(model, prompts, **settings)
+
+    def run(self, texts: Sequence[str], ids: Sequence[str], tp: int | None) -> dict[str, Any] | None:
+        """Everything that can be wrong is checked before a weight is read. Under torchrun only rank 0 has a result."""
+        settings, size = self.settings, world_size(tp)
+        if not texts and not ids:
+            raise DsaError("give a --prompt or --prompt-ids")
+        tokenizer = tokenizer_of(self.source) if texts else None
+        prompts = [tokenizer.encode(text) for text in texts] + [parse_ids(text) for text in ids]  # type: ignore[union-attr]
+        new, mtp = settings["max_new_tokens"], settings["mtp"]
+        serving.check_request(self.source.config, prompts, new, mtp, settings["temperature"])
+        check_backend(settings["backend"], settings["options"])
+        if size > 1:
+            self.plan(Ranks(0, size))  # refuse, or download, once and before any rank starts
+        result = run_on_ranks(functools.partial(self.on_rank, prompts), size)
+        if result is None:
+            return None
         out: dict[str, Any] = {"tokens": result.tokens, "logprobs": result.logprobs}
         if tokenizer and self.source.checkpoint:
             out["text"] = [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in result.tokens]

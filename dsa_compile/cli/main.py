@@ -32,6 +32,7 @@ KvCache = Annotated[str, Option(help="auto or fp8.")]
 PageSize = Annotated[int, Option(help="Tokens in a cache page.")]
 Quantize = Annotated[str | None, Option(help="Quantize unquantized linears at load: fp8_block or mxfp4.")]
 Disable = Annotated[list[str] | None, Option(help="A pass to skip. May repeat.")]
+Parallel = Annotated[str, Option(help="How ranks share the model: tensor, expert or data.")]
 Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 
 
@@ -70,18 +71,22 @@ def generate(
     layers: Layers = None,
     quantize: Quantize = None,
     disable: Disable = None,
+    tp: Annotated[int | None, Option(help="Run on this many ranks, one a GPU. Default: 1, or torchrun's.")] = None,
+    parallel: Parallel = "tensor",
     explain: Annotated[bool, Option("--explain", help="First print what each pass does to a decode step.")] = False,
     as_json: Json = False,
 ) -> None:
     """Continue prompts."""
-    with _stdout_kept_clean() as notes:
+    with _stdout_kept_clean():
         from .generate import Request
 
         settings = {"max_new_tokens": max_new_tokens, "ignore_eos": ignore_eos, "temperature": temperature, "mtp": mtp}
         settings |= {"backend": backend, "kv_cache": kv_cache, "page_size": page_size}  # type: ignore[dict-item]
         settings |= {"options": _options(quantize=quantize, disable=disable)}  # type: ignore[dict-item]
-        source = _open(model, weights, quantize)
-        result = Request(source, prompt or (), prompt_ids or (), dtype, layers, explain, settings).run(notes)
+        request = Request(_open(model, weights, quantize), dtype, layers, parallel, explain, settings)
+        result = request.run(prompt or (), prompt_ids or (), tp)
+    if result is None:
+        return
     if as_json:
         print(json.dumps(result))
         return
@@ -103,6 +108,8 @@ def explain(
     layers: Layers = None,
     quantize: Quantize = None,
     disable: Disable = None,
+    tp: Annotated[int, Option(min=1, help="Explain the first of this many ranks.")] = 1,
+    parallel: Parallel = "tensor",
     html: Annotated[Path | None, Option(help="Also write a page that steps through the passes.")] = None,
     dump_dir: Annotated[Path | None, Option(help="Write each pass's graph and diff here.")] = None,
     as_json: Json = False,
@@ -110,6 +117,8 @@ def explain(
     """Show what each pass does and which kernels run. No weights are loaded."""
     with _stdout_kept_clean():
         from ..backends.targets import default_device, target_of
+        from ..model.ranks import Ranks
+        from ..model.sharding import shard
         from ..serving.explain import explain_layers
         from .generate import parse_dtype
 
@@ -118,7 +127,7 @@ def explain(
         target = target or target_of(default_device())
         options = _options(target=target, quantize=quantize, disable=disable, dump_dir=dump_dir)
         plan = _open(model, weights, quantize).outline(parse_dtype(dtype), layers)
-        report = explain_layers(plan, options, tokens, kv_cache, page_size)
+        report = explain_layers(shard(plan, parallel, Ranks(0, tp)), options, tokens, kv_cache, page_size)
     if html:
         html.write_text(report.to_html(), encoding="utf-8")
     print(json.dumps(report.to_dict()) if as_json else report)

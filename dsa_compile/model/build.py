@@ -1,8 +1,8 @@
 """Make a model's parameters: choose each matrix's format, allocate, and list them under checkpoint names."""
 
 import zlib
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -12,8 +12,8 @@ from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, Weight
 from .config import Config
 from .feed_forward import Experts, Router
-from .layers import LayerNorm, Linear, Matrices, frozen, scale_name
-from .transformer import CausalLM
+from .layers import ROWS, Cut, LayerNorm, Linear, Matrices, frozen, scale_name
+from .transformer import CausalLM, Embedding
 
 # Where in the stack each projection of an expert goes: (stacked matrix, part, number of parts).
 PROJECTIONS = {"gate_proj": ("gate_up_proj", 0, 2), "up_proj": ("gate_up_proj", 1, 2), "down_proj": ("down_proj", 0, 1)}
@@ -25,10 +25,29 @@ class Entry(NamedTuple):
 
     name: str
     weight: Weight
+    cut: Cut | None = None
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         names = self.name, scale_name(self.name, self.weight.format), f"{self.name}_scale_2"
         return ((name, tensor) for name, tensor in zip(names, self.weight[:3]) if isinstance(tensor, Tensor))
+
+    def share(self, target: Tensor, whole: Any, shape: Sequence[int]) -> Tensor:
+        """What `target` holds of a tensor. `whole` may be a safetensors slice, of which no more is then read."""
+        if self.cut is None or target.ndim < 2:
+            return whole[...]
+        axis, size = self.cut.axis, target.shape[self.cut.axis]
+        start, stop = (min(piece * size, shape[axis]) for piece in (self.cut.piece, self.cut.piece + 1))
+        if start == stop:
+            return target[:0]
+        return whole[start:stop] if axis == ROWS else whole[:, start:stop]
+
+
+def store(target: Tensor, value: Tensor) -> None:
+    """A rank's share of the vocabulary may run past its end. Those rows are zeros."""
+    if target.ndim == 2 and len(value) < len(target):
+        target.zero_()
+        target = target[: len(value)]
+    target.copy_(value.view(target.shape))
 
 
 def _modules(root: nn.Module, mtp_layer: int) -> Iterator[tuple[str, nn.Module]]:
@@ -45,11 +64,11 @@ def entries(root: nn.Module, mtp_layer: int = 0) -> Iterator[Entry]:
                 if parts > 1:
                     scales = (None if t is None else t[:, part] for t in weight[1:3])
                     weight = Weight(weight.data.chunk(parts, 1)[part], *scales, weight.format)  # type: ignore
-                for e in range(len(weight.data)):
-                    yield Entry(f"{prefix}{e}.{projection}.weight", weight.expert(e))
-        elif isinstance(module, Linear):
-            yield Entry(f"{prefix}weight", module.stored("weight"))
-            if module.bias is not None:
+                for i, e in enumerate(module.held):
+                    yield Entry(f"{prefix}{e}.{projection}.weight", weight.expert(i), module.cuts.get(stack))
+        elif isinstance(module, Linear | Embedding):
+            yield Entry(f"{prefix}weight", module.stored("weight"), module.cuts.get("weight"))
+            if isinstance(module, Linear) and module.bias is not None:
                 yield Entry(f"{prefix}bias", Weight(module.bias))
         else:
             yield from (Entry(prefix + name, Weight(p)) for name, p in module.named_parameters(recurse=False))
@@ -121,13 +140,14 @@ def fill_random(entry: Entry, seed: int) -> None:
     target = entry.weight
     generator = torch.Generator(target.data.device).manual_seed(zlib.crc32(entry.name.encode(), seed))
     shape = (target.rows, target.columns) if target.data.ndim == 2 else target.data.shape
-    values = torch.randn(shape, generator=generator, device=target.data.device)
+    values = torch.randn(entry.cut.whole if entry.cut else shape, generator=generator, device=target.data.device)
     if values.ndim == 1:
         values = values * 0.1 + entry.name.endswith("weight")
     elif "embed_tokens" not in entry.name:
-        values *= target.columns**-0.5
+        values *= values.shape[1] ** -0.5
     for (_, tensor), value in zip(entry.tensors(), Weight.encode(values, target.format)):
-        tensor.copy_(value)  # type: ignore[arg-type]
+        assert isinstance(value, Tensor)
+        store(tensor, entry.share(tensor, value, value.shape))
 
 
 def preset_format(format: str) -> Callable[[str], str]:

@@ -77,8 +77,9 @@ class Checkpoint:
             except (SafetensorError, OSError) as error:
                 raise DsaError(f"{path} is truncated or damaged: {error}") from None
 
-    def _targets(self, model: CausalLM) -> dict[str, Tensor]:
-        return {n: t for entry in build.entries(model, self.config.num_hidden_layers) for n, t in entry.tensors()}
+    def _targets(self, model: CausalLM) -> dict[str, tuple[build.Entry, Tensor]]:
+        entries = build.entries(model, self.config.num_hidden_layers)
+        return {name: (entry, tensor) for entry in entries for name, tensor in entry.tensors()}
 
     def plan(self, dtype: torch.dtype, layers: int | None = None, mtp: bool = False) -> CausalLM:
         """The model on the meta device, once it is known that the files hold exactly what it needs."""
@@ -97,7 +98,7 @@ class Checkpoint:
         targets = self._targets(model)
         if missing := [name for name in targets if name not in self.files]:
             raise DsaError(f"{self.folder} is missing {_some(missing)}")
-        for name, target in targets.items():
+        for name, (_, target) in targets.items():
             if self.shapes[name] != list(target.shape) and not (target.ndim == 0 and self.shapes[name] == [1]):
                 raise DsaError(f"{name} has shape {self.shapes[name]}, but the config implies {list(target.shape)}")
             if self.dtypes[name] not in (wanted := BYTE_TYPES.get(target.dtype, FLOATS)):
@@ -114,7 +115,7 @@ class Checkpoint:
         return model
 
     def load(self, model: CausalLM, device: torch.device, progress: Progress = iter) -> None:
-        """Allocate a planned model and fill it one tensor at a time."""
+        """Allocate a planned model and fill it one tensor at a time. A rank reads only its share."""
         build.allocate(model, device)
         targets = self._targets(model)
         path, file = None, None
@@ -123,10 +124,11 @@ class Checkpoint:
                 path = self.files[name]
                 file = safe_open(path, "pt")
             assert file is not None
-            value, target = file.get_tensor(name), targets[name]
+            entry, target = targets[name]
+            value = entry.share(target, file.get_slice(name), self.shapes[name])
             value = value.view(torch.uint8) if target.dtype == torch.uint8 else value
             if re.search(r"_scale(_inv|_2)?$", name):
                 bad = value == 255 if value.dtype == torch.uint8 else ~value.float().isfinite()
                 if bad.any():
                     raise DsaError(f"{name} holds a NaN or infinite scale")
-            target.copy_(value.view(target.shape))
+            build.store(target, value)

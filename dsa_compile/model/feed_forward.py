@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .config import Config
 from .layers import Linear, Matrices, frozen
+from .ranks import ALONE
 
 
 class MLP(nn.Module):
@@ -46,8 +47,13 @@ class Experts(Matrices):
         super().__init__()
         self.declare("gate_up_proj", (count, 2 * inner, width), parts=2)
         self.declare("down_proj", (count, width, inner))
+        self.count, self.held = count, range(count)
 
     def forward(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+        if len(self.held) < self.count:  # another rank's expert gets weight 0, and kernels skip such picks
+            local = experts - self.held.start
+            experts = local.clamp(0, len(self.held) - 1)
+            weights = weights.masked_fill(experts != local, 0)
         gate, up = torch.einsum("td,tkid->tki", x, self.matrix("gate_up_proj", x.dtype, experts)).chunk(2, -1)
         results = torch.einsum("tki,tkdi->tkd", F.silu(gate) * up, self.matrix("down_proj", x.dtype, experts))
         return (results * weights[..., None]).sum(1).to(x.dtype)
@@ -60,7 +66,8 @@ class MoE(nn.Module):
         self.gate = Router(config)
         self.experts = Experts(config.n_routed_experts, width, inner)
         self.shared_experts = MLP(width, inner * config.n_shared_experts) if config.n_shared_experts else None
+        self.peers = ALONE  # the ranks that bring other tokens and hold other experts
 
     def forward(self, x: Tensor) -> Tensor:
-        routed = self.experts(x, *self.gate(x))
+        routed = self.peers.sum_own(self.experts(*map(self.peers.gather, (x, *self.gate(x)))))
         return routed if self.shared_experts is None else routed + self.shared_experts(x)

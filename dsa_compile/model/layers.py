@@ -1,6 +1,7 @@
 """Building blocks: stored matrices, RMSNorm and RoPE."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from ..ops.storage import dequantize
 from .config import Config
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, float32 [tokens, rope width / 2]
+ROWS, COLUMNS = -2, -1
 
 
 def frozen(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
@@ -22,6 +24,14 @@ def scale_name(name: str, format: str) -> str:
     return name + ("_scale_inv" if format.startswith("fp8") else "_scale")
 
 
+class Cut(NamedTuple):
+    """A rank holds only run number `piece` of the rows or columns of a matrix of shape `whole`."""
+
+    axis: int
+    piece: int
+    whole: tuple[int, int]
+
+
 class Matrices(nn.Module):
     """A module whose matrices may be stored quantized."""
 
@@ -29,12 +39,15 @@ class Matrices(nn.Module):
         super().__init__()
         self.formats: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.cuts: dict[str, Cut] = {}
 
-    def declare(self, name: str, shape: tuple[int, ...], format: str = PLAIN, parts: int = 1) -> None:
-        """Make empty parameters for a matrix whose rows stack `parts` projections."""
+    def declare(
+        self, name: str, shape: tuple[int, ...], format: str = PLAIN, parts: int = 1, dtype: torch.dtype | None = None
+    ) -> None:
+        """Make empty parameters for a matrix whose rows stack `parts` projections. `dtype` is for plain ones."""
         self.formats[name], self.shapes[name] = format, shape
         if format == PLAIN:
-            self.register_parameter(name, frozen(*shape))
+            self.register_parameter(name, frozen(*shape, dtype=dtype))
             return
         spec, (*lead, rows, columns) = describe(format), shape
         self.register_parameter(name, frozen(*lead, *spec.data_shape(rows, columns), dtype=spec.data_dtype))

@@ -11,6 +11,8 @@ from ..formats.weights import FORMATS, PLAIN
 from . import build
 from .checkpoint import Checkpoint, Progress
 from .config import PRESETS, Config
+from .ranks import Ranks
+from .sharding import shard
 from .transformer import CausalLM
 
 METADATA = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -97,7 +99,15 @@ def load_model(
     layers: int | None = None,
     weights: str | None = None,
     mtp: bool = False,
+    parallel: str | None = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
 ) -> CausalLM:
-    """Load a checkpoint folder, a hub model, or a preset with seeded random weights stored as `weights`."""
+    """Load a checkpoint folder, a hub model, or a preset with seeded random weights stored as `weights`.
+
+    With `parallel` ("tensor", "expert" or "data"), load this rank's share in `group` or in the default group.
+    """
     source = Source.open(name, weights)
-    return source.load(source.plan(dtype, layers, mtp), torch.device(device))
+    model = source.plan(dtype, layers, mtp)
+    if parallel or group:
+        shard(model, parallel or "tensor", Ranks.of(group))
+    return source.load(model, torch.device(device))

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from .attention import Attention, Batch, LayerCache
 from .config import Config
 from .feed_forward import MLP, MoE
-from .layers import Angles, Linear, RMSNorm, Rotary, frozen
+from .layers import Angles, Linear, Matrices, RMSNorm, Rotary
+from .ranks import ALONE
 
 State = tuple[Tensor, Tensor, Tensor]  # hidden, residual, top-k
 
@@ -24,6 +25,7 @@ class Layer(nn.Module):
         self.self_attn = Attention(config, has_indexer)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MoE(config) if has_experts else MLP(config.hidden_size, config.intermediate_size)
+        self.ranks = ALONE  # those that each compute a part of attention's and the MLP's sums
 
     def attend(
         self, hidden: Tensor, residual: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
@@ -36,21 +38,28 @@ class Layer(nn.Module):
         self, hidden: Tensor, residual: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
     ) -> State:
         hidden, residual, picked = self.attend(hidden, residual, topk, angles, batch, cache)
-        residual = hidden + residual
-        return self.mlp(self.post_attention_layernorm(residual)), residual, picked
+        residual = self.ranks.sum(hidden) + residual
+        return self.ranks.sum(self.mlp(self.post_attention_layernorm(residual))), residual, picked
 
 
 def call(layer: Layer, *args: Any) -> State:
     return layer(*args)
 
 
-class Embedding(nn.Module):
+class Embedding(Matrices):
+    weight: Tensor
+
     def __init__(self, count: int, width: int) -> None:
         super().__init__()
-        self.weight = frozen(count, width)
+        self.declare("weight", (count, width))
+        self.ranks = ALONE
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.weight)
+        if self.ranks.size == 1:
+            return F.embedding(tokens, self.weight)
+        rows = len(self.weight)
+        elsewhere = tokens[:, None] // rows != self.ranks.rank
+        return self.ranks.sum(F.embedding(tokens % rows, self.weight).masked_fill(elsewhere, 0))
 
 
 class Decoder(nn.Module):
@@ -107,6 +116,8 @@ class CausalLM(nn.Module):
         self.model = Decoder(config)
         self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
         self.mtp = Drafter(config) if mtp else None
+        self.ranks = ALONE  # those that run the same tokens, each with a share of the vocabulary
+        self.peers = ALONE  # those that run other tokens, in step with this one
 
     @property
     def dtype(self) -> torch.dtype:
@@ -117,7 +128,10 @@ class CausalLM(nn.Module):
         return self.model.norm.weight.device
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.model.embed_tokens.weight) if self.lm_head is None else self.lm_head(hidden)
+        logits = F.linear(hidden, self.model.embed_tokens.weight) if self.lm_head is None else self.lm_head(hidden)
+        if self.ranks.size == 1:
+            return logits
+        return self.ranks.gather(logits[None]).transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
 
     def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
         return self.logits(self.model(tokens, batch, caches))

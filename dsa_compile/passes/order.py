@@ -10,6 +10,7 @@ from .concat_gemms import concat_gemms
 from .context import Context
 from .fuse_attention import attention_combine, indexer_rope, physical_slots
 from .fuse_norm import fuse_norm
+from .gather_fp8 import gather_fp8
 from .lower import lower
 from .overlap import overlap
 from .quantize import quantize
@@ -19,6 +20,7 @@ from .split_k import split_k
 
 RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, indexer)
 REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, cache_write)
-FUSE = (absorb, indexer_rope, physical_slots, attention_combine, activation_quant, fuse_norm, split_k, overlap)
+ATTENTION = (absorb, indexer_rope, physical_slots, attention_combine)
+FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_norm, split_k, overlap)
 PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, lower)
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

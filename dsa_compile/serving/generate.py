@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends.table import TABLE
@@ -13,6 +14,7 @@ from ..backends.targets import target_of
 from ..formats.errors import DsaError
 from ..model.attention import Batch
 from ..model.config import Config
+from ..model.ranks import Ranks
 from ..model.transformer import CausalLM
 from .caches import PAGE_SIZE, allocate_caches
 from .runner import Runner, graphed
@@ -55,6 +57,11 @@ def pages_for(prompts: Sequence[Sequence[int]], new: int, mtp: int, page_size: i
     return [-(-(len(prompt) + new + 3 * mtp) // max(1, page_size)) for prompt in prompts]
 
 
+def own_prompts(prompts: Sequence[Sequence[int]], peers: Ranks) -> list[Sequence[int]]:
+    """Deal the prompts out in turn. Every peer gets as many, with a filler of one token where they run out."""
+    return [*prompts, *[[0]] * (-len(prompts) % peers.size)][peers.rank :: peers.size]
+
+
 def _chunk_size(model: CausalLM, backend: str, context: int) -> int:
     if backend == "dsa":
         return 4096 if model.device.type == "cuda" else 1024
@@ -80,7 +87,7 @@ class Session:
             self.produced = torch.zeros(count, dtype=torch.int64)
             self.tokens = torch.zeros(count, new + 2 * drafts + 1, dtype=torch.int64)
             self.logprobs = torch.zeros(count, new + 2 * drafts + 1)
-            self.tally = torch.zeros(2, dtype=torch.int64)  # drafts accepted, drafts made
+            self.tally = torch.zeros(count, 2, dtype=torch.int64)  # drafts accepted, drafts made
 
     def batch(self, positions: Tensor, requests: Tensor) -> Batch:
         pages = self.table[requests, positions // self.page_size].long()
@@ -90,6 +97,8 @@ class Session:
         logprobs = self.runner.model.logits(hidden).float().log_softmax(-1)
         noise = torch.empty_like(logprobs).exponential_().log() if self.temperature else None
         tokens = (logprobs if noise is None else logprobs / self.temperature - noise).argmax(-1)
+        if self.temperature:  # ranks that share a request must go on from one draw
+            tokens = self.runner.model.ranks.gather(tokens)[: len(tokens)]
         return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
     def draft(self, hidden: Tensor, topk: Tensor) -> None:
@@ -107,9 +116,13 @@ class Session:
         positions = torch.cat([torch.arange(n) for n in lengths]).to(device)
         requests = torch.arange(len(prompts)).repeat_interleave(torch.tensor(lengths)).to(device)
         ends, states = list(itertools.accumulate(lengths)), []
+        # Peers take the same steps with the same numbers of tokens, so those with less to do run padding.
+        padding = 0, int(self.runner.model.peers.gather(tokens.new_tensor([len(tokens)])).max()) - len(tokens)
+        slots = F.pad(self.batch(positions, requests).slots, padding, value=-1)
+        tokens, positions, requests = (F.pad(t, padding) for t in (tokens, positions, requests))
         for start in range(0, len(tokens), chunk):
             part = slice(start, start + chunk)
-            batch = self.batch(positions[part].clone(), requests[part].clone())
+            batch = Batch(positions[part].clone(), requests[part].clone(), slots[part].clone(), self.table)
             hidden = self.runner.hidden(tokens[part], batch)
             last = [end - 1 - start for end in ends if start < end <= start + chunk]
             following = tokens.roll(-1)[part]
@@ -138,19 +151,22 @@ class Session:
         self.produced += accepted + active
         self.pending[:, 0] = torch.where(active, chosen[self.requests, accepted], self.pending[:, 0])
         if self.depth:
-            self.tally += torch.stack([accepted.sum(), active.sum() * self.depth])
+            self.tally += torch.stack([accepted, active * self.depth], 1)
             states = self.runner._draft(chosen.flatten(), hidden, None, batch)
             self.draft(*(state[self.requests * width + accepted] for state in states))
 
-    def lengths(self, stops: Sequence[int]) -> list[int] | None:
-        """How many tokens each request keeps, or None while one is unfinished."""
-        lengths = []
-        for row, produced in zip(self.tokens.tolist(), self.produced.tolist()):
+    def read(self, state: Tensor) -> list[Any]:
+        """Some state as lists, with every peer's requests in the order in which they were dealt out."""
+        peers = self.runner.model.peers
+        return peers.gather(state[None]).transpose(0, 1).flatten(0, 1).tolist()
+
+    def progress(self, count: int, stops: Sequence[int]) -> list[tuple[int, int]]:
+        """For the first `count` requests: how many tokens each has, and how many it will keep as far as is known."""
+        found = []
+        for row, produced in zip(self.read(self.tokens), self.read(self.produced)[:count]):
             length = next((i + 1 for i, token in enumerate(row[: min(produced, self.new)]) if token in stops), self.new)
-            if length > produced:
-                return None
-            lengths.append(length)
-        return lengths
+            found.append((produced, length))
+        return found
 
 
 @torch.no_grad()
@@ -168,23 +184,33 @@ def generate(
     page_size: int = PAGE_SIZE,
     prefill_chunk: int | None = None,
 ) -> Generation:
-    """Continue each prompt, greedily unless there is a `temperature`. `mtp` is the number of tokens to draft."""
+    """Continue each prompt, greedily unless there is a `temperature`. `mtp` is the number of tokens to draft.
+
+    On a parallel model, every rank makes the same call and gets the same result.
+    """
     check_request(model.config, prompts, max_new_tokens, mtp, temperature)
     if mtp and model.mtp is None:
         raise DsaError("mtp needs the multi-token prediction layer: load the model with mtp=True")
     if prefill_chunk is not None and prefill_chunk < 1:
         raise DsaError(f"prefill_chunk must be positive, got {prefill_chunk}")
-    pages = pages_for(prompts, max_new_tokens, mtp, page_size)
+    own = own_prompts(prompts, model.peers)
+    pages = pages_for(own, max_new_tokens, mtp, page_size)
     caches = allocate_caches(model, sum(pages), kv_cache=kv_cache, page_size=page_size)
     session = Session(Runner(model, caches, backend=backend, options=options), pages, max_new_tokens, mtp, temperature)
-    session.prefill(prompts, prefill_chunk or _chunk_size(model, backend, max(pages) * page_size))
+    context = max(pages_for(prompts, max_new_tokens, mtp, page_size)) * page_size
+    session.prefill(own, prefill_chunk or _chunk_size(model, backend, context))
     # Reference kernels are far faster when they may read values back to the host, so their steps are not captured.
     capture = bool(TABLE.get(target_of(model.device))) and model.dtype.itemsize == 2
     step = graphed(session.decode) if capture else session.decode
-    while (lengths := session.lengths(() if ignore_eos else model.config.eos_token_ids)) is None:
-        remaining = -(-(max_new_tokens - int(session.produced.min())) // (mtp + 1))
-        for _ in range(min(remaining, STEPS_BETWEEN_CHECKS if capture else 1)):
+    while True:
+        progress = session.progress(len(prompts), () if ignore_eos else model.config.eos_token_ids)
+        if (missing := max(length - produced for produced, length in progress)) <= 0:
+            break
+        for _ in range(min(-(-missing // (mtp + 1)), STEPS_BETWEEN_CHECKS if capture else 1)):
             step()
-    tokens, logprobs = ([row[:n] for row, n in zip(t.tolist(), lengths)] for t in (session.tokens, session.logprobs))
-    accepted, drafted = session.tally.tolist()
+    tokens, logprobs = (
+        [row[:length] for row, (_, length) in zip(session.read(state), progress)]
+        for state in (session.tokens, session.logprobs)
+    )
+    accepted, drafted = map(sum, zip(*session.read(session.tally)[: len(prompts)]))
     return Generation(tokens, logprobs, accepted / drafted if drafted else None)

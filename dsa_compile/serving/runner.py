@@ -145,7 +145,7 @@ def graphed(step: Callable[[], None]) -> Callable[[], None]:
             return
         step()
         graphs.append(torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graphs[0]):
+        with torch.cuda.graph(graphs[0], capture_error_mode="thread_local"):  # NCCL's watchdog thread polls events
             step()
 
     return run

@@ -1,0 +1,121 @@
+"""Cut a planned model down to one rank's share.
+
+| mode | attention, dense MLPs, shared expert, vocabulary | routed experts | tokens |
+|---|---|---|---|
+| `tensor` | cut | each one is cut | the same on every rank |
+| `expert` | cut | dealt out whole | the same on every rank |
+| `data` | whole | dealt out whole | each rank has its own |
+"""
+
+import torch
+
+from ..formats.errors import DsaError
+from ..formats.fp8 import cdiv
+from ..formats.weights import PLAIN, describe
+from .attention import Attention
+from .feed_forward import MLP, Experts, MoE
+from .layers import COLUMNS, ROWS, Cut, Matrices
+from .ranks import Ranks
+from .transformer import CausalLM, Layer
+
+MODES = ("tensor", "expert", "data")
+ALIGNED_ROWS = 8  # a GEMM with any other number of 16-bit results a token falls off cuBLAS's fast path
+
+
+def _share(count: int, what: str, ranks: Ranks) -> int:
+    if count % ranks.size:
+        raise DsaError(f"{count} {what} do not divide among {ranks.size} ranks")
+    return count // ranks.size
+
+
+def _block(module: Matrices, name: str, axis: int) -> int:
+    """How many rows or columns share a scale."""
+    if module.formats[name] == PLAIN:
+        return 1
+    spec = describe(module.formats[name])
+    return spec.block_rows if axis == ROWS else spec.block_columns
+
+
+def _resize(module: Matrices, name: str, axis: int, size: int, parts: int = 1) -> None:
+    shape = list(module.shapes[name])
+    shape[axis] = size
+    module.declare(name, tuple(shape), module.formats[name], parts, getattr(module, name).dtype)
+
+
+def _cut(module: Matrices, where: str, axis: int, ranks: Ranks, name: str = "weight", parts: int = 1) -> None:
+    *_, rows, columns = module.shapes[name]
+    whole, unit = (rows // parts, columns), "rows" if axis == ROWS else "columns"
+    share, block = _share(whole[axis], f"{unit} of {where}", ranks), _block(module, name, axis)
+    if share % block:
+        raise DsaError(
+            f"{ranks.size} ranks would each hold {share} {unit} of {where}, "
+            f"but in {module.formats[name]} {block} {unit} share a scale"
+        )
+    _resize(module, name, axis, share * (parts if axis == ROWS else 1), parts)
+    module.cuts[name] = Cut(axis, ranks.rank, whole)
+
+
+def _cut_vocabulary(module: Matrices, ranks: Ranks) -> None:
+    """Shares are rounded up, so the last ranks may hold rows past the end."""
+    (rows, columns), block = module.shapes["weight"], _block(module, "weight", ROWS)
+    step = block if block > 1 else ALIGNED_ROWS
+    _resize(module, "weight", ROWS, cdiv(rows, step * ranks.size) * step)
+    module.cuts["weight"] = Cut(ROWS, ranks.rank, (rows, columns))
+
+
+def _cut_attention(attention: Attention, ranks: Ranks) -> None:
+    """The latents and the indexer stay whole: every head reads the same cache rows."""
+    attention.heads = _share(attention.heads, "attention heads", ranks)
+    for name, axis in (("q_b_proj", ROWS), ("kv_b_proj", ROWS), ("o_proj", COLUMNS)):
+        _cut(getattr(attention, name), name, axis, ranks)
+    if ranks.rank:
+        attention.o_proj.bias = None  # the sum over ranks must hold it once
+
+
+def _cut_mlp(mlp: MLP, where: str, ranks: Ranks) -> None:
+    for name, axis in (("gate_proj", ROWS), ("up_proj", ROWS), ("down_proj", COLUMNS)):
+        _cut(getattr(mlp, name), f"{where}.{name}", axis, ranks)
+
+
+def _cut_experts(experts: Experts, ranks: Ranks) -> None:
+    _cut(experts, "each expert's gate_proj", ROWS, ranks, "gate_up_proj", parts=2)
+    _cut(experts, "each expert's down_proj", COLUMNS, ranks, "down_proj")
+
+
+def _deal_experts(experts: Experts, ranks: Ranks) -> None:
+    count = _share(len(experts.held), "routed experts", ranks)
+    experts.held = range(ranks.rank * count, (ranks.rank + 1) * count)
+    _resize(experts, "gate_up_proj", 0, count, parts=2)
+    _resize(experts, "down_proj", 0, count)
+
+
+def _shard_layer(layer: Layer, mode: str, ranks: Ranks) -> None:
+    if mode != "data":
+        layer.ranks = ranks
+        _cut_attention(layer.self_attn, ranks)
+        for where, module in layer.named_modules():
+            if isinstance(module, MLP):
+                _cut_mlp(module, where, ranks)
+    if isinstance(layer.mlp, MoE):
+        (_cut_experts if mode == "tensor" else _deal_experts)(layer.mlp.experts, ranks)
+        if mode == "data":
+            layer.mlp.peers = ranks
+
+
+def shard(model: CausalLM, mode: str, ranks: Ranks) -> CausalLM:
+    """Change a model on the meta device in place. What does not divide is refused here, before any weight is read."""
+    if mode not in MODES:
+        raise DsaError(f"unknown parallel mode {mode!r}; known: {', '.join(MODES)}")
+    if ranks.size == 1:
+        return model
+    with torch.device("meta"):
+        for layer in filter(None, (*model.model.layers, model.mtp)):
+            assert isinstance(layer, Layer)
+            _shard_layer(layer, mode, ranks)
+        if mode == "data":
+            model.peers = ranks
+        else:
+            model.ranks = model.model.embed_tokens.ranks = ranks
+            for module in filter(None, (model.model.embed_tokens, model.lm_head)):
+                _cut_vocabulary(module, ranks)
+    return model

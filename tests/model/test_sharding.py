@@ -1,0 +1,117 @@
+"""What each rank holds. Nothing here needs a second process."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from dsa_compile import DsaError, load_model
+from dsa_compile.model import build, checkpoint
+from dsa_compile.model.config import PRESETS
+from dsa_compile.model.ranks import Ranks
+from dsa_compile.model.sharding import MODES, shard
+from dsa_compile.model.source import Source
+from dsa_compile.serving.explain import explain_layers
+from tests import checkpoints
+
+CPU = torch.device("cpu")
+
+
+def share_of(source, mode, rank, size=2):
+    return source.load(shard(source.plan(torch.float32), mode, Ranks(rank, size)), CPU)
+
+
+def values(model):
+    return {entry.name: (entry.weight.decode(torch.float32), entry.cut) for entry in build.entries(model)}
+
+
+def assert_shares_make_the_whole(source, mode, size=2):
+    shares = [values(share_of(source, mode, rank, size)) for rank in range(size)]
+    for name, (whole, _) in values(share_of(source, mode, 0, 1)).items():
+        parts, cuts = zip(*(share[name] for share in shares if name in share))
+        if cuts[0]:
+            parts = [torch.cat(parts, cuts[0].axis)]
+            assert not parts[0][len(whole) :].any()
+        assert all(part[: len(whole)].equal(whole) for part in parts), name
+
+
+@pytest.mark.parametrize(("weights", "mode"), [("fp8_block", "tensor"), ("mxfp4", "expert"), ("nvfp4", "tensor")])
+def test_a_presets_shares_make_the_whole(weights, mode):
+    config = dataclasses.replace(PRESETS["tiny"], num_hidden_layers=2, n_routed_experts=4)
+    assert_shares_make_the_whole(Source("tiny", config, None, weights), mode)
+
+
+@pytest.mark.parametrize(("scheme", "mode"), [("nvfp4", "tensor"), ("fp8_block", "data")])
+def test_a_checkpoints_shares_make_the_whole(folders, tmp_path, scheme, mode):
+    assert_shares_make_the_whole(Source.open(checkpoints.quantized(folders["deepseek"], tmp_path, scheme)[0]), mode)
+
+
+def test_a_vocabulary_may_leave_ranks_with_no_row():
+    config = dataclasses.replace(PRESETS["tiny"], vocab_size=11, num_hidden_layers=1)
+    assert_shares_make_the_whole(Source("tiny", config, None, "bf16"), "tensor", 4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_rank_reads_only_what_it_holds(folders, monkeypatch, mode):
+    read, opened = [], checkpoint.safe_open
+
+    class Counting:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def get_slice(self, name):
+            return Counting(self.inner.get_slice(name))
+
+        def __getitem__(self, index):
+            read.append(self.inner[index].nbytes)
+            return self.inner[index]
+
+    source = Source.open(folders["glm"])
+    model, whole = shard(source.plan(), mode, Ranks(0, 2)), build.weight_bytes(source.plan())
+    monkeypatch.setattr(checkpoint, "safe_open", lambda *args: Counting(opened(*args)))
+    assert build.weight_bytes(source.load(model, CPU)) == sum(read) < 0.8 * whole
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_two_ranks_each_hold_about_half_of_a_real_model(mode):
+    source = Source.open("deepseek-v3.2")
+    held = build.weight_bytes(shard(source.plan(), mode, Ranks(1, 2)))
+    assert 0.5 < held / build.weight_bytes(source.plan()) < (0.515 if mode == "data" else 0.502)
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "message"),
+    [
+        ("tensor", 3, "128 attention heads do not divide among 3 ranks"),
+        ("data", 6, "256 routed experts do not divide among 6 ranks"),
+        ("tensor", 32, "576 rows of mlp.gate_proj, but in fp8_block 128 rows share a scale"),
+        ("pipeline", 2, "unknown parallel mode 'pipeline'"),
+    ],
+)
+def test_what_does_not_divide_is_refused(mode, size, message):
+    with pytest.raises(DsaError, match=message):
+        shard(Source.open("deepseek-v3.2").plan(layers=4), mode, Ranks(0, size))
+
+
+def test_a_parallel_model_needs_a_process_group():
+    with pytest.raises(DsaError, match="init_process_group"):
+        load_model("tiny", parallel="tensor")
+
+
+@pytest.mark.parametrize(
+    ("mode", "changes"),
+    [
+        ("tensor", {}),
+        ("expert", {"shared_expert": 0, "quantize": 9, "concat_gemms": 3, "activation_quant": 5}),
+        ("data", {"shared_expert": 0, "quantize": 9, "concat_gemms": 3, "activation_quant": 6, "gather_fp8": 1}),
+    ],
+)
+def test_every_pass_still_fires_on_a_share(mode, changes):
+    """A shared expert that is cut otherwise than the routed ones, or sees other tokens, runs as its own GEMMs."""
+    source = Source("glm-5", dataclasses.replace(PRESETS["glm-5"], first_k_dense_replace=0), None)
+    report = explain_layers(shard(source.plan(layers=1), mode, Ranks(3, 8)), {"target": "sm90"}, tokens=4)
+    want = {"rms_norm": 4, "rope": 4, "routing": 1, "moe": 1, "sparse_mla": 1, "indexer": 1, "shared_expert": 1}
+    want |= {"quantize": 6, "concat_gemms": 2, "cache_write": 2, "absorb": 2, "indexer_rope": 1, "physical_slots": 1}
+    want |= {"activation_quant": 4, "gather_fp8": 0, "fuse_norm": 3} | changes
+    assert {name: report.applied(name) for name in want} == want
+    assert "reference" not in {kernel["provider"] for kernel in report.to_dict()["kernels"]}
