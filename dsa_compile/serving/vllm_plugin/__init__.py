@@ -1,0 +1,20 @@
+"""Serve the plain model, compiled by "dsa", from inside vLLM."""
+
+import os
+
+NAME = "dsa"
+ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
+
+
+def register() -> None:
+    """vLLM calls every installed plugin unless VLLM_PLUGINS lists some. This one acts only when it is listed."""
+    if NAME not in os.environ.get("VLLM_PLUGINS", "").split(","):
+        return
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
+
+    from .settings import Settings
+
+    for architecture in ARCHITECTURES:
+        ModelRegistry.register_model(architecture, f"{__name__}.model:DsaForCausalLM")
+        MODELS_CONFIG_MAP[architecture] = Settings

@@ -1,0 +1,70 @@
+"""Refuse the vLLM settings that the plugin cannot honour, and adjust those that it must."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.model_executor.models.config import VerifyAndUpdateConfig
+from vllm.platforms import current_platform
+
+from ...formats.errors import DsaError
+from ..caches import PAGE_SIZE
+from ..runner import check_backend
+from . import NAME
+
+FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_ds_mla")
+
+
+def kv_cache_of(config: VllmConfig) -> str:
+    return "fp8" if config.cache_config.cache_dtype in FP8_CACHES else "auto"
+
+
+def options_of(config: VllmConfig) -> Mapping[str, Any] | None:
+    """The backend's options, from `--additional-config '{"dsa": {...}}'`."""
+    return config.additional_config.get(NAME)
+
+
+def _lacking(config: VllmConfig) -> list[str]:
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
+    graphs, load_format = config.compilation_config.cudagraph_mode, config.load_config.load_format
+    known_caches = "auto", str(model.dtype).removeprefix("torch."), *FP8_CACHES
+    asked = {
+        "LoRA": config.lora_config,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "vLLM's speculative decoding": config.speculative_config,
+        "vLLM's data parallelism": parallel.data_parallel_size > 1,
+        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        "expert load balancing": parallel.enable_eplb,
+        "piecewise CUDA graphs": graphs is not None and graphs.has_piecewise_cudagraphs(),
+        "weight offloading": config.offload_config.uva.cpu_offload_gb
+        or config.offload_config.prefetch.offload_group_size,
+        "prompt embeddings": model.enable_prompt_embeds,
+        "--hf-overrides": model.hf_overrides,
+        "--hf-config-path": model.hf_config_path,
+        "vLLM's quantizing at load": model.quantization and not model.model_arch_config.quantization_config,
+        f"--load-format {load_format}": load_format not in ("auto", "hf", "safetensors"),
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in known_caches,
+        "--kv-cache-dtype-skip-layers": cache.kv_cache_dtype_skip_layers,
+    }
+    return [feature for feature, wanted in asked.items() if wanted]
+
+
+class Settings(VerifyAndUpdateConfig):
+    """vLLM calls this before it fills in its own defaults, and before any worker starts."""
+
+    @staticmethod
+    def verify_and_update_config(config: VllmConfig) -> None:
+        if lacking := _lacking(config):
+            raise DsaError(f"the {NAME} plugin does not support {' or '.join(lacking)}")
+        check_backend("dsa", options_of(config))
+        config.model_config.quantization = None  # our loader reads the checkpoint's formats itself
+        compilation, cache = config.compilation_config, config.cache_config
+        compilation.mode = CompilationMode.NONE
+        if compilation.cudagraph_mode is None and config.optimization_level > 0:
+            compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        if not cache.user_specified_block_size:
+            cache.block_size, cache.user_specified_block_size = PAGE_SIZE, True
+        if (
+            current_platform.is_cpu()
+        ):  # for its own latent attention, it would turn off chunked prefill and prefix caching
+            config.model_config.model_arch_config.is_deepseek_mla = False

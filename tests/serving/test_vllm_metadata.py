@@ -1,0 +1,108 @@
+"""Steps as vLLM gives them: fixed buffers with stale padding, and caches cut from one allocation."""
+
+import dataclasses
+import sys
+
+import pytest
+import torch
+
+import dsa_compile
+from dsa_compile.model.config import PRESETS
+from dsa_compile.model.source import Source
+from dsa_compile.serving.vllm_plugin import register
+from dsa_compile.serving.vllm_plugin.adapter import Adapter, Metadata
+from tests.helpers import Rewriting, in_runner
+
+TOKENS, REQUESTS, PAGE, PAGES, MAX_LEN, TOPK = 32, 4, 64, 6, 256, 64
+TABLES = {"a": [4, 1], "b": [2], "c": [5]}  # page 0 is vLLM's null block, and page 3 is free
+# How many tokens each request brings: prefill in chunks, mixed steps, a page's edge, and requests that change rows.
+STEPS = [{"a": 32}, {"b": 3, "a": 27}, {"b": 1, "c": 20, "a": 7}, {"c": 1, "a": 1, "b": 1}, {"a": 1}]
+
+
+class Engine:
+    def __init__(self, model, kv_cache):
+        self.adapter, self.device = Adapter(model, kv_cache, PAGE, MAX_LEN), model.device
+        likes = {field: cache.data for field, cache in self.adapter.runner.caches[0]._asdict().items()}
+        sizes = [PAGES * like[0].nbytes for like in likes.values()]
+        self.pool = torch.zeros(sum(sizes), dtype=torch.int8, device=self.device)
+        for (field, like), part in zip(likes.items(), self.pool.split(sizes)):
+            self.adapter.bind(0, field, part.view(like.dtype).view(PAGES, 1, PAGE, -1))
+        with torch.device(self.device):
+            self.tokens, self.positions = torch.zeros(TOKENS, dtype=torch.int32), torch.zeros(TOKENS, dtype=torch.int64)
+            starts = torch.arange(REQUESTS + 1, dtype=torch.int32) * (TOKENS // REQUESTS)
+            table = torch.zeros(REQUESTS, MAX_LEN // PAGE, dtype=torch.int32)
+            self.metadata = Metadata(starts, table, torch.full((TOKENS,), -1), MAX_LEN)
+        self.seen = dict.fromkeys(TABLES, 0)
+
+    @torch.inference_mode()
+    def forward(self, profile=False):
+        return self.adapter.hidden(self.tokens, self.positions, None if profile else self.metadata)
+
+    def schedule(self, step):
+        """Fill the buffers, and return the same step with no padding."""
+        rows = [(row, name, self.seen[name] + i) for row, name in enumerate(step) for i in range(step[name])]
+        self.seen |= {name: position + 1 for _, name, position in rows}
+        columns = zip(*[(p, row, TABLES[name][p // PAGE] * PAGE + p % PAGE) for row, name, p in rows])
+        positions, requests, slots = (torch.tensor(column, device=self.device) for column in columns)
+        table = torch.tensor([[*TABLES[name], 3, 3, 3][:4] for name in step], device=self.device)
+        tokens, counts = torch.randint(512, (len(rows),)).to(self.device), [0, *step.values(), *[0] * REQUESTS]
+        self.tokens.fill_(-1)[: len(rows)] = tokens
+        self.positions.fill_(10**6)[: len(rows)] = positions
+        self.metadata.slot_mapping.fill_(-1)[: len(rows)] = slots
+        self.metadata.block_table.fill_(-1)[: len(step)] = table
+        self.metadata.query_start_loc.copy_(torch.tensor(counts[: REQUESTS + 1]).cumsum(0))
+        return tokens, dsa_compile.Batch(positions, requests, slots, table)
+
+
+def row_errors(got, want):
+    return (got.float() - want.float()).norm(dim=-1) / want.float().norm(dim=-1).clamp_min(1e-6)
+
+
+def check_steps(device, kv_cache, capture):
+    source = Source("tiny", dataclasses.replace(PRESETS["tiny"], index_topk=TOPK), None)
+    model = source.load(source.plan(layers=1), device)
+    reference = dsa_compile.Runner(model, dsa_compile.allocate_caches(model, PAGES, kv_cache=kv_cache), backend="eager")
+    engine = Engine(model, kv_cache)
+    assert engine.forward(profile=True).isfinite().all()
+    replay = capture(engine.forward)
+    assert not engine.pool.any(), "padding wrote to a cache"
+    for step in STEPS:
+        tokens, batch = engine.schedule(step)
+        got = replay()
+        assert got.isfinite().all(), step
+        errors = row_errors(got[: len(tokens)], reference.hidden(tokens, batch))
+        # Past TOPK, FP8 rounding may change a pick. With another request's keys, rows are off by about 0.5.
+        assert (errors < torch.where(batch.positions < TOPK, 0.12, 0.3)).all(), (step, errors)
+    slots = torch.arange(PAGES * PAGE, device=device)
+    for got, want in zip(engine.adapter.runner.caches[0], reference.caches[0]):
+        assert row_errors(got.read(slots, torch.float32), want.read(slots, torch.float32)).max() < 0.15
+    assert engine.pool.any(), "the steps wrote to a copy of the caches"
+
+
+@pytest.mark.parametrize("kv_cache", ["auto", "fp8"])
+def test_padded_steps_give_the_references_results(kv_cache):
+    with in_runner(rewriting := Rewriting()):
+        check_steps(torch.device("cpu"), kv_cache, lambda forward: (forward(), forward)[1])
+    assert len(rewriting.graphs) == 1  # vLLM's caches run what was compiled on the stand-ins
+    assert [rewriting.applied(name) for name in ("cache_write", "indexer", "sparse_mla")] == [2, 1, 1]
+
+
+@pytest.mark.gpu
+def test_padded_steps_replayed_in_a_cuda_graph_give_the_references_results(device):
+    def capture(forward):
+        forward()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = forward()
+        return lambda: graph.replay() or out
+
+    check_steps(device, "fp8", capture)
+
+
+@pytest.mark.parametrize("listed", [None, "", "other,dsa_other"])
+def test_the_plugin_leaves_vllm_alone_unless_it_is_listed(monkeypatch, listed):
+    monkeypatch.setitem(sys.modules, "vllm", None)  # any import of it now fails
+    monkeypatch.delenv("VLLM_PLUGINS", raising=False) if listed is None else monkeypatch.setenv("VLLM_PLUGINS", listed)
+    register()
+    monkeypatch.setenv("VLLM_PLUGINS", "other,dsa")
+    with pytest.raises(ImportError, match="vllm"):
+        register()

@@ -1,0 +1,131 @@
+"""`vllm serve` with the plugin, on CPU ranks and loopback. `make test-vllm` runs this in an environment of its own."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import checkpoints
+
+pytest.importorskip("vllm", reason="`make test-vllm` runs these tests")
+
+BIN, NEW, CHUNK = Path(sys.executable).parent, 8, 48
+ENVIRONMENT = {"VLLM_PLUGINS": "dsa", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+ENVIRONMENT |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+_ids = torch.randint(2, 200, (9, 200), generator=torch.Generator().manual_seed(2)).tolist()
+PREFIX = _ids[8][:70]  # a whole page and a part of the next
+PROMPTS = [PREFIX + ids[:n] for ids, n in zip(_ids, (3, 29, 60, 111))]
+PROMPTS += [ids[:n] for ids, n in zip(_ids[4:], (1, 11, 60, 150))]
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+
+
+@contextlib.contextmanager
+def server(folder, log, flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags += f" --host 127.0.0.1 --port {port} --skip-tokenizer-init --kv-cache-memory-bytes 64M"
+    flags += f" --max-num-batched-tokens {CHUNK} --max-num-seqs 8"
+    with log.open("w") as file:
+        command, env = [BIN / "vllm", "serve", folder, *flags.split()], os.environ | {"TORCH_LOGS": "recompiles"}
+        process = subprocess.Popen(command, env=env, stdout=file, stderr=file, start_new_session=True)
+    try:
+        deadline = time.monotonic() + 1200
+        while "Application startup complete" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-8000:]
+            time.sleep(1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def complete(url, prompt):
+    body = {"prompt": prompt, "max_tokens": NEW, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode())
+    request.add_header("Content-Type", "application/json")
+    return json.load(HTTP.open(request, timeout=300))["choices"][0]["token_ids"]
+
+
+def generated(folder, flags):
+    ids = [arg for prompt in PROMPTS for arg in ("--prompt-ids", ",".join(map(str, prompt)))]
+    command = [BIN / "dsa-compile", "generate", folder, *ids, f"--max-new-tokens={NEW}", "--ignore-eos", "--json"]
+    return json.loads(subprocess.run(command + flags.split(), capture_output=True, check=True).stdout)["tokens"]
+
+
+def served(folder, log, flags):
+    with server(folder, log, flags) as url:
+        compiles = log.read_text().count("Recompiling")
+        with ThreadPoolExecutor(len(PROMPTS)) as pool:
+            tokens = list(pool.map(lambda prompt: complete(url, prompt), PROMPTS))
+        assert complete(url, PROMPTS[3])[0] == tokens[3][0]  # now most of it comes from the prefix cache
+        metrics = HTTP.open(f"{url}/metrics", timeout=60).read().decode()
+    assert float(re.search(r"^vllm:prefix_cache_hits_total\S* (\S+)", metrics, re.M)[1]) >= 128 + 64
+    assert "with the dsa backend" in log.read_text() and "enable_chunked_prefill=True" in log.read_text()
+    assert log.read_text().count("Recompiling") == compiles, "a request waited for the compiler"
+    return tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "flags"),
+    [
+        ("deepseek", "fp8_block", ""),
+        ("glm", None, "--tensor-parallel-size 2"),
+        ("deepseek", None, "--tensor-parallel-size 2 --enable-expert-parallel --block-size 32"),
+    ],
+    ids=["one-rank", "tensor", "expert"],
+)
+def test_concurrent_completions_give_the_tokens_of_generate(folders, tmp_path, family, scheme, flags):
+    folder = checkpoints.quantized(folders[family], tmp_path / "model", scheme)[0] if scheme else folders[family]
+    assert served(folder, tmp_path / "log", f"--dtype float32 {flags}") == generated(folder, "--dtype float32")
+
+
+def test_an_fp8_cache(folders, tmp_path):
+    """In bfloat16, batching changes the rounding, which can tip a close choice."""
+    got = served(folders["deepseek"], tmp_path / "log", "--dtype bfloat16 --kv-cache-dtype fp8")
+    want = generated(folders["deepseek"], "--dtype bfloat16 --kv-cache fp8")
+    assert sum(a == b for a, b in zip(got, want)) >= 6
+    pages = int(re.search(r"KV cache size: ([\d,]+) tokens", (tmp_path / "log").read_text())[1].replace(",", "")) // 64
+    assert pages == 64 * 2**20 // (2 * 64 * (160 + 2 * 4 + 2 * 32 + 64 + 4))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"enable_lora": True}, "does not support LoRA"),
+        ({"pipeline_parallel_size": 2}, "does not support pipeline parallelism"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "vLLM's speculative decoding"),
+        ({"data_parallel_size": 2}, "vLLM's data parallelism"),
+        ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "piecewise CUDA graphs"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
+        ({"load_format": "dummy"}, "--load-format dummy"),
+        ({"quantization": "fp8"}, "quantizing at load"),
+        ({"hf_overrides": {"index_topk": 4}}, "--hf-overrides"),
+        ({"additional_config": {"dsa": {"disable": ["fuse"]}}}, "unknown pass 'fuse'"),
+    ],
+)
+def test_what_is_lacking_is_refused_by_name(folders, settings, message):
+    from vllm import EngineArgs
+
+    with pytest.raises(ValueError, match=message):
+        EngineArgs(str(folders["deepseek"]), skip_tokenizer_init=True, **settings).create_engine_config()
