@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .model.source import load_model as load_model
     from .ops.storage import PagedCache as PagedCache
     from .passes.copies import refresh as refresh
+    from .serving.arrange import arrange_weights as arrange_weights
     from .serving.caches import allocate_caches as allocate_caches
     from .serving.generate import generate as generate
     from .serving.runner import Runner as Runner
@@ -28,6 +29,7 @@ _HOMES = {
     "Report": "compiler.report",
     "DsaError": "formats.errors",
     "load_model": "model.source",
+    "arrange_weights": "serving.arrange",
     "generate": "serving.generate",
     "allocate_caches": "serving.caches",
     "Runner": "serving.runner",

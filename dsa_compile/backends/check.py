@@ -18,6 +18,8 @@ from .contracts import Kernel
 # The largest error of any row, relative to its length. Where values are rounded to FP8, a last-bit difference
 # before the rounding moves some of them by a whole step.
 TOLERANCE, FP8_TOLERANCE = 0.015, 0.05
+# A kernel that rounds activations by itself is held to the reference on the unrounded ones.
+ROUNDING = {"fp8": 0.15, "fp4": 0.4, None: 0.0}
 
 
 def row_error(got: Tensor, want: Tensor) -> float:
@@ -61,6 +63,10 @@ def _indexer_fault(kernel: Kernel, got: Sequence[Tensor], args: Sequence[Any]) -
     return selection_fault(got[0][rows], got[1][rows], scores, where, cache.layout.page_size, 0.01)
 
 
+def raised(error: Exception) -> str:
+    return f"it raised {type(error).__name__}: {str(error).strip()[-300:]}"
+
+
 def contracted(kernel: Kernel, args: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments as the compiler hands them to this kernel."""
     quantize = isinstance(args[0], Tensor) and kernel.takes_fp8(*args)
@@ -86,7 +92,8 @@ def fault(op: Op, kernel: Kernel, args: Sequence[Any], select: Callable[..., Any
     faults = []
     for mine, theirs in zip(*([r] if isinstance(r, Tensor | Activations) else r for r in (got, want)), strict=True):
         coarse = isinstance(theirs, Activations) or (op is moe and isinstance(args[0], Activations))
-        faults.append(_close("the result", values_of(mine), values_of(theirs), FP8_TOLERANCE if coarse else TOLERANCE))
+        tolerance = max(FP8_TOLERANCE if coarse else TOLERANCE, ROUNDING[kernel.quantizes(*args)])
+        faults.append(_close("the result", values_of(mine), values_of(theirs), tolerance))
     for mine, theirs in zip(args, twin):
         if copies and getattr(mine, "cache", None):
             slots = mine.slots[mine.slots >= 0]

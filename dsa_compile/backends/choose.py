@@ -76,7 +76,15 @@ class Chooser:
 
     @functools.cached_property
     def _kernels(self) -> dict[tuple[str, str], Kernel]:
-        return {(kernel.op, kernel.provider): kernel for kernel in (*KERNELS, *self.extra)}
+        known = (kernel for kernel in (*KERNELS, *self.extra) if self.base in (kernel.targets or (self.base,)))
+        return {(kernel.op, kernel.provider): kernel for kernel in known}
+
+    def installed(self, op: str) -> list[Kernel]:
+        """The op's kernels, in the order in which they are tried on many tokens."""
+        entries = [self.forced[op]] if op in self.forced else sorted(self.chain(op), key=lambda entry: "@" in entry)
+        providers = dict.fromkeys(entry.partition("@")[0] for entry in entries)
+        present = (provider for provider in providers if not (self.here and missing(provider)))
+        return [self._kernels[op, provider] for provider in present if (op, provider) in self._kernels]
 
     def chain(self, op: str) -> tuple[str, ...]:
         return tuple(entry for entry in self.chains.get(op, ()) if entry != "reference")

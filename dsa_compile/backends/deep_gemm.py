@@ -1,6 +1,11 @@
-"""DeepGEMM: dense and grouped FP8 GEMMs, and indexer scores in either generation of its API."""
+"""DeepGEMM: dense and grouped GEMMs, and indexer scores in either generation of its API.
+
+On Hopper the compiler hands the GEMMs FP8 rows. On Blackwell they get 16-bit rows, and quantize them here to scales
+that are powers of two.
+"""
 
 import importlib
+import inspect
 from typing import Any
 
 import torch
@@ -21,67 +26,82 @@ library: Any = importlib.import_module(str(find_module("deep_gemm")))
 # Only the older generation has this name. It must be told to leave logits compressed and unmasked, as the newer does.
 OLD_API = {"clean_logits": False} if hasattr(library, "fp8_mqa_logits") else {}
 GATHERED_KEYS = 1 << 20  # the most keys to copy out of their pages for the dense kernel: 138 MB
+MX_ONES = 0x7F7F7F7F  # four scales of 1
 
 
-def _operand(x: Activations) -> tuple[Tensor, Tensor]:
-    return x.codes, x.scales.T[: len(x.codes)]
+def _in_fp8(x: Tensor | Activations) -> Activations:
+    return x if isinstance(x, Activations) else quantize_activations(x, None, power_of_two=True)
 
 
-def quantized_linear(x: Activations, weight: Weight, bias: None) -> Tensor:
+def _operands(x: Activations, weight: Weight) -> dict[str, Any]:
     assert weight.scale is not None
+    a, scale = (x.codes, x.scales.T[: len(x.codes)]), weight.scale.contiguous()
+    if weight.base != "mxfp4":
+        return {"a": a, "b": (weight.data, scale), "compiled_dims": "nk"}
+    b = weight.data.view(torch.int8), scale.view(torch.int32).mT.clone(memory_format=torch.contiguous_format).mT
+    return {"a": a, "b": b, "compiled_dims": "nk", "recipe_a": (1, 128), "recipe_b": (1, 32)}
+
+
+def quantized_linear(x: Tensor | Activations, weight: Weight, bias: None) -> Tensor:
+    x = _in_fp8(x)
     out = x.codes.new_empty((len(x.codes), weight.rows), dtype=torch.bfloat16)
-    library.fp8_gemm_nt(_operand(x), (weight.data, weight.scale.contiguous()), out, compiled_dims="nk")
+    library.fp8_fp4_gemm_nt(d=out, **_operands(x, weight))
     return out
 
 
-def _grouped(x: Activations, data: Tensor, scale: Tensor, ends: Tensor, expected: int) -> Tensor:
-    out = x.codes.new_empty((len(x.codes), data.shape[1]), dtype=torch.bfloat16)
-    library.m_grouped_fp8_gemm_nt_contiguous(
-        _operand(x), (data, scale), out, ends, use_psum_layout=True, expected_m_for_psum_layout=expected
-    )
-    return out
-
-
-def _stacked(gate: Any, up: Any) -> Tensor:
-    """The tensor whose halves these are. Only scales, which are small, can turn out not to be."""
-    count, rows, columns = gate.shape
-    if gate.stride() == (2 * rows * columns, columns, 1) and up.data_ptr() - gate.data_ptr() == gate[0].nbytes:
-        return gate.as_strided((count, 2 * rows, columns), gate.stride())
-    return torch.cat([gate, up], 1)
-
-
-def moe(x: Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
+def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
     count, tile = len(routed.gate.data), library.get_mk_alignment_for_contiguous_layout()
-    groups, expected = group(experts, weights, count, tile), max(1, experts.numel() // count)
-    gate_up = _stacked(routed.gate.data, routed.up.data), _stacked(routed.gate.scale, routed.up.scale)
-    gate, up = _grouped(gather_rows(x, groups.picks, experts.shape[1]), *gate_up, groups.ends, expected).chunk(2, 1)
-    assert routed.down.scale is not None
-    hidden = quantize_activations(up, gate, groups.picks)
-    results = _grouped(hidden, routed.down.data, routed.down.scale.contiguous(), groups.ends, expected)
-    extra = None
+    groups, exponents, x = group(experts, weights, count, tile), isinstance(x, Tensor), _in_fp8(x)
+
+    def grouped(rows: Activations, weight: Weight) -> Tensor:
+        if exponents:  # any other scale trips an assertion on the device, even in padding
+            rows.scales.masked_fill_(groups.picks < 0, 1)
+        out = rows.codes.new_empty((len(rows.codes), weight.rows), dtype=torch.bfloat16)
+        library.m_grouped_fp8_fp4_gemm_nt_contiguous(
+            d=out,
+            grouped_layout=groups.ends,
+            use_psum_layout=True,
+            expected_m_for_psum_layout=max(1, experts.numel() // count),
+            **_operands(rows, weight),
+        )
+        return out
+
+    gate, up = grouped(gather_rows(x, groups.picks, experts.shape[1]), routed.gate.followed_by(routed.up)).chunk(2, 1)
+    results, extra = grouped(quantize_activations(up, gate, groups.picks, exponents), routed.down), None
     if shared:
-        hidden = quantize_activations(quantized_linear(x, shared.up, None), quantized_linear(x, shared.gate, None))
-        extra = quantized_linear(hidden, shared.down, None)
+        gate, up = (quantized_linear(x, weight, None) for weight in shared[:2])
+        extra = quantized_linear(quantize_activations(up, gate, None, exponents), shared.down, None)
     return weighted_sum(results, extra, groups.rows, weights, tile)
 
 
+def _queries(queries: Queries, mx: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Codes, their scales and the heads' weights, which hold the true scales."""
+    codes, weights = quantized_queries(queries)
+    if not mx:
+        return codes, None, weights
+    takes_floats = "logits_dtype" in inspect.signature(library.fp8_fp4_mqa_logits).parameters
+    return codes, torch.full_like(weights, MX_ONES, dtype=torch.int32), weights if takes_floats else weights.bfloat16()
+
+
 def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select: Select) -> tuple[Tensor, Tensor]:
+    """Past a row's end the scores are uninitialised. `select` never looks there."""
     page_size, (requests, pages) = cache.layout.page_size, context.block_table.shape
-    length = pages * page_size
+    length, mx = pages * page_size, cache.layout.kind == "fp8_keys_mx"
 
     def paged(rows: slice, part: Context) -> Tensor:
-        codes, weights = quantized_queries(queries.rows(rows))
+        codes, scales, weights = _queries(queries.rows(rows), mx)
         lengths = (part.positions[:, None] + 1).clamp(1, length).int()
-        schedule = library.get_paged_mqa_logits_metadata(lengths, page_size, library.get_num_sms())
-        table = part.block_table[part.requests].int()
-        args = (codes[:, None], None), cache.data[:, :, None], weights, lengths, table, schedule, length
-        return library.fp8_fp4_paged_mqa_logits(*args, **OLD_API)
+        owners = torch.arange(len(codes), dtype=torch.int32, device=codes.device) if mx else None
+        schedule = library.get_paged_mqa_logits_metadata(lengths, page_size, library.get_num_sms(), indices=owners)
+        q, table = (codes[:, None], None if scales is None else scales[:, None]), part.block_table[part.requests].int()
+        args = q, cache.data[:, :, None], weights, lengths, table, schedule, length
+        return library.fp8_fp4_paged_mqa_logits(*args, indices=owners, **OLD_API).float()
 
     def dense(rows: slice, part: Context) -> Tensor:
-        codes, weights = quantized_queries(queries.rows(rows))
+        codes, scales, weights = _queries(queries.rows(rows), mx)
         starts = (part.requests * length).int()
-        ends = (starts + (part.positions + 1).clamp(1, length)).int()
-        return library.fp8_fp4_mqa_logits((codes, None), keys, weights, starts, ends, max_seqlen_k=length, **OLD_API)
+        args = (codes, scales), keys, weights, starts, (starts + (part.positions + 1).clamp(1, length)).int()
+        return library.fp8_fp4_mqa_logits(*args, max_seqlen_k=length, **OLD_API).float()
 
     # Tokens of one request share their keys in the dense kernel, which pays once requests have several tokens each.
     if len(queries.q) < 8 * requests or requests * length > GATHERED_KEYS:

@@ -1,18 +1,20 @@
 """Random arguments for every op at a model's sizes, for checking and tuning kernels."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..formats.arrangements import traits_of, without
 from ..formats.caches import CacheLayout, Pages, locate
 from ..formats.fp8 import cdiv
 from ..formats.weights import PLAIN, Weight, describe
 from ..ops import attention, experts, indexer, linear, rows
 from ..ops.op import Op, chunks
+from .targets import fp8_layouts
 from .tuning import column_splits
 
 Case = tuple[Op, tuple[Any, ...]]
@@ -25,6 +27,28 @@ def fill(cache: Pages) -> None:
         values = torch.randn(*part.shape[:2], cache.layout.width, device=part.device)
         for field, content in zip(cache.layout.fields(part), cache.layout.encode(values)):
             field.copy_(content.reshape(field.shape))
+
+
+def random_weight(shape: Sequence[int], format: str, dtype: torch.dtype, device: torch.device) -> Weight:
+    *lead, count, columns = shape
+    if lead:
+        parts = zip(*(random_weight(shape[1:], format, dtype, device)[:3] for _ in range(lead[0])))
+        return Weight(*(None if part[0] is None else torch.stack(part) for part in parts), format)  # type: ignore
+    values = torch.randn(count, columns, dtype=dtype, device=device) * columns**-0.5
+    if format != PLAIN:  # blocks of different size show up a misplaced scale
+        spec = describe(format)
+        gains = 0.5 + torch.rand(spec.scale_shape(count, columns), device=device)
+        gains = gains.repeat_interleave(spec.block_rows, 0)[:count]
+        values = values * gains.repeat_interleave(spec.block_columns, 1)[:, :columns]
+    return Weight.encode(values, format)
+
+
+def gate_and_up(both: Weight, up_first: bool) -> tuple[Weight, Weight]:
+    """The halves of a weight [experts, 2, rows, columns]."""
+    if "one_scale" in traits_of(both.format) and both.tensor_scale is not None:
+        both.tensor_scale[:, 1] = both.tensor_scale[:, 0]
+    a, b = (Weight._make([*(t if t is None else t[:, i] for t in both[:3]), both.format]) for i in (0, 1))
+    return (b, a) if up_first else (a, b)
 
 
 @dataclass
@@ -40,26 +64,13 @@ class Samples:
     fp8_cache: bool = True
     page_size: int = 64
     dtype: torch.dtype = torch.bfloat16
+    target: str = "sm90"  # for the layouts of FP8 caches
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=dtype or self.dtype)
 
     def weight(self, *shape: int, format: str | None = None) -> Weight:
-        format, (*lead, count, columns) = format or self.format, shape
-        if lead:
-            parts = zip(*(self.weight(*shape[1:], format=format)[:3] for _ in range(lead[0])))
-            return Weight(*(None if part[0] is None else torch.stack(part) for part in parts), format)  # type: ignore
-        values = self.normal(count, columns) * columns**-0.5
-        if format != PLAIN:  # blocks of different size show up a misplaced scale
-            spec = describe(format)
-            gains = 0.5 + torch.rand(spec.scale_shape(count, columns), device=self.device)
-            values = (
-                values
-                * gains.repeat_interleave(spec.block_rows, 0)[:count].repeat_interleave(spec.block_columns, 1)[
-                    :, :columns
-                ]
-            )
-        return Weight.encode(values, format)
+        return random_weight(shape, without("up_first", format or self.format), self.dtype, self.device)
 
     @functools.cached_property
     def where(self) -> indexer.Context:
@@ -68,12 +79,10 @@ class Samples:
         index = torch.arange(self.tokens, device=self.device)
         return indexer.Context(table, index // each, (self.context - each + index % each).clamp_min(0))
 
-    def cache(self, kind: str, width: int, tail: int = 0) -> Pages:
-        layout = (
-            CacheLayout(kind, width, self.page_size, tail)
-            if self.fp8_cache
-            else CacheLayout("plain", width, self.page_size)
-        )
+    def _cache(self, kind: str, width: int, tail: int = 0) -> Pages:
+        layout = CacheLayout("plain", width, self.page_size)
+        if self.fp8_cache:
+            layout = layout._replace(kind=kind, tail=tail, fnuz=fp8_layouts(self.target, self.page_size).fnuz)
         dtype = torch.uint8 if self.fp8_cache else self.dtype
         shape = self.where.block_table.numel(), self.page_size, layout.row_size
         cache = Pages(torch.empty(shape, dtype=dtype, device=self.device), layout)
@@ -81,9 +90,11 @@ class Samples:
         return cache
 
     def latent_cache(self) -> Pages:
-        return self.cache(
-            "fp8_latent", self.sizes.kv_lora_rank + self.sizes.qk_rope_head_dim, self.sizes.qk_rope_head_dim
-        )
+        kind, rope = fp8_layouts(self.target, self.page_size).latent, self.sizes.qk_rope_head_dim
+        return self._cache(kind, self.sizes.kv_lora_rank + rope, rope * (kind == "fp8_latent"))
+
+    def key_cache(self) -> Pages:
+        return self._cache(fp8_layouts(self.target, self.page_size).keys, self.sizes.index_head_dim)
 
     def rotation(self, start: int, interleaved: bool) -> rows.Rotation:
         angles = self.normal(self.tokens, self.sizes.qk_rope_head_dim // 2, dtype=torch.float32) * 3
@@ -122,7 +133,7 @@ class Samples:
                 key,
                 norm=self.norm(widths[3], True),
                 rotation=self.rotation(0, s.indexer_rope_interleave),
-                cache=self.cache("fp8_keys", widths[3]),
+                cache=self.key_cache(),
             ),
         ]
 
@@ -180,16 +191,15 @@ class Samples:
             experts.Routing(s.num_experts_per_tok, s.n_group, s.topk_group, 2.5, True, 1e-20),
         )
 
-    def _moe(self) -> Case:
+    def _moe(self, with_shared: bool) -> Case:
         s = self.sizes
         count, inner, width = s.n_routed_experts, s.moe_intermediate_size, s.hidden_size
-        both = self.weight(count, 2, inner, width)
-        gate, up = (Weight(*(t if t is None else t[:, i] for t in both[:3]), self.format) for i in (0, 1))  # type: ignore
+        gate, up = gate_and_up(self.weight(count, 2, inner, width), "up_first" in traits_of(self.format))
         shared = experts.Mlp(self.weight(inner, width), self.weight(inner, width), self.weight(width, inner))
         weights, ids = torch.rand(self.tokens, count, device=self.device).topk(s.num_experts_per_tok)
         weights[2::3, 0] = 0
         routed = experts.Mlp(gate, up, self.weight(count, width, inner))
-        return experts.moe, (self.normal(self.tokens, width), ids, weights, routed, shared)
+        return experts.moe, (self.normal(self.tokens, width), ids, weights, routed, shared if with_shared else None)
 
     def cases(self) -> dict[str, Callable[[], Case]]:
         """The op calls of one layer, each made on demand."""
@@ -209,7 +219,7 @@ class Samples:
             "query GEMM": lambda: self._gemm(queries, s.q_lora_rank),
             "indexer": lambda: (
                 indexer.indexer,
-                (self._queries(), self.cache("fp8_keys", s.index_head_dim), self.where, s.index_topk),
+                (self._queries(), self.key_cache(), self.where, s.index_topk),
             ),
             "dense scores": lambda: (
                 indexer.index_scores,
@@ -227,5 +237,6 @@ class Samples:
             "SiLU-mul": lambda: (rows.quantize_activations, tuple(normal(t, 2 * s.intermediate_size).chunk(2, 1))),
             "router GEMM": self._router_gemm,
             "routing": self._route,
-            "experts": self._moe,
+            "experts": lambda: self._moe(with_shared=True),
+            "routed experts": lambda: self._moe(with_shared=False),
         }

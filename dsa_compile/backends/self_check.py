@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,12 @@ from ..ops.indexer import Context, topk
 from ..ops.op import Op
 from ..ops.rows import Rotation, Row
 from . import targets
-from .check import fault
+from .check import fault, raised
 from .contracts import Kernel
-from .samples import fill
+from .samples import fill, gate_and_up, random_weight
 
 FORMAT_VERSION = 1
-ROWS, EXPERTS = 8192, 4  # caches and stacks of experts are cut down to these sizes
+ROWS, EXPERTS = 8192, 16  # caches and stacks of experts are cut down to these sizes
 
 
 def _size(size: Any) -> int:
@@ -46,8 +47,8 @@ class _Inputs:
         return torch.randint(low, high, list(map(_size, like.shape)), device=self.device, dtype=like.dtype)
 
     def weight(self, like: Weight, *lead: int) -> Weight:
-        values = torch.randn(*lead, like.rows, like.columns, device=self.device) * like.columns**-0.5
-        return Weight(values.to(like.data.dtype)) if like.format == PLAIN else Weight.encode(values, like.format)
+        dtype = like.data.dtype if like.format == PLAIN else torch.float32
+        return random_weight((*lead, like.rows, like.columns), like.format, dtype, self.device)
 
     def __call__(self, arg: Any) -> Any:
         match arg:
@@ -56,9 +57,8 @@ class _Inputs:
             case Weight():
                 return self.weight(arg)
             case Mlp() if arg.gate.data.ndim == 3:  # gate and up are halves of one tensor, as some kernels need
-                both = self.weight(arg.gate, EXPERTS, 2)
-                gate, up = (both._make([*(t if t is None else t[:, i] for t in both[:3]), both.format]) for i in (0, 1))  # type: ignore
-                return Mlp(gate, up, self.weight(arg.down, EXPERTS))
+                up_first = bool(arg.up.data.storage_offset() < arg.gate.data.storage_offset())
+                return Mlp(*gate_and_up(self.weight(arg.gate, EXPERTS, 2), up_first), self.weight(arg.down, EXPERTS))
             case Pages():
                 shape = cdiv(ROWS, arg.layout.page_size), *arg.data.shape[1:]
                 fill(cache := Pages(torch.empty(shape, dtype=arg.data.dtype, device=self.device), arg.layout))
@@ -81,6 +81,14 @@ class _Inputs:
 
     def each(self, group: Any) -> Any:
         return group._make(map(self, group))
+
+
+def _picks(experts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's experts are distinct, as a top-k gives them, and a few have weight 0."""
+    ids = (experts[:, :1] + torch.arange(experts.shape[1], device=experts.device)) % EXPERTS
+    weights = weights.abs()
+    weights[1::3, 1:2] = 0
+    return ids.to(experts.dtype), weights
 
 
 def _describe(arg: Any) -> Any:
@@ -122,6 +130,10 @@ def _remembered(file: Path, check: Callable[[], str | None]) -> str | None:
     return None
 
 
+def warn_dropped(op: str, provider: str, reason: str) -> None:
+    warnings.warn(f"dsa: the {provider} kernel for {op} is dropped, as {reason}", RuntimeWarning, stacklevel=1)
+
+
 def failure(op: Op, kernel: Kernel, fakes: Sequence[Any], device: torch.device) -> str | None:
     """Why a kernel must not serve arguments like `fakes`, or None."""
 
@@ -133,10 +145,10 @@ def failure(op: Op, kernel: Kernel, fakes: Sequence[Any], device: torch.device) 
                 if op is topk:
                     args[0] = torch.randn(len(args[0]), args[1].block_table.shape[1] * page_size, device=device)
                 elif op is moe:
-                    args[2] = args[2].abs()
+                    args[1:3] = _picks(args[1], args[2])
                 return fault(op, kernel, args)
             except Exception as error:  # a kernel that does not build or launch here has failed too
-                return f"it raised {type(error).__name__}: {str(error).strip()[-300:]}"
+                return raised(error)
 
     return _remembered(
         _verdict_file([op.name, kernel.provider, _versions(kernel.provider, device), _describe(fakes)]), check

@@ -15,25 +15,38 @@ TRITON: Chains = dict.fromkeys(
     ),
     ("triton",),
 )
+HOPPER: Chains = TRITON | {
+    "quantized_linear": ("triton@decode", "deep_gemm", "triton"),
+    "project_values": ("cuda@decode", "triton"),
+    "indexer": ("triton@decode", "deep_gemm", "triton"),
+    "topk": ("cuda", "triton"),
+    "sparse_mla": ("cuda@one", "cuda@few_heads", "flash_mla", "cuda", "triton"),
+    "moe": ("cuda", "triton@decode", "deep_gemm", "flashinfer", "triton"),
+}
+BLACKWELL: Chains = TRITON | {
+    "quantized_linear": ("deep_gemm", "triton"),
+    "indexer": ("deep_gemm", "triton"),
+    "topk": ("cuda", "triton"),
+    "moe": ("deep_gemm", "flashinfer", "triton"),
+}
+AMD: Chains = TRITON | {
+    "quantized_linear": ("aiter", "triton"),
+    "project_values": ("aiter", "triton"),
+    "indexer": ("aiter@decode", "triton"),
+    "sparse_mla": ("aiter", "triton"),
+    "moe": ("aiter", "triton"),
+}
 
 TABLE: dict[str, Chains] = {
     "cpu": {},
     "sm80": TRITON,
-    "sm90": TRITON
-    | {
-        "quantized_linear": ("triton@decode", "deep_gemm", "triton"),
-        "indexer": ("triton@decode", "deep_gemm", "triton"),
-        "topk": ("cuda", "triton"),
-        "sparse_mla": ("cuda@one", "cuda@few_heads", "flash_mla", "cuda", "triton"),
-        "project_values": ("cuda@decode", "triton"),
-        "moe": ("cuda", "triton@decode", "deep_gemm", "triton"),
-    },
-    "sm100": TRITON,
-    "sm120": TRITON,
-    "gfx942": TRITON,
-    "gfx950": TRITON,
+    "sm90": HOPPER,
+    "sm100": BLACKWELL | {"sparse_mla": ("flash_mla", "triton")},
+    "sm120": BLACKWELL,
+    "gfx942": AMD,
+    "gfx950": AMD,
 }
 TARGETS = tuple(TABLE)
 
-# The (op, provider) pairs that have matched their reference on real hardware. Any other must pass a self-check.
-PROVEN: dict[str, set[tuple[str, str]]] = {}
+# The providers whose kernels have matched their references on a target's hardware. Others must pass a self-check.
+PROVEN: dict[str, tuple[str, ...]] = {"sm90": ("triton", "cuda", "deep_gemm", "flash_mla")}

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,15 @@ MODULES = {
     "cuda": ("cuda.bindings",),
     "deep_gemm": ("deep_gemm", "vllm.third_party.deep_gemm"),
     "flash_mla": ("flash_mla",),
+    "flashinfer": ("flashinfer",),
+    "aiter": ("aiter",),
+}
+# A name in each library's source. The PyPI packages deep-gemm and flash-mla predate it, and aiter is another library.
+NEEDED = {
+    "deep_gemm": ("*.py", "fp8_fp4_mqa_logits"),
+    "flash_mla": ("*.py", "flash_mla_sparse_fwd"),
+    "flashinfer": ("fused_moe/*.py", "use_fused_finalize"),
+    "aiter": ("*.py", "mla_decode_fwd"),
 }
 
 
@@ -44,6 +54,11 @@ def find_module(provider: str) -> str | None:
     return next((module for module in MODULES[provider] if _folder_of(module)), None)
 
 
+def _mentions(provider: str, files: str, name: str) -> bool:
+    folder = _folder_of(module) if (module := find_module(provider)) else None
+    return bool(folder and any(name in file.read_text(errors="replace") for file in folder.glob(files)))
+
+
 @functools.cache
 def missing(provider: str) -> str | None:
     """Why a provider cannot run on this machine, or None when it can."""
@@ -52,16 +67,30 @@ def missing(provider: str) -> str | None:
     module = find_module(provider)
     if module is None:
         return f"{MODULES[provider][0]} is not installed"
-    folder = _folder_of(module)
-    assert folder is not None
-    # The PyPI packages of these names predate sparse attention.
-    needed = {"deep_gemm": "mqa_logits", "flash_mla": "flash_mla_sparse_fwd"}.get(provider)
-    if needed and not any(needed in file.read_text(errors="replace") for file in folder.glob("*.py")):
-        return f"the installed {module} is too old: it has no {needed}"
+    if provider in NEEDED and not _mentions(provider, *NEEDED[provider]):
+        return f"the installed {module} is too old, or another library: it has no {NEEDED[provider][1]}"
     cuda_home = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
     if provider == "deep_gemm" and not shutil.which("nvcc") and not (cuda_home / "bin/nvcc").exists():
         return "DeepGEMM builds its kernels with nvcc, which was not found"
     return None
+
+
+@functools.cache
+def deep_gemm_is_old() -> bool:
+    return _mentions("deep_gemm", "__init__.py", "fp8_mqa_logits")
+
+
+class Fp8Layouts(NamedTuple):
+    latent: str
+    keys: str
+    fnuz: bool = False
+
+
+def fp8_layouts(target: str, page_size: int) -> Fp8Layouts:
+    """The kinds of FP8 cache that a target's vendor kernels read. Ours read them all."""
+    if target.startswith("gfx"):
+        return Fp8Layouts("fp8_plain", "fp8_keys" if page_size % 16 else "fp8_keys_shuffled", target == "gfx942")
+    return Fp8Layouts("fp8_latent", "fp8_keys_mx" if target == "sm100" and not deep_gemm_is_old() else "fp8_keys")
 
 
 def version(provider: str) -> str | None:

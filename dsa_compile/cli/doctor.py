@@ -2,51 +2,60 @@
 
 import dataclasses
 import importlib.metadata
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..backends import targets
-from ..backends.check import fault
+from ..backends.check import fault, raised
 from ..backends.choose import Chooser, load
-from ..backends.contracts import KERNELS
 from ..backends.samples import Samples
 from ..model.config import Config
 from ..ops.indexer import topk
+from ..ops.op import Op
 
 TOKENS = (1, 16, 256)  # one count from each range
 
 
-def _samples(config: Config, tokens: int, device: torch.device) -> Samples:
-    few = min(config.n_routed_experts, 2 * max(config.n_group, config.num_experts_per_tok))
-    return Samples(
-        dataclasses.replace(config, n_routed_experts=few), tokens, 4 * config.index_topk, device, min(tokens, 16)
-    )
+def _verdicts(chooser: Chooser, samples: Samples, case: str, op: Op) -> Iterator[dict[str, Any]]:
+    for kernel in chooser.installed(op.name):
+        args = dataclasses.replace(samples, format=kernel.wants(samples.format)).cases()[case]()[1]
+        if not kernel.refuses(*args):
+            inner = chooser.choose(topk, args).kernel if kernel.selects else None
+            try:
+                found = fault(op, kernel, args, load(inner) if inner else topk.reference)
+            except Exception as error:  # a kernel that does not build or launch has failed too
+                found = raised(error)
+            yield {"case": case, "op": op.name, "provider": kernel.provider, "tokens": samples.tokens, "fault": found}
 
 
-def examine(config: Config, verify: bool) -> dict[str, Any]:
+def _serving(chooser: Chooser, samples: Samples, case: str, op: Op) -> str:
+    """The provider, on weights arranged for it."""
+    for kernel in chooser.installed(op.name):
+        args = dataclasses.replace(samples, format=kernel.wants(samples.format)).cases()[case]()[1]
+        if chooser.choose(op, args).kernel == kernel:
+            return kernel.provider
+    return "reference"
+
+
+def examine(config: Config, format: str, verify: bool) -> dict[str, Any]:
     device = targets.default_device()
     chooser = Chooser.of(targets.target_of(device))
     libraries = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
     libraries |= {name: targets.missing(name) or str(targets.version(name)) for name in targets.MODULES}
+    few = min(config.n_routed_experts, 2 * max(config.n_group, config.num_experts_per_tok))
+    sizes = dataclasses.replace(config, n_routed_experts=few)
     serving: dict[str, dict[int, str]] = {}
-    checks = []
+    checks: list[dict[str, Any]] = []
     for tokens in TOKENS:
-        for name, make in (
-            _samples(config, tokens, device if verify and device.type == "cuda" else torch.device("meta"))
-            .cases()
-            .items()
-        ):
-            op, args = make()
-            serving.setdefault(op.name, {}).setdefault(tokens, chooser.choose(op, args).provider)
-            providers = {entry.partition("@")[0] for entry in chooser.chain(op.name)} if verify else set()
-            for kernel in (k for k in KERNELS if k.op == op.name and k.provider in providers):
-                if not targets.missing(kernel.provider) and not kernel.refuses(*args):
-                    inner = chooser.choose(topk, args).kernel if kernel.selects else None
-                    found = fault(op, kernel, args, load(inner) if inner else topk.reference)
-                    checks.append(
-                        {"case": name, "op": op.name, "provider": kernel.provider, "tokens": tokens, "fault": found}
-                    )
+        real = Samples(sizes, tokens, 4 * config.index_topk, device, min(tokens, 16), format, target=chooser.target)
+        fake = dataclasses.replace(real, device=torch.device("meta"))
+        for case, make in fake.cases().items():
+            op = make()[0]
+            if serving.setdefault(op.name, {}).get(tokens, "reference") == "reference" or case == "routed experts":
+                serving[op.name][tokens] = _serving(chooser, fake, case, op)
+            checks += _verdicts(chooser, real, case, op) if verify else ()
     return {
         "target": chooser.target,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",

@@ -17,6 +17,7 @@ from ..model.sharding import shard
 from ..model.source import Source
 from ..model.transformer import CausalLM
 from ..serving import generate as serving
+from ..serving.arrange import arrange_weights
 from ..serving.caches import cache_bytes
 from ..serving.explain import explain_layers
 from ..serving.runner import check_backend
@@ -88,6 +89,8 @@ class Request:
             notes.print(f"{report}\n", markup=False, highlight=False, soft_wrap=True)
         self.source.load(model, device, lambda items: track(items, "loading", console=notes, transient=True))
         with notes.status("compiling and generating"):
+            if settings["backend"] == "dsa":
+                arrange_weights(model, settings["options"])
             return serving.generate(model, prompts, **settings)
 
     def run(self, texts: Sequence[str], ids: Sequence[str], tp: int | None) -> dict[str, Any] | None:

@@ -163,9 +163,9 @@ def bench(
         if chart and not (find_spec("matplotlib") and chart.parent.is_dir() and chart.suffix in (".png", ".svg")):
             raise DsaError(f"--chart needs matplotlib and a .png or .svg file in an existing folder, got {chart}")
         cases, rows = run.cases(suite, model, tp, batch, context), []
-        for row in run.run(suite, cases, [b for b in baselines.split(",") if b != "none"], weights, layers):
+        for row in run.run(suite, cases, [b for b in baselines.split(",") if b != "none"], weights, layers, profile):
             rows.append(row)
-            notes.print(f"{len(rows)} of {len(cases)}: {row['us']:.1f} us", highlight=False)
+            notes.print(f"{display.label(row)}: {row['us']:.1f} us", highlight=False)
     title = f"{suite} on {rows[0]['device']}"
     if as_json:
         print(json.dumps(rows))
@@ -179,13 +179,16 @@ def bench(
 def doctor(
     model: Annotated[str, Argument(help="The model whose sizes to use.")] = "deepseek-v3.2",
     verify: Annotated[bool, Option("--verify", help="Run every available kernel against its reference.")] = False,
+    weights: Weights = None,
     as_json: Json = False,
 ) -> None:
     """Show this machine's target, libraries and kernels."""
     with _stdout_kept_clean():
         from .doctor import TOKENS, examine
 
-        found = examine(_open(model, None, None).config, verify)
+        source = _open(model, weights, None)
+        format = source.checkpoint.scheme.default if source.checkpoint else source.preset_format
+        found = examine(source.config, "plain" if format == "bf16" else format, verify)
     faults = [check for check in found.get("checks", ()) if check["fault"]]
     if as_json:
         print(json.dumps(found))

@@ -1,6 +1,5 @@
 """`torch.compile(backend="dsa")`."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,10 +34,10 @@ def with_derived_inputs(function: Callable[..., Any], context: Context) -> Calla
 
 def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], str]:
     """A user's own kernel is the user's to check, with `verify`."""
-    found, trusted = {}, PROVEN.get(context.chooser.base, set())
+    found, trusted = {}, PROVEN.get(context.chooser.base, ())
     with torch_internals.outside_tracing():
         for op, kernel, fakes in context.calls:
-            unproven = kernel in KERNELS and (op.name, kernel.provider) not in trusted
+            unproven = kernel and kernel in KERNELS and kernel.provider not in trusted
             if kernel and unproven and (reason := self_check.failure(op, kernel, fakes, device)):
                 found[op.name, kernel.provider] = reason
     return found
@@ -53,7 +52,7 @@ def rewrite_on_sound_kernels(graph: GraphModule, examples: Sequence[Any], option
         if not failures:
             return result
         for (op, provider), reason in failures.items():
-            warnings.warn(f"dsa: the {provider} kernel for {op} is dropped, as {reason}", RuntimeWarning, stacklevel=1)
+            self_check.warn_dropped(op, provider, reason)
         dropped |= failures
 
 

@@ -182,7 +182,7 @@ class _Checker:
         if before:
             halves = any(x.is_floating_point() and x.itemsize == 2 for x in (*examples, *now.results.values()))
             lossy = any(site.lossy for site in context.record.sites)
-            coarse = FP4 if context.quantize == "mxfp4" and name == "quantize_weights" else FP8
+            coarse = FP4 if context.quantize == "mxfp4" and name in ("quantize_weights", "quantize_heads") else FP8
             self.compare(name, now, before, context, coarse if lossy else HALF if halves else FLOAT32)
         self.before, self.text = now, text
 

@@ -2,15 +2,16 @@
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import fp4
+from .arrangements import DATA, SCALE, TRAITS, base_of, rearranged, tiled, traits_of
 from .errors import DsaError
-from .fp8 import FP8, FP8_MAX, cdiv, in_groups, saturate, scale_groups
+from .fp8 import FP8, FP8_MAX, cdiv, in_groups, power_of_two_above, saturate, scale_groups
 
 PLAIN = "plain"
 
@@ -45,6 +46,9 @@ def fp8_format_name(rows: int, columns: int) -> str:
 
 @functools.cache
 def describe(name: str) -> Format:
+    if unknown := set(traits_of(name)) - set(TRAITS):
+        raise DsaError(f"unknown weight trait {min(unknown)!r} in {name!r}; known: {', '.join(TRAITS)}")
+    name = base_of(name)
     if block := re.fullmatch(r"fp8_block_(\d+)x(\d+)", name):
         return FORMATS["fp8_block"]._replace(block_rows=int(block[1]), block_columns=int(block[2]))
     if name not in FORMATS:
@@ -61,6 +65,11 @@ class Weight(NamedTuple):
     format: str = PLAIN
 
     @property
+    def base(self) -> str:
+        """The format without its traits."""
+        return base_of(self.format)
+
+    @property
     def rows(self) -> int:
         return self.data.shape[-2]
 
@@ -73,12 +82,25 @@ class Weight(NamedTuple):
         assert data is not None
         return Weight(data, scale, tensor_scale, self.format)
 
+    def followed_by(self, other: "Weight") -> "Weight":
+        """The stack [experts, 2 * rows, columns] whose halves these are. Only scales may have to be copied."""
+
+        def joined(ahead: Any, behind: Any) -> Tensor:
+            count, rows, columns = ahead.shape
+            adjacent = behind.data_ptr() - ahead.data_ptr() == ahead[0].nbytes
+            if adjacent and ahead.stride() == (2 * rows * columns, columns, 1):
+                return ahead.as_strided((count, 2 * rows, columns), ahead.stride())
+            return torch.cat([ahead, behind], 1)
+
+        return self._replace(data=joined(self.data, other.data), scale=joined(self.scale, other.scale))
+
     def decode(self, dtype: torch.dtype) -> Tensor:
         if self.scale is None:
             return self.data.to(dtype)
         spec = describe(self.format)
-        values = fp4.unpack(self.data) if spec.values_per_byte == 2 else self.data
-        scale = fp4.e8m0_to_float(self.scale) if spec.scale_dtype == torch.uint8 else self.scale.float()
+        data, scale = tiled(self.format, DATA, self.data, undo=True), tiled(self.format, SCALE, self.scale, undo=True)
+        values = fp4.unpack(data) if spec.values_per_byte == 2 else data
+        scale = fp4.e8m0_to_float(scale) if spec.scale_dtype == torch.uint8 else scale.float()
         if self.tensor_scale is not None:
             scale = scale * self.tensor_scale[..., None, None]
         if spec.block_rows > 1:
@@ -99,6 +121,7 @@ class Weight(NamedTuple):
         if spec.data_dtype == FP8:
             amax = F.pad(amax, (0, 0, 0, -rows % spec.block_rows)).unflatten(-2, (-1, spec.block_rows)).amax(-2)
             scale = amax.clamp_min(1e-10) / FP8_MAX
+            scale = power_of_two_above(scale) if "pow2" in traits_of(name) else scale
             step = scale.repeat_interleave(spec.block_rows, -2)[..., :rows, :]
         elif spec.has_tensor_scale:
             tensor_scale = amax.amax((-2, -1)).clamp_min(1e-10) / (fp4.FP4_MAX * FP8_MAX)
@@ -109,4 +132,4 @@ class Weight(NamedTuple):
             step = fp4.e8m0_to_float(scale)
         scaled = (groups / step[..., None]).flatten(-2)[..., :columns]
         data = saturate(scaled) if spec.data_dtype == FP8 else fp4.pack(scaled)
-        return Weight(data.contiguous(), scale, tensor_scale, name)
+        return Weight(rearranged(name, DATA, data.contiguous()), rearranged(name, SCALE, scale), tensor_scale, name)

@@ -60,6 +60,11 @@ class Mlp(NamedTuple):
         return (Activations.encode(hidden).decode() if quantize_hidden else hidden) @ down.T
 
 
+def live_picks(experts: Tensor, weights: Tensor, count: int) -> Tensor:
+    """Int32 experts, with `count` for a pick of weight 0. Vendors' kernels cannot take an expert twice for a token."""
+    return experts.remainder(count).masked_fill(weights == 0, count).int().contiguous()
+
+
 def _moe_shapes(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
     return rows_of(x).new_empty((experts.shape[0], routed.down.rows), dtype=x.dtype)
 

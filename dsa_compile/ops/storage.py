@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..formats import caches
+from ..formats.arrangements import traits_of
 from ..formats.caches import CacheLayout, Pages, parse_layout
 from ..formats.weights import Weight
 
@@ -15,7 +16,8 @@ LIBRARY = torch.library.Library("dsa", "FRAGMENT")
 def _dequantize(data: Tensor, scale: Tensor, tensor_scale: Tensor | None, format: str, dtype: torch.dtype) -> Tensor:
     if scale.ndim > data.ndim:  # the rows stack several projections, each with scales of its own
         parts = data.unflatten(-2, (scale.shape[-3], -1))
-        return Weight(parts, scale, tensor_scale, format).decode(dtype).flatten(-3, -2)
+        values = Weight(parts, scale, tensor_scale, format).decode(dtype)
+        return (values.flip(-3) if "up_first" in traits_of(format) else values).flatten(-3, -2)
     return Weight(data, scale, tensor_scale, format).decode(dtype)
 
 

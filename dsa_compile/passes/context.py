@@ -122,3 +122,11 @@ class Context:
                 inputs[-1].meta |= {"val": torch.empty(tensor.shape, dtype=tensor.dtype, device=device), "static": True}
         self.derived.append(Derived(resolve, tuple(sources), tuple(inputs)))
         return inputs
+
+    def drop_if_unused(self, derived: Derived) -> bool:
+        if any(node.users for node in derived.inputs):
+            return False
+        self.derived.remove(derived)
+        for node in derived.inputs:
+            self.rewriter.graph.erase_node(node)
+        return True

@@ -14,13 +14,14 @@ from .gather_fp8 import gather_fp8
 from .lower import lower
 from .overlap import overlap
 from .quantize import quantize
+from .quantize_heads import quantize_heads
 from .quantize_weights import quantize_weights
 from .raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
 from .split_k import split_k
 
 RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, indexer)
 REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, cache_write)
-ATTENTION = (absorb, indexer_rope, physical_slots, attention_combine)
+ATTENTION = (absorb, quantize_heads, indexer_rope, physical_slots, attention_combine)
 FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_norm, split_k, overlap)
 PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, lower)
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

@@ -27,6 +27,10 @@ from . import copies
 from .context import Context, WeightRecord
 
 
+def weight_name(weight: Node) -> str:
+    return weight.meta.get("name", weight.name).removesuffix(".weight")
+
+
 def _steers(node: Node, steps: int = 4) -> bool:
     """Whether a value goes, nearly unchanged, into a choice of experts or into the indexer's head weights."""
     for user in node.users:
@@ -114,7 +118,7 @@ def quantize_weights(context: Context) -> None:
     if not (context.quantize or context.rewriter.calls(dequantize)):
         return
     for weight in context.rewriter.inputs:
-        format, where = _stored_format(weight), weight.meta.get("name", weight.name).removesuffix(".weight")
+        format, where = _stored_format(weight), weight_name(weight)
         if format == PLAIN:
             stored = str(value(weight).dtype).removeprefix("torch.")
             try:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from ..formats.arrangements import traits_of, without
 from ..formats.weights import Weight, describe
 from ..ops.linear import HeadRows
 from ..ops.storage import dequantize
@@ -77,6 +78,8 @@ def expert_weight(tensors: Callable[[Any], Any], operand: Operand) -> Weight:
     part, stacked = operand.offset // (rows * columns), weight.scale.ndim > weight.data.ndim
     if stacked:
         require(weight.scale.shape[-3] * rows == total, "a weight is not cut where its scales are")
+        if "up_first" in traits_of(weight.format):
+            part, weight = total // rows - 1 - part, weight._replace(format=without("up_first", weight.format))
         scales = weight.scale.select(-3, part), None if weight.tensor_scale is None else weight.tensor_scale[..., part]
     elif rows == total:
         return weight

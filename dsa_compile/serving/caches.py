@@ -2,7 +2,7 @@
 
 import torch
 
-from ..backends.targets import target_of
+from ..backends.targets import fp8_layouts, target_of
 from ..formats.caches import CacheLayout
 from ..formats.errors import DsaError
 from ..model.attention import LayerCache
@@ -21,15 +21,15 @@ def layouts(config: Config, target: str, dtype: torch.dtype, kv_cache: str, page
     if kv_cache == "fp8" and dtype.itemsize > 2:
         raise DsaError(f"an FP8 cache needs a 16-bit model: nothing is quantized in {dtype}")
     width, rope = config.kv_lora_rank + config.qk_rope_head_dim, config.qk_rope_head_dim
-    latent = CacheLayout("fp8_latent", width, page_size, rope) if kv_cache == "fp8" else None
-    fp8_keys = kv_cache == "fp8" or (target != "cpu" and dtype.itemsize == 2)
-    chosen = (
-        latent or CacheLayout("plain", width, page_size),
-        CacheLayout("fp8_keys" if fp8_keys else "plain", config.index_head_dim, page_size),
-    )
+    latent, keys, fnuz = fp8_layouts(target, page_size)
+    chosen = [CacheLayout("plain", width, page_size), CacheLayout("plain", config.index_head_dim, page_size)]
+    if kv_cache == "fp8":
+        chosen[0] = CacheLayout(latent, width, page_size, rope * (latent == "fp8_latent"), fnuz)
+    if kv_cache == "fp8" or (target != "cpu" and dtype.itemsize == 2):
+        chosen[1] = CacheLayout(keys, config.index_head_dim, page_size, 0, fnuz)
     for layout in chosen:
         layout.check()
-    return chosen
+    return tuple(chosen)
 
 
 def _owns_indexer(model: CausalLM) -> list[bool]:

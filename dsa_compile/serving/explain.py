@@ -1,6 +1,7 @@
 """The report for a whole model, made as a runner compiles it: once for each distinct layer."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,9 +9,25 @@ import torch
 from ..compiler.explain import trace
 from ..compiler.options import Options
 from ..compiler.report import Report
+from ..formats.arrangements import PROMISES, traits_of
 from ..model.attention import Batch
 from ..model.transformer import CausalLM
+from .arrange import wanted_formats
 from .caches import PAGE_SIZE, allocate_caches
+
+
+@contextlib.contextmanager
+def _as_if_arranged(model: CausalLM, settings: Options) -> Iterator[set[str]]:
+    """Relabel a model that has no weights yet. Gives the formats that are new."""
+    changes = wanted_formats(model, settings) if model.device.type == "meta" else {}
+    before = {module: module.formats for module in changes}
+    try:
+        for module, formats in changes.items():
+            module.formats = formats
+        yield {format for formats in changes.values() for format in formats.values()}
+    finally:
+        for module, formats in before.items():
+            module.formats = formats
 
 
 def explain_layers(
@@ -31,11 +48,14 @@ def explain_layers(
         batch = Batch(*where, torch.empty(2, pages, dtype=torch.int32))  # type: ignore[call-arg]
         picks = torch.empty(tokens, config.index_topk, dtype=torch.int32)
     total, seen = Report(str(settings.target)), {}
-    for i, (layer, cache) in enumerate(zip(model.model.layers, caches)):
-        kind = tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters())
-        is_new = kind not in seen
-        if is_new:
-            inputs = {"hidden": hidden[0], "residual": hidden[1], "topk": None if cache.keys else picks}
-            seen[kind] = trace(layer, (), inputs | {"angles": angles, "batch": batch, "cache": cache}, settings)
-        total._merge(seen[kind], f"layers.{i}", timed=is_new)
+    with _as_if_arranged(model, settings) as formats:
+        for i, (layer, cache) in enumerate(zip(model.model.layers, caches)):
+            kind = tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters())
+            is_new = kind not in seen
+            if is_new:
+                inputs = {"hidden": hidden[0], "residual": hidden[1], "topk": None if cache.keys else picks}
+                seen[kind] = trace(layer, (), inputs | {"angles": angles, "batch": batch, "cache": cache}, settings)
+            total._merge(seen[kind], f"layers.{i}", timed=is_new)
+    for promise in (text for trait, text in PROMISES.items() if any(trait in traits_of(f) for f in formats)):
+        total._notes.append(f"no weights are read: they count as having {promise}, or else the next kernel serves")
     return total

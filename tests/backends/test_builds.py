@@ -35,8 +35,9 @@ def built_for(samples, case, target="sm90"):
 
 
 def build_triton_kernels(target, preset, tokens, format):
-    samples = Samples(dataclasses.replace(PRESETS[preset], n_routed_experts=16), tokens, 32768, META, format=format)
-    for case in samples.cases().keys() - {"attention + values"}:
+    sizes = dataclasses.replace(PRESETS[preset], n_routed_experts=16)
+    samples = Samples(sizes, tokens, 32768, META, format=format, target=target)
+    for case in samples.cases().keys() - {"attention + values", "routed experts"}:
         assert max(binary.metadata.shared for binary in built_for(samples, case, target)) <= SHARED_KB[target] * 1024, (
             case
         )
@@ -70,7 +71,8 @@ def test_cuda_kernels_build(file, defines):
         pytest.skip(reason)
     from dsa_compile.backends.cuda.nvrtc import build
 
-    assert build(file, "sm_90", **defines).startswith(b"\x7fELF")
+    for architecture in ("sm_90", "sm_100", "sm_120") if file == "topk.cu" else ("sm_90",):
+        assert build(file, architecture, **defines).startswith(b"\x7fELF")
 
 
 def count_triton_variants():

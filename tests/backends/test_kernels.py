@@ -41,6 +41,7 @@ ODD = dataclasses.replace(
 )
 CASES = list(Samples(TINY, 1, 1, torch.device("meta")).cases())
 CASES.remove("attention + values")  # only the CUDA kernel has this form
+CASES.remove("routed experts")
 WEIGHTED = ["first GEMM", "query GEMM", "absorb", "values", "output GEMM", "experts"]
 
 

@@ -23,7 +23,7 @@ def moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | 
     picks, x, weights = k + bool(shared), aligned(x), weights.float().contiguous()
     for gated, matrices in ((1, (*routed[:2], *other[:2])), (0, (routed.down, routed.down, other.down, other.down))):
         weight = matrices[0]
-        defines = {"COLUMNS": weight.columns, "NVFP4": int(weight.format == "nvfp4"), "GATED": gated}
+        defines = {"COLUMNS": weight.columns, "NVFP4": int(weight.base == "nvfp4"), "GATED": gated}
         kernel, out = (
             runtime().function("experts.cu", "fp4_experts", x.device, **defines),
             x.new_empty((picks, weight.rows)),

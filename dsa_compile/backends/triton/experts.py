@@ -196,7 +196,7 @@ def _both(routed: Weight, shared: Weight | None) -> tuple[Any, ...]:
 def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
     (tokens, k), count, like = experts.shape, len(routed.gate.data), rows_of(x)
     gate, up, down = (_both(weight, other) for weight, other in zip(routed, shared or (None,) * 3))
-    first, second = (tuning.experts(stage, tokens, tokens * k / count, routed.gate.format) for stage in ("up", "down"))
+    first, second = (tuning.experts(stage, tokens, tokens * k / count, routed.gate.base) for stage in ("up", "down"))
     tile, inner, width = first["BLOCK_T"], routed.gate.rows, routed.down.rows
     groups = group(experts, weights, count, tile) if tokens > 1 else None
     layout = (groups.experts, groups.picks) if groups else (experts.contiguous(), weights.contiguous())
@@ -206,7 +206,7 @@ def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, 
     quantized = isinstance(x, Activations)
     hidden = Activations.empty(like, capacity, inner, x.dtype) if quantized else like.new_empty((capacity, inner))
     results = like.new_empty((capacity, width), dtype=x.dtype)
-    sizes, constants = (tokens, tiles, capacity), {"K": k, "EXPERTS": count, "FORMAT": routed.gate.format}
+    sizes, constants = (tokens, tiles, capacity), {"K": k, "EXPERTS": count, "FORMAT": routed.gate.base}
     launch(
         _up,
         (all_tiles * cdiv(inner, first["BLOCK_N"]),),

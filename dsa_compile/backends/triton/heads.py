@@ -89,7 +89,7 @@ def _absorb(
 def _head_constants(rows: HeadRows) -> dict[str, Any]:
     weight = rows.weight
     where = {"HEADS": rows.heads, "SHARE": weight.rows // rows.heads, "START": rows.start, "SIZE": rows.size}
-    return where | {"COLUMNS": weight.columns, "FORMAT": weight.format}
+    return where | {"COLUMNS": weight.columns, "FORMAT": weight.base}
 
 
 def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
@@ -188,7 +188,7 @@ def _decoded(rows: HeadRows, like: Tensor) -> HeadRows:
 def project_values(latent: Tensor, projection: Projection) -> Tensor | Activations:
     tokens, rows = len(latent), projection.rows
     out, settings = projection.empty(latent), tuning.project(tokens, rows.heads, rows.size)
-    if tokens > 512 and rows.weight.format != PLAIN:  # cheaper than unpacking it again for every tile of tokens
+    if tokens > 512 and rows.weight.base != PLAIN:  # cheaper than unpacking it again for every tile of tokens
         rows = _decoded(rows, latent)
     grid = rows.heads * cdiv(rows.size, GROUP), cdiv(tokens, settings["BLOCK_T"])
     args = _strided(latent), weight_args(rows.weight), activation_args(out), tokens

@@ -94,7 +94,7 @@ def _run(x: Tensor | Activations, weight: Weight, bias: Tensor | None, side: Sid
     splits, tokens, width = out.shape
     blocks = cdiv(weight.columns, GROUP)
     assert blocks % splits == 0
-    settings = tuning.linear(tokens, weight.rows, weight.columns, weight.format)
+    settings = tuning.linear(tokens, weight.rows, weight.columns, weight.base)
     tiles = cdiv(weight.rows, settings["BLOCK_N"]) + cdiv(width - weight.rows, 32)
     launch(
         _linear,
@@ -109,7 +109,7 @@ def _run(x: Tensor | Activations, weight: Weight, bias: Tensor | None, side: Sid
         ROWS=weight.rows,
         SIDE_ROWS=width - weight.rows,
         COLUMNS=weight.columns,
-        FORMAT=weight.format,
+        FORMAT=weight.base,
         STEPS=blocks // splits,
         STAGES=settings["num_stages"],
         **settings,

@@ -13,7 +13,7 @@ def _names(rows: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in (*row["baselines"], *row["not_run"])))
 
 
-def _label(row: Row) -> str:
+def label(row: Row) -> str:
     context = f", {row['context'] // 1024}K" if row["context"] else ""
     name = " ".join(filter(None, (row["model"], f"tp {row['tp']}" * (row["tp"] > 1), row.get("block"))))
     return f"{name}, batch {row['batch']}{context}"
@@ -29,12 +29,12 @@ def table(rows: Sequence[Row], title: str) -> Table:
             for name in _names(rows)
         ]
         errors = ", ".join(f"{name} {error:.3f}" for name, error in row["errors"].items())
-        out.add_row(_label(row), f"{row['us']:.1f}", str(row["kernels"]), f"{row['floor_us']:.1f}", *others, errors)
+        out.add_row(label(row), f"{row['us']:.1f}", str(row["kernels"]), f"{row['floor_us']:.1f}", *others, errors)
     return out
 
 
 def profile_table(row: Row) -> Table:
-    out = Table("kernel", "microseconds", title=_label(row))
+    out = Table("kernel", "microseconds", title=label(row))
     for name, us in row["profile"]:
         out.add_row(name, f"{us:.1f}")
     return out
@@ -56,7 +56,7 @@ def chart(rows: Sequence[Row], title: str, path: Path) -> None:
             label=name,
         )
         axes.bar_label(bars, [f"{t:.0f} µs" if t else "" for t in times], padding=2, fontsize=7)
-    axes.set_yticks([y + len(names) * height / 2 for y in range(len(rows))], [_label(row) for row in rows])
+    axes.set_yticks([y + len(names) * height / 2 for y in range(len(rows))], [label(row) for row in rows])
     axes.set(title=title, xlabel="time, as a multiple of dsa's (shorter is faster)")
     axes.invert_yaxis()
     axes.margins(x=0.1, y=0.01)

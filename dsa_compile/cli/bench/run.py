@@ -10,7 +10,7 @@ import torch
 from ...formats.errors import DsaError
 from ...model.config import PRESETS
 from ...model.source import Source
-from . import suites
+from . import suites, timing
 from .blocks import Case
 from .whole_model import whole_model
 
@@ -59,7 +59,7 @@ def _stock_layers(chosen: Sequence[Case], baselines: Sequence[str]) -> Iterator[
 
 @torch.no_grad()
 def run(
-    suite: str, chosen: Sequence[Case], baselines: Sequence[str], weights: str, layers: int
+    suite: str, chosen: Sequence[Case], baselines: Sequence[str], weights: str, layers: int, profile: bool = False
 ) -> Iterator[suites.Row]:
     if unknown := [name for name in baselines if name not in suites.BASELINES]:
         raise DsaError(f"unknown baseline {unknown[0]!r}; known: {', '.join(suites.BASELINES)}, none")
@@ -75,4 +75,7 @@ def run(
     else:
         rows = suites.moe(chosen, baselines, weights) if suite == "moe" else suites.attention(chosen, baselines)
     for row in rows:
+        calls = row.pop("calls")
+        row |= {"profile": timing.launches(calls)} if profile else {}
+        del calls  # and their weights, before the next case makes its own
         yield row | {"device": torch.cuda.get_device_name()}

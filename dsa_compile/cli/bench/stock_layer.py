@@ -38,10 +38,12 @@ def decode_step(case: Case, device: torch.device) -> tuple[torch.nn.Module, Call
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
     layer, given = model.layers[0].self_attn, {}
     cache = transformers.StaticCache(config, max_cache_len=case.context)
-    stored = cache.layers[0]
-    stored.cumulative_length = torch.tensor(case.context - 1, device=device)
+    stored, token = cache.layers[0], torch.zeros(case.batch, 1, dtype=torch.int64, device=device)
+    model(token, cache=cache)  # the cache is allocated on first use, and counts as empty until then
+    stored.cumulative_length.fill_(case.context - 1)
     with layer.register_forward_pre_hook(lambda _, args, kwargs: given.update(kwargs), with_kwargs=True):
-        model(torch.zeros(case.batch, 1, dtype=torch.int64, device=device), cache=cache)
+        model(token, cache=cache)
+    assert int(given["position_ids"].min()) == case.context - 1
     for tensor in (stored.keys, stored.values, *stored.compressed_states.values()):
         tensor.normal_()
 

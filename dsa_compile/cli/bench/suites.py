@@ -50,14 +50,18 @@ def _calls(function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], turn
 
 
 def measured_row(
-    case: Case, calls: Sequence[timing.Call], size: int, error: float, tolerance: float = TOLERANCE
+    case: Case, calls: Sequence[timing.Call], size: int, error: float | None, tolerance: float = TOLERANCE
 ) -> Row:
-    if not error <= tolerance:
+    if error is not None and not error <= tolerance:
         raise WrongResult(f"{case}: a row differs from the reference by {error:.3f}")
-    profile = timing.launches(calls)
     row = {name: getattr(case, name) for name in ("model", "tp", "batch", "context")}
-    measured = {"us": timing.microseconds(calls), "kernels": len(profile), "floor_us": size / timing.bandwidth()}
-    return row | measured | {"baselines": {}, "not_run": {}, "errors": {"dsa": error}, "profile": profile}
+    measured = {"us": timing.microseconds(calls), "kernels": timing.launch_count(calls)}
+    errors = {} if error is None else {"dsa": error}
+    return (
+        row
+        | measured
+        | {"floor_us": size / timing.bandwidth(), "baselines": {}, "not_run": {}, "errors": errors, "calls": calls}
+    )
 
 
 def _stock(row: Row, wanted: Collection[str], needs: int, make: Callable[[], Setting]) -> None:

@@ -1,19 +1,22 @@
 """Measure on a GPU: medians of CUDA-graph replays, kernel by kernel if asked."""
 
 import functools
+import importlib
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from ...backends.targets import missing
+
 Call = Callable[[], Any]
 
 
-def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+def capture(calls: Sequence[Call], keep: bool = False) -> torch.cuda.CUDAGraph:
     for call in calls:
         call()
-    graph = torch.cuda.CUDAGraph()
+    graph = torch.cuda.CUDAGraph(keep)
     with torch.cuda.graph(graph):
         for call in calls:
             call()
@@ -35,13 +38,24 @@ def microseconds(calls: Sequence[Call], replays: int = 15) -> float:
     return replay_us(capture(calls), replays) / len(calls)
 
 
+def launch_count(calls: Sequence[Call]) -> int:
+    """For one call."""
+    if missing("cuda"):
+        return len(launches(calls))
+    driver, graph = importlib.import_module("cuda.bindings.driver"), capture(calls[:1], keep=True)
+    return int(driver.cuGraphGetNodes(driver.CUgraph(graph.raw_cuda_graph()))[-1])
+
+
 class Launch(NamedTuple):
     name: str
     us: float  # from the end of the kernel before it to its own end, since launches overlap
 
 
 def launches(calls: Sequence[Call]) -> list[Launch]:
-    """The kernels of the last of several like calls, replayed in one graph."""
+    """The kernels of the last of several like calls, replayed in one graph.
+
+    Once the profiler has run, every launch in this process takes about half a microsecond longer.
+    """
     graph = capture(calls)
     replays = 8  # the last one finds the clock where sustained load leaves it
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:

@@ -18,7 +18,7 @@ from ...serving.generate import Session
 from ...serving.runner import Runner, compiled, mark_step
 from . import timing
 from .blocks import Case
-from .suites import Row
+from .suites import Row, measured_row
 
 
 def _feed_forward(layer: Layer, hidden: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,8 +39,6 @@ def whole_model(cases: Sequence[Case], format: str, layers: int) -> Iterator[Row
         session = Session(Runner(model, caches), [pages] * case.batch, 64, 0, 0.0)
         session.position += case.context - 1
         session.pending.random_(model.config.vocab_size)
-        step = timing.microseconds([session.decode])
-        profile = timing.launches([session.decode])
 
         batch = session.batch(session.position, session.requests)
         hidden, angles = model.model.embed_tokens(session.pending[:, 0]), model.model.rotary(session.position)
@@ -64,6 +62,5 @@ def whole_model(cases: Sequence[Case], format: str, layers: int) -> Iterator[Row
             hidden, residual = mlps[-1]()
         parts = attention, mlps, [functools.partial(model.logits, hidden)]
         total = sum(timing.microseconds(calls) * len(calls) for calls in parts)
-        row = {name: getattr(case, name) for name in ("model", "tp", "batch", "context")} | {"layers": layers}
-        measured = {"us": step, "kernels": len(profile), "floor_us": touched / timing.bandwidth()}
-        yield row | measured | {"baselines": {"sum_of_blocks": total}, "not_run": {}, "errors": {}, "profile": profile}
+        row = measured_row(case, [session.decode], int(touched), None)
+        yield row | {"layers": layers, "baselines": {"sum_of_blocks": total}}

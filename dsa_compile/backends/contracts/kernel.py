@@ -1,0 +1,119 @@
+"""What a contract is, and the checks that several share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...formats.arrangements import base_of, traits_of, without
+from ...formats.fp8 import Activations
+from ...formats.weights import Weight
+from ...ops.attention import Selected
+from ...ops.experts import Mlp
+
+HALVES = (torch.bfloat16, torch.float16)
+Reason = str | None
+Check = tuple[Any, str]
+
+
+class Kernel(NamedTuple):
+    """`run` is the function, or "module:function" under `dsa_compile.backends`. Both it and the predicates take the
+    op's arguments.
+
+    `refuses` returns the reason when the kernel cannot serve. When `takes_fp8` says so, the compiler hands the kernel
+    its first argument as FP8 `Activations`; `quantizes` gives "fp8" or "fp4" if it rounds activations by itself.
+    `selects` names an op whose own kernel is passed as the keyword `select`. `formats` are the ones that it wants
+    weights arranged in. A contract with `targets` holds only there.
+    """
+
+    op: str
+    provider: str
+    run: str | Callable[..., Any]
+    refuses: Callable[..., Reason] = lambda *_: None
+    takes_fp8: Callable[..., bool] = lambda *_: False
+    quantizes: Callable[..., str | None] = lambda *_: None
+    selects: str | None = None
+    formats: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+
+    def wants(self, format: str) -> str:
+        return next((wanted for wanted in self.formats if base_of(wanted) == format), format)
+
+
+def first(*checks: Check) -> Reason:
+    """The message of the first check that does not hold."""
+    return next((message for holds, message in checks if not holds), None)
+
+
+def static(*sizes: Any) -> Check:
+    return all(isinstance(size, int) for size in sizes), "a width is dynamic"
+
+
+def half(x: Tensor | Activations) -> Check:
+    return x.dtype in HALVES, f"takes 16-bit activations, not {x.dtype}"
+
+
+def bf16(x: Tensor | Activations) -> Check:
+    return x.dtype == torch.bfloat16, f"takes bfloat16 activations, not {x.dtype}"
+
+
+def is_fp8(weight: Weight) -> bool:
+    return weight.base == "fp8_block"
+
+
+def fp8_weight(x: Tensor, weight: Weight, *_: Any) -> bool:
+    return is_fp8(weight)
+
+
+def fp8_experts(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> bool:
+    return is_fp8(routed.gate)
+
+
+def stored_as(formats: tuple[str, ...], weight: Weight, rows: int, columns: int) -> Reason:
+    """For a vendor's kernel that takes these formats, in multiples of so many rows and columns."""
+    wanted = next((without("up_first", f) for f in formats if base_of(f) == weight.base), None)
+    if wanted is None:
+        return f"takes {' or '.join(map(base_of, formats))} weights, not {weight.format}"
+    hint = "`arrange_weights` converts a model from `load_model`, if its scales allow"
+    return first(
+        (traits_of(wanted) == traits_of(weight.format), f"takes {wanted} weights, not {weight.format}: {hint}"),
+        static(*weight.data.shape),
+    ) or first(
+        (weight.rows % rows == weight.columns % columns == 0, f"needs rows in {rows}s and columns in {columns}s"),
+        (not is_fp8(weight) or (weight.scale is not None and weight.scale.itemsize == 4), "needs float32 scales"),
+        (weight.data.stride()[-2:] == (weight.data.shape[-1], 1), "the weight is not contiguous"),
+    )
+
+
+def stacked(routed: Mlp, up_first: bool) -> Reason:
+    ahead, behind = (routed.up.data, routed.gate.data) if up_first else (routed.gate.data, routed.up.data)
+    size = ahead.shape[1] * ahead.shape[2]
+    together = ahead.untyped_storage() is behind.untyped_storage() and ahead.stride(0) == 2 * size
+    order = "up first, as `arrange_weights` leaves them" if up_first else "gate first"
+    return first(
+        (
+            together and behind.storage_offset() - ahead.storage_offset() == size,
+            f"needs gate and up in one tensor, {order}",
+        ),
+        (routed.down.data.is_contiguous(), "the down weights are not contiguous"),
+    )
+
+
+def one_format(routed: Mlp, shared: Mlp | None) -> Reason:
+    weights = (*routed, *(shared or ()))
+    return first(
+        (len({(w.base, w.data.dtype) for w in weights}) == 1, "the experts' weights differ in format"),
+        (not shared or shared.gate.data.shape == routed.gate.data.shape[1:], "the shared expert has another size"),
+    )
+
+
+def standard_rows(q: Tensor, selected: Selected, fp8_kind: str = "fp8_latent") -> Reason:
+    cache = selected.cache
+    plain = cache.layout.kind == "plain" and cache.data.dtype == torch.bfloat16 and cache.data.is_contiguous()
+    packed = (cache.layout.kind, cache.layout.tail) == (fp8_kind, 64 * (fp8_kind == "fp8_latent"))
+    return first(bf16(q), static(*q.shape[1:], selected.slots.shape[1])) or first(
+        ((q.shape[2], selected.value_width) == (576, 512) and not selected.tail, "takes one cache of 512 + 64 columns"),
+        (plain or packed, f"cannot read rows in {cache.layout.kind}, {cache.data.dtype}"),
+        (selected.bias is None, "has no bias"),
+    )

@@ -1,0 +1,91 @@
+"""The contracts of DeepGEMM, FlashMLA and FlashInfer."""
+
+from functools import partial
+
+from torch import Tensor
+
+from ...formats.caches import Pages
+from ...formats.fp8 import GROUP
+from ...formats.weights import Weight
+from ...ops.attention import Selected
+from ...ops.experts import Mlp
+from ...ops.indexer import Context, Queries
+from ...ops.linear import Projection
+from ..targets import fp8_layouts
+from .kernel import Kernel, Reason, bf16, first, half, one_format, stacked, standard_rows, stored_as
+
+# Blackwell's tensor cores take scales as exponents alone.
+DEEP_GEMM = {"sm90": ("fp8_block",), "sm100": ("fp8_block+pow2", "mxfp4"), "sm120": ("fp8_block+pow2",)}
+NVFP4 = "nvfp4+one_scale+up_first+swizzled"
+FLASHINFER = {"sm90": ("fp8_block+up_first",), "sm100": (NVFP4,), "sm120": (NVFP4,)}
+
+
+def _deep_gemm_linear(target: str, x: Tensor, weight: Weight, bias: Tensor | None) -> Reason:
+    return stored_as(DEEP_GEMM[target], weight, 64, GROUP) or first(bf16(x), (bias is None, "has no bias"))
+
+
+def _deep_gemm_moe(target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+    reasons = (_deep_gemm_linear(target, x, weight, None) for weight in (*routed, *(shared or ())))
+    return next(filter(None, reasons), None) or one_format(routed, shared) or stacked(routed, up_first=False)
+
+
+def _deep_gemm_indexer(target: str, queries: Queries, cache: Pages, context: Context, k: int) -> Reason:
+    layout, pages = cache.layout, (64,) if target == "sm90" else (32, 64)
+    kind = fp8_layouts(target, layout.page_size).keys
+    return first(
+        half(queries.q),
+        (layout.kind == kind and not layout.fnuz, f"reads the {kind} layout, not {layout}"),
+        (layout.page_size in pages, f"needs pages of {' or '.join(map(str, pages))}, not {layout.page_size}"),
+        (tuple(queries.q.shape[1:]) in ((32, 128), (64, 128)), "takes 32 or 64 heads of width 128"),
+    )
+
+
+def _flash_mla(target: str, q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
+    layout = selected.cache.layout
+    return standard_rows(q, selected) or first(
+        (q.shape[1] <= 128, "takes at most 128 heads"),
+        (selected.slots.shape[1] % 128 == 0, "needs the top-k in 128s"),
+        (target == "sm90" or not layout.coded or layout.page_size == 64, "needs FP8 pages of 64"),
+        (projection is None, "has no projection"),
+    )
+
+
+def _flashinfer(target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+    reasons = (stored_as(FLASHINFER[target], weight, GROUP, GROUP) for weight in routed)
+    return (
+        next(filter(None, reasons), None)
+        or first(bf16(x), (shared is None, "has no shared expert"))
+        or stacked(routed, up_first=True)
+    )
+
+
+def _kernels(target: str) -> tuple[Kernel, ...]:
+    hopper, kernel = target == "sm90", partial(Kernel, targets=(target,))
+    # On Blackwell the adapter quantizes by itself, to scales that are powers of two.
+    gemm = partial(
+        kernel, takes_fp8=lambda *_: hopper, quantizes=lambda *_: None if hopper else "fp8", formats=DEEP_GEMM[target]
+    )
+    return (
+        gemm("quantized_linear", "deep_gemm", "deep_gemm:quantized_linear", partial(_deep_gemm_linear, target)),
+        gemm("moe", "deep_gemm", "deep_gemm:moe", partial(_deep_gemm_moe, target)),
+        kernel(
+            "indexer",
+            "deep_gemm",
+            "deep_gemm:indexer",
+            partial(_deep_gemm_indexer, target),
+            quantizes=lambda *_: "fp8",
+            selects="topk",
+        ),
+        kernel("sparse_mla", "flash_mla", "flash_mla:sparse_mla", partial(_flash_mla, target)),
+        kernel(
+            "moe",
+            "flashinfer",
+            "flashinfer:moe",
+            partial(_flashinfer, target),
+            quantizes=lambda *_: "fp8" if hopper else "fp4",
+            formats=FLASHINFER[target],
+        ),
+    )
+
+
+KERNELS = tuple(kernel for target in DEEP_GEMM for kernel in _kernels(target))

@@ -1,0 +1,177 @@
+"""The contracts of our Triton and CUDA kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...formats.arrangements import TILED, traits_of
+from ...formats.caches import Pages
+from ...formats.fp8 import GROUP
+from ...formats.weights import FORMATS, PLAIN, Weight, describe
+from ...ops.attention import Selected
+from ...ops.experts import Mlp, Routing
+from ...ops.indexer import Context, Queries
+from ...ops.linear import HeadRows, Projection
+from ...ops.rows import Row
+from .kernel import (
+    HALVES,
+    Kernel,
+    Reason,
+    bf16,
+    first,
+    fp8_experts,
+    fp8_weight,
+    half,
+    is_fp8,
+    one_format,
+    standard_rows,
+    static,
+)
+
+
+def _readable(weight: Weight) -> Reason:
+    whole_groups = not weight.base.endswith("fp4") or weight.columns % describe(weight.format).block_columns == 0
+    return first(
+        static(*weight.data.shape),
+        (
+            weight.base in (PLAIN, *FORMATS) and set(TILED).isdisjoint(traits_of(weight.format)),
+            f"cannot read {weight.format}",
+        ),
+        (whole_groups, f"{weight.columns} columns end inside a group of {weight.format}"),
+        (weight.format != PLAIN or weight.data.dtype in HALVES, f"cannot read {weight.data.dtype} weights"),
+        (weight.data.stride(-1) == 1, "the weight's rows are not contiguous"),
+        (weight.scale is None or weight.scale.stride(-1) == 1, "the scales' rows are not contiguous"),
+    )
+
+
+def _triton_linear(x: Tensor, weight: Weight, *_: Any) -> Reason:
+    return first(half(x)) or _readable(weight)
+
+
+def _triton_rows(*rows: Row) -> Reason:
+    for row in rows:
+        if reason := first(static(row.width), (row.dtype != torch.float64, "cannot compute in float64")):
+            return reason
+        if row.width > 16384:
+            return f"rows of {row.width} do not fit in registers"
+        if row.cache and row.cache.layout.groups and row.cache.layout.coded > row.x.shape[-1]:
+            return "the FP8 part of a row must come from one tensor"
+    return None
+
+
+def _triton_heads(x: Tensor, rows: HeadRows, *_: Any) -> Reason:
+    return first(half(x)) or _readable(rows.weight)
+
+
+def _triton_projection(x: Tensor, projection: Projection) -> Reason:
+    splits_groups = projection.quantize and projection.rows.size % GROUP
+    return _triton_heads(x, projection.rows) or first((not splits_groups, f"heads are not in groups of {GROUP}"))
+
+
+def _triton_scores(q: Tensor, *_: Any) -> Reason:
+    return first(static(*q.shape[-2:])) or first(
+        half(q), (q.shape[-2] <= 128 and q.shape[-1] <= 256, "takes at most 128 heads of width 256")
+    )
+
+
+def _triton_dense_scores(q: Tensor, weights: Tensor, keys: Tensor, scale: float) -> Reason:
+    return _triton_scores(q) or first((keys.dtype == q.dtype, f"the keys are {keys.dtype} and the queries {q.dtype}"))
+
+
+def _triton_indexer(queries: Queries, cache: Pages, context: Context, k: int) -> Reason:
+    readable = cache.layout.holds_keys or cache.data.dtype == queries.q.dtype
+    return _triton_scores(queries.q) or first(
+        (readable, f"cannot read keys in {cache.layout.kind}, {cache.data.dtype}")
+    )
+
+
+def _fp8_keys(queries: Queries, cache: Pages, *_: Any) -> str | None:
+    return "fp8" if cache.layout.coded else None
+
+
+def _triton_attention(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
+    layout, width = selected.cache.layout, selected.value_width
+    plain = all(c.layout.kind == "plain" and c.data.dtype == q.dtype for c in (selected.cache, selected.tail) if c)
+    packed = layout.kind == "fp8_latent" and layout.coded == width and width % GROUP == 0
+    packed = (packed or layout.kind == "fp8_plain") and not selected.tail
+    return first(half(q), static(*q.shape[1:])) or first(
+        (plain or packed, f"cannot read rows in {layout.kind}, {selected.cache.data.dtype}"),
+        (width <= 512 and q.shape[2] - width <= 128, "takes values up to 512 wide, with 128 more key columns"),
+        (not selected.tail or layout.width == width, "the keys are split elsewhere than the values end"),
+        (projection is None, "has no projection"),
+    )
+
+
+def _cuda_projection(x: Tensor, projection: Projection) -> Reason:
+    weight = projection.rows.weight
+    return first(
+        bf16(x),
+        (is_fp8(weight), f"takes fp8_block weights, not {weight.format}"),
+        (weight.scale is not None and weight.scale.dtype == torch.float32, "needs float32 scales"),
+        (weight.columns == 512 and projection.rows.size % GROUP == 0, f"takes 512 columns to heads in {GROUP}s"),
+    ) or _readable(weight)
+
+
+def _cuda_attention(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
+    return standard_rows(q, selected) or (_cuda_projection(q, projection) if projection else None)
+
+
+def _triton_route(logits: Tensor, bias: Tensor, routing: Routing) -> Reason:
+    return first(static(logits.shape[-1])) or first((logits.shape[-1] <= 4096, "takes at most 4096 experts"))
+
+
+def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+    unreadable = next(filter(None, map(_readable, (*routed, *(shared or ())))), None)
+    packed_rows = all(w.data.stride(-2) == w.data.shape[-1] for w in (*routed, *(shared or ())))
+    return (
+        first(half(x), static(experts.shape[1]))
+        or unreadable
+        or one_format(routed, shared)
+        or first(
+            (packed_rows, "the weights' rows are not packed"),
+            (
+                routed.gate.format != PLAIN or routed.gate.data.dtype == x.dtype,
+                "weights and activations differ in dtype",
+            ),
+        )
+    )
+
+
+def _cuda_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+    matrices = (*routed, *(shared or ()))
+    return (
+        first((routed.gate.base.endswith("fp4"), f"takes FP4 weights, not {routed.gate.format}"), bf16(x))
+        or _triton_moe(x, experts, weights, routed, shared)
+        or first(
+            (isinstance(x.shape[0], int) and x.shape[0] == 1, "takes one token"),
+            (all(w.rows % 32 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 32s and columns in 128s"),
+            (max(w.columns for w in routed) <= 16384, "takes at most 16384 columns"),
+            (
+                all(w.scale is not None and w.scale.stride(-2) == w.scale.shape[-1] for w in matrices),
+                "the scales have gaps",
+            ),
+        )
+    )
+
+
+KERNELS = (
+    Kernel("quantize_activations", "triton", "triton.rows:quantize_activations", lambda x, _: first(half(x))),
+    Kernel("fused_norm", "triton", "triton.rows:run_rows", _triton_rows),
+    Kernel("cache_write", "triton", "triton.rows:run_rows", _triton_rows),
+    Kernel("row_group", "triton", "triton.rows:run_rows", _triton_rows),
+    Kernel("quantized_linear", "triton", "triton.linear:quantized_linear", _triton_linear, fp8_weight),
+    Kernel("split_linear", "triton", "triton.linear:split_linear", _triton_linear, fp8_weight),
+    Kernel("absorb_query", "triton", "triton.heads:absorb_query", _triton_heads),
+    Kernel("project_values", "triton", "triton.heads:project_values", _triton_projection),
+    Kernel("project_values", "cuda", "cuda.attention:project_values", _cuda_projection),
+    Kernel("index_scores", "triton", "triton.indexer:index_scores", _triton_dense_scores),
+    Kernel("indexer", "triton", "triton.indexer:indexer", _triton_indexer, quantizes=_fp8_keys, selects="topk"),
+    Kernel("topk", "cuda", "cuda.topk:topk"),
+    Kernel("topk", "triton", "triton.topk:topk"),
+    Kernel("sparse_mla", "triton", "triton.attention:sparse_mla", _triton_attention),
+    Kernel("sparse_mla", "cuda", "cuda.attention:sparse_mla", _cuda_attention),
+    Kernel("route", "triton", "triton.routing:route", _triton_route),
+    Kernel("moe", "triton", "triton.experts:moe", _triton_moe, fp8_experts),
+    Kernel("moe", "cuda", "cuda.experts:moe", _cuda_moe),
+)

@@ -1,0 +1,87 @@
+"""Traits that a kernel can ask of a weight, named after its format: `fp8_block+fnuz+shuffled`. None changes a value,
+a shape or a dtype.
+
+| trait | meaning |
+|---|---|
+| `pow2` | every scale is a power of two |
+| `fnuz` | no byte is minus zero, so the bytes can be read as e4m3fnuz with doubled scales |
+| `one_scale` | an expert's gate and up have the same tensor scale |
+| `up_first` | a stack of gate and up holds up first |
+| `shuffled` | values, and MXFP4 scales, lie in the tiles that AITER's expert kernels read |
+| `swizzled` | NVFP4 scales lie in the tiles that Blackwell's tensor cores read |
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DATA, SCALE, TENSOR_SCALE = range(3)
+PROMISES = {"pow2": "scales that are powers of two", "one_scale": "one tensor scale for gate and up"}
+TILED = ("shuffled", "swizzled")
+TRAITS = (*PROMISES, "fnuz", "up_first", *TILED)
+
+
+class Tiling(NamedTuple):
+    """Cut a matrix into [bands, *rows, tiles, *columns], and store those axes in this `order`."""
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    order: tuple[int, ...]
+
+    def apply(self, matrix: Tensor, undo: bool) -> Tensor:
+        axes = [-1, *self.rows, matrix.shape[-1] // torch.Size(self.columns).numel(), *self.columns]
+        order = list(self.order)
+        if undo:
+            axes, order = [axes[i] for i in order], [order.index(i) for i in range(len(order))]
+        return matrix.reshape(axes).permute(order).reshape(matrix.shape)
+
+
+_TILINGS = {
+    ("shuffled", DATA): Tiling((16,), (2, 16), (0, 2, 3, 1, 4)),
+    ("shuffled", SCALE): Tiling((2, 16), (2, 4), (0, 3, 5, 2, 4, 1)),
+    ("swizzled", SCALE): Tiling((4, 32), (4,), (0, 3, 2, 1, 4)),
+}
+
+
+def base_of(format: str) -> str:
+    return format.partition("+")[0]
+
+
+def traits_of(format: str) -> list[str]:
+    return format.split("+")[1:]
+
+
+def without(trait: str, format: str) -> str:
+    return format.replace(f"+{trait}", "")
+
+
+def tiling_of(format: str, field: int, tensor: Tensor) -> Tiling | None:
+    found = (_TILINGS.get((trait, field)) for trait in traits_of(format))
+    return next(filter(None, found), None) if tensor.itemsize == 1 else None
+
+
+def tiled(format: str, field: int, tensor: Tensor, undo: bool = False) -> Tensor:
+    tiling = tiling_of(format, field, tensor)
+    return tiling.apply(tensor, undo) if tiling else tensor
+
+
+def rearranged(format: str, field: int, tensor: Tensor, undo: bool = False) -> Tensor:
+    """One of a weight's three tensors, from a checkpoint's order to this format's, or back."""
+    traits, dtype = traits_of(format), tensor.dtype
+    tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    if "fnuz" in traits and field == DATA and not undo:
+        tensor = tensor.masked_fill(tensor == 0x80, 0)
+    if "up_first" in traits:
+        tensor = tensor.roll(tensor.shape[-2] // 2, -2) if field == DATA else tensor.flip(-3 if field == SCALE else -1)
+    return tiled(format, field, tensor, undo).view(dtype)
+
+
+def broken_promise(format: str, field: int, tensor: Tensor) -> str | None:
+    """What the format promises and these values lack. Values that are not at hand count as keeping it."""
+    traits = [] if tensor.is_meta else traits_of(format)
+    if "pow2" in traits and field == SCALE and (tensor.float().view(torch.int32) & ~0x7F800000).any():
+        return PROMISES["pow2"]
+    if "one_scale" in traits and field == TENSOR_SCALE and tensor.ndim > 1 and (tensor != tensor[..., :1]).any():
+        return PROMISES["one_scale"]
+    return None

@@ -1,0 +1,108 @@
+"""Put a model's quantized weights, in place, into the order that the vendors' kernels read."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends import self_check
+from ..backends.choose import Chooser
+from ..backends.contracts.kernel import Kernel
+from ..backends.samples import gate_and_up
+from ..backends.targets import default_device, target_of
+from ..compiler.options import Options
+from ..formats.arrangements import broken_promise, rearranged, traits_of, without
+from ..formats.errors import DsaError
+from ..formats.weights import PLAIN, Weight
+from ..model.feed_forward import Experts
+from ..model.layers import Matrices, scale_name
+from ..model.transformer import CausalLM
+from ..ops.experts import Mlp, moe
+from ..ops.linear import quantized_linear
+
+Formats = dict[str, str]  # of each matrix of a module
+
+
+def _tensors(module: Matrices, formats: Formats) -> Iterator[tuple[str, str, int]]:
+    """The parameter's name, its matrix's format, and which of a weight's tensors it is."""
+    for name, format in formats.items():
+        names = name, scale_name(name, format), f"{name}_scale_2"
+        yield from ((key, format, field) for field, key in enumerate(names) if hasattr(module, key))
+
+
+def _experts_call(module: Experts, formats: Formats, model: CausalLM) -> tuple[Any, ...]:
+    """A step's arguments on the meta device, as if the experts were in these formats."""
+
+    def fake(name: str) -> Weight:
+        tensors = (t if t is None else torch.empty_like(t, device="meta") for t in module.stored(name)[:3])
+        return Weight._make([*tensors, without("up_first", formats[name])])
+
+    both, picks = fake("gate_up_proj"), (128, model.config.num_experts_per_tok)
+    halves = gate_and_up(both._replace(data=both.data.unflatten(1, (2, -1))), "up_first" in formats["gate_up_proj"])
+    with torch.device("meta"):
+        x = torch.empty(picks[0], both.columns, dtype=model.dtype)
+        return x, torch.empty(picks, dtype=torch.int64), torch.empty(picks), Mlp(*halves, fake("down_proj")), None
+
+
+def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: CausalLM) -> bool:
+    if any(broken_promise(format, field, getattr(module, key)) for key, format, field in _tensors(module, formats)):
+        return False
+    if not isinstance(module, Experts):
+        return True
+    args = _experts_call(module, formats, model)
+    if kernel.refuses(*args):
+        return False
+    # Our own kernels cannot read every arrangement, so a vendor's must prove itself before the bytes move.
+    moves = formats != module.formats and model.device.type != "meta"
+    if reason := moves and self_check.failure(moe, kernel, args, model.device):
+        self_check.warn_dropped(kernel.op, kernel.provider, reason)
+    return not reason
+
+
+def wanted_formats(model: CausalLM, options: Options) -> dict[Matrices, Formats]:
+    """The modules that the first kernel to serve them wants arranged otherwise."""
+    chooser: Chooser = options.chooser(target_of(model.device), target_of(default_device()))
+    changes: dict[Matrices, Formats] = {}
+    for module in model.modules():
+        if not isinstance(module, Matrices) or any(f == PLAIN or traits_of(f) for f in module.formats.values()):
+            continue
+        for kernel in chooser.installed((moe if isinstance(module, Experts) else quantized_linear).name):
+            formats = {name: kernel.wants(format) for name, format in module.formats.items()}
+            formats |= {name: without("up_first", f) for name, f in formats.items() if name != "gate_up_proj"}
+            if _serves(kernel, module, formats, model):
+                changes |= {module: formats} if formats != module.formats else {}
+                break
+    return changes
+
+
+def _as_in_checkpoints(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for key, format, field in _tensors(module, module.formats):
+        state[prefix + key] = rearranged(format, field, state[prefix + key], undo=True)
+
+
+def _as_arranged(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for key, format, field in _tensors(module, module.formats):
+        given, held = state.get(prefix + key), getattr(module, key)
+        if given is not None and given.shape == held.shape:
+            if lack := broken_promise(format, field, given):
+                raise DsaError(f"{prefix}{key} is arranged as {format}, but the new values do not have {lack}")
+            state[prefix + key] = rearranged(format, field, given.to(held.dtype))
+
+
+@torch.no_grad()
+def arrange_weights(model: CausalLM, options: Mapping[str, Any] | None = None) -> None:
+    """Call this once, after loading and before compiling with the same `options`. No value changes.
+
+    `state_dict` and `load_state_dict` keep the checkpoint's order, but the parameters themselves do not.
+    """
+    if not isinstance(model, CausalLM) or model.device.type == "meta":
+        raise DsaError("arrange_weights takes a model from load_model, with its weights loaded")
+    for module, formats in wanted_formats(model, Options.parse(options)).items():
+        for key, format, field in _tensors(module, formats):
+            tensor: nn.Parameter = getattr(module, key)
+            for part in tensor if isinstance(module, Experts) else [tensor]:
+                part.copy_(rearranged(format, field, part))
+        module.formats = formats
+        module.register_state_dict_post_hook(_as_in_checkpoints)
+        module.register_load_state_dict_pre_hook(_as_arranged)

@@ -1,0 +1,111 @@
+"""DeepGEMM 2.6.1 ("old"), sgl-deep-gemm 0.2.5 ("sgl") and vLLM's 2.8.1 ("vllm"), on sm100 or sm120."""
+
+from types import SimpleNamespace
+
+import torch
+
+from . import BF16, F32, FP8, I32, U8, expect, from_mx, logits, scaled
+
+SMS = 148
+
+
+def _exponents(scales):
+    assert not (scales.contiguous().view(I32) & 0x807FFFFF).any(), "a scale is no power of two"
+    return scales
+
+
+def _operands(target, a, b, recipe_a, recipe_b, *lead):
+    (m, k), n = a[0].shape, b[0].shape[-2]
+    x = scaled(expect(a[0], FP8, m, k), _exponents(expect(a[1], F32, m, k // 128, contiguous=False)), 1, 128)
+    if b[0].dtype == FP8:
+        assert recipe_a is recipe_b is None
+        scales = _exponents(expect(b[1], F32, *lead, -(-n // 128), k // 128))
+        return x, scaled(expect(b[0], FP8, *lead, n, k), scales, 128, 128)
+    assert (target, recipe_a, recipe_b) == ("sm100", (1, 128), (1, 32))
+    assert expect(b[1], I32, *lead, n, k // 128, contiguous=False).stride()[-2:] == (1, n)
+    return x, from_mx(expect(b[0], torch.int8, *lead, n, k // 2), b[1].flatten().view(U8).view(*lead, n, -1))
+
+
+def modules(target, generation):
+    mx = target == "sm100" and generation != "old"
+
+    def fp8_fp4_gemm_nt(a, b, d, c=None, recipe=None, recipe_a=None, recipe_b=None, compiled_dims=""):
+        x, w = _operands(target, a, b, recipe_a, recipe_b)
+        expect(d, BF16, len(x), len(w)).copy_(x @ w.T)
+
+    def m_grouped_fp8_fp4_gemm_nt_contiguous(
+        a, b, d, grouped_layout, recipe=None, recipe_a=None, recipe_b=None, compiled_dims="nk",
+        disable_ue8m0_cast=False, use_psum_layout=False, expected_m_for_psum_layout=None,
+    ):  # fmt: skip
+        x, w = _operands(target, a, b, recipe_a, recipe_b, len(b[0]))
+        assert use_psum_layout and expected_m_for_psum_layout > 0
+        expect(d, BF16, len(x), w.shape[1]).fill_(torch.nan)
+        start = 0
+        for e, end in enumerate(expect(grouped_layout, I32, len(w)).tolist()):
+            d[start:end], start = x[start:end] @ w[e].T, -(-end // 128) * 128
+
+    def scores(q, weights, logits_dtype, keys_of, width):
+        heads = q[0].shape[-2]
+        assert expect(q[0], FP8, *q[0].shape[:-1], 128).shape[-2] in (32, 64) and (q[1] is not None) == mx
+        narrow = mx and generation == "sgl"
+        values = from_scales(q[0], expect(q[1], I32, *q[0].shape[:-1])) if mx else q[0]
+        expect(weights, BF16 if narrow else F32, len(values), heads)
+        out = torch.full((len(values), width + 64), torch.nan, dtype=BF16 if narrow else logits_dtype)[:, :width]
+        for row, keys in enumerate(map(keys_of, range(len(values)))):
+            out[row, : len(keys)] = logits(values[row].view(heads, 128), keys, weights[row])
+        return out
+
+    def from_scales(values, scales):
+        if not mx:
+            return values.float() * scales.view(F32)[..., None]
+        return values.float() * (2.0 ** (scales[..., None].view(U8).float() - 127)).repeat_interleave(32, -1)
+
+    def dense(q, kv, weights, starts, ends, max_seqlen_k, logits_dtype=F32):
+        keys = from_scales(expect(kv[0], FP8, len(kv[0]), 128), expect(kv[1], I32 if mx else F32, len(kv[0])))
+        assert 0 < (expect(ends, I32, len(q[0])) - expect(starts, I32, len(q[0]))).max() <= max_seqlen_k
+        return scores(q, weights, logits_dtype, lambda row: keys[starts[row] : ends[row]], max_seqlen_k)
+
+    def metadata(context_lens, block_kv, num_sms, indices=None):
+        assert block_kv in (32, 64) and num_sms == SMS and (indices is not None) == mx
+        return expect(context_lens, I32, len(context_lens), 1).clone()
+
+    def paged(q, cache, weights, lengths, table, schedule, max_context_len, indices, logits_dtype=F32):
+        (pages, size, *_), rows = cache.shape, len(lengths)
+        assert schedule.equal(lengths) and q[0].shape[:2] == (rows, 1) and (indices is not None) == mx
+        assert indices is None or table[expect(indices, I32, rows).long()].equal(table)
+        values, scales = expect(cache, U8, pages, size, 1, 132).flatten(1).split([128 * size, 4 * size], 1)
+        keys = from_scales(values.view(FP8).view(pages, size, 128), scales.contiguous().view(I32))
+        expect(table, I32, rows, table.shape[1])
+        return scores(q, weights, logits_dtype, lambda i: keys[table[i]].flatten(0, 1)[: lengths[i]], max_context_len)
+
+    def old_dense(q, kv, weights, starts, ends, clean_logits=True, max_seqlen_k=0, logits_dtype=F32):
+        assert not clean_logits
+        return dense(q, kv, weights, starts, ends, max_seqlen_k)
+
+    def old_paged(
+        q, cache, weights, lengths, table, schedule, most, clean_logits=False, logits_dtype=F32, indices=None
+    ):
+        assert not clean_logits
+        return paged(q, cache, weights, lengths, table, schedule, most, indices)
+
+    def sgl_dense(q, kv, weights, starts, ends, max_seqlen_k, schedule_meta=None):
+        return dense(q, kv, weights, starts, ends, max_seqlen_k)
+
+    def sgl_paged(q, cache, weights, lengths, table, schedule, most, indices=None):
+        return paged(q, cache, weights, lengths, table, schedule, most, indices)
+
+    def vllm_paged(q, cache, weights, lengths, table, schedule, most, logits_dtype=F32, indices=None):
+        return paged(q, cache, weights, lengths, table, schedule, most, indices, logits_dtype)
+
+    both = {"old": (old_dense, old_paged), "sgl": (sgl_dense, sgl_paged), "vllm": (dense, vllm_paged)}[generation]
+    library = SimpleNamespace(
+        fp8_fp4_gemm_nt=fp8_fp4_gemm_nt,
+        m_grouped_fp8_fp4_gemm_nt_contiguous=m_grouped_fp8_fp4_gemm_nt_contiguous,
+        fp8_fp4_mqa_logits=both[0],
+        fp8_fp4_paged_mqa_logits=both[1],
+        get_paged_mqa_logits_metadata=metadata,
+        get_num_sms=lambda: SMS,
+        get_mk_alignment_for_contiguous_layout=lambda: 128,
+        **{"fp8_mqa_logits": None} if generation == "old" else {},
+    )
+    return {"deep_gemm": library}

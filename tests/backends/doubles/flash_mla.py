@@ -1,0 +1,36 @@
+"""FlashMLA from before it dropped the V3.2 cache, on sm100."""
+
+from types import SimpleNamespace
+
+import torch
+
+from . import BF16, F32, FP8, I32, U8, expect, scaled
+
+
+def _attend(q, rows, indices, scale):
+    assert q.shape[1] in (64, 128) and indices.shape[1] % 128 == 0
+    keys = rows.float()[indices]
+    scores = (q.float() @ keys.mT * scale).masked_fill(indices[:, None] < 0, -torch.inf)
+    return (scores.softmax(-1).nan_to_num() @ keys[..., :512]).to(BF16)
+
+
+def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk_length=None):
+    rows, picks = expect(kv, BF16, len(kv), 1, 576)[:, 0], expect(indices, I32, len(q), 1, indices.shape[2])[:, 0]
+    return _attend(expect(q, BF16, *q.shape[:2], 576), rows, picks, sm_scale), None, None
+
+
+def flash_mla_with_kvcache(
+    q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None,
+    softmax_scale=576**-0.5, causal=False, is_fp8_kvcache=False, indices=None,
+):  # fmt: skip
+    assert is_fp8_kvcache and head_dim_v == 512 and tile_scheduler_metadata.setdefault("shape", q.shape) == q.shape
+    codes, scales, rope = expect(k_cache, U8, len(k_cache), 64, 1, 656).view(-1, 656).split([512, 16, 128], 1)
+    exponents = (scales.view(I32) & 0x7F800000).view(F32)  # the mantissas are dropped in silence
+    rows = torch.cat([scaled(codes.view(FP8), exponents, 1, 128), rope.view(BF16)], 1)
+    picks = expect(indices, I32, len(q), 1, indices.shape[2])[:, 0]
+    return _attend(expect(q, BF16, len(q), 1, q.shape[2], 576)[:, 0], rows, picks, softmax_scale)[:, None], None
+
+
+def modules():
+    calls = {function.__name__: function for function in (flash_mla_sparse_fwd, flash_mla_with_kvcache)}
+    return {"flash_mla": SimpleNamespace(get_mla_metadata=lambda: ({}, None), **calls)}

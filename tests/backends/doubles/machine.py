@@ -1,0 +1,37 @@
+"""Make this CPU pass for another target, with Triton's interpreter and the doubles as its libraries."""
+
+import sys
+
+import pytest
+import torch
+
+from dsa_compile.backends import choose, self_check, targets
+from dsa_compile.compiler import pipeline
+from dsa_compile.serving import arrange, caches
+
+from . import aiter, deep_gemm, flash_mla, flashinfer
+
+ADAPTERS = [f"dsa_compile.backends.{name}" for name in ("aiter", "deep_gemm", "flash_mla", "flashinfer")]
+needs_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="the doubles run beside Triton's interpreter")
+
+
+def pretend(monkeypatch, target, generation="vllm"):
+    """Returns the libraries' modules. On sm90 the only one is FlashInfer."""
+    modules = aiter.modules(target) if target.startswith("gfx") else flashinfer.modules(target)
+    if target in ("sm100", "sm120"):
+        modules |= deep_gemm.modules(target, generation) | flash_mla.modules()
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    for name in ADAPTERS:  # each binds its library on import, so it is imported afresh and forgotten afterwards
+        monkeypatch.setitem(sys.modules, name, None)
+        del sys.modules[name]
+    installed = {"triton", *(name.partition(".")[0] for name in modules)}
+    monkeypatch.setattr(choose, "missing", lambda provider: None if provider in installed else "absent")
+    monkeypatch.setattr(targets, "find_module", lambda provider: provider)
+    monkeypatch.setattr(targets, "version", lambda provider: generation)
+    monkeypatch.setattr(targets, "deep_gemm_is_old", lambda: generation == "old")
+    monkeypatch.setattr(self_check, "ROWS", 256)
+    monkeypatch.setattr("dsa_compile.compiler.emit._CALLS", {})
+    for module in (pipeline, arrange, caches):
+        monkeypatch.setattr(module, "target_of", lambda device: target)
+    return modules

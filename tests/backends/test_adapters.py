@@ -1,0 +1,131 @@
+"""The adapters for hardware that we lack, against strict doubles of their libraries."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from dsa_compile.backends.check import contracted, fault, row_error
+from dsa_compile.backends.choose import Chooser, load
+from dsa_compile.backends.samples import Samples
+from dsa_compile.formats.weights import Weight
+from dsa_compile.model.config import PRESETS
+from dsa_compile.ops.linear import HeadRows, Projection, project_values
+from tests.backends.doubles.machine import needs_interpreter, pretend
+
+pytestmark = needs_interpreter
+SIZES = dataclasses.replace(
+    PRESETS["tiny"],
+    kv_lora_rank=512,
+    qk_rope_head_dim=64,
+    index_n_heads=32,
+    index_topk=128,
+    moe_intermediate_size=256,
+    n_routed_experts=4,
+    n_group=1,
+    topk_group=1,
+    num_experts_per_tok=2,
+)
+
+
+def call(target, provider, case, format="fp8_block", tokens=4, requests=2, arranged=True, **settings):
+    samples = Samples(SIZES, tokens, 200, torch.device("cpu"), requests, format, target=target, **settings)
+    op = dataclasses.replace(samples, device=torch.device("meta")).cases()[case]()[0]
+    kernel = next(kernel for kernel in Chooser.of(target).installed(op.name) if kernel.provider == provider)
+    return (
+        op,
+        kernel,
+        dataclasses.replace(samples, format=kernel.wants(format) if arranged else format).cases()[case]()[1],
+    )
+
+
+def check(*args, **settings):
+    op, kernel, args = call(*args, **settings)
+    assert kernel.refuses(*args) is None
+    assert fault(op, kernel, args) is None
+
+
+@pytest.mark.parametrize(
+    ("target", "provider", "case", "format", "tolerance"),
+    [
+        *((t, "deep_gemm", c, "fp8_block", 0.08) for t in ("sm100", "sm120") for c in ("output GEMM", "experts")),
+        *(("sm100", "deep_gemm", c, "mxfp4", 0.08) for c in ("output GEMM", "experts")),
+        ("sm90", "flashinfer", "routed experts", "fp8_block", 0.015),
+        *((t, "flashinfer", "routed experts", "nvfp4", 0.015) for t in ("sm100", "sm120")),
+        *((t, "aiter", c, "fp8_block", 0.015) for t in ("gfx942", "gfx950") for c in ("output GEMM", "routed experts")),
+        ("gfx950", "aiter", "output GEMM", "mxfp4", 0.2),
+        ("gfx950", "aiter", "routed experts", "mxfp4", 0.015),
+    ],
+)
+def test_gemms_and_experts(monkeypatch, target, provider, case, format, tolerance):
+    pretend(monkeypatch, target)
+    op, kernel, args = call(target, provider, case, format)
+    assert kernel.refuses(*args) is None
+    if op.name == "moe":
+        args[1][2] = args[1][2, 1]  # a pick of weight 0 may repeat an expert
+    args = contracted(kernel, args)
+    assert row_error(load(kernel)(*args), op.reference(*args)) < tolerance
+
+
+@pytest.mark.parametrize(("tokens", "requests"), [(3, 3), (17, 2)], ids=["paged", "dense"])
+@pytest.mark.parametrize(
+    ("target", "generation", "page_size"),
+    [("sm100", "old", 64), ("sm100", "sgl", 32), ("sm100", "vllm", 64), ("sm120", "sgl", 64), ("sm120", "vllm", 32)],
+)
+def test_deep_gemm_scores_in_each_generation(monkeypatch, target, generation, page_size, tokens, requests):
+    pretend(monkeypatch, target, generation)
+    check(target, "deep_gemm", "indexer", tokens=tokens, requests=requests, page_size=page_size)
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 64])
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+def test_aiter_scores(monkeypatch, target, page_size):
+    pretend(monkeypatch, target)
+    check(target, "aiter", "indexer", page_size=page_size)
+
+
+@pytest.mark.parametrize("fp8_cache", [False, True])
+@pytest.mark.parametrize(("target", "provider"), [("gfx942", "aiter"), ("gfx950", "aiter"), ("sm100", "flash_mla")])
+def test_attention_with_gaps_and_an_empty_row(monkeypatch, target, provider, fp8_cache):
+    pretend(monkeypatch, target)
+    op, kernel, args = call(target, provider, "attention", tokens=3, requests=3, fp8_cache=fp8_cache)
+    args[1].slots[0, :9], args[1].slots[1], args[1].slots[2, 50:60] = -1, -1, -1
+    assert kernel.refuses(*args) is None and fault(op, kernel, args) is None
+
+
+@pytest.mark.parametrize(
+    ("target", "provider", "case", "format", "settings", "reason"),
+    [
+        ("sm100", "deep_gemm", "output GEMM", "fp8_block", {"arranged": False}, "takes fp8_block+pow2 weights"),
+        ("sm120", "deep_gemm", "output GEMM", "mxfp4", {}, "not mxfp4"),
+        ("sm100", "deep_gemm", "indexer", "fp8_block", {"page_size": 16}, "pages of 32 or 64, not 16"),
+        ("sm100", "flash_mla", "attention", "fp8_block", {"page_size": 16}, "pages of 64"),
+        ("sm90", "flashinfer", "routed experts", "fp8_block", {"arranged": False}, "up first"),
+        ("sm90", "flashinfer", "experts", "fp8_block", {}, "no shared expert"),
+        ("gfx942", "aiter", "output GEMM", "fp8_block", {"arranged": False}, "takes fp8_block+fnuz weights"),
+        ("gfx942", "aiter", "routed experts", "mxfp4", {}, "not mxfp4"),
+        ("gfx950", "aiter", "routed experts", "fp8_block", {"arranged": False}, "arrange_weights"),
+        ("gfx950", "aiter", "indexer", "fp8_block", {"page_size": 8}, "pages of 8"),
+        ("gfx950", "aiter", "values", "mxfp4", {}, "cannot write FP8|contiguous"),
+    ],
+)
+def test_refusals_name_their_cause(monkeypatch, target, provider, case, format, settings, reason):
+    pretend(monkeypatch, target)
+    _, kernel, args = call(target, provider, case, format, **settings)
+    assert any(part in kernel.refuses(*args) for part in reason.split("|"))
+
+
+def test_our_kernels_refuse_tiled_weights_and_read_the_rest(monkeypatch):
+    pretend(monkeypatch, "gfx942")
+    _, kernel, args = call("gfx942", "triton", "routed experts", "fp8_block+fnuz+shuffled")
+    assert "cannot read fp8_block+fnuz+shuffled" in kernel.refuses(*args)
+    check("gfx942", "triton", "experts", "fp8_block+pow2+up_first")
+
+
+def test_the_fp4_batched_gemm_is_refused_where_it_would_be_wrong(monkeypatch):
+    pretend(monkeypatch, "gfx950")
+    kernel = Chooser.of("gfx950").installed("project_values")[0]
+    for k, wrong in ((128, False), (192, True)):
+        rows = HeadRows(Weight.encode(torch.randn(2 * 64, k), "mxfp4"), 2, 0, 64)
+        args = torch.randn(3, 2, k).bfloat16(), Projection(rows)
+        assert ("K = 192" in str(kernel.refuses(*args))) == bool(fault(project_values, kernel, args)) == wrong
