@@ -6,8 +6,7 @@ import torch
 import dsa_compile
 from dsa_compile import CacheLayout, DsaError, PagedCache
 from dsa_compile.backends.check import row_error
-from dsa_compile.backends.contracts import KERNELS
-from dsa_compile.backends.targets import missing
+from dsa_compile.backends.choose import Chooser
 from dsa_compile.formats.caches import Pages
 from dsa_compile.ops.attention import Selected, sparse_mla
 from dsa_compile.ops.indexer import Context, Queries, indexer
@@ -42,8 +41,8 @@ def written(layout, writer, device):
 
 def readers(op, args):
     providers = ("triton", "cuda", "deep_gemm", "flash_mla") if args[0][0].is_cuda else ("triton",)
-    kernels = [k for k in KERNELS if k.op == op.name and k.provider in providers and not k.refuses(*args)]
-    return [kernel_for(op, k.provider) for k in kernels if not missing(k.provider)]
+    kernels = Chooser.of("sm90").installed(op.name)
+    return [kernel_for(op, k.provider) for k in kernels if k.provider in providers and not k.refuses(*args)]
 
 
 @pytest.mark.parametrize("layout", LATENTS + KEYS, ids=str)

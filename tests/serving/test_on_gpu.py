@@ -10,9 +10,12 @@ import dsa_compile
 from dsa_compile.backends.check import row_error
 from dsa_compile.backends.targets import missing
 from dsa_compile.cli.bench.blocks import AttentionBlock, Case, attention_inputs, random_block
+from dsa_compile.model.build import weight_bytes
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.source import Source
 from dsa_compile.serving.explain import explain_layers
+from tests import checkpoints
+from tests.helpers import Rewriting
 
 pytestmark = pytest.mark.gpu
 
@@ -107,3 +110,29 @@ def test_a_callers_own_graph_follows_updates_in_place(device, quantize):
     dsa_compile.refresh(model)
     graph.replay()
     assert out.equal(compiled(x)) and row_error(out, before) > 0.5
+
+
+def test_packing_eight_layers_peaks_at_one_extra_group(device):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up = (nn.Linear(2048, 2048, device=device) for _ in range(2))
+
+        def forward(self, x):
+            return self.gate(x).sigmoid() * self.up(x)
+
+    model, x = nn.Sequential(*(Gated() for _ in range(8))), torch.randn(4, 2048, device=device)
+    want, group = model(x), weight_bytes(model[0])
+    torch.cuda.reset_peak_memory_stats()
+    before, rewriting = torch.cuda.memory_allocated(), Rewriting()
+    assert row_error(torch.compile(model, backend=rewriting)(x), want) < 1e-4 and rewriting.applied("concat_gemms") == 8
+    assert torch.cuda.memory_allocated() - before <= 0.02 * 8 * group
+    assert torch.cuda.max_memory_allocated() - before <= 1.05 * group
+
+
+@pytest.mark.parametrize("scheme", checkpoints.SCHEMES)
+def test_loading_peaks_below_one_extra_layer(device, folders, tmp_path, scheme):
+    packed = checkpoints.quantized(folders["deepseek"], tmp_path / "q", scheme)[0]
+    torch.cuda.reset_peak_memory_stats()
+    model = dsa_compile.load_model(packed, device=device)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() <= weight_bytes(model.model.layers[-1])
