@@ -11,10 +11,13 @@ def register() -> None:
     if NAME not in os.environ.get("VLLM_PLUGINS", "").split(","):
         return
     from vllm import ModelRegistry
+    from vllm.model_executor.model_loader import register_model_loader
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
+    from .loader import Loader
     from .settings import Settings
 
+    register_model_loader(NAME)(Loader)
     for architecture in ARCHITECTURES:
         ModelRegistry.register_model(architecture, f"{__name__}.model:DsaForCausalLM")
         MODELS_CONFIG_MAP[architecture] = Settings

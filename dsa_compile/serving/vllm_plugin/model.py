@@ -11,7 +11,6 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
-from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
 from vllm.utils.torch_utils import set_default_torch_dtype, set_torch_threads_for_runtime
 
 from ...backends.targets import default_device
@@ -22,6 +21,7 @@ from ...model.source import Source
 from . import NAME
 from .adapter import Adapter
 from .attention import Cache
+from .loader import folder_of
 from .settings import kv_cache_of, options_of
 
 logger = init_logger(f"vllm.plugins.{NAME}")
@@ -45,28 +45,21 @@ class VllmRanks(Ranks):
         return get_tp_group().all_gather(x, 0)
 
 
-def _folder(config: VllmConfig) -> str:
-    name, cache = config.model_config.model, config.load_config.download_dir
-    if Path(name).is_dir():
-        return name
-    for patterns in ("*.json", "*.safetensors"):  # of several patterns, it would take the first that matches
-        folder = download_weights_from_hf(name, cache, [patterns], config.model_config.revision)
-    return folder
-
-
 class DsaForCausalLM(nn.Module):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        self.vllm_config, self.source = vllm_config, Source.open(_folder(vllm_config))
+        self.vllm_config = vllm_config
+        self.source = Source.open(Path(folder_of(vllm_config.model_config, vllm_config.load_config)).absolute())
         mode, group = "expert" if vllm_config.parallel_config.enable_expert_parallel else "tensor", get_tp_group()
         ranks = VllmRanks(group.rank_in_group, group.world_size)
         self.model = shard(self.source.plan(vllm_config.model_config.dtype), mode, ranks)
         self.caches = nn.ModuleList()
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """vLLM's `weights` would read whole tensors, so they are left unread and our loader reads this rank's share."""
-        if self.caches:
-            raise DsaError(f"the {NAME} plugin does not support reloading weights")
+        raise DsaError(f"the {NAME} plugin does not support replacing weights")
+
+    def load(self) -> None:
+        """Read this rank's share, compile it, and tell vLLM which caches it needs."""
         config = self.vllm_config
         sizes = config.cache_config.block_size, config.model_config.max_model_len
         # Dynamo guards the default dtype and the number of threads, so both must be as they will be during steps.

@@ -42,7 +42,7 @@ def _lacking(config: VllmConfig) -> list[str]:
         "--hf-overrides": model.hf_overrides,
         "--hf-config-path": model.hf_config_path,
         "vLLM's quantizing at load": model.quantization and not model.model_arch_config.quantization_config,
-        f"--load-format {load_format}": load_format not in ("auto", "hf", "safetensors"),
+        f"--load-format {load_format}": load_format not in ("auto", "hf", "safetensors", NAME),
         f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in known_caches,
         "--kv-cache-dtype-skip-layers": cache.kv_cache_dtype_skip_layers,
     }
@@ -57,6 +57,7 @@ class Settings(VerifyAndUpdateConfig):
         if lacking := _lacking(config):
             raise DsaError(f"the {NAME} plugin does not support {' or '.join(lacking)}")
         check_backend("dsa", options_of(config))
+        config.load_config.load_format = NAME
         config.model_config.quantization = None  # our loader reads the checkpoint's formats itself
         compilation, cache = config.compilation_config, config.cache_config
         compilation.mode = CompilationMode.NONE
