@@ -18,6 +18,7 @@ from ...formats.errors import DsaError
 from ...model.ranks import Ranks
 from ...model.sharding import shard
 from ...model.source import Source
+from ..arrange import arrange_weights
 from . import NAME
 from .adapter import Adapter
 from .attention import Cache
@@ -66,6 +67,7 @@ class DsaForCausalLM(nn.Module):
         with set_default_torch_dtype(torch.float32):
             if self.source.load(self.model, default_device()).device.type == "cuda":
                 set_torch_threads_for_runtime()
+            arrange_weights(self.model, options_of(config))
             self.adapter = Adapter(self.model, kv_cache_of(config), *sizes, options_of(config))
             logger.info("Compiling %s with the dsa backend", self.source.name)
             with torch.inference_mode():
