@@ -34,12 +34,15 @@ class Layer(nn.Module):
         hidden, picked = self.self_attn(self.input_layernorm(residual), topk, angles, batch, cache)
         return hidden, residual, picked
 
+    def feed_forward(self, hidden: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        residual = self.ranks.sum(hidden) + residual
+        return self.ranks.sum(self.mlp(self.post_attention_layernorm(residual))), residual
+
     def forward(
         self, hidden: Tensor, residual: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
     ) -> State:
         hidden, residual, picked = self.attend(hidden, residual, topk, angles, batch, cache)
-        residual = self.ranks.sum(hidden) + residual
-        return self.ranks.sum(self.mlp(self.post_attention_layernorm(residual))), residual, picked
+        return *self.feed_forward(hidden, residual), picked
 
 
 def call(layer: Layer, *args: Any) -> State:

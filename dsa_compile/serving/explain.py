@@ -1,4 +1,4 @@
-"""The report for a whole model, made as a runner compiles it: once for each distinct layer."""
+"""The report for a whole model, from one trace of each distinct layer."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Run a model one step at a time, with each distinct layer compiled once."""
+"""Run a model one step at a time, with each distinct attention or MLP block compiled once."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.targets import target_of
 from ..compiler import torch_internals
 from ..compiler.backend import backend as dsa_backend
 from ..compiler.options import Options
+from ..compiler.pipeline import check_required
 from ..formats.errors import DsaError
 from ..model.attention import Batch, LayerCache
 from ..model.layers import Angles
 from ..model.transformer import CausalLM, Layer, State
+from .explain import explain_layers
 
 BACKENDS = ("dsa", "inductor", "eager")
 VARIANTS = 256  # kinds of layer, times three ranges of tokens, times the models in a process
@@ -77,7 +80,16 @@ class Runner:
         if len(caches) != depth + bool(model.mtp):
             raise DsaError(f"the model needs {depth + bool(model.mtp)} layer caches, got {len(caches)}")
         self.model, self.caches = model, list(caches)
-        self._forward = compiled(Layer.forward, backend, options)
+        check_backend(backend, options)
+        if options and options.get("require"):  # no one graph holds both attention and experts, so judge the model
+            layout, target = caches[0].latent.layout, {"target": target_of(model.device)}
+            report = explain_layers(
+                model, target | dict(options), 1, "fp8" if layout.coded else "auto", layout.page_size
+            )
+            check_required(report, Options.parse(options))
+            options = {name: value for name, value in options.items() if name != "require"}
+        # The halves of a layer compile apart, so dense and MoE layers share the graph that takes longest to trace.
+        self._attend, self._feed_forward = (compiled(f, backend, options) for f in (Layer.attend, Layer.feed_forward))
 
     def _run_layer(
         self,
@@ -90,7 +102,9 @@ class Runner:
         cache: LayerCache,
     ) -> State:
         mark_step(hidden, residual, topk, *angles, batch=batch)
-        return self._forward(layer, hidden, residual, topk, angles, batch, cache)
+        hidden, residual, topk = self._attend(layer, hidden, residual, topk, angles, batch, cache)
+        mark_step(hidden, residual, batch=batch)
+        return *self._feed_forward(layer, hidden, residual), topk
 
     def _prepared(self, tokens: Tensor, batch: Batch) -> Batch:
         if any(t.shape != tokens.shape or t.ndim != 1 for t in batch[:3]) or batch.block_table.ndim != 2:

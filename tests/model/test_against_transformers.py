@@ -31,18 +31,14 @@ def test_the_plain_model(folders, answers, family, page_size, chunk):
     assert agrees(model, answers[family], backend="eager", page_size=page_size, prefill_chunk=chunk)
 
 
-@pytest.mark.parametrize(("family", "kinds", "indexers", "with_experts"), [("deepseek", 2, 2, 1), ("glm", 3, 2, 2)])
-def test_every_pass_fires_once_for_each_distinct_layer(folders, answers, family, kinds, indexers, with_experts):
+@pytest.mark.parametrize(("family", "attentions"), [("deepseek", 1), ("glm", 2)])
+def test_every_pass_fires_once_for_each_distinct_block(folders, answers, family, attentions):
     with in_runner(rewriting := Rewriting()):
         assert agrees(dsa_compile.load_model(folders[family]), answers[family], prefill_chunk=50)
-    assert len(rewriting.graphs) == kinds
-    counts = {
-        name: rewriting.applied(name)
-        for name in ("indexer", "sparse_mla", "routing", "moe", "shared_expert", "cache_write")
-    }
-    expected = indexers, kinds, with_experts, with_experts, with_experts, kinds + indexers
-    assert tuple(counts.values()) == expected
-    assert rewriting.applied("concat_gemms") == kinds + indexers + 1
+    assert len(rewriting.graphs) == attentions + 2  # and a dense MLP, and an MoE
+    expected = dict.fromkeys(("indexer", "routing", "moe", "shared_expert"), 1)
+    expected |= {"sparse_mla": attentions, "cache_write": attentions + 1, "concat_gemms": attentions + 2}
+    assert {name: rewriting.applied(name) for name in expected} == expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -72,6 +68,6 @@ def test_quantized_checkpoints(folders, tmp_path, family, scheme):
     assert agrees(model, want, backend="eager")
     with in_runner(rewriting := Rewriting()):
         assert agrees(model, want)
-    assert rewriting.applied("quantize") >= 5 and rewriting.applied("moe") >= 1
+    assert rewriting.applied("quantize") >= 4 and rewriting.applied("moe") >= 1
     assert not any(kernel["lossy"] for kernel in rewriting.report.to_dict()["kernels"])
     assert not any("dequantize" in str(n.target) and n.meta["val"].ndim == 3 for g in rewriting.graphs for n in g.nodes)

@@ -36,7 +36,7 @@ def test_a_temperature_samples():
     assert greedy == cold != hot
 
 
-def test_growing_lengths_and_batches_compile_each_layer_twice():
+def test_growing_lengths_and_batches_compile_each_block_twice():
     model, rewriting = tiny(), Rewriting()
     with in_runner(rewriting):
         runner = dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 200, page_size=4))
@@ -44,7 +44,7 @@ def test_growing_lengths_and_batches_compile_each_layer_twice():
             count = step % 17 + 1
             positions, table = torch.full((count,), step), torch.arange(step // 4 + 1).expand(count, -1)
             runner.hidden(positions, dsa_compile.Batch(positions, torch.arange(count), positions * 0 - 1, table))
-    assert len(rewriting.graphs) == 4  # dense and MoE, for one token and for more
+    assert len(rewriting.graphs) == 6  # attention, dense MLP and MoE, for one token and for more
 
 
 def test_padding_changes_no_real_row_and_no_cache():
@@ -149,8 +149,15 @@ def test_eight_compiled_layers_hold_their_weights_once():
     before = held_bytes(model)
     with in_runner(rewriting := Rewriting()):
         generate(model, PROMPTS, max_new_tokens=2)
-    assert len(rewriting.graphs) == 2 and held_bytes(model) == before
+    assert len(rewriting.graphs) == 3 and held_bytes(model) == before
     assert all(hasattr(layer.self_attn.q_b_proj.weight.untyped_storage(), "_dsa_pack") for layer in model.model.layers)
+
+
+def test_a_required_pass_may_fire_in_any_block():
+    with in_runner(Rewriting()):
+        assert generate(tiny(), PROMPTS, max_new_tokens=1, options={"require": ["sparse_mla", "moe"]}).tokens
+    with pytest.raises(DsaError, match="the required pass moe rewrote nothing"):
+        generate(tiny(first_k_dense_replace=99), PROMPTS, options={"require": ["moe"]})
 
 
 def test_a_cache_that_cannot_fit_is_refused_with_its_size():

@@ -67,8 +67,8 @@ def on_each_rank(ranks):
         model = share_of(mode, ranks)
         with in_runner(rewriting := Rewriting()):
             results = generated(model, "dsa"), generated(model, mtp=2)
-        ops = [str(node.target).split(".")[1] for node in rewriting.graphs[0].nodes if "c10d" in str(node.target)]
-        counts = [rewriting.applied(name) / len(rewriting.graphs) for name in ("indexer", "sparse_mla", "moe")]
+        ops = [str(node.target).split(".")[1] for node in rewriting.graphs[1].nodes if "c10d" in str(node.target)]
+        counts = [2 * rewriting.applied(name) / len(rewriting.graphs) for name in ("indexer", "sparse_mla", "moe")]
         found[mode] = results, sorted(op for op in ops if op != "wait_tensor"), counts
     torch.manual_seed(ranks.rank)
     found["sampled"] = generated(share_of("tensor", ranks), temperature=2.0).tokens

@@ -83,7 +83,7 @@ def check_steps(device, kv_cache, capture):
 def test_padded_steps_give_the_references_results(kv_cache):
     with in_runner(rewriting := Rewriting()):
         check_steps(torch.device("cpu"), kv_cache, lambda forward: (forward(), forward)[1])
-    assert len(rewriting.graphs) == 1  # vLLM's caches run what was compiled on the stand-ins
+    assert len(rewriting.graphs) == 2  # vLLM's caches run what was compiled on the stand-ins
     assert [rewriting.applied(name) for name in ("cache_write", "indexer", "sparse_mla")] == [2, 1, 1]
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...backends.samples import fill
 from ...backends.targets import default_device
@@ -19,11 +18,6 @@ from ...serving.runner import Runner, compiled, mark_step
 from . import timing
 from .blocks import Case
 from .suites import Row, measured_row
-
-
-def _feed_forward(layer: Layer, hidden: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    residual = hidden + residual
-    return layer.mlp(layer.post_attention_layernorm(residual)), residual
 
 
 def whole_model(cases: Sequence[Case], format: str, layers: int) -> Iterator[Row]:
@@ -43,7 +37,7 @@ def whole_model(cases: Sequence[Case], format: str, layers: int) -> Iterator[Row
         batch = session.batch(session.position, session.requests)
         hidden, angles = model.model.embed_tokens(session.pending[:, 0]), model.model.rotary(session.position)
         residual, picks = torch.zeros_like(hidden), None
-        attend, feed_forward = compiled(Layer.attend, "dsa"), compiled(_feed_forward, "dsa")
+        attend, feed_forward = compiled(Layer.attend, "dsa"), compiled(Layer.feed_forward, "dsa")
         attention: list[Any] = []
         mlps: list[Any] = []
         touched: float = build.weight_bytes(model) - model.model.embed_tokens.weight.nbytes
