@@ -2,7 +2,7 @@ import dataclasses
 import re
 from pathlib import Path
 
-from dsa_compile.backends.table import TABLE, TRITON
+from dsa_compile.backends.table import PROVEN, TABLE, TRITON
 from dsa_compile.compiler.options import Options
 
 ROOT = Path(__file__).parents[1]
@@ -12,12 +12,24 @@ def text_of(page):
     return (ROOT / "docs" / page).read_text()
 
 
-def test_the_hardware_matrix_is_the_kernel_table():
+def cell(target, op):
+    def marked(entry):
+        provider = entry.partition("@")[0]
+        mark = "**" if provider in PROVEN.get(target, ()) else "" if provider in ("triton", "cuda") else "_"
+        return f"{mark}{entry}{mark}"
+
+    return ", ".join(map(marked, TABLE[target][op]))
+
+
+def hardware_matrix():
     targets = [target for target in TABLE if target != "cpu"]
     rows = [["op", *(f"`{target}`" for target in targets)], ["---"] * (1 + len(targets))]
-    rows += [[f"`{op}`", *(", ".join(TABLE[target][op]) for target in targets)] for op in TRITON]
-    matrix = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    assert matrix in text_of("hardware.md"), f"docs/hardware.md should hold:\n{matrix}"
+    rows += [[f"`{op}`", *(cell(target, op) for target in targets)] for op in TRITON]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def test_the_hardware_matrix_is_the_kernel_table():
+    assert hardware_matrix() in text_of("hardware.md"), f"docs/hardware.md should hold:\n{hardware_matrix()}"
 
 
 def test_every_pass_and_option_is_described_in_order():

@@ -67,12 +67,13 @@ def measured_row(
 def _stock(row: Row, wanted: Collection[str], needs: int, make: Callable[[], Setting]) -> None:
     """Time the plain code eagerly and under stock Inductor, which compiles for these very sizes."""
     names = [name for name in ("inductor", "eager") if name in wanted]
-    torch.cuda.empty_cache()
-    forward, inputs = make() if names and needs < torch.cuda.mem_get_info()[0] else (None, [])
+    make = functools.cache(make)
     for name in names:
+        torch.cuda.empty_cache()
         try:
-            if forward is None:
+            if needs > torch.cuda.mem_get_info()[0]:
                 raise torch.OutOfMemoryError
+            forward, inputs = make()
             torch._dynamo.reset()
             function = forward if name == "eager" else torch.compile(forward, dynamic=False, fullgraph=True)
             row["baselines"][name] = timing.microseconds(_calls(function, inputs, 2), replays=7)
@@ -121,7 +122,6 @@ def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
             layer = blocks.random_block(functools.partial(AttentionBlock, case.config), "bf16", device)
             return AttentionBlock.forward, [(layer, *blocks.attention_inputs(case, device, fp8=False))]
 
-        del inputs, first, result
         _stock(
             row,
             wanted,
