@@ -8,11 +8,10 @@ Each row has scales of its own, so the values are the same. Half the bytes trave
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from ..formats.fp8 import FP8, Activations
+from ..formats.fp8 import FP8, Activations, cdiv
 from ..ops.rows import quantize_activations
 from ..patterns.aliases import accessors
 from ..patterns.nodes import name_of, require, same, value
@@ -33,7 +32,9 @@ def _gathered(local: Activations, size: int, group: Any) -> Activations:
     codes = wait(all_gather(local.codes.view(torch.uint8), size, group))  # gloo has no FP8
     by_row = local.scales.narrow(1, 0, local.codes.shape[0]).T.contiguous()
     scales: Tensor = wait(all_gather(by_row, size, group)).T
-    return Activations(codes.view(FP8), F.pad(scales, (0, -codes.shape[0] % 4)).contiguous(), local.dtype)
+    rows = codes.shape[0]
+    padded = torch.arange(cdiv(rows, 4) * 4, device=codes.device) % rows  # `pad` takes no symbolic size here
+    return Activations(codes.view(FP8), scales.index_select(1, padded), local.dtype)
 
 
 def _local(context: Context, x: Node, gather: Node) -> Activations:

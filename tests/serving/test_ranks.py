@@ -52,6 +52,7 @@ def gathered_in_fp8(ranks):
 
     linear, found = random_block(lambda: Linear(256, 128), "fp8_block", CPU), []
     x = torch.randn(3, 256, generator=torch.Generator().manual_seed(ranks.rank)).bfloat16() * (1 + 9 * ranks.rank)
+    torch._dynamo.maybe_mark_dynamic(x, 0)
     for gather in (ranks.gather, lambda x: collectives.all_gather_tensor(x, 0, dist.group.WORLD), into_buffer):
         on, off = Rewriting(target="sm90"), Rewriting(target="sm90", disable=["gather_fp8"])
         got, want = (torch.compile(lambda x, f: linear(f(x)), backend=b, fullgraph=True)(x, gather) for b in (on, off))
