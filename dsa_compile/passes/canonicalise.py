@@ -62,6 +62,15 @@ def _out_of_place(context: Context, node: Node) -> bool:
     return True
 
 
+def _is_unread_write(context: Context, node: Node) -> bool:
+    """x.clamp_(...) on a temporary that nothing looks at afterwards."""
+    if name_of(node) not in ("clamp_", "masked_fill_", "fill_", "zero_") or node.users:
+        return False
+    target = node.all_input_nodes[0]
+    held = (storages(n) for n in context.rewriter.graph.nodes if n.op in ("placeholder", "get_attr"))
+    return not any(storages(target) & other for other in held) and max(accessors(target)) is node
+
+
 def _dequantize_first(context: Context, node: Node) -> bool:
     """dequantize(w[i], scales[i]) -> dequantize(w, scales)[i]."""
     parts = [part for part in node.args[:3] if isinstance(part, Node)]
@@ -159,6 +168,8 @@ def canonicalise(context: Context) -> None:
             rewriter.graph.erase_node(node)
         elif is_aten(node) and written_by(node) and storages(node) and not autocasts and _out_of_place(context, node):
             context.applied(node, f"{name_of(node)}_ out of place")
+        elif _is_unread_write(context, node):
+            rewriter.graph.erase_node(node)
         elif node.target is aten.index.Tensor and _by_flat_row(context, node):
             context.applied(node, "a lookup by page and offset as one by row")
         elif node.target is dequantize and _dequantize_first(context, node):

@@ -15,7 +15,7 @@ from ..patterns.masked_attention import absorb_masked_attention
 from ..patterns.matcher import Match
 from ..patterns.nodes import require, value
 from ..patterns.pieces import per_head, pieces, rotated
-from ..patterns.sorted_experts import SORTED_EXPERTS
+from ..patterns.sorted_experts import SORTED_EXPERTS, raise_gathered_back
 from .context import Context
 
 aten = torch.ops.aten
@@ -64,6 +64,10 @@ def moe(context: Context) -> None:
     """sum over k of weight * down[e](silu(gate[e] x) * up[e] x) -> moe(x)."""
     context.apply(experts.EXPERTS, "routed experts")
     context.apply(SORTED_EXPERTS, "experts on rows sorted for grouped GEMMs")
+    for total in context.rewriter.calls(aten.sum.dim_IntList):
+        with context.attempt(total):
+            raise_gathered_back(context.rewriter, total)
+            context.applied(total, "experts on rows sorted for grouped GEMMs")
 
 
 def shared_expert(context: Context) -> None:

@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from ..formats.caches import CacheLayout, Pages
 from ..ops.attention import Selected, sparse_mla
+from .apply import before
 from .axes import View, hint, walk_back
 from .nodes import arguments, known, name_of, require, same, value
 from .operand import Operand
@@ -22,12 +23,12 @@ from .terms import Apply, read
 from .weights import gemm_at
 
 
-def _picks(mask: Node | None, batch: int, tokens: int, keys: int) -> tuple[Node, Node]:
+def _picks(mask: Node, batch: int, tokens: int, keys: int) -> tuple[Node, Node]:
     """The scatter that made a mask [batch, 1, tokens, keys], and its indices. Columns past the keys mean no token."""
-    require(mask is not None and value(mask).dtype == torch.bool and value(mask).ndim == 4, "")
     source = Operand.of(mask)
     marks = read(walk_back(View.of(source.node)))
-    require(isinstance(marks, Apply) and marks.op == "marks" and name_of(source.node) == "scatter", "")
+    only_marks = isinstance(marks, Apply) and marks.op == "marks" and name_of(source.node) == "scatter"
+    require(only_marks and value(mask).dtype == torch.bool, "the mask is more than a scatter of the picks")
     given, shape = arguments(source.node), value(source.node).shape
     in_place = (
         source.through is None and same(source.offset, 0) and source.has_strides(tokens * shape[-1], 0, shape[-1], 1)
@@ -55,12 +56,14 @@ def absorb_masked_attention(rewriter: Rewriter, node: Node) -> None:
     given, result = arguments(node), value(node)
     require(all(value(given[name]).ndim == 4 for name in ("query", "key", "value")), "")
     (batch, heads, tokens, width), keys = result.shape, value(given["key"]).shape[2]
-    scatter, picks = _picks(given["attn_mask"], batch, tokens, keys)
+    mask = given["attn_mask"]
+    require(mask and value(mask).ndim == 4 and any(name_of(n) == "scatter" for n in before(4)(mask)), "")
     require(not given["is_causal"] and not given["dropout_p"], "the attention is also causal or has dropout")
     values, parts = Operand.of(given["value"]), pieces(given["key"])
     gemm = gemm_at(values.node) if len(parts) == 2 and parts[0].node is values.node else None
     require(gemm and gemm.match.in_order, "keys and values are not expanded from a latent cache in this graph")
     assert gemm is not None
+    scatter, picks = _picks(mask, batch, tokens, keys)
     (nope, rope), latent, weight = parts, gemm.match["x"], gemm.match["weight"]
     (total, rank), size = weight.shape, nope.shape[3]
     share = size + width

@@ -1,4 +1,7 @@
-"""Experts run as two grouped GEMMs on rows sorted by expert, and then put back in order."""
+"""Experts run as two grouped GEMMs on rows sorted by expert, and then put back in order.
+
+The results may be scattered back and then weighted, or weighted and then gathered by the inverse order.
+"""
 
 from typing import Any
 
@@ -8,50 +11,83 @@ from torch.fx import Node
 
 from ..formats.weights import Weight
 from ..ops.experts import Mlp, moe
-from .apply import Family, after
+from .apply import Family, after, with_final_cast
 from .experts import SWIGLU
 from .matcher import Match, Pattern, first_match
 from .nodes import arguments, name_of, require, same, value
 from .operand import Operand
+from .rewriter import Rewriter
 
 GROUPED = ("_grouped_mm", "transformers::grouped_mm_fallback")  # the second is the first, where torch lacks it
 
 
-def _as_moe(m: Match) -> Tensor:
-    def call(node: Any, *names: str) -> list[Any]:
+class _Walk:
+    """Goes back from the sorted results, and collects the nodes that it passes."""
+
+    def __init__(self, nodes: set[Node]) -> None:
+        self.nodes = nodes
+        self.masks: list[Node] = []
+
+    def call(self, node: Any, *names: str) -> list[Any]:
         """The arguments of the op behind a node, which must be one of `names`."""
         source = Operand.of(node, value(node).dtype) if isinstance(node, Node) else node
-        require(
-            source.is_whole and name_of(source.node) in names,
-            f"found {name_of(source.node)} where {names[0]} was expected",
-        )
+        found = name_of(source.node)
+        require(source.is_whole and found in names, f"found {found} where {names[0]} was expected")
         maker = source.node.all_input_nodes[0] if names[0] == "sort" else source.node
-        m.nodes |= {maker, source.node}
+        self.nodes |= {maker, source.node}
         return list(arguments(maker).values())
 
-    _, dim, order, sorted_results = call(m["results"], "index_copy")
-    hidden, down, ends, *unused = call(sorted_results, *GROUPED)
-    gated = first_match(SWIGLU, Operand.of(hidden).node)
-    require(gated and gated.in_order and Operand.of(hidden).is_whole, "the experts' activation is not SiLU-mul")
-    assert gated is not None
-    both = gated["gate"].beside(gated["x"])
-    require(both, "gate and up are not the halves of one grouped GEMM")
-    rows, gate_up, first_ends, *more = call(both, *GROUPED)
-    x, (tokens,), *_ = call(rows, "index")
-    sorted_order, k = call(tokens, "floor_divide")
-    sizes, *_ = call(ends, "cumsum")
-    counted, bins, low, high = call(sizes, "histc")
-    sorted_ids = counted.all_input_nodes[0] if name_of(counted) == "to" else counted
-    ids, *how = call(order, "sort")
-    count, (length, picks) = value(down).shape[0], m["weights"].shape
-    one_sort = sorted_order is order and sorted_ids.args == (order.args[0], 0) and order.args[1] == 1 and not how[-1]
-    groups = first_ends is ends and (bins, low, high) == (count, 0, count - 1) and value(counted).itemsize >= 4
-    shapes = same((k, dim, value(ids).shape, value(x).shape[0]), (picks, 0, (length * picks,), length))
-    require(one_sort and groups and shapes and not any((*unused, *more)), "the rows are not grouped by their experts")
-    m.nodes |= gated.nodes
-    x, ids, gate_up, down = m.tensor_of((x, ids, gate_up, down))
-    routed = Mlp(*map(Weight, (*gate_up.mT.chunk(2, 1), down.mT)))
-    return moe(x.to(m.dtype), ids.reshape(length, picks), m.tensor("weights"), routed, None)
+    def unmasked(self, node: Any) -> Any:
+        """Past the zeroing of rows whose expert is on another device."""
+        source = Operand.of(node, value(node).dtype) if isinstance(node, Node) else node
+        if name_of(source.node) != "masked_fill":
+            return node
+        rows, mask, fill = self.call(source, "masked_fill")
+        require(
+            fill == 0 and same(value(mask).shape, (value(rows).shape[0], 1)), "rows are masked otherwise than to zero"
+        )
+        self.masks.append(mask)
+        return rows
+
+    def experts(self, results: Node, order: Node, length: Any, picks: Any) -> tuple[Node, Node, Node, Node]:
+        """The input, the flat experts, and the two stacks of weights."""
+        hidden, down, ends, *unused = self.call(self.unmasked(results), *GROUPED)
+        zeroed = bool(self.masks)
+        gated = first_match(SWIGLU, Operand.of(hidden).node)
+        require(gated and gated.in_order and Operand.of(hidden).is_whole, "the experts' activation is not SiLU-mul")
+        assert gated is not None
+        both = gated["gate"].beside(gated["x"])
+        require(both, "gate and up are not the halves of one grouped GEMM")
+        rows, gate_up, first_ends, *more = self.call(self.unmasked(both), *GROUPED)
+        x, (tokens, *others), *_ = self.call(self.unmasked(rows), "index")
+        sorted_order, k = self.call(tokens, "floor_divide")
+        counted, bins, low, high = self.call(self.call(ends, "cumsum")[0], "histc")
+        sorted_ids: Any = counted.all_input_nodes[0] if name_of(counted) == "to" else counted
+        ids, *how = self.call(order, "sort")
+        count = value(down).shape[0]
+        one_sort = sorted_order is order and sorted_ids.args == (order.args[0], 0) and order.args[1] == 1
+        groups = first_ends is ends and (bins, low, high) == (count, 0, count - 1) and value(counted).itemsize >= 4
+        shapes = same((k, value(ids).shape, value(x).shape[0]), (picks, (length * picks,), length))
+        plain = not any((how[-1], *unused, *more, *others))
+        require(one_sort and groups and shapes and plain, "the rows are not grouped by their experts")
+        foreign = all(self.call(mask, "ge") == [sorted_ids, count] for mask in self.masks)
+        require(foreign and zeroed == bool(self.masks), "rows are masked for another reason than a foreign expert")
+        self.nodes |= gated.nodes
+        return x, ids, gate_up, down
+
+    def moe(self, x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor) -> Tensor:
+        ids, routed = ids.reshape(weights.shape), Mlp(*map(Weight, (*gate_up.mT.chunk(2, 1), down.mT)))
+        if self.masks:
+            ids, weights = ids.clamp_max(len(down) - 1), weights.masked_fill(ids >= len(down), 0)
+        return moe(x, ids, weights, routed, None)
+
+
+def _as_moe(m: Match) -> Tensor:
+    walk = _Walk(m.nodes)
+    _, dim, order, results = walk.call(m["results"], "index_copy")
+    require(dim == 0, "the rows are not put back in order")
+    x, *rest = m.tensor_of(walk.experts(results, order, *m["weights"].shape))
+    return walk.moe(x.to(m.dtype), *rest, m.tensor("weights"))  # type: ignore[call-arg]
 
 
 def _weighted(results: Tensor, weights: Tensor) -> Tensor:
@@ -64,3 +100,32 @@ def _roots(product: Node) -> list[Node]:
 
 
 SORTED_EXPERTS = Family([Pattern(_weighted, {"results": "t k d", "weights": "t k"}, _as_moe)], {"mul"}, _roots)
+
+
+def raise_gathered_back(rewriter: Rewriter, total: Node) -> None:
+    """(results * weights[order])[inverse of order].view(tokens, k, -1).sum(1) -> moe(...)."""
+    given, walk = arguments(total), _Walk(set())
+    shape, source = value(given["self"]).shape, Operand.of(given["self"])
+    require(len(shape) == 3 and list(given["dim"] or ()) in ([1], [-2]) and name_of(source.node) == "index", "")
+    weighted, (inverse, *others), *_ = walk.call(source, "index")
+    require(not others and name_of(inverse) == "index_put" and name_of(weighted) == "mul", "")
+    require(not given["keepdim"] and same(value(weighted).shape, (shape[0] * shape[1], shape[2])), "")
+    _, (order, *others), counting, accumulate = walk.call(inverse, "index_put")
+    sizes = (value(node).shape for node in (inverse, counting))
+    inverts = counting.target is torch.ops.aten.arange.default and all(same(size, value(order).shape) for size in sizes)
+    require(inverts and not others and not accumulate, "the rows are not put back in order")
+    factors = walk.call(weighted, "mul")
+    require(all(isinstance(factor, Node) for factor in factors), "")
+    results, column = sorted(factors, key=lambda factor: same(value(factor).shape[-1:], (1,)))
+    weights, by, *_ = walk.call(column, "index")
+    in_order = list(by) == [order] and same((value(weights).shape, value(column).shape[1:]), (value(order).shape, (1,)))
+    require(in_order, "the weights are not sorted as the rows are")
+    parts = walk.experts(results, order, *shape[:2])
+    rewriter.aliases.require_movable(walk.nodes, total)
+    last = with_final_cast(total)
+    require(value(last).dtype == value(results).dtype, "the sum is kept in another precision than the experts'")
+
+    def build(x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor) -> Tensor:
+        return walk.moe(x.to(value(last).dtype), ids, gate_up, down, weights.reshape(shape[:2])).view(value(last).shape)
+
+    rewriter.replace(last, rewriter.emit(total, build, *parts, weights))

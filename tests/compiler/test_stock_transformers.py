@@ -17,9 +17,11 @@ def test_generate_on_a_left_padded_batch(folders, family):
     want = model.generate(ids, disable_compile=True, **settings)
     assert model.generate(ids, compile_config=config, **settings).equal(want)
     assert rewriting.applied("indexer") == 2 and rewriting.applied("concat_gemms") >= 5
-    if Version(transformers.__version__) >= Version("5.27"):  # earlier ones cache expanded keys and values
-        layers = model.config.num_hidden_layers
-        assert (rewriting.applied("sparse_mla"), rewriting.applied("moe")) == (layers, layers - 1)
+    assert rewriting.applied("moe") == model.config.num_hidden_layers - 1
+    if Version(transformers.__version__) >= Version("5.27"):
+        assert rewriting.applied("sparse_mla") == model.config.num_hidden_layers
+    else:
+        assert "not expanded from a latent cache" in rewriting.reasons("sparse_mla")
 
 
 def masked_attention(q, latent, rope, weight, picks, expand=lambda kv: kv):
@@ -55,4 +57,42 @@ def test_transformers_experts(folders, implementation, activation, count):
     settings = {"experts_implementation": implementation, "hidden_act": activation, "dtype": torch.float32}
     block = transformers.AutoModelForCausalLM.from_pretrained(folders["deepseek"], **settings).model.layers[1].mlp
     rewriting = compare(block, torch.randn(2, 3, 160))
-    assert rewriting.applied("moe") == count or Version(transformers.__version__) < Version("5.27")
+    assert rewriting.applied("moe") == count
+
+
+def gathered_back(x, ids, weights, gate_up, down, masked=True, first_foreign=4, invert=True, sort_weights=True):
+    """Sorted experts as transformers 5.17 writes them. An id past the last expert is another device's."""
+    experts, order = ids.flatten().sort()
+    ends = torch.histc(experts.float(), 4, 0, 3).cumsum(0, dtype=torch.int32)
+    foreign = (experts >= first_foreign)[:, None]
+    experts.clamp_(max=3)
+
+    def product(rows, stack):
+        out = torch._grouped_mm(rows, stack.mT, ends)
+        return out.masked_fill(foreign, 0) if masked else out
+
+    gate, up = product(x[order // 2], gate_up).chunk(2, -1)
+    shares = weights.flatten()[order] if sort_weights else weights.flatten()[order.flip(0)]
+    results = product(torch.nn.functional.silu(gate) * up, down) * shares[:, None]
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(order)) if invert else order
+    return results[inverse].view(len(x), 2, -1).sum(1).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [
+        ({}, ""),
+        ({"masked": False}, ""),
+        ({"first_foreign": 3}, "another reason"),
+        ({"invert": False}, "not put back in order"),
+        ({"sort_weights": False}, "not sorted as the rows"),
+    ],
+)
+def test_sorted_experts_that_are_gathered_back(how, reason):
+    ids = torch.rand(6, 5 if how.get("masked", True) else 4).topk(2).indices
+    x, gate_up, down = ((torch.randn(shape) / 4).bfloat16() for shape in ((6, 32), (4, 32, 32), (4, 32, 16)))
+    rewriting = compare(
+        lambda *args: gathered_back(*args, **how), x, ids, torch.rand(6, 2), gate_up, down, tolerance=0.02
+    )
+    assert rewriting.applied("moe") == (not reason) and reason in rewriting.reasons("moe")
