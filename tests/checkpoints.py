@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.layers import scale_name
+from dsa_compile.model.layers import tensor_names
 
 SIZES = {
     "vocab_size": 200,
@@ -114,7 +114,7 @@ def quantized(folder, target, scheme):
         packed[name] = tensor
         if format := format_of(name, scheme):
             weight = Weight.encode(tensor * (0.5 + torch.rand(len(tensor) // 8).repeat_interleave(8)[:, None]), format)
-            packed |= {name: weight.data, scale_name(name, format): weight.scale}
+            packed |= {name: weight.data, tensor_names(name, format)[1]: weight.scale}
             if format == "nvfp4":
                 packed |= {
                     f"{name}_scale_2": weight.tensor_scale,

@@ -12,7 +12,7 @@ from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, Weight
 from .config import Config
 from .feed_forward import Experts, Router
-from .layers import ROWS, Cut, LayerNorm, Linear, Matrices, frozen, scale_name
+from .layers import ROWS, Cut, LayerNorm, Linear, Matrices, frozen, tensor_names
 from .transformer import CausalLM, Embedding
 
 # Where in the stack each projection of an expert goes: (stacked matrix, part, number of parts).
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     cut: Cut | None = None
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        names = self.name, scale_name(self.name, self.weight.format), f"{self.name}_scale_2"
+        names = tensor_names(self.name, self.weight.format)
         return ((name, tensor) for name, tensor in zip(names, self.weight[:3]) if isinstance(tensor, Tensor))
 
     def share(self, target: Tensor, whole: Any, shape: Sequence[int]) -> Tensor:

@@ -19,9 +19,9 @@ def frozen(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
 
 
-def scale_name(name: str, format: str) -> str:
-    """What checkpoints call the scales of the matrix `name`."""
-    return name + ("_scale_inv" if format.startswith("fp8") else "_scale")
+def tensor_names(name: str, format: str) -> tuple[str, str, str]:
+    """What checkpoints call the values, the scales and the tensor scale of the matrix `name`."""
+    return name, name + ("_scale_inv" if format.startswith("fp8") else "_scale"), f"{name}_scale_2"
 
 
 class Cut(NamedTuple):
@@ -53,14 +53,15 @@ class Matrices(nn.Module):
         self.register_parameter(name, frozen(*lead, *spec.data_shape(rows, columns), dtype=spec.data_dtype))
         lead += [parts] if parts > 1 else []
         scale = frozen(*lead, *spec.scale_shape(rows // parts, columns), dtype=spec.scale_dtype)
-        self.register_parameter(scale_name(name, format), scale)
+        _, scale_name, tensor_scale_name = tensor_names(name, format)
+        self.register_parameter(scale_name, scale)
         if spec.has_tensor_scale:
-            self.register_parameter(f"{name}_scale_2", frozen(*lead, dtype=torch.float32))
+            self.register_parameter(tensor_scale_name, frozen(*lead, dtype=torch.float32))
 
     def stored(self, name: str) -> Weight:
         format = self.formats[name]
-        scales = getattr(self, scale_name(name, format), None), getattr(self, f"{name}_scale_2", None)
-        return Weight(getattr(self, name), *scales, format)
+        _, scale, tensor_scale = tensor_names(name, format)
+        return Weight(getattr(self, name), getattr(self, scale, None), getattr(self, tensor_scale, None), format)
 
     def matrix(self, name: str, dtype: torch.dtype, index: Tensor | None = None) -> Tensor:
         """The values of a matrix, or of the experts that `index` picks."""

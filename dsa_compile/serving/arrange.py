@@ -16,7 +16,7 @@ from ..formats.arrangements import broken_promise, rearranged, traits_of, withou
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, Weight
 from ..model.feed_forward import Experts
-from ..model.layers import Matrices, scale_name
+from ..model.layers import Matrices, tensor_names
 from ..model.transformer import CausalLM
 from ..ops.experts import Mlp, moe
 from ..ops.linear import quantized_linear
@@ -27,7 +27,7 @@ Formats = dict[str, str]  # of each matrix of a module
 def _tensors(module: Matrices, formats: Formats) -> Iterator[tuple[str, str, int]]:
     """The parameter's name, its matrix's format, and which of a weight's tensors it is."""
     for name, format in formats.items():
-        names = name, scale_name(name, format), f"{name}_scale_2"
+        names = tensor_names(name, format)
         yield from ((key, format, field) for field, key in enumerate(names) if hasattr(module, key))
 
 
@@ -45,18 +45,20 @@ def _experts_call(module: Experts, formats: Formats, model: CausalLM) -> tuple[A
         return x, torch.empty(picks, dtype=torch.int64), torch.empty(picks), Mlp(*halves, fake("down_proj")), None
 
 
-def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: CausalLM) -> bool:
+def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: CausalLM, failed: set[Any]) -> bool:
+    """`failed` keeps what has not passed the self-check, so that later layers do not repeat it."""
     if any(broken_promise(format, field, getattr(module, key)) for key, format, field in _tensors(module, formats)):
         return False
     if not isinstance(module, Experts):
         return True
-    args = _experts_call(module, formats, model)
-    if kernel.refuses(*args):
+    args, case = _experts_call(module, formats, model), (kernel.provider, *formats.values())
+    if case in failed or kernel.refuses(*args):
         return False
     # Our own kernels cannot read every arrangement, so a vendor's must prove itself before the bytes move.
     moves = formats != module.formats and model.device.type != "meta"
     if reason := moves and self_check.failure(moe, kernel, args, model.device):
         self_check.warn_dropped(kernel.op, kernel.provider, reason)
+        failed.add(case)
     return not reason
 
 
@@ -64,13 +66,14 @@ def wanted_formats(model: CausalLM, options: Options) -> dict[Matrices, Formats]
     """The modules that the first kernel to serve them wants arranged otherwise."""
     chooser: Chooser = options.chooser(target_of(model.device), target_of(default_device()))
     changes: dict[Matrices, Formats] = {}
+    failed: set[Any] = set()
     for module in model.modules():
         if not isinstance(module, Matrices) or any(f == PLAIN or traits_of(f) for f in module.formats.values()):
             continue
         for kernel in chooser.installed((moe if isinstance(module, Experts) else quantized_linear).name):
             formats = {name: kernel.wants(format) for name, format in module.formats.items()}
             formats |= {name: without("up_first", f) for name, f in formats.items() if name != "gate_up_proj"}
-            if _serves(kernel, module, formats, model):
+            if _serves(kernel, module, formats, model, failed):
                 changes |= {module: formats} if formats != module.formats else {}
                 break
     return changes
