@@ -79,22 +79,23 @@ class Samples:
         index = torch.arange(self.tokens, device=self.device)
         return indexer.Context(table, index // each, (self.context - each + index % each).clamp_min(0))
 
-    def _cache(self, kind: str, width: int, tail: int = 0) -> Pages:
-        layout = CacheLayout("plain", width, self.page_size)
-        if self.fp8_cache:
-            layout = layout._replace(kind=kind, tail=tail, fnuz=fp8_layouts(self.target, self.page_size).fnuz)
+    def _cache(self, layout: CacheLayout) -> Pages:
+        layout = layout if self.fp8_cache else layout.unquantized()
         dtype = torch.uint8 if self.fp8_cache else self.dtype
         shape = self.where.block_table.numel(), self.page_size, layout.row_size
         cache = Pages(torch.empty(shape, dtype=dtype, device=self.device), layout)
         fill(cache)
         return cache
 
+    @property
+    def _layouts(self) -> tuple[CacheLayout, CacheLayout]:
+        return fp8_layouts(self.target, self.page_size).at(self.sizes, self.page_size)
+
     def latent_cache(self) -> Pages:
-        kind, rope = fp8_layouts(self.target, self.page_size).latent, self.sizes.qk_rope_head_dim
-        return self._cache(kind, self.sizes.kv_lora_rank + rope, rope * (kind == "fp8_latent"))
+        return self._cache(self._layouts[0])
 
     def key_cache(self) -> Pages:
-        return self._cache(fp8_layouts(self.target, self.page_size).keys, self.sizes.index_head_dim)
+        return self._cache(self._layouts[1])
 
     def rotation(self, start: int, interleaved: bool) -> rows.Rotation:
         angles = self.normal(self.tokens, self.sizes.qk_rope_head_dim // 2, dtype=torch.float32) * 3

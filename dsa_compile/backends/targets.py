@@ -6,9 +6,11 @@ import importlib.util
 import os
 import shutil
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+from ..formats.caches import CacheLayout
 
 # The modules that can supply each provider, in order of preference.
 MODULES = {
@@ -84,6 +86,13 @@ class Fp8Layouts(NamedTuple):
     latent: str
     keys: str
     fnuz: bool = False
+
+    def at(self, sizes: Any, page_size: int) -> tuple[CacheLayout, CacheLayout]:
+        """The latent cache and the indexer's keys, at the sizes of a model's config."""
+        rope = sizes.qk_rope_head_dim
+        tail = rope if self.latent == "fp8_latent" else 0
+        latent = CacheLayout(self.latent, sizes.kv_lora_rank + rope, page_size, tail, self.fnuz)
+        return latent, CacheLayout(self.keys, sizes.index_head_dim, page_size, 0, self.fnuz)
 
 
 def fp8_layouts(target: str, page_size: int) -> Fp8Layouts:

@@ -36,6 +36,9 @@ class CacheLayout(NamedTuple):
     def __str__(self) -> str:
         return ":".join(map(str, self[:4])) + ":fnuz" * self.fnuz
 
+    def unquantized(self) -> "CacheLayout":
+        return CacheLayout("plain", self.width, self.page_size)
+
     @property
     def holds_keys(self) -> bool:
         return self.kind.startswith("fp8_keys")

@@ -20,16 +20,12 @@ def layouts(config: Config, target: str, dtype: torch.dtype, kv_cache: str, page
         raise DsaError(f"unknown cache type {kv_cache!r}; known: auto, fp8")
     if kv_cache == "fp8" and dtype.itemsize > 2:
         raise DsaError(f"an FP8 cache needs a 16-bit model: nothing is quantized in {dtype}")
-    width, rope = config.kv_lora_rank + config.qk_rope_head_dim, config.qk_rope_head_dim
-    latent, keys, fnuz = fp8_layouts(target, page_size)
-    chosen = [CacheLayout("plain", width, page_size), CacheLayout("plain", config.index_head_dim, page_size)]
-    if kv_cache == "fp8":
-        chosen[0] = CacheLayout(latent, width, page_size, rope * (latent == "fp8_latent"), fnuz)
-    if kv_cache == "fp8" or (target != "cpu" and dtype.itemsize == 2):
-        chosen[1] = CacheLayout(keys, config.index_head_dim, page_size, 0, fnuz)
+    latent, keys = fp8_layouts(target, page_size).at(config, page_size)
+    fp8_keys = kv_cache == "fp8" or (target != "cpu" and dtype.itemsize == 2)
+    chosen = latent if kv_cache == "fp8" else latent.unquantized(), keys if fp8_keys else keys.unquantized()
     for layout in chosen:
         layout.check()
-    return tuple(chosen)
+    return chosen
 
 
 def _owns_indexer(model: CausalLM) -> list[bool]:
