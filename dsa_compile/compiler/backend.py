@@ -37,8 +37,9 @@ def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], s
     found, trusted = {}, PROVEN.get(context.chooser.base, ())
     with torch_internals.outside_tracing():
         for op, kernel, fakes in context.calls:
-            unproven = kernel and kernel in KERNELS and kernel.provider not in trusted
-            if kernel and unproven and (reason := self_check.failure(op, kernel, fakes, device)):
+            if kernel is None or kernel not in KERNELS or kernel.provider in trusted:
+                continue
+            if reason := self_check.failure(op, kernel, fakes, device):
                 found[op.name, kernel.provider] = reason
     return found
 

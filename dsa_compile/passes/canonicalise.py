@@ -67,7 +67,7 @@ def _is_unread_write(context: Context, node: Node) -> bool:
     if name_of(node) not in ("clamp_", "masked_fill_", "fill_", "zero_") or node.users:
         return False
     target = node.all_input_nodes[0]
-    held = (storages(n) for n in context.rewriter.graph.nodes if n.op in ("placeholder", "get_attr"))
+    held = (storages(n) for op in ("placeholder", "get_attr") for n in context.rewriter.graph.find_nodes(op=op))
     return not any(storages(target) & other for other in held) and max(accessors(target)) is node
 
 

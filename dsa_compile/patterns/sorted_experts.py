@@ -21,6 +21,10 @@ from .rewriter import Rewriter
 GROUPED = ("_grouped_mm", "transformers::grouped_mm_fallback")  # the second is the first, where torch lacks it
 
 
+def _operand(node: Node | Operand) -> Operand:
+    return node if isinstance(node, Operand) else Operand.of(node, value(node).dtype)
+
+
 class _Walk:
     """Goes back from the sorted results, and collects the nodes that it passes."""
 
@@ -30,7 +34,7 @@ class _Walk:
 
     def call(self, node: Any, *names: str) -> list[Any]:
         """The arguments of the op behind a node, which must be one of `names`."""
-        source = Operand.of(node, value(node).dtype) if isinstance(node, Node) else node
+        source = _operand(node)
         found = name_of(source.node)
         require(source.is_whole and found in names, f"found {found} where {names[0]} was expected")
         maker = source.node.all_input_nodes[0] if names[0] == "sort" else source.node
@@ -39,7 +43,7 @@ class _Walk:
 
     def unmasked(self, node: Any) -> Any:
         """Past the zeroing of rows whose expert is on another device."""
-        source = Operand.of(node, value(node).dtype) if isinstance(node, Node) else node
+        source = _operand(node)
         if name_of(source.node) != "masked_fill":
             return node
         rows, mask, fill = self.call(source, "masked_fill")

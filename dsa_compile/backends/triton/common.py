@@ -22,8 +22,7 @@ TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: 
 
 
 class Abilities(NamedTuple):
-    hopper: bool = False  # the tuned pipelines fit its shared memory
-    early_launch: bool = False  # a kernel may start while the one before it drains
+    hopper: bool = False  # the tuned pipelines fit its shared memory, and a kernel may start while the last one drains
     fp8: bool = True
 
 
@@ -34,7 +33,7 @@ def abilities() -> Abilities:
     target = triton.runtime.driver.active.get_current_target()
     if target.backend != "cuda":
         return Abilities()
-    return Abilities(target.arch == 90, target.arch == 90, target.arch >= 89)
+    return Abilities(target.arch == 90, target.arch >= 89)
 
 
 def _as_bytes(arg: Any) -> Any:
@@ -50,9 +49,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         constants |= {name: min(constants[name], most) for name, most in PORTABLE.items() if name in constants}
     if not (can.hopper and constants.get("maxnreg")):
         constants.pop("maxnreg", None)
-    if can.early_launch:  # ROCm's Triton rejects this keyword even when it is False
+    if can.hopper:  # ROCm's Triton rejects this keyword even when it is False
         constants["launch_pdl"] = True
-    kernel[grid](*(args if can.fp8 else _as_bytes(args)), **constants, PDL=can.early_launch)
+    kernel[grid](*(args if can.fp8 else _as_bytes(args)), **constants, PDL=can.hopper)
 
 
 def dense_rows(x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from ...backends.choose import Chooser, load
 from ...backends.contracts import KERNELS
 from ...backends.samples import Samples
 from ...backends.targets import default_device, missing, target_of
+from ...compiler.torch_internals import mark_dynamic
 from ...model import build
 from ...model.config import Config
 from ...model.feed_forward import MoE
@@ -155,7 +156,7 @@ def moe_setting(case: Case, format: str) -> Setting:
     shape = case.batch, case.config.hidden_size
     rows = [torch.randn(shape, device=default_device()).bfloat16() for _ in range(8 if case.batch <= 16 else 2)]
     for x in rows:
-        torch._dynamo.maybe_mark_dynamic(x, 0) if case.batch > 1 else None
+        mark_dynamic(x, 0)
     return compiled(MoE.forward, "dsa"), [(_moe_block(case.config, format), x) for x in rows]
 
 
