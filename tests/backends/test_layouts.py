@@ -62,6 +62,8 @@ def test_writers_give_the_layouts_bytes_and_skip_padding(device, layout):
             kernel_for(cache_write, writer)(Row(values, torch.bfloat16, cache=cache, slots=where))
         assert cache.data.equal(want)
     assert cache.read(slots, torch.float32).isfinite().all()
+    most = (224 if layout.fnuz else 448) if layout.kind == "fp8_plain" else torch.inf  # with no scale, it saturates
+    assert row_error(cache.read(slots[[1, 3, 4]], torch.float32), values[[1, 3, 4]].clamp(-most, most)) < 0.04
 
 
 @pytest.mark.parametrize("layout", LATENTS, ids=str)

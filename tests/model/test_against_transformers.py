@@ -59,6 +59,12 @@ def test_a_broken_indexer_kernel_is_noticed(folders, answers, monkeypatch):
         assert not agrees(dsa_compile.load_model(folders["deepseek"]), answers["deepseek"])
 
 
+REWRITES = {  # by `quantize` and `moe`, over the distinct graphs
+    "deepseek": {"fp8_block": (9, 1), "mxfp4": (4, 1), "nvfp4": (7, 1)},
+    "glm": {"fp8_block": (13, 1), "mxfp4": (5, 2), "nvfp4": (11, 1)},
+}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("scheme", checkpoints.SCHEMES)
 def test_quantized_checkpoints(folders, tmp_path, family, scheme):
@@ -68,6 +74,6 @@ def test_quantized_checkpoints(folders, tmp_path, family, scheme):
     assert agrees(model, want, backend="eager")
     with in_runner(rewriting := Rewriting()):
         assert agrees(model, want)
-    assert rewriting.applied("quantize") >= 4 and rewriting.applied("moe") >= 1
+    assert (rewriting.applied("quantize"), rewriting.applied("moe")) == REWRITES[family][scheme]
     assert not any(kernel["lossy"] for kernel in rewriting.report.to_dict()["kernels"])
     assert not any("dequantize" in str(n.target) and n.meta["val"].ndim == 3 for g in rewriting.graphs for n in g.nodes)
