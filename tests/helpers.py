@@ -1,6 +1,7 @@
 """Run rewritten graphs without Inductor, which takes half a minute a graph on a small CPU."""
 
 import copy
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -69,6 +70,24 @@ def compare(function, *args, tolerance=1e-4, inductor=False, dynamic=None, **opt
         )
         torch.testing.assert_close(tensors_in(mine), tensors_in(theirs), **close)
     return rewriting
+
+
+PER_HEAD_GEMMS = {  # x [tokens, heads, in] times weight [heads, in, out]
+    "bmm": lambda x, weight: torch.bmm(x.transpose(0, 1), weight).transpose(0, 1),
+    "matmul": lambda x, weight: (x[:, :, None] @ weight).squeeze(2),
+    "multiply and sum": lambda x, weight: (x[..., None] * weight).sum(2),
+}
+
+
+def respell_per_head_gemms(monkeypatch, product):
+    """Has the plain model use `product` on both sides of attention."""
+
+    def einsum(equation, x, weight):
+        if equation in ("thn,hnc->thc", "thc,hvc->thv"):
+            return product(x, weight if equation == "thn,hnc->thc" else weight.mT)
+        return torch.einsum(equation, x, weight)
+
+    monkeypatch.setattr("dsa_compile.model.attention.torch", SimpleNamespace(**vars(torch) | {"einsum": einsum}))
 
 
 def tensors_in(args):

@@ -24,7 +24,7 @@ from .context import Context
 def _per_head_products(node: Node, like: Any, rows_axis: int) -> Iterator[tuple[Match, HeadRows]]:
     for match in Search(PER_HEAD, node).matches():
         rows = head_rows(match["weight"], rows_axis)
-        if rows and match.in_order and same(match["x"].shape[:2], like.shape[:2]):
+        if rows and same(match["x"].shape[:2], like.shape[:2]):
             match.nodes.add(match["weight"].node)
             yield match, rows
 
@@ -32,8 +32,10 @@ def _per_head_products(node: Node, like: Any, rows_axis: int) -> Iterator[tuple[
 def _query_weight(attention: Node) -> tuple[Match, HeadRows] | None:
     q: Any = attention.args[0]
     latent, *rest = pieces(q)
-    fits = len(rest) <= 1 and latent.is_whole and latent.node.op == "call_function"
-    return next(_per_head_products(latent.node, value(q), 1), None) if fits else None
+    if len(rest) > 1 or latent.through or latent.node.op != "call_function":
+        return None
+    flat = latent.merged(0, len(latent.dims) - 1)
+    return next((found for found in _per_head_products(latent.node, value(q), 1) if found[0].flat.equals(flat)), None)
 
 
 def _query(context: Context, attention: Node) -> None:
@@ -66,7 +68,7 @@ def _values(context: Context, attention: Node) -> None:
         context.require_kernel(project_values, *args)
         return project_values(*args)
 
-    for reader in after(1)(attention):
+    for reader in after(2)(attention):
         for match, rows in _per_head_products(reader, value(attention), 2):
             if match["x"].node is attention:
                 substitute(context.rewriter, match, rewrite, reader)

@@ -153,6 +153,12 @@ class Match:
         view, axes = self.results[0]
         return axes == list(atoms(view.dims))
 
+    @property
+    def flat(self) -> Operand:
+        """The root's values along one dimension, in the order of the pattern's axes."""
+        view, axes = self.results[0]
+        return Operand.bind(view, [axes])
+
     def passes(self, name: str) -> list[Node]:
         """The matched nodes of an ATen op."""
         return sorted(node for node in self.nodes if name_of(node) == name)

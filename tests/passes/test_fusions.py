@@ -15,7 +15,7 @@ from dsa_compile.model.layers import Linear, RMSNorm
 from dsa_compile.model.source import Source
 from dsa_compile.model.transformer import Layer
 from dsa_compile.serving.explain import explain_layers
-from tests.helpers import Rewriting
+from tests.helpers import PER_HEAD_GEMMS, Rewriting, respell_per_head_gemms
 
 FUSIONS = (
     "absorb",
@@ -86,6 +86,30 @@ def test_a_fused_layer_keeps_the_numbers(device, tokens, format, fp8_cache):
     )
     assert {kernel["provider"] for kernel in rewriting.report.to_dict()["kernels"]} == {"triton"}
     assert bool(rewriting.applied("activation_quant")) == (format == "fp8_block")
+
+
+def respelled_attention(monkeypatch, device, product, tokens):
+    respell_per_head_gemms(monkeypatch, product)
+    case, rewriting = blocks.Case("tiny", 1, tokens, 64, 1), Rewriting(target="sm90")
+    block = blocks.random_block(lambda: blocks.AttentionBlock(case.config), "fp8_block", device)
+    args = blocks.attention_inputs(case, device, fp8=False)
+    out, _, picks = torch.compile(block, backend=rewriting, fullgraph=True)(*args)
+    want = blocks.in_float32(block)(args[0].float(), args[1].float(), picks, *args[3:])[0]
+    assert row_error(out, want) < 0.1
+    return rewriting
+
+
+@pytest.mark.parametrize("spelling", PER_HEAD_GEMMS)
+def test_per_head_gemms_are_absorbed_in_other_spellings(monkeypatch, device, spelling):
+    rewriting = respelled_attention(monkeypatch, device, PER_HEAD_GEMMS[spelling], tokens=3)
+    assert rewriting.applied("absorb") == 2 and "by the value GEMM" in str(rewriting.report)
+    assert rewriting.ops[-4:] == ["absorb_query", "sparse_mla", "project_values", "quantized_linear"]
+
+
+def test_a_product_left_with_heads_first_keeps_its_meaning(monkeypatch, device):
+    tokens = PRESETS["tiny"].num_attention_heads  # so that the shapes cannot tell
+    rewriting = respelled_attention(monkeypatch, device, lambda x, w: torch.bmm(x.transpose(0, 1), w), tokens)
+    assert "query GEMM on" not in str(rewriting.report) and rewriting.applied("absorb") == 1
 
 
 class Small(nn.Module):

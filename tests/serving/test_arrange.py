@@ -15,7 +15,7 @@ from dsa_compile.model.source import Source
 from dsa_compile.serving.explain import explain_layers
 from tests.backends.doubles.machine import needs_interpreter, pretend
 from tests.backends.test_adapters import SIZES
-from tests.helpers import Rewriting, in_runner
+from tests.helpers import PER_HEAD_GEMMS, Rewriting, in_runner, respell_per_head_gemms
 
 pytestmark = needs_interpreter
 CONFIG = dataclasses.replace(SIZES, num_hidden_layers=1, first_k_dense_replace=0)
@@ -84,11 +84,12 @@ def test_scales_are_never_rounded_to_fit_a_kernel(monkeypatch):
 
 def test_a_wrong_library_is_caught_before_any_byte_moves(monkeypatch):
     library = pretend(monkeypatch, "gfx950")["aiter.fused_moe"]
-    real, model = library.fused_moe, model_in("fp8_block")
+    real, model = library.fused_moe, model_in("fp8_block", dataclasses.replace(CONFIG, num_hidden_layers=2))
     library.fused_moe = lambda **given: real(**given | {"w1_scale": given["w1_scale"].flip(1)})
-    with pytest.warns(RuntimeWarning, match="the aiter kernel for moe is dropped.*is off by"):
+    with pytest.warns(RuntimeWarning, match="the aiter kernel for moe is dropped.*is off by") as warned:
         dsa_compile.arrange_weights(model)
-    assert model.model.layers[0].mlp.experts.formats["gate_up_proj"] == "fp8_block"
+    assert sum("is dropped" in str(warning.message) for warning in warned) == 1
+    assert [layer.mlp.experts.formats["gate_up_proj"] for layer in model.model.layers] == ["fp8_block"] * 2
 
 
 def test_a_wrong_library_is_dropped_when_compiling_and_triton_serves(monkeypatch):
@@ -101,6 +102,11 @@ def test_a_wrong_library_is_dropped_when_compiling_and_triton_serves(monkeypatch
     assert providers(rewriting)["quantized_linear"] == "triton"
 
 
+def only_per_head_gemms_in_fp4(model):
+    others = [name for name, _ in model.model.layers[0].named_modules() if name and "kv_b" not in name]
+    return {"quantize": "mxfp4", "quantize_exclude": [*others, "mlp.*"]}
+
+
 @pytest.mark.parametrize(
     ("target", "nope", "fallbacks", "reason"),
     [("gfx950", 128, 0, ""), ("gfx950", 192, 1, "K = 192"), ("gfx942", 128, 2, "gfx942 has no FP4")],
@@ -108,9 +114,7 @@ def test_a_wrong_library_is_dropped_when_compiling_and_triton_serves(monkeypatch
 def test_per_head_gemms_run_batched_in_fp4_or_fall_back_to_fp8(monkeypatch, target, nope, fallbacks, reason):
     pretend(monkeypatch, target)
     model, rewriting = model_in("bf16", dataclasses.replace(CONFIG, qk_nope_head_dim=nope)), Rewriting()
-    attention = model.model.layers[0].self_attn
-    others = [name for name, _ in model.model.layers[0].named_modules() if name and "kv_b" not in name]
-    options = {"quantize": "mxfp4", "quantize_exclude": [*others, "mlp.*"]}
+    attention, options = model.model.layers[0].self_attn, only_per_head_gemms_in_fp4(model)
     assert row_error(logits(model, rewriting, **options), logits(model)) < 0.2
     assert rewriting.applied("quantize_heads") == 2 and providers(rewriting)["project_values"] == "aiter"
     assert rewriting.reasons("quantize_heads").count("to FP8") == fallbacks
@@ -119,6 +123,16 @@ def test_per_head_gemms_run_batched_in_fp4_or_fall_back_to_fp8(monkeypatch, targ
     attention.kv_b_proj.weight.data.neg_()
     dsa_compile.refresh(model)
     assert row_error(logits(model, rewriting, **options), logits(model)) < 0.2 < row_error(before, logits(model))
+
+
+@pytest.mark.parametrize("spelling", ["bmm", "matmul"])
+def test_per_head_gemms_in_other_spellings(monkeypatch, spelling):
+    pretend(monkeypatch, "gfx950")
+    model, rewriting = model_in("bf16"), Rewriting()
+    want = logits(model)
+    respell_per_head_gemms(monkeypatch, PER_HEAD_GEMMS[spelling])
+    assert row_error(logits(model, rewriting, **only_per_head_gemms_in_fp4(model)), want) < 0.2
+    assert (rewriting.applied("absorb"), rewriting.applied("quantize_heads")) == (2, 2)
 
 
 @pytest.mark.parametrize(("target", "quantize"), [("sm90", "mxfp4"), ("gfx950", "fp8_block")])
