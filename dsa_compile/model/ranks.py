@@ -35,6 +35,13 @@ class Ranks(NamedTuple):
         """Every rank's rows, in rank order. All must bring the same number."""
         return x if self.size == 1 else _ops.wait_tensor(_ops.all_gather_into_tensor(x, self.size, self.group))
 
+    def gather_text(self, text: str, device: torch.device) -> list[str]:
+        """Every rank's text, in rank order. It waits for the host."""
+        own = torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
+        longest = int(self.gather(torch.tensor([len(own)], device=device)).max())
+        rows = self.gather(torch.nn.functional.pad(own, (0, longest - len(own)))[None])
+        return [bytes(row).rstrip(b"\0").decode() for row in rows.tolist()]
+
     def sum_own(self, x: Tensor) -> Tensor:
         """The sum over ranks of the rows that this one brought to `gather`."""
         return x if self.size == 1 else _ops.wait_tensor(_ops.reduce_scatter_tensor(x, "sum", self.size, self.group))

@@ -15,6 +15,7 @@ from ..formats.errors import DsaError
 from ..model.attention import Batch, LayerCache
 from ..model.layers import Angles
 from ..model.transformer import CausalLM, Layer, State
+from ..ops.experts import moe
 from .explain import explain_layers
 
 BACKENDS = ("dsa", "inductor", "eager")
@@ -62,6 +63,22 @@ def compiled(
     return run
 
 
+def _check_peers(model: CausalLM, backend: str, options: Options) -> None:
+    """The experts' kernel decides whether rows travel in FP8, and NCCL does not notice ranks that disagree."""
+    here = target_of(model.device)
+    providers = [kernel.provider for kernel in options.chooser(here, here).installed(moe.name)]
+    own = "sends rows unquantized"
+    if backend == "dsa" and providers and "gather_fp8" not in options.disable:
+        own = f"has {', '.join(providers)} for the experts on {here}"
+    first, *others = model.peers.gather_text(own, model.device)
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            raise DsaError(
+                f"rank 0 {first}, but rank {rank} {other}; give every rank the same kernel libraries and options, "
+                "or disable the gather_fp8 pass on all of them"
+            )
+
+
 class Runner:
     """Flat tokens and their metadata in, logits out. The caller owns the caches and their pages.
 
@@ -81,6 +98,8 @@ class Runner:
             raise DsaError(f"the model needs {depth + bool(model.mtp)} layer caches, got {len(caches)}")
         self.model, self.caches = model, list(caches)
         check_backend(backend, options)
+        if model.peers.size > 1:
+            _check_peers(model, backend, Options.parse(options))
         if options and options.get("require"):  # no one graph holds both attention and experts, so judge the model
             layout, target = caches[0].latent.layout, {"target": target_of(model.device)}
             report = explain_layers(

@@ -61,9 +61,22 @@ def gathered_in_fp8(ranks):
     return found
 
 
+def with_unequal_libraries(ranks):
+    """Rank 1 has Triton alone. Returns the refusal, once the way out that it names has worked."""
+    model = share_of("data", ranks)
+    caches = dsa_compile.allocate_caches(model, 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dsa_compile.serving.runner.target_of", lambda device: "sm90")
+        patch.setattr("dsa_compile.backends.choose.missing", lambda name: ranks.rank and name != "triton")
+        with pytest.raises(dsa_compile.DsaError) as refusal:
+            dsa_compile.Runner(model, caches)
+        dsa_compile.Runner(model, caches, options={"disable": ["gather_fp8"]})
+    return str(refusal.value)
+
+
 @torch.no_grad()
 def on_each_rank(ranks):
-    found = {"fp8": gathered_in_fp8(ranks)}
+    found = {"fp8": gathered_in_fp8(ranks), "refusal": with_unequal_libraries(ranks)}
     for mode in MODES:
         model = share_of(mode, ranks)
         with in_runner(rewriting := Rewriting()):
@@ -90,6 +103,7 @@ def test_two_ranks_give_the_tokens_of_one_in_every_mode(monkeypatch):
         by_peers = ["all_gather_into_tensor"] * 3 + ["reduce_scatter_tensor"]
         assert traced == (by_peers if mode == "data" else ["all_reduce"] * 2)
     assert first["fp8"] == [(1, 0, True)] * 3
+    assert "deep_gemm, flashinfer, triton for the experts on sm90, but rank 1 has triton for" in first["refusal"]
 
 
 def start(*args, launcher=()):
