@@ -18,7 +18,7 @@ def function(file, name, device, shared_bytes=0, **defines):
         for source in (
             Path(kernels.__path__[0], file),
             Path(kernels.__path__[0], "common.cuh"),
-            Path(__file__).with_name("ptx.cuh"),
+            *Path(__file__).parent.glob("*.cuh"),
         ):
             shutil.copy(source, folder)
         call = f"return run({name}, a, {{x, y}}, t, c, s);"
@@ -41,4 +41,6 @@ def function(file, name, device, shared_bytes=0, **defines):
 
 
 def start(built, grid, threads, cluster, addresses):
-    assert built[0](addresses, *grid, threads, cluster, built[1]), "the kernel wrote past its shared memory"
+    assert built[0](addresses, *grid, threads, cluster, built[1]), (
+        "it wrote past its shared memory, or left a barrier open"
+    )

@@ -16,7 +16,7 @@ struct uint2 { u32 x, y; };
 struct float2 { float x, y; };
 struct float4 { float x, y, z, w; };
 
-#define DEVICE static inline
+#define DEVICE inline
 #define __global__
 #define __launch_bounds__(...)
 #define make_uint4(...) (uint4{__VA_ARGS__})
@@ -25,6 +25,7 @@ struct float4 { float x, y, z, w; };
 #define __uint_as_float(x) std::bit_cast<float>((u32)(x))
 #define __int_as_float __uint_as_float
 #define __expf expf
+#define __fdividef(a, b) ((a) / (b))
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
 #define SHARED(type, name) auto& name = *(type*)blocks[self->block].memory.data()
@@ -34,7 +35,7 @@ struct float4 { float x, y, z, w; };
 
 struct Barrier { int arrived = 0, round = 0; };
 struct Warp { Barrier barrier; u32 lanes[2][32][6]; };
-struct Block { Barrier barrier; std::vector<uint4> memory; std::vector<Warp> warps; };
+struct Block { Barrier barrier, named[16]; std::vector<uint4> memory; std::vector<Warp> warps; };
 struct Position { int x, y; };
 struct Thread { ucontext_t context; Position thread, position; int block, turn, cluster_round; bool done; };
 
@@ -86,6 +87,9 @@ static u32 __reduce_max_sync(u32, u32 v) {
   return v;
 }
 
+static void __syncwarp() { exchange(0); }
+static u32 __ballot_sync(u32, bool vote) { return __reduce_add_sync(~0u, (u32)vote << lane_id()); }
+
 static u32 __byte_perm(u32 low, u32 high, u32 selector) {
   u32 out = 0;
   for (int i = 0; i < 4; i++) out |= (u32)((low | (i64)high << 32) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
@@ -98,6 +102,9 @@ static void atomicAdd(u32* target, u32 value) { *target += value; }
 static void wait_for_inputs() {}
 static void prefetch(const void*) {}
 static void start_copy(void* target, const void* source) { *(uint4*)target = load_streaming(source); }
+static void start_copy_if(bool wanted, void* target, const void* source) { *(uint4*)target = wanted ? load_streaming(source) : uint4{}; }
+static void pin(u32&) {}
+static float power_of_two(float exponent) { return exp2f(exponent); }
 static void finish_copies() {}
 
 static u32& in_peer(u32* own, int block) { return ((u32*)blocks[block].memory.data())[own - (u32*)blocks[self->block].memory.data()]; }
@@ -151,7 +158,8 @@ static void mma_f16(float (&c)[4], const uint4& a, u32 b0, u32 b1) { mma(c, a, b
 
 static std::function<void()> body;
 
-// Shared memory starts as NaNs, so reading what was never written shows. Returns whether all writes stayed inside it.
+// Shared memory starts as NaNs, so reading what was never written shows. Returns whether all writes stayed inside
+// it, and no barrier was left half met.
 template <typename... Args>
 static bool run(void (*kernel)(Args...), void** args, Position grid, int threads, int cluster, int shared_bytes) {
   constexpr int STACK = 16384;
@@ -161,7 +169,7 @@ static bool run(void (*kernel)(Args...), void** args, Position grid, int threads
   std::vector<char> stacks(all.size() * STACK);
   bool inside = true;
   for (int first = 0; first < grid.x * grid.y; first += cluster) {
-    blocks.assign(cluster, {{}, std::vector<uint4>(16384, {~0u, ~0u, ~0u, ~0u}), std::vector<Warp>(threads / 32)});
+    blocks.assign(cluster, {{}, {}, std::vector<uint4>(16384, {~0u, ~0u, ~0u, ~0u}), std::vector<Warp>(threads / 32)});
     for (int i = 0; i < (int)all.size(); i++) {
       const int block = first + i / threads;
       all[i] = {{}, {i % threads, 0}, {block % grid.x, block / grid.x}, i / threads};
@@ -172,6 +180,8 @@ static bool run(void (*kernel)(Args...), void** args, Position grid, int threads
     while (!std::all_of(all.begin(), all.end(), [](Thread& thread) { return thread.done; }))
       for (Thread& thread : all)
         if (!thread.done) self = &thread, swapcontext(&scheduler, &thread.context);
+    for (Block& block : blocks)
+      for (Barrier& barrier : block.named) inside &= !barrier.arrived;
     for (Block& block : blocks)
       inside &= std::all_of((u8*)block.memory.data() + shared_bytes, (u8*)(block.memory.data() + 16384), [](u8 b) { return b == 255; });
   }

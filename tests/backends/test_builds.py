@@ -60,8 +60,10 @@ def test_triton_kernels_build(case):
 @pytest.mark.parametrize(
     ("file", "defines"),
     [
-        ("topk.cu", {"CLUSTER": 8, "ITEMS": 4, "INDEX": "i64"}),
-        ("attention.cu", {"TILES": 4, "FP8": 1}),
+        ("topk.cu", {"CLUSTER": 8, "ITEMS": 4, "PAGE": 64, "INDEX": "i64"}),
+        ("attention.cu", {"TILES": 2, "FP8": 1}),
+        ("wide_attention.cu", {"FP8": 1}),
+        ("wide_attention.cu", {"FP8": 0}),
         ("project.cu", {"TOKENS": 1, "SPLITS": 32, "QUANTIZE": 1, "EARLY": 1}),
         ("experts.cu", {"COLUMNS": 7168, "NVFP4": 1, "GATED": 1}),
     ],
@@ -71,7 +73,7 @@ def test_cuda_kernels_build(file, defines):
         pytest.skip(reason)
     from dsa_compile.backends.cuda.nvrtc import build
 
-    for architecture in ("sm_90", "sm_100", "sm_120") if file == "topk.cu" else ("sm_90",):
+    for architecture in ("sm_90a", "sm_100", "sm_120") if file == "topk.cu" else ("sm_90a",):
         assert build(file, architecture, **defines).startswith(b"\x7fELF")
 
 

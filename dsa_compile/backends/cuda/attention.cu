@@ -1,11 +1,12 @@
 // Sparse latent attention for rows of 512 + 64 columns. A block takes 16 * TILES heads of one token through one split
 // of its selected rows, 64 rows at a time, so 16 heads are not padded to the 64 that Hopper's wide instructions need.
-// The build defines TILES (1, 2 or 4) and FP8 (1 for the fp8_latent layout, 0 for bf16 rows).
+// The build defines TILES (1 or 2) and FP8 (1 for the fp8_latent layout, 0 for bf16 rows).
 
 #include "common.cuh"
 
 constexpr int THREADS = 256, ROWS = 64, HEADS = 16 * TILES, VALUE = 512, WIDTH = 576;
 constexpr int PITCH = WIDTH + 8;  // the padding spreads rows over the banks
+constexpr i64 ROW_BYTES = FP8 ? VALUE + 16 + 128 : 2 * WIDTH;
 constexpr int TEAM = THREADS / HEADS, SHARE = ROWS / TEAM;  // threads in a head's softmax, and the scores of each
 
 struct Shared {
@@ -21,13 +22,13 @@ struct Fetched {
 };
 
 // Unselected rows are never read, so whatever they hold cannot reach a result.
-DEVICE void fetch(Fetched& f, const u8* cache, i64 row_bytes, int own_slot, int lane) {
+DEVICE void fetch(Fetched& f, const u8* cache, int own_slot, int lane) {
   const uint4 zeros = make_uint4(0, 0, 0, 0);
   f.slot = own_slot;
 #pragma unroll
   for (int r = 0; r < 8; r++) {
     const int slot = __shfl_sync(~0u, own_slot, r);
-    const u8* row = cache + slot * row_bytes;
+    const u8* row = cache + slot * ROW_BYTES;
 #pragma unroll
     for (int part = 0; part < (FP8 ? 1 : 2); part++)
       f.latent[r][part] = slot >= 0 ? __ldcg((const uint4*)row + 32 * part + lane) : zeros;
@@ -36,7 +37,7 @@ DEVICE void fetch(Fetched& f, const u8* cache, i64 row_bytes, int own_slot, int 
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     const int slot = __shfl_sync(~0u, own_slot, 4 * half + lane / 8);
-    const u8* tail = cache + slot * row_bytes + (FP8 ? VALUE + 16 : 2 * VALUE);
+    const u8* tail = cache + slot * ROW_BYTES + (FP8 ? VALUE + 16 : 2 * VALUE);
     f.tail[half] = slot >= 0 ? __ldcg((const uint4*)tail + lane % 8) : zeros;
   }
 }
@@ -66,7 +67,7 @@ DEVICE void stage(const Fetched& f, Shared& s, int warp, int lane) {
 // `scale` includes log2(e).
 extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 && FP8 ? 2 : 1) attend(
     const u16* q, const u8* cache, const int* slots, u16* out, float* logsums,
-    i64 row_bytes, int heads, int count, int per_split, float scale) {
+    int heads, int count, int per_split, float scale) {
   DYNAMIC_SHARED(memory);
   Shared& s = *(Shared*)memory;
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4;
@@ -87,14 +88,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 && FP8 ? 2 : 1)
     start_copy(&s.queries[head][column], source);
   }
   Fetched fetched;
-  fetch(fetched, cache, row_bytes, first_slot, lane);
+  fetch(fetched, cache, first_slot, lane);
   finish_copies();
 
   float total[TILES][8][4] = {}, peak = -1e38f, mass = 0.f;
   const int own_head = thread / TEAM, own_rows = thread % TEAM * SHARE;
   for (int first = start; first < end; first += ROWS) {
     stage(fetched, s, warp, lane);
-    if (first + ROWS < end) fetch(fetched, cache, row_bytes, next_slot, lane);
+    if (first + ROWS < end) fetch(fetched, cache, next_slot, lane);
     next_slot = slot_at(first + 2 * ROWS);
     __syncthreads();
 
@@ -109,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 && FP8 ? 2 : 1)
       for (int n = 0; n < TILES; n++) {
         const uint4 b = load_matrices(&s.keys[rows + 8 * n + lane % 8][column + lane / 8 * 8]);
         mma_bf16(dots[n][0], a, b.x, b.y);
-        mma_bf16(dots[n][TILES < 4], later, b.z, b.w);  // few tiles need a second chain to hide the latency
+        mma_bf16(dots[n][1], later, b.z, b.w);  // a second chain hides the latency
       }
     }
 #pragma unroll

@@ -1,4 +1,4 @@
-"""The launchers of attention.cu and project.cu."""
+"""The launchers of attention.cu, wide_attention.cu and project.cu."""
 
 import math
 from ctypes import c_float, c_longlong
@@ -14,6 +14,7 @@ from ..triton.heads import combine_splits
 from .launch import aligned, launch, runtime
 
 THREADS, ROWS, LATENT = 256, 64, 512
+SHARED = 227 * 1024  # all that a block can have
 
 
 def _project(latent: Tensor, logsums: Tensor | None, projection: Projection) -> Tensor | Activations:
@@ -46,11 +47,13 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projecti
     splits = cdiv(count, per_split)
     out = q.new_empty((tokens, heads, splits, LATENT))
     logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)
-    shared = (ROWS + 16 * tiles) * (width + 8) * 2 + 16 * tiles * ((ROWS + 8) * 6 + 4) + ROWS * 4  # sizeof(Shared)
-    kernel = runtime().function(
-        "attention.cu", "attend", q.device, shared, TILES=tiles, FP8=int(layout.kind != "plain")
-    )
+    fp8 = int(layout.kind != "plain")
+    if tiles == 4:
+        threads, kernel = 384, runtime().function("wide_attention.cu", "attend", q.device, SHARED, FP8=fp8)
+    else:
+        shared = (ROWS + 16 * tiles) * (width + 8) * 2 + 16 * tiles * ((ROWS + 8) * 6 + 4) + ROWS * 4  # sizeof(Shared)
+        threads, kernel = THREADS, runtime().function("attention.cu", "attend", q.device, shared, TILES=tiles, FP8=fp8)
     tensors = aligned(q), aligned(data), selected.slots.contiguous(), out, logsums
-    sizes = c_longlong(layout.row_size * data.itemsize), heads, count, per_split, c_float(scale * math.log2(math.e))
-    launch(kernel, (tokens * cdiv(heads, 16 * tiles), splits), THREADS, *tensors, *sizes)
+    sizes = heads, count, per_split, c_float(scale * math.log2(math.e))
+    launch(kernel, (tokens * cdiv(heads, 16 * tiles), splits), threads, *tensors, *sizes)
     return _project(out, logsums, projection) if projection else combine_splits(out, logsums)

@@ -14,6 +14,10 @@ DEVICE u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i 
 DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 
+DEVICE uint4 packed(const float* v) {
+  return make_uint4(to_bf16(v[0], v[1]), to_bf16(v[2], v[3]), to_bf16(v[4], v[5]), to_bf16(v[6], v[7]));
+}
+
 // Four FP8 values times a scale, as two pairs of bf16.
 DEVICE uint2 dequantize(u32 codes, float scale) {
   const float2 a = from_fp8((u16)codes), b = from_fp8((u16)(codes >> 16));

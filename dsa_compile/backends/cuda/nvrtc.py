@@ -36,7 +36,8 @@ def build(file: str, architecture: str, **defines: int | str) -> bytes:
 
 @functools.cache
 def function(file: str, name: str, device: torch.device, shared_bytes: int = 0, **defines: int | str) -> Any:
-    binary = build(file, "sm_{}{}".format(*torch.cuda.get_device_capability(device)), **defines)
+    architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    binary = build(file, "sm_90a" if architecture == "sm_90" else architecture, **defines)
     kernel = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(binary)), name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(driver.cuFuncSetAttribute(kernel, limit, shared_bytes))

@@ -6,9 +6,34 @@
 
 constexpr int THREADS = 256, LATENT = 512, PITCH = LATENT + 8, TILES = (TOKENS + 7) / 8;
 constexpr int WAYS = TOKENS >= 4 || SPLITS == 1 ? 1 : 4 / TOKENS;  // threads that share the splits of 8 columns
-constexpr int OWN = (SPLITS + WAYS - 1) / WAYS, UNROLL = OWN >= 8 ? 1 : 8 / OWN;
+constexpr int OWN = (SPLITS + WAYS - 1) / WAYS, ITEMS = (TOKENS * 64 * WAYS + THREADS - 1) / THREADS;
+constexpr int ROOM = (TOKENS > 8 ? 16 : 8) / OWN;  // the items whose loads fit in registers together
+constexpr int BATCH = ROOM < 1 ? 1 : ROOM < ITEMS ? ROOM : ITEMS;
 
-extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 16 ? 2 : 1) project(
+// An exact division has a branch, which would keep the work around it from overlapping.
+DEVICE float inverse_of(float x) { return __fdividef(1.f, x); }
+
+// Eight columns over all the splits, of which this thread has OWN.
+DEVICE uint4 combined(const uint4 (&parts)[OWN], const float (&logs)[OWN]) {
+  float peak = -1e38f, mass = 0.f, sums[8] = {};
+#pragma unroll
+  for (int i = 0; i < OWN; i++) peak = fmaxf(peak, logs[i]);
+  peak = max_over<WAYS>(peak);
+#pragma unroll
+  for (int i = 0; i < OWN; i++) {
+    const float part = power_of_two(logs[i] - peak);
+    mass += part;
+#pragma unroll
+    for (int j = 0; j < 4; j++)
+      sums[2 * j] += part * low_bf16(word(parts[i], j)), sums[2 * j + 1] += part * high_bf16(word(parts[i], j));
+  }
+  const float inverse = inverse_of(fmaxf(sum_over<WAYS>(mass), 1e-30f));
+#pragma unroll
+  for (int j = 0; j < 8; j++) sums[j] = sum_over<WAYS>(sums[j]) * inverse;
+  return packed(sums);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 ? 2 : 1) project(
     const u16* latent, const float* logsums, const u8* weight, const float* scale, u8* out, float* out_scales,
     i64 token_stride, i64 head_stride, i64 scale_stride, int tokens, int heads, int share, int start, int size) {
   DYNAMIC_SHARED(memory);
@@ -31,37 +56,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 16 ? 2 : 1) proj
   }
   if (EARLY) wait_for_inputs();
 
-#pragma unroll UNROLL
-  for (int item = thread; item < TOKENS * 64 * WAYS; item += THREADS) {
-    const int way = item % WAYS, column = item / WAYS % 64 * 8, local = item / WAYS / 64;
-    const i64 token = min(first_token + local, tokens - 1);
-    const u16* source = latent + token * token_stride + head * head_stride + column;
-    uint4 parts[OWN];
-    float logs[OWN], peak = -1e38f, mass = 0.f, sums[8] = {};
+#pragma unroll 1
+  for (int done = 0; done < ITEMS; done += BATCH) {
+    uint4 parts[BATCH][OWN];
+    float logs[BATCH][OWN];
+    const int way = thread % WAYS, column = thread / WAYS % 64 * 8;
+    const auto local = [&](int item) { return ((done + item) * THREADS + thread) / WAYS / 64; };
 #pragma unroll
-    for (int i = 0; i < OWN; i++) {
-      const int split = way + i * WAYS;
-      parts[i] = __ldcg((const uint4*)(source + min(split, SPLITS - 1) * LATENT));
-      if (SPLITS > 1) logs[i] = split < SPLITS ? __ldcg(logsums + (token * heads + head) * SPLITS + split) : MINUS_INFINITY;
-    }
-    if (SPLITS > 1) {
-#pragma unroll
-      for (int i = 0; i < OWN; i++) peak = fmaxf(peak, logs[i]);
-      peak = max_over<WAYS>(peak);
+    for (int item = 0; item < BATCH; item++) {
+      const i64 token = min(first_token + local(item), tokens - 1);
+      const u16* source = latent + token * token_stride + head * head_stride + column;
 #pragma unroll
       for (int i = 0; i < OWN; i++) {
-        const float part = exp2f(logs[i] - peak);
-        mass += part;
-#pragma unroll
-        for (int j = 0; j < 4; j++)
-          sums[2 * j] += part * low_bf16(word(parts[i], j)), sums[2 * j + 1] += part * high_bf16(word(parts[i], j));
+        const int split = way + i * WAYS;
+        parts[item][i] = __ldcg((const uint4*)(source + min(split, SPLITS - 1) * LATENT));
+        if (SPLITS > 1)
+          logs[item][i] = split < SPLITS ? __ldcg(logsums + (token * heads + head) * SPLITS + split) : MINUS_INFINITY;
       }
-      const float inverse = 1.f / fmaxf(sum_over<WAYS>(mass), 1e-30f);
-#pragma unroll
-      for (int j = 0; j < 8; j++) sums[j] = sum_over<WAYS>(sums[j]) * inverse;
-      parts[0] = make_uint4(to_bf16(sums[0], sums[1]), to_bf16(sums[2], sums[3]), to_bf16(sums[4], sums[5]), to_bf16(sums[6], sums[7]));
     }
-    if (way == 0) *(uint4*)&mixed[local][column] = parts[0];
+#pragma unroll
+    for (int item = 0; item < BATCH; item++) {
+      const uint4 values = SPLITS > 1 ? combined(parts[item], logs[item]) : parts[item][0];
+      if (way == 0 && local(item) < TOKENS) *(uint4*)&mixed[local(item)][column] = values;
+    }
   }
   __syncthreads();
 
@@ -87,17 +104,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 16 ? 2 : 1) proj
     if (const int local = i / 4 * 8 + 2 * t + i % 2; local < TOKENS) results[local][16 * warp + g + i % 4 / 2 * 8] = total[i / 4][i % 4];
   __syncthreads();
 
-  for (int local = warp; local < TOKENS && first_token + local < tokens; local += THREADS / 32) {
+#pragma unroll
+  for (int n = 0; n < TILES; n++) {
+    const int local = min(8 * n + warp, TOKENS - 1);
+    const bool real = 8 * n + warp < TOKENS && first_token + local < tokens;
     const float4 v = ((const float4*)results[local])[lane];
     const uint2 rounded = make_uint2(to_bf16(v.x, v.y), to_bf16(v.z, v.w));
     const i64 token = first_token + local, at = (token * gridDim.x + blockIdx.x) * 32 + lane;
     if (QUANTIZE) {
       const float x[4] = {low_bf16(rounded.x), high_bf16(rounded.x), low_bf16(rounded.y), high_bf16(rounded.y)};
       const float amax = max_over<32>(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
-      const float step = fmaxf(amax, 1e-10f) / 448.f, inverse = 1.f / step;
-      ((u32*)out)[at] = to_fp8(x[0] * inverse, x[1] * inverse) | (u32)to_fp8(x[2] * inverse, x[3] * inverse) << 16;
-      if (lane == 0) out_scales[blockIdx.x * (i64)((tokens + 3) / 4 * 4) + token] = step;
-    } else {
+      const float step = fmaxf(amax, 1e-10f) * (1.f / 448), inverse = inverse_of(step);
+      if (real) ((u32*)out)[at] = to_fp8(x[0] * inverse, x[1] * inverse) | (u32)to_fp8(x[2] * inverse, x[3] * inverse) << 16;
+      if (real && lane == 0) out_scales[blockIdx.x * (i64)((tokens + 3) / 4 * 4) + token] = step;
+    } else if (real) {
       ((uint2*)out)[at] = rounded;
     }
   }

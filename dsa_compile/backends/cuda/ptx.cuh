@@ -1,10 +1,13 @@
-// Every PTX instruction that the kernels use, one function each. The tests emulate this file on a CPU.
+// The PTX instructions that the kernels use, one function each. The tests emulate this file on a CPU.
 
 #define DEVICE __device__ __forceinline__
 #define SHARED(type, name) __shared__ type name
-#define DYNAMIC_SHARED(name) extern __shared__ uint4 name[]
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(1024) uint4 name[]
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// The compiler must have the value in a register here, and forgets what it knew of it.
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)); }
 
 // A kernel may start before the one ahead of it ends. This waits for that one's results, then lets the next one start.
 DEVICE void wait_for_inputs() {
@@ -22,9 +25,21 @@ DEVICE uint4 load_streaming(const void* pointer) {
 
 DEVICE void prefetch(const void* pointer) { asm volatile("prefetch.global.L1 [%0];" ::"l"(pointer)); }
 
+DEVICE float power_of_two(float exponent) {
+  float v;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(v) : "f"(exponent));
+  return v;
+}
+
 // 16 bytes from global to shared memory.
 DEVICE void start_copy(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
+}
+
+// Or else zeros, and the source is not read.
+DEVICE void start_copy_if(bool wanted, void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(target)), "l"(source), "r"(16 * wanted) : "memory");
 }
 
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

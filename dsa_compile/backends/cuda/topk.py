@@ -22,9 +22,10 @@ def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tens
     cluster = tuning.topk(tokens, length)["cluster"]
     items = tuning.power_of_two(-(-length // (cluster * THREADS)), 4, 32)
     index = "i64" if positions.dtype == torch.int64 else "int"
-    kernel = runtime().function("topk.cu", "select_top_k", scores.device, CLUSTER=cluster, ITEMS=items, INDEX=index)
+    defines = {"CLUSTER": cluster, "ITEMS": items, "PAGE": page_size, "INDEX": index}
+    kernel = runtime().function("topk.cu", "select_top_k", scores.device, **defines)
     picks, slots = (scores.new_empty((tokens, k), dtype=torch.int32) for _ in range(2))
     tensors, strides = (scores, table, requests, positions, picks, slots), (scores.stride(0), table.stride(0))
-    sizes = *map(c_longlong, strides), length, page_size, k
+    sizes = *map(c_longlong, strides), length, k
     launch(kernel, (tokens * cluster, 1), THREADS, *tensors, *sizes, cluster=cluster)
     return picks, slots
