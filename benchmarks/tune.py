@@ -23,15 +23,12 @@ DECODE = {
     "cuda_project": {"TOKENS": (1, 2, 4, 8, 16, 32, 64)},
     "topk": {"cluster": (1, 2, 4, 8)},
     "absorb": {"BLOCK_C": (64, 128, 256), "num_warps": (4, 8)},
-    "linear": {"PREFETCH": (0, 512, 1024, 2048, 4096), "num_stages": (4, 6, 8)},
-    "scores": {"programs": (132, 264, 396, 792), "num_stages": (3, 5, 7)},
+    "linear": {"PREFETCH": (0, 512, 1024, 2048, 4096), "num_stages": (4, 6, 8), "UNROLL": (1, 2)},
+    "scores": {"programs": (132, 264, 396), "num_stages": (3, 5, 7)},
     "experts_up": EXPERTS,
     "experts_down": {"BLOCK_N": (64, 128)} | EXPERTS,
 }
-PREFILL = {
-    "absorb": {"BLOCK_T": (64, 128), "num_warps": (4, 8), "BLOCK_C": (128, 256), "ROUNDS": (8, 32)},
-    "project": {"BLOCK_T": (128, 256), "num_warps": (4, 8), "num_stages": (3, 4)},
-}
+PREFILL = {"project": {"num_stages": (3, 4, 5), "programs": (132, 264)}}
 
 
 def tune(calls: Sequence[timing.Call], tokens: int, skip: Collection[str] = ()) -> dict[str, tuning.Settings]:

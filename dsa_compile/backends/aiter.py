@@ -14,7 +14,8 @@ from ..ops.attention import Selected
 from ..ops.experts import Mlp, live_picks
 from ..ops.indexer import Context, Queries, Select
 from ..ops.linear import Projection
-from .triton.indexer import in_chunks, quantized_queries
+from .triton.indexer import in_chunks
+from .triton.indexer_inputs import quantized_queries
 
 library: Any = importlib.import_module("aiter")
 FP8 = library.dtypes.fp8

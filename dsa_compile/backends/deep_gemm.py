@@ -18,7 +18,8 @@ from ..ops.experts import Mlp
 from ..ops.indexer import Context, Queries, Select
 from .targets import find_module
 from .triton.experts import gather_rows, weighted_sum
-from .triton.indexer import in_chunks, key_fields, quantized_queries
+from .triton.indexer import in_chunks
+from .triton.indexer_inputs import gathered_keys, key_ranges, quantized_queries
 from .triton.routing import group
 from .triton.rows import quantize_activations
 
@@ -99,15 +100,11 @@ def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select:
 
     def dense(rows: slice, part: Context) -> Tensor:
         codes, scales, weights = _queries(queries.rows(rows), mx)
-        starts = (part.requests * length).int()
-        args = (codes, scales), keys, weights, starts, (starts + (part.positions + 1).clamp(1, length)).int()
+        args = (codes, scales), keys, weights, *key_ranges(part, length)
         return library.fp8_fp4_mqa_logits(*args, max_seqlen_k=length, **OLD_API).float()
 
     # Tokens of one request share their keys in the dense kernel, which pays once requests have several tokens each.
     if len(queries.q) < 8 * requests or requests * length > GATHERED_KEYS:
         return in_chunks(paged, context, page_size, k, select)
-    values, scales = key_fields(cache)
-    assert scales is not None
-    used = context.block_table.flatten().clamp(0, len(values) - 1)  # entries past a request's end may hold anything
-    keys = values.view(torch.int64)[used].view(values.dtype).flatten(0, 1), scales[used].flatten()
+    keys = gathered_keys(cache, context.block_table)
     return in_chunks(dense, context, page_size, k, select)

@@ -49,19 +49,23 @@ def linear(tokens: int, rows: int, columns: int, format: str) -> Settings:
         stages = 4 if format != "fp8_block" or (wide and tokens > 16) else 6
         default = {"BLOCK_T": power_of_two(bucket(tokens), 16), "BLOCK_N": 128 if wide else 64, "num_warps": 4}
         default["num_stages"] = stages
+    default["FLIPPED"] = int(format == "fp8_block" and tokens > 32)
     return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 * (tokens <= 64)}, "linear", tokens, rows, columns, format)
 
 
 def absorb(tokens: int, heads: int, size: int) -> Settings:
-    """A program keeps its weights for `ROUNDS` tiles of tokens."""
     default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 64), "BLOCK_C": 128 if heads > 32 else 64}
-    default |= {"ROUNDS": 1 if tokens <= 64 else 4 if tokens <= 512 else 16, "num_warps": 4, "num_stages": 3}
-    return _tuned(default | {"maxnreg": 128 * (tokens <= 4)}, "absorb", tokens, heads, size)
+    return _tuned(default | {"num_warps": 4, "maxnreg": 128 * (tokens <= 4)}, "absorb", tokens, heads, size)
 
 
-def project(tokens: int, heads: int, size: int) -> Settings:
-    default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 128), "BLOCK_C": 64 if tokens > 64 else 128}
-    return _tuned(default | {"num_warps": 8, "num_stages": 3 if tokens > 64 else 2}, "project", tokens, heads, size)
+def project(tokens: int, heads: int, size: int, hopper: bool) -> Settings:
+    """`programs` is how many to aim for. Each takes its share of the tiles of tokens in one pipeline."""
+    default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 128), "BLOCK_C": 64 if tokens > 64 else 128, "GROUPS": 1}
+    default |= {"num_warps": 8, "num_stages": 3 if tokens > 64 else 2, "programs": 4 * PROCESSORS}
+    if hopper and tokens > 512:
+        groups = 1 if size % (2 * GROUP) else 2
+        default |= {"GROUPS": groups, "num_stages": 6 - groups, "programs": PROCESSORS}
+    return _tuned(default, "project", tokens, heads, size)
 
 
 def cuda_project(tokens: int, blocks: int) -> Settings:
@@ -69,14 +73,14 @@ def cuda_project(tokens: int, blocks: int) -> Settings:
     return _tuned({"TOKENS": each}, "cuda_project", tokens, blocks)
 
 
-def scores(tokens: int, heads: int) -> Settings:
+def scores(tokens: int, heads: int, key_bytes: int, hopper: bool) -> Settings:
     """`programs` is how many to aim for over all tokens."""
-    default = {"BLOCK_T": 1, "BLOCK_S": 128, "num_warps": 8, "maxnreg": 128}
+    keys = min(32768 // power_of_two(key_bytes), 256 if hopper and heads <= 64 else 128)
+    default = {"BLOCK_T": 1, "BLOCK_S": keys, "num_warps": 8, "maxnreg": 128, "programs": 2 * PROCESSORS}
     if tokens > 64:
         default = {"BLOCK_T": max(1, 128 // power_of_two(heads, 16)), "BLOCK_S": 64, "num_warps": 4, "maxnreg": 0}
-    return _tuned(
-        default | {"programs": PROCESSORS * (1 if tokens == 1 else 3), "num_stages": 5}, "scores", tokens, heads
-    )
+        default["programs"] = 3 * PROCESSORS
+    return _tuned(default | {"num_stages": 5}, "scores", tokens, heads, key_bytes)
 
 
 def attention(tokens: int, heads: int, hopper: bool) -> Settings:
@@ -86,7 +90,8 @@ def attention(tokens: int, heads: int, hopper: bool) -> Settings:
 
 
 def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
-    tiles = power_of_two(cdiv(heads, 64 if tokens == 1 else 16), 1, 4)
+    """A block takes TILES times 16 heads: 1 or 2 in attention.cu, and 4 in wide_attention.cu."""
+    tiles = 4 if tokens > 32 else power_of_two(cdiv(heads, 64 if tokens == 1 else 16), 1, 4)
     resident = PROCESSORS * (2 if tiles == 1 and layout != "plain" else 1)
     splits = max(1, min(32, resident // (bucket(tokens) * cdiv(heads, 16 * tiles))))
     return _tuned({"TILES": tiles, "splits": splits}, "cuda_attention", tokens, heads, layout)
@@ -102,6 +107,6 @@ def experts(stage: str, tokens: int, picks_per_expert: float, format: str) -> Se
 
 def topk(tokens: int, length: int) -> Settings:
     """How many blocks share a row: enough to hold it in registers, and more while processors would idle."""
-    spare = 8 if tokens <= 8 else 4 if tokens <= 24 else 2 if tokens <= 64 else 1
+    spare = 8 if tokens <= 8 else 4 if tokens <= 24 else 2 if tokens <= 32 else 1
     cluster = max(power_of_two(cdiv(length, 32768), 1, 8), min(spare, power_of_two(cdiv(length, 4096))))
     return _tuned({"cluster": cluster}, "topk", tokens, power_of_two(length))

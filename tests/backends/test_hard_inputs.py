@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+from dsa_compile.backends import tuning
 from dsa_compile.backends.check import contracted, row_error, selection_fault
 from dsa_compile.backends.choose import load
 from dsa_compile.backends.contracts import KERNELS
@@ -55,6 +56,7 @@ def with_infinities(count):
 SCORES = {
     "clustered": lambda: 1 + torch.rand(32768) / 1000,
     "mostly zeros": mostly_zeros,
+    "neighbouring floats": lambda: (0x3F800000 + torch.randperm(8192).int()).view(torch.float32),
     "all equal": lambda: torch.full((8192,), -3.0),
     "few values": lambda: torch.randint(-2, 2, (8192,)).float(),
     "infinities": lambda: with_infinities(100),
@@ -97,19 +99,35 @@ def test_cuda_top_k_in_every_cluster_size(device, rows, length):
         assert selection_fault(*kernel_for(topk, "cuda")(scores, where, 64, K), scores, where, 64, slack=0) is None
 
 
-@pytest.mark.parametrize("provider", ["reference", "triton", "cuda", *on_gpu("flash_mla")])
-@pytest.mark.usefixtures("cuda_kernels")
+@pytest.fixture(params=["reference", "triton", "cuda", "wide cuda", *on_gpu("flash_mla")])
+def attend(request, monkeypatch, cuda_kernels):
+    if request.param == "wide cuda":
+        monkeypatch.setattr(tuning, "cuda_attention", lambda *_: {"TILES": 4, "splits": 1})
+    return kernel_for(sparse_mla, request.param.split()[-1])
+
+
 @pytest.mark.parametrize("fp8_cache", [False, True])
-def test_attention_skips_unselected_rows(device, provider, fp8_cache):
-    sizes = dataclasses.replace(PRESETS["deepseek-v3.2"], num_attention_heads=16)
-    cache = Samples(sizes, 1, 2048, device, fp8_cache=fp8_cache).latent_cache()
+def test_attention_follows_scores_that_rise_or_fall_steeply(device, attend, fp8_cache):
+    cache = Samples(PRESETS["deepseek-v3.2"], 1, 256, device, fp8_cache=fp8_cache).latent_cache()
+    slots, values = torch.arange(256, device=device), torch.randn(256, 576, device=device).bfloat16()
+    values[:, -1] = slots
+    cache.write(slots, values)
+    q = torch.randn(1, 16, 576, device=device).bfloat16()
+    q[0, :, -1] = torch.tensor([-30, -3, 0, 0.3, 0.6, 1, 2, 30] * 2)  # the peak moves in every tile, in some or in none
+    args = q, Selected(cache, slots.int()[None], 512), 0.1, None
+    assert row_error(attend(*args)[0], sparse_mla.formula(*args)[0]) < 0.015
+
+
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_attention_skips_unselected_rows(device, attend, fp8_cache):
+    cache = Samples(PRESETS["deepseek-v3.2"], 1, 2048, device, fp8_cache=fp8_cache).latent_cache()
     slots = torch.randint(1, 1024, (5, 256), device=device, dtype=torch.int32)
     slots[0, :130], slots[1, 60:200], slots[2, 1:], slots[3] = -1, -1, -1, -1
     q = torch.randn(5, 16, 576, device=device).bfloat16()
     want = sparse_mla.formula(q, Selected(cache, slots, 512), 0.1, None)
     raw = cache.data.view(torch.uint8).flatten(0, 1)
     raw[0], raw[1024:], q[4] = 255, 255, torch.nan  # NaN in slot 0, in unused slots and in a padded row
-    got = kernel_for(sparse_mla, provider)(q, Selected(cache, slots, 512), 0.1, None)
+    got = attend(q, Selected(cache, slots, 512), 0.1, None)
     assert row_error(got[:3], want[:3]) < 0.015
     assert not got[3].any()
 
@@ -135,9 +153,8 @@ def test_nan_in_a_padded_token_stays_out_of_the_experts_other_rows(device, provi
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("provider", ["triton", "cuda", "flash_mla"])
 @pytest.mark.parametrize("kind", ["plain", "fp8_latent"])
-def test_latent_rows_past_two_to_the_31_elements(device, provider, kind):
+def test_latent_rows_past_two_to_the_31_elements(device, attend, kind):
     layout = CacheLayout(kind, 576, 64, 64 * (kind != "plain"))
     data = torch.zeros(
         62000, 64, layout.row_size, dtype=torch.bfloat16 if kind == "plain" else torch.uint8, device=device
@@ -151,7 +168,7 @@ def test_latent_rows_past_two_to_the_31_elements(device, provider, kind):
         0.1,
         None,
     )
-    assert row_error(kernel_for(sparse_mla, provider)(*args), sparse_mla.formula(*args)) < 0.015
+    assert row_error(attend(*args), sparse_mla.formula(*args)) < 0.015
 
 
 @pytest.mark.gpu

@@ -77,6 +77,14 @@ def test_other_weight_formats(device, case, format, tokens):
     check(Samples(ODD, tokens, 64, device, format=format), case)
 
 
+@pytest.mark.parametrize("case", ["absorb", "values"])
+@pytest.mark.parametrize(("format", "value_width"), [("fp8_block", 96), ("plain", 256), ("nvfp4", 256)])
+def test_per_head_gemms_on_many_tokens(device, monkeypatch, case, format, value_width):
+    forced = {"GROUPS": -(-value_width // 128), "programs": 6}  # a program takes two tiles of tokens, or one
+    monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | forced)
+    check(Samples(dataclasses.replace(ODD, v_head_dim=value_width), 260, 260, device, format=format), case)
+
+
 @pytest.mark.parametrize(("case", "format"), [*((case, "fp8_block") for case in CASES), ("experts", "nvfp4")])
 def test_without_an_fp8_type(device, monkeypatch, case, format):
     monkeypatch.setattr(common, "abilities", lambda: common.Abilities(fp8=False))
@@ -108,7 +116,7 @@ SERVED = {
 @pytest.mark.parametrize(
     ("provider", "case"), [(provider, case) for provider, cases in SERVED.items() for case in cases]
 )
-@pytest.mark.parametrize(("tokens", "requests"), [(1, 1), (16, 16), (300, 3)])
+@pytest.mark.parametrize(("tokens", "requests"), [(1, 1), (16, 16), (64, 8), (600, 3)])
 @pytest.mark.parametrize("preset", ["deepseek-v3.2", "glm-5"])
 def test_real_sizes(device, preset, tokens, requests, provider, case):
     if reason := missing(provider):
@@ -165,6 +173,7 @@ def test_fp4_at_real_sizes(device, format, provider, case, tokens):
         ),
         ("attention", 40, 2, True, {"cuda_attention": {"TILES": 2, "splits": 1}}),
         ("attention", 64, 1, False, {"cuda_attention": {"TILES": 4, "splits": 1}}),
+        ("attention + values", 1, 35, True, {"cuda_attention": {"TILES": 1}, "cuda_project": {"TOKENS": 32}}),
         ("values", 2, 19, True, {"cuda_project": {"TOKENS": 16}}),
     ],
 )
@@ -178,3 +187,13 @@ def test_cuda_attention_in_each_tiling(device, monkeypatch, case, heads, tokens,
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 def test_cuda_fp4_experts(device, format):
     check(Samples(dataclasses.replace(TINY, hidden_size=1152), 1, 64, device, format=format), "experts", "cuda")
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize(
+    ("heads", "fp8_cache", "picks", "splits"), [(64, True, 300, 1), (70, True, 200, 3), (40, False, 260, 1)]
+)
+def test_wide_cuda_attention_reuses_its_buffers(device, monkeypatch, heads, fp8_cache, picks, splits):
+    sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=heads, index_topk=picks)
+    monkeypatch.setattr(tuning, "cuda_attention", lambda *_: {"TILES": 4, "splits": splits})
+    check(Samples(sizes, 2, picks - 10, device, fp8_cache=fp8_cache), "attention", "cuda")

@@ -280,16 +280,21 @@ def multiply_block(
     block: tl.tensor,
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
+    FLIPPED: tl.constexpr = False,
 ) -> tl.tensor:
     """total [rows, tokens] + weight[rows, block] @ x.T, for one block of 128 columns.
 
     The weight is the left operand because Hopper's tensor cores want 64 rows there, but only 8 on the right.
+    FLIPPED, for FP8 weights and 64 tokens or more, transposes it all: a thread then needs 2 tokens' scales, not 16.
     """
     if FORMAT == "fp8_block":
         base = weight[0] + rows.to(tl.int64)[:, None] * weight[3]
         codes = load_columns(base, block * 128 + tl.arange(0, 128)[None, :], COLUMNS, COLUMNS % 128 == 0)
         scale = tl.load(weight[1] + first_row // 128 * weight[4] + block).to(tl.float32)
-        return total + tl.dot(widened(codes), tl.trans(widened(x))) * (x_scales * scale)[None, :]
+        if FLIPPED:
+            return total + tl.dot(widened(x), tl.trans(widened(codes))) * (x_scales * scale)[:, None]
+        else:
+            return total + tl.dot(widened(codes), tl.trans(widened(x))) * (x_scales * scale)[None, :]
     else:
         return tl.dot(weight_tile(weight, rows, block * 128, COLUMNS, 128, FORMAT).to(x.dtype), tl.trans(x), total)
 

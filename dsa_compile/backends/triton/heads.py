@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,6 +14,7 @@ from ...ops.rows import Rotation
 from .. import tuning
 from ..tuning import power_of_two
 from .common import (
+    abilities,
     activation_args,
     dense_rows,
     launch,
@@ -26,6 +28,8 @@ from .common import (
     weight_args,
     weight_tile,
 )
+
+UNPACK_ONCE = 128  # past this many tokens, that is cheaper than unpacking a weight for every tile of them
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -47,7 +51,6 @@ def _absorb(
     BLOCK_C: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_TAIL: tl.constexpr,
-    ROUNDS: tl.constexpr,
     BESIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -58,6 +61,8 @@ def _absorb(
     TAIL_T: tl.constexpr = BLOCK_T // PARTS if BLOCK_T % PARTS == 0 else BLOCK_T
     part, head = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS
     wait_for_inputs(PDL and not BESIDE)
+    chosen = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    safe = tl.minimum(chosen, tokens - 1).to(tl.int64)
     tiles = ()
     for first in tl.static_range(0, SIZE, BLOCK_N):
         rows = head * SHARE + START + tl.minimum(first + tl.arange(0, BLOCK_N), SIZE - 1)
@@ -66,24 +71,39 @@ def _absorb(
         later = START + SIZE + part + PARTS * tl.arange(0, 64)
         prefetch(weight[0] + (head * SHARE + later) * weight[3], later < SHARE, COLUMNS)
     columns, extra = part * BLOCK_C + tl.arange(0, BLOCK_C)[None, :], tl.arange(0, BLOCK_TAIL)[None, :]
-    for step in range(ROUNDS):
-        first_token = (tl.program_id(1) * ROUNDS + step) * BLOCK_T
-        chosen = first_token + tl.arange(0, BLOCK_T)[:, None]
-        safe = tl.minimum(chosen, tokens - 1).to(tl.int64)
-        total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
-        for i in tl.static_range((SIZE + BLOCK_N - 1) // BLOCK_N):
-            inner = i * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-            total = tl.dot(
-                load_columns(q[0] + safe * q[1] + head * q[2], inner, SIZE, SIZE % BLOCK_N == 0), tiles[i], total
-            )
-        if TAIL > 0:
-            turned = first_token + part * TAIL_T % BLOCK_T + tl.arange(0, TAIL_T)[:, None]
-            own = tl.minimum(turned, tokens - 1).to(tl.int64)
-            values = load_rotated(tail[0] + own * tail[1] + head * tail[2], own, rotation, TAIL, BLOCK_TAIL)
-        wait_for_inputs(PDL and BESIDE)
-        tl.store(out + (safe * HEADS + head) * ROW + columns, total, (chosen < tokens) & (columns < COLUMNS))
-        if TAIL > 0:
-            tl.store(out + (own * HEADS + head) * ROW + COLUMNS + extra, values, (turned < tokens) & (extra < TAIL))
+    total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+    for i in tl.static_range((SIZE + BLOCK_N - 1) // BLOCK_N):
+        inner = i * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        x = load_columns(q[0] + safe * q[1] + head * q[2], inner, SIZE, SIZE % BLOCK_N == 0)
+        total = tl.dot(x, tiles[i], total)
+    if TAIL > 0:
+        turned = tl.program_id(1) * BLOCK_T + part * TAIL_T % BLOCK_T + tl.arange(0, TAIL_T)[:, None]
+        own = tl.minimum(turned, tokens - 1).to(tl.int64)
+        values = load_rotated(tail[0] + own * tail[1] + head * tail[2], own, rotation, TAIL, BLOCK_TAIL)
+    wait_for_inputs(PDL and BESIDE)
+    tl.store(out + (safe * HEADS + head) * ROW + columns, total, (chosen < tokens) & (columns < COLUMNS))
+    if TAIL > 0:
+        tl.store(out + (own * HEADS + head) * ROW + COLUMNS + extra, values, (turned < tokens) & (extra < TAIL))
+
+
+@triton.jit
+def _tails(
+    tail: tl.tuple,
+    rotation: tl.tuple,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    TAIL: tl.constexpr,
+    ROW: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_TAIL: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_inputs(PDL)
+    token, extra = tl.program_id(0).to(tl.int64) + tl.zeros((1, 1), tl.int64), tl.arange(0, BLOCK_TAIL)[None, :]
+    heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    rows = tail[0] + token * tail[1] + tl.minimum(heads, HEADS - 1) * tail[2]
+    values = load_rotated(rows, token, rotation, TAIL, BLOCK_TAIL)
+    tl.store(out + (token * HEADS + heads) * ROW + ROW - TAIL + extra, values, (heads < HEADS) & (extra < TAIL))
 
 
 def _head_constants(rows: HeadRows) -> dict[str, Any]:
@@ -96,14 +116,29 @@ def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
     return None if x is None else (dense_rows(x), *dense_rows(x).stride()[:-1])
 
 
+def _absorb_many(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, out: Tensor) -> None:
+    """The weight is unpacked once, and torch's batched GEMM writes straight into the rows of `out`."""
+    (tokens, heads, row), columns = out.shape, rows.weight.columns
+    if tail is not None:
+        sizes = {"HEADS": heads, "TAIL": row - columns, "ROW": row, "BLOCK_H": power_of_two(heads, 1, 64)}
+        args = _strided(tail), rotation_args(rotation), out
+        launch(_tails, (tokens, cdiv(heads, 64)), *args, BLOCK_TAIL=power_of_two(row - columns, 16), **sizes)
+    weights = _decoded(rows, q).weight.data.unflatten(0, (heads, -1))
+    torch.bmm(q.transpose(0, 1), weights, out=out[..., :columns].transpose(0, 1))
+
+
 def absorb_query(
     q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, beside: Tensor | None
 ) -> Tensor:
     tokens, columns, extra = len(q), rows.weight.columns, 0 if tail is None else tail.shape[-1]
-    out, settings = q.new_empty((tokens, rows.heads, columns + extra)), tuning.absorb(tokens, rows.heads, rows.size)
+    out = q.new_empty((tokens, rows.heads, columns + extra))
+    if tokens > UNPACK_ONCE:
+        _absorb_many(q, rows, tail, rotation, out)
+        return out
+    settings = tuning.absorb(tokens, rows.heads, rows.size)
     launch(
         _absorb,
-        (rows.heads * cdiv(columns, settings["BLOCK_C"]), cdiv(tokens, settings["BLOCK_T"] * settings["ROUNDS"])),
+        (rows.heads * cdiv(columns, settings["BLOCK_C"]), cdiv(tokens, settings["BLOCK_T"])),
         _strided(q),
         _strided(tail),
         weight_args(rows.weight),
@@ -111,7 +146,7 @@ def absorb_query(
         out,
         tokens,
         TAIL=extra,
-        BESIDE=beside is not None and settings["ROUNDS"] == 1,
+        BESIDE=beside is not None,
         BLOCK_N=128 if rows.size % 128 == 0 else 64,
         BLOCK_TAIL=power_of_two(extra, 16),
         **_head_constants(rows),
@@ -134,26 +169,33 @@ def _project(
     FORMAT: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_C: tl.constexpr,
+    GROUPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program makes 128 values of one head: one FP8 group."""
-    PARTS: tl.constexpr = (SIZE + 127) // 128
+    """A program makes GROUPS times 128 values of one head, an FP8 group each, for its share of the tokens."""
+    PARTS: tl.constexpr = (SIZE + 127) // 128 // GROUPS
     DTYPE: tl.constexpr = latent[0].dtype.element_ty
     wait_for_inputs(PDL)
-    head, values = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * 128 + tl.arange(0, 128)
+    head, values = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * 128 * GROUPS + tl.arange(0, 128 * GROUPS)
     rows = head * SHARE + START + tl.minimum(values, SIZE - 1)
-    chosen = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)
-    safe = tl.minimum(chosen, tokens - 1).to(tl.int64)[:, None]
-    total = tl.zeros((BLOCK_T, 128), tl.float32)
-    for first in range(0, COLUMNS, BLOCK_C):
-        columns = first + tl.arange(0, BLOCK_C)[None, :]
-        x = load_columns(latent[0] + safe * latent[1] + head * latent[2], columns, COLUMNS, COLUMNS % BLOCK_C == 0)
-        total = tl.dot(x, tl.trans(weight_tile(weight, rows, first, COLUMNS, BLOCK_C, FORMAT).to(DTYPE)), total)
-    if out[1] is not None:
-        total, scales = to_fp8(total.to(DTYPE).to(tl.float32), 1, out[0])
-        tl.store(out[1] + tl.program_id(0) * scale_stride(tokens) + chosen, scales, chosen < tokens)
-    inside = (chosen < tokens)[:, None] & (values < SIZE)[None, :]
-    tl.store(out[0] + safe * out[2] + head * SIZE + values[None, :], total, inside)
+    for tile in tl.range(tl.program_id(1), tl.cdiv(tokens, BLOCK_T), tl.num_programs(1), flatten=True):
+        chosen = tile * BLOCK_T + tl.arange(0, BLOCK_T)
+        safe = tl.minimum(chosen, tokens - 1).to(tl.int64)[:, None]
+        total = tl.zeros((BLOCK_T, 128 * GROUPS), tl.float32)
+        for first in range(0, COLUMNS, BLOCK_C):
+            columns = first + tl.arange(0, BLOCK_C)[None, :]
+            x = load_columns(latent[0] + safe * latent[1] + head * latent[2], columns, COLUMNS, COLUMNS % BLOCK_C == 0)
+            total = tl.dot(x, tl.trans(weight_tile(weight, rows, first, COLUMNS, BLOCK_C, FORMAT).to(DTYPE)), total)
+        if out[1] is not None:
+            grouped = tl.reshape(total.to(DTYPE).to(tl.float32), (BLOCK_T, GROUPS, 128))
+            codes, scales = to_fp8(grouped, 2, out[0])
+            groups = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[None, :]
+            tl.store(out[1] + groups * scale_stride(tokens) + chosen[:, None], scales, (chosen < tokens)[:, None])
+            result = tl.reshape(codes, total.shape)
+        else:
+            result = total
+        inside = (chosen < tokens)[:, None] & (values < SIZE)[None, :]
+        tl.store(out[0] + safe * out[2] + head * SIZE + values[None, :], result, inside)
 
 
 @triton.jit
@@ -187,10 +229,11 @@ def _decoded(rows: HeadRows, like: Tensor) -> HeadRows:
 
 def project_values(latent: Tensor, projection: Projection) -> Tensor | Activations:
     tokens, rows = len(latent), projection.rows
-    out, settings = projection.empty(latent), tuning.project(tokens, rows.heads, rows.size)
-    if tokens > 512 and rows.weight.base != PLAIN:  # cheaper than unpacking it again for every tile of tokens
+    out, settings = projection.empty(latent), tuning.project(tokens, rows.heads, rows.size, abilities().hopper)
+    if tokens > UNPACK_ONCE and rows.weight.base != PLAIN:
         rows = _decoded(rows, latent)
-    grid = rows.heads * cdiv(rows.size, GROUP), cdiv(tokens, settings["BLOCK_T"])
+    parts = rows.heads * cdiv(rows.size, GROUP * settings["GROUPS"])
+    grid = parts, max(1, min(settings.pop("programs") // parts, cdiv(tokens, settings["BLOCK_T"])))
     args = _strided(latent), weight_args(rows.weight), activation_args(out), tokens
     launch(_project, grid, *args, **_head_constants(rows), **settings)
     return out
@@ -203,18 +246,19 @@ def _combine(
     out: tl.tensor,
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
-    BLOCK_S: tl.constexpr,
     BLOCK_C: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
-    at, columns, splits = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_S)
-    source = latent + (at * SPLITS + tl.minimum(splits, SPLITS - 1)[:, None]) * COLUMNS
-    parts = load_columns(source, columns[None, :], COLUMNS, COLUMNS == BLOCK_C).to(tl.float32)
-    logs = tl.load(logsums + at * SPLITS + splits, splits < SPLITS, -float("inf"))  # base 2
-    shares = tl.exp2(logs - tl.maximum(tl.max(logs, 0), -1e38))
-    total = tl.sum(parts * shares[:, None], 0) / tl.maximum(tl.sum(shares, 0), 1e-30)
-    tl.store(out + at * COLUMNS + columns, total, columns < COLUMNS)
+    at, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_C)[None, :]
+    peak, mass, total = -1e38, 0.0, tl.zeros((1, BLOCK_C), tl.float32)
+    for split in tl.static_range(SPLITS):
+        peak = tl.maximum(peak, tl.load(logsums + at * SPLITS + split))  # base 2
+    for split in tl.static_range(SPLITS):
+        share = tl.exp2(tl.load(logsums + at * SPLITS + split) - peak)
+        part = load_columns(latent + (at * SPLITS + split) * COLUMNS, columns, COLUMNS, COLUMNS == BLOCK_C)
+        mass, total = mass + share, total + share * part.to(tl.float32)
+    tl.store(out + at * COLUMNS + columns, total / tl.maximum(mass, 1e-30), columns < COLUMNS)
 
 
 def combine_splits(latent: Tensor, logsums: Tensor) -> Tensor:
@@ -222,6 +266,6 @@ def combine_splits(latent: Tensor, logsums: Tensor) -> Tensor:
     if splits == 1:
         return latent[:, :, 0]
     out = latent.new_empty((tokens, heads, width))
-    blocks = {"BLOCK_S": power_of_two(splits), "BLOCK_C": power_of_two(width)}
-    launch(_combine, (tokens * heads,), latent, logsums, out, COLUMNS=width, SPLITS=splits, **blocks)
+    sizes = {"COLUMNS": width, "SPLITS": splits, "BLOCK_C": power_of_two(width)}
+    launch(_combine, (tokens * heads,), latent, logsums, out, **sizes, num_warps=2)
     return out

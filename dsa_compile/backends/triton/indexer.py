@@ -17,6 +17,7 @@ from ..tuning import power_of_two
 from .common import (
     MX_KEYS,
     SHUFFLED_KEYS,
+    abilities,
     dense_rows,
     key_places,
     launch,
@@ -34,7 +35,7 @@ SCRATCH = 1 << 27  # scores held at once: 512 MiB
 
 
 @triton.jit
-def _queries(
+def load_queries(
     queries: tl.tuple,
     rotation: tl.tuple,
     tokens: tl.tensor,
@@ -117,7 +118,7 @@ def _scores(
         ends = tl.minimum(ends, tl.load(positions + tokens, tokens < count, 0).to(tl.int32) + 1)
     askers = tokens if BLOCK_T == 1 else tl.minimum(first_token + lanes // BLOCK_H, count - 1)
     heads = lanes % BLOCK_H if HEADS == BLOCK_H else tl.minimum(lanes % BLOCK_H, HEADS - 1)
-    q, weights = _queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, None if key_scales is None else keys[0])
+    q, weights = load_queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, None if key_scales is None else keys[0])
     q = widened(q)
     weights = tl.where(lanes % BLOCK_H < HEADS, weights, 0.0)
     request = tl.max(owners, 0)
@@ -156,20 +157,20 @@ def _scores(
         request = tl.max(tl.where(owners < request, owners, -1), 0)
 
 
-def _query_args(queries: Queries) -> tuple[Any, ...]:
+def query_args(queries: Queries) -> tuple[Any, ...]:
     q, weights = dense_rows(queries.q), dense_rows(queries.weights)
     return (q, *q.stride()[:2], weights, weights.stride(0), queries.scale), rotation_args(queries.rotation)
 
 
 def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, out: Tensor, kind: str) -> None:
     (tokens, heads, width), table = queries.q.shape, context[0]
-    settings = tuning.scores(tokens, heads)
+    settings = tuning.scores(tokens, heads, width * keys.itemsize, abilities().hopper)
     tiles = cdiv(tokens, settings["BLOCK_T"])
     splits = max(1, min(settings.pop("programs") // tiles, cdiv(out.shape[1], settings["BLOCK_S"])))
     launch(
         _scores,
         (tiles, splits),
-        *_query_args(queries),
+        *query_args(queries),
         (keys, *keys.stride()[:2]),
         None if scales is None else (scales, scales.stride(0)),
         *context,
@@ -228,29 +229,3 @@ def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select:
         return out
 
     return in_chunks(score, context, cache.layout.page_size, k, select)
-
-
-@triton.jit
-def _prepare(
-    queries: tl.tuple,
-    rotation: tl.tuple,
-    codes: tl.tensor,
-    weights: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    wait_for_inputs(PDL)
-    token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)
-    rows, weight = _queries(queries, rotation, token + tl.arange(0, 1), heads, WIDTH, WIDTH, codes)
-    tl.store(codes + (token * HEADS + heads)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], rows)
-    tl.store(weights + token * HEADS + heads, weight)
-
-
-def quantized_queries(queries: Queries) -> tuple[Tensor, Tensor]:
-    """FP8 queries, and float32 weights with every scale folded in, for a vendor's kernel."""
-    tokens, heads, width = queries.q.shape
-    codes = queries.q.new_empty((tokens, heads, width), dtype=FP8)
-    weights = queries.q.new_empty((tokens, heads), dtype=torch.float32)
-    launch(_prepare, (tokens,), *_query_args(queries), codes, weights, HEADS=heads, WIDTH=width, num_warps=8)
-    return codes, weights

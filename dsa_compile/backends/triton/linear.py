@@ -31,6 +31,7 @@ def _tile(
     STAGES: tl.constexpr,
     UNROLL: tl.constexpr,
     PREFETCH: tl.constexpr,
+    FLIPPED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     rows, chosen = first_row + tl.arange(0, BLOCK_N), first_token + tl.arange(0, BLOCK_T)
@@ -40,10 +41,14 @@ def _tile(
     if PDL and PREFETCH > 0 and FORMAT == "fp8_block" and COLUMNS % (128 * STEPS) == 0:
         prefetch(weight[0] + safe_rows.to(tl.int64) * weight[3] + first * 128, rows < ROWS, min(PREFETCH, STEPS * 128))
     wait_for_inputs(PDL)
-    total = tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
+    total = tl.zeros((BLOCK_T, BLOCK_N) if FLIPPED else (BLOCK_N, BLOCK_T), tl.float32)
     for step in tl.range(0, STEPS, num_stages=STAGES, loop_unroll_factor=UNROLL):
         values, scales = activation_block(x, safe_tokens, tokens, first + step, COLUMNS)
-        total = multiply_block(total, weight, safe_rows, first_row, values, scales, first + step, COLUMNS, FORMAT)
+        total = multiply_block(
+            total, weight, safe_rows, first_row, values, scales, first + step, COLUMNS, FORMAT, FLIPPED
+        )
+    if FLIPPED:
+        total = tl.trans(total)
     if bias is not None:
         total += tl.load(bias + safe_rows).to(tl.float32)[:, None]
     where = (tl.program_id(1) * tokens + chosen).to(tl.int64)[None, :] * out_stride + rows[:, None]
@@ -69,6 +74,7 @@ def _linear(
     STAGES: tl.constexpr,
     UNROLL: tl.constexpr,
     PREFETCH: tl.constexpr,
+    FLIPPED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     SIDE_BLOCK: tl.constexpr = 32  # its values are twice as wide, and it must not be the last to finish
@@ -81,12 +87,12 @@ def _linear(
     if tile >= SIDE_TILES:
         _tile(
             x, weight, bias, out, ROWS + SIDE_ROWS, tokens, first_token, (tile - SIDE_TILES) * BLOCK_N,
-            ROWS, COLUMNS, FORMAT, STEPS, BLOCK_T, BLOCK_N, STAGES, UNROLL, PREFETCH, PDL,
+            ROWS, COLUMNS, FORMAT, STEPS, BLOCK_T, BLOCK_N, STAGES, UNROLL, PREFETCH, FLIPPED, PDL,
         )  # fmt: skip
     elif SIDE_ROWS > 0:
         _tile(
             side_x, side_weight, None, out + ROWS, ROWS + SIDE_ROWS, tokens, first_token, tile * SIDE_BLOCK,
-            SIDE_ROWS, COLUMNS, "plain", STEPS, BLOCK_T, SIDE_BLOCK, min(STAGES, 4), 1, 0, PDL,
+            SIDE_ROWS, COLUMNS, "plain", STEPS, BLOCK_T, SIDE_BLOCK, min(STAGES, 4), 1, 0, False, PDL,
         )  # fmt: skip
 
 
