@@ -40,12 +40,7 @@ def is_decode(tokens: Any) -> bool:
     return bool(tokens <= DECODE_TOKENS)
 
 
-def _is_one(tokens: Any) -> bool:
-    return isinstance(tokens, int) and tokens == 1  # Dynamo makes a count of 1 static
-
-
 CONDITIONS: dict[str, tuple[Callable[[Sequence[Any]], bool], str]] = {
-    "one": (lambda args: _is_one(tokens_of(args)), "one token"),
     "decode": (lambda args: is_decode(tokens_of(args)), f"up to {DECODE_TOKENS} tokens"),
     "few_heads": (lambda args: args[0].shape[1] <= FEW_HEADS, f"up to {FEW_HEADS} heads"),
 }

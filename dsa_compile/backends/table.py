@@ -1,6 +1,6 @@
 """For each target and op, the providers to try in order. Every chain ends in the reference.
 
-`provider@when` serves only for `one` token, for `decode` (up to DECODE_TOKENS), or for `few_heads` (up to FEW_HEADS).
+`provider@when` serves only for `decode` (up to DECODE_TOKENS) or for `few_heads` (up to FEW_HEADS).
 """
 
 DECODE_TOKENS, FEW_HEADS = 64, 32
@@ -20,7 +20,7 @@ HOPPER: Chains = TRITON | {
     "project_values": ("cuda@decode", "triton"),
     "indexer": ("triton@decode", "deep_gemm", "triton"),
     "topk": ("cuda", "triton"),
-    "sparse_mla": ("cuda@one", "cuda@few_heads", "flash_mla", "cuda", "triton"),
+    "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),
     "moe": ("cuda", "triton@decode", "deep_gemm", "flashinfer", "triton"),
 }
 BLACKWELL: Chains = TRITON | {

@@ -67,6 +67,8 @@ def attention_combine(context: Context) -> None:
                 args, serving = (*attention.args[:3], projection), context.choice(attention).provider
                 fused = context.chooser.choose(sparse_mla, values(args), strict=False).provider
                 require(serving == fused != "reference", f"{serving} cannot combine its splits in the value GEMM")
+                projecting = context.choice(node).provider
+                require(projecting == serving, f"{projecting} is the choice for this value GEMM, not {serving}")
                 rewriter.aliases.require_movable([attention], node)
                 rewriter.replace(node, rewriter.emit(node, sparse_mla, *args, origin=attention))
                 context.applied(attention, "attention's splits are combined by the value GEMM")

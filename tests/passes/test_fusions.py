@@ -53,6 +53,21 @@ def test_a_real_decode_layer(preset):
     assert {provider for _, provider in kernels} == {"triton", "cuda"}
 
 
+@pytest.mark.parametrize(
+    ("tokens", "kernels", "reason"),
+    [
+        (64, {}, None),
+        (64, {"sparse_mla": "flash_mla"}, "flash_mla cannot combine"),
+        (4096, {"sparse_mla": "cuda"}, "triton is the choice for this value GEMM"),
+    ],
+)
+def test_splits_are_combined_only_by_the_chosen_value_gemm(tokens, kernels, reason):
+    options = {"target": "sm90", "kernels": kernels}
+    report = explain_layers(Source.open("glm-5").plan(layers=1), options, tokens, "fp8")
+    assert report.applied("attention_combine") == (reason is None)
+    assert reason is None or reason in str(report)
+
+
 def test_prefill_goes_to_the_vendors():
     counts, kernels = explained("deepseek-v3.2", 4096, 3)
     assert counts["attention_combine"] == 0 and counts["split_k"] == 1
