@@ -50,13 +50,17 @@ def _calls(function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]], turn
     return [functools.partial(function, *args) for args in inputs] * turns
 
 
+def _replays(case: Case) -> int:
+    return timing.SUSTAINED if case.batch > case.requests else timing.REPLAYS
+
+
 def measured_row(
     case: Case, calls: Sequence[timing.Call], size: int, error: float | None, tolerance: float = TOLERANCE
 ) -> Row:
     if error is not None and not error <= tolerance:
         raise WrongResult(f"{case}: a row differs from the reference by {error:.3f}")
     row = {name: getattr(case, name) for name in ("model", "tp", "batch", "context")}
-    measured = {"us": timing.microseconds(calls), "kernels": timing.launch_count(calls)}
+    measured = {"us": timing.microseconds(calls, _replays(case)), "kernels": timing.launch_count(calls)}
     errors = {} if error is None else {"dsa": error}
     return (
         row
@@ -113,11 +117,11 @@ def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
                 inputs,
                 turns,
             )
-            row["baselines"]["no_vendor"] = timing.microseconds(calls)
+            row["baselines"]["no_vendor"] = timing.microseconds(calls, _replays(case))
         if "vendor_chain" in wanted and absent:
             row["not_run"]["vendor_chain"] = absent
         elif "vendor_chain" in wanted:
-            _vendor_attention(row, inputs, turns, prefill)
+            _vendor_attention(row, case, inputs, turns)
 
         def plain(case: Case = case) -> Setting:
             layer = blocks.random_block(functools.partial(AttentionBlock, case.config), "bf16", device)
@@ -132,16 +136,18 @@ def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
         yield row
 
 
-def _vendor_attention(row: Row, inputs: Sequence[tuple[Any, ...]], turns: int, prefill: bool) -> None:
+def _vendor_attention(row: Row, case: Case, inputs: Sequence[tuple[Any, ...]], turns: int) -> None:
     from . import vendor_chain
 
     calls = [functools.partial(vendor_chain.attention(layer), *args) for layer, *args in inputs] * turns
     layer, *args = inputs[0]
     row["errors"]["vendor_chain"] = blocks.attention_errors(layer, tuple(args), calls[0]())[0]
-    row["baselines"]["vendor_chain"] = timing.microseconds(calls)
-    if prefill and not missing("cuda"):  # neither library has a top-k, and torch's would flatter us
+    row["baselines"]["vendor_chain"] = timing.microseconds(calls, _replays(case))
+    if case.batch > case.requests and not missing("cuda"):  # neither library has a top-k, and torch's would flatter us
         select = load(next(kernel for kernel in KERNELS if (kernel.op, kernel.provider) == ("topk", "cuda")))
-        profile = timing.launches([functools.partial(vendor_chain.attention(layer, select), *args)] * turns)
+        profile = timing.launches(
+            [functools.partial(vendor_chain.attention(layer, select), *args)] * turns, _replays(case)
+        )
         large = [launch for launch in profile if any(s in launch.name for s in ("deep_gemm", "sparse", "select_top_k"))]
         row["baselines"]["vendor_kernels_alone"] = sum(launch.us for launch in large)
 

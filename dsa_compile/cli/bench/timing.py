@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ import torch
 from ...backends.targets import missing
 
 Call = Callable[[], Any]
+# Heavy work runs about 10% faster until the card's power limit lowers its clock, so prefill is timed for longer.
+REPLAYS, SUSTAINED = 15, 61
 
 
 def capture(calls: Sequence[Call], keep: bool = False) -> torch.cuda.CUDAGraph:
@@ -23,7 +26,7 @@ def capture(calls: Sequence[Call], keep: bool = False) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def replay_us(graph: torch.cuda.CUDAGraph, replays: int = 15) -> float:
+def replay_us(graph: torch.cuda.CUDAGraph, replays: int = REPLAYS) -> float:
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(replays)]
     for start, end in events:
         start.record()
@@ -33,7 +36,7 @@ def replay_us(graph: torch.cuda.CUDAGraph, replays: int = 15) -> float:
     return statistics.median(start.elapsed_time(end) * 1e3 for start, end in events)
 
 
-def microseconds(calls: Sequence[Call], replays: int = 15) -> float:
+def microseconds(calls: Sequence[Call], replays: int = REPLAYS) -> float:
     """For one call. Pass calls on different buffers, enough of them that L2 holds none from its last turn."""
     return replay_us(capture(calls), replays) / len(calls)
 
@@ -51,19 +54,21 @@ class Launch(NamedTuple):
     us: float  # from the end of the kernel before it to its own end, since launches overlap
 
 
-def launches(calls: Sequence[Call]) -> list[Launch]:
-    """The kernels of the last of several like calls, replayed in one graph.
+def launches(calls: Sequence[Call], replays: int = REPLAYS) -> list[Launch]:
+    """The kernels of the last of several like calls in one graph, each with its median over the replays.
 
     Once the profiler has run, every launch in this process takes about half a microsecond longer.
     """
     graph = capture(calls)
-    replays = 8  # the last one finds the clock where sustained load leaves it
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         replay_us(graph, replays)
     events = sorted((e for e in profile.events() if e.device_type.name == "CUDA"), key=lambda e: e.time_range.end)
     ends = [events[0].time_range.start, *(event.time_range.end for event in events)]
-    timed = [Launch(e.name.removeprefix("void ")[:60], round(b - a, 1)) for e, a, b in zip(events, ends, ends[1:])]
-    return timed[-round(len(timed) / len(calls) / replays) :]
+    times, count = [b - a for a, b in itertools.pairwise(ends)], round(len(events) / len(calls) / replays)
+    return [
+        Launch(events[i].name.removeprefix("void ")[:60], round(statistics.median(times[i :: -count * len(calls)]), 1))
+        for i in range(-count, 0)
+    ]
 
 
 @functools.cache
