@@ -1,7 +1,5 @@
 """Inputs on which other engines' kernels have gone wrong in silence."""
 
-import dataclasses
-
 import pytest
 import torch
 
@@ -189,3 +187,13 @@ def test_indexer_keys_past_two_to_the_31_bytes(device, provider):
     queries = Queries(torch.randn(1, 64, 128, device=device).bfloat16(), torch.randn(1, 64, device=device), 1.0)
     kernel = next(k for k in KERNELS if (k.op, k.provider) == ("indexer", provider))
     assert fault(indexer, kernel, (queries, cache, where, K)) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_wide_attention_repeats_bit_for_bit_on_a_full_card(device, fp8_cache):
+    """A sanitizer does not see its tensor cores' reads, so a race between its warpgroups would show only here."""
+    args = Samples(PRESETS["deepseek-v3.2"], 600, 2300, device, fp8_cache=fp8_cache).cases()["attention"]()[1]
+    run = kernel_for(sparse_mla, "cuda")
+    first = run(*args)
+    assert all(run(*args).equal(first) for _ in range(200))
