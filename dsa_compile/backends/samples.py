@@ -109,6 +109,11 @@ class Samples:
         weight = self.weight(heads * (nope + value), self.sizes.kv_lora_rank)
         return linear.HeadRows(weight, heads, nope if values else 0, value if values else nope)
 
+    def projection(self) -> linear.Projection:
+        """It gives FP8 where the next GEMM would take that."""
+        rows = self.head_rows(True)
+        return linear.Projection(rows, rows.weight.base == "fp8_block" and rows.size % 128 == 0)
+
     def _row_jobs(self, splits: int) -> list[rows.Row]:
         s = self.sizes
         widths = [s.q_lora_rank, s.kv_lora_rank, s.qk_rope_head_dim, s.index_head_dim]
@@ -172,7 +177,7 @@ class Samples:
         s, cache = self.sizes, self.latent_cache()
         slots = indexer.topk.formula(self._scores(), self.where, self.page_size, s.index_topk)[1]
         q = self.normal(self.tokens, s.num_attention_heads, cache.layout.width)
-        projection = linear.Projection(self.head_rows(True), s.v_head_dim % 128 == 0) if project else None
+        projection = self.projection() if project else None
         return attention.sparse_mla, (q, attention.Selected(cache, slots, s.kv_lora_rank), 0.1, projection)
 
     def _absorb(self) -> Case:
@@ -230,10 +235,7 @@ class Samples:
             "absorb": self._absorb,
             "attention": lambda: self._attention(project=False),
             "attention + values": lambda: self._attention(project=True),
-            "values": lambda: (
-                linear.project_values,
-                (normal(t, heads, s.kv_lora_rank), linear.Projection(self.head_rows(True), s.v_head_dim % 128 == 0)),
-            ),
+            "values": lambda: (linear.project_values, (normal(t, heads, s.kv_lora_rank), self.projection())),
             "output GEMM": lambda: self._gemm(width, heads * s.v_head_dim),
             "SiLU-mul": lambda: (rows.quantize_activations, tuple(normal(t, 2 * s.intermediate_size).chunk(2, 1))),
             "router GEMM": self._router_gemm,

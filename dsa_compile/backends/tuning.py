@@ -106,7 +106,7 @@ def experts(stage: str, tokens: int, picks_per_expert: float, format: str) -> Se
 
 
 def topk(tokens: int, length: int) -> Settings:
-    """How many blocks share a row: enough to hold it in registers, and more while processors would idle."""
-    spare = 8 if tokens <= 8 else 4 if tokens <= 24 else 2 if tokens <= 32 else 1
+    """How many blocks share a row: enough to hold it in registers, and more while that leaves the query GEMM room."""
+    spare = 4 if tokens <= 24 else 2 if tokens <= 32 else 1
     cluster = max(power_of_two(cdiv(length, 32768), 1, 8), min(spare, power_of_two(cdiv(length, 4096))))
     return _tuned({"cluster": cluster}, "topk", tokens, power_of_two(length))

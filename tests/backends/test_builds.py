@@ -48,6 +48,7 @@ def build_triton_kernels(target, preset, tokens, format):
     [
         *((target, "deepseek-v3.2", 1, "fp8_block") for target in SHARED_KB),
         *((target, "glm-5", 4096, "fp8_block") for target in SHARED_KB),
+        ("sm90", "glm-5", 4096, "plain"),
         ("sm90", "glm-5", 64, "nvfp4"),
         ("sm80", "glm-5", 64, "nvfp4"),
     ],
