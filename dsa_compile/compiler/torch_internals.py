@@ -147,10 +147,14 @@ def mark_dynamic(tensor: Tensor, *dims: int) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
-def allow_variants(count: int) -> Any:
-    """Past its limit of variants of one function, Dynamo would run eagerly with only a warning."""
-    limits = {"recompile_limit": count, "accumulated_recompile_limit": count}
-    return torch._dynamo.config.patch({key: max(n, getattr(torch._dynamo.config, key)) for key, n in limits.items()})
+def allow_variants(count: int, dynamic: bool = False) -> Any:
+    """Past its limit of variants of one function, Dynamo would run eagerly with only a warning.
+
+    With `dynamic` sizes, the fake tensors' cache seldom hits, and filling it takes a third of the tracing time.
+    """
+    config = torch._dynamo.config
+    limits = {key: max(count, getattr(config, key)) for key in ("recompile_limit", "accumulated_recompile_limit")}
+    return config.patch(limits | ({"fake_tensor_cache_enabled": False} if dynamic else {}))
 
 
 def run_once(

@@ -53,7 +53,7 @@ def compiled(
 
     def run(*args: Any) -> Any:
         try:
-            with torch_internals.allow_variants(VARIANTS):
+            with torch_internals.allow_variants(VARIANTS, dynamic=True):
                 return optimised(*args)
         except Exception as error:
             if isinstance(cause := torch_internals.root_cause(error), DsaError):
