@@ -3,6 +3,8 @@
 #include <array>
 #include <deque>
 
+#define ALIGNED_SHARED DYNAMIC_SHARED
+
 constexpr int WARPGROUP = 128;
 static std::deque<std::vector<std::function<void()>>> products[1024];  // each thread's commits, then its open group
 

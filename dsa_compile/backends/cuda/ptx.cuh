@@ -2,7 +2,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define SHARED(type, name) __shared__ type name
-#define DYNAMIC_SHARED(name) extern __shared__ __align__(1024) uint4 name[]
+#define DYNAMIC_SHARED(name) extern __shared__ uint4 name[]
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 

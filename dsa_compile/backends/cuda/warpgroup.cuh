@@ -38,6 +38,8 @@ DEVICE void wait_for(Arrival& arrival, int round) {
 
 // An operand in shared memory is made of panels: 64 lines of 128 bytes, on a boundary of 1024 bytes. The 16-byte unit
 // u of line i lies in place u ^ i % 8. Adding n to a descriptor moves its start by n units.
+#define ALIGNED_SHARED(name) extern __shared__ __align__(1024) uint4 name[]
+
 DEVICE u32 describe(const void* panel) {
   u32 descriptor = 512 << 16 | shared_address(panel) >> 4;
   pin(descriptor);  // or every sum made from it is moved out of the loop, and spills

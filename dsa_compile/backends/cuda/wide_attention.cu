@@ -264,7 +264,7 @@ DEVICE void store(Shared& s, float (&sums)[128], uint4* out, i64 head_stride, in
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attend(
     const uint4* q, const u8* cache, const int* slots, uint4* out, float* logsums,
     int heads, int count, int per_split, float scale) {
-  DYNAMIC_SHARED(memory);
+  ALIGNED_SHARED(memory);
   Shared& s = *(Shared*)memory;
   const int job = __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0), thread = threadIdx.x % WARPGROUP;
   const int blocks = (heads + HEADS - 1) / HEADS, first_head = blockIdx.x % blocks * HEADS;
