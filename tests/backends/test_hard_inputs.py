@@ -192,7 +192,7 @@ def test_indexer_keys_past_two_to_the_31_bytes(device, provider):
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8_cache", [False, True])
 def test_wide_attention_repeats_bit_for_bit_on_a_full_card(device, fp8_cache):
-    """A sanitizer does not see its tensor cores' reads, so a race between its warpgroups would show only here."""
+    """A race between its warpgroups would show as results that differ."""
     args = Samples(PRESETS["deepseek-v3.2"], 600, 2300, device, fp8_cache=fp8_cache).cases()["attention"]()[1]
     run = kernel_for(sparse_mla, "cuda")
     first = run(*args)

@@ -78,7 +78,9 @@ def test_other_weight_formats(device, case, format, tokens):
 
 
 @pytest.mark.parametrize("case", ["absorb", "values"])
-@pytest.mark.parametrize(("format", "value_width"), [("fp8_block", 96), ("plain", 256), ("nvfp4", 256)])
+@pytest.mark.parametrize(
+    ("format", "value_width"), [("fp8_block", 96), ("fp8_block", 256), ("plain", 256), ("nvfp4", 256)]
+)
 def test_per_head_gemms_on_many_tokens(device, monkeypatch, case, format, value_width):
     forced = {"GROUPS": -(-value_width // 128), "programs": 6}  # a program takes two tiles of tokens, or one
     monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | forced)
@@ -116,7 +118,7 @@ SERVED = {
 @pytest.mark.parametrize(
     ("provider", "case"), [(provider, case) for provider, cases in SERVED.items() for case in cases]
 )
-@pytest.mark.parametrize(("tokens", "requests"), [(1, 1), (16, 16), (64, 8), (600, 3)])
+@pytest.mark.parametrize(("tokens", "requests"), [(1, 1), (16, 16), (64, 8), (300, 3), (600, 3)])
 @pytest.mark.parametrize("preset", ["deepseek-v3.2", "glm-5"])
 def test_real_sizes(device, preset, tokens, requests, provider, case):
     if reason := missing(provider):
