@@ -75,9 +75,10 @@ def cuda_project(tokens: int, blocks: int) -> Settings:
 
 def scores(tokens: int, heads: int, key_bytes: int, hopper: bool) -> Settings:
     """`programs` is how many to aim for over all tokens."""
-    keys = min(32768 // power_of_two(key_bytes), 256 if hopper and heads <= 64 else 128)
-    default = {"BLOCK_T": 1, "BLOCK_S": keys, "num_warps": 8, "maxnreg": 128, "programs": 2 * PROCESSORS}
-    if tokens > 64:
+    if tokens <= 64:
+        keys = min(32768 // power_of_two(key_bytes), 256 if hopper and heads <= 64 else 128)
+        default = {"BLOCK_T": 1, "BLOCK_S": keys, "num_warps": 8, "maxnreg": 128, "programs": 2 * PROCESSORS}
+    else:
         default = {"BLOCK_T": max(1, 128 // power_of_two(heads, 16)), "BLOCK_S": 64, "num_warps": 4, "maxnreg": 0}
         default["programs"] = 3 * PROCESSORS
     return _tuned(default | {"num_stages": 5}, "scores", tokens, heads, key_bytes)

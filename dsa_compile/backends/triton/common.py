@@ -285,7 +285,7 @@ def multiply_block(
     """total [rows, tokens] + weight[rows, block] @ x.T, for one block of 128 columns.
 
     The weight is the left operand because Hopper's tensor cores want 64 rows there, but only 8 on the right.
-    FLIPPED, for FP8 weights and 64 tokens or more, transposes it all: a thread then needs 2 tokens' scales, not 16.
+    FLIPPED, for FP8 weights and tiles of 64 tokens or more, transposes it all, so a thread needs fewer tokens' scales.
     """
     if FORMAT == "fp8_block":
         base = weight[0] + rows.to(tl.int64)[:, None] * weight[3]
