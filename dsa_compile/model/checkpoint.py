@@ -1,7 +1,7 @@
 """Load a Hugging Face folder. Every header is checked before any weight is read, and only safetensors are opened."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -43,12 +43,13 @@ def _shard_names(folder: Path) -> list[str]:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, overrides: Mapping[str, Any] | None = None) -> None:
         self.folder = folder
         self.raw_config = read_json(folder / "config.json")
         if (folder / "generation_config.json").exists():
             generation = read_json(folder / "generation_config.json")
             self.raw_config |= {key: generation[key] for key in ("eos_token_id",) if key in generation}
+        self.raw_config = {k: v for k, v in {**self.raw_config, **(overrides or {})}.items() if v is not None}
         self.config = parse_config(self.raw_config)
         self.scheme = read_scheme(folder, self.raw_config)
         self.files: dict[str, Path] = {}

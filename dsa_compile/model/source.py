@@ -1,8 +1,11 @@
 """What MODEL means on the command line: a preset, a folder, or a name on the Hugging Face hub."""
 
+import dataclasses
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,14 +38,18 @@ class Source:
     config: Config
     checkpoint: Checkpoint | None
     preset_format: str = "fp8_block"
+    random: bool = False  # seeded random weights stand in for the files
 
     @staticmethod
-    def open(name: str | Path, weights: str | None = None) -> "Source":
+    def open(name: str | Path, weights: str | None = None, overrides: Mapping[str, Any] | None = None) -> "Source":
+        """`overrides` replace keys of config.json."""
         name = str(name)
         if name in PRESETS:
+            if overrides:
+                raise DsaError(f"overrides replace keys of config.json, and the preset {name} has none")
             if weights not in (None, "bf16", *FORMATS):
                 raise DsaError(f"unknown weight format {weights!r}; known: bf16, {', '.join(FORMATS)}")
-            return Source(name, PRESETS[name], None, weights or "fp8_block")
+            return Source(name, PRESETS[name], None, weights or "fp8_block", random=True)
         if weights:
             raise DsaError("--weights sets a preset's format; a checkpoint brings its own")
         folder = Path(name).expanduser()
@@ -50,44 +57,45 @@ class Source:
             if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
                 raise DsaError(f"{name} is neither a folder, a hub name nor a preset ({', '.join(PRESETS)})")
             folder = _download(name, METADATA)
-        checkpoint = Checkpoint(folder)
+        checkpoint = Checkpoint(folder, overrides)
         return Source(name, checkpoint.config, checkpoint)
+
+    def with_random_weights(self) -> "Source":
+        """The same model in the formats that its config declares. It needs no weight files, and opens none."""
+        return dataclasses.replace(self, random=True)
+
+    def _declared(self, name: str) -> str:
+        if self.checkpoint is None:
+            return build.preset_format(self.preset_format)(name)
+        return (
+            PLAIN if name.endswith(build.NEVER_QUANTIZED) else self.checkpoint.scheme.declared(name.rpartition(".")[0])
+        )
 
     def plan(self, dtype: torch.dtype | None = None, layers: int | None = None, mtp: bool = False) -> CausalLM:
         """The model on the meta device."""
-        config = self.config.first_layers(layers)
-        if self.checkpoint is None:
-            model = build.skeleton(config, mtp)
-            build.choose_storage(model, dtype or torch.bfloat16, build.preset_format(self.preset_format))
+        dtype = dtype or (self.checkpoint.dtype if self.checkpoint else torch.bfloat16)
+        if self.checkpoint is None or self.random:
+            model = build.skeleton(self.config.first_layers(layers), mtp)
+            build.choose_storage(model, dtype, self._declared, mtp_layer=self.config.num_hidden_layers)
             return model
         if not Path(self.name).expanduser().is_dir():
             _download(self.name, ["*.safetensors"])
-        return self.checkpoint.plan(dtype or self.checkpoint.dtype, layers, mtp)
+        return self.checkpoint.plan(dtype, layers, mtp)
 
     def outline(self, dtype: torch.dtype | None = None, layers: int | None = None) -> CausalLM:
         """`plan`, but from the config alone where the weight files are not at hand."""
-        checkpoint = self.checkpoint
-        if checkpoint is None or any(checkpoint.folder.glob("*.safetensors")):
-            return self.plan(dtype, layers)
-
-        def declared(name: str) -> str:
-            return (
-                PLAIN if name.endswith(build.NEVER_QUANTIZED) else checkpoint.scheme.declared(name.rpartition(".")[0])
-            )
-
-        model = build.skeleton(self.config.first_layers(layers))
-        build.choose_storage(model, dtype or checkpoint.dtype, declared)
-        return model
+        at_hand = self.checkpoint is not None and any(self.checkpoint.folder.glob("*.safetensors"))
+        return (self if at_hand else self.with_random_weights()).plan(dtype, layers)
 
     def load(self, model: CausalLM, device: torch.device, progress: Progress = iter) -> CausalLM:
         if device.type == "meta":
             return model.to(device)
-        if self.checkpoint:
-            self.checkpoint.load(model, device, progress)
-        else:
+        if self.checkpoint is None or self.random:
             build.allocate(model, device)
             for entry in progress(list(build.entries(model, self.config.num_hidden_layers))):
                 build.fill_random(entry, seed=0)
+        else:
+            self.checkpoint.load(model, device, progress)
         return model
 
 
