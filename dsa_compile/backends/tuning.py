@@ -8,6 +8,7 @@ from ..formats.fp8 import GROUP, cdiv
 
 Settings = dict[str, int]
 PROCESSORS = 132  # on an H100 or H200
+BUCKETS = 1, 4, 16, 32, 64, 512, 4096
 used: dict[str, Settings] = {}  # what kernels have asked for, which tells the tuner what to vary
 
 
@@ -22,7 +23,12 @@ def power_of_two(n: int, least: int = 1, most: int = 1 << 30) -> int:
 
 def bucket(tokens: int) -> int:
     """Token counts share settings, and so compiled kernels, in a few steps."""
-    return next((n for n in (1, 4, 16, 32, 64, 512) if tokens <= n), 4096)
+    return next((n for n in BUCKETS if tokens <= n), BUCKETS[-1])
+
+
+def size_classes(most: int) -> list[int]:
+    """The smallest token count of each bucket, up to `most`."""
+    return [n + 1 for n in (0, *BUCKETS[:-1]) if n < most]
 
 
 def key(kernel: str, tokens: int, *shape: int | str) -> str:

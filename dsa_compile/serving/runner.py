@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends import tuning
 from ..backends.targets import target_of
 from ..compiler import torch_internals
 from ..compiler.backend import backend as dsa_backend
@@ -159,6 +160,10 @@ class Runner:
                 torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3)
             )
             self.hidden(tokens, Batch(positions, requests, tokens - 1, tokens.new_zeros(1, 1)))
+
+    def warm_up_all(self, max_tokens: int) -> None:
+        """Build every kernel that a step of up to `max_tokens` tokens can launch."""
+        self.warm_up(tuning.size_classes(max_tokens))
 
     @torch.no_grad()
     def _draft(self, following: Tensor, hidden: Tensor, topk: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
