@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .serving.caches import allocate_caches as allocate_caches
     from .serving.generate import generate as generate
     from .serving.runner import Runner as Runner
+    from .serving.update import update_weights as update_weights
 
 # Imported on first use, so that `dsa-compile --help` does not wait for torch.
 _HOMES = {
@@ -30,6 +31,7 @@ _HOMES = {
     "DsaError": "formats.errors",
     "load_model": "model.source",
     "arrange_weights": "serving.arrange",
+    "update_weights": "serving.update",
     "generate": "serving.generate",
     "allocate_caches": "serving.caches",
     "Runner": "serving.runner",

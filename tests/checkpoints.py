@@ -98,6 +98,12 @@ SCHEMES = {
 }
 
 
+def compressed(weights, **settings):
+    """A config in the words of compressed-tensors."""
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups} | settings}
+
+
 def format_of(name, scheme):
     if not name.endswith(("_proj.weight", "mqa.weight", "wq_b.weight", "wk.weight")) or "weights_proj" in name:
         return None

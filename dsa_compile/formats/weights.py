@@ -108,7 +108,8 @@ class Weight(NamedTuple):
         return scale_groups(values, scale, spec.block_columns).to(dtype).contiguous()
 
     @staticmethod
-    def encode(values: Tensor, name: str) -> "Weight":
+    def encode(values: Tensor, name: str, peak: Tensor | None = None) -> "Weight":
+        """`peak` is the largest magnitude that a tensor scale must cover, if not that of `values`."""
         if name == PLAIN:
             return Weight(values)
         spec = describe(name)
@@ -124,7 +125,8 @@ class Weight(NamedTuple):
             scale = power_of_two_above(scale) if "pow2" in traits_of(name) else scale
             step = scale.repeat_interleave(spec.block_rows, -2)[..., :rows, :]
         elif spec.has_tensor_scale:
-            tensor_scale = amax.amax((-2, -1)).clamp_min(1e-10) / (fp4.FP4_MAX * FP8_MAX)
+            peak = amax.amax((-2, -1)) if peak is None else peak.to(amax)
+            tensor_scale = peak.clamp_min(1e-10) / (fp4.FP4_MAX * FP8_MAX)
             scale = saturate((amax / fp4.FP4_MAX / tensor_scale[..., None, None]).clamp_min(2**-9))
             step = scale.float() * tensor_scale[..., None, None]
         else:

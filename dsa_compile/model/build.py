@@ -1,18 +1,19 @@
 """Make a model's parameters: choose each matrix's format, allocate, and list them under checkpoint names."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import psutil
 import torch
 from torch import Tensor, nn
 
+from ..formats.arrangements import traits_of
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, Weight
 from .config import Config
 from .feed_forward import Experts, Router
-from .layers import ROWS, Cut, LayerNorm, Linear, Matrices, frozen, tensor_names
+from .layers import Cut, LayerNorm, Linear, Matrices, frozen, tensor_names
 from .transformer import CausalLM, Embedding
 
 # Where in the stack each projection of an expert goes: (stacked matrix, part, number of parts).
@@ -26,20 +27,18 @@ class Entry(NamedTuple):
     name: str
     weight: Weight
     cut: Cut | None = None
+    stack: Weight | None = None  # an expert's gate and up, if they are arranged together
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         names = tensor_names(self.name, self.weight.format)
         return ((name, tensor) for name, tensor in zip(names, self.weight[:3]) if isinstance(tensor, Tensor))
 
-    def share(self, target: Tensor, whole: Any, shape: Sequence[int]) -> Tensor:
-        """What `target` holds of a tensor. `whole` may be a safetensors slice, of which no more is then read."""
-        if self.cut is None or target.ndim < 2:
-            return whole[...]
-        axis, size = self.cut.axis, target.shape[self.cut.axis]
-        start, stop = (min(piece * size, shape[axis]) for piece in (self.cut.piece, self.cut.piece + 1))
-        if start == stop:
-            return target[:0]
-        return whole[start:stop] if axis == ROWS else whole[:, start:stop]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the values, before any cut."""
+        weight = self.weight
+        own = (weight.rows, weight.columns) if weight.data.ndim == 2 else tuple(weight.data.shape)
+        return self.cut.whole if self.cut else own
 
 
 def store(target: Tensor, value: Tensor) -> None:
@@ -47,31 +46,37 @@ def store(target: Tensor, value: Tensor) -> None:
     if target.ndim == 2 and len(value) < len(target):
         target.zero_()
         target = target[: len(value)]
-    target.copy_(value.view(target.shape))
+    target.copy_(value.reshape(target.shape))
 
 
-def _modules(root: nn.Module, mtp_layer: int) -> Iterator[tuple[str, nn.Module]]:
+def modules(root: nn.Module, mtp_layer: int) -> Iterator[tuple[str, nn.Module]]:
+    """Each module, after the prefix of its tensors in a checkpoint."""
     for path, module in root.named_modules():
         stored = f"model.layers.{mtp_layer}{path[3:]}" if path.split(".")[0] == "mtp" else path
         yield (f"{stored}." if stored else ""), module
 
 
+def own_entries(prefix: str, module: nn.Module) -> Iterator[Entry]:
+    if isinstance(module, Experts):
+        for projection, (name, part, parts) in PROJECTIONS.items():
+            weight = stack = module.stored(name)
+            if parts > 1:
+                scales = (None if t is None else t[:, part] for t in weight[1:3])
+                weight = Weight(weight.data.chunk(parts, 1)[part], *scales, weight.format)  # type: ignore
+            for i, e in enumerate(module.held):
+                both = stack.expert(i) if parts > 1 and traits_of(stack.format) else None
+                yield Entry(f"{prefix}{e}.{projection}.weight", weight.expert(i), module.cuts.get(name), both)
+    elif isinstance(module, Linear | Embedding):
+        yield Entry(f"{prefix}weight", module.stored("weight"), module.cuts.get("weight"))
+        if isinstance(module, Linear) and module.bias is not None:
+            yield Entry(f"{prefix}bias", Weight(module.bias))
+    else:
+        yield from (Entry(prefix + name, Weight(p)) for name, p in module.named_parameters(recurse=False))
+
+
 def entries(root: nn.Module, mtp_layer: int = 0) -> Iterator[Entry]:
-    for prefix, module in _modules(root, mtp_layer):
-        if isinstance(module, Experts):
-            for projection, (stack, part, parts) in PROJECTIONS.items():
-                weight = module.stored(stack)
-                if parts > 1:
-                    scales = (None if t is None else t[:, part] for t in weight[1:3])
-                    weight = Weight(weight.data.chunk(parts, 1)[part], *scales, weight.format)  # type: ignore
-                for i, e in enumerate(module.held):
-                    yield Entry(f"{prefix}{e}.{projection}.weight", weight.expert(i), module.cuts.get(stack))
-        elif isinstance(module, Linear | Embedding):
-            yield Entry(f"{prefix}weight", module.stored("weight"), module.cuts.get("weight"))
-            if isinstance(module, Linear) and module.bias is not None:
-                yield Entry(f"{prefix}bias", Weight(module.bias))
-        else:
-            yield from (Entry(prefix + name, Weight(p)) for name, p in module.named_parameters(recurse=False))
+    for prefix, module in modules(root, mtp_layer):
+        yield from own_entries(prefix, module)
 
 
 def choose_storage(
@@ -81,8 +86,8 @@ def choose_storage(
     is_float32: Callable[[str], bool] = lambda name: False,
     mtp_layer: int = 0,
 ) -> None:
-    """Give each parameter of a module on the meta device its format and dtype."""
-    for prefix, module in _modules(root, mtp_layer):
+    """Give each parameter of a module on the meta device its format and dtype. A mixed stack is held plain."""
+    for prefix, module in modules(root, mtp_layer):
         with torch.device("meta"):
             if isinstance(module, Linear):
                 module.declare("weight", module.shapes["weight"], format_of(f"{prefix}weight"))
@@ -90,11 +95,8 @@ def choose_storage(
                 for stack, parts in (("gate_up_proj", 2), ("down_proj", 1)):
                     members = [p for p, place in PROJECTIONS.items() if place[0] == stack]
                     names = [f"{prefix}{e}.{p}.weight" for e in range(module.shapes[stack][0]) for p in members]
-                    found = {format_of(name): name for name in names}
-                    if len(found) > 1:
-                        mix = " but ".join(f"{name} is {format}" for format, name in found.items())
-                        raise DsaError(f"a layer's routed experts must share one format: {mix}")
-                    module.declare(stack, module.shapes[stack], next(iter(found)), parts)
+                    first, *others = set(map(format_of, names))
+                    module.declare(stack, module.shapes[stack], PLAIN if others else first, parts)
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if isinstance(module, Matrices):
                     narrow = name == "bias" or module.formats.get(name) == PLAIN
@@ -106,9 +108,11 @@ def choose_storage(
                     module.register_parameter(name, frozen(*parameter.shape, dtype=dtype))
 
 
-def skeleton(config: Config, mtp: bool = False) -> CausalLM:
+def skeleton(config: Config, mtp: bool = False, layers: int | None = None) -> CausalLM:
     with torch.device("meta"):
-        return CausalLM(config, mtp)
+        model = CausalLM(config.first_layers(layers), mtp)
+    model.stored_layers = config.num_hidden_layers
+    return model
 
 
 def weight_bytes(module: nn.Module) -> int:
@@ -139,15 +143,16 @@ def fill_random(entry: Entry, seed: int) -> None:
     """Values that keep activations near unit size. They depend on the seed, the name and the kind of device alone."""
     target = entry.weight
     generator = torch.Generator(target.data.device).manual_seed(zlib.crc32(entry.name.encode(), seed))
-    shape = (target.rows, target.columns) if target.data.ndim == 2 else target.data.shape
-    values = torch.randn(entry.cut.whole if entry.cut else shape, generator=generator, device=target.data.device)
+    values = torch.randn(entry.shape, generator=generator, device=target.data.device)
     if values.ndim == 1:
         values = values * 0.1 + entry.name.endswith("weight")
     elif "embed_tokens" not in entry.name:
         values *= values.shape[1] ** -0.5
     for (_, tensor), value in zip(entry.tensors(), Weight.encode(values, target.format)):
         assert isinstance(value, Tensor)
-        store(tensor, entry.share(tensor, value, value.shape))
+        if entry.cut and tensor.ndim == 2:
+            value = value.movedim(entry.cut.axis, 0)[entry.cut.run(tensor.shape)].movedim(0, entry.cut.axis)
+        store(tensor, value)
 
 
 def preset_format(format: str) -> Callable[[str], str]:

@@ -1,36 +1,40 @@
 """Load a Hugging Face folder. Every header is checked before any weight is read, and only safetensors are opened."""
 
+import dataclasses
+import functools
+import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
+from ..formats.arrangements import DATA
 from ..formats.errors import DsaError
-from . import build
-from .config import parse_config, read_json
-from .quantization import FLOATS, read_scheme, stored_format
+from ..formats.weights import PLAIN
+from . import build, convert
+from .config import overridden, parse_config, read_json
+from .quantization import read_scheme
+from .stored import Fields, Stored, add, is_spare, some, sort_out
 from .transformer import CausalLM
 
-INDEX = "model.safetensors.index.json"
-BYTE_TYPES = {torch.float8_e4m3fn: ("F8_E4M3",), torch.uint8: ("U8", "F8_E8M0")}
-# Activation and cache scales (ours are dynamic), RoPE tables, and the drafter's copies of the embedding and head.
-UNNEEDED = re.compile(r"\.(input_scale|[kvq]_scale|inv_freq)$|layers\.\d+\.(embed_tokens|shared_head\.head)\.")
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu, "U8": torch.uint8, "I8": torch.int8}
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def _shard_names(folder: Path) -> list[str]:
+def _shards(folder: Path) -> tuple[list[str], dict[str, str]]:
+    """The files that hold the model, and the file that the index gives for each tensor."""
+    single = (folder / SINGLE).exists()
     if not (folder / INDEX).exists():
-        if (folder / "model.safetensors").exists():
-            return ["model.safetensors"]
-        raise DsaError(f"{folder} has neither model.safetensors nor {INDEX}; pickled weights are never loaded")
+        if names := [SINGLE] if single else sorted(path.name for path in folder.glob("[!.]*.safetensors")):
+            return names, {}
+        raise DsaError(f"{folder} has no safetensors file; pickled weights are never loaded")
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict):
         raise DsaError(f"{folder / INDEX} has no weight_map")
@@ -39,97 +43,114 @@ def _shard_names(folder: Path) -> list[str]:
         # The name is judged, not its target: a hub cache is made of symbolic links that leave the folder.
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or re.search(r"[\\:]", name):
             raise DsaError(f"{INDEX} points outside its folder: {name}")
-    return names
+    if single and SINGLE not in names:
+        if not any((folder / name).exists() for name in names):  # saving again in one file leaves the index behind
+            return [SINGLE], {}
+        warnings.warn(f"{folder} holds two models: the shards in {INDEX} are read, and {SINGLE} is not", stacklevel=2)
+    return names, weight_map
+
+
+def _equal(first: Fields, second: Fields) -> bool:
+    a, b = first[DATA], second[DATA]
+    if len(first) > 1 or len(second) > 1 or (a.dtype, a.shape) != (b.dtype, b.shape) or a.dtype not in convert.FLOATS:
+        return False
+    runs = (slice(start, start + 4096) for start in range(0, a.shape[0], 4096))
+    return len(a.shape) == 2 and all(a.part(0, run).read().equal(b.part(0, run).read()) for run in runs)
 
 
 class Checkpoint:
     def __init__(self, folder: Path, overrides: Mapping[str, Any] | None = None) -> None:
         self.folder = folder
-        self.raw_config = read_json(folder / "config.json")
+        raw = read_json(folder / "config.json")
         if (folder / "generation_config.json").exists():
             generation = read_json(folder / "generation_config.json")
-            self.raw_config |= {key: generation[key] for key in ("eos_token_id",) if key in generation}
-        self.raw_config = {k: v for k, v in {**self.raw_config, **(overrides or {})}.items() if v is not None}
+            raw |= {key: generation[key] for key in ("eos_token_id",) if key in generation}
+        self.raw_config = overridden(raw, overrides or {})
         self.config = parse_config(self.raw_config)
         self.scheme = read_scheme(folder, self.raw_config)
-        self.files: dict[str, Path] = {}
-        self.dtypes: dict[str, str] = {}
-        self.shapes: dict[str, list[int]] = {}
 
     @property
     def dtype(self) -> torch.dtype:
         name = str(self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")).removeprefix("torch.")
         return {"float32": torch.float32, "float16": torch.float16}.get(name, torch.bfloat16)
 
-    def _read_headers(self) -> None:
-        self.files = {}
-        for shard in _shard_names(self.folder):
-            path = self.folder / shard
-            if not path.is_file():
+    def _tensors(self) -> Iterator[Stored]:
+        """Every tensor, from the headers alone. The index chooses among copies."""
+        shards, chosen = _shards(self.folder)
+        opened = functools.lru_cache(4)(lambda shard: safe_open(self.folder / shard, "pt"))
+        copies: dict[str, dict[str, Stored]] = {}
+
+        def source(shard: str, name: str) -> Any:
+            return opened(shard).get_slice(name)
+
+        for shard in shards:
+            if not (self.folder / shard).is_file():
                 raise DsaError(f"shard {shard} is missing from {self.folder}")
             try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        if name in self.files:
-                            raise DsaError(f"{name} is in both {self.files[name].name} and {shard}")
-                        header = file.get_slice(name)
-                        self.files[name] = path
-                        self.dtypes[name], self.shapes[name] = header.get_dtype(), header.get_shape()
+                for name in opened(shard).keys():  # noqa: SIM118
+                    header, read = source(shard, name), functools.partial(source, shard, name)
+                    dtype, where = header.get_dtype(), tuple(map(range, header.get_shape()))
+                    copies.setdefault(name, {})[shard] = Stored(name, DTYPES.get(dtype, dtype), read, where)
             except (SafetensorError, OSError) as error:
-                raise DsaError(f"{path} is truncated or damaged: {error}") from None
+                raise DsaError(f"{self.folder / shard} is truncated or damaged: {error}") from None
+        for name, found in copies.items():
+            first, *others = found
+            if others and str(chosen.get(name)) not in found:
+                raise DsaError(f"{name} is in both {first} and {others[0]}, and no {INDEX} chooses between them")
+            yield found[chosen[name] if others else first]
 
-    def _targets(self, model: CausalLM) -> dict[str, tuple[build.Entry, Tensor]]:
-        entries = build.entries(model, self.config.num_hidden_layers)
-        return {name: (entry, tensor) for entry in entries for name, tensor in entry.tensors()}
+    def _weights(self) -> dict[str, Fields]:
+        """In the order of the files."""
+        weights: dict[str, Fields] = {}
+        for tensor in self._tensors():
+            for name, field, part in sort_out(tensor, self.config.n_routed_experts):
+                add(weights.setdefault(name, {}), name, field, part)
+        if self.config.tie_word_embeddings and DATA in weights.get(HEAD, {}):
+            weights.setdefault(EMBEDDING, weights[HEAD])
+        return weights
+
+    def _format(self, entry: build.Entry, given: Fields) -> str:
+        return convert.format_of(entry, given, self.scheme.candidates(entry.name.removesuffix(".weight")))
+
+    def _check_unused(self, weights: dict[str, Fields], used: set[str], model: CausalLM) -> None:
+        """A stray tensor inside one of our modules, such as an adapter or a smoothing scale, may change its meaning."""
+        unused = [name for name in weights if name not in used and name != HEAD and not is_spare(name, model)]
+        unused = list(dict.fromkeys(part.name for name in unused for part in weights[name].values()))
+        modules = {name.rpartition(".")[0] for name in used}
+        inside = [n for n in unused if not modules.isdisjoint(itertools.accumulate(n.split("."), "{}.{}".format))]
+        if inside:
+            raise DsaError(f"nothing in the model consumes {some(inside)}, which may change what its module computes")
+        if unused:
+            warnings.warn(f"{self.folder}: the architecture does not use {some(unused)}", stacklevel=2)
 
     def plan(self, dtype: torch.dtype, layers: int | None = None, mtp: bool = False) -> CausalLM:
-        """The model on the meta device, once it is known that the files hold exactly what it needs."""
-        self._read_headers()
-        depth = self.config.num_hidden_layers
-        if mtp and f"model.layers.{depth}.eh_proj.weight" not in self.files:
+        """The model on the meta device, once it is known that the files hold what it needs."""
+        weights, config, depth = self._weights(), self.config, self.config.num_hidden_layers
+        if mtp and f"model.layers.{depth}.eh_proj.weight" not in weights:
             raise DsaError(f"--mtp needs a multi-token prediction layer, but {self.folder} has no model.layers.{depth}")
-        model = build.skeleton(self.config.first_layers(layers), mtp)
+        if config.tie_word_embeddings and all(DATA in weights.get(name, {}) for name in (HEAD, EMBEDDING)):
+            config = dataclasses.replace(config, tie_word_embeddings=_equal(weights[HEAD], weights[EMBEDDING]))
+        model = build.skeleton(config, mtp, layers)
+        entries = list(build.entries(model, depth))
+        if missing := [entry.name for entry in entries if DATA not in weights.get(entry.name, {})]:
+            raise DsaError(f"{self.folder} is missing {some(missing)}")
+        formats = {entry.name: self._format(entry, weights[entry.name]) for entry in entries}
+        self._check_unused(weights, set(formats), model)
         build.choose_storage(
-            model,
-            dtype,
-            lambda name: stored_format(name, self.dtypes, self.scheme),
-            lambda name: self.dtypes.get(name) == "F32",
-            depth,
+            model, dtype, formats.__getitem__, lambda n: weights[n][DATA].dtype == torch.float32, depth
         )
-        targets = self._targets(model)
-        if missing := [name for name in targets if name not in self.files]:
-            raise DsaError(f"{self.folder} is missing {_some(missing)}")
-        for name, (_, target) in targets.items():
-            if self.shapes[name] != list(target.shape) and not (target.ndim == 0 and self.shapes[name] == [1]):
-                raise DsaError(f"{name} has shape {self.shapes[name]}, but the config implies {list(target.shape)}")
-            if self.dtypes[name] not in (wanted := BYTE_TYPES.get(target.dtype, FLOATS)):
-                raise DsaError(f"{name} has dtype {self.dtypes[name]}, expected {' or '.join(wanted)}")
-
-        def left_on_purpose(name: str) -> bool:
-            layer = re.match(r"model\.layers\.(\d+)\.", name)
-            end = depth + (0 if mtp else max(1, self.config.num_nextn_predict_layers))
-            cut = layer is not None and model.config.num_hidden_layers <= int(layer[1]) < end
-            return cut or bool(UNNEEDED.search(name)) or (name == "lm_head.weight" and model.lm_head is None)
-
-        if unused := [name for name in self.files if name not in targets and not left_on_purpose(name)]:
-            raise DsaError(f"nothing in the model consumes {_some(unused)}")
+        if wider := [e.name for e in build.entries(model, depth) if e.weight.format == PLAIN != formats[e.name]]:
+            reason = "embeddings, routers and a layer's routed experts in mixed formats are held unquantized"
+            warnings.warn(f"dequantizing {some(wider)} to {dtype}: {reason}", stacklevel=2)
         return model
 
     def load(self, model: CausalLM, device: torch.device, progress: Progress = iter) -> None:
-        """Allocate a planned model and fill it one tensor at a time. A rank reads only its share."""
+        """Allocate a planned model and fill it one weight at a time. A rank reads only its share."""
         build.allocate(model, device)
-        targets = self._targets(model)
-        path, file = None, None
-        for name in progress(sorted(targets, key=self.files.__getitem__)):
-            if self.files[name] != path:
-                path = self.files[name]
-                file = safe_open(path, "pt")
-            assert file is not None
-            entry, target = targets[name]
-            value = entry.share(target, file.get_slice(name), self.shapes[name])
-            value = value.view(torch.uint8) if target.dtype == torch.uint8 else value
-            if re.search(r"_scale(_inv|_2)?$", name):
-                bad = value == 255 if value.dtype == torch.uint8 else ~value.float().isfinite()
-                if bad.any():
-                    raise DsaError(f"{name} holds a NaN or infinite scale")
-            build.store(target, value)
+        weights = self._weights()
+        entries = {entry.name: entry for entry in build.entries(model, self.config.num_hidden_layers)}
+        if missing := [name for name in entries if DATA not in weights.get(name, {})]:
+            raise DsaError(f"{self.folder} is missing {some(missing)}")
+        for entry in progress([entries[name] for name in weights if name in entries]):
+            given = weights[entry.name]
+            convert.write(entry, convert.convert(entry, given, self._format(entry, given)))

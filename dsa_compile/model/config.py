@@ -3,7 +3,10 @@
 import dataclasses
 import json
 import math
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
@@ -20,6 +23,13 @@ class Yarn:
     mscale_all_dim: float = 0.0
     attention_factor: float | None = None
     truncate: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "attention_factor"):
+            if (value := getattr(self, name)) is not None and value <= 0:
+                raise DsaError(f"YaRN's {name} must be positive, got {value}")
+        if min(self.mscale, self.mscale_all_dim) < 0:
+            raise DsaError(f"YaRN's mscale {self.mscale} and mscale_all_dim {self.mscale_all_dim} cannot be negative")
 
     def magnitude(self, weight: float) -> float:
         return 1.0 if self.factor <= 1 else 0.1 * weight * math.log(self.factor) + 1
@@ -71,8 +81,12 @@ class Config:
     def __post_init__(self) -> None:
         may_be_zero = "first_k_dense_replace", "n_shared_experts", "index_skip_topk_offset", "num_nextn_predict_layers"
         for name, value in vars(self).items():
-            if type(value) is int and value < (name not in may_be_zero):
+            if type(value) is int and not (name not in may_be_zero) <= value < 2**31:
                 raise DsaError(f"{name} cannot be {value}")
+        if self.rope_theta <= 1:
+            raise DsaError(f"rope_theta must be more than 1, got {self.rope_theta}")
+        if self.rms_norm_eps < 0:
+            raise DsaError(f"rms_norm_eps cannot be {self.rms_norm_eps}")
         for name, allowed in (("indexer_types", {"full", "shared"}), ("mlp_layer_types", {"dense", "sparse"})):
             kinds = getattr(self, name)
             if kinds and (len(kinds) < self.num_hidden_layers or not set(kinds) <= allowed):
@@ -81,6 +95,10 @@ class Config:
             raise DsaError("layer 0 shares an indexer, but no layer comes before it")
         if self.n_routed_experts % self.n_group or self.topk_group > self.n_group:
             raise DsaError(f"cannot keep {self.topk_group} of {self.n_group} groups of {self.n_routed_experts} experts")
+        if self.topk_group < self.n_group == self.n_routed_experts:
+            raise DsaError(
+                f"n_group {self.n_group} leaves one expert in a group, but groups are ranked by their best two"
+            )
         if self.num_experts_per_tok > self.n_routed_experts // self.n_group * self.topk_group:
             raise DsaError(f"num_experts_per_tok {self.num_experts_per_tok} is more than the kept groups hold")
         if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > self.index_head_dim:
@@ -100,8 +118,8 @@ class Config:
         return (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * magnitude**2
 
     def first_layers(self, count: int | None) -> "Config":
-        if count is not None and not 1 <= count <= self.num_hidden_layers:
-            raise DsaError(f"--layers must be between 1 and {self.num_hidden_layers}, got {count}")
+        if count is not None and not (isinstance(count, Integral) and 1 <= count <= self.num_hidden_layers):
+            raise DsaError(f"--layers must be between 1 and {self.num_hidden_layers}, got {count!r}")
         return dataclasses.replace(self, num_hidden_layers=count or self.num_hidden_layers)
 
 
@@ -158,9 +176,16 @@ PRESETS = {
         index_share_for_mtp_iteration=True,
     ),
 }
+PRESETS["glm-5.3"] = PRESETS["glm-5.2"]
 
 # Settings that the plain model implements in one way only.
 _FIXED = {"hidden_act": "silu", "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+_FIXED |= {"partial_rotary_factor": 1}
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
+
+
+def _set(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -169,11 +194,11 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise DsaError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise DsaError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise DsaError(f"{path} must hold a JSON object")
-    return {key: value for key, value in content.items() if value is not None}
+    return _set(content)
 
 
 def _scalars(kind: type, raw: dict[str, Any]) -> dict[str, Any]:
@@ -184,7 +209,7 @@ def _scalars(kind: type, raw: dict[str, Any]) -> dict[str, Any]:
         value = raw.get(name)
         if value is None or wanted not in (int, float, bool):
             continue
-        number = isinstance(value, int | float) and math.isfinite(value)
+        number = isinstance(value, int | float) and abs(value) <= sys.float_info.max
         if not number or wanted(value) != value or (isinstance(value, bool) and wanted is not bool):
             raise DsaError(f"{name} must be {wanted.__name__}, got {value!r}")
         values[name] = wanted(value)
@@ -200,34 +225,71 @@ def _listed(raw: dict[str, Any], key: str) -> tuple[Any, ...]:
     return items
 
 
+def _rope(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The RoPE settings as one object. As in transformers, `rope_scaling` wins, but a base beside it is not lost."""
+    for key in ("rope_scaling", "rope_parameters"):
+        if not isinstance(raw.get(key) or {}, dict):
+            raise DsaError(f"{key} must be an object, got {raw[key]!r}")
+    old, new = (_set(raw.get(key) or {}) for key in ("rope_scaling", "rope_parameters"))
+    outer, inner = raw.get("rope_theta"), new.get("rope_theta")
+    if old and "rope_theta" not in old and None not in (outer, inner) and outer != inner:
+        raise DsaError(
+            f"rope_theta is both {outer} and, in rope_parameters, {inner}: name the right one in rope_scaling"
+        )
+    if old.keys() & {"rope_type", "type"}:
+        new = {"rope_theta": inner}
+    return _set({"rope_theta": outer}) | _set(new) | old
+
+
+def overridden(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`raw` with some keys replaced, or removed by None. RoPE settings win under whichever key the file has its own."""
+    merged = _set({**raw, **overrides})
+    if overrides.keys().isdisjoint(_ROPE_KEYS):
+        return merged
+    given, kept = _rope(overrides), _rope(raw)
+    if "rope_scaling" in overrides or "rope_parameters" in overrides:
+        kept = _set({"rope_theta": kept.get("rope_theta")})
+    return {key: value for key, value in merged.items() if key not in _ROPE_KEYS} | {"rope_parameters": kept | given}
+
+
 def _yarn(rope: dict[str, Any], limit: int) -> Yarn | None:
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind == "default":
         return None
-    if kind != "yarn":
+    if kind not in ("yarn", "deepseek_yarn"):  # vLLM renames it
         raise DsaError(f"unknown RoPE type {kind!r}; known: default, yarn")
     values: dict[str, Any] = {"original_max_position_embeddings": limit} | _scalars(Yarn, rope)
-    values.setdefault("factor", limit / values["original_max_position_embeddings"])
+    values.setdefault("factor", limit / max(1, values["original_max_position_embeddings"]))
     return Yarn(**values)
+
+
+def _indexer_types(raw: dict[str, Any]) -> tuple[str, ...]:
+    pattern = "".join({"full": "F", "shared": "S"}.get(kind, kind) for kind in _listed(raw, "index_topk_pattern"))
+    if kinds := _listed(raw, "indexer_types"):
+        return kinds
+    if set(pattern) - {"F", "S"}:
+        raise DsaError(f"index_topk_pattern needs an F or an S for each layer, got {raw['index_topk_pattern']!r}")
+    return tuple("full" if letter == "F" else "shared" for letter in pattern)
 
 
 def parse_config(raw: dict[str, Any]) -> Config:
     family = FAMILIES.get(str(raw.get("model_type")))
     if family is None:
         raise DsaError(f"unknown model type {raw.get('model_type')!r}; known: {', '.join(FAMILIES)}")
+    # transformers has one default base for every family, and reads the original length at the top level first.
+    rope = (
+        {"rope_theta": 1e4} | _rope(raw) | {key: raw[key] for key in raw.keys() & {"original_max_position_embeddings"}}
+    )
     for key, only in _FIXED.items():
-        if raw.get(key, only) != only:
-            raise DsaError(f"{key} is {raw[key]!r}, but only {only!r} is implemented")
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise DsaError(f"the RoPE settings must be an object, got {rope!r}")
-    values = _scalars(Config, raw) | _scalars(Config, {"rope_theta": rope.get("rope_theta")})
-    pattern = raw.get("index_topk_pattern", ())
-    return dataclasses.replace(
+        if (value := rope.get(key, raw.get(key, only))) != only:
+            raise DsaError(f"{key} is {value!r}, but only {only!r} is implemented")
+    experts = {"n_routed_experts": raw.get("num_experts", raw.get("num_local_experts"))}
+    values = _scalars(Config, experts | raw | {"rope_theta": rope["rope_theta"]})
+    config = dataclasses.replace(
         family,
         **values,
-        yarn=_yarn(rope, values.get("max_position_embeddings", family.max_position_embeddings)),
-        indexer_types=_listed(raw, "indexer_types") or tuple({"F": "full", "S": "shared"}.get(c, c) for c in pattern),
+        indexer_types=_indexer_types(raw),
         mlp_layer_types=_listed(raw, "mlp_layer_types"),
         eos_token_ids=_listed(raw, "eos_token_id"),
     )
+    return dataclasses.replace(config, yarn=_yarn(rope, config.max_position_embeddings))

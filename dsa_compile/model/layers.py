@@ -1,18 +1,22 @@
 """Building blocks: stored matrices, RMSNorm and RoPE."""
 
 import math
-from typing import NamedTuple
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, Weight, describe
 from ..ops.storage import dequantize
 from .config import Config
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, float32 [tokens, rope width / 2]
 ROWS, COLUMNS = -2, -1
+CONVERTS = "load_state_dict cannot convert weights, but dsa_compile.update_weights(model, named_tensors) does"
 
 
 def frozen(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
@@ -31,6 +35,23 @@ class Cut(NamedTuple):
     piece: int
     whole: tuple[int, int]
 
+    def run(self, shape: Sequence[int]) -> slice:
+        """Where on the axis a share of this shape lies. Scales are cut like the values that they cover."""
+        return slice(self.piece * shape[self.axis], (self.piece + 1) * shape[self.axis])
+
+
+def refuse_other_formats(root: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Before `load_state_dict` writes anything: it would cast values and codes into each other, and skip scales."""
+    owners = {path: m for path, m in root.named_modules(prefix=prefix[:-1]) if isinstance(m, Matrices)}
+    for key, given in state.items():
+        path, _dot, name = re.sub(r"(?<=experts\.)\d+\.\w+\.", "", key).rpartition(".")
+        if path not in owners or not name.startswith(("weight", *owners[path].formats)):
+            continue
+        if (held := getattr(owners[path], name, None)) is None:
+            raise DsaError(f"the model holds {key} under another name or in another format: {CONVERTS}")
+        if isinstance(given, Tensor) and given.dtype != held.dtype and 1 in (given.itemsize, held.itemsize):
+            raise DsaError(f"{key} is held as {held.dtype} and given as {given.dtype}: {CONVERTS}")
+
 
 class Matrices(nn.Module):
     """A module whose matrices may be stored quantized."""
@@ -40,6 +61,7 @@ class Matrices(nn.Module):
         self.formats: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.cuts: dict[str, Cut] = {}
+        self.register_load_state_dict_pre_hook(refuse_other_formats)
 
     def declare(
         self, name: str, shape: tuple[int, ...], format: str = PLAIN, parts: int = 1, dtype: torch.dtype | None = None

@@ -75,7 +75,7 @@ class Source:
         """The model on the meta device."""
         dtype = dtype or (self.checkpoint.dtype if self.checkpoint else torch.bfloat16)
         if self.checkpoint is None or self.random:
-            model = build.skeleton(self.config.first_layers(layers), mtp)
+            model = build.skeleton(self.config, mtp, layers)
             build.choose_storage(model, dtype, self._declared, mtp_layer=self.config.num_hidden_layers)
             return model
         if not Path(self.name).expanduser().is_dir():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .attention import Attention, Batch, LayerCache
 from .config import Config
 from .feed_forward import MLP, MoE
-from .layers import Angles, Linear, Matrices, RMSNorm, Rotary
+from .layers import Angles, Linear, Matrices, RMSNorm, Rotary, refuse_other_formats
 from .ranks import ALONE
 
 State = tuple[Tensor, Tensor, Tensor]  # hidden, residual, top-k
@@ -121,6 +121,8 @@ class CausalLM(nn.Module):
         self.mtp = Drafter(config) if mtp else None
         self.ranks = ALONE  # those that run the same tokens, each with a share of the vocabulary
         self.peers = ALONE  # those that run other tokens, in step with this one
+        self.stored_layers = config.num_hidden_layers  # in the checkpoint, where the drafter is the next layer
+        self.register_load_state_dict_pre_hook(refuse_other_formats)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -9,7 +9,7 @@ import torch
 from dsa_compile import DsaError, load_model
 from dsa_compile.model.checkpoint import INDEX
 from dsa_compile.model.source import Source
-from tests.checkpoints import SCHEMES, quantized, tensors_of, variant
+from tests.checkpoints import SCHEMES, YARN, compressed, quantized, tensors_of, variant
 
 Q = "model.layers.0.self_attn.q_a_proj.weight"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -54,7 +54,7 @@ def test_pickles_are_not_loaded(folders, tmp_path):
     [
         ({"model_type": "llama"}, "unknown model type 'llama'"),
         ({"quantization_config": {"quant_method": "awq"}}, "unknown quantization method 'awq'"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128]}}, "weight_block_size"),
         (
             {"quantization_config": {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "int4"}}}},
             "int4",
@@ -67,6 +67,23 @@ def test_pickles_are_not_loaded(folders, tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"n_group": 3}, "groups"),
+        ({"n_group": 8, "topk_group": 4}, "n_group 8 leaves one expert"),
+        ({"hidden_size": 10**400}, "hidden_size must be int"),
+        ({"vocab_size": 1e20}, "vocab_size cannot be"),
+        ({"rms_norm_eps": -1e-6}, "rms_norm_eps cannot be"),
+        ({"routed_scaling_factor": float("nan")}, "routed_scaling_factor must be float"),
+        ({"index_topk_pattern": 5}, "index_topk_pattern cannot be 5"),
+        ({"index_topk_pattern": "FX"}, "index_topk_pattern needs an F or an S"),
+        ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
+        ({"rope_parameters": YARN | {"rope_theta": 1}}, "rope_theta must be more than 1"),
+        ({"rope_parameters": YARN | {"beta_fast": 0}}, "beta_fast must be positive"),
+        ({"rope_parameters": YARN | {"factor": -2}}, "factor must be positive"),
+        ({"rope_parameters": YARN | {"original_max_position_embeddings": 0}}, "original_max_position_embeddings"),
+        ({"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"rope_theta": 5e4, "rope_scaling": {"type": "yarn", "factor": 2}}, "rope_theta is both 50000.0 and"),
+        (compressed({"type": "int", "num_bits": 4}), "unknown compressed-tensors scheme"),
+        (compressed({"type": "float", "num_bits": 8, "symmetric": False}), "zero points"),
+        (compressed(None, transform_config={"config_groups": {"u": {"apply": [{"location": "input"}]}}}), "rotates"),
     ],
 )
 def test_bad_config(folders, tmp_path, config, message):
@@ -79,10 +96,8 @@ def test_missing_and_unconsumed_tensors(folders, tmp_path):
         variant(folders["deepseek"], tmp_path, tensors | {Q + "_scale_inv": torch.ones(1, 2)}),
         f"consumes {Q}_scale_inv",
     )
-    refused(
-        variant(folders["deepseek"], tmp_path, tensors | {"model.layers.3.x": torch.ones(1)}),
-        "consumes model.layers.3.x",
-    )
+    for stray in (Q.replace("weight", suffix) for suffix in ("pre_quant_scale", "bias", "lora_A.weight")):
+        refused(variant(folders["deepseek"], tmp_path, tensors | {stray: torch.ones(1)}), f"consumes {stray}")
     del tensors[Q]
     refused(variant(folders["deepseek"], tmp_path, tensors), f"missing {Q}")
 

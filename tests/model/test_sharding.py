@@ -59,6 +59,9 @@ def test_a_rank_reads_only_what_it_holds(folders, monkeypatch, mode):
         def __init__(self, inner):
             self.inner = inner
 
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
         def get_slice(self, name):
             return Counting(self.inner.get_slice(name))
 
