@@ -13,7 +13,7 @@ from ..formats.errors import DsaError
 from ..ops.op import Op
 from ..ops.rows import Row
 from .contracts import KERNELS, Kernel
-from .table import DECODE_TOKENS, FEW_HEADS, TABLE, Chains
+from .table import DECODE_TOKENS, FEW_HEADS, NARROW_EXPERTS, TABLE, Chains
 from .targets import missing
 
 
@@ -43,6 +43,7 @@ def is_decode(tokens: Any) -> bool:
 CONDITIONS: dict[str, tuple[Callable[[Sequence[Any]], bool], str]] = {
     "decode": (lambda args: is_decode(tokens_of(args)), f"up to {DECODE_TOKENS} tokens"),
     "few_heads": (lambda args: args[0].shape[1] <= FEW_HEADS, f"up to {FEW_HEADS} heads"),
+    "narrow": (lambda args: args[3].gate.rows <= NARROW_EXPERTS, f"experts of up to {NARROW_EXPERTS} hidden values"),
 }
 
 

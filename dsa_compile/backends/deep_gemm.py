@@ -16,9 +16,11 @@ from ..formats.fp8 import Activations
 from ..formats.weights import Weight
 from ..ops.experts import Mlp
 from ..ops.indexer import Context, Queries, Select
+from .table import DECODE_TOKENS
 from .targets import find_module
 from .triton.experts import gather_rows, weighted_sum
 from .triton.indexer import in_chunks
+from .triton.indexer import indexer as own_indexer
 from .triton.indexer_inputs import gathered_keys, key_ranges, quantized_queries
 from .triton.routing import group
 from .triton.rows import quantize_activations
@@ -100,11 +102,14 @@ def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select:
 
     def dense(rows: slice, part: Context) -> Tensor:
         codes, scales, weights = _queries(queries.rows(rows), mx)
-        args = (codes, scales), keys, weights, *key_ranges(part, length)
+        args = (codes, scales), keys, weights, *key_ranges(part, length, k)
         return library.fp8_fp4_mqa_logits(*args, max_seqlen_k=length, **OLD_API).float()
 
-    # Tokens of one request share their keys in the dense kernel, which pays once requests have several tokens each.
-    if len(queries.q) < 8 * requests or requests * length > GATHERED_KEYS:
+    if len(queries.q) <= DECODE_TOKENS:
         return in_chunks(paged, context, page_size, k, select)
+    # The dense kernel wants every request's keys copied out of their pages. In a step that mixes a few prompts with
+    # many decoding requests, or on a table as wide as the longest context allowed, that costs more than it gains.
+    if len(queries.q) < 64 * requests or requests * length > GATHERED_KEYS:
+        return own_indexer(queries, cache, context, k, select=select)
     keys = gathered_keys(cache, context.block_table)
     return in_chunks(dense, context, page_size, k, select)

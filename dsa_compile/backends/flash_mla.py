@@ -13,6 +13,8 @@ from .targets import find_module
 from .triton.attention import as_bfloat16
 
 library: Any = importlib.import_module(str(find_module("flash_mla")))
+if not hasattr(library, "flash_mla_sparse_fwd"):  # vLLM's copy exports nothing
+    library = importlib.import_module(f"{library.__name__}.flash_mla_interface")
 # One fork keeps the Hopper kernels behind this keyword.
 LEGACY = {"use_legacy": True} if "use_legacy" in inspect.signature(library.flash_mla_sparse_fwd).parameters else {}
 # The bf16 kernel is faster than the FP8 one. Expanding the cache for it pays below this many rows a token, and the
@@ -34,7 +36,7 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) ->
     q = F.pad(q, (0, 0, 0, -heads % 64)) if heads % 64 else q.contiguous()
     slots, rows = selected.slots.contiguous()[:, None], cache.data.shape[0] * cache.layout.page_size
     if cache.layout.kind == "plain" or rows <= min(MOST_ROWS, ROWS_PER_TOKEN * tokens):
-        keys = cache.data if cache.layout.kind == "plain" else as_bfloat16(cache)
+        keys = cache.data if cache.layout.kind == "plain" else as_bfloat16(cache, selected.slots)
         return library.flash_mla_sparse_fwd(q, keys.view(rows, 1, -1), slots, scale, **LEGACY)[0][:, :heads]
     out, _ = library.flash_mla_with_kvcache(
         q[:, None],

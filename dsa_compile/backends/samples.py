@@ -14,6 +14,7 @@ from ..formats.fp8 import cdiv
 from ..formats.weights import PLAIN, Weight, describe
 from ..ops import attention, experts, indexer, linear, rows
 from ..ops.op import Op, chunks
+from .table import DECODE_TOKENS
 from .targets import fp8_layouts
 from .tuning import column_splits
 
@@ -31,6 +32,9 @@ def fill(cache: Pages) -> None:
 
 def random_weight(shape: Sequence[int], format: str, dtype: torch.dtype, device: torch.device) -> Weight:
     *lead, count, columns = shape
+    if lead and device.type == "meta":
+        one = random_weight(shape[-2:], format, dtype, device)
+        return Weight(*(None if t is None else t.new_empty((*lead, *t.shape)) for t in one[:3]), format)  # type: ignore
     if lead:
         parts = zip(*(random_weight(shape[1:], format, dtype, device)[:3] for _ in range(lead[0])))
         return Weight(*(None if part[0] is None else torch.stack(part) for part in parts), format)  # type: ignore
@@ -143,7 +147,7 @@ class Samples:
             ),
         ]
 
-    def _gemm(self, count: int, columns: int) -> Case:
+    def gemm(self, count: int, columns: int) -> Case:
         return linear.quantized_linear, (self.normal(self.tokens, columns), self.weight(count, columns), None)
 
     def _first_gemm(self) -> Case:
@@ -154,7 +158,7 @@ class Samples:
 
     def _router_gemm(self) -> Case:
         shape = self.sizes.n_routed_experts, self.sizes.hidden_size
-        splits = column_splits(*shape) if self.tokens <= 64 else 1
+        splits = column_splits(*shape) if self.tokens <= DECODE_TOKENS else 1
         return linear.split_linear, (
             self.normal(self.tokens, shape[1]),
             self.weight(*shape, format=PLAIN),
@@ -222,7 +226,7 @@ class Samples:
             "row group": lambda: (rows.row_group, tuple(self._row_jobs(splits=3))),
             "latent write": lambda: (rows.cache_write, (self._row_jobs(splits=0)[1],)),
             "key write": lambda: (rows.cache_write, (self._row_jobs(splits=0)[2],)),
-            "query GEMM": lambda: self._gemm(queries, s.q_lora_rank),
+            "query GEMM": lambda: self.gemm(queries, s.q_lora_rank),
             "indexer": lambda: (
                 indexer.indexer,
                 (self._queries(), self.key_cache(), self.where, s.index_topk),
@@ -236,7 +240,7 @@ class Samples:
             "attention": lambda: self._attention(project=False),
             "attention + values": lambda: self._attention(project=True),
             "values": lambda: (linear.project_values, (normal(t, heads, s.kv_lora_rank), self.projection())),
-            "output GEMM": lambda: self._gemm(width, heads * s.v_head_dim),
+            "output GEMM": lambda: self.gemm(width, heads * s.v_head_dim),
             "SiLU-mul": lambda: (rows.quantize_activations, tuple(normal(t, 2 * s.intermediate_size).chunk(2, 1))),
             "router GEMM": self._router_gemm,
             "routing": self._route,

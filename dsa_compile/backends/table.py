@@ -1,9 +1,10 @@
 """For each target and op, the providers to try in order. Every chain ends in the reference.
 
-`provider@when` serves only for `decode` (up to DECODE_TOKENS) or for `few_heads` (up to FEW_HEADS).
+`provider@when` serves only for `decode` (up to DECODE_TOKENS), for `few_heads` (up to FEW_HEADS), or for `narrow`
+experts (up to NARROW_EXPERTS hidden values, as tensor parallelism leaves them).
 """
 
-DECODE_TOKENS, FEW_HEADS = 64, 32
+DECODE_TOKENS, FEW_HEADS, NARROW_EXPERTS = 256, 32, 512
 
 Chains = dict[str, tuple[str, ...]]
 
@@ -21,7 +22,7 @@ HOPPER: Chains = TRITON | {
     "indexer": ("triton@decode", "deep_gemm", "triton"),
     "topk": ("cuda", "triton"),
     "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),
-    "moe": ("cuda", "triton@decode", "deep_gemm", "flashinfer", "triton"),
+    "moe": ("cuda@decode", "triton@decode", "triton@narrow", "deep_gemm", "flashinfer", "triton"),
 }
 BLACKWELL: Chains = TRITON | {
     "quantized_linear": ("deep_gemm", "triton"),

@@ -4,7 +4,9 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ MODULES = {
     "triton": ("triton",),
     "cuda": ("cuda.bindings",),
     "deep_gemm": ("deep_gemm", "vllm.third_party.deep_gemm"),
-    "flash_mla": ("flash_mla",),
+    "flash_mla": ("flash_mla", "vllm.third_party.flashmla"),
     "flashinfer": ("flashinfer",),
     "aiter": ("aiter",),
 }
@@ -71,9 +73,20 @@ def missing(provider: str) -> str | None:
         return f"{MODULES[provider][0]} is not installed"
     if provider in NEEDED and not _mentions(provider, *NEEDED[provider]):
         return f"the installed {module} is too old, or another library: it has no {NEEDED[provider][1]}"
-    cuda_home = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
-    if provider == "deep_gemm" and not shutil.which("nvcc") and not (cuda_home / "bin/nvcc").exists():
+    return _nvcc_objection() if provider == "deep_gemm" else None
+
+
+def _nvcc_objection() -> str | None:
+    """DeepGEMM builds its kernels with nvcc, and aborts on the first call if that is too old."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    found = Path(home, "bin/nvcc") if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    nvcc = shutil.which(os.environ.get("DG_JIT_NVCC_COMPILER") or found)
+    output = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout if nvcc else ""
+    if not (release := re.search(r"release (\d+)\.(\d+)", output)):
         return "DeepGEMM builds its kernels with nvcc, which was not found"
+    least = (12, 3) if deep_gemm_is_old() else (12, 9)
+    if tuple(map(int, release.groups())) < least:
+        return f"DeepGEMM needs nvcc {least[0]}.{least[1]} or newer, and {nvcc} is {release[1]}.{release[2]}"
     return None
 
 

@@ -1,4 +1,8 @@
-"""Tile sizes and splits by shape. `tuned.json` holds measured choices; the rules here cover every other shape."""
+"""Tile sizes and splits by shape. `tuned.json` holds measured choices; the rules here cover every other shape.
+
+Settings depend on a step's size only through its bucket, and never on a context's length, so that one step in each
+bucket builds every kernel that a server will launch.
+"""
 
 import functools
 import json
@@ -8,7 +12,8 @@ from ..formats.fp8 import GROUP, cdiv
 
 Settings = dict[str, int]
 PROCESSORS = 132  # on an H100 or H200
-BUCKETS = 1, 4, 16, 32, 64, 512, 4096
+BUCKETS = 1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
+ENCLOSING = {8: 16, 128: 512, 256: 512, 1024: 4096, 2048: 4096}  # whose entry serves a bucket that has none
 used: dict[str, Settings] = {}  # what kernels have asked for, which tells the tuner what to vary
 
 
@@ -22,7 +27,6 @@ def power_of_two(n: int, least: int = 1, most: int = 1 << 30) -> int:
 
 
 def bucket(tokens: int) -> int:
-    """Token counts share settings, and so compiled kernels, in a few steps."""
     return next((n for n in BUCKETS if tokens <= n), BUCKETS[-1])
 
 
@@ -31,13 +35,10 @@ def size_classes(most: int) -> list[int]:
     return [n + 1 for n in (0, *BUCKETS[:-1]) if n < most]
 
 
-def key(kernel: str, tokens: int, *shape: int | str) -> str:
-    return " ".join(map(str, (kernel, *shape, f"@{bucket(tokens)}")))
-
-
 def _tuned(default: Settings, kernel: str, tokens: int, *shape: int | str) -> Settings:
-    name = key(kernel, tokens, *shape)
-    used[name] = default | measured().get(name, {})
+    stem, size, known = " ".join(map(str, (kernel, *shape))), bucket(tokens), measured()
+    name = f"{stem} @{size}"
+    used[name] = default | known.get(name, known.get(f"{stem} @{ENCLOSING.get(size)}", {}))
     return dict(used[name])
 
 
@@ -51,9 +52,9 @@ def column_splits(rows: int, columns: int) -> int:
 def linear(tokens: int, rows: int, columns: int, format: str) -> Settings:
     wide = rows >= 80 * 128  # enough tiles of 128 rows to fill the GPU
     default = {"BLOCK_T": 128, "BLOCK_N": 128 if rows > 256 else 64, "num_warps": 8, "num_stages": 3}
-    if tokens <= 64:
-        stages = 4 if format != "fp8_block" or (wide and tokens > 16) else 6
-        default = {"BLOCK_T": power_of_two(bucket(tokens), 16), "BLOCK_N": 128 if wide else 64, "num_warps": 4}
+    if tokens <= 256:
+        stages = 4 if format != "fp8_block" or (wide and tokens > 16) or tokens > 64 else 6
+        default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 64), "BLOCK_N": 128 if wide else 64, "num_warps": 4}
         default["num_stages"] = stages
     default["FLIPPED"] = int(format == "fp8_block" and tokens > 32)
     return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 * (tokens <= 64)}, "linear", tokens, rows, columns, format)
@@ -81,12 +82,12 @@ def cuda_project(tokens: int, blocks: int) -> Settings:
 
 def scores(tokens: int, heads: int, key_bytes: int, hopper: bool) -> Settings:
     """`programs` is how many to aim for over all tokens."""
-    if tokens <= 64:
+    if tokens <= 256:
         keys = min(32768 // power_of_two(key_bytes), 256 if hopper and heads <= 64 else 128)
         default = {"BLOCK_T": 1, "BLOCK_S": keys, "num_warps": 8, "maxnreg": 128, "programs": 2 * PROCESSORS}
     else:
         default = {"BLOCK_T": max(1, 128 // power_of_two(heads, 16)), "BLOCK_S": 64, "num_warps": 4, "maxnreg": 0}
-        default["programs"] = 3 * PROCESSORS
+        default["programs"] = 9 * PROCESSORS
     return _tuned(default | {"num_stages": 5}, "scores", tokens, heads, key_bytes)
 
 
@@ -97,23 +98,48 @@ def attention(tokens: int, heads: int, hopper: bool) -> Settings:
 
 
 def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
-    """A block takes TILES times 16 heads: 1 or 2 in attention.cu, and 4 in wide_attention.cu."""
-    tiles = 4 if tokens > 32 else power_of_two(cdiv(heads, 64 if tokens == 1 else 16), 1, 4)
-    resident = PROCESSORS * (2 if tiles == 1 and layout != "plain" else 1)
+    """TILES is 4 for wide_attention.cu, whose blocks take 64 heads. ROWS and STAGES are for attention.cu."""
+    tiles = 4 if heads > 32 and tokens > 1 else 1
+    resident = PROCESSORS * (3 if tiles == 1 else 1)
     splits = max(1, min(32, resident // (bucket(tokens) * cdiv(heads, 16 * tiles))))
-    return _tuned({"TILES": tiles, "splits": splits}, "cuda_attention", tokens, heads, layout)
+    default = {"TILES": tiles, "splits": splits, "ROWS": 16 if layout == "plain" else 32, "STAGES": 3}
+    return _tuned(default, "cuda_attention", tokens, heads, layout)
 
 
-def experts(stage: str, tokens: int, picks_per_expert: float, format: str) -> Settings:
-    """`stage` is "up" (gate and up together) or "down". Both must agree on BLOCK_T, so it is not tuned."""
-    block = power_of_two(int(2 * picks_per_expert) + 1, 16, 64)
+def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
+    """GROUPED sends the step to the Triton kernels, which read an expert once for all of its tokens."""
+    default = {"GROUPED": int(tokens > 8), "UP_DEPTH": 2, "DOWN_DEPTH": 2, "DOWN_TILES": 2 if inner <= 512 else 1}
+    return _tuned(default, "cuda_experts", tokens, inner, width)
+
+
+def _expert_tile(tokens: int, share: float) -> int:
+    return power_of_two(int(2 * bucket(tokens) * share), 16, 64)
+
+
+def experts(stage: str, tokens: int, share: float, format: str) -> Settings:
+    """`stage` is "up" (gate and up together) or "down", and an expert gets `share` of the tokens.
+
+    Both stages must agree on BLOCK_T, so it is not tuned.
+    """
     default = {"BLOCK_N": 128 if stage == "down" or format == "fp8_block" else 32, "num_stages": 3}
     default |= {"num_warps": 8 if default["BLOCK_N"] == 128 else 4}
-    return _tuned(default, f"experts_{stage}", tokens, format) | {"BLOCK_T": block}
+    return _tuned(default, f"experts_{stage}", tokens, format) | {"BLOCK_T": _expert_tile(tokens, share)}
 
 
-def topk(tokens: int, length: int) -> Settings:
-    """How many blocks share a row: enough to hold it in registers, and more while that leaves the query GEMM room."""
-    spare = 4 if tokens <= 24 else 2 if tokens <= 32 else 1
-    cluster = max(power_of_two(cdiv(length, 32768), 1, 8), min(spare, power_of_two(cdiv(length, 4096))))
-    return _tuned({"cluster": cluster}, "topk", tokens, power_of_two(length))
+def narrow_experts(tokens: int, share: float, inner: int, width: int, format: str) -> tuple[Settings, Settings]:
+    """For both stages, where a program of the second holds its hidden rows and takes STEPS tiles of the weight."""
+    default = {"BLOCK_T": _expert_tile(tokens, share), "up_BLOCK_N": 64 if format == "fp8_block" else 32}
+    default |= {"up_num_warps": 4, "up_num_stages": 4}
+    default |= {"down_BLOCK_N": 64, "down_num_warps": 4, "down_num_stages": 3, "down_STEPS": 4 if tokens <= 16 else 8}
+    chosen = _tuned(default, "narrow_experts", tokens, inner, width, format)
+    up, down = (
+        {name.removeprefix(stage): value for name, value in chosen.items() if name.startswith((stage, "BLOCK_T"))}
+        for stage in ("up_", "down_")
+    )
+    return up, down
+
+
+def topk(tokens: int) -> Settings:
+    """`cluster` blocks share a row, as long as that leaves the query GEMM room."""
+    default = {"cluster": 4 if tokens <= 16 else 2 if tokens <= 32 else 1, "THREADS": 1024}
+    return _tuned(default, "topk", tokens)

@@ -1,5 +1,6 @@
 """Run a model one step at a time, with each distinct attention or MLP block compiled once."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backends import tuning
+from ..backends.table import DECODE_TOKENS, TABLE
 from ..backends.targets import target_of
 from ..compiler import torch_internals
 from ..compiler.backend import backend as dsa_backend
@@ -21,6 +23,7 @@ from .explain import explain_layers
 
 BACKENDS = ("dsa", "inductor", "eager")
 VARIANTS = 256  # kinds of layer, times three ranges of tokens, times the models in a process
+VENDOR_TILE = 64  # DeepGEMM chooses and builds its kernels by the number of such tiles of tokens
 
 
 def mark_step(*per_token: Tensor | None, batch: Batch) -> None:
@@ -153,6 +156,25 @@ class Runner:
         hidden = self.hidden(tokens, batch)
         return self.model.logits(hidden if rows is None else hidden[rows])
 
+    @torch.no_grad()
+    def _pad_step(self, size: int, requests: int) -> None:
+        """Run padding through one layer of each kind."""
+        tokens, positions, owners = (torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3))
+        batch = self._prepared(tokens, Batch(positions, owners, tokens - 1, tokens.new_zeros(requests, 1)))
+        results: dict[Any, State] = {}
+
+        def run(layer: Layer, *args: Any) -> State:
+            if (kind := self._kinds[layer]) not in results:
+                results[kind] = self._run_layer(layer, *args)
+            return results[kind]
+
+        self.model.model(tokens, batch, self.caches[: self.model.config.num_hidden_layers], run)
+
+    @functools.cached_property
+    def _kinds(self) -> dict[Any, Any]:
+        layers = self.model.model.layers
+        return {layer: tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters()) for layer in layers}
+
     def warm_up(self, sizes: Iterable[int]) -> None:
         """Compile all that steps of these token counts need, on padding alone, so no cache changes."""
         for size in sizes:
@@ -162,8 +184,14 @@ class Runner:
             self.hidden(tokens, Batch(positions, requests, tokens - 1, tokens.new_zeros(1, 1)))
 
     def warm_up_all(self, max_tokens: int) -> None:
-        """Build every kernel that a step of up to `max_tokens` tokens can launch."""
-        self.warm_up(tuning.size_classes(max_tokens))
+        """Compile every graph and build every kernel that a step of up to `max_tokens` tokens can need."""
+        self.warm_up(size for size in (1, 2, DECODE_TOKENS + 1) if size <= max_tokens)
+        if TABLE.get(target_of(self.model.device)):
+            for size in tuning.size_classes(max_tokens):
+                for requests in (1, size):  # the indexer has kernels for few long requests, and for many
+                    self._pad_step(size, requests)
+            for size in range(DECODE_TOKENS + VENDOR_TILE, max_tokens + VENDOR_TILE, VENDOR_TILE):
+                self._pad_step(min(size, max_tokens), 1)
 
     @torch.no_grad()
     def _draft(self, following: Tensor, hidden: Tensor, topk: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,8 @@ struct float4 { float x, y, z, w; };
 #define make_uint2(...) (uint2{__VA_ARGS__})
 #define make_float2(...) (float2{__VA_ARGS__})
 #define __uint_as_float(x) std::bit_cast<float>((u32)(x))
+#define __float_as_uint(x) std::bit_cast<u32>((float)(x))
+#define make_float4(...) (float4{__VA_ARGS__})
 #define __int_as_float __uint_as_float
 #define __expf expf
 #define __fdividef(a, b) ((a) / (b))
@@ -106,6 +108,8 @@ static void start_copy_if(bool wanted, void* target, const void* source) { *(uin
 static void pin(u32&) {}
 static float power_of_two(float exponent) { return exp2f(exponent); }
 static void finish_copies() {}
+static void commit_copies() {}
+template <int PENDING> void wait_for_copies() {}
 
 static u32& in_peer(u32* own, int block) { return ((u32*)blocks[block].memory.data())[own - (u32*)blocks[self->block].memory.data()]; }
 static void add_in_peer(u32* own, int block, u32 value) { in_peer(own, block) += value; }
@@ -128,6 +132,8 @@ static u32 to_bf16(float low, float high) { return encode(low, 8, 7) | encode(hi
 static u32 to_f16(float low, float high) { return encode(low, 5, 10) | encode(high, 5, 10) << 16; }
 static u16 to_fp8(float low, float high) { return encode(std::clamp(low, -448.f, 448.f), 4, 3) | encode(std::clamp(high, -448.f, 448.f), 4, 3) << 8; }
 static float2 from_fp8(u16 pair) { return {decode(pair & 255, 4, 3), decode(pair >> 8, 4, 3)}; }
+static u32 pair_to_f16(u16 pair) { return to_f16(from_fp8(pair).x, from_fp8(pair).y); }
+static uint2 fp8_to_f16(u32 codes) { return {pair_to_f16(codes), pair_to_f16(codes >> 16)}; }
 
 static uint4 load_tiles(const u16* row, bool transposed) {
   const auto rows = exchange(row);

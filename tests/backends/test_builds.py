@@ -11,9 +11,9 @@ import torch
 from dsa_compile.backends.check import contracted
 from dsa_compile.backends.choose import load
 from dsa_compile.backends.contracts import KERNELS
+from dsa_compile.backends.offline import compiling_for
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.targets import missing
-from dsa_compile.backends.triton.offline import compiling_for
 from dsa_compile.model.config import PRESETS
 
 META = torch.device("meta")

@@ -89,6 +89,27 @@ class TestTopK:
         assert selection_fault(picks, slots, torch.zeros_like(scores), where, 64, slack=0) is None
 
 
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize(("cluster", "threads"), [(1, 512), (2, 256)])
+def test_cuda_top_k_holds_as_much_of_each_row_as_it_has(device, monkeypatch, cluster, threads):
+    monkeypatch.setattr(tuning, "topk", lambda *_: {"cluster": cluster, "THREADS": threads})
+    lengths = [512 * items + extra for items in (4, 8, 12, 20, 32) for extra in (0, 1)]
+    where, scores = context_for(lengths, 20480, device), torch.randn(len(lengths), 20480, device=device)
+    assert selection_fault(*kernel_for(topk, "cuda")(scores, where, 64, 1000), scores, where, 64, slack=0) is None
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+def test_attention_follows_fp8_scales_and_queries_of_any_size(device):
+    cache = Samples(PRESETS["deepseek-v3.2"], 1, 256, device).latent_cache()
+    slots, values = torch.arange(256, device=device), torch.randn(256, 576, device=device)
+    values[:, :512] *= 2.0 ** torch.linspace(-4, 18, 256, device=device)[:, None]
+    cache.write(slots, values)
+    q = torch.randn(2, 16, 576, device=device) * 2.0**-18
+    q[0, :, -64:], q[1, :8] = torch.randn(16, 64), q[1, :8] * 2.0**40
+    args = q.bfloat16(), Selected(cache, slots.int().expand(2, -1), 512), 0.1, None
+    assert row_error(kernel_for(sparse_mla, "cuda")(*args), sparse_mla.formula(*args)) < 0.015
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "length"), [(1, 131072), (2, 600_000), (20, 40000), (64, 32768), (200, 70016)])
 def test_cuda_top_k_in_every_cluster_size(device, rows, length):

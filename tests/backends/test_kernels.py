@@ -12,6 +12,7 @@ from dsa_compile.backends.contracts import KERNELS
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.targets import missing
 from dsa_compile.backends.triton import common
+from dsa_compile.backends.triton.routing import group
 from dsa_compile.backends.triton.rows import run_rows
 from dsa_compile.formats.caches import CacheLayout, Pages
 from dsa_compile.model.config import PRESETS
@@ -173,7 +174,9 @@ def test_fp4_at_real_sizes(device, format, provider, case, tokens):
             True,
             {"cuda_attention": {"TILES": 1, "splits": 2}, "cuda_project": {"TOKENS": 4}},
         ),
-        ("attention", 40, 2, True, {"cuda_attention": {"TILES": 2, "splits": 1}}),
+        ("attention", 40, 2, True, {"cuda_attention": {"TILES": 1, "splits": 1}}),
+        ("attention", 9, 1, True, {"cuda_attention": {"splits": 1, "ROWS": 16, "STAGES": 4}}),
+        ("attention", 9, 1, False, {"cuda_attention": {"splits": 1, "ROWS": 32, "STAGES": 2}}),
         ("attention", 64, 1, False, {"cuda_attention": {"TILES": 4, "splits": 1}}),
         ("attention + values", 1, 35, True, {"cuda_attention": {"TILES": 1}, "cuda_project": {"TOKENS": 32}}),
         ("values", 2, 19, True, {"cuda_project": {"TOKENS": 16}}),
@@ -189,6 +192,53 @@ def test_cuda_attention_in_each_tiling(device, monkeypatch, case, heads, tokens,
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 def test_cuda_fp4_experts(device, format):
     check(Samples(dataclasses.replace(TINY, hidden_size=1152), 1, 64, device, format=format), "experts", "cuda")
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize(
+    ("case", "tokens", "inner", "forced"),
+    [("experts", 1, 256, {}), ("routed experts", 3, 128, {"UP_DEPTH": 1, "DOWN_TILES": 4}), ("experts", 9, 128, {})],
+)
+def test_cuda_fp8_experts(device, monkeypatch, case, tokens, inner, forced):
+    monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | forced)
+    sizes = dataclasses.replace(TINY, hidden_size=1152, moe_intermediate_size=inner)
+    check(Samples(sizes, tokens, 64, device), case, "cuda")
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "plain"])
+@pytest.mark.parametrize(("tokens", "inner"), [(1, 640), (5, 640), (150, 640), (150, 256)])
+def test_wide_and_narrow_experts_in_tiles_of_each_height(device, format, tokens, inner):
+    sizes = dataclasses.replace(TINY, moe_intermediate_size=inner)
+    check(Samples(sizes, tokens, 64, device, format=format), "experts")
+
+
+@pytest.mark.parametrize(("tokens", "k", "tile"), [(2, 3, 16), (50, 3, 16), (1100, 8, 128)])
+def test_picks_are_grouped_by_expert_in_their_own_order(device, tokens, k, tile):
+    experts, weights = torch.randint(11, (tokens, k), device=device), torch.rand(tokens, k, device=device)
+    weights[1::5, 0] = 0
+    groups, picks, tiles = group(experts, weights, 12, tile), [], []
+    for expert in range(12):
+        picks += ((experts == expert) & (weights != 0)).flatten().nonzero()[:, 0].tolist()
+        assert groups.ends[expert] == len(picks)
+        picks += [-1] * (-len(picks) % tile)
+        tiles += [expert] * (len(picks) // tile - len(tiles))
+    assert groups.picks.tolist() == picks + [-1] * (len(groups.picks) - len(picks))
+    assert groups.experts.tolist() == tiles + [-1] * (len(groups.experts) - len(tiles))
+    live = weights.flatten().nonzero()[:, 0]
+    assert groups.picks[groups.rows[live]].equal(live.int())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 3, 8, 16, 100, 256, 700, 4100])
+@pytest.mark.parametrize("preset", ["deepseek-v3.2", "glm-5"])
+def test_one_rank_of_eight_at_real_sizes(device, preset, tokens):
+    heads = PRESETS[preset].num_attention_heads // 8
+    sizes = dataclasses.replace(
+        PRESETS[preset], num_attention_heads=heads, moe_intermediate_size=256, n_routed_experts=32
+    )
+    samples = Samples(sizes, tokens, 4500, device, min(tokens, 3))
+    for case in ("experts", "attention + values", "top-k"):
+        check(samples, case, "cuda")
 
 
 @pytest.mark.usefixtures("cuda_kernels")

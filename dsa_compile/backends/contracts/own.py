@@ -139,17 +139,20 @@ def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared
 
 
 def _cuda_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
-    matrices = (*routed, *(shared or ()))
+    matrices, fp8 = (*routed, *(shared or ())), is_fp8(routed.gate)
+    scales = [w.scale for w in matrices if w.scale is not None]
     return (
-        first((routed.gate.base.endswith("fp4"), f"takes FP4 weights, not {routed.gate.format}"), bf16(x))
+        first((fp8 or routed.gate.base.endswith("fp4"), f"takes FP8 or FP4 weights, not {routed.gate.format}"), bf16(x))
         or _triton_moe(x, experts, weights, routed, shared)
         or first(
-            (isinstance(x.shape[0], int) and x.shape[0] == 1, "takes one token"),
-            (all(w.rows % 32 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 32s and columns in 128s"),
+            (fp8 or (isinstance(x.shape[0], int) and x.shape[0] == 1), "takes one token on FP4 weights"),
+            (all(w.rows % 64 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 64s and columns in 128s"),
             (max(w.columns for w in routed) <= 16384, "takes at most 16384 columns"),
+            (all(scale.stride(-2) == scale.shape[-1] for scale in scales), "the scales have gaps"),
+            (not fp8 or all(scale.dtype == torch.float32 for scale in scales), "needs float32 scales"),
             (
-                all(w.scale is not None and w.scale.stride(-2) == w.scale.shape[-1] for w in matrices),
-                "the scales have gaps",
+                not fp8 or (experts.shape[1] < 16 and (experts.shape[1] + 1) * max(routed.gate.rows, 640) <= 20480),
+                "a token's hidden rows do not fit in shared memory",
             ),
         )
     )
@@ -173,5 +176,5 @@ KERNELS = (
     Kernel("sparse_mla", "cuda", "cuda.attention:sparse_mla", _cuda_attention),
     Kernel("route", "triton", "triton.routing:route", _triton_route),
     Kernel("moe", "triton", "triton.experts:moe", _triton_moe, fp8_experts),
-    Kernel("moe", "cuda", "cuda.experts:moe", _cuda_moe),
+    Kernel("moe", "cuda", "cuda.experts:moe", _cuda_moe, fp8_experts),
 )

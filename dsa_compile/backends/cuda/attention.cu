@@ -1,181 +1,249 @@
-// Sparse latent attention for rows of 512 + 64 columns. A block takes 16 * TILES heads of one token through one split
-// of its selected rows, 64 rows at a time, so 16 heads are not padded to the 64 that Hopper's wide instructions need.
-// The build defines TILES (1 or 2) and FP8 (1 for the fp8_latent layout, 0 for bf16 rows).
+// Sparse latent attention for rows of 512 + 64 columns and few heads. A block takes 16 heads of one token through
+// every `splits`-th tile of its selected rows. The build defines ROWS (16 or 32 in a tile), STAGES (of the cp.async pipeline)
+// and FP8 (1 for the fp8_latent layout, 0 for bf16 rows).
+//
+// Rows stay in shared memory as they are stored. Each warp owns 128 latent columns, which is one FP8 group, and 16 of
+// the RoPE columns. Its queries and sums stay in registers, and warps exchange only their parts of the scores. FP8
+// codes become float16 in one instruction a pair, and their scales are applied to scores and probabilities instead.
 
 #include "common.cuh"
 
-constexpr int THREADS = 256, ROWS = 64, HEADS = 16 * TILES, VALUE = 512, WIDTH = 576;
-constexpr int PITCH = WIDTH + 8;  // the padding spreads rows over the banks
-constexpr i64 ROW_BYTES = FP8 ? VALUE + 16 + 128 : 2 * WIDTH;
-constexpr int TEAM = THREADS / HEADS, SHARE = ROWS / TEAM;  // threads in a head's softmax, and the scores of each
+constexpr int WARPS = 4, THREADS = 32 * WARPS, HEADS = 16, VALUE = 512, WIDTH = 576;
+constexpr int GROUP = FP8 ? 8 : 16, ROPE = WARPS * GROUP + FP8;  // in units of 16 bytes; the scales take one
+constexpr int UNITS = ROPE + 8, PITCH = UNITS | 1;               // an odd pitch spreads rows over the banks
+constexpr int OWN = ROWS / WARPS, TILES = ROWS / 8;              // the rows that a warp copies; MMA tiles of rows
+constexpr float SLACK = 8.f;  // log2 of how far a score may pass the peak before the sums are rescaled
+constexpr float GAIN = 64.f;  // keeps small probabilities above float16's subnormals
 
 struct Shared {
-  u16 keys[ROWS][PITCH], queries[HEADS][PITCH], shares[HEADS][ROWS + 8];
-  float scores[HEADS][ROWS + 8], hidden[ROWS], factors[HEADS];
+  uint4 rows[STAGES][ROWS][PITCH];
+  float4 parts[WARPS][TILES][32];
+  u32 unused[STAGES][WARPS], lengths[WARPS];
 };
 
-// A warp's 8 rows on their way from memory, while the tile before them is worked on.
-struct Fetched {
-  uint4 latent[8][FP8 ? 1 : 2], tail[2];
-  float scales[8];
-  int slot;
-};
-
-// Unselected rows are never read, so whatever they hold cannot reach a result.
-DEVICE void fetch(Fetched& f, const u8* cache, int own_slot, int lane) {
-  const uint4 zeros = make_uint4(0, 0, 0, 0);
-  f.slot = own_slot;
+// Lane l holds the slot of its warp's row l % OWN. Unselected rows are never read, so whatever they hold cannot reach
+// a result.
+DEVICE void fetch(Shared& s, int stage, const uint4* cache, int own_slot, int warp, int lane) {
+  const auto copy = [&](int row, int slot, int unit) {
+    start_copy_if(slot >= 0, &s.rows[stage][OWN * warp + row][unit], cache + (i64)max(slot, 0) * UNITS + unit);
+  };
 #pragma unroll
-  for (int r = 0; r < 8; r++) {
-    const int slot = __shfl_sync(~0u, own_slot, r);
-    const u8* row = cache + slot * ROW_BYTES;
+  for (int row = 0; row < OWN; row++) {
+    const int slot = __shfl_sync(~0u, own_slot, row);
 #pragma unroll
-    for (int part = 0; part < (FP8 ? 1 : 2); part++)
-      f.latent[r][part] = slot >= 0 ? __ldcg((const uint4*)row + 32 * part + lane) : zeros;
-    if (FP8) f.scales[r] = slot >= 0 ? __ldcg((const float*)(row + VALUE) + lane / 8) : 0.f;
+    for (int unit = 0; unit < WARPS * GROUP; unit += 32) copy(row, slot, unit + lane);
   }
 #pragma unroll
-  for (int half = 0; half < 2; half++) {
-    const int slot = __shfl_sync(~0u, own_slot, 4 * half + lane / 8);
-    const u8* tail = cache + slot * ROW_BYTES + (FP8 ? VALUE + 16 : 2 * VALUE);
-    f.tail[half] = slot >= 0 ? __ldcg((const uint4*)tail + lane % 8) : zeros;
-  }
+  for (int row = 0; row < OWN; row += 4) copy(row + lane / 8, __shfl_sync(~0u, own_slot, row + lane / 8), ROPE + lane % 8);
+  if (FP8 && lane < OWN) copy(lane, own_slot, ROPE - 1);
+  const u32 unused = __ballot_sync(~0u, own_slot < 0) & ((1 << OWN) - 1);
+  if (lane == 0) s.unused[stage][warp] = unused << OWN * warp;
 }
 
-DEVICE void stage(const Fetched& f, Shared& s, int warp, int lane) {
+// A warp's columns of 16 heads, as A operands. A lane has heads g and g + 8, to be multiplied by `factors`.
+struct Queries {
+  uint4 latent[8], rope;
+  float factors[2];
+
+  DEVICE Queries(const u16* upper, const u16* lower, int warp, int t) {
+    const auto fragment = [&](int first) {
+      const auto pair = [&](const u16* head, int half) { return __ldcg((const u32*)(head + first) + 4 * half + t); };
+      return make_uint4(pair(upper, 0), pair(lower, 0), pair(upper, 1), pair(lower, 1));
+    };
+    rope = fragment(VALUE + 16 * warp);
 #pragma unroll
-  for (int r = 0; r < 8; r++) {
-    uint4* row = (uint4*)s.keys[8 * warp + r];
-#pragma unroll
-    for (int part = 0; part < 2; part++) {
-      if (FP8) {
-        const int half = part ^ (lane >> 2 & 1);  // half of the lanes go in the other order, which avoids bank conflicts
-        const uint4 codes = f.latent[r][0];
-        const uint2 a = dequantize(half ? codes.z : codes.x, f.scales[r]), b = dequantize(half ? codes.w : codes.y, f.scales[r]);
-        row[2 * lane + half] = make_uint4(a.x, a.y, b.x, b.y);
+    for (int k = 0; k < 8; k++) {
+      if (FP8) {  // ldmatrix gives a lane four neighbouring codes, so its queries are those columns too
+        const uint2 a = __ldcg((const uint2*)upper + 32 * warp + 4 * k + t), b = __ldcg((const uint2*)lower + 32 * warp + 4 * k + t);
+        latent[k] = make_uint4(a.x, b.x, a.y, b.y);
       } else {
-        row[32 * part + lane] = f.latent[r][FP8 ? 0 : part];
+        latent[k] = fragment(128 * warp + 16 * k);
       }
     }
   }
+
+  // Each head is brought near 2 ** 14 by a power of two, so that bf16's range cannot overflow float16's.
+  DEVICE void to_float16() {
 #pragma unroll
-  for (int half = 0; half < 2; half++) ((uint4*)&s.keys[8 * warp + 4 * half + lane / 8][VALUE])[lane % 8] = f.tail[half];
-  if (lane < 8) s.hidden[8 * warp + lane] = f.slot >= 0 ? 0.f : MINUS_INFINITY;
+    for (int head = 0; head < 2; head++) {
+      float largest = 1e-30f;
+#pragma unroll
+      for (int i = 0; i < 16; i++) {
+        const u32 pair = word(latent[i / 2], head + i % 2 * 2);
+        largest = fmaxf(largest, fmaxf(fabsf(low_bf16(pair)), fabsf(high_bf16(pair))));
+      }
+      factors[head] = __uint_as_float(__float_as_uint(max_over<4>(largest)) & 0x7f800000u) / 16384.f;
+      const float inverse = __fdividef(1.f, factors[head]);
+#pragma unroll
+      for (int i = 0; i < 16; i++) {
+        u32& pair = (&latent[i / 2].x)[head + i % 2 * 2];
+        pair = to_f16(low_bf16(pair) * inverse, high_bf16(pair) * inverse);
+      }
+    }
+  }
+};
+
+// Units `unit` and `unit` + 1 of 16 rows, as ldmatrix wants them pointed at.
+DEVICE const u16* corner(const uint4 (*rows)[PITCH], int unit, int lane) { return (const u16*)&rows[lane % 16][unit + lane / 16]; }
+
+// This warp's part of the scores. A lane has rows 2t and 2t + 1 of each 8.
+DEVICE void score(float (&scores)[TILES][4], const Queries& q, const uint4 (*rows)[PITCH], const float (&scales)[TILES][2], int warp, int lane) {
+#pragma unroll
+  for (int unit = 0; unit < GROUP; unit += 2)
+#pragma unroll
+    for (int n = 0; n < TILES; n += 2) {
+      const uint4 b = load_matrices(corner(rows + 8 * n, GROUP * warp + unit, lane));
+      if (FP8) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+          const uint2 keys = fp8_to_f16(word(b, i));
+          mma_f16(scores[n + i % 2], q.latent[(unit + i / 2) % 8], keys.x, keys.y);
+        }
+      } else {
+        mma_bf16(scores[n], q.latent[unit / 2], b.x, b.z), mma_bf16(scores[n + 1], q.latent[unit / 2], b.y, b.w);
+      }
+    }
+#pragma unroll
+  for (int i = 0; i < 4 * TILES * FP8; i++) scores[i / 4][i % 4] *= scales[i / 4][i % 2] * q.factors[i % 4 / 2];
+#pragma unroll
+  for (int n = 0; n < TILES; n += 2) {
+    const uint4 b = load_matrices(corner(rows + 8 * n, ROPE + 2 * warp, lane));
+    mma_bf16(scores[n], q.rope, b.x, b.z), mma_bf16(scores[n + 1], q.rope, b.y, b.w);
+  }
+}
+
+// With FP8, sums 2u and 2u + 1 hold the even and the odd columns of unit u.
+DEVICE void add_values(float (&sums)[16][4], const float (&shares)[TILES][4], const uint4 (*rows)[PITCH], int warp, int lane) {
+#pragma unroll
+  for (int n = 0; n < TILES; n += 2) {
+    const auto pair = [&](int i) {
+      const float* two = shares[n + i / 2] + i % 2 * 2;
+      return FP8 ? to_f16(two[0], two[1]) : to_bf16(two[0], two[1]);
+    };
+    const uint4 a = make_uint4(pair(0), pair(1), pair(2), pair(3));
+#pragma unroll
+    for (int unit = 0; unit < GROUP; unit += 2) {
+      const uint4 b = load_transposed(corner(rows + 8 * n, GROUP * warp + unit, lane));
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        if (FP8) {  // a word has two columns of one row, then of the next
+          const uint2 first = fp8_to_f16(__byte_perm(word(b, 2 * i), 0, 0x3120));
+          const uint2 second = fp8_to_f16(__byte_perm(word(b, 2 * i + 1), 0, 0x3120));
+          mma_f16(sums[2 * (unit + i) % 16], a, first.x, second.x), mma_f16(sums[2 * (unit + i) % 16 + 1], a, first.y, second.y);
+        } else {
+          mma_bf16(sums[unit + i], a, word(b, 2 * i), word(b, 2 * i + 1));
+        }
+      }
+    }
+  }
 }
 
 // `out` is [tokens, heads, splits, 512], each split normalised by itself; `logsums` holds log2 of their sums.
 // `scale` includes log2(e).
-extern "C" __global__ void __launch_bounds__(THREADS, TILES == 1 && FP8 ? 2 : 1) attend(
-    const u16* q, const u8* cache, const int* slots, u16* out, float* logsums,
-    int heads, int count, int per_split, float scale) {
+extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
+    const u16* q, const uint4* cache, const int* slots, u16* out, float* logsums, int heads, int count, float scale) {
   DYNAMIC_SHARED(memory);
   Shared& s = *(Shared*)memory;
-  const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4;
-  const int blocks = (heads + HEADS - 1) / HEADS, first_head = blockIdx.x % blocks * HEADS, split = blockIdx.y;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const int blocks = (heads + HEADS - 1) / HEADS, head = blockIdx.x % blocks * HEADS + g, split = blockIdx.y, splits = gridDim.y;
   const i64 token = blockIdx.x / blocks;
-  const int start = split * per_split, end = min(count, start + per_split);
-  const auto slot_at = [&](int first) {
-    const int pick = first + 8 * warp + lane % 8;
-    return pick < end ? __ldcg(slots + token * count + pick) : -1;
+  const auto slot_at = [&](int tile, int row) {
+    const int pick = (tile * splits + split) * ROWS + row;
+    return pick < count ? __ldcg(slots + token * count + pick) : -1;
   };
+  const auto own_slot = [&](int tile) { return slot_at(tile, OWN * warp + lane % OWN); };
   wait_for_inputs();
 
-  const int first_slot = slot_at(start);
-  int next_slot = slot_at(start + ROWS);
-  for (int i = thread; i < HEADS * WIDTH / 8; i += THREADS) {
-    const int head = i / (WIDTH / 8), column = i % (WIDTH / 8) * 8;
-    const u16* source = q + (token * heads + min(first_head + head, heads - 1)) * WIDTH + column;
-    start_copy(&s.queries[head][column], source);
+  int ahead[STAGES];
+#pragma unroll
+  for (int i = 0; i < STAGES; i++) ahead[i] = own_slot(i);
+  Queries queries(q + (token * heads + min(head, heads - 1)) * WIDTH, q + (token * heads + min(head + 8, heads - 1)) * WIDTH, warp, t);
+#pragma unroll
+  for (int i = 0; i < STAGES - 1; i++) fetch(s, i, cache, ahead[i], warp, lane), commit_copies();
+  int next_slot = ahead[STAGES - 1];
+
+  // A context shorter than the top-k leaves the last tiles empty.
+  u32 length = 0;
+#pragma unroll 8
+  for (int i = threadIdx.x; i / ROWS * splits * ROWS < count; i += THREADS)
+    if (slot_at(i / ROWS, i % ROWS) >= 0) length = i / ROWS + 1;
+  length = __reduce_max_sync(~0u, length);
+  if (lane == 0) s.lengths[warp] = length;
+  if (FP8) queries.to_float16();
+  __syncthreads();
+  const int tiles = max(max(s.lengths[0], s.lengths[1]), max(s.lengths[2], s.lengths[3]));
+
+  // The sums count in units of `top` / GAIN, where `top` is the largest FP8 scale so far.
+  float sums[16][4] = {}, peaks[2] = {-1e38f, -1e38f}, masses[2] = {}, top = FP8 ? 1e-30f : GAIN;
+  for (int tile = 0, stage = 0; tile < tiles; tile++, stage = (stage + 1) % STAGES) {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();
+    if (tile + STAGES - 1 < tiles) fetch(s, (stage + STAGES - 1) % STAGES, cache, next_slot, warp, lane);
+    commit_copies();
+    next_slot = own_slot(tile + STAGES);
+
+    float scores[TILES][4] = {}, scales[TILES][2], largest = top;
+#pragma unroll
+    for (int i = 0; i < 2 * TILES * FP8; i++) {
+      scales[i / 2][i % 2] = ((const float*)&s.rows[stage][i / 2 * 8 + 2 * t + i % 2][ROPE - 1])[warp];
+      largest = fmaxf(largest, fabsf(scales[i / 2][i % 2]));
+    }
+    score(scores, queries, s.rows[stage], scales, warp, lane);
+#pragma unroll
+    for (int n = 0; n < TILES; n++) s.parts[warp][n][lane] = make_float4(scores[n][0], scores[n][1], scores[n][2], scores[n][3]);
+    const u32 unused = (s.unused[stage][0] | s.unused[stage][1] | s.unused[stage][2] | s.unused[stage][3]) >> 2 * t;
+    __syncthreads();
+
+    float highest[2] = {MINUS_INFINITY, MINUS_INFINITY};
+#pragma unroll
+    for (int n = 0; n < TILES; n++) {
+#pragma unroll
+      for (int other = 1; other < WARPS; other++) {
+        const float4 part = s.parts[(warp + other) % WARPS][n][lane];
+        scores[n][0] += part.x, scores[n][1] += part.y, scores[n][2] += part.z, scores[n][3] += part.w;
+      }
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        scores[n][i] = unused >> (8 * n + i % 2) & 1 ? MINUS_INFINITY : scores[n][i] * scale;
+        highest[i / 2] = fmaxf(highest[i / 2], scores[n][i]);
+      }
+    }
+    if (__ballot_sync(~0u, highest[0] > peaks[0] + SLACK || highest[1] > peaks[1] + SLACK || largest > top)) {
+      largest = max_over<4>(largest);
+#pragma unroll
+      for (int h = 0; h < 2; h++) {
+        const float higher = fmaxf(peaks[h], max_over<4>(highest[h])), fade = power_of_two(peaks[h] - higher);
+        const float factor = fade * __fdividef(top, largest);
+        peaks[h] = higher, masses[h] *= fade;
+#pragma unroll
+        for (int i = 0; i < 32; i++) sums[i / 2][2 * h + i % 2] *= factor;
+      }
+      top = largest;
+    }
+    const float unit = __fdividef(GAIN, top);
+#pragma unroll
+    for (int i = 0; i < 4 * TILES; i++) {
+      float& share = scores[i / 4][i % 4];
+      masses[i % 4 / 2] += share = power_of_two(share - peaks[i % 4 / 2]);
+      if (FP8) share *= scales[i / 4][i % 2] * unit;
+    }
+    add_values(sums, scores, s.rows[stage], warp, lane);
   }
-  Fetched fetched;
-  fetch(fetched, cache, first_slot, lane);
   finish_copies();
 
-  float total[TILES][8][4] = {}, peak = -1e38f, mass = 0.f;
-  const int own_head = thread / TEAM, own_rows = thread % TEAM * SHARE;
-  for (int first = start; first < end; first += ROWS) {
-    stage(fetched, s, warp, lane);
-    if (first + ROWS < end) fetch(fetched, cache, next_slot, lane);
-    next_slot = slot_at(first + 2 * ROWS);
-    __syncthreads();
-
-    // Scores: a warp takes 16 heads and 8 * TILES rows.
-    const int tile = warp % TILES, rows = warp / TILES * 8 * TILES;
-    float dots[TILES][2][4] = {};
-#pragma unroll 6
-    for (int column = 0; column < WIDTH; column += 32) {
-      const u16* queries = &s.queries[16 * tile + lane % 16][column + lane / 16 * 8];
-      const uint4 a = load_matrices(queries), later = load_matrices(queries + 16);
 #pragma unroll
-      for (int n = 0; n < TILES; n++) {
-        const uint4 b = load_matrices(&s.keys[rows + 8 * n + lane % 8][column + lane / 8 * 8]);
-        mma_bf16(dots[n][0], a, b.x, b.y);
-        mma_bf16(dots[n][1], later, b.z, b.w);  // a second chain hides the latency
-      }
+  for (int h = 0; h < 2; h++) {
+    const float mass = sum_over<4>(masses[h]), factor = __fdividef(top / GAIN, fmaxf(mass, 1e-30f));
+    const i64 place = (token * heads + head + 8 * h) * splits + split;
+    if (head + 8 * h >= heads) continue;
+    if (warp == 0 && t == 0) logsums[place] = peaks[h] + log2f(mass);
+    u32* row = (u32*)(out + place * VALUE + 128 * warp);
+#pragma unroll
+    for (int n = 0; n < 16; n += 2) {
+      const float a = sums[n][2 * h] * factor, b = sums[n][2 * h + 1] * factor;
+      const float c = sums[n + 1][2 * h] * factor, d = sums[n + 1][2 * h + 1] * factor;
+      if (FP8) *(uint2*)(row + 4 * n + 2 * t) = make_uint2(to_bf16(a, c), to_bf16(b, d));
+      else row[4 * n + t] = to_bf16(a, b), row[4 * n + 4 + t] = to_bf16(c, d);
     }
-#pragma unroll
-    for (int n = 0; n < TILES; n++)
-#pragma unroll
-      for (int i = 0; i < 4; i += 2)
-        *(float2*)&s.scores[16 * tile + g + 4 * i][rows + 8 * n + 2 * t] =
-            make_float2(dots[n][0][i] + dots[n][1][i], dots[n][0][i + 1] + dots[n][1][i + 1]);
-    __syncthreads();
-
-    float scores[SHARE], higher = peak, sum = 0.f;
-#pragma unroll
-    for (int i = 0; i < SHARE; i++) {
-      scores[i] = s.scores[own_head][own_rows + i] * scale + s.hidden[own_rows + i];
-      higher = fmaxf(higher, scores[i]);
-    }
-    higher = max_over<TEAM>(higher);
-#pragma unroll
-    for (int i = 0; i < SHARE; i += 2) {
-      const float a = exp2f(scores[i] - higher), b = exp2f(scores[i + 1] - higher);
-      *(u32*)&s.shares[own_head][own_rows + i] = to_bf16(a, b);
-      sum += a + b;
-    }
-    const float fade = exp2f(peak - higher);
-    peak = higher, mass = mass * fade + sum;
-    if (own_rows == 0) s.factors[own_head] = fade;
-    __syncthreads();
-
-    // Values: a warp takes every head and 64 columns.
-#pragma unroll
-    for (int m = 0; m < TILES; m++)
-#pragma unroll
-      for (int i = 0; i < 32; i++) total[m][i / 4][i % 4] *= s.factors[16 * m + g + i % 4 / 2 * 8];
-#pragma unroll
-    for (int row = 0; row < ROWS; row += 16) {
-      uint4 a[TILES];
-#pragma unroll
-      for (int m = 0; m < TILES; m++) a[m] = load_matrices(&s.shares[16 * m + lane % 16][row + lane / 16 * 8]);
-#pragma unroll
-      for (int n = 0; n < 8; n += 2) {
-        const uint4 b = load_transposed(&s.keys[row + lane % 16][64 * warp + 8 * n + lane / 16 * 8]);
-#pragma unroll
-        for (int m = 0; m < TILES; m++) mma_bf16(total[m][n], a[m], b.x, b.y), mma_bf16(total[m][n + 1], a[m], b.z, b.w);
-      }
-    }
-    __syncthreads();
   }
-
-  const auto place = [&](int head) { return (token * heads + first_head + head) * gridDim.y + split; };
-  mass = sum_over<TEAM>(mass);
-  if (own_rows == 0) {
-    s.factors[own_head] = 1.f / fmaxf(mass, 1e-30f);
-    if (first_head + own_head < heads) logsums[place(own_head)] = peak + log2f(mass);
-  }
-  __syncthreads();
-#pragma unroll
-  for (int m = 0; m < TILES; m++)
-#pragma unroll
-    for (int i = 0; i < 32; i += 2) {
-      const int head = 16 * m + g + i % 4 / 2 * 8;
-      *(u32*)&s.keys[head][64 * warp + i / 4 * 8 + 2 * t] =
-          to_bf16(total[m][i / 4][i % 4] * s.factors[head], total[m][i / 4][i % 4 + 1] * s.factors[head]);
-    }
-  __syncthreads();
-#pragma unroll
-  for (int i = thread; i < HEADS * VALUE / 8; i += THREADS)
-    if (first_head + i / 64 < heads) ((uint4*)out)[place(i / 64) * 64 + i % 64] = ((const uint4*)s.keys[i / 64])[i % 64];
 }

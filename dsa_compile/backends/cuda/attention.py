@@ -13,7 +13,7 @@ from .. import tuning
 from ..triton.heads import combine_splits
 from .launch import aligned, launch, runtime
 
-THREADS, ROWS, LATENT = 256, 64, 512
+THREADS, WIDE_ROWS, LATENT = 256, 64, 512
 SHARED = 227 * 1024  # all that a block can have
 
 
@@ -41,19 +41,24 @@ def project_values(latent: Tensor, projection: Projection) -> Tensor | Activatio
 
 
 def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
-    (tokens, heads, width), count, (data, layout) = q.shape, selected.slots.shape[1], selected.cache
-    settings = tuning.cuda_attention(tokens, heads, layout.kind)
-    per_split, tiles = cdiv(cdiv(count, ROWS), settings["splits"]) * ROWS, settings["TILES"]
-    splits = cdiv(count, per_split)
+    (tokens, heads, _), count, (data, layout) = q.shape, selected.slots.shape[1], selected.cache
+    settings, fp8 = tuning.cuda_attention(tokens, heads, layout.kind), int(layout.kind != "plain")
+    if settings["TILES"] == 4:
+        per_split = cdiv(cdiv(count, WIDE_ROWS), settings["splits"]) * WIDE_ROWS
+        splits, sizes, blocks, threads = cdiv(count, per_split), [heads, count, per_split], cdiv(heads, 64), 384
+        kernel = runtime().function("wide_attention.cu", "attend", q.device, SHARED, FP8=fp8)
+    else:
+        rows, stages = settings["ROWS"], settings["STAGES"]
+        splits, sizes, blocks, threads = (
+            min(settings["splits"], cdiv(count, rows)),
+            [heads, count],
+            cdiv(heads, 16),
+            128,
+        )
+        shared = stages * (rows * (656 if fp8 else 1168) + 16) + 256 * rows + 16  # sizeof(Shared)
+        kernel = runtime().function("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, FP8=fp8)
     out = q.new_empty((tokens, heads, splits, LATENT))
     logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)
-    fp8 = int(layout.kind != "plain")
-    if tiles == 4:
-        threads, kernel = 384, runtime().function("wide_attention.cu", "attend", q.device, SHARED, FP8=fp8)
-    else:
-        shared = (ROWS + 16 * tiles) * (width + 8) * 2 + 16 * tiles * ((ROWS + 8) * 6 + 4) + ROWS * 4  # sizeof(Shared)
-        threads, kernel = THREADS, runtime().function("attention.cu", "attend", q.device, shared, TILES=tiles, FP8=fp8)
     tensors = aligned(q), aligned(data), selected.slots.contiguous(), out, logsums
-    sizes = heads, count, per_split, c_float(scale * math.log2(math.e))
-    launch(kernel, (tokens * cdiv(heads, 16 * tiles), splits), threads, *tensors, *sizes)
+    launch(kernel, (tokens * blocks, splits), threads, *tensors, *sizes, c_float(scale * math.log2(math.e)))
     return _project(out, logsums, projection) if projection else combine_splits(out, logsums)

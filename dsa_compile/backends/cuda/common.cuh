@@ -38,3 +38,12 @@ DEVICE float sum_over(float v) {
   for (int step = 1; step < LANES; step *= 2) v += __shfl_xor_sync(~0u, v, step);
   return v;
 }
+
+// A warp's 128 bf16 values, four a lane, as FP8 codes and the scale `step`. This is `Activations.encode`.
+DEVICE u32 quantize_group(uint2 pairs, float& step) {
+  const float x[4] = {low_bf16(pairs.x), high_bf16(pairs.x), low_bf16(pairs.y), high_bf16(pairs.y)};
+  const float largest = fmaxf(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))), 1e-10f);
+  step = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(largest))) * (1.f / 448);
+  const float inverse = __fdividef(1.f, step);
+  return to_fp8(x[0] * inverse, x[1] * inverse) | (u32)to_fp8(x[2] * inverse, x[3] * inverse) << 16;
+}

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import sys
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 def runtime() -> Any:
     """Imported late, since the CUDA bindings exist only beside a CUDA build of torch."""
-    return importlib.import_module(".nvrtc", __package__)
+    return sys.modules.get(f"{__package__}.nvrtc") or importlib.import_module(".nvrtc", __package__)
 
 
 def aligned(x: Tensor) -> Tensor:

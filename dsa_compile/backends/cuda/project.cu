@@ -112,10 +112,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 ? 2 : 1) proje
     const uint2 rounded = make_uint2(to_bf16(v.x, v.y), to_bf16(v.z, v.w));
     const i64 token = first_token + local, at = (token * gridDim.x + blockIdx.x) * 32 + lane;
     if (QUANTIZE) {
-      const float x[4] = {low_bf16(rounded.x), high_bf16(rounded.x), low_bf16(rounded.y), high_bf16(rounded.y)};
-      const float amax = max_over<32>(fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
-      const float step = fmaxf(amax, 1e-10f) * (1.f / 448), inverse = inverse_of(step);
-      if (real) ((u32*)out)[at] = to_fp8(x[0] * inverse, x[1] * inverse) | (u32)to_fp8(x[2] * inverse, x[3] * inverse) << 16;
+      float step;
+      const u32 codes = quantize_group(rounded, step);
+      if (real) ((u32*)out)[at] = codes;
       if (real && lane == 0) out_scales[blockIdx.x * (i64)((tokens + 3) / 4 * 4) + token] = step;
     } else if (real) {
       ((uint2*)out)[at] = rounded;

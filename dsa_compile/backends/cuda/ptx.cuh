@@ -43,6 +43,10 @@ DEVICE void start_copy_if(bool wanted, void* target, const void* source) {
 }
 
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Wait for all but the last PENDING commits.
+template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 DEVICE u32 to_bf16(float low, float high) {
   u32 pair;
@@ -60,6 +64,14 @@ DEVICE u16 to_fp8(float low, float high) {
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// Four codes as two pairs.
+DEVICE uint2 fp8_to_f16(u32 codes) {
+  uint2 v;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(v.x), "=r"(v.y) : "r"(codes));
+  return v;
 }
 
 DEVICE float2 from_fp8(u16 pair) {

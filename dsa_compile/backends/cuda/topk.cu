@@ -1,11 +1,11 @@
-// An exact top-k by radix selection. A cluster of CLUSTER blocks shares each row and keeps it in registers, ITEMS keys
-// a thread; a longer row is read again for each pass. Results are placed by prefix sums, so they repeat bit for bit.
-// The build defines CLUSTER, ITEMS, PAGE (the page size) and INDEX, the integer type of the requests and positions.
+// An exact top-k by radix selection. A cluster of CLUSTER blocks shares each row and keeps it in registers, up to 32 keys
+// a thread; a longer row is read again for each pass. The work follows each row's own length, however wide the scores
+// are. Results are placed by prefix sums, so they repeat bit for bit.
+// The build defines CLUSTER, THREADS, PAGE (the page size) and INDEX, the integer type of the requests and positions.
 
 #include "common.cuh"
 
-constexpr int THREADS = 1024, BINS = 2048, PASSES = 3;
-constexpr int ROUND = CLUSTER * THREADS * ITEMS;
+constexpr int BINS = 2048, PASSES = 3, SHARE = BINS / THREADS, SPAN = CLUSTER * THREADS;
 
 struct Shared {
   u32 own[BINS + 1], totals[PASSES][BINS + 1], sums[2][32], found[3], counts[CLUSTER][2];
@@ -27,17 +27,20 @@ DEVICE T sum_before(T value, T* sums) {
 }
 
 // Where a thread's item sits in the row. Blocks interleave, so a short row still spreads over the cluster.
-DEVICE int offset(u32 item) { return item / 4 * (CLUSTER * THREADS * 4) + item % 4; }
-DEVICE int position(int round, int item, int rank) { return round * ROUND + (rank * THREADS + threadIdx.x) * 4 + offset(item); }
+DEVICE int offset(u32 item) { return item / 4 * (SPAN * 4) + item % 4; }
+DEVICE int position(int item, int rank) { return (rank * THREADS + threadIdx.x) * 4 + offset(item); }
+
+DEVICE int slot_of(const int* pages, u32 at) { return pages[at / PAGE] * PAGE + (int)(at % PAGE); }
 
 // Scores as unsigned keys in the same order. Key 0 is kept for positions past the end, so they are never taken.
-DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int readable, int end) {
-  const int first = position(round, 0, rank);
+template <int ITEMS>
+DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int end) {
+  const int first = position(round * ITEMS, rank);
   uint4 bits[ITEMS / 4];
-  row += first, readable -= first, end -= first;
+  row += first, end -= first;
 #pragma unroll
   for (int i = 0; i < ITEMS / 4; i++)
-    bits[i] = offset(4 * i) < readable ? __ldcg((const uint4*)(row + offset(4 * i))) : make_uint4(0, 0, 0, 0);
+    bits[i] = offset(4 * i) < end ? *(const uint4*)(row + offset(4 * i)) : make_uint4(0, 0, 0, 0);
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
     const u32 one = word(bits[i / 4], i % 4);
@@ -45,37 +48,17 @@ DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) select_top_k(
-    const float* scores, const int* table, const INDEX* requests, const INDEX* positions, int* picks, int* slots,
-    i64 stride, i64 table_stride, int length, int k) {
-  SHARED(Shared, shared);
+// A row longer than k, of which a thread holds ITEMS keys. A LONG one has several rounds of so many.
+template <int ITEMS, bool LONG = false>
+DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* picks, int* slots, int end, int k) {
   auto& [own, totals, sums, found, counts] = shared;
   const int thread = threadIdx.x, rank = blockIdx.x % CLUSTER;
-  const i64 token = blockIdx.x / CLUSTER;
-  for (int bin = thread; bin < BINS; bin += THREADS) own[bin] = totals[0][bin] = totals[1][bin] = totals[2][bin] = 0;
-  __syncthreads();
-  if (CLUSTER > 1) cluster_arrive();
-  wait_for_inputs();
-
-  const float* row = scores + token * stride;
-  const int end = (int)max(0ll, min((i64)length, (i64)positions[token] + 1));
-  const int* pages = table + requests[token] * table_stride;
-  const auto slot_of = [&](u32 at) { return pages[at / PAGE] * PAGE + (int)(at % PAGE); };
-  picks += token * k, slots += token * k;
   u32 keys[ITEMS];
-  load(keys, row, 0, rank, ITEMS <= 8 ? length : end, end);  // few loads need not wait to learn where the row ends
-  if (CLUSTER > 1) cluster_wait();
-  if (end <= k) {
-    for (int at = rank * THREADS + thread; at < k; at += CLUSTER * THREADS) {
-      picks[at] = at < end ? at : -1;
-      slots[at] = at < end ? slot_of(at) : -1;
-    }
-    return;
-  }
+  if (!LONG) load(keys, row, 0, rank, end);
   for (int page = thread * 32; page * PAGE < end; page += THREADS * 32) prefetch(pages + page);
 
   // Keys above `cut` are taken, and `ties` of those that equal it. Each pass finds the bits of it from `shift` up.
-  const int rounds = (end + ROUND - 1) / ROUND;
+  const int rounds = LONG ? (end + SPAN * ITEMS - 1) / (SPAN * ITEMS) : 1;
   u32 cut = 0, ties = k;
   int shift = 32;
 #pragma unroll
@@ -84,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) select_top_k(
     shift -= bits;
     u32* histogram = CLUSTER > 1 ? own : totals[pass];
     for (int round = 0; round < rounds; round++) {
-      if (rounds > 1) load(keys, row, round, rank, end, end);
+      if (LONG) load(keys, row, round, rank, end);
 #pragma unroll
       for (int i = 0; i < ITEMS; i++) {
         const u32 bin = (keys[i] >> shift) - (cut << bits);
@@ -103,13 +86,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) select_top_k(
       cluster_arrive();
       cluster_wait();
     }
-    const int bin = BINS - 1 - 2 * thread;
-    const u32 upper = totals[pass][bin], lower = totals[pass][bin - 1];
-    const u32 above = sum_before(upper + lower, sums[0]);
-    if (above < ties && ties <= above + upper + lower) {
-      const bool first = ties <= above + upper;
-      found[0] = first ? bin : bin - 1, found[1] = first ? above : above + upper, found[2] = first ? upper : lower;
-    }
+    const int highest = BINS - 1 - SHARE * thread;
+    u32 sizes[SHARE], total = 0;
+#pragma unroll
+    for (int i = 0; i < SHARE; i++) total += sizes[i] = totals[pass][highest - i];
+    u32 above = sum_before(total, sums[0]);
+#pragma unroll
+    for (int i = 0; i < SHARE; above += sizes[i++])
+      if (above < ties && ties <= above + sizes[i]) found[0] = highest - i, found[1] = above, found[2] = sizes[i];
     __syncthreads();
     cut = (cut << bits) + found[0], ties -= found[1];
     if (found[2] == ties) {  // the whole bin is taken, so its order does not matter
@@ -120,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) select_top_k(
 
   u32 greater = 0, equal = 0, greater_items = 0, equal_items = 0;
   const auto classify = [&](int round) {
-    if (rounds > 1) load(keys, row, round, rank, end, end);
+    if (LONG) load(keys, row, round, rank, end);
     greater_items = equal_items = 0;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) greater_items |= (u32)(keys[i] > cut) << i;
@@ -146,11 +130,51 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) select_top_k(
     for (int block = 0; block < rank; block++) next_greater += counts[block][0], next_equal += counts[block][1];
   }
   for (int round = 0; round < rounds; round++) {
-    if (rounds > 1) classify(round);
+    if (LONG) classify(round);
     for (u32 items = greater_items | (next_equal < ties ? equal_items : 0); items; items &= items - 1) {
-      const int item = __ffs(items) - 1, at = position(round, item, rank);
+      const int item = __ffs(items) - 1, at = position(round * ITEMS + item, rank);
       const u32 place = greater_items >> item & 1 ? next_greater++ : k - ties + next_equal++;
-      if (place < k) picks[place] = at, slots[place] = slot_of(at);
+      if (place < k) picks[place] = at, slots[place] = slot_of(pages, at);
     }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top_k(
+    const float* scores, const int* table, const INDEX* requests, const INDEX* positions, int* picks, int* slots,
+    i64 stride, i64 table_stride, int length, int k) {
+  SHARED(Shared, shared);
+  const i64 token = blockIdx.x / CLUSTER;
+  for (int bin = threadIdx.x; bin < BINS; bin += THREADS)
+    shared.own[bin] = shared.totals[0][bin] = shared.totals[1][bin] = shared.totals[2][bin] = 0;
+  __syncthreads();
+  if (CLUSTER > 1) cluster_arrive();
+  wait_for_inputs();
+
+  const float* row = scores + token * stride;
+  const int first = position(0, blockIdx.x % CLUSTER);
+#pragma unroll
+  for (int item = 0; item < 8 * (CLUSTER > 1); item += 4)  // a few rows need not wait to learn where they end
+    if (first + offset(item) < length) prefetch(row + first + offset(item));
+  const int end = (int)max(0ll, min((i64)length, (i64)positions[token] + 1));
+  const int* pages = table + requests[token] * table_stride;
+  picks += token * k, slots += token * k;
+  if (CLUSTER > 1) cluster_wait();
+  if (end <= k) {
+    for (int at = blockIdx.x % CLUSTER * THREADS + threadIdx.x; at < k; at += SPAN) {
+      picks[at] = at < end ? at : -1;
+      slots[at] = at < end ? slot_of(pages, at) : -1;
+    }
+  } else if (end <= 4 * SPAN) {
+    select_row<4>(shared, row, pages, picks, slots, end, k);
+  } else if (end <= 8 * SPAN) {
+    select_row<8>(shared, row, pages, picks, slots, end, k);
+  } else if (end <= 12 * SPAN) {
+    select_row<12>(shared, row, pages, picks, slots, end, k);
+  } else if (end <= 20 * SPAN) {
+    select_row<20>(shared, row, pages, picks, slots, end, k);
+  } else if (end <= 32 * SPAN) {
+    select_row<32>(shared, row, pages, picks, slots, end, k);
+  } else {
+    select_row<24, true>(shared, row, pages, picks, slots, end, k);
   }
 }

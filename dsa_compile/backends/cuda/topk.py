@@ -10,8 +10,6 @@ from ...ops.indexer import Context
 from .. import tuning
 from .launch import launch, runtime
 
-THREADS = 1024
-
 
 def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tensor, Tensor]:
     tokens, length = scores.shape
@@ -19,13 +17,12 @@ def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tens
         scores = F.pad(scores, (0, 4 - length % 4)).contiguous()  # rows are read 16 bytes at a time
     table, requests, positions = context.block_table.int().contiguous(), *(t.contiguous() for t in context[1:])
     requests = requests.to(positions.dtype)
-    cluster = tuning.topk(tokens, length)["cluster"]
-    items = tuning.power_of_two(-(-length // (cluster * THREADS)), 4, 32)
-    index = "i64" if positions.dtype == torch.int64 else "int"
-    defines = {"CLUSTER": cluster, "ITEMS": items, "PAGE": page_size, "INDEX": index}
+    settings, index = tuning.topk(tokens), "i64" if positions.dtype == torch.int64 else "int"
+    cluster, threads = settings["cluster"], settings["THREADS"]
+    defines = {"CLUSTER": cluster, "THREADS": threads, "PAGE": page_size, "INDEX": index}
     kernel = runtime().function("topk.cu", "select_top_k", scores.device, **defines)
     picks, slots = (scores.new_empty((tokens, k), dtype=torch.int32) for _ in range(2))
     tensors, strides = (scores, table, requests, positions, picks, slots), (scores.stride(0), table.stride(0))
     sizes = *map(c_longlong, strides), length, k
-    launch(kernel, (tokens * cluster, 1), THREADS, *tensors, *sizes, cluster=cluster)
+    launch(kernel, (tokens * cluster, 1), threads, *tensors, *sizes, cluster=cluster)
     return picks, slots

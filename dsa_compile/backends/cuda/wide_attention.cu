@@ -260,7 +260,7 @@ DEVICE void store(Shared& s, float (&sums)[128], uint4* out, i64 head_stride, in
   }
 }
 
-// The arguments and results are those of attention.cu.
+// The results are those of attention.cu, but a split is a run of `per_split` picks.
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attend(
     const uint4* q, const u8* cache, const int* slots, uint4* out, float* logsums,
     int heads, int count, int per_split, float scale) {

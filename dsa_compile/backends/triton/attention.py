@@ -155,11 +155,20 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) ->
     return combine_splits(out, logsums)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
+def _mark(slots: tl.tensor, marks: tl.tensor, count: tl.tensor, PDL: tl.constexpr) -> None:
+    wait_for_inputs(PDL)
+    at = tl.program_id(0).to(tl.int64) * 4096 + tl.arange(0, 4096)
+    runs = tl.load(slots + at, at < count, -1) >> 3
+    tl.store(marks + runs, 1, tl.load(marks + runs, runs >= 0, 1) == 0)
+
+
+@triton.jit(do_not_specialize=["count"])
 def _expand(
     latent: tl.tuple,
     scales: tl.tuple,
     tail: tl.tuple,
+    marks: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     VALUE: tl.constexpr,
@@ -167,27 +176,24 @@ def _expand(
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
-    slots = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
-    real, target = (slots < count)[:, None], out + slots[:, None] * (VALUE + TAIL)
-    slots = tl.where(slots < count, slots, -1)
-    for g in tl.static_range(VALUE // 128):
-        tl.store(
-            target + g * 128 + tl.arange(0, 128)[None, :], _latents(latent, scales, slots, g, VALUE, tl.bfloat16), real
-        )
-    tl.store(target + VALUE + tl.arange(0, TAIL)[None, :], _rows(tail, slots, 0, TAIL, TAIL), real)
+    if tl.load(marks + tl.program_id(0)):
+        slots = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
+        real, target = (slots < count)[:, None], out + slots[:, None] * (VALUE + TAIL)
+        slots = tl.where(slots < count, slots, -1)
+        for g in tl.static_range(VALUE // 128):
+            values = _latents(latent, scales, slots, g, VALUE, tl.bfloat16)
+            tl.store(target + g * 128 + tl.arange(0, 128)[None, :], values, real)
+        tl.store(target + VALUE + tl.arange(0, TAIL)[None, :], _rows(tail, slots, 0, TAIL, TAIL), real)
 
 
-def as_bfloat16(cache: Pages) -> Tensor:
-    """A whole `fp8_latent` cache as [rows, width]."""
+def as_bfloat16(cache: Pages, slots: Tensor) -> Tensor:
+    """An `fp8_latent` cache as [rows, width], filled in around `slots` alone.
+
+    The rest is not read: an engine may reserve more addresses for a cache than it has mapped.
+    """
     layout, count = cache.layout, cache.data.shape[0] * cache.layout.page_size
-    out = cache.data.new_empty((count, layout.width), dtype=torch.bfloat16)
-    launch(
-        _expand,
-        (cdiv(count, 8),),
-        *_tables(cache, None, layout.coded),
-        out,
-        count,
-        VALUE=layout.coded,
-        TAIL=layout.tail,
-    )
+    out, marks = cache.data.new_empty((count, layout.width), dtype=torch.bfloat16), cache.data.new_zeros(cdiv(count, 8))
+    launch(_mark, (cdiv(slots.numel(), 4096),), slots.contiguous(), marks, slots.numel(), num_warps=8)
+    tables = _tables(cache, None, layout.coded)
+    launch(_expand, (len(marks),), *tables, marks, out, count, VALUE=layout.coded, TAIL=layout.tail)
     return out

@@ -14,6 +14,7 @@ from ...formats.fp8 import GROUP, Activations, cdiv, rows_of
 from ...formats.weights import Weight
 from ...ops.experts import Mlp
 from .. import tuning
+from ..table import NARROW_EXPERTS
 from .common import (
     TYPES,
     activation_args,
@@ -97,6 +98,7 @@ def _up(
     PDL: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
+    FLIPPED: tl.constexpr = FORMAT == "fp8_block" and BLOCK_T >= 64
     wait_for_inputs(PDL)
     tile, first_row = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK_N
     expert, chosen, _ = _work(layout, tile, tiles, tokens, K, EXPERTS, BLOCK_T)
@@ -104,12 +106,15 @@ def _up(
         rows = first_row + tl.arange(0, BLOCK_N)
         safe = tl.minimum(rows, ROWS - 1)
         gates, ups = _weight_of(gate, expert, tile >= tiles), _weight_of(up, expert, tile >= tiles)
-        opening, passing = tl.zeros((BLOCK_N, BLOCK_T), tl.float32), tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
+        opening = tl.zeros((BLOCK_T, BLOCK_N) if FLIPPED else (BLOCK_N, BLOCK_T), tl.float32)
+        passing = tl.zeros_like(opening)
         for block in tl.range(0, (COLUMNS + 127) // 128, num_stages=STAGES):
             values, scales = activation_block(x, chosen, tokens, block, COLUMNS)
-            opening = multiply_block(opening, gates, safe, first_row, values, scales, block, COLUMNS, FORMAT)
-            passing = multiply_block(passing, ups, safe, first_row, values, scales, block, COLUMNS, FORMAT)
+            opening = multiply_block(opening, gates, safe, first_row, values, scales, block, COLUMNS, FORMAT, FLIPPED)
+            passing = multiply_block(passing, ups, safe, first_row, values, scales, block, COLUMNS, FORMAT, FLIPPED)
         hidden = (opening * tl.sigmoid(opening) * passing).to(DTYPE)
+        if FLIPPED:
+            hidden = tl.trans(hidden)
         places = tile.to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
         if out[1] is not None:
             tl.static_assert(BLOCK_N == 128)
@@ -136,21 +141,41 @@ def _down(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
+    STEPS: tl.constexpr = 0,
 ) -> None:
-    PARTS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
+    """With STEPS, the hidden rows are narrow: they are quantized here, and held while so many tiles of rows pass."""
+    SPAN: tl.constexpr = BLOCK_N * max(STEPS, 1)
+    PARTS: tl.constexpr = (ROWS + SPAN - 1) // SPAN
+    BLOCKS: tl.constexpr = (COLUMNS + 127) // 128
+    FLIPPED: tl.constexpr = FORMAT == "fp8_block" and BLOCK_T >= 64
     wait_for_inputs(PDL)
-    tile, first_row = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK_N
+    tile, start = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * SPAN
     expert, _, real = _work(layout, tile, tiles, tokens, K, EXPERTS, BLOCK_T)
+    places = tile * BLOCK_T + tl.arange(0, BLOCK_T)
     if expert >= 0:
-        rows, places = first_row + tl.arange(0, BLOCK_N), tile * BLOCK_T + tl.arange(0, BLOCK_T)
-        safe, weight = tl.minimum(rows, ROWS - 1), _weight_of(down, expert, tile >= tiles)
-        total = tl.zeros((BLOCK_N, BLOCK_T), tl.float32)
-        for block in tl.range(0, (COLUMNS + 127) // 128, num_stages=STAGES):
-            values, scales = activation_block(hidden, places, capacity, block, COLUMNS)
-            total = multiply_block(total, weight, safe, first_row, values, scales, block, COLUMNS, FORMAT)
-        tl.store(
-            out + places.to(tl.int64)[None, :] * ROWS + rows[:, None], total, real[None, :] & (rows < ROWS)[:, None]
-        )
+        weight, held = _weight_of(down, expert, tile >= tiles), ()
+        for i in tl.static_range(BLOCKS if STEPS else 0):
+            operand = activation_block(hidden, places, capacity, i, COLUMNS)
+            held += (to_fp8(operand[0].to(tl.float32), 1, weight[0]) if FORMAT == "fp8_block" else operand,)
+        for step in tl.range(0, SPAN // BLOCK_N, num_stages=STAGES):
+            first_row = start + step * BLOCK_N
+            rows = first_row + tl.arange(0, BLOCK_N)
+            safe, first_row = tl.minimum(rows, ROWS - 1), tl.minimum(first_row, ROWS - 1)
+            if ROWS % SPAN == 0:
+                safe = rows
+            total = tl.zeros((BLOCK_T, BLOCK_N) if FLIPPED else (BLOCK_N, BLOCK_T), tl.float32)
+            if STEPS:
+                for i in tl.static_range(BLOCKS):
+                    x, factors = held[i]
+                    total = multiply_block(total, weight, safe, first_row, x, factors, i, COLUMNS, FORMAT, FLIPPED)
+            else:
+                for block in tl.range(0, BLOCKS, num_stages=STAGES):
+                    x, factors = activation_block(hidden, places, capacity, block, COLUMNS)
+                    total = multiply_block(total, weight, safe, first_row, x, factors, block, COLUMNS, FORMAT, FLIPPED)
+            if FLIPPED:
+                total = tl.trans(total)
+            where = places.to(tl.int64)[None, :] * ROWS + rows[:, None]
+            tl.store(out + where, total, real[None, :] & (rows < ROWS)[:, None])
 
 
 @triton.jit
@@ -196,17 +221,22 @@ def _both(routed: Weight, shared: Weight | None) -> tuple[Any, ...]:
 def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
     (tokens, k), count, like = experts.shape, len(routed.gate.data), rows_of(x)
     gate, up, down = (_both(weight, other) for weight, other in zip(routed, shared or (None,) * 3))
-    first, second = (tuning.experts(stage, tokens, tokens * k / count, routed.gate.base) for stage in ("up", "down"))
-    tile, inner, width = first["BLOCK_T"], routed.gate.rows, routed.down.rows
+    inner, width, format = routed.gate.rows, routed.down.rows, routed.gate.base
+    if narrow := inner <= NARROW_EXPERTS:
+        first, second = tuning.narrow_experts(tokens, k / count, inner, width, format)
+    else:
+        first, second = (tuning.experts(stage, tokens, k / count, format) for stage in ("up", "down"))
+    tile = first["BLOCK_T"]
     groups = group(experts, weights, count, tile) if tokens > 1 else None
     layout = (groups.experts, groups.picks) if groups else (experts.contiguous(), weights.contiguous())
     tiles = layout[0].numel()
     all_tiles = tiles + (cdiv(tokens, tile) if shared else 0)
     capacity = all_tiles * tile
-    quantized = isinstance(x, Activations)
-    hidden = Activations.empty(like, capacity, inner, x.dtype) if quantized else like.new_empty((capacity, inner))
+    hidden: Tensor | Activations = like.new_empty((capacity, inner), dtype=x.dtype)
+    if isinstance(x, Activations) and not narrow:
+        hidden = Activations.empty(like, capacity, inner, x.dtype)
     results = like.new_empty((capacity, width), dtype=x.dtype)
-    sizes, constants = (tokens, tiles, capacity), {"K": k, "EXPERTS": count, "FORMAT": routed.gate.base}
+    sizes, constants = (tokens, tiles, capacity), {"K": k, "EXPERTS": count, "FORMAT": format}
     launch(
         _up,
         (all_tiles * cdiv(inner, first["BLOCK_N"]),),
@@ -219,7 +249,7 @@ def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, 
     )
     launch(
         _down,
-        (all_tiles * cdiv(width, second["BLOCK_N"]),),
+        (all_tiles * cdiv(width, second["BLOCK_N"] * second.get("STEPS", 1)),),
         *(activation_args(hidden), down, layout, results, *sizes),
         ROWS=width,
         COLUMNS=inner,

@@ -93,6 +93,7 @@ def _scores(
     table_stride: tl.tensor,
     count: tl.tensor,
     length: tl.tensor,
+    KEPT: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
@@ -104,7 +105,10 @@ def _scores(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """BLOCK_T tokens share each tile of keys. Without a table, request r's keys are all of page r."""
+    """BLOCK_T tokens share each tile of keys. Without a table, request r's keys are all of page r.
+
+    A token that sees at most KEPT keys gets no scores, since the top-k keeps them all.
+    """
     if PDL and BLOCK_T == 1 and table is not None and PAGE >= 16:
         _prefetch_keys(
             keys, table, requests, positions, table_stride, length, PAGE, WIDTH + 4 * (key_scales is not None), BLOCK_S
@@ -116,6 +120,7 @@ def _scores(
     ends = tl.full((BLOCK_T,), 0, tl.int32) + length
     if positions is not None:
         ends = tl.minimum(ends, tl.load(positions + tokens, tokens < count, 0).to(tl.int32) + 1)
+    owners = tl.where(ends > KEPT, owners, -1)
     askers = tokens if BLOCK_T == 1 else tl.minimum(first_token + lanes // BLOCK_H, count - 1)
     heads = lanes % BLOCK_H if HEADS == BLOCK_H else tl.minimum(lanes % BLOCK_H, HEADS - 1)
     q, weights = load_queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, None if key_scales is None else keys[0])
@@ -162,7 +167,7 @@ def query_args(queries: Queries) -> tuple[Any, ...]:
     return (q, *q.stride()[:2], weights, weights.stride(0), queries.scale), rotation_args(queries.rotation)
 
 
-def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, out: Tensor, kind: str) -> None:
+def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, out: Tensor, kind: str, k: int) -> None:
     (tokens, heads, width), table = queries.q.shape, context[0]
     settings = tuning.scores(tokens, heads, width * keys.itemsize, abilities().hopper)
     tiles = cdiv(tokens, settings["BLOCK_T"])
@@ -179,6 +184,7 @@ def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, ou
         0 if table is None else table.stride(0),
         tokens,
         out.shape[1],
+        KEPT=k,
         HEADS=heads,
         WIDTH=width,
         PAGE=0 if table is None else keys.shape[1],
@@ -195,7 +201,7 @@ def index_scores(q: Tensor, weights: Tensor, keys: Tensor, scale: float) -> Tens
     out = q.new_empty((batch, tokens, keys.shape[1]), dtype=torch.float32)
     requests = torch.arange(batch * tokens, device=q.device) // tokens
     queries = Queries(q.flatten(0, 1), weights.flatten(0, 1), scale)
-    _run(queries, dense_rows(keys), None, (None, requests, None), out.flatten(0, 1), "plain")
+    _run(queries, dense_rows(keys), None, (None, requests, None), out.flatten(0, 1), "plain", 0)
     return out
 
 
@@ -213,7 +219,8 @@ def in_chunks(
 ) -> tuple[Tensor, Tensor]:
     """Score and select as many tokens at a time as the scratch memory holds."""
     context = Context(dense_rows(context.block_table), context.requests.contiguous(), context.positions.contiguous())
-    runs = chunks(len(context.requests), context.block_table.shape[1] * page_size, SCRATCH)
+    most = max(1, SCRATCH // (context.block_table.shape[1] * page_size))
+    runs = chunks(len(context.requests), 1, most // 16 * 16 or most)
     parts = [select(score(rows, context.rows(rows)), context.rows(rows), page_size, k) for rows in runs]
     return parts[0] if len(parts) == 1 else (torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts]))
 
@@ -225,7 +232,7 @@ def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select:
 
     def score(rows: slice, part: Context) -> Tensor:
         out = queries.q.new_empty((len(part.requests), cdiv(length, 16) * 16), dtype=torch.float32)[:, :length]
-        _run(queries.rows(rows), *key_fields(cache), part, out, cache.layout.kind)
+        _run(queries.rows(rows), *key_fields(cache), part, out, cache.layout.kind, k)
         return out
 
     return in_chunks(score, context, cache.layout.page_size, k, select)

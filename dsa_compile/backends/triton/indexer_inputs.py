@@ -74,17 +74,21 @@ def _ranges(
     ends: tl.tensor,
     tokens: tl.tensor,
     length: tl.tensor,
+    KEPT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
     at = tl.program_id(0) * 128 + tl.arange(0, 128)
     start, seen = tl.load(requests + at, at < tokens) * length, tl.load(positions + at, at < tokens) + 1
     tl.store(starts + at, start, at < tokens)
-    tl.store(ends + at, start + tl.minimum(tl.maximum(seen, 1), length), at < tokens)
+    tl.store(ends + at, start + tl.where(seen > KEPT, tl.minimum(seen, length), 1), at < tokens)
 
 
-def key_ranges(context: Context, length: int) -> tuple[Tensor, Tensor]:
-    """Where each token's keys start and end among the gathered ones, `length` to a request."""
+def key_ranges(context: Context, length: int, k: int) -> tuple[Tensor, Tensor]:
+    """Where each token's keys start and end among the gathered ones, `length` to a request.
+
+    A token that sees at most `k` keys needs no scores, and gets one.
+    """
     starts, ends = (torch.empty_like(context.requests, dtype=torch.int32) for _ in range(2))
-    launch(_ranges, (cdiv(len(starts), 128),), context.requests, context.positions, starts, ends, len(starts), length)
+    launch(_ranges, (cdiv(len(starts), 128),), *context[1:], starts, ends, len(starts), length, KEPT=k)
     return starts, ends

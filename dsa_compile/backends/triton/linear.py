@@ -38,8 +38,11 @@ def _tile(
     # Rows past an edge repeat the last one, which keeps masks out of the loop.
     safe_rows, safe_tokens = tl.minimum(rows, ROWS - 1), tl.minimum(chosen, tokens - 1)
     first = tl.program_id(1) * STEPS
-    if PDL and PREFETCH > 0 and FORMAT == "fp8_block" and COLUMNS % (128 * STEPS) == 0:
-        prefetch(weight[0] + safe_rows.to(tl.int64) * weight[3] + first * 128, rows < ROWS, min(PREFETCH, STEPS * 128))
+    if PDL and PREFETCH > 0 and (FORMAT == "fp8_block" or FORMAT == "plain") and COLUMNS % (128 * STEPS) == 0:
+        BYTES: tl.constexpr = min(PREFETCH, STEPS * (256 if FORMAT == "plain" else 128))
+        prefetch(
+            weight[0] + safe_rows.to(tl.int64) * weight[3] + first * 128, (rows < ROWS) & (first_token == 0), BYTES
+        )
     wait_for_inputs(PDL)
     total = tl.zeros((BLOCK_T, BLOCK_N) if FLIPPED else (BLOCK_N, BLOCK_T), tl.float32)
     for step in tl.range(0, STEPS, num_stages=STAGES, loop_unroll_factor=UNROLL):
@@ -92,7 +95,7 @@ def _linear(
     elif SIDE_ROWS > 0:
         _tile(
             side_x, side_weight, None, out + ROWS, ROWS + SIDE_ROWS, tokens, first_token, tile * SIDE_BLOCK,
-            SIDE_ROWS, COLUMNS, "plain", STEPS, BLOCK_T, SIDE_BLOCK, min(STAGES, 4), 1, 0, False, PDL,
+            SIDE_ROWS, COLUMNS, "plain", STEPS, BLOCK_T, SIDE_BLOCK, min(STAGES, 4), 1, PREFETCH, False, PDL,
         )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...formats.fp8 import cdiv
 from ...ops.experts import Routing
-from ..tuning import power_of_two
+from ..tuning import bucket, power_of_two
 from .common import dense_rows, launch, wait_for_inputs
 from .topk import ordered
 
@@ -128,40 +128,50 @@ def _group(
     EXPERTS: tl.constexpr,
     BINS: tl.constexpr,
     TILE: tl.constexpr,
+    CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each expert's program counts everything for itself: no atomics, so the order is always the same."""
+    """A stable counting sort. Each program counts all picks for itself, then places a CHUNK of them."""
     wait_for_inputs(PDL)
-    expert, lanes, bins = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, BINS)
-    sizes = tl.zeros((BINS,), tl.int32)
-    for first in range(0, count, BLOCK):
+    program, programs, lanes, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK), tl.arange(0, BINS)
+    own = program * CHUNK + tl.arange(0, CHUNK)
+    mine = experts_at(choices, own, own < count, EXPERTS)
+    earlier = tl.zeros((BINS,), tl.int32)
+    for first in range(0, program * CHUNK, BLOCK):
+        ids = experts_at(choices, first + lanes, first + lanes < program * CHUNK, EXPERTS)
+        earlier += tl.histogram(tl.maximum(ids, 0), BINS, ids >= 0)
+    sizes = earlier
+    for first in range(program * CHUNK, count, BLOCK):
         ids = experts_at(choices, first + lanes, first + lanes < count, EXPERTS)
         sizes += tl.histogram(tl.maximum(ids, 0), BINS, ids >= 0)
     spans = (sizes + TILE - 1) // TILE
-    first_tile, span = tl.sum(tl.where(bins < expert, spans, 0), 0), tl.sum(tl.where(bins == expert, spans, 0), 0)
-    end = first_tile * TILE
-    if span > 0:
-        for first in range(0, count, BLOCK):
-            mine = experts_at(choices, first + lanes, first + lanes < count, EXPERTS) == expert
-            place = end + tl.cumsum(mine.to(tl.int32), 0) - 1
-            tl.store(picks + place, first + lanes, mine)
-            tl.store(rows + first + lanes, place, mine)
-            end += tl.sum(mine.to(tl.int32), 0)
-        tl.store(picks + end + lanes, -1, end + lanes < (first_tile + span) * TILE)
-        for first in range(0, span, BLOCK):
-            tl.store(tile_experts + first_tile + first + lanes, expert, first + lanes < span)
-    tl.store(ends + expert, end)
-    for tile in range(tl.sum(spans, 0) + expert, tiles, EXPERTS):
-        tl.store(tile_experts + tile, -1)
-        tl.store(picks + tile * TILE + lanes, -1, lanes < TILE)
+    first_tiles = tl.cumsum(spans, 0) - spans
+    places = tl.gather(first_tiles * TILE + earlier, tl.maximum(mine, 0), 0)
+    for part in tl.static_range(0, CHUNK, 64):
+        others = program * CHUNK + part + tl.arange(0, 64)
+        alike = mine[:, None] == experts_at(choices, others, others < count, EXPERTS)[None, :]
+        places += tl.sum((alike & (others[None, :] < own[:, None])).to(tl.int32), 1)
+    tl.store(picks + places, own, mine >= 0)
+    tl.store(rows + own, places, mine >= 0)
+    # The programs share out the padding and the tiles.
+    tl.store(ends + bins, first_tiles * TILE + sizes, (bins < EXPERTS) & (program == 0))
+    for spare in range(program, TILE, programs):
+        tl.store(picks + first_tiles * TILE + sizes + spare, -1, sizes + spare < spans * TILE)
+    for tile in range(program, tl.max(spans, 0), programs):
+        tl.store(tile_experts + first_tiles + tile, bins, tile < spans)
+    for first in range(tl.sum(spans, 0) * TILE + program * BLOCK, tiles * TILE, programs * BLOCK):
+        unused = first + lanes
+        tl.store(picks + unused, -1, unused < tiles * TILE)
+        tl.store(tile_experts + unused // TILE, -1, (unused < tiles * TILE) & (unused % TILE == 0))
 
 
 def group(experts: Tensor, weights: Tensor, count: int, tile: int) -> Groups:
-    picks = experts.numel()
-    tiles = min(picks, count + cdiv(picks, tile))
+    picks, most = experts.numel(), bucket(len(experts)) * experts.shape[1]
+    tiles, chunk = min(picks, count + cdiv(picks, tile)), 64 if most <= 8192 else 256
     out = Groups(*(experts.new_empty(size, dtype=torch.int32) for size in (tiles * tile, picks, tiles, count)))
-    sizes = {"EXPERTS": count, "BINS": power_of_two(count, 32), "TILE": tile, "BLOCK": 512 if picks <= 512 else 4096}
-    choices = experts.contiguous(), weights.contiguous()
-    launch(_group, (count,), choices, *out, picks, tiles, **sizes, num_warps=4 if picks <= 512 else 16)
+    block = power_of_two(most, 256, 4096)
+    sizes = {"EXPERTS": count, "BINS": power_of_two(count, 32), "TILE": tile, "CHUNK": chunk, "BLOCK": block}
+    choices, warps = (experts.contiguous(), weights.contiguous()), power_of_two(block // 128, 4, 16)
+    launch(_group, (cdiv(picks, chunk),), choices, *out, picks, tiles, **sizes, num_warps=warps)
     return out

@@ -16,13 +16,25 @@ Call = Callable[[], Any]
 REPLAYS, SUSTAINED = 15, 61
 
 
+_FIRST: list[tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = []  # it keeps the memory pool that all graphs share
+
+
 def capture(calls: Sequence[Call], keep: bool = False) -> torch.cuda.CUDAGraph:
+    """`torch.cuda.graph` would empty the allocator's cache each time, which takes longer than most measurements."""
     for call in calls:
         call()
     graph = torch.cuda.CUDAGraph(keep)
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
+    stream, pool = (_FIRST[0][0], _FIRST[0][1].pool()) if _FIRST else (torch.cuda.Stream(), None)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(pool)
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    if not _FIRST:
+        _FIRST.append((stream, graph))
     return graph
 
 

@@ -8,7 +8,9 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from . import common
+from .cuda.launch import runtime
+from .targets import missing
+from .triton import common
 
 
 class _Driver:
@@ -28,18 +30,23 @@ class _Driver:
 
 @contextlib.contextmanager
 def compiling_for(target: str) -> Iterator[list[Any]]:
-    """Launches inside only compile, into Triton's disk cache and the list. Tensors may be on the meta device."""
+    """Launches inside only compile, into the disk cache and the list. Tensors may be on the meta device.
+
+    The list gets Triton's compiled kernels, and the binaries of CUDA sources.
+    """
     run, compiled = triton.JITFunction.run, []
 
     def only_compile(kernel: Any, *args: Any, **kwargs: Any) -> None:
         compiled.append(run(kernel, *args, **kwargs | {"warmup": True}))
 
-    common.abilities.cache_clear()
-    try:
-        with (
-            mock.patch.object(triton.JITFunction, "run", only_compile),
-            mock.patch.object(triton.runtime.driver, "_active", _Driver(target)),
-        ):
-            yield compiled
-    finally:
+    def only_build(file: str, name: str, device: Any, shared_bytes: int = 0, **defines: int | str) -> None:
+        compiled.append(runtime().cached_build(file, f"sm_{target[2:]}" + "a" * (target == "sm90"), **defines))
+
+    with contextlib.ExitStack() as stack:
         common.abilities.cache_clear()
+        stack.callback(common.abilities.cache_clear)
+        stack.enter_context(mock.patch.object(triton.JITFunction, "run", only_compile))
+        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _Driver(target)))
+        if not missing("cuda"):
+            stack.enter_context(mock.patch.multiple(runtime(), function=only_build, start=lambda *_: None))
+        yield compiled

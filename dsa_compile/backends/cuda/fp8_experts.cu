@@ -1,0 +1,178 @@
+// The experts of a few tokens on FP8 block weights, which stream from memory through registers. Picks are not grouped:
+// the blocks of two picks of one expert run together, so the second finds the weights in L2.
+// The build defines WIDTH and INNER (the columns of gate and up, and of down), PICKS (a token's, with the shared
+// expert last), UP_DEPTH and DOWN_DEPTH (how many steps ahead a warp loads) and DOWN_TILES.
+
+#include "common.cuh"
+
+struct Matrix {
+  const u8* data;
+  const float* scale;
+  i64 data_stride, scale_stride;  // between experts
+};
+
+// 128 columns of 16 rows. A lane has 2 x 16 columns of rows g and g + 8; their order within a product is free.
+struct Step {
+  uint4 upper[2], lower[2];
+
+  DEVICE void load(const u8* upper_row, const u8* lower_row, int t) {
+#pragma unroll
+    for (int i = 0; i < 2; i++) upper[i] = load_streaming(upper_row + 64 * i + 16 * t), lower[i] = load_streaming(lower_row + 64 * i + 16 * t);
+  }
+
+  // The two rows' products with 128 float16 inputs.
+  DEVICE float2 times(const uint4* inputs, int t) const {
+    float sums[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const uint4 b = inputs[i / 2 * 8 + 2 * t + i % 2];
+#pragma unroll
+      for (int j = 0; j < 2; j++) {
+        const uint2 a = fp8_to_f16(word(upper[i / 2], i % 2 * 2 + j)), c = fp8_to_f16(word(lower[i / 2], i % 2 * 2 + j));
+        mma_f16(sums[j], make_uint4(a.x, c.x, a.y, c.y), word(b, 2 * j), word(b, 2 * j + 1));
+      }
+    }
+    return make_float2(sums[0][0] + sums[1][0], sums[0][2] + sums[1][2]);
+  }
+};
+
+// Use `count` steps, of which the first DEPTH are on their way. Unrolled, ptxas would issue all loads first, and spill.
+template <int DEPTH, typename Load, typename Use>
+DEVICE void stream(Step (&ring)[DEPTH], int count, Load load, Use use) {
+#pragma unroll 1
+  for (int first = 0; first < count; first += DEPTH)
+#pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+      if (first + i < count) use(ring[i], first + i);
+      if (first + i + DEPTH < count) load(ring[i], first + i + DEPTH);
+    }
+}
+
+// Pick `k` is the shared expert. A pick of weight 0 is skipped.
+struct Pick {
+  i64 expert = 0;
+  float weight = 1.f;
+
+  DEVICE Pick(const i64* experts, const float* weights, int token, int pick, int k, int count) {
+    if (pick < k) expert = __ldcg(experts + token * k + pick), weight = __ldcg(weights + token * k + pick);
+    expert += expert < 0 ? count : 0;
+  }
+};
+
+constexpr int WARPS = 8, GROUPS = WIDTH / 128, ROUNDS = (GROUPS + WARPS - 1) / WARPS;
+
+struct UpShared {
+  uint4 inputs[GROUPS][16];
+  float2 sums[WARPS][8];
+};
+
+// A block makes 8 values of silu(gate) * up for one pick, and its warps share the columns.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, UP_DEPTH <= 3 ? 3 : 2) experts_up(
+    const u32* codes, const float* steps, const i64* experts, const float* weights, u16* hidden,
+    Matrix gate, Matrix up, Matrix shared_gate, Matrix shared_up, int k, int count) {
+  SHARED(UpShared, s);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const int token = blockIdx.x / PICKS, tokens = gridDim.x / PICKS, row = 8 * blockIdx.y + g;
+  if (blockIdx.x % PICKS == k) gate = shared_gate, up = shared_up;
+  wait_for_inputs();
+
+  const Pick pick(experts, weights, token, blockIdx.x % PICKS, k, count);
+  const auto group_of = [&](int round) { return GROUPS % WARPS ? min(warp + round * WARPS, GROUPS - 1) : warp + round * WARPS; };
+  u32 own[ROUNDS];
+#pragma unroll
+  for (int round = 0; round < ROUNDS; round++) own[round] = __ldcg(codes + (token * GROUPS + group_of(round)) * 32 + lane);
+  if (pick.weight == 0.f) return;
+  const u8* gates = gate.data + pick.expert * gate.data_stride + (i64)row * WIDTH;
+  const u8* ups = up.data + pick.expert * up.data_stride + (i64)row * WIDTH;
+  Step ring[UP_DEPTH];
+  const auto load = [&](Step& step, int round) { step.load(gates + 128 * group_of(round), ups + 128 * group_of(round), t); };
+#pragma unroll
+  for (int round = 0; round < UP_DEPTH && round < ROUNDS; round++) load(ring[round], round);
+
+  // Lane r holds the scales of round r.
+  const int group = group_of(min(lane, ROUNDS - 1)), at = row / 128 * GROUPS + group;
+  const float step = __ldcg(steps + group * ((tokens + 3) / 4 * 4) + token);
+  const float gate_scale = gate.scale[pick.expert * gate.scale_stride + at] * step, up_scale = up.scale[pick.expert * up.scale_stride + at] * step;
+#pragma unroll
+  for (int round = 0; round < ROUNDS; round++)
+    if (GROUPS % WARPS == 0 || warp + round * WARPS < GROUPS) ((uint2*)s.inputs[warp + round * WARPS])[lane] = fp8_to_f16(own[round]);
+  __syncwarp();
+
+  float2 total = make_float2(0.f, 0.f);
+  stream(ring, (GROUPS - warp + WARPS - 1) / WARPS, load, [&](const Step& step, int round) {
+    const float2 part = step.times(s.inputs[warp + round * WARPS], t);
+    total.x += part.x * __shfl_sync(~0u, gate_scale, round), total.y += part.y * __shfl_sync(~0u, up_scale, round);
+  });
+  if (t == 0) s.sums[warp][g] = total;
+  __syncthreads();
+  if (threadIdx.x < 8) {
+    float opening = 0.f, passing = 0.f;
+#pragma unroll
+    for (int w = 0; w < WARPS; w++) opening += s.sums[w][lane].x, passing += s.sums[w][lane].y;
+    hidden[(i64)blockIdx.x * INNER + 8 * blockIdx.y + lane] = (u16)to_bf16(opening / (1.f + __expf(-opening)) * passing, 0.f);
+  }
+}
+
+constexpr int INNER_GROUPS = INNER / 128, DOWN_STEPS = DOWN_TILES * INNER_GROUPS, DOWN_ROWS = 16 * DOWN_TILES;
+
+struct DownShared {
+  uint4 inputs[PICKS][INNER_GROUPS][16];
+  float sums[PICKS][DOWN_ROWS];
+};
+
+// A block makes DOWN_ROWS values of one token's weighted sum. Each warp takes a pick, and rounds its hidden row to FP8.
+extern "C" __global__ void __launch_bounds__(32 * PICKS, DOWN_DEPTH <= 2 && PICKS <= 9 ? 3 : 1) experts_down(
+    const uint2* hidden, const i64* experts, const float* weights, u16* out, Matrix down, Matrix shared_down, int k, int count, int rows) {
+  SHARED(DownShared, s);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const int token = blockIdx.x, first = DOWN_ROWS * blockIdx.y;
+  if (warp == k) down = shared_down;
+
+  // Only `hidden` comes from the kernel ahead, which let this one start once all else was complete.
+  const Pick pick(experts, weights, token, warp, k, count);
+  const bool live = pick.weight != 0.f;
+  const u8* data = down.data + pick.expert * down.data_stride + (i64)(first + g) * INNER;
+  Step ring[DOWN_DEPTH];
+  const auto load = [&](Step& step, u32 i) {
+    const u8* upper = data + i / INNER_GROUPS * 16 * INNER + i % INNER_GROUPS * 128;
+    step.load(upper, upper + 8 * INNER, t);
+  };
+  float scale = 0.f;  // lane i holds that of group i
+  if (live) {
+#pragma unroll
+    for (int i = 0; i < DOWN_DEPTH && i < DOWN_STEPS; i++) load(ring[i], i);
+    scale = __ldcg(down.scale + pick.expert * down.scale_stride + first / 128 * INNER_GROUPS + min(lane, INNER_GROUPS - 1));
+  }
+  wait_for_inputs();
+
+  if (live) {
+    float own_step = 0.f;
+#pragma unroll 4
+    for (int group = 0; group < INNER_GROUPS; group++) {
+      const uint2 pairs = __ldcg(hidden + (((i64)token * PICKS + warp) * INNER_GROUPS + group) * 32 + lane);
+      float step;
+      ((uint2*)s.inputs[warp][group])[lane] = fp8_to_f16(quantize_group(pairs, step));
+      if (lane == group) own_step = step;
+    }
+    __syncwarp();
+    scale *= own_step * pick.weight;
+    float2 total = make_float2(0.f, 0.f);
+    stream(ring, DOWN_STEPS, load, [&](const Step& step, u32 i) {
+      const float2 part = step.times(s.inputs[warp][i % INNER_GROUPS], t);
+      const float factor = __shfl_sync(~0u, scale, i % INNER_GROUPS);
+      total.x += part.x * factor, total.y += part.y * factor;
+      if ((i + 1) % INNER_GROUPS) return;
+      if (t == 0) s.sums[warp][i / INNER_GROUPS * 16 + g] = total.x, s.sums[warp][i / INNER_GROUPS * 16 + 8 + g] = total.y;
+      total = make_float2(0.f, 0.f);
+    });
+  } else {
+    for (int row = lane; row < DOWN_ROWS; row += 32) s.sums[warp][row] = 0.f;
+  }
+  __syncthreads();
+  for (int row = threadIdx.x; row < DOWN_ROWS; row += 32 * PICKS) {
+    float sum = 0.f;
+#pragma unroll
+    for (int w = 0; w < PICKS; w++) sum += s.sums[w][row];
+    out[(i64)token * rows + first + row] = (u16)to_bf16(sum, 0.f);
+  }
+}
