@@ -9,8 +9,9 @@ import torch
 import dsa_compile
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.source import Source
-from dsa_compile.serving.vllm_plugin import register
-from dsa_compile.serving.vllm_plugin.adapter import Adapter, Metadata
+from dsa_compile.serving.vllm_plugin import metadata_kernel, register
+from dsa_compile.serving.vllm_plugin.adapter import Adapter
+from dsa_compile.serving.vllm_plugin.metadata import Metadata, per_token, translate
 from tests.helpers import Rewriting, in_runner
 
 TOKENS, REQUESTS, PAGE, PAGES, MAX_LEN, TOPK = 32, 4, 64, 6, 256, 64
@@ -31,7 +32,7 @@ class Engine:
             self.tokens, self.positions = torch.zeros(TOKENS, dtype=torch.int32), torch.zeros(TOKENS, dtype=torch.int64)
             starts = torch.arange(REQUESTS + 1, dtype=torch.int32) * (TOKENS // REQUESTS)
             table = torch.zeros(REQUESTS, MAX_LEN // PAGE, dtype=torch.int32)
-            self.metadata = Metadata(starts, table, torch.full((TOKENS,), -1), MAX_LEN)
+            self.metadata = Metadata(starts, starts.diff(), table, torch.full((TOKENS,), -1), MAX_LEN)
         self.seen = dict.fromkeys(TABLES, 0)
 
     @torch.inference_mode()
@@ -50,6 +51,7 @@ class Engine:
         self.positions.fill_(10**6)[: len(rows)] = positions
         self.metadata.slot_mapping.fill_(-1)[: len(rows)] = slots
         self.metadata.block_table.fill_(-1)[: len(step)] = table
+        self.metadata.seq_lens.zero_()[: len(step)] = torch.tensor([self.seen[name] for name in step])
         self.metadata.query_start_loc.copy_(torch.tensor(counts[: REQUESTS + 1]).cumsum(0))
         return tokens, dsa_compile.Batch(positions, requests, slots, table)
 
@@ -96,6 +98,34 @@ def test_padded_steps_replayed_in_a_cuda_graph_give_the_references_results(devic
         return lambda: graph.replay() or out
 
     check_steps(device, "fp8", capture)
+
+
+@pytest.mark.parametrize(
+    ("counts", "padded"),
+    [([1], 1), ([5], 8), ([1] * 7 + [0], 8), ([1] * 256, 256), ([4, 1, 130, 2, 0, 0], 144), ([3, 0, 2], 5), ([0], 3)],
+)
+def test_each_token_finds_its_request_and_stale_values_are_replaced(device, counts, padded):
+    counts, real = torch.tensor(counts), sum(counts)
+    starts, lengths = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), (counts + 100).int()
+    tokens, positions = torch.randint(-1, 9, (padded,), dtype=torch.int32), torch.randint(300, (padded,))
+    slots = torch.randint(-1, 9, (padded,))
+    want = torch.tensor([[0, 0, 0, -1]] * padded)
+    for i, request in enumerate(torch.arange(len(counts)).repeat_interleave(counts).tolist()):
+        if slots[i] >= 0:
+            want[i] = torch.tensor([max(tokens[i], 0), min(positions[i], lengths[request] - 1), request, slots[i]])
+    assert (want[real:, 3] == -1).all()
+    metadata = Metadata(starts.to(device), lengths.to(device), None, slots.to(device), 0)
+    for function in (per_token, metadata_kernel.per_token):
+        got = function(tokens.to(device), positions.to(device), metadata)
+        assert torch.stack(list(got), 1).cpu().equal(want) and {t.dtype for t in got} == {torch.int64}
+
+
+@pytest.mark.parametrize(("rows", "longest", "shape"), [(4, 4096, (2, 64)), (1, 4096, (1, 64)), (4, 130, (1, 3))])
+def test_only_a_table_that_is_mostly_unused_is_copied(rows, longest, shape):
+    table, one = torch.arange(rows * 64, dtype=torch.int32).view(rows, 64), torch.ones(1, dtype=torch.int64)
+    got = translate(one, one, Metadata(torch.arange(2), one, table[:1], one, longest), PAGE)[1].block_table
+    assert got.equal(table[: shape[0], : shape[1]]) and got.shape == shape and got._base is None
+    assert (got.data_ptr() == table.data_ptr()) == (longest == 4096)
 
 
 @pytest.mark.parametrize("listed", [None, "", "other,dsa_other"])

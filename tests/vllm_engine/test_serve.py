@@ -18,23 +18,12 @@ import torch
 
 from tests import checkpoints
 
-pytest.importorskip("vllm", reason="`make test-vllm` runs these tests")
-
 BIN, NEW, CHUNK = Path(sys.executable).parent, 8, 48
-ENVIRONMENT = {"VLLM_PLUGINS": "dsa", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-ENVIRONMENT |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 _ids = torch.randint(2, 200, (9, 200), generator=torch.Generator().manual_seed(2)).tolist()
 PREFIX = _ids[8][:70]  # a whole page and a part of the next
 PROMPTS = [PREFIX + ids[:n] for ids, n in zip(_ids, (3, 29, 60, 111))]
 PROMPTS += [ids[:n] for ids, n in zip(_ids[4:], (1, 11, 60, 150))]
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-@pytest.fixture(autouse=True)
-def environment(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
 
 
 @contextlib.contextmanager
@@ -107,25 +96,3 @@ def test_an_fp8_cache(folders, tmp_path):
     assert sum(a == b for a, b in zip(got, want)) >= 6
     pages = int(re.search(r"KV cache size: ([\d,]+) tokens", (tmp_path / "log").read_text())[1].replace(",", "")) // 64
     assert pages == 64 * 2**20 // (2 * 64 * (160 + 2 * 4 + 2 * 32 + 64 + 4))
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"enable_lora": True}, "does not support LoRA"),
-        ({"pipeline_parallel_size": 2}, "does not support pipeline parallelism"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "vLLM's speculative decoding"),
-        ({"data_parallel_size": 2}, "vLLM's data parallelism"),
-        ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "piecewise CUDA graphs"),
-        ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
-        ({"load_format": "dummy"}, "--load-format dummy"),
-        ({"quantization": "fp8"}, "quantizing at load"),
-        ({"hf_overrides": {"index_topk": 4}}, "--hf-overrides"),
-        ({"additional_config": {"dsa": {"disable": ["fuse"]}}}, "unknown pass 'fuse'"),
-    ],
-)
-def test_what_is_lacking_is_refused_by_name(folders, settings, message):
-    from vllm import EngineArgs
-
-    with pytest.raises(ValueError, match=message):
-        EngineArgs(str(folders["deepseek"]), skip_tokenizer_init=True, **settings).create_engine_config()

@@ -3,6 +3,7 @@
 import os
 
 NAME = "dsa"
+DUMMY = "dsa_dummy"  # the load format that stands for vLLM's "dummy"
 ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 
 
@@ -17,7 +18,9 @@ def register() -> None:
     from .loader import Loader
     from .settings import Settings
 
-    register_model_loader(NAME)(Loader)
+    for load_format in (NAME, DUMMY):
+        register_model_loader(load_format)(Loader)
+    ModelRegistry.register_model("DeepseekV32MTPModel", f"{__name__}.drafter:DsaDrafter")  # of both families
     for architecture in ARCHITECTURES:
         ModelRegistry.register_model(architecture, f"{__name__}.model:DsaForCausalLM")
         MODELS_CONFIG_MAP[architecture] = Settings

@@ -1,12 +1,12 @@
-"""Run a step from vLLM's padded metadata on vLLM's cache tensors. This module does not import vLLM."""
+"""Run the model and its drafter on vLLM's cache tensors. This module does not import vLLM."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...backends.table import DECODE_TOKENS
+from ...backends.tuning import size_classes
 from ...compiler import torch_internals
 from ...formats.caches import CacheLayout
 from ...formats.fp8 import cdiv
@@ -15,25 +15,7 @@ from ...model.transformer import CausalLM
 from ...ops.storage import PagedCache
 from ..caches import allocate_caches
 from ..runner import Runner
-
-
-class Metadata(NamedTuple):
-    """Views of buffers that vLLM refills before each step. Past the real tokens and requests they hold stale values."""
-
-    query_start_loc: Tensor  # [requests + 1]; a padding request has no token
-    block_table: Tensor  # [requests, pages of the longest context allowed]
-    slot_mapping: Tensor  # [tokens], -1 for padding
-    max_seq_len: int  # while a CUDA graph is captured, the longest context allowed
-
-
-def translate(tokens: Tensor, positions: Tensor, metadata: Metadata, page_size: int) -> tuple[Tensor, Batch]:
-    """All on the device, so a CUDA graph repeats it on each step's values."""
-    ends = metadata.query_start_loc[1:]
-    requests = torch.searchsorted(ends, torch.arange(len(tokens), dtype=ends.dtype, device=ends.device), right=True)
-    padding = (requests == len(ends)) | (metadata.slot_mapping < 0)
-    tokens, positions, requests = (t.masked_fill(padding, 0) for t in (tokens, positions, requests))
-    table = metadata.block_table[:, : cdiv(metadata.max_seq_len, page_size)].clone()  # Dynamo tells a view from a copy
-    return tokens, Batch(positions, requests, metadata.slot_mapping.masked_fill(padding, -1), table)
+from .metadata import Metadata, alias, translate
 
 
 def wrap(view: Tensor, layout: CacheLayout) -> PagedCache:
@@ -54,7 +36,7 @@ class Adapter:
     def __init__(
         self, model: CausalLM, kv_cache: str, page_size: int, max_len: int, options: Mapping[str, Any] | None = None
     ) -> None:
-        self.page_size, self.max_len = page_size, max_len
+        self.model, self.page_size, self.max_len = model, page_size, max_len
         stand_ins = [
             LayerCache(wrap(latent.data, latent.layout), keys and wrap(keys.data, keys.layout))
             for latent, keys in allocate_caches(model, 2, kv_cache=kv_cache, page_size=page_size)
@@ -66,15 +48,36 @@ class Adapter:
         cache = self.runner.caches[layer]
         self.runner.caches[layer] = cache._replace(**{field: wrap(view.squeeze(1), getattr(cache, field).layout)})
 
-    def hidden(self, tokens: Tensor, positions: Tensor, metadata: Metadata | None) -> Tensor:
+    def _step(self, tokens: Tensor, positions: Tensor, metadata: Metadata | None) -> tuple[Runner, Tensor, Batch]:
         """With no metadata, vLLM is measuring memory: run padding at the longest context, on caches of our own."""
         runner = self.runner
         if metadata is None:
-            runner, count = self.dry_runner, len(tokens)
+            runner, slots = self.dry_runner, positions.new_full((len(tokens),), -1)
             table = tokens.new_zeros(1, cdiv(self.max_len, self.page_size))
-            metadata = Metadata(tokens.new_zeros(2), table, positions.new_full((count,), -1), self.max_len)
-        return runner.hidden(*translate(tokens, positions, metadata, self.page_size))
+            metadata = Metadata(tokens.new_zeros(2), tokens.new_zeros(1), table, slots, self.max_len)
+        return runner, *translate(tokens, positions, metadata, self.page_size)
 
-    def warm_up(self) -> None:
-        """Compile each range of token counts, so that no request waits for the compiler."""
-        self.dry_runner.warm_up([1, 2, DECODE_TOKENS + 1])
+    def hidden(self, tokens: Tensor, positions: Tensor, metadata: Metadata | None) -> Tensor:
+        runner, tokens, batch = self._step(tokens, positions, metadata)
+        return runner.hidden(tokens, batch)
+
+    def draft(
+        self, tokens: Tensor, positions: Tensor, hidden: Tensor, topk: Tensor | None, metadata: Metadata | None
+    ) -> tuple[Tensor, Tensor]:
+        """The drafter's hidden states and its picks. Given `topk`, it attends to those and runs no indexer."""
+        runner, tokens, batch = self._step(tokens, positions, metadata)
+        return runner._draft(tokens, alias(hidden), topk if topk is None else alias(topk), batch)
+
+    def warm_up(self, max_tokens: int) -> None:
+        """Compile and build all that a step can need, so that no request waits for it."""
+        self.dry_runner.warm_up_all(max_tokens)
+
+    def warm_up_drafter(self, max_tokens: int, max_reusing: int) -> None:
+        """Likewise for the drafter, whose steps of up to `max_reusing` tokens may be given their picks."""
+        config, device = self.model.config, self.model.device
+        for most, reusing in ((max_tokens, False), (max_reusing, True)):
+            for size in size_classes(most) if most else ():
+                tokens = torch.zeros(size, dtype=torch.int32, device=device)
+                hidden = tokens.new_zeros(size, config.hidden_size, dtype=self.model.dtype)
+                topk = tokens.new_zeros(size, config.index_topk) if reusing else None
+                self.draft(tokens, tokens.long(), hidden, topk, None)

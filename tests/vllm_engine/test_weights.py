@@ -1,0 +1,88 @@
+"""Loading, overriding and replacing the weights of a running engine."""
+
+import pytest
+import torch
+
+import dsa_compile
+from dsa_compile.model.source import Source
+from tests import checkpoints
+
+NEW = 4
+
+
+def served(llm):
+    from vllm import SamplingParams
+
+    llm.reset_prefix_cache()
+    prompts = [{"prompt_token_ids": prompt} for prompt in checkpoints.PROMPTS]
+    done = llm.generate(prompts, SamplingParams(max_tokens=NEW, temperature=0, ignore_eos=True), use_tqdm=False)
+    return [list(request.outputs[0].token_ids) for request in done]
+
+
+def generated(source):
+    source = source if isinstance(source, Source) else Source.open(source)
+    model = source.load(source.plan(torch.float32), torch.device("cpu"))
+    return dsa_compile.generate(model, checkpoints.PROMPTS, max_new_tokens=NEW, ignore_eos=True, backend="eager").tokens
+
+
+def reload(llm, **arguments):
+    llm.collective_rpc("reload_weights", kwargs=arguments)
+
+
+def parameters(llm):
+    return llm.apply_model(lambda model: dict(model.named_parameters()))[0]
+
+
+def test_weights_are_replaced_in_place_and_a_bad_update_changes_nothing(start, rewriting, folders, tmp_path):
+    first, plain = checkpoints.quantized(folders["deepseek"], tmp_path / "first", "fp8_block")
+    changed = {name: t.flip(0) if "proj" in name else t for name, t in checkpoints.tensors_of(plain).items()}
+    second = checkpoints.quantized(
+        checkpoints.variant(plain, tmp_path / "v", changed), tmp_path / "second", "fp8_block"
+    )[0]
+    llm = start(first)
+    before, addresses, compiled = served(llm), [p.data_ptr() for p in parameters(llm).values()], len(rewriting.graphs)
+    assert before == generated(first) != generated(second)
+
+    reload(llm, weights_path=str(second))
+    assert served(llm) == generated(second)
+    reload(llm, weights_iterator=iter(checkpoints.tensors_of(first).items()))
+    assert served(llm) == before
+
+    tensors = checkpoints.tensors_of(second)
+    partial = checkpoints.variant(
+        second, tmp_path / "partial", {n: t for n, t in tensors.items() if "1.input" not in n}
+    )
+    for arguments, message in [
+        ({"weights_iterator": iter([*tensors.items(), ("model.extra.weight", torch.ones(1))])}, "model.extra.weight"),
+        ({"weights_path": str(partial)}, "is missing model.layers.1.input_layernorm.weight"),
+        ({"weights_path": str(checkpoints.variant(second, tmp_path / "other", index_topk=4))}, "differs .* index_topk"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            reload(llm, **arguments)
+        assert served(llm) == before
+
+    for parameter in parameters(llm).values():  # as after sleep at level 2, which a CPU engine ignores
+        parameter.data.view(torch.uint8).fill_(255)
+    reload(llm)
+    assert served(llm) == generated(second)
+    assert [p.data_ptr() for p in parameters(llm).values()] == addresses and len(rewriting.graphs) == compiled
+
+
+def test_dummy_weights_need_only_the_config_and_real_ones_can_follow(start, folders, tmp_path):
+    (tmp_path / "config.json").write_text((folders["glm"] / "config.json").read_text())
+    llm = start(tmp_path, load_format="dummy")
+    assert served(llm) == generated(Source.open(tmp_path).with_random_weights())
+    reload(llm, weights_path=str(folders["glm"]))
+    assert served(llm) == generated(folders["glm"])
+
+
+def test_hf_overrides_reach_the_model(start, folders, tmp_path):
+    overrides = {"index_topk": 4, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}
+    want = generated(checkpoints.variant(folders["deepseek"], tmp_path, **overrides))
+    assert served(start(folders["deepseek"], hf_overrides=overrides)) == want != generated(folders["deepseek"])
+
+
+def test_a_float32_router_stays_so_in_a_bfloat16_model(start, folders):
+    held = parameters(start(folders["deepseek"], dtype="bfloat16"))
+    assert held["model.layers.1.mlp.gate.weight"].dtype == torch.float32
+    assert held["lm_head.weight"].dtype == torch.bfloat16
