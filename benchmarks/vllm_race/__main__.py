@@ -1,0 +1,119 @@
+"""Race vLLM on its own model against vLLM with the dsa plugin, on one GPU and one checkpoint of random weights."""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsa_compile.model.build import weight_bytes
+
+from . import checkpoint, engine, gemms, results, tables
+from .processes import Race, Task
+from .setups import MODELS, Case, Job, Setup, jobs_for, select
+
+ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine runs in the process that times it
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # the rehearsal builds the kernels that the cases need
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # all sampling is greedy
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+}
+BESIDE_WEIGHTS = 12e9  # an allowance for an engine's cache, workspaces and graphs, and its share of the GEMM builders
+
+
+def parse() -> argparse.Namespace:
+    def names(text: str) -> list[str]:
+        return text.split(",")
+
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
+    add = parser.add_argument
+    add("out", type=Path, help="a folder for results.json, results.md and log.txt; later runs add to them")
+    add("--model", choices=MODELS, default=MODELS[0], help="tiny runs the plugin's engines on a CPU too")
+    add("--layers", type=int, help="default: 8")
+    add("--tp", type=int, help="take the widths of one of this many ranks; default: 8")
+    add("--engines", type=names, default="vllm-auto,vllm-fp8,dsa-fp8", help="default: %(default)s; also dsa-auto")
+    add("--cases", type=names, help="kinds or names, such as prefill,loaded,decode-128x2048; default: all")
+    add("--profile", type=names, default=[], help="cases whose kernels to list as well")
+    add("--checkpoints", type=Path, help="keep the checkpoint under this folder, or use the one that is there")
+    add("--at-once", type=int, help="engines on the GPU together; default: as many as its memory allows")
+    add("--time-limit", type=float, default=120, help="seconds for which one engine may be timed; default: 120")
+    return parser.parse_args()
+
+
+def choose(args: argparse.Namespace) -> tuple[Setup, list[Job], tuple[Case, ...]]:
+    layers, tp = (2, 1) if args.model == "tiny" else (8, 8)
+    setup = Setup(args.model, layers if args.layers is None else args.layers, tp if args.tp is None else args.tp)
+    known = setup.sizes.cases
+    jobs = jobs_for(args.engines, select(known, args.cases + args.profile) if args.cases else known)
+    profiled = select(known, args.profile)
+    if any(case.kind in ("loaded", "logprobs") for case in profiled):
+        raise ValueError("--profile takes prefill, decode and speculative cases")
+    if args.at_once is not None and args.at_once < 1:
+        raise ValueError(f"--at-once must be positive, got {args.at_once}")
+    if not torch.cuda.is_available() and (setup.model != "tiny" or not all(job.ours for job in jobs)):
+        raise ValueError("there is no GPU; without one, only `--model tiny --engines dsa-auto,dsa-fp8` runs")
+    if importlib.util.find_spec("vllm") is None:
+        raise ValueError("vLLM is not installed: pip install vllm")
+    if any(job.ours for job in jobs) and not importlib.metadata.entry_points(group="vllm.general_plugins", name="dsa"):
+        raise ValueError("vLLM cannot find the plugin, since dsa_compile is not installed: pip install .")
+    return setup, jobs, profiled
+
+
+def race(args: argparse.Namespace, checkpoints: Path) -> bool:
+    """Whether everything ran."""
+    setup, jobs, profiled = choose(args)
+    config, folder, gpu = setup.config, checkpoints / setup.name, torch.cuda.is_available()
+    writer = None if checkpoint.is_written(folder, config) else Task("checkpoint", checkpoint.write, (folder, config))
+    args.out.mkdir(parents=True, exist_ok=True)
+    results.read(args.out)
+    card = torch.cuda.get_device_properties(0) if gpu else None
+    title = f"{setup.model}, {setup.layers} layers, one rank of tp {setup.tp}, on {card.name if card else 'a CPU'}"
+    fitting = int(card.total_memory // (weight_bytes(checkpoint.plan(config)) + BESIDE_WEIGHTS)) if card else 1
+    shared = {"DG_JIT_CACHE_DIR": str(Path.home() / ".cache/vllm/deep_gemm"), "OMP_NUM_THREADS": "4"}
+    shared = {name: os.environ.get(name, value) for name, value in shared.items()} | ENVIRONMENT
+    engines = [
+        Task(job.name, engine.run, (folder, setup, job, profiled), shared | {"VLLM_PLUGINS": "dsa" * job.ours}, True)
+        for job in jobs
+    ]
+    matrices = list(dict.fromkeys(shape for job in jobs for shape in gemms.shapes(config, job.ours)))
+    helpers = [Task("DeepGEMM", gemms.build, (matrices,), shared | {"VLLM_PLUGINS": ""})] if gpu else []
+    by_name, failures, start = {job.name: job for job in jobs}, [], time.monotonic()
+
+    def record(process: str, name: str, result: dict[str, Any]) -> None:
+        figures = (f"{key} {value:.1f}" for key, value in result.items() if isinstance(value, float))
+        print(f"[{time.monotonic() - start:4.0f} s, {process}] {name}:", result.get("error", ", ".join(figures)))
+        sys.stdout.flush()
+        if job := by_name.get(process):
+            name = "start with drafts" if name == "start" and job.speculative else name
+            results.add(args.out, title, job.engine, name, result | {"torch": torch.__version__})
+            failures.extend([name] * ("error" in result))
+
+    with (args.out / "log.txt").open("a", buffering=1) as log:
+        Race(log, record).run(writer, helpers, engines, args.at_once or max(1, fitting), args.time_limit)
+    print(tables.markdown(results.read(args.out)["races"], profiles=False))
+    return not failures
+
+
+def main() -> None:
+    args = parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the engines are ended too
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            sys.exit(0 if race(args, args.checkpoints or Path(scratch)) else 1)
+    except ValueError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

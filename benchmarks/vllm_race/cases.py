@@ -1,0 +1,118 @@
+"""The timed cases. A rehearsal of each builds its kernels first, on other prompts."""
+
+import contextlib
+import itertools
+import math
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from .driver import Driver
+from .setups import DRAFTS, Case
+
+SEEDS = itertools.count(1000)  # of prompts that the prefix cache must not hold
+ARRIVAL = 0.8  # on a loaded server, the chance that a request arrives before a step
+
+
+def first_token(driver: Driver, case: Case, rehearsal: bool) -> dict[str, Any]:
+    times = []
+    for _ in range(1 if rehearsal else 4):
+        prompt, start = driver.prompt(next(SEEDS), case.tokens), time.perf_counter()
+        driver.generate([prompt], 1)
+        times.append(time.perf_counter() - start)
+    return {"first_token_ms": min(times) * 1e3}
+
+
+def start_decoding(driver: Driver, case: Case, steps: int) -> None:
+    """Bring the requests to where each of the next `steps` steps decodes all of them."""
+    prompts = [driver.prompt(seed, case.tokens) for seed in range(case.requests)]
+    driver.generate(prompts, 1)  # with the prompts in the prefix cache, the requests start within a few steps
+    new = (steps + 16) * (DRAFTS + 1 if case.kind == "speculative" else 1)
+    waiting = {driver.add(prompt, new) for prompt in prompts}
+    while waiting:
+        waiting -= driver.step().keys()
+    for _ in range(3):
+        driver.step()
+
+
+@contextlib.contextmanager
+def _timed_replays() -> Iterator[list[tuple[Any, Any]]]:
+    """Events around each replay of a CUDA graph."""
+    replay, events = torch.cuda.CUDAGraph.replay, []
+
+    def timed(graph: torch.cuda.CUDAGraph) -> None:
+        before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        before.record()
+        replay(graph)
+        after.record()
+        events.append((before, after))
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed):
+        yield events
+
+
+def decode(driver: Driver, case: Case, rehearsal: bool) -> dict[str, Any]:
+    """`step_us` is a step on the wall clock, and `graph_us` the CUDA graphs in it, timed in other steps."""
+    steps = 2 if rehearsal else driver.setup.sizes.steps
+    start_decoding(driver, case._replace(tokens=min(case.tokens, 64)) if rehearsal else case, 3 * steps)
+    tokens, times, replays = [], [], []
+
+    def step() -> None:
+        got = driver.step()
+        if len(got) != case.requests:
+            raise RuntimeError(f"a step decoded {len(got)} of {case.requests} requests")
+        tokens.extend(got.values())
+
+    for _ in range(2):
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+        times.append((time.perf_counter() - start) / steps)
+    for _ in range(steps):
+        with _timed_replays() as events:
+            step()
+        replays.append(events)
+    result = {"step_us": min(times) * 1e6, "tokens_a_step": statistics.mean(tokens)}
+    if all(replays):
+        torch.cuda.synchronize()
+        totals = (sum(before.elapsed_time(after) for before, after in events) for events in replays)
+        result |= {"graph_us": statistics.median(totals) * 1e3, "graphs_a_step": len(replays[-1])}
+    return result
+
+
+def loaded(driver: Driver, case: Case, rehearsal: bool) -> dict[str, Any]:
+    """Requests arrive by the count of steps, not by the clock, so every engine runs the same steps in every run."""
+    draw, scale, arrivals = random.Random(0), driver.setup.sizes.steps, []
+    for _ in range(case.requests):
+        while draw.random() > ARRIVAL:
+            arrivals.append(None)
+        length = round(math.exp(draw.uniform(math.log(case.tokens / 128), math.log(case.tokens))))
+        arrivals.append((driver.prompt(next(SEEDS), length), draw.randint(2 * scale // 3, 16 * scale // 3)))
+    queue, latest, gaps, produced, steps, mixed = arrivals[::-1], {}, [], 0, 0, 0
+    start = time.perf_counter()
+    while queue or driver.busy:
+        if queue and (request := queue.pop()):
+            driver.add(*request)
+        got, now = driver.step(), time.perf_counter()
+        continuing = [now - latest[name] for name in got if name in latest]
+        latest |= dict.fromkeys(got, now)
+        gaps += continuing
+        produced, steps, mixed = produced + sum(got.values()), steps + 1, mixed + (0 < len(continuing) < len(got))
+    seconds, percentiles = time.perf_counter() - start, statistics.quantiles(gaps, n=100, method="inclusive")
+    return {
+        "tokens_a_second": produced / seconds,
+        "p50_between_tokens_ms": percentiles[49] * 1e3,
+        "p99_between_tokens_ms": percentiles[98] * 1e3,
+        "prompt_tokens": sum(len(request[0]["prompt_token_ids"]) for request in arrivals if request),
+        "new_tokens": produced,
+        "steps": steps,
+        "mixed_steps": mixed,
+    }
+
+
+TIMED = {"prefill": first_token, "decode": decode, "speculative": decode, "loaded": loaded}

@@ -1,0 +1,47 @@
+"""The life of one engine's process: start, rehearse, wait for a quiet machine, and be timed."""
+
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .processes import Link
+from .setups import Case, Job, Setup
+
+
+def run(link: Link, folder: Path, setup: Setup, job: Job, profiled: tuple[Case, ...]) -> None:
+    import vllm  # only here, so that the parent need not wait for it
+
+    from .cases import TIMED
+    from .driver import Driver
+    from .kernels import kernels
+    from .logprobs import logprobs
+
+    def attempt(name: str | None, work: Callable[..., dict[str, Any]], *args: Any) -> None:
+        """A failure is a result too. A rehearsal has no name, and its failure shows when the case is timed."""
+        try:
+            result = work(driver, *args)
+            driver.abort_all()
+        except Exception as error:
+            traceback.print_exc()
+            result = {"error": f"{type(error).__name__}: {error}"}
+            try:
+                driver.abort_all()
+            except Exception:
+                traceback.print_exc()
+        if name:
+            link.report(name, result)
+
+    link.wait_for_checkpoint()
+    driver = Driver(folder, setup, job)
+    link.started({"vllm": vllm.__version__})
+    timed = [case for case in job.cases if case.kind in TIMED]
+    for case in job.cases:
+        print(f"Rehearsing {case.name}")
+        attempt(None, TIMED[case.kind], case, True) if case in timed else attempt(case.name, logprobs, case)
+    link.wait_for_turn()
+    for case in timed:
+        attempt(case.name, TIMED[case.kind], case, False)
+    for case in timed:  # last, since launches stay slower once the profiler has run
+        if case in profiled:
+            attempt(f"kernels of {case.name}", kernels, case)

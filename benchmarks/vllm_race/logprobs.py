@@ -1,0 +1,57 @@
+"""Log-probabilities of one prompt and its continuation, and of the same with faults planted in the plugin's weights."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import dsa_compile
+
+from .driver import Driver
+from .setups import Case
+
+# Which parameters are scaled, and by what. Each factor can be undone exactly.
+FAULTS = {
+    "indexers keep the worst keys": ("indexer.weights_proj.weight", -1.0),
+    "one layer's routed experts doubled": ("layers.1.mlp.experts.down_proj_scale_inv", 2.0),
+}
+
+
+@contextlib.contextmanager
+def _planted(model: torch.nn.Module, ending: str, factor: float) -> Iterator[None]:
+    hit = [parameter for name, parameter in model.named_parameters() if name.endswith(ending)]
+    if not hit:
+        raise RuntimeError(f"the model has no parameter {ending}")
+
+    def scale(by: float) -> None:
+        for parameter in hit:
+            parameter.data.mul_(by)
+        dsa_compile.refresh(model)
+
+    scale(factor)
+    try:
+        yield
+    finally:
+        scale(1 / factor)
+
+
+def _scored(driver: Driver, case: Case) -> dict[str, list[Any]]:
+    """A request for the prompt's scores does not read the prefix cache."""
+    prompt = driver.prompt(999, case.tokens)
+    (done,) = driver.generate([prompt], 2 * driver.setup.sizes.steps, prompt_logprobs=0, logprobs=0)
+    answer = done.outputs[0]
+    return {
+        "prompt": [round(s[t].logprob, 4) for t, s in zip(prompt["prompt_token_ids"][1:], done.prompt_logprobs[1:])],
+        "answer": [round(s[t].logprob, 4) for t, s in zip(answer.token_ids, answer.logprobs)],
+        "tokens": list(answer.token_ids),
+    }
+
+
+def logprobs(driver: Driver, case: Case) -> dict[str, Any]:
+    faults = {}
+    result = _scored(driver, case)
+    for name, fault in FAULTS.items() if driver.ours else ():
+        with torch.inference_mode(), _planted(driver.model, *fault):
+            faults[name] = _scored(driver, case)
+    return result | {"index_topk": driver.setup.config.index_topk, "faults": faults}

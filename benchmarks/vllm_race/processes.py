@@ -1,0 +1,174 @@
+"""Engines start side by side. When one is ready, all other processes are paused while it is timed."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple, TextIO
+
+Record = Callable[[str, str, dict[str, Any]], None]  # takes a process's name, a result's name and the result
+
+
+class Link:
+    """An engine's side of its talk with the parent."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def _ask(self, question: str) -> None:
+        self.connection.send((question,))
+        self.connection.recv()
+
+    def wait_for_checkpoint(self) -> None:
+        self._ask("checkpoint")
+
+    def wait_for_turn(self) -> None:
+        self._ask("turn")
+
+    def started(self, facts: dict[str, Any]) -> None:
+        self.connection.send(("started", facts))
+
+    def report(self, name: str, result: dict[str, Any]) -> None:
+        self.connection.send(("result", name, result))
+
+
+class Task(NamedTuple):
+    name: str
+    function: Callable[..., None]
+    args: tuple[Any, ...]
+    environment: Mapping[str, str] = {}
+    linked: bool = False  # the function takes a `Link` first
+
+
+class Child:
+    """A task in a process group of its own, so that the compilers it starts pause and end with it."""
+
+    def __init__(self, task: Task, log: TextIO, epoch: float) -> None:
+        self.name, self.asked, self.last_lines = task.name, "", list[str]()
+        self.connection, theirs = Pipe()
+        self.process = subprocess.Popen(
+            [sys.executable, "-uc", f"import {__name__}; {__name__}.serve({theirs.fileno()})"],
+            env=os.environ | dict(task.environment) | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[theirs.fileno()],
+            process_group=0,
+            text=True,
+            errors="replace",
+        )
+        theirs.close()
+        self.connection.send(task)
+        self.since = time.monotonic()  # moved on by the time for which it is paused
+        self.copier = threading.Thread(target=self._copy, args=(log, epoch), daemon=True)
+        self.copier.start()
+
+    def _copy(self, log: TextIO, epoch: float) -> None:
+        for line in filter(str.strip, self.process.stdout or ()):
+            log.write(f"[{time.monotonic() - epoch:4.0f} s, {self.name}] {line}")
+            self.last_lines = [*self.last_lines[-29:], line]
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def answer(self) -> None:
+        self.asked = ""
+        with contextlib.suppress(OSError):  # it has died, which the next look at it shows
+            self.connection.send(None)
+
+    def end(self) -> int:
+        self.signal(signal.SIGKILL)
+        status = self.process.wait()
+        self.copier.join(5)
+        return status
+
+
+def serve(descriptor: int) -> None:
+    """A child's main function. It skips the interpreter's shutdown, which an engine's threads can hold up."""
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    try:
+        task = connection.recv()
+        task.function(*[Link(connection)] * task.linked, *task.args)
+        connection.send(("done",))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+class Race:
+    def __init__(self, log: TextIO, record: Record) -> None:
+        self.log, self.record, self.epoch = log, record, time.monotonic()
+        self.children: list[Child] = []
+
+    def _start(self, task: Task) -> Child:
+        self.children.append(Child(task, self.log, self.epoch))
+        return self.children[-1]
+
+    def _listen(self, children: list[Child]) -> None:
+        """Take what they have said. A forked process may keep a dead child's connection open, hence the poll."""
+        wait([child.connection for child in children], timeout=1)
+        for child in children:
+            dead = child.process.poll() is not None
+            try:
+                kind, *content = child.connection.recv() if child.connection.poll() else ("died" if dead else "",)
+            except (EOFError, OSError):
+                kind = "died"
+            if kind == "result":
+                self.record(child.name, *content)
+            elif kind == "started":
+                self.record(child.name, "start", content[0] | {"start_s": time.monotonic() - child.since})
+            elif kind in ("done", "died"):
+                self.children.remove(child)
+                status = child.end()
+                if kind == "died":
+                    error = f"its process ended with status {status}:\n{''.join(child.last_lines)}"
+                    self.record(child.name, "start", {"error": error})
+            elif kind:
+                child.asked = kind
+
+    def _time(self, child: Child, limit: float) -> None:
+        others, start = [other for other in self.children if other is not child], time.monotonic()
+        for other in others:
+            other.signal(signal.SIGSTOP)
+        time.sleep(1)  # for the kernels that they have queued
+        child.answer()
+        while child in self.children:
+            if time.monotonic() - start > limit:
+                child.last_lines.append(f"It was killed after being timed for {limit:.0f} s.")
+                child.signal(signal.SIGKILL)
+            self._listen([child])
+        for other in others:
+            other.signal(signal.SIGCONT)
+            other.since += time.monotonic() - start
+
+    def run(self, writer: Task | None, helpers: list[Task], engines: list[Task], at_once: int, limit: float) -> None:
+        """Engines load once `writer` has ended. Helpers run beside them for as long as any engine does."""
+        queue, names = engines[::-1], {task.name for task in engines}
+        try:
+            writing = self._start(writer) if writer else None
+            for task in helpers:
+                self._start(task)
+            while (running := [child for child in self.children if child.name in names]) or queue:
+                if queue and len(running) < at_once:
+                    self._start(queue.pop())
+                    continue
+                self._listen(list(self.children))
+                for child in list(self.children):
+                    if child.asked == "checkpoint" and writing not in self.children:
+                        child.since = time.monotonic()
+                        child.answer()
+                    elif child.asked == "turn":
+                        self._time(child, limit)
+        finally:
+            for child in self.children:
+                child.end()

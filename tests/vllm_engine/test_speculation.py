@@ -1,0 +1,65 @@
+"""vLLM's speculative decoding gives the tokens of plain decoding, and its drafts are those of `generate`."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import dsa_compile
+from benchmarks.vllm_race import checkpoint
+from dsa_compile.model.config import PRESETS
+
+NEW, DRAFTS = 24, 3
+_ids = torch.randint(2, 512, (4, 110), generator=torch.Generator().manual_seed(3)).tolist()
+PROMPTS = [ids[:n] for ids, n in zip(_ids, (110, 55, 20, 1))]  # in chunks, over a page's edge, and around index_topk
+
+
+def written(folder, monkeypatch, **changes):
+    """The head leans to the next token id, but so little that some drafts hold and some do not."""
+    monkeypatch.setattr(checkpoint, "SUCCESSOR", 4.5)
+    checkpoint.write(folder, dataclasses.replace(PRESETS["tiny"], num_hidden_layers=2, **changes))
+    return dsa_compile.load_model(folder, dtype=torch.float32, mtp=True)
+
+
+def by_step(llm, prompts):
+    """For each prompt, the tokens that each step gave it."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    params = SamplingParams(max_tokens=NEW, temperature=0, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
+    engine, steps = llm.llm_engine, [[] for _ in prompts]
+    for i, prompt in enumerate(prompts):
+        engine.add_request(str(i), {"prompt_token_ids": prompt}, params)
+    while engine.has_unfinished_requests():
+        for output in engine.step():
+            steps[int(output.request_id)].append(list(output.outputs[0].token_ids))
+    return steps
+
+
+def generated(model, prompts, new=NEW, **settings):
+    return dsa_compile.generate(model, prompts, max_new_tokens=new, ignore_eos=True, backend="eager", **settings)
+
+
+@pytest.mark.parametrize("shares", [False, True], ids=["deepseek", "glm-sharing-the-top-k"])
+def test_mtp(start, rewriting, tmp_path, monkeypatch, shares):
+    glm = {"model_type": "glm_moe_dsa", "yarn": None, "index_topk_freq": 2, "index_skip_topk_offset": 1}
+    glm |= {"indexer_rope_interleave": True, "index_share_for_mtp_iteration": True}
+    model = written(tmp_path, monkeypatch, **glm if shares else {})
+    llm = start(tmp_path, speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS})
+    compiled, steps = len(rewriting.graphs), by_step(llm, PROMPTS)
+    assert len(rewriting.graphs) == compiled, "a request waited for the compiler"
+    assert [[token for step in each for token in step] for each in steps] == generated(model, PROMPTS).tokens
+    assert {len(step) for each in steps for step in each[1:-1]} == {1, 2, 3, 4}
+    for prompt, each in zip(PROMPTS, steps):  # a request's last step may be cut short
+        held = [len(step) - 1 for step in each[1:-1]]
+        want = generated(model, [prompt], 1 + sum(held) + len(held), mtp=DRAFTS).acceptance_rate
+        assert sum(held) / (DRAFTS * len(held)) == pytest.approx(want)
+
+
+def test_ngram(start, tmp_path, monkeypatch):
+    model = written(tmp_path, monkeypatch)
+    prompts = [[*range(100, 140), *range(100, 104)], PROMPTS[1]]  # the model often goes on counting
+    llm = start(tmp_path, speculative_config={"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2})
+    steps = by_step(llm, prompts)
+    assert [[token for step in each for token in step] for each in steps] == generated(model, prompts).tokens
+    assert max(map(len, steps[0])) > 1
