@@ -2,8 +2,8 @@
 
     python benchmarks/tune.py tuned.json --model deepseek-v3.2 --tp 8
 
-Each kernel is timed in a CUDA graph, over enough copies of its arguments that L2 holds none. Every candidate is compiled
-first, on all cores.
+Each kernel is timed in a CUDA graph, over enough copies of its arguments that L2 holds none. Every candidate is
+compiled first, on all cores.
 """
 
 import argparse
@@ -206,7 +206,9 @@ def main() -> None:
         best = sweep(bench)
         if changed := {knob: value for knob, value in best.items() if value != bench.start[knob]}:
             done[bench.key] = done.get(bench.key, {}) | changed
-        content = json.dumps({"version": 1, "device": torch.cuda.get_device_name(), "settings": done}, sort_keys=True)
+        content = json.dumps(
+            {"version": 1, "device": torch.cuda.get_device_name(), "settings": dict(sorted(done.items()))}
+        )
         args.file.write_text(content.replace('}, "', '},\n  "').replace('gs": {', 'gs": {\n  ') + "\n")
 
 

@@ -5,29 +5,34 @@ import os
 
 import torch
 
+from dsa_compile.backends.table import DECODE_TOKENS
+from dsa_compile.formats.fp8 import Activations
+from dsa_compile.formats.weights import Weight
 from dsa_compile.model.config import Config
 
+Matrix = tuple[int, int, bool]  # rows, columns, and whether the plugin runs it
 # DeepGEMM picks a kernel by the number of tiles of rows. Neighbouring counts mostly share one, so they share a task.
 ROWS = (1, 16, 32, 48, 64, 128, 192, 256), range(320, 1025, 64), range(1088, 3073, 64), range(3136, 8193, 64)
 
 
-def shapes(config: Config, ours: bool) -> list[tuple[int, int]]:
-    """The FP8 matrices of an engine's model as (rows, columns), once it has merged those that share an input."""
+def shapes(config: Config, ours: bool) -> list[Matrix]:
+    """The FP8 matrices of an engine's model, once it has merged those that share an input."""
     width, heads, rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
     latents = rank + config.kv_lora_rank + config.qk_rope_head_dim
     queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
     index_queries = config.index_n_heads * config.index_head_dim
     dense, shared = config.intermediate_size, config.moe_intermediate_size
-    found = [(width, heads * config.v_head_dim), (2 * dense, width), (width, dense), (width, shared)]
+    found = [(width, heads * config.v_head_dim), (2 * dense, width), (width, dense)]
     if ours:
-        found += [(latents + config.index_head_dim, width), (queries + index_queries, rank), (shared, width)]
+        found += [(latents + config.index_head_dim, width), (queries + index_queries, rank)]
     else:
         expanded = heads * (config.qk_nope_head_dim + config.v_head_dim)
-        found += [(index_queries, rank), (expanded, config.kv_lora_rank), (2 * shared, width)]
-    return found + [(latents, width), (queries, rank)] * (not ours or config.index_topk_freq > 1)
+        found += [(index_queries, rank), (expanded, config.kv_lora_rank), (2 * shared, width), (width, shared)]
+    found += [(latents, width), (queries, rank)] * (not ours or config.index_topk_freq > 1)
+    return [(*shape, ours) for shape in found]
 
 
-def _run(n: int, k: int, counts: list[int]) -> None:
+def _run(n: int, k: int, ours: bool, counts: list[int]) -> None:
     from vllm.utils.deep_gemm import fp8_gemm_nt
 
     with torch.device("cuda"):
@@ -35,14 +40,19 @@ def _run(n: int, k: int, counts: list[int]) -> None:
         x_scales, scales = (torch.ones(rows, k // 128) for rows in (max(counts), -(-n // 128)))
         out = torch.empty(max(counts), n, dtype=torch.bfloat16)
     for m in counts:
-        fp8_gemm_nt((x[:m], x_scales[:m]), (weight, scales), out[:m])
+        if not ours:
+            fp8_gemm_nt((x[:m], x_scales[:m]), (weight, scales), out[:m])
+        elif m > DECODE_TOKENS:
+            from dsa_compile.backends.deep_gemm import quantized_linear
+
+            quantized_linear(Activations.empty(x, m, k, out.dtype), Weight(weight, scales, None, "fp8_block"), None)
     torch.cuda.synchronize()
     del x, weight, out
     torch.cuda.empty_cache()
 
 
-def build(matrices: list[tuple[int, int]]) -> None:
+def build(matrices: list[Matrix]) -> None:
     """Each worker holds a CUDA context, so there are no more than 12."""
     workers = max(1, min(12, len(os.sched_getaffinity(0)) - 4))
     with multiprocessing.get_context("spawn").Pool(workers) as pool:
-        pool.starmap(_run, [(n, k, list(counts)) for counts in ROWS for n, k in matrices], chunksize=1)
+        pool.starmap(_run, [(*matrix, list(counts)) for counts in ROWS for matrix in matrices], chunksize=1)

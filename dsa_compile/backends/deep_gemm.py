@@ -4,8 +4,10 @@ On Hopper the compiler hands the GEMMs FP8 rows. On Blackwell they get 16-bit ro
 that are powers of two.
 """
 
+import contextlib
 import importlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -45,10 +47,24 @@ def _operands(x: Activations, weight: Weight) -> dict[str, Any]:
     return {"a": a, "b": b, "compiled_dims": "nk", "recipe_a": (1, 128), "recipe_b": (1, 32)}
 
 
+@contextlib.contextmanager
+def _few_tile_sizes(wanted: bool) -> Iterator[None]:
+    """Left alone on Hopper, DeepGEMM fits its tiles to each token count, and spends seconds in nvcc on each fit."""
+    restrict = getattr(library, "set_block_size_multiple_of", None) if wanted else None
+    try:
+        if restrict:
+            restrict(128)
+        yield
+    finally:
+        if restrict:
+            restrict(1)
+
+
 def quantized_linear(x: Tensor | Activations, weight: Weight, bias: None) -> Tensor:
-    x = _in_fp8(x)
+    hopper, x = isinstance(x, Activations), _in_fp8(x)
     out = x.codes.new_empty((len(x.codes), weight.rows), dtype=torch.bfloat16)
-    library.fp8_fp4_gemm_nt(d=out, **_operands(x, weight))
+    with _few_tile_sizes(hopper):
+        library.fp8_fp4_gemm_nt(d=out, **_operands(x, weight))
     return out
 
 

@@ -6,14 +6,15 @@ bucket builds every kernel that a server will launch.
 
 import functools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..formats.fp8 import GROUP, cdiv
 
 Settings = dict[str, int]
 PROCESSORS = 132  # on an H100 or H200
-BUCKETS = 1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096
-ENCLOSING = {8: 16, 128: 512, 256: 512, 1024: 4096, 2048: 4096}  # whose entry serves a bucket that has none
+BUCKETS = 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096
+COARSE = 1, 4, 16, 32, 64, 512, 4096  # an entry for one of these also serves the buckets since the one before
 used: dict[str, Settings] = {}  # what kernels have asked for, which tells the tuner what to vary
 
 
@@ -26,8 +27,8 @@ def power_of_two(n: int, least: int = 1, most: int = 1 << 30) -> int:
     return min(most, max(least, 1 << (n - 1).bit_length()))
 
 
-def bucket(tokens: int) -> int:
-    return next((n for n in BUCKETS if tokens <= n), BUCKETS[-1])
+def bucket(tokens: int, bounds: Sequence[int] = BUCKETS) -> int:
+    return next((n for n in bounds if tokens <= n), bounds[-1])
 
 
 def size_classes(most: int) -> list[int]:
@@ -36,10 +37,11 @@ def size_classes(most: int) -> list[int]:
 
 
 def _tuned(default: Settings, kernel: str, tokens: int, *shape: int | str) -> Settings:
-    stem, size, known = " ".join(map(str, (kernel, *shape))), bucket(tokens), measured()
-    name = f"{stem} @{size}"
-    used[name] = default | known.get(name, known.get(f"{stem} @{ENCLOSING.get(size)}", {}))
-    return dict(used[name])
+    """The entry of the step's bucket holds; failing that, of the next power of two, or of the coarse bucket."""
+    stem, size = " ".join(map(str, (kernel, *shape))), bucket(tokens)
+    names = [f"{stem} @{n}" for n in (size, power_of_two(size), bucket(tokens, COARSE))]
+    used[names[0]] = default | next((measured()[name] for name in names if name in measured()), {})
+    return dict(used[names[0]])
 
 
 def column_splits(rows: int, columns: int) -> int:
@@ -53,8 +55,8 @@ def linear(tokens: int, rows: int, columns: int, format: str) -> Settings:
     wide = rows >= 80 * 128  # enough tiles of 128 rows to fill the GPU
     default = {"BLOCK_T": 128, "BLOCK_N": 128 if rows > 256 else 64, "num_warps": 8, "num_stages": 3}
     if tokens <= 256:
-        stages = 4 if format != "fp8_block" or (wide and tokens > 16) or tokens > 64 else 6
-        default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 64), "BLOCK_N": 128 if wide else 64, "num_warps": 4}
+        stages = 4 if format != "fp8_block" or (wide and tokens > 16) or tokens > 64 else 6 if wide else 8
+        default = {"BLOCK_T": power_of_two(tokens, 16, 64), "BLOCK_N": 128 if wide else 64, "num_warps": 4}
         default["num_stages"] = stages
     default["FLIPPED"] = int(format == "fp8_block" and tokens > 32)
     return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 * (tokens <= 64)}, "linear", tokens, rows, columns, format)
@@ -76,7 +78,7 @@ def project(tokens: int, heads: int, size: int, hopper: bool) -> Settings:
 
 
 def cuda_project(tokens: int, blocks: int) -> Settings:
-    each = power_of_two(cdiv(bucket(tokens) * blocks, PROCESSORS), 1, min(64, bucket(tokens)))
+    each = power_of_two(cdiv(bucket(tokens) * blocks, PROCESSORS), 1, power_of_two(bucket(tokens), 1, 64))
     return _tuned({"TOKENS": each}, "cuda_project", tokens, blocks)
 
 
@@ -101,19 +103,27 @@ def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
     """TILES is 4 for wide_attention.cu, whose blocks take 64 heads. ROWS and STAGES are for attention.cu."""
     tiles = 4 if heads > 32 and tokens > 1 else 1
     resident = PROCESSORS * (3 if tiles == 1 else 1)
-    splits = max(1, min(32, resident // (bucket(tokens) * cdiv(heads, 16 * tiles))))
-    default = {"TILES": tiles, "splits": splits, "ROWS": 16 if layout == "plain" else 32, "STAGES": 3}
+    blocks = bucket(tokens) * cdiv(heads, 16 * tiles)
+    splits = max(1, min(32 if blocks <= 4 or tiles == 4 else 16, resident // blocks))
+    default = {"TILES": tiles, "splits": splits} | (
+        {"ROWS": 16, "STAGES": 3} if layout == "plain" else {"ROWS": 32, "STAGES": 2}
+    )
     return _tuned(default, "cuda_attention", tokens, heads, layout)
 
 
 def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
     """GROUPED sends the step to the Triton kernels, which read an expert once for all of its tokens."""
-    default = {"GROUPED": int(tokens > 8), "UP_DEPTH": 2, "DOWN_DEPTH": 2, "DOWN_TILES": 2 if inner <= 512 else 1}
+    default = {
+        "GROUPED": int(tokens > (32 if inner <= 512 else 8)),
+        "UP_DEPTH": 2,
+        "DOWN_DEPTH": 2,
+        "DOWN_TILES": 2 if inner <= 512 else 1,
+    }
     return _tuned(default, "cuda_experts", tokens, inner, width)
 
 
 def _expert_tile(tokens: int, share: float) -> int:
-    return power_of_two(int(2 * bucket(tokens) * share), 16, 64)
+    return power_of_two(int(bucket(tokens) * share * 1.4), 16, 64)
 
 
 def experts(stage: str, tokens: int, share: float, format: str) -> Settings:
@@ -126,11 +136,15 @@ def experts(stage: str, tokens: int, share: float, format: str) -> Settings:
     return _tuned(default, f"experts_{stage}", tokens, format) | {"BLOCK_T": _expert_tile(tokens, share)}
 
 
-def narrow_experts(tokens: int, share: float, inner: int, width: int, format: str) -> tuple[Settings, Settings]:
+def narrow_experts(
+    tokens: int, share: float, inner: int, width: int, format: str, hopper: bool
+) -> tuple[Settings, Settings]:
     """For both stages, where a program of the second holds its hidden rows and takes STEPS tiles of the weight."""
     default = {"BLOCK_T": _expert_tile(tokens, share), "up_BLOCK_N": 64 if format == "fp8_block" else 32}
     default |= {"up_num_warps": 4, "up_num_stages": 4}
-    default |= {"down_BLOCK_N": 64, "down_num_warps": 4, "down_num_stages": 3, "down_STEPS": 4 if tokens <= 16 else 8}
+    default |= {"down_BLOCK_N": 64, "down_num_warps": 4, "down_num_stages": 3, "down_STEPS": 8}
+    if hopper and format == "fp8_block" and default["BLOCK_T"] == 64:
+        default |= {"up_BLOCK_N": 128, "up_num_warps": 8, "up_num_stages": 5, "down_STEPS": 14, "down_num_stages": 4}
     chosen = _tuned(default, "narrow_experts", tokens, inner, width, format)
     up, down = (
         {name.removeprefix(stage): value for name, value in chosen.items() if name.startswith((stage, "BLOCK_T"))}
@@ -141,5 +155,5 @@ def narrow_experts(tokens: int, share: float, inner: int, width: int, format: st
 
 def topk(tokens: int) -> Settings:
     """`cluster` blocks share a row, as long as that leaves the query GEMM room."""
-    default = {"cluster": 4 if tokens <= 16 else 2 if tokens <= 32 else 1, "THREADS": 1024}
+    default = {"cluster": 4 if tokens <= 24 else 2 if tokens <= 32 else 1, "THREADS": 1024}
     return _tuned(default, "topk", tokens)

@@ -38,14 +38,28 @@ class Slot:
         return f"{'wrs'[self.group]}{self.index}"
 
 
+def _filler(template: Any) -> Callable[[Sequence[Sequence[Any]]], Any]:
+    """A function from the custom op's lists to `template` with its slots filled. Constant parts are not visited."""
+    if isinstance(template, Slot):
+        return lambda groups: groups[template.group][template.index]
+    if not leaves(template, Slot):
+        return lambda groups: template
+    make = getattr(type(template), "_make", type(template))
+    if isinstance(template, dict):
+        fillers = {key: _filler(part) for key, part in template.items()}
+        return lambda groups: {key: fill(groups) for key, fill in fillers.items()}
+    if isinstance(template, slice):
+        bounds = _filler((template.start, template.stop, template.step))
+        return lambda groups: slice(*bounds(groups))
+    parts = list(map(_filler, template))
+    return lambda groups: make([fill(groups) for fill in parts])
+
+
 class Call(NamedTuple):
     op: Op
     run: Callable[..., Any]
-    args: Any
+    arguments: Callable[[Sequence[Sequence[Any]]], Any]
     identity: tuple[Any, ...]
-
-    def arguments(self, *groups: Sequence[Any]) -> Any:
-        return map_aggregate(self.args, lambda x: groups[x.group][x.index] if isinstance(x, Slot) else x)
 
 
 _CALLS: dict[str, Call] = {}
@@ -71,12 +85,12 @@ def _custom_op(name: str, count: int, mutates: bool) -> Any:
 
     def run(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str) -> Any:
         call = _CALLS[key]
-        results = leaves(call.run(*call.arguments(written, read, sizes)), Tensor)
+        results = leaves(call.run(*call.arguments((written, read, sizes))), Tensor)
         inputs = {t.untyped_storage().data_ptr() for t in read} if call.run is call.op.reference else ()
         return _results([(t.clone() if t.data_ptr() in inputs else t).contiguous() for t in results], count)
 
     def shapes(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str) -> Any:
-        results = leaves(_CALLS[key].op.shapes(*_CALLS[key].arguments(written, read, sizes)), Tensor)
+        results = leaves(_CALLS[key].op.shapes(*_CALLS[key].arguments((written, read, sizes))), Tensor)
         return _results([t.new_empty(t.shape) for t in results], count)
 
     LIBRARY.impl(f"{name}_{overload}", run, "CompositeExplicitAutograd")
@@ -98,12 +112,15 @@ def kernel_of(node: Node) -> Callable[..., Any]:
         raise DsaError(f"{kernel.provider} is installed but does not load: {error}. {hint}") from error
 
     def run(*args: Any) -> Any:
-        tensors = leaves(args, Tensor)
-        if tensors[0].numel() == 0:  # no tokens
+        first = args[0]
+        while isinstance(first, tuple) and first:
+            first = first[0]
+        first = first if isinstance(first, Tensor) else leaves(args, Tensor)[0]
+        if first.numel() == 0:  # no tokens
             return op.shapes(*args)
-        if not tensors[0].is_cuda:
+        if not first.is_cuda or first.get_device() == torch.cuda.current_device():
             return function(*args)
-        with torch.cuda.device(tensors[0].device):
+        with torch.cuda.device(first.device):
             return function(*args)
 
     return run
@@ -118,7 +135,7 @@ def _register(node: Node, args: Any) -> str:
     while key in _CALLS and _CALLS[key].identity != (op, *kernels):  # two user kernels of one name
         key += "*"
     if key not in _CALLS:
-        _CALLS[key] = Call(op, kernel_of(node), args, (op, *kernels))
+        _CALLS[key] = Call(op, kernel_of(node), _filler(args), (op, *kernels))
     return key
 
 

@@ -45,8 +45,8 @@ class Layer(nn.Module):
         return *self.feed_forward(hidden, residual), picked
 
 
-def call(layer: Layer, *args: Any) -> State:
-    return layer(*args)
+def call(module: nn.Module, *args: Any) -> Any:
+    return module(*args)
 
 
 class Embedding(Matrices):
@@ -76,14 +76,14 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(
-        self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], run: Callable[..., State] = call
+        self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], run: Callable[..., Any] = call
     ) -> Tensor:
-        """Normed hidden states. `run` calls each layer, which lets a runner compile one layer at a time."""
+        """Normed hidden states. `run` calls each layer and norm, which lets a runner compile them one at a time."""
         hidden, angles = self.embed_tokens(tokens), self.rotary(batch.positions)
         residual, topk = torch.zeros_like(hidden), None
         for layer, cache in zip(self.layers, caches, strict=True):
             hidden, residual, topk = run(layer, hidden, residual, None if cache.keys else topk, angles, batch, cache)
-        return self.norm(hidden + residual)
+        return run(self.norm, hidden + residual)
 
 
 class Drafter(Layer):
@@ -104,12 +104,12 @@ class Drafter(Layer):
         angles: Angles,
         batch: Batch,
         cache: LayerCache,
-        run: Callable[..., State] = call,
+        run: Callable[..., Any] = call,
     ) -> tuple[Tensor, Tensor]:
         embedded = embedded.masked_fill(batch.positions[:, None] == 0, 0)
-        hidden = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(previous)], -1))
+        hidden = self.eh_proj(torch.cat([run(self.enorm, embedded), run(self.hnorm, previous)], -1))
         hidden, residual, picked = run(self, hidden, torch.zeros_like(hidden), topk, angles, batch, cache)
-        return self.shared_head["norm"](hidden + residual), picked
+        return run(self.shared_head["norm"], hidden + residual), picked
 
 
 class CausalLM(nn.Module):

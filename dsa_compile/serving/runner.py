@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..backends import tuning
 from ..backends.table import DECODE_TOKENS, TABLE
@@ -16,8 +16,8 @@ from ..compiler.options import Options
 from ..compiler.pipeline import check_required
 from ..formats.errors import DsaError
 from ..model.attention import Batch, LayerCache
-from ..model.layers import Angles
-from ..model.transformer import CausalLM, Layer, State
+from ..model.layers import Angles, RMSNorm
+from ..model.transformer import CausalLM, Layer, State, call
 from ..ops.experts import moe
 from .explain import explain_layers
 
@@ -113,6 +113,18 @@ class Runner:
             options = {name: value for name, value in options.items() if name != "require"}
         # The halves of a layer compile apart, so dense and MoE layers share the graph that takes longest to trace.
         self._attend, self._feed_forward = (compiled(f, backend, options) for f in (Layer.attend, Layer.feed_forward))
+        # A norm outside the layers is eight launches in eager code. That matters only on a GPU.
+        self._has_kernels = bool(TABLE.get(target_of(model.device)))
+        self._norm = compiled(RMSNorm.forward, backend, options) if self._has_kernels else call
+
+    def _run(self, module: nn.Module, *args: Any) -> Any:
+        if isinstance(module, Layer):
+            return self._run_layer(module, *args)
+        if not isinstance(module, RMSNorm):
+            return module(*args)
+        rows = args[0] if args[0]._base is None else args[0].clone()  # Dynamo would compile again for a view
+        torch_internals.mark_dynamic(rows, 0)
+        return self._norm(module, rows)
 
     def _run_layer(
         self,
@@ -148,7 +160,7 @@ class Runner:
     def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Write the tokens to the caches and return their final hidden states."""
         caches = self.caches[: self.model.config.num_hidden_layers]
-        return self.model.model(tokens, self._prepared(tokens, batch), caches, self._run_layer)
+        return self.model.model(tokens, self._prepared(tokens, batch), caches, self._run)
 
     @torch.no_grad()
     def step(self, tokens: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
@@ -161,11 +173,11 @@ class Runner:
         """Run padding through one layer of each kind."""
         tokens, positions, owners = (torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3))
         batch = self._prepared(tokens, Batch(positions, owners, tokens - 1, tokens.new_zeros(requests, 1)))
-        results: dict[Any, State] = {}
+        results: dict[Any, Any] = {}
 
-        def run(layer: Layer, *args: Any) -> State:
-            if (kind := self._kinds[layer]) not in results:
-                results[kind] = self._run_layer(layer, *args)
+        def run(module: nn.Module, *args: Any) -> Any:
+            if (kind := self._kinds.get(module, module)) not in results:
+                results[kind] = self._run(module, *args)
             return results[kind]
 
         self.model.model(tokens, batch, self.caches[: self.model.config.num_hidden_layers], run)
@@ -186,7 +198,7 @@ class Runner:
     def warm_up_all(self, max_tokens: int) -> None:
         """Compile every graph and build every kernel that a step of up to `max_tokens` tokens can need."""
         self.warm_up(size for size in (1, 2, DECODE_TOKENS + 1) if size <= max_tokens)
-        if TABLE.get(target_of(self.model.device)):
+        if self._has_kernels:
             for size in tuning.size_classes(max_tokens):
                 for requests in (1, size):  # the indexer has kernels for few long requests, and for many
                     self._pad_step(size, requests)
@@ -198,7 +210,7 @@ class Runner:
         assert self.model.mtp is not None
         decoder, batch = self.model.model, self._prepared(following, batch)
         embedded, angles = decoder.embed_tokens(following), decoder.rotary(batch.positions)
-        return self.model.mtp.draft(embedded, hidden, topk, angles, batch, self.caches[-1], self._run_layer)
+        return self.model.mtp.draft(embedded, hidden, topk, angles, batch, self.caches[-1], self._run)
 
 
 def graphed(step: Callable[[], None]) -> Callable[[], None]:

@@ -93,7 +93,7 @@ class TestTopK:
 @pytest.mark.parametrize(("cluster", "threads"), [(1, 512), (2, 256)])
 def test_cuda_top_k_holds_as_much_of_each_row_as_it_has(device, monkeypatch, cluster, threads):
     monkeypatch.setattr(tuning, "topk", lambda *_: {"cluster": cluster, "THREADS": threads})
-    lengths = [512 * items + extra for items in (4, 8, 12, 20, 32) for extra in (0, 1)]
+    lengths = [512 * items + extra for items in (2, 4, 6, 8, 12, 20, 32) for extra in (0, 1)]
     where, scores = context_for(lengths, 20480, device), torch.randn(len(lengths), 20480, device=device)
     assert selection_fault(*kernel_for(topk, "cuda")(scores, where, 64, 1000), scores, where, 64, slack=0) is None
 

@@ -24,19 +24,19 @@ struct Shared {
 // Lane l holds the slot of its warp's row l % OWN. Unselected rows are never read, so whatever they hold cannot reach
 // a result.
 DEVICE void fetch(Shared& s, int stage, const uint4* cache, int own_slot, int warp, int lane) {
-  const auto copy = [&](int row, int slot, int unit) {
-    start_copy_if(slot >= 0, &s.rows[stage][OWN * warp + row][unit], cache + (i64)max(slot, 0) * UNITS + unit);
+  const u32 unused = __ballot_sync(~0u, own_slot < 0) & ((1 << OWN) - 1), own = max(own_slot, 0);
+  const auto copy = [&](int row, u32 slot, u32 unit) {
+    start_copy_if(!(unused >> row & 1), &s.rows[stage][OWN * warp + row][unit], (const u8*)(cache + unit) + (i64)slot * (16 * UNITS));
   };
 #pragma unroll
   for (int row = 0; row < OWN; row++) {
-    const int slot = __shfl_sync(~0u, own_slot, row);
+    const u32 slot = __shfl_sync(~0u, own, row);
 #pragma unroll
     for (int unit = 0; unit < WARPS * GROUP; unit += 32) copy(row, slot, unit + lane);
   }
 #pragma unroll
-  for (int row = 0; row < OWN; row += 4) copy(row + lane / 8, __shfl_sync(~0u, own_slot, row + lane / 8), ROPE + lane % 8);
-  if (FP8 && lane < OWN) copy(lane, own_slot, ROPE - 1);
-  const u32 unused = __ballot_sync(~0u, own_slot < 0) & ((1 << OWN) - 1);
+  for (int row = 0; row < OWN; row += 4) copy(row + lane / 8, __shfl_sync(~0u, own, row + lane / 8), ROPE + lane % 8);
+  if (FP8 && lane < OWN) copy(lane, own, ROPE - 1);
   if (lane == 0) s.unused[stage][warp] = unused << OWN * warp;
 }
 
@@ -191,10 +191,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     score(scores, queries, s.rows[stage], scales, warp, lane);
 #pragma unroll
     for (int n = 0; n < TILES; n++) s.parts[warp][n][lane] = make_float4(scores[n][0], scores[n][1], scores[n][2], scores[n][3]);
-    const u32 unused = (s.unused[stage][0] | s.unused[stage][1] | s.unused[stage][2] | s.unused[stage][3]) >> 2 * t;
+    const u32 unused = s.unused[stage][0] | s.unused[stage][1] | s.unused[stage][2] | s.unused[stage][3];
     __syncthreads();
 
-    float highest[2] = {MINUS_INFINITY, MINUS_INFINITY};
 #pragma unroll
     for (int n = 0; n < TILES; n++) {
 #pragma unroll
@@ -203,11 +202,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
         scores[n][0] += part.x, scores[n][1] += part.y, scores[n][2] += part.z, scores[n][3] += part.w;
       }
 #pragma unroll
-      for (int i = 0; i < 4; i++) {
-        scores[n][i] = unused >> (8 * n + i % 2) & 1 ? MINUS_INFINITY : scores[n][i] * scale;
-        highest[i / 2] = fmaxf(highest[i / 2], scores[n][i]);
-      }
+      for (int i = 0; i < 4; i++) scores[n][i] *= scale;
     }
+    if (__ballot_sync(~0u, unused)) {
+#pragma unroll
+      for (int i = 0; i < 4 * TILES; i++)
+        if (unused >> (i / 4 * 8 + 2 * t + i % 2) & 1) scores[i / 4][i % 4] = MINUS_INFINITY;
+    }
+    float highest[2] = {MINUS_INFINITY, MINUS_INFINITY};
+#pragma unroll
+    for (int i = 0; i < 4 * TILES; i++) highest[i % 4 / 2] = fmaxf(highest[i % 4 / 2], scores[i / 4][i % 4]);
     if (__ballot_sync(~0u, highest[0] > peaks[0] + SLACK || highest[1] > peaks[1] + SLACK || largest > top)) {
       largest = max_over<4>(largest);
 #pragma unroll

@@ -25,7 +25,8 @@ def build(file: str, architecture: str, **defines: int | str) -> bytes:
     included = len(headers), [path.read_bytes() for path in headers], [path.name.encode() for path in headers]
     program = _checked(nvrtc.nvrtcCreateProgram((FOLDER / file).read_bytes(), file.encode(), *included))
     try:
-        flags = [f"--gpu-architecture={architecture}", "--std=c++17", *(f"-D{k}={v}" for k, v in defines.items())]
+        flags = [f"--gpu-architecture={architecture}", "--std=c++17", "-lineinfo"]
+        flags += [f"-D{name}={value}" for name, value in defines.items()]
         if int(nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])[0]):
             log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(program))
             nvrtc.nvrtcGetProgramLog(program, log)

@@ -1,6 +1,6 @@
 // An exact top-k by radix selection. A cluster of CLUSTER blocks shares each row and keeps it in registers, up to 32 keys
 // a thread; a longer row is read again for each pass. The work follows each row's own length, however wide the scores
-// are. Results are placed by prefix sums, so they repeat bit for bit.
+// are, and a short row is left to one block. Results are placed by prefix sums, so they repeat bit for bit.
 // The build defines CLUSTER, THREADS, PAGE (the page size) and INDEX, the integer type of the requests and positions.
 
 #include "common.cuh"
@@ -27,47 +27,47 @@ DEVICE T sum_before(T value, T* sums) {
 }
 
 // Where a thread's item sits in the row. Blocks interleave, so a short row still spreads over the cluster.
-DEVICE int offset(u32 item) { return item / 4 * (SPAN * 4) + item % 4; }
-DEVICE int position(int item, int rank) { return (rank * THREADS + threadIdx.x) * 4 + offset(item); }
+template <int BLOCKS> DEVICE int offset(u32 item) { return item / 4 * (BLOCKS * THREADS * 4) + item % 4; }
+template <int BLOCKS> DEVICE int position(int item, int rank) { return (rank * THREADS + threadIdx.x) * 4 + offset<BLOCKS>(item); }
 
 DEVICE int slot_of(const int* pages, u32 at) { return pages[at / PAGE] * PAGE + (int)(at % PAGE); }
 
 // Scores as unsigned keys in the same order. Key 0 is kept for positions past the end, so they are never taken.
-template <int ITEMS>
+template <int BLOCKS, int ITEMS>
 DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int end) {
-  const int first = position(round * ITEMS, rank);
+  const int first = position<BLOCKS>(round * ITEMS, rank);
   uint4 bits[ITEMS / 4];
   row += first, end -= first;
 #pragma unroll
   for (int i = 0; i < ITEMS / 4; i++)
-    bits[i] = offset(4 * i) < end ? *(const uint4*)(row + offset(4 * i)) : make_uint4(0, 0, 0, 0);
+    bits[i] = offset<BLOCKS>(4 * i) < end ? *(const uint4*)(row + offset<BLOCKS>(4 * i)) : make_uint4(0, 0, 0, 0);
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
     const u32 one = word(bits[i / 4], i % 4);
-    keys[i] = offset(i) < end ? max(one ^ (((int)one >> 31) | 0x80000000u), 1u) : 0u;
+    keys[i] = offset<BLOCKS>(i) < end ? max(one ^ (((int)one >> 31) | 0x80000000u), 1u) : 0u;
   }
 }
 
-// A row longer than k, of which a thread holds ITEMS keys. A LONG one has several rounds of so many.
-template <int ITEMS, bool LONG = false>
+// A row longer than k, of which each thread of BLOCKS blocks holds ITEMS keys. A LONG one has several rounds.
+template <int BLOCKS, int ITEMS, bool LONG = false>
 DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* picks, int* slots, int end, int k) {
   auto& [own, totals, sums, found, counts] = shared;
-  const int thread = threadIdx.x, rank = blockIdx.x % CLUSTER;
+  const int thread = threadIdx.x, rank = blockIdx.x % BLOCKS;
   u32 keys[ITEMS];
-  if (!LONG) load(keys, row, 0, rank, end);
+  if (!LONG) load<BLOCKS>(keys, row, 0, rank, end);
   for (int page = thread * 32; page * PAGE < end; page += THREADS * 32) prefetch(pages + page);
 
   // Keys above `cut` are taken, and `ties` of those that equal it. Each pass finds the bits of it from `shift` up.
-  const int rounds = LONG ? (end + SPAN * ITEMS - 1) / (SPAN * ITEMS) : 1;
+  const int rounds = LONG ? (end + BLOCKS * THREADS * ITEMS - 1) / (BLOCKS * THREADS * ITEMS) : 1;
   u32 cut = 0, ties = k;
   int shift = 32;
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) {
     const int bits = pass < 2 ? 11 : 10;
     shift -= bits;
-    u32* histogram = CLUSTER > 1 ? own : totals[pass];
+    u32* histogram = BLOCKS > 1 ? own : totals[pass];
     for (int round = 0; round < rounds; round++) {
-      if (LONG) load(keys, row, round, rank, end);
+      if (LONG) load<BLOCKS>(keys, row, round, rank, end);
 #pragma unroll
       for (int i = 0; i < ITEMS; i++) {
         const u32 bin = (keys[i] >> shift) - (cut << bits);
@@ -75,12 +75,12 @@ DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* 
       }
     }
     __syncthreads();
-    if (CLUSTER > 1) {
+    if (BLOCKS > 1) {
       for (int bin = thread; bin < BINS; bin += THREADS) {
         if (const u32 count = own[bin]) {
           own[bin] = 0;
 #pragma unroll
-          for (int block = 0; block < CLUSTER; block++) add_in_peer(&totals[pass][bin], block, count);
+          for (int block = 0; block < BLOCKS; block++) add_in_peer(&totals[pass][bin], block, count);
         }
       }
       cluster_arrive();
@@ -104,7 +104,7 @@ DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* 
 
   u32 greater = 0, equal = 0, greater_items = 0, equal_items = 0;
   const auto classify = [&](int round) {
-    if (LONG) load(keys, row, round, rank, end);
+    if (LONG) load<BLOCKS>(keys, row, round, rank, end);
     greater_items = equal_items = 0;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) greater_items |= (u32)(keys[i] > cut) << i;
@@ -118,9 +118,9 @@ DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* 
     greater += __popc(greater_items), equal += __popc(equal_items);
   }
   u32 next_greater = sum_before(greater, sums[1]), next_equal = ties ? sum_before(equal, sums[0]) : 0;
-  if (CLUSTER > 1) {
+  if (BLOCKS > 1) {
     if (thread == THREADS - 1) {
-      for (int block = rank + 1; block < CLUSTER; block++) {
+      for (int block = rank + 1; block < BLOCKS; block++) {
         store_in_peer(&counts[rank][0], block, next_greater + greater);
         store_in_peer(&counts[rank][1], block, next_equal + equal);
       }
@@ -132,7 +132,7 @@ DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* 
   for (int round = 0; round < rounds; round++) {
     if (LONG) classify(round);
     for (u32 items = greater_items | (next_equal < ties ? equal_items : 0); items; items &= items - 1) {
-      const int item = __ffs(items) - 1, at = position(round * ITEMS + item, rank);
+      const int item = __ffs(items) - 1, at = position<BLOCKS>(round * ITEMS + item, rank);
       const u32 place = greater_items >> item & 1 ? next_greater++ : k - ties + next_equal++;
       if (place < k) picks[place] = at, slots[place] = slot_of(pages, at);
     }
@@ -151,30 +151,33 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top
   wait_for_inputs();
 
   const float* row = scores + token * stride;
-  const int first = position(0, blockIdx.x % CLUSTER);
+  const int rank = blockIdx.x % CLUSTER, first = position<CLUSTER>(0, rank);
 #pragma unroll
   for (int item = 0; item < 8 * (CLUSTER > 1); item += 4)  // a few rows need not wait to learn where they end
-    if (first + offset(item) < length) prefetch(row + first + offset(item));
+    if (first + offset<CLUSTER>(item) < length) prefetch(row + first + offset<CLUSTER>(item));
   const int end = (int)max(0ll, min((i64)length, (i64)positions[token] + 1));
   const int* pages = table + requests[token] * table_stride;
   picks += token * k, slots += token * k;
   if (CLUSTER > 1) cluster_wait();
   if (end <= k) {
-    for (int at = blockIdx.x % CLUSTER * THREADS + threadIdx.x; at < k; at += SPAN) {
+    for (int at = rank * THREADS + threadIdx.x; at < k; at += SPAN) {
       picks[at] = at < end ? at : -1;
       slots[at] = at < end ? slot_of(pages, at) : -1;
     }
-  } else if (end <= 4 * SPAN) {
-    select_row<4>(shared, row, pages, picks, slots, end, k);
-  } else if (end <= 8 * SPAN) {
-    select_row<8>(shared, row, pages, picks, slots, end, k);
-  } else if (end <= 12 * SPAN) {
-    select_row<12>(shared, row, pages, picks, slots, end, k);
+  } else if (end <= 12 * THREADS) {
+    if (rank > 0) return;
+    if (end <= 4 * THREADS) select_row<1, 4>(shared, row, pages, picks, slots, end, k);
+    else if (end <= 8 * THREADS) select_row<1, 8>(shared, row, pages, picks, slots, end, k);
+    else select_row<1, 12>(shared, row, pages, picks, slots, end, k);
+  } else if (CLUSTER > 1 && end <= 8 * SPAN) {
+    select_row<CLUSTER, 8>(shared, row, pages, picks, slots, end, k);
+  } else if (CLUSTER > 1 && end <= 12 * SPAN) {
+    select_row<CLUSTER, 12>(shared, row, pages, picks, slots, end, k);
   } else if (end <= 20 * SPAN) {
-    select_row<20>(shared, row, pages, picks, slots, end, k);
+    select_row<CLUSTER, 20>(shared, row, pages, picks, slots, end, k);
   } else if (end <= 32 * SPAN) {
-    select_row<32>(shared, row, pages, picks, slots, end, k);
+    select_row<CLUSTER, 32>(shared, row, pages, picks, slots, end, k);
   } else {
-    select_row<24, true>(shared, row, pages, picks, slots, end, k);
+    select_row<CLUSTER, 24, true>(shared, row, pages, picks, slots, end, k);
   }
 }

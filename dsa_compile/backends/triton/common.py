@@ -19,6 +19,8 @@ FP8_PLAIN, FP8_LATENT, SHUFFLED_KEYS, MX_KEYS = (
     tl.constexpr(KINDS.index(kind)) for kind in ("fp8_plain", "fp8_latent", "fp8_keys_shuffled", "fp8_keys_mx")
 )
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+# Triton compares a launch's constants with the last one's in Python, unless they are the same objects.
+constant = functools.lru_cache(None, typed=True)(tl.constexpr)
 
 
 class Abilities(NamedTuple):
@@ -64,7 +66,7 @@ def rotation_args(rotation: Rotation | None) -> tuple[Any, ...] | None:
         return None
     cos, sin = dense_rows(rotation.cos), dense_rows(rotation.sin)
     constants = rotation.interleaved, rotation.start, rotation.width, cos.shape[-1] == rotation.width
-    return cos, sin, cos.stride(0), sin.stride(0), *map(tl.constexpr, constants)
+    return cos, sin, cos.stride(0), sin.stride(0), *map(constant, constants)
 
 
 def weight_args(weight: Weight) -> tuple[Any, ...]:

@@ -17,6 +17,7 @@ from .. import tuning
 from ..table import NARROW_EXPERTS
 from .common import (
     TYPES,
+    abilities,
     activation_args,
     activation_block,
     launch,
@@ -223,7 +224,7 @@ def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, 
     gate, up, down = (_both(weight, other) for weight, other in zip(routed, shared or (None,) * 3))
     inner, width, format = routed.gate.rows, routed.down.rows, routed.gate.base
     if narrow := inner <= NARROW_EXPERTS:
-        first, second = tuning.narrow_experts(tokens, k / count, inner, width, format)
+        first, second = tuning.narrow_experts(tokens, k / count, inner, width, format, abilities().hopper)
     else:
         first, second = (tuning.experts(stage, tokens, k / count, format) for stage in ("up", "down"))
     tile = first["BLOCK_T"]

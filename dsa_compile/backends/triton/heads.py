@@ -29,7 +29,10 @@ from .common import (
     weight_tile,
 )
 
-UNPACK_ONCE = 128  # past this many tokens, that is cheaper than unpacking a weight for every tile of them
+
+def _unpacks_once(tokens: int, rows: HeadRows) -> bool:
+    """Whether that is cheaper than unpacking the weight for every tile of tokens, though it takes more launches."""
+    return tokens > (256 if rows.heads <= 32 else 128)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -132,7 +135,7 @@ def absorb_query(
 ) -> Tensor:
     tokens, columns, extra = len(q), rows.weight.columns, 0 if tail is None else tail.shape[-1]
     out = q.new_empty((tokens, rows.heads, columns + extra))
-    if tokens > UNPACK_ONCE:
+    if _unpacks_once(tokens, rows):
         _absorb_many(q, rows, tail, rotation, out)
         return out
     settings = tuning.absorb(tokens, rows.heads, rows.size)
@@ -230,7 +233,7 @@ def _decoded(rows: HeadRows, like: Tensor) -> HeadRows:
 def project_values(latent: Tensor, projection: Projection) -> Tensor | Activations:
     tokens, rows = len(latent), projection.rows
     out, settings = projection.empty(latent), tuning.project(tokens, rows.heads, rows.size, abilities().hopper)
-    if tokens > UNPACK_ONCE and rows.weight.base != PLAIN:
+    if _unpacks_once(tokens, rows) and rows.weight.base != PLAIN:
         rows = _decoded(rows, latent)
     parts = rows.heads * cdiv(rows.size, GROUP * settings["GROUPS"])
     grid = parts, max(1, min(settings.pop("programs") // parts, cdiv(tokens, settings["BLOCK_T"])))

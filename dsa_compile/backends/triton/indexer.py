@@ -121,6 +121,13 @@ def _scores(
     if positions is not None:
         ends = tl.minimum(ends, tl.load(positions + tokens, tokens < count, 0).to(tl.int32) + 1)
     owners = tl.where(ends > KEPT, owners, -1)
+    longest = tl.max(tl.where(owners >= 0, ends, 0), 0)
+    if BLOCK_T > 1:  # a shorter request's tiles fall to other programs
+        idle = tl.program_id(1) * BLOCK_S >= longest
+    else:
+        idle = tl.program_id(1) * tl.cdiv(tl.cdiv(longest, BLOCK_S), tl.num_programs(1)) * BLOCK_S >= longest
+    if idle:
+        return
     askers = tokens if BLOCK_T == 1 else tl.minimum(first_token + lanes // BLOCK_H, count - 1)
     heads = lanes % BLOCK_H if HEADS == BLOCK_H else tl.minimum(lanes % BLOCK_H, HEADS - 1)
     q, weights = load_queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, None if key_scales is None else keys[0])

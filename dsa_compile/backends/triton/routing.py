@@ -148,7 +148,7 @@ def _group(
     spans = (sizes + TILE - 1) // TILE
     first_tiles = tl.cumsum(spans, 0) - spans
     places = tl.gather(first_tiles * TILE + earlier, tl.maximum(mine, 0), 0)
-    for part in tl.static_range(0, CHUNK, 64):
+    for part in range(0, CHUNK, 64):
         others = program * CHUNK + part + tl.arange(0, 64)
         alike = mine[:, None] == experts_at(choices, others, others < count, EXPERTS)[None, :]
         places += tl.sum((alike & (others[None, :] < own[:, None])).to(tl.int32), 1)
@@ -168,9 +168,9 @@ def _group(
 
 def group(experts: Tensor, weights: Tensor, count: int, tile: int) -> Groups:
     picks, most = experts.numel(), bucket(len(experts)) * experts.shape[1]
-    tiles, chunk = min(picks, count + cdiv(picks, tile)), 64 if most <= 8192 else 256
+    tiles, chunk = min(picks, count + cdiv(picks, tile)), power_of_two(most // 64, 64, 512)
     out = Groups(*(experts.new_empty(size, dtype=torch.int32) for size in (tiles * tile, picks, tiles, count)))
-    block = power_of_two(most, 256, 4096)
+    block = power_of_two(most, 256, 2048)
     sizes = {"EXPERTS": count, "BINS": power_of_two(count, 32), "TILE": tile, "CHUNK": chunk, "BLOCK": block}
     choices, warps = (experts.contiguous(), weights.contiguous()), power_of_two(block // 128, 4, 16)
     launch(_group, (cdiv(picks, chunk),), choices, *out, picks, tiles, **sizes, num_warps=warps)

@@ -16,6 +16,7 @@ from .common import (
     FP8_PLAIN,
     MX_KEYS,
     TYPES,
+    constant,
     dense_rows,
     key_places,
     launch,
@@ -188,14 +189,14 @@ def _source(x: Tensor | None, least: int = GROUP) -> tuple[Any, ...] | None:
         return None
     x, splits = dense_rows(x), x.shape[0] if x.ndim == 3 else 0
     constants = splits, x.shape[-1], power_of_two(x.shape[-1], least)
-    return x, x.stride(-2), x.stride(0) if splits else 0, *map(tl.constexpr, constants)
+    return x, x.stride(-2), x.stride(0) if splits else 0, *map(constant, constants)
 
 
 def _job(row: Row, results: dict[str, Any]) -> Job:
     norm: Any = (None,) * 3  # Triton cannot nest None in a tuple, so the vectors are fields of their own
     if row.norm:
         vectors = (v.contiguous() if isinstance(v, Tensor) else None for v in row.norm[:2])
-        norm = (tl.constexpr(row.norm.eps), tl.constexpr(row.norm.centered)), *vectors
+        norm = (constant(row.norm.eps), constant(row.norm.centered)), *vectors
     cache: Any = row.cache
     if cache and row.slots is not None:
         data, layout = cache
@@ -204,13 +205,13 @@ def _job(row: Row, results: dict[str, Any]) -> Job:
             data.view(FP8) if layout.coded else data,
             row.slots.contiguous(),
             len(data),
-            *map(tl.constexpr, constants),
+            *map(constant, constants),
         )
     sources = _source(row.x), _source(row.residual), _source(row.tail, 16)
     outputs = results.get("sum"), results.get("value"), *results.get("fp8", (None, None))[:2]
     early = all(isinstance(v, Parameter | None) for v in norm[1:])
     static = TYPES[row.dtype], row.width, early
-    return Job(*sources, *norm, rotation_args(row.rotation), cache, *outputs, *map(tl.constexpr, static))  # type: ignore[call-arg]
+    return Job(*sources, *norm, rotation_args(row.rotation), cache, *outputs, *map(constant, static))  # type: ignore[call-arg]
 
 
 def run_rows(*rows: Row) -> list[Tensor | Activations]:
