@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from .serving.runner import Runner as Runner
     from .serving.update import update_weights as update_weights
 
+__version__ = "0.1.0"
+
 # Imported on first use, so that `dsa-compile --help` does not wait for torch.
 _HOMES = {
     "explain": "compiler.explain",

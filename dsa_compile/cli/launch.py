@@ -6,9 +6,10 @@ import os
 import pickle
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
@@ -16,8 +17,10 @@ import torch.multiprocessing as mp
 
 from ..formats.errors import DsaError
 from ..model.ranks import ALONE, Ranks
+from .terminal import as_one_line
 
 Job = Callable[[Ranks], Any]
+_OUTPUTS = [1]  # the last is the descriptor that standard output now has
 
 
 def world_size(asked: int | None) -> int:
@@ -43,13 +46,18 @@ def local_ranks(size: int) -> int:
 @contextlib.contextmanager
 def _descriptor_kept_clean() -> Iterator[None]:
     """gloo and NCCL print to the process's standard output, past `sys.stdout`."""
-    saved = os.dup(1)
+    _OUTPUTS.append(saved := os.dup(1))
     os.dup2(2, 1)
     try:
         yield
     finally:
         os.dup2(saved, 1)
-        os.close(saved)
+        os.close(_OUTPUTS.pop())
+
+
+def standard_output() -> TextIO:
+    """The command's own, while libraries are kept away from it."""
+    return open(_OUTPUTS[-1], "w", errors="replace", closefd=False)
 
 
 def _in_group(job: Job, local_rank: int, **rendezvous: Any) -> Any:
@@ -70,6 +78,7 @@ def _started_rank(rank: int, size: int, job: Job, folder: Path) -> None:
         os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
     sys.stdout = sys.stderr
+    warnings.formatwarning = as_one_line
     try:
         result = _in_group(job, rank, store=dist.FileStore(str(folder / "store"), size), rank=rank, world_size=size)
     except DsaError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import warnings
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
@@ -13,7 +14,10 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
+from .. import __version__
 from ..formats.errors import DsaError
+from .cards import target_named
+from .terminal import as_one_line, printable
 
 app = typer.Typer(
     help="Compile and run DeepSeek-V3.2 and GLM-5.x from plain PyTorch.",
@@ -54,14 +58,38 @@ def _options(**given: Any) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value}
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"dsa-compile {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    warnings.formatwarning = as_one_line
+
+
 @app.command()
 def generate(
     model: Model,
     prompt: Annotated[list[str] | None, Option(help="Text to continue. May repeat.")] = None,
     prompt_ids: Annotated[list[str] | None, Option(help="Token ids such as 1,2,3. May repeat.")] = None,
+    prompt_file: Annotated[list[Path] | None, Option(help="A prompt a line, or JSON lines. May repeat.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Put each text into the checkpoint's chat template.")] = False,
     max_new_tokens: Annotated[int, Option(help="The most tokens to add to each prompt.")] = 32,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-sequence token.")] = False,
+    stop: Annotated[list[str] | None, Option(help="End a completion at this text. May repeat.")] = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, Option(help="Sample from the fewest tokens that hold this probability.")] = 1.0,
+    top_k: Annotated[int, Option(help="Sample from this many tokens. 0 is all.")] = 0,
+    seed: Annotated[
+        int | None, Option(help="Makes each prompt's sample repeat, whatever else is in the batch.")
+    ] = None,
+    prompt_logprobs: Annotated[bool, Option("--prompt-logprobs", help="Also score the prompts' tokens.")] = False,
     mtp: Annotated[int, Option(help="Draft this many tokens a step with the multi-token prediction layer.")] = 0,
     backend: Annotated[str, Option(help="dsa, inductor or eager.")] = "dsa",
     dtype: Dtype = None,
@@ -77,21 +105,40 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Continue prompts."""
+    stream = sys.stdout.isatty() and not as_json
     with _stdout_kept_clean():
-        from .generate import Request
+        from ..serving.settings import Settings
+        from .generate import Job
+        from .prompts import Prompt, parse_ids, read_prompts
 
-        settings = {"max_new_tokens": max_new_tokens, "ignore_eos": ignore_eos, "temperature": temperature, "mtp": mtp}
-        settings |= {"backend": backend, "kv_cache": kv_cache, "page_size": page_size}  # type: ignore[dict-item]
-        settings |= {"options": _options(quantize=quantize, disable=disable)}  # type: ignore[dict-item]
-        request = Request(_open(model, weights, quantize), dtype, layers, parallel, explain, settings)
-        result = request.run(prompt or (), prompt_ids or (), tp)
+        settings = Settings(
+            max_new_tokens=max_new_tokens,
+            ignore_eos=ignore_eos,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            seed=seed,
+            prompt_logprobs=prompt_logprobs,
+            mtp=mtp,
+            backend=backend,
+            options=_options(quantize=quantize, disable=disable),
+            kv_cache=kv_cache,
+            page_size=page_size,
+        )
+        prompts = [Prompt(f"prompt {number}", "prompt", text) for number, text in enumerate(prompt or (), 1)]
+        prompts += [Prompt("--prompt-ids", "prompt_ids", parse_ids(text)) for text in prompt_ids or ()]
+        prompts += [line for path in prompt_file or () for line in read_prompts(path)]
+        job = Job(_open(model, weights, quantize), dtype, layers, parallel, explain, settings, stop or (), stream)
+        result = job.run(prompts, chat, tp)
     if result is None:
         return
     if as_json:
-        print(json.dumps(result))
+        print(json.dumps(result, allow_nan=False))
         return
-    for line in result.get("text") or (",".join(map(str, tokens)) for tokens in result["tokens"]):
+    for line in () if stream else result.get("text") or (",".join(map(str, tokens)) for tokens in result["tokens"]):
         print(line)
+    for number, scores in enumerate(result.get("prompt_logprobs", ()), 1):
+        print(f"prompt {number}: log-probability {sum(scores):.4f} over {len(scores)} tokens")
     if result.get("acceptance_rate") is not None:
         print(f"acceptance rate: {result['acceptance_rate']:.1%}")
 
@@ -99,7 +146,9 @@ def generate(
 @app.command()
 def explain(
     model: Model,
-    target: Annotated[str | None, Option(help="The hardware to explain for. Default: this machine.")] = None,
+    target: Annotated[
+        str | None, Option(help="A target or a card: sm90, h100, b200, mi300x. Default: this machine.")
+    ] = None,
     tokens: Annotated[int, Option(min=1, help="Tokens in the step: kernels differ between decode and prefill.")] = 1,
     dtype: Dtype = None,
     kv_cache: KvCache = "auto",
@@ -124,7 +173,7 @@ def explain(
 
         if html and (html.is_dir() or not html.parent.is_dir()):
             raise DsaError(f"--html needs a file in an existing folder, got {html}")
-        target = target or target_of(default_device())
+        target = target_named(target) if target else target_of(default_device())
         options = _options(target=target, quantize=quantize, disable=disable, dump_dir=dump_dir)
         plan = _open(model, weights, quantize).outline(parse_dtype(dtype), layers)
         report = explain_layers(shard(plan, parallel, Ranks(0, tp)), options, tokens, kv_cache, page_size)
@@ -211,5 +260,5 @@ def main() -> None:
     try:
         app(prog_name="dsa-compile")
     except DsaError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

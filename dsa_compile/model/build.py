@@ -119,13 +119,16 @@ def weight_bytes(module: nn.Module) -> int:
     return sum(p.nbytes for p in module.parameters())
 
 
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def require_memory(needs: dict[str, int], device: torch.device) -> None:
     """Refuse up front what cannot fit."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = psutil.virtual_memory().available
+    free = free_memory(device)
     if device.type != "meta" and sum(needs.values()) > free:
         sizes = " and ".join(f"{size / 1e9:.1f} GB of {what}" for what, size in needs.items())
         raise DsaError(f"{sizes} will not fit in the {free / 1e9:.1f} GB free on {device}")

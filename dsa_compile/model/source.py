@@ -14,6 +14,7 @@ from ..formats.weights import FORMATS, PLAIN
 from . import build
 from .checkpoint import Checkpoint, Progress
 from .config import PRESETS, Config
+from .convert import FLOATS
 from .ranks import Ranks
 from .sharding import shard
 from .transformer import CausalLM
@@ -114,8 +115,16 @@ def load_model(
 
     With `parallel` ("tensor", "expert" or "data"), load this rank's share in `group` or in the default group.
     """
+    if dtype not in (None, *FLOATS):
+        raise DsaError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise DsaError(f"device must be one of torch's, such as 'cpu' or 'cuda:0', got {device!r}") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise DsaError(f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs")
     source = Source.open(name, weights)
     model = source.plan(dtype, layers, mtp)
     if parallel or group:
         shard(model, parallel or "tensor", Ranks.of(group))
-    return source.load(model, torch.device(device))
+    return source.load(model, device)

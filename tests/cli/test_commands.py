@@ -7,22 +7,12 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import dsa_compile
 from dsa_compile.cli.bench import display
-from dsa_compile.cli.main import main
+from dsa_compile.cli.cards import CARDS, target_named
 from tests import checkpoints
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["dsa-compile", *map(str, args)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_generate_gives_transformers_tokens_as_json_alone(command, folders):
@@ -71,6 +61,13 @@ def test_mtp_prints_the_acceptance_rate(command):
         ("generate tiny --prompt-ids 1 --max-new-tokens 4096", "past the model's limit of 4096"),
         ("generate tiny --prompt-ids 1,x", "takes integers"),
         ("generate tiny", "give a --prompt"),
+        ("generate tiny --prompt caf\udce9", "prompt 1 is not valid UTF-8"),
+        ("generate tiny --prompt a --stop=", "--stop needs some text"),
+        ("generate tiny --prompt a --chat", "needs a chat template"),
+        ("generate tiny --prompt-ids 1 --chat", "every prompt is token ids"),
+        ("generate tiny --prompt a --top-p 1.5", "top_p must be a number from 0 to 1"),
+        ("generate tiny --prompt-file nowhere.txt", "cannot read nowhere.txt"),
+        ("generate ./\x1b[2J --prompt a", r"./\x1b[2J is neither"),
         ("generate tiny --prompt=", "prompt 1 is empty"),
         ("generate glm-5 --prompt-ids 1 --disable fuse", "unknown pass 'fuse'"),
         ("generate glm-5 --prompt-ids 1", "will not fit"),
@@ -100,6 +97,17 @@ def test_explain_a_real_model_for_another_machine(command, tmp_path):
 def test_explain_needs_only_the_config(command, folders, tmp_path):
     (checkpoints.variant(folders["glm"], tmp_path) / "model.safetensors").unlink()
     assert "indexer: 2 applied" in command("explain", tmp_path)[1]
+
+
+def test_a_target_may_be_a_card(command):
+    assert json.loads(command("explain", "tiny", "--layers", 1, "--target", "h100", "--json")[1])["target"] == "sm90"
+    names = "B200", "mi300x", "NVIDIA H100 80GB HBM3", "AMD Instinct MI355X", "RTX 5090", "sm_80", "cpu"
+    assert list(map(target_named, names)) == ["sm100", "gfx942", "sm90", "gfx950", "sm120", "sm80", "cpu"]
+    assert {*CARDS, "cpu"} == set(dsa_compile.TARGETS)
+
+
+def test_version(command):
+    assert command("--version") == (0, f"dsa-compile {dsa_compile.__version__}\n", "")
 
 
 def test_doctor(command):

@@ -1,7 +1,9 @@
 import dataclasses
+import itertools
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import dsa_compile
@@ -9,7 +11,8 @@ from dsa_compile import DsaError, generate
 from dsa_compile.model import build
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.source import Source
-from dsa_compile.serving.generate import Session
+from dsa_compile.serving.session import Session
+from tests import checkpoints
 from tests.checkpoints import tensors_of, variant
 from tests.helpers import Rewriting, held_bytes, in_runner
 
@@ -30,10 +33,80 @@ def test_stops_at_the_end_of_sequence_token():
 
 def test_a_temperature_samples():
     model = tiny()
-    greedy, cold, hot = (
-        generate(model, PROMPTS, max_new_tokens=6, backend="eager", temperature=t).tokens for t in (0, 1e-5, 2)
+    greedy, *cold, hot = (
+        generate(model, PROMPTS, max_new_tokens=4, backend="eager", temperature=t).tokens
+        for t in (0, 1e-5, 1e-29, 1e-45, 2)
     )
-    assert greedy == cold != hot
+    assert cold == [greedy] * 3 and greedy != hot
+
+
+def test_prompts_may_be_tensors_and_arrays():
+    model, ids = tiny(num_hidden_layers=1), torch.tensor([[1, 2, 3], [4, 5, 6]])
+    want, *others = (
+        generate(model, prompts, max_new_tokens=torch.tensor(2), backend="eager")
+        for prompts in (ids.tolist(), ids, ids.int().numpy(), list(ids), [list(ids[0]), range(4, 7)])
+    )
+    assert others == [want] * 4
+
+
+@pytest.mark.parametrize(
+    ("prompts", "message"),
+    [
+        (["hello"], "prompt 1 is text"),
+        ("hello", "prompts must be a list of token id lists"),
+        ({"input_ids": [[1]]}, "prompts must be a list of token id lists"),
+        ([1, 2, 3], r"one prompt is \[\[1, 2, 3\]\]"),
+        ([[1], [1.5]], "each token id in prompt 2 must be an integer, got 1.5"),
+        (torch.ones(1, 2, 2, dtype=torch.int64), "each token id in prompt 1"),
+        ([], "there is no prompt"),
+    ],
+)
+def test_bad_prompts(prompts, message):
+    with pytest.raises(DsaError, match=message):
+        generate(tiny(num_hidden_layers=1), prompts)
+
+
+def test_a_model_from_elsewhere_is_refused():
+    for model, message in (torch.nn.Linear(2, 2), "got a Linear"), (Source.open("tiny").plan(), "meta device"):
+        with pytest.raises(DsaError, match=message):
+            generate(model, PROMPTS)
+    for settings in {"dtype": "bfloat16"}, {"device": "gpu"}, {"device": "cuda:99"}, {"layers": 1.5}:
+        with pytest.raises(DsaError, match=next(iter(settings))):
+            dsa_compile.load_model("tiny", **settings)
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1.0, "top_k": 3, "top_p": 0.9, "seed": 0}, {"mtp": 2}])
+@pytest.mark.parametrize("step", [0, 2])
+def test_logits_that_are_not_finite_are_an_error(monkeypatch, settings, step):
+    model, calls, real = tiny(mtp=True, num_hidden_layers=1), itertools.count(), Session.distribution
+
+    def spoiled(self, hidden):
+        if next(calls) == step:
+            hidden[len(hidden) // 2 :, 0] = torch.inf
+        return real(self, hidden)
+
+    monkeypatch.setattr(Session, "distribution", spoiled)
+    with pytest.raises(DsaError, match="the logits for prompt 2 are not finite"):
+        generate(model, PROMPTS, max_new_tokens=12, backend="eager", **settings)
+
+
+def test_an_overflow_in_float16_says_what_to_try():
+    model = dsa_compile.load_model("tiny", dtype=torch.float16, layers=1, weights="bf16")
+    model.model.layers[0].mlp.gate_proj.weight.mul_(1000)
+    model.model.layers[0].mlp.up_proj.weight.mul_(1000)
+    with pytest.raises(DsaError, match=r"not finite.*try bfloat16"):
+        generate(model, [[1, 2]], max_new_tokens=0, prompt_logprobs=True, backend="eager")
+
+
+@pytest.mark.parametrize(("new", "chunk"), [(0, None), (2, 17)])
+def test_prompt_logprobs_are_transformers(folders, new, chunk):
+    settings = {"max_new_tokens": new, "prefill_chunk": chunk, "backend": "eager", "prompt_logprobs": True}
+    prompts, theirs = [*checkpoints.PROMPTS, [7]], transformers.AutoModelForCausalLM.from_pretrained(folders["glm"])
+    result = generate(dsa_compile.load_model(folders["glm"]), prompts, ignore_eos=True, **settings)
+    for prompt, scores, tokens in zip(prompts, result.prompt_logprobs, result.tokens, strict=True):
+        want = theirs(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+        torch.testing.assert_close(torch.tensor(scores), want, rtol=0, atol=1e-3)
+        assert len(tokens) == new
 
 
 def test_growing_lengths_and_batches_compile_each_block_twice():
@@ -128,7 +201,18 @@ def test_the_drafter_loads_from_the_layer_after_the_last(folders, tmp_path):
     [
         ({"mtp": 1}, "mtp=True"),
         ({"kv_cache": "fp8"}, "16-bit"),
-        ({"page_size": 0}, "page size"),
+        ({"page_size": 0}, "page_size must be positive"),
+        ({"max_new_tokens": 0}, "max_new_tokens must be positive"),
+        ({"max_new_tokens": 2.5}, "max_new_tokens must be an integer, got 2.5"),
+        ({"temperature": float("nan")}, "temperature must be a number"),
+        ({"temperature": "hot"}, "temperature must be a number"),
+        ({"top_p": 90}, "top_p must be a number from 0 to 1"),
+        ({"top_k": -1}, "top_k must be 0 or more"),
+        ({"seed": "7"}, "seed must be an integer"),
+        ({"seed": [1, 2, 3]}, "seed has 3 entries, but there are 2 prompts"),
+        ({"prompt_logprobs": 5}, "prompt_logprobs must be True or False"),
+        ({"prefill_chunk": 0}, "prefill_chunk must be positive"),
+        ({"options": 3, "backend": "eager"}, "options must be a dict"),
         ({"backend": "xla"}, "unknown backend"),
     ],
 )

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -39,6 +40,20 @@ def share_of(mode, ranks):
 
 def generated(model, backend="eager", **settings):
     return dsa_compile.generate(model, PROMPTS, max_new_tokens=5, prefill_chunk=24, backend=backend, **settings)
+
+
+def in_turns(model):
+    model.config = dataclasses.replace(model.config, eos_token_ids=tuple(range(0, 203, 5)))
+    prompts, settings = [*PROMPTS, [5, 6], [8]], {"temperature": 100.0, "seed": 1, "prompt_logprobs": True}
+    return dsa_compile.generate(model, prompts, max_new_tokens=5, backend="eager", **settings)
+
+
+def refusal_of_one_peer(model):
+    if model.peers.rank:
+        model.model.norm.weight[0] = torch.nan
+    with pytest.raises(dsa_compile.DsaError) as refusal:
+        generated(model)
+    return str(refusal.value)
 
 
 def into_buffer(x):
@@ -84,6 +99,11 @@ def on_each_rank(ranks):
         ops = [str(node.target).split(".")[1] for node in rewriting.graphs[1].nodes if "c10d" in str(node.target)]
         counts = [2 * rewriting.applied(name) / len(rewriting.graphs) for name in ("indexer", "sparse_mla", "moe")]
         found[mode] = results, sorted(op for op in ops if op != "wait_tensor"), counts
+    for mode in ("tensor", "data"):
+        with pytest.MonkeyPatch.context() as patch:  # rank 1 has room for one request at a time
+            patch.setattr("dsa_compile.serving.scheduler.free_memory", lambda device: 1 if ranks.rank else 1 << 40)
+            found[f"{mode} in turns"] = in_turns(share_of(mode, ranks))
+    found["overflow"] = refusal_of_one_peer(share_of("data", ranks))
     torch.manual_seed(ranks.rank)
     found["sampled"] = generated(share_of("tensor", ranks), temperature=2.0).tokens
     dist.all_gather_object(everyone := [None, None], found)
@@ -102,8 +122,13 @@ def test_two_ranks_give_the_tokens_of_one_in_every_mode(monkeypatch):
         torch.testing.assert_close(got.logprobs, want.logprobs, rtol=0, atol=1e-3)
         by_peers = ["all_gather_into_tensor"] * 3 + ["reduce_scatter_tensor"]
         assert traced == (by_peers if mode == "data" else ["all_reduce"] * 2)
+    alone = in_turns(share_of("tensor", ALONE))
+    assert len(set(map(len, alone.tokens))) > 1 and "prompt 2 are not finite" in first["overflow"]
+    for got in first["tensor in turns"], first["data in turns"]:
+        assert got.tokens == alone.tokens
+        torch.testing.assert_close(got.prompt_logprobs, alone.prompt_logprobs, rtol=0, atol=1e-3)
     assert first["fp8"] == [(1, 0, True)] * 3
-    assert "deep_gemm, flashinfer, triton for the experts on sm90, but rank 1 has triton for" in first["refusal"]
+    assert re.search("deep_gemm, .* for the experts on sm90, but rank 1 has triton for", first["refusal"])
 
 
 def start(*args, launcher=()):

@@ -1,0 +1,138 @@
+"""One batch of requests on the device: chunked prefill, and a decode step that never waits for the host."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..model.attention import Batch
+from .runner import Runner
+from .sampling import COLDEST, Draw, sample
+
+SCORED_ROWS = 256  # of a prompt's logits at a time
+
+
+class Session:
+    """A row for each request. Every tensor is changed in place, so a captured `decode` follows `take`."""
+
+    STATE = ("table", "keys", "pending", "position", "produced", "tokens", "logprobs", "tally")
+
+    def __init__(
+        self, runner: Runner, pages: list[int], new: int, drafts: int, temperature: float, draw: Draw | None = None
+    ) -> None:
+        self.runner, self.new, self.depth = runner, new, drafts
+        self.temperature, self.draw = temperature, draw or Draw()
+        self.page_size, count = runner.caches[0].latent.layout.page_size, len(pages)
+        firsts = itertools.accumulate(pages, initial=0)
+        with torch.device(runner.model.device):
+            self.table = torch.zeros(count, max(pages), dtype=torch.int32)
+            self.requests, self.offsets = torch.arange(count), torch.arange(drafts + 1)
+            self.keys = torch.zeros(count, dtype=torch.int64)  # of each request's noise
+            self.pending = torch.zeros(count, drafts + 1, dtype=torch.int64)  # the last token, then the drafts
+            self.position = torch.zeros(count, dtype=torch.int64)  # of the last token
+            self.produced = torch.zeros(count, dtype=torch.int64)
+            self.tokens = torch.zeros(count, new + 2 * drafts + 1, dtype=torch.int64)
+            self.logprobs = torch.zeros(count, new + 2 * drafts + 1)
+            self.tally = torch.zeros(count, 2, dtype=torch.int64)  # drafts accepted, drafts made
+        self.place([range(first, first + n) for first, n in zip(firsts, pages)])
+
+    def place(self, pages: Sequence[Sequence[int]]) -> None:
+        """Give each row its pages. The last one fills the rest of the table's width."""
+        width = self.table.shape[1]
+        self.table.copy_(torch.tensor([[*row, *[row[-1]] * (width - len(row))] for row in pages]))
+
+    def take(self, rows: Sequence[tuple["Session", int]], scratch: int) -> None:
+        """Hold these rows, of this session or of others. The rest are finished requests on the `scratch` page."""
+        runs = [(home, [row for _, row in run]) for home, run in itertools.groupby(rows, key=lambda row: row[0])]
+        for name in self.STATE:
+            state, parts = getattr(self, name), [getattr(home, name)[picks] for home, picks in runs]
+            state.fill_({"table": scratch, "produced": self.new}.get(name, 0))
+            if parts:
+                state[: len(rows)] = torch.cat(parts)
+
+    def batch(self, positions: Tensor, requests: Tensor) -> Batch:
+        pages = self.table[requests, positions // self.page_size].long()
+        return Batch(positions, requests, pages * self.page_size + positions % self.page_size, self.table)
+
+    def distribution(self, hidden: Tensor) -> Tensor:
+        """Log-probabilities. A NaN or +inf among a row's logits makes all of them NaN, which the host finds later."""
+        return self.runner.model.logits(hidden).float().log_softmax(-1)
+
+    def choose(self, hidden: Tensor, rows: Tensor | slice, draw: Draw) -> tuple[Tensor, Tensor]:
+        logprobs = self.distribution(hidden)
+        if self.temperature < COLDEST:
+            tokens = logprobs.argmax(-1)
+        else:
+            tokens = sample(logprobs, self.temperature, draw, self.keys[rows], self.produced[rows])
+            tokens = self.runner.model.ranks.gather(tokens)[: len(tokens)]  # ranks must go on from one draw
+        return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+
+    def draft(self, hidden: Tensor, topk: Tensor) -> None:
+        """Fill in the drafts, from the drafter's state at the position before each request's last token."""
+        reuse = topk if self.runner.model.config.index_share_for_mtp_iteration else None
+        for i in range(1, self.depth + 1):
+            self.pending[:, i] = self.runner.model.logits(hidden).argmax(-1)
+            if i < self.depth:
+                batch = self.batch(self.position + i - 1, self.requests)
+                hidden, _ = self.runner._draft(self.pending[:, i], hidden, reuse, batch)
+
+    def prefill(self, prompts: Sequence[Sequence[int]], chunk: int, score: bool = False) -> list[list[float]]:
+        """With `score`, gives the log-probability of each prompt's tokens after the first."""
+        device, lengths = self.table.device, [len(prompt) for prompt in prompts]
+        tokens = torch.tensor([token for prompt in prompts for token in prompt], device=device)
+        positions = torch.cat([torch.arange(n) for n in lengths]).to(device)
+        requests = torch.arange(len(prompts)).repeat_interleave(torch.tensor(lengths)).to(device)
+        ends, states, scores = list(itertools.accumulate(lengths)), [], []
+        # Peers take the same steps with the same numbers of tokens, so those with less to do run padding.
+        padding = 0, int(self.runner.model.peers.gather(tokens.new_tensor([len(tokens)])).max()) - len(tokens)
+        slots = F.pad(self.batch(positions, requests).slots, padding, value=-1)
+        tokens, positions, requests = (F.pad(t, padding) for t in (tokens, positions, requests))
+        for start in range(0, len(tokens), chunk):
+            part = slice(start, start + chunk)
+            batch = Batch(positions[part].clone(), requests[part].clone(), slots[part].clone(), self.table)
+            hidden = self.runner.hidden(tokens[part], batch)
+            last = [end - 1 - start for end in ends if start < end <= start + chunk]
+            following = tokens.roll(-1)[part]
+            if last:
+                rows = batch.requests[last]
+                following[last], self.logprobs[rows, 0] = self.choose(hidden[last], rows, self.draw._replace(crowd=0))
+                self.tokens[rows, 0] = following[last]
+            for some, targets in zip(hidden.split(SCORED_ROWS), following.split(SCORED_ROWS)) if score else ():
+                scores.append(self.distribution(some).gather(1, targets[:, None])[:, 0])
+            if self.depth:
+                states.append([state[last] for state in self.runner._draft(following, hidden, None, batch)])
+        self.pending[:, 0] = self.tokens[:, 0]
+        self.position.copy_(torch.tensor(lengths))
+        self.produced += 1
+        if self.depth:
+            self.draft(*map(torch.cat, zip(*states)))
+        flat = torch.cat(scores).tolist() if score else []
+        return [flat[end - length : end - 1] for end, length in zip(ends, lengths)]
+
+    def decode(self) -> None:
+        """Run the last token and its drafts, and keep the model's own choices as far as the drafts agree with them."""
+        width = self.depth + 1
+        batch = self.batch((self.position[:, None] + self.offsets).flatten(), self.requests.repeat_interleave(width))
+        hidden = self.runner.hidden(self.pending.flatten(), batch)
+        chosen, logprobs = (t.view(-1, width) for t in self.choose(hidden, slice(None), self.draw))
+        self.tokens.scatter_(1, self.produced[:, None] + self.offsets, chosen)
+        self.logprobs.scatter_(1, self.produced[:, None] + self.offsets, logprobs)
+        active = self.produced < self.new
+        accepted = (self.pending[:, 1:] == chosen[:, :-1]).cumprod(1).sum(1) * active
+        self.position += accepted + active
+        self.produced += accepted + active
+        self.pending[:, 0] = torch.where(active, chosen[self.requests, accepted], self.pending[:, 0])
+        if self.depth:
+            self.tally += torch.stack([accepted, active * self.depth], 1)
+            states = self.runner._draft(chosen.flatten(), hidden, None, batch)
+            self.draft(*(state[self.requests * width + accepted] for state in states))
+
+    def news(self, seen: Sequence[int]) -> list[tuple[list[int], list[float], list[int]]]:
+        """For the first rows: the tokens after those `seen`, their log-probabilities, and the tally of drafts."""
+        counts = [min(made, self.new) - old for made, old in zip(self.produced.tolist(), seen)]
+        columns = torch.tensor(seen, dtype=torch.int64)[:, None] + torch.arange(max(counts, default=0))
+        columns = columns.clamp_max(self.new).to(self.table.device)
+        tokens, logprobs = (state.gather(1, columns).tolist() for state in (self.tokens, self.logprobs))
+        return [(t[:n], p[:n], tally) for n, t, p, tally in zip(counts, tokens, logprobs, self.tally.tolist())]

@@ -1,0 +1,108 @@
+"""`generate`'s arguments, checked before a weight is read or a graph is compiled."""
+
+import operator
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from ..compiler.options import Options
+from ..formats.errors import DsaError
+from ..model.config import Config
+from .runner import check_backend
+
+
+def _plain(value: Any) -> Any:
+    """Tensors, arrays and their scalars as Python's lists and numbers."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _integer(name: str, value: Any, least: int | None = None) -> int:
+    try:
+        number = operator.index(_plain(value))
+    except TypeError:
+        raise DsaError(f"{name} must be an integer, got {reprlib.repr(value)}") from None
+    if least is not None and number < least:
+        raise DsaError(f"{name} must be {'positive' if least else '0 or more'}, got {number}")
+    return number
+
+
+def _number(name: str, value: Any, most: float) -> float:
+    if not (isinstance(number := _plain(value), Real) and 0 <= float(number) <= most):
+        raise DsaError(f"{name} must be a number from 0 to {most}, got {reprlib.repr(value)}")
+    return float(number)
+
+
+@dataclass
+class Settings:
+    max_new_tokens: int
+    ignore_eos: bool
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int | Sequence[int] | None
+    prompt_logprobs: bool
+    mtp: int
+    backend: str
+    options: Mapping[str, Any] | None
+    kv_cache: str
+    page_size: int
+    prefill_chunk: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.prompt_logprobs not in (None, False, True):
+            raise DsaError(f"prompt_logprobs must be True or False, got {reprlib.repr(self.prompt_logprobs)}")
+        self.max_new_tokens = _integer("max_new_tokens", self.max_new_tokens, 0 if self.prompt_logprobs else 1)
+        self.temperature = _number("temperature", self.temperature, float("inf"))
+        self.top_p = 1.0 if self.top_p is None else _number("top_p", self.top_p, 1)
+        self.top_k = 0 if self.top_k is None else _integer("top_k", self.top_k, 0)
+        self.mtp, self.page_size = _integer("mtp", self.mtp, 0), _integer("page_size", self.page_size, 1)
+        if self.prefill_chunk is not None:
+            self.prefill_chunk = _integer("prefill_chunk", self.prefill_chunk, 1)
+        if self.mtp and self.temperature:
+            raise DsaError("multi-token prediction is greedy, so it takes no temperature")
+        Options.parse(self.options)
+        check_backend(self.backend, self.options)
+
+    def seeds(self, count: int) -> list[int] | None:
+        """One for each of `count` prompts."""
+        if (seed := _plain(self.seed)) is None:
+            return None
+        if not isinstance(seed, list | tuple | range):
+            return [_integer("seed", seed)] * count
+        if len(seed) != count:
+            raise DsaError(f"seed has {len(seed)} entries, but there are {count} prompts")
+        return [_integer("each seed", each) for each in seed]
+
+    def pages(self, prompt: Sequence[int]) -> int:
+        """A finished request keeps verifying and drafting in place until the host looks, so drafts need room too."""
+        return -(-(len(prompt) + self.max_new_tokens + 3 * self.mtp) // self.page_size)
+
+    def checked(self, prompts: Any, config: Config) -> list[list[int]]:
+        """The prompts as lists of token ids."""
+        if not isinstance(given := _plain(prompts), Sequence) or isinstance(given, str):
+            raise DsaError(f"prompts must be a list of token id lists, or a 2-D tensor, got {reprlib.repr(prompts)}")
+        if not given:
+            raise DsaError("there is no prompt")
+        self.seeds(len(given))
+        return [self._prompt(number, _plain(prompt), config) for number, prompt in enumerate(given, 1)]
+
+    def _prompt(self, number: int, prompt: Any, config: Config) -> list[int]:
+        if isinstance(prompt, str):
+            raise DsaError(f"prompt {number} is text, but generate takes token ids: encode it with the tokenizer")
+        if not isinstance(prompt, Sequence):
+            raise DsaError(
+                f"prompt {number} must be a list of token ids, got {reprlib.repr(prompt)}; one prompt is [[1, 2, 3]]"
+            )
+        ids = [t if type(t) is int else _integer(f"each token id in prompt {number}", t) for t in prompt]
+        if not ids:
+            raise DsaError(f"prompt {number} is empty")
+        if (bad := next((t for t in ids if not 0 <= t < config.vocab_size), None)) is not None:
+            raise DsaError(f"token id {bad} in prompt {number} is out of range: the vocabulary has {config.vocab_size}")
+        if len(ids) + self.max_new_tokens > config.max_position_embeddings:
+            raise DsaError(
+                f"prompt {number} has {len(ids)} tokens, which with {self.max_new_tokens} new ones is past the model's "
+                f"limit of {config.max_position_embeddings} (max_position_embeddings)"
+            )
+        return ids
