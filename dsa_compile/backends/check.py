@@ -1,5 +1,6 @@
 """Compare a kernel with its op's reference, on the quantized inputs that its contract gives it."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..formats.caches import locate
 from ..formats.fp8 import Activations, values_of
 from ..ops.experts import moe, route
 from ..ops.indexer import Context, index_scores, indexer, topk
-from ..ops.op import Op
+from ..ops.op import Op, chunks
 from .choose import load
 from .contracts import Kernel
 
@@ -20,6 +21,7 @@ from .contracts import Kernel
 TOLERANCE, FP8_TOLERANCE = 0.015, 0.05
 # A kernel that rounds activations by itself is held to the reference on the unrounded ones.
 ROUNDING = {"fp8": 0.15, "fp4": 0.4, None: 0.0}
+SCALE_TOLERANCE = 0.02
 
 
 def row_error(got: Tensor, want: Tensor) -> float:
@@ -28,11 +30,28 @@ def row_error(got: Tensor, want: Tensor) -> float:
     return float(errors.nan_to_num(torch.inf).max()) if errors.numel() else 0.0
 
 
+def _scale_error(got: Tensor, want: Tensor) -> float:
+    """How far the least-squares fit of `got` as a multiple of `want` is from 1, less three standard errors.
+
+    Rounding noise averages out of the fit, so it shows a wrong scale that the bound on a row must let pass.
+    """
+    got, want = (torch.atleast_2d(t).double().flatten(0, -2) for t in (got, want))
+    got, want = (t[want.any(-1)] for t in (got, want))
+    if not len(want):
+        return 0.0
+    sizes = want.square().sum(-1)
+    fits = (got * want).sum(-1) / sizes
+    within_rows = (((got - fits[:, None] * want) * want).square().sum(-1) / sizes.square()).mean()
+    variance = torch.maximum(within_rows, fits.var(correction=0)) / len(fits)
+    return float((fits.mean() - 1).abs() - 3 * variance.sqrt())
+
+
 def _close(what: str, got: Tensor, want: Tensor, tolerance: float) -> str | None:
     if got.shape != want.shape or got.dtype != want.dtype:
         return f"{what} is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
-    error = row_error(got, want)
-    return None if error <= tolerance else f"a row of {what} is off by {error:.2g}"
+    if (error := row_error(got, want)) > tolerance:
+        return f"a row of {what} is off by {error:.2g}"
+    return f"{what} has another scale" if _scale_error(got, want) > SCALE_TOLERANCE else None
 
 
 def selection_fault(
@@ -55,12 +74,39 @@ def selection_fault(
 
 def _indexer_fault(kernel: Kernel, got: Sequence[Tensor], args: Sequence[Any]) -> str | None:
     queries, cache, where, _ = args
-    rows = torch.linspace(0, len(queries.q) - 1, min(16, len(queries.q)), device=queries.q.device).long()
-    queries, where = queries.rows(rows), where.rows(rows)
-    queries = queries.as_fp8() if kernel.quantizes(*args) else queries
-    keys = cache.read(locate(where.block_table, where.requests, None, cache.layout.page_size), torch.float32)
-    scores = index_scores.reference(queries.rotated()[:, None], queries.weights[:, None], keys, queries.scale)[:, 0]
-    return selection_fault(got[0][rows], got[1][rows], scores, where, cache.layout.page_size, 0.01)
+    queries, page_size = queries.as_fp8() if kernel.quantizes(*args) else queries, cache.layout.page_size
+    q = queries.rotated()
+    for request in where.requests.unique():
+        keys = cache.read(locate(where.block_table, request[None], None, page_size), torch.float32)
+        members = (where.requests == request).nonzero()[:, 0]
+        for rows in (members[part] for part in chunks(len(members), 8 * keys.shape[1])):
+            scores = index_scores.reference(q[None, rows], queries.weights[None, rows], keys, queries.scale)[0]
+            if found := selection_fault(got[0][rows], got[1][rows], scores, where.rows(rows), page_size, 0.01):
+                return found
+    return None
+
+
+def _route_fault(got: Sequence[Tensor], args: Sequence[Any]) -> str | None:
+    """Two experts' scores may be a last bit apart, so the reference leans that much towards the kernel's picks."""
+    (weights, experts), (logits, bias, routing) = got, args
+    if weights.shape != experts.shape or experts.shape != (logits.shape[-2], routing.k):
+        return f"the picks are {list(experts.shape)}, not {[logits.shape[-2], routing.k]}"
+    if ((experts < 0) | (experts >= logits.shape[-1])).any():
+        return "a pick is out of range"
+    blank = logits.new_zeros(logits.shape[-2:])
+    picked = blank.scatter(1, experts, 1).unflatten(1, (routing.groups, -1))
+    lean = (picked + picked.amax(-1, keepdim=True)).flatten(1) * 1e-5  # towards their groups too
+    want = route.reference(logits, bias + lean, routing)
+    mine, theirs = blank.scatter(1, experts, weights), blank.scatter(1, want[1], want[0])
+    wrong = ~torch.isclose(mine, theirs, rtol=1e-4, atol=0).all(1)
+    return f"{int(wrong.sum())} tokens are routed otherwise" if wrong.any() else None
+
+
+def _on_device_of(args: Any) -> contextlib.AbstractContextManager[Any]:
+    """Kernels are built for, and launched on, the current device."""
+    devices: list[torch.device] = []
+    map_aggregate(args, lambda leaf: devices.append(leaf.device) if getattr(leaf, "is_cuda", False) else None)
+    return torch.cuda.device(devices[0]) if devices else contextlib.nullcontext()
 
 
 def raised(error: Exception) -> str:
@@ -75,7 +121,11 @@ def contracted(kernel: Kernel, args: Sequence[Any]) -> tuple[Any, ...]:
 
 def fault(op: Op, kernel: Kernel, args: Sequence[Any], select: Callable[..., Any] = topk.reference) -> str | None:
     """How a kernel's results or cache writes differ from the reference's, or None if they agree."""
-    args = contracted(kernel, args)
+    with _on_device_of(args):
+        return _fault(op, kernel, contracted(kernel, args), select)
+
+
+def _fault(op: Op, kernel: Kernel, args: Sequence[Any], select: Callable[..., Any]) -> str | None:
     copies = {id(t): t.clone() for t in op.writes(*args)}
     twin: Any = map_aggregate(args, lambda leaf: copies.get(id(leaf), leaf))
     got = load(kernel)(*args, **({"select": select} if kernel.selects else {}))
@@ -83,12 +133,9 @@ def fault(op: Op, kernel: Kernel, args: Sequence[Any], select: Callable[..., Any
         return selection_fault(got[0], got[1], *args[:3], slack=0)  # type: ignore[misc]
     if op is indexer:
         return _indexer_fault(kernel, got, args)
-    want = op.reference(*twin)
     if op is route:
-        mine, theirs = (r[0].new_zeros(args[0].shape[-2:]).scatter(1, r[1], r[0]) for r in (got, want))
-        differing = int((~torch.isclose(mine, theirs, rtol=1e-4, atol=0).all(1)).sum())
-        # Among thousands of tokens, two experts' scores may be a last bit apart.
-        return f"{differing} tokens are routed otherwise" if differing > len(mine) // 1000 else None
+        return _route_fault(got, args)
+    want = op.reference(*twin)
     faults = []
     for mine, theirs in zip(*([r] if isinstance(r, Tensor | Activations) else r for r in (got, want)), strict=True):
         coarse = isinstance(theirs, Activations) or (op is moe and isinstance(args[0], Activations))

@@ -1,5 +1,6 @@
 """Before a kernel that we have not run on a target is first used there, it must match its reference at that shape."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -43,6 +44,12 @@ class _Inputs:
     def normal(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(list(map(_size, like.shape)), device=self.device).to(dtype or like.dtype)
 
+    def strided(self, like: Tensor) -> Tensor:
+        """With the fake's strides too, since a kernel that ignores them is right on contiguous inputs."""
+        shape, strides = list(map(_size, like.shape)), [_size(stride) for stride in like.stride()]
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
+        return torch.randn(span, device=self.device).to(like.dtype).as_strided(shape, strides)
+
     def integers(self, like: Tensor, low: int, high: int) -> Tensor:
         return torch.randint(low, high, list(map(_size, like.shape)), device=self.device, dtype=like.dtype)
 
@@ -76,7 +83,7 @@ class _Inputs:
                 angles = self.normal(arg.cos, torch.float32)
                 return arg._replace(cos=angles.cos().to(arg.cos.dtype), sin=angles.sin().to(arg.sin.dtype))
             case Tensor():
-                return self.normal(arg) if arg.is_floating_point() else self.integers(arg, 0, EXPERTS)
+                return self.strided(arg) if arg.is_floating_point() else self.integers(arg, 0, EXPERTS)
         return self.each(arg) if hasattr(arg, "_fields") else arg
 
     def each(self, group: Any) -> Any:
@@ -96,7 +103,7 @@ def _describe(arg: Any) -> Any:
     if isinstance(arg, Pages):
         return str(arg.layout), str(arg.data.dtype)
     if isinstance(arg, Tensor):
-        return str(arg.dtype), [size if isinstance(size, int) else None for size in arg.shape]
+        return str(arg.dtype), [n if isinstance(n, int) else None for n in (*arg.shape, *arg.stride())]
     return list(map(_describe, arg)) if isinstance(arg, tuple | list) else str(arg)
 
 
@@ -139,7 +146,8 @@ def failure(op: Op, kernel: Kernel, fakes: Sequence[Any], device: torch.device) 
 
     def check() -> str | None:
         page_size = fakes[2] if op is topk else next((a.layout.page_size for a in fakes if isinstance(a, Pages)), 1)
-        with torch.random.fork_rng([device] * (device.type == "cuda")), torch.no_grad():
+        current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        with current, torch.random.fork_rng([device] * (device.type == "cuda")), torch.no_grad():
             try:
                 args = list(map(_Inputs(device, page_size), fakes))
                 if op is topk:

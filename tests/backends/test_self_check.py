@@ -1,17 +1,23 @@
 """A kernel that has not run on a target's hardware is checked before use, and dropped if it fails."""
 
+import contextlib
+import itertools
 import warnings
 
 import pytest
 import torch
 
 from dsa_compile.backends import self_check
-from dsa_compile.backends.check import row_error
+from dsa_compile.backends.check import fault, row_error
+from dsa_compile.backends.contracts import KERNELS, Kernel
+from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.triton import linear
 from dsa_compile.cli.bench import blocks
+from dsa_compile.formats.fp8 import Activations
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.layers import Linear
 from dsa_compile.model.transformer import Layer
+from dsa_compile.ops.rows import Norm, Row, fused_norm
 from tests.helpers import Rewriting
 
 
@@ -29,11 +35,7 @@ def compiled(module, *args):
 
 def test_a_whole_layer_passes_and_is_checked_once(device, monkeypatch):
     layer = blocks.random_block(lambda: Layer(PRESETS["tiny"], True, True), "fp8_block", device)
-    args, checked, fault = (
-        blocks.attention_inputs(blocks.Case("tiny", 1, 3, 128, 3), device, True),
-        [],
-        self_check.fault,
-    )
+    args, checked = blocks.attention_inputs(blocks.Case("tiny", 1, 3, 128, 3), device, True), []
     monkeypatch.setattr(self_check, "fault", lambda op, *rest: checked.append(op.name) or fault(op, *rest))
     state = torch.get_rng_state()
     with warnings.catch_warnings():
@@ -60,3 +62,92 @@ def test_a_failing_kernel_is_dropped_by_name_and_the_next_serves(device, monkeyp
         got, (kernel,) = compiled(module, x)
     assert row_error(got, module(x)) < 0.01
     assert kernel["provider"] == "reference" and "self-check" in kernel["rejected"][0]["reason"]
+
+
+def one_row_from_another(x):
+    rows = x.clone().flatten(0, -2)
+    rows[len(rows) // 2 - 2] = rows[0]
+    return rows.view(x.shape)
+
+
+FAULTS = {
+    "none": lambda x: x,
+    "5% too large": lambda x: x * 1.05 if x.is_floating_point() else x,
+    "5% too small": lambda x: x * 0.95 if x.is_floating_point() else x,
+    "one wrong row": one_row_from_another,
+    "a swapped layout": lambda x: x.mT.reshape(x.shape),
+}
+NOISE = {None: 0.0, "fp8": 0.04, "fp4": 0.15}  # of a kernel that rounds activations by itself
+CASES = Samples(PRESETS["tiny"], 40, 100, torch.device("cpu"), 2).cases()
+SELECTING = ("indexer", "top-k")  # they give no values, and a scale does not change what they pick
+
+
+def planted(op, spoil, rounding):
+    def spoiled(x):
+        if isinstance(x, Activations):
+            return Activations.encode(spoiled(x.decode()))
+        if isinstance(x, list | tuple):
+            return [spoiled(item) for item in x]
+        return spoil(x + NOISE[rounding] * x * torch.randn_like(x) if x.is_floating_point() else x)
+
+    def run(*args):
+        results = op.reference(*args)
+        for row in (row for row in args if isinstance(row, Row) and row.cache):
+            slots = row.slots[row.slots >= 0]
+            row.cache.write(slots, spoiled(row.cache.read(slots, torch.float32)))
+        return spoiled(results)
+
+    return Kernel(op.name, "planted", run, quantizes=lambda *_: rounding)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_planted_faults_are_caught_in_every_op(case):
+    op, args = CASES[case]()
+    rounds = op.name in ("quantized_linear", "project_values", "sparse_mla", "moe")
+    for rounding, name in itertools.product(NOISE if rounds else [None], FAULTS):
+        harmless = name == "none" or (case in SELECTING and "5%" in name)
+        assert (fault(op, planted(op, FAULTS[name], rounding), args) is None) == harmless, (name, rounding)
+
+
+def test_the_planted_cases_cover_every_op():
+    meta = Samples(PRESETS["tiny"], 40, 100, torch.device("meta"), 2).cases()
+    assert {make()[0].name for make in meta.values()} == {kernel.op for kernel in KERNELS}
+
+
+def test_one_misrouted_token_among_thousands_is_caught():
+    op, args = Samples(PRESETS["tiny"], 3000, 100, torch.device("cpu")).cases()["routing"]()
+    assert fault(op, planted(op, one_row_from_another, None), args) == "1 tokens are routed otherwise"
+
+
+def test_a_kernel_that_ignores_strides_is_caught():
+    def run(row):
+        return fused_norm.reference(row._replace(x=row.x.as_strided(row.x.shape, (row.x.shape[1], 1))))
+
+    kernel, wide = Kernel("fused_norm", "planted", run), torch.empty(4, 64, device="meta")
+    found = [
+        self_check.failure(
+            fused_norm, kernel, [Row(x, x.dtype, norm=Norm(None, None, 1e-6), emits=("value",))], torch.device("cpu")
+        )
+        for x in (wide[:, :32].contiguous(), wide[:, :32])
+    ]
+    assert found[0] is None and "is off by" in found[1]
+
+
+def test_the_check_runs_with_its_own_device_current(monkeypatch):
+    current, seen = [], []
+
+    @contextlib.contextmanager
+    def make_current(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", make_current)
+    monkeypatch.setattr(torch.random, "fork_rng", lambda devices: contextlib.nullcontext())
+    monkeypatch.setattr(self_check, "_versions", lambda *_: [])
+    monkeypatch.setattr(self_check, "fault", lambda *_: seen.extend(current))
+    assert (
+        self_check.failure(fused_norm, Kernel("fused_norm", "planted", len), [], second := torch.device("cuda", 1))
+        is None
+    )
+    assert seen == [second]
