@@ -3,8 +3,9 @@
 a = x @ A.T; b = x @ B.T    ->    a, b = (x @ pack(A, B).T).split(...)
 """
 
+import gc
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +18,13 @@ from ..ops.linear import quantized_linear
 from ..ops.op import Op
 from ..patterns.aliases import is_view
 from ..patterns.axes import CASTS, VIEWS
-from ..patterns.nodes import is_aten, module_path, name_of, require, same, value, values
+from ..patterns.nodes import is_aten, leaves, module_path, name_of, require, same, value, values
 from ..patterns.operand import Operand
 from ..patterns.rewriter import restrided
 from ..patterns.weights import gemm_at
 from . import packs
 from .context import Context
+from .sharing import has_alias
 
 
 class Member(NamedTuple):
@@ -105,10 +107,16 @@ def _sees_strides(context: Context, node: Node) -> bool:
     return bool(context.rewriter.aliases.writers(node))
 
 
+def _real(context: Context, parts: Iterable[Node | None]) -> list[Tensor]:
+    """The first call's tensors for those of these nodes that have one with memory behind it."""
+    examples = leaves([context.examples.get(part) for part in parts], Tensor)
+    return [t for t in examples if t.untyped_storage().device.type != "meta"]
+
+
 def _joined(context: Context, parts: Sequence[Node], must_pack: bool) -> Any:
     """An input that holds the parts' rows. Small parts that cannot be packed are listed, to be joined in the graph."""
-    fakes, examples = values(parts), [context.examples.get(part) for part in parts]
-    reason = packs.obstacle(examples) if all(isinstance(t, Tensor) and not t.is_meta for t in examples) else None  # type: ignore
+    fakes, examples = values(parts), _real(context, parts)
+    reason = packs.obstacle(examples) if len(examples) == len(parts) else None
     if context.chooser.base != "cpu" and any(t.nbytes % packs.ALIGNMENT for t in fakes[:-1]):
         reason = f"a weight would not start on a {packs.ALIGNMENT}-byte boundary"
     if (
@@ -204,8 +212,11 @@ def _mergeable(context: Context, members: list[Member]) -> list[list[Member]]:
 
 
 def concat_gemms(context: Context) -> None:
+    sharing = _sharing_an_input(context)
+    if any(map(has_alias, _real(context, (m.weight.data for members in sharing for m in members)))):
+        gc.collect()  # an alias that is only waiting to be freed must not stop a merge
     # Last first: a GEMM's result may be the input of a later group, and merging replaces it.
-    for members in reversed(_sharing_an_input(context)):
+    for members in reversed(sharing):
         for group in _mergeable(context, members):
             with context.attempt([m.node for m in group]):
                 require(len(group) > 1, "")

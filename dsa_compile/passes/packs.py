@@ -5,6 +5,7 @@ tensors, and in-place updates land in the pack. One compiled graph serves every 
 looked up from each call's own arguments.
 """
 
+import functools
 import logging
 import weakref
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..formats.errors import DsaError
+from .sharing import other_viewer
 
 logger = logging.getLogger(__name__)
 ALIGNMENT = 16  # compiled GPU code assumes that an input starts on such a boundary
@@ -47,16 +49,30 @@ def pack_of(weight: Tensor) -> Pack | None:
     return getattr(weight.untyped_storage(), "_dsa_pack", None)
 
 
+def _found(members: Sequence[Tensor]) -> Tensor | None:
+    pack = pack_of(members[0])
+    run = pack and pack.run_of(tuple(m.data_ptr() for m in members), sum(m.shape[0] for m in members))
+    return run if run is not None and run.dtype is members[0].dtype else None
+
+
 def obstacle(members: Sequence[Tensor]) -> str | None:
     """Why these tensors, in this order, can be neither found in a pack nor moved into one."""
     packs, rows = [pack_of(m) for m in members], tuple(len(m) for m in members)
-    if packs[0] and packs[0].run_of(tuple(m.data_ptr() for m in members), sum(rows)) is not None:
+    if any(m.untyped_storage().nbytes() != m.nbytes or not m.is_contiguous() for m in members):
+        return "a weight is a view of a larger tensor, which moving it would cut it off from"
+    if _found(members) is not None:
         return None
     if any(pack and pack.rows != rows and pack.is_intact for pack in packs):
         return "another compiled graph has packed one of these weights with different neighbours"
-    if any(m.untyped_storage().nbytes() != m.nbytes or not m.is_contiguous() for m in members):
-        return "a weight is a view of a larger tensor, which moving it would cut it off from"
+    for member, pack in zip(members, packs):
+        if viewer := other_viewer(member, ours=bool(pack and member.data_ptr() in pack.pointers)):
+            return f"{viewer}, which moving the weight would cut it off from"
     return None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logger.warning("dsa: weights are concatenated on every call, because %s", reason)
 
 
 def concatenated(members: Sequence[Tensor]) -> Tensor:
@@ -65,17 +81,17 @@ def concatenated(members: Sequence[Tensor]) -> Tensor:
 
 def packed(*members: Tensor) -> tuple[Tensor]:
     """The members' rows as one tensor. The first call moves them into it."""
-    pointers, pack = tuple(m.data_ptr() for m in members), pack_of(members[0])
-    if pack and (run := pack.run_of(pointers, sum(m.shape[0] for m in members))) is not None:
+    if (run := _found(members)) is not None:
         return (run,)
+    if reason := obstacle(members):
+        _warn_once(reason)
+        with torch.no_grad():
+            return (concatenated(members),)
     if members[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise DsaError("weights cannot be packed during CUDA graph capture: call the model once before capturing")
     # Packing in the caller's inference mode would make the parameters unusable for autograd.
     with torch.inference_mode(all(m.is_inference() for m in members)), torch.no_grad():
         whole = concatenated(members)
-        if reason := obstacle(members):
-            logger.warning("weights are concatenated on every call, because %s", reason)
-            return (whole,)
         storage, start = whole.untyped_storage(), 0
         for member in members:
             member.data = whole.new_empty(0).set_(

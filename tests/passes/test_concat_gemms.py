@@ -1,6 +1,7 @@
 import copy
 import io
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -172,3 +173,61 @@ def test_a_real_language_model():
     )
     assert rewriting.applied("concat_gemms") == 60
     assert held_bytes(model) <= 1.001 * before
+
+
+def _tied(weight):
+    weight.data = (other := torch.randn_like(weight))
+    return other
+
+
+def _in_numpy(weight):
+    weight.data = torch.from_numpy(array := weight.numpy().copy())
+    return array
+
+
+def _through_storage(weight):
+    storage = weight.untyped_storage()
+    return SimpleNamespace(__imul__=lambda _: storage.fill_(0))
+
+
+VIEWERS = {  # each gives something else that sees the weight's memory, and the reason that declines the merge
+    "a view": (lambda weight: weight.detach().T[1:], "another tensor"),
+    "a tie through .data": (_tied, "another tensor"),
+    "its storage": (_through_storage, "another tensor"),
+    "an export to NumPy": (lambda weight: weight.numpy(), "another tensor"),
+    "an import from NumPy": (_in_numpy, "outside torch"),
+}
+
+
+@pytest.mark.parametrize("when", ["before compiling", "in a later instance", "after packing"])
+@pytest.mark.parametrize("name", VIEWERS)
+def test_results_follow_whatever_else_sees_a_weight(name, when):
+    (view, reason), model, x, rewriting = VIEWERS[name], Projections(), torch.randn(3, 24), Rewriting()
+    if when != "before compiling":
+        torch.compile(model if when == "after packing" else Projections(model.body), backend=rewriting)(x)
+    viewer, compiled = view(model.k.weight.requires_grad_(False)), torch.compile(model, backend=rewriting)
+    before = compiled(x)[1]
+    viewer.__imul__(3)
+    torch.testing.assert_close(compiled(x), model(x))
+    assert not model(x)[1].allclose(before)
+    if when == "before compiling":
+        assert rewriting.applied("concat_gemms") == 0 and reason in rewriting.reasons("concat_gemms")
+
+
+@pytest.mark.parametrize("packed_first", [False, True])
+def test_shared_memory_stays_shared(packed_first):
+    model, x = Projections(), torch.randn(3, 24)
+    compiled = torch.compile(model, backend=Rewriting())
+    if packed_first:
+        compiled(x)
+    model.share_memory().q.weight.neg_()
+    torch.testing.assert_close(compiled(x), model(x))
+    assert all(p.is_shared() for p in model.parameters())
+
+
+def test_a_packed_weight_that_is_transposed_where_it_lies():
+    model, x = Projections(rows=(24, 24, 24)), torch.randn(3, 24)
+    compiled = torch.compile(model, backend=Rewriting())
+    compiled(x)
+    model.k.weight.data = model.k.weight.data.T
+    torch.testing.assert_close(compiled(x), model(x))
