@@ -28,7 +28,9 @@ class Rewriting:
         else:
             module, context, report = self.rewrite(graph, examples, settings)
         self.report._merge(report)
-        self.graphs.append(module.graph)
+        self.graphs.append(module.graph if module else graph.graph)
+        if not (context and context.changed):
+            return graph.forward
         return backend_module.with_derived_inputs(emit(module).forward, context)
 
     def applied(self, name):

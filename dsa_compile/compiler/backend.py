@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch import Tensor
+from torch.fx import GraphModule, Node
 
 from ..backends import self_check
 from ..backends.contracts import KERNELS
@@ -12,10 +13,10 @@ from ..backends.table import PROVEN
 from ..backends.targets import target_of
 from ..formats.errors import DsaError
 from ..passes.context import Context
-from . import torch_internals
+from . import regions, torch_internals
 from .emit import emit
 from .options import Options
-from .pipeline import Rewritten, check_required, device_of, rewrite
+from .pipeline import Rewritten, check_required, describe, device_of, logger, must_propagate, rewrite
 
 
 def with_derived_inputs(function: Callable[..., Any], context: Context) -> Callable[..., Any]:
@@ -57,22 +58,71 @@ def rewrite_on_sound_kernels(graph: GraphModule, examples: Sequence[Any], option
         dropped |= failures
 
 
+def inductor_settings(graph: GraphModule, options: Options, mode: str | None = None) -> dict[str, Any]:
+    patches = torch_internals.mode_patches(mode or "default")
+    patches |= torch_internals.mode_patches("reduce-overhead") if options.cuda_graphs else {}
+    patches |= {"deterministic": True} if options.deterministic else {}
+    return patches | ({"pattern_matcher": False} if any(map(_passes_for_attention, graph.graph.nodes)) else {})
+
+
+def _passes_for_attention(node: Node) -> bool:
+    """Inductor's attention patterns (torch 2.11 to 2.13) take a softmax over any axis for one over the last."""
+    if regions.call_name(node) not in ("softmax", "_softmax") or not isinstance(
+        scores := regions.example(node), Tensor
+    ):
+        return False
+    dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", node.kwargs.get("axis"))
+    if scores.ndim < 3 or dim in (-1, scores.ndim - 1):
+        return False
+    readers = list(node.users)
+    for reader in readers:
+        if regions.call_name(reader) in ("to", "type", "type_as", "dropout", "view", "reshape", "clone", "contiguous"):
+            readers += reader.users
+    return any(regions.call_name(reader) in ("matmul", "bmm") for reader in readers)
+
+
+def compile_module(module: GraphModule, graph: GraphModule, patches: dict[str, Any]) -> Callable[..., Any]:
+    """Inductor's code for a lowered graph. It takes `graph`'s inputs, and then the derived ones."""
+    # Reordering can sink a read of a cache below a later write, and Inductor then clones the cache.
+    return torch_internals.inductor(regions.inline(emit(module)), graph, patches | {"reorder_for_locality": False})
+
+
+def compile_rewritten(
+    result: Rewritten, graph: GraphModule, patches: dict[str, Any], options: Options
+) -> Callable[..., Any] | None:
+    """None where Inductor is to get Dynamo's own graph: nothing was rewritten, or it fails on what was."""
+    if result.module is None or result.context is None or not result.context.changed:
+        return None
+    try:
+        return compile_module(result.module, graph, patches)
+    except Exception as error:
+        if must_propagate(error):
+            raise
+        why = f"Inductor fails on the rewritten graph with {describe(error)}"
+        if options.require:
+            raise DsaError(f"require is set, and {why}") from error
+        logger.debug("%s", why, exc_info=True)
+        result.report._fall_back(f"{why}, so it gets the graph as it was")
+        return None
+
+
 def backend(
     graph: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     settings, here = Options.parse(options), target_of(device_of(examples))
-    patches = torch_internals.mode_patches(mode or "default")
-    patches |= torch_internals.mode_patches("reduce-overhead") if settings.cuda_graphs else {}
-    patches |= {"deterministic": True} if settings.deterministic else {}
+    patches = inductor_settings(graph, settings, mode)
     if settings.chooser(here, here).base != here:
         raise DsaError(f"cannot run target {settings.target} on inputs that are on {here}; only explain takes another")
-    module, context, report = rewrite_on_sound_kernels(graph, examples, settings)
-    check_required(report, settings)
-    if module is None or context is None:
-        return torch_internals.stock_inductor(graph, examples, patches)
-    # Reordering can sink a read of a cache below a later write, and Inductor then clones the cache.
-    compiled = torch_internals.inductor(emit(module), graph, patches | {"reorder_for_locality": False})
-    return with_derived_inputs(compiled, context)
+    result = rewrite_on_sound_kernels(graph, examples, settings)
+    check_required(result.report, settings)
+    compiled = compile_rewritten(result, graph, patches, settings)
+    if compiled and result.context:
+        compiled = with_derived_inputs(compiled, result.context)
+    else:
+        compiled = torch_internals.stock_inductor(graph, examples, patches)
+    if result.report._fallbacks:  # last, since Inductor may have Dynamo start over
+        logger.warning("dsa: %s", "; ".join(result.report._fallbacks))
+    return compiled
 
 
 backend.reset = torch_internals.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import GraphModule
 
+from ..passes.context import PassRecord
 from . import torch_internals
 from .options import Options
 from .page import Snapshots
-from .pipeline import Observer, check_required, rewrite
+from .pipeline import Observer, Rewritten, check_required, rewrite
+from .replay import copied, written_inputs
 from .report import Report
 
 
@@ -23,7 +25,10 @@ def _scratch_copy(function: Callable[..., Any], *rest: Any) -> Any:
     """Copies of a model and its arguments that may be written to. They share the parameters."""
     owner = getattr(function, "__self__", function)
     shared = {id(p): p for p in owner.parameters()} if isinstance(owner, nn.Module) else {}
-    return copy.deepcopy((function, *rest), shared)
+    try:
+        return copy.deepcopy((function, *rest), shared)
+    except Exception:  # a lock, an open file, a tensor with a history. Graphs still write only to copies.
+        return function, *rest
 
 
 def trace(
@@ -32,41 +37,45 @@ def trace(
     kwargs: Mapping[str, Any],
     options: Options,
     observers: Sequence[Observer] = (),
+    finish: Callable[[GraphModule, Sequence[Any], Rewritten], None] | None = None,
 ) -> Report:
+    """`finish` sees each graph after its passes, and may consume it."""
     reports: list[Report] = []
-    snapshots = Snapshots()
-    function = getattr(function, "_orig_mod", function)
+    function, whole, reached = getattr(function, "_orig_mod", function), True, False
 
     def backend(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        _, context, report = rewrite(graph, examples, options, [snapshots, *observers])
-        reports.append(report)
-        inputs = enumerate(context.rewriter.inputs) if context else ()
-        written = {i for i, node in inputs if context and context.rewriter.aliases.writers(node)}
+        nonlocal reached
+        reached, snapshots = True, Snapshots()
+        result = rewrite(graph, examples, options, [snapshots, *observers])
+        written = written_inputs(result.context, len(examples))
+        if finish:
+            finish(graph, examples, result)
+        result.report._graphs = [{"title": f"graph {len(reports)}", "steps": snapshots.steps}] * bool(snapshots.steps)
+        reports.append(result.report)
 
         def run(*inputs: Any) -> Any:
             if whole:
                 raise _Traced
-            return graph(*(x.clone() if i in written and isinstance(x, Tensor) else x for i, x in enumerate(inputs)))
+            return graph(*copied(inputs, written))
 
         return run
 
     with torch.no_grad():
         try:
-            whole = True
             torch_internals.run_once(function, backend, True, *args, **kwargs)
         except _Traced:
             pass
-        except Exception as error:
-            if not torch_internals.is_graph_break(error) and "no compiled frames" not in str(error):
+        except Exception:
+            if reached:
                 raise
-            # The code after a graph break is seen only by running what comes before it.
             whole = False
+        if not whole:  # the code after a graph break is seen only by running what comes before it
             function, args, kwargs = _scratch_copy(function, args, kwargs)
             torch_internals.run_once(function, backend, False, *args, **kwargs)
     total = Report(reports[0].target if reports else options.target or "cpu")
     for report in reports:
         total._merge(report)
-    total._graphs = snapshots.graphs
+    total._passes = total._passes or [PassRecord(name) for name in options.passes]
     if len(reports) != 1:
         total._notes.append(f"Dynamo found {len(reports)} graphs; no rewrite reaches across a graph break")
     return total

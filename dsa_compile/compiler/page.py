@@ -25,14 +25,14 @@ def _drawn_sources(node: Node) -> list[str]:
 
 
 class Snapshots:
-    """An observer that keeps a drawable copy of each graph, at the start and after each pass that changed it."""
+    """An observer that keeps a drawable copy of one graph, at the start and after each pass that changed it."""
 
     def __init__(self) -> None:
-        self.graphs: list[dict[str, Any]] = []
+        self.steps: list[dict[str, Any]] = []
 
     def __call__(self, name: str, module: GraphModule, context: Context) -> None:
         if name == "input":
-            self.graphs.append({"title": f"graph {len(self.graphs)}", "steps": []})
+            self.steps = []
         elif not context.record.sites and name != "lower":
             return
         nodes = [
@@ -50,7 +50,7 @@ class Snapshots:
             for node in module.graph.nodes
             if not _hidden(node)
         ]
-        self.graphs[-1]["steps"].append({"pass": name, "nodes": nodes})
+        self.steps.append({"pass": name, "nodes": nodes})
 
 
 def render(content: dict[str, Any]) -> str:

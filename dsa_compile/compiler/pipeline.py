@@ -15,18 +15,23 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from ..backends.choose import Chooser
 from ..backends.table import TABLE
 from ..backends.targets import default_device, target_of
 from ..formats.errors import DsaError
-from ..passes.context import Context, PassRecord
+from ..passes.context import Context, PassRecord, Site
+from ..passes.order import ESSENTIAL
+from ..patterns.nodes import Declined, Region
 from ..patterns.rewriter import Rewriter
-from . import torch_internals
+from . import regions, torch_internals
 from .listing import listing
 from .options import Options
 from .report import Report
+from .retrace import to_aten
 
 logger = logging.getLogger("dsa_compile")
-Observer = Callable[[str, GraphModule, Context], None]  # called with "input", then with each pass's name
+# Called with "input", then with each pass's name. "input" comes again if the passes start over.
+Observer = Callable[[str, GraphModule, Context], None]
 
 
 class Rewritten(NamedTuple):
@@ -35,13 +40,27 @@ class Rewritten(NamedTuple):
     report: Report
 
 
-class PassCrashed(RuntimeError):
-    def __init__(self, name: str, error: str, graph: str) -> None:
-        with tempfile.NamedTemporaryFile("w", prefix="dsa_graph_", suffix=".txt", delete=False) as file:
-            file.write(graph)
-        hint = f"options={{'disable': ['{name}']}} skips it"
-        super().__init__(f"the pass {name} crashed with {error}. The graph that it was given is in {file.name}; {hint}")
-        self.name = name
+@dataclasses.dataclass
+class _Setbacks:
+    """What earlier runs of the passes on this graph have shown."""
+
+    crashed: dict[str, str] = dataclasses.field(default_factory=dict)  # each pass with its error
+    unused_forms: set[str] = dataclasses.field(default_factory=set)
+    data_dependent: bool = False  # whether such sizes are kept from the passes
+
+
+class _PassRaised(Exception):
+    pass
+
+
+def must_propagate(error: Exception) -> bool:
+    """The user's mistakes and Dynamo's own signals. After any other error the graph still compiles."""
+    return isinstance(torch_internals.root_cause(error), DsaError) or torch_internals.is_dynamos(error)
+
+
+def describe(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return first_line if isinstance(error, Declined) else f"{type(error).__name__}: {first_line}"
 
 
 def device_of(examples: Sequence[Any]) -> torch.device:
@@ -62,6 +81,10 @@ class Dump:
         self.steps, self.previous = itertools.count(), ""
 
     def __call__(self, name: str, module: GraphModule, context: Context) -> None:
+        if name == "input":
+            self.steps, self.previous = itertools.count(), ""
+            for file in self.folder.glob("[0-9][0-9]_*"):
+                file.unlink()
         text, stem = listing(module.graph), f"{next(self.steps):02}_{name}"
         (self.folder / f"{stem}.txt").write_text(text)
         if self.previous and text != self.previous:
@@ -79,19 +102,35 @@ def _trace(name: str, module: GraphModule, context: Context) -> None:
         torch_internals.log_graph(f"dsa_{name}", lambda: listing(module.graph))
 
 
+def _crash_note(name: str, error: str, module: GraphModule) -> str:
+    with tempfile.NamedTemporaryFile("w", prefix="dsa_graph_", suffix=".txt", delete=False) as file:
+        file.write(listing(module.graph))
+    outcome = "the whole graph goes to Inductor" if name in ESSENTIAL else "the other passes run without it"
+    return f"the pass {name} crashed with {error}. The graph that it was given is in {file.name}; {outcome}"
+
+
 def _run(
-    context: Context,
     module: GraphModule,
+    context: Context,
     options: Options,
     report: Report,
     observers: Sequence[Observer],
-    given: Callable[[str], str],
-) -> None:
+    crashed: Mapping[str, str],
+) -> bool:
+    """Whether the passes ran to the end. Copying the graph before each would slow every compile down, so a crash is
+    written up in the next run, when that reaches the pass.
+    """
     for observe in observers:
         observe("input", module, context)
     for name, step in options.passes.items():
         context.record = PassRecord(name, skipped="disabled" if name in options.disable else None)
         report._passes.append(context.record)
+        if name in crashed:
+            context.record.skipped = f"it crashed with {crashed[name]}"
+            report._crashes[name] = _crash_note(name, crashed[name], module)
+            report._fall_back(report._crashes[name])
+            if name in ESSENTIAL:
+                return False
         if context.record.skipped:
             continue
         start = time.perf_counter()
@@ -99,12 +138,86 @@ def _run(
             step(context)
             context.rewriter.prune()
         except Exception as error:
-            if isinstance(error, DsaError) or torch_internals.is_dynamos(error):
+            if must_propagate(error):
                 raise
-            raise PassCrashed(name, repr(error), given(name)) from error
+            logger.debug("the pass %s crashed", name, exc_info=True)
+            raise _PassRaised(name, describe(error)) from error
         context.record.seconds = time.perf_counter() - start
         for observe in observers:
             observe(name, module, context)
+    return True
+
+
+def _new_report(chooser: Chooser) -> Report:
+    report = Report(chooser.target)
+    if not chooser.here:
+        report._notes.append(f"{chooser.target} is not this machine: every vendor library counts as installed")
+    elif chooser.base not in TABLE:
+        report._notes.append(f"the kernel table has no row for {chooser.base}: every op runs on its reference")
+    return report
+
+
+def _skipped(report: Report, options: Options, why: str) -> Rewritten:
+    if not report._crashes:
+        report._fall_back(f"no pass runs, because {why}")
+    report._passes = [PassRecord(name, skipped=why) for name in options.passes]
+    return Rewritten(None, None, report)
+
+
+def _note_regions(module: GraphModule, report: Report) -> None:
+    for node in module.graph.nodes:
+        if isinstance(node.target, Region) and node.target.reason:
+            line = Site.at(node, "").line
+            report._fall_back(
+                f"Inductor gets the code around {node.target.reason} as it is" + f" ({line})" * bool(line)
+            )
+
+
+def _attempt(
+    graph: GraphModule,
+    examples: Sequence[Any],
+    options: Options,
+    chooser: Chooser,
+    observers: Sequence[Observer],
+    setbacks: _Setbacks,
+) -> Rewritten | None:
+    """One run of the passes. None asks for another, after adding to `setbacks`."""
+    report = _new_report(chooser)
+
+    def blame_data_dependent_sizes() -> bool:
+        """Most passes can live with them, so they are set apart only once something has failed."""
+        first = not setbacks.data_dependent and regions.has_data_dependent_sizes(graph.graph)
+        setbacks.data_dependent = True
+        return first
+
+    try:
+        module, fake_mode = to_aten(graph, examples, regions.outline(graph, setbacks.data_dependent))
+        rewriter = Rewriter(module.graph, fake_mode)
+    except Exception as error:
+        if must_propagate(error):
+            raise
+        logger.debug("the graph cannot be traced", exc_info=True)
+        why = describe(error) if isinstance(error, Declined) else f"tracing the graph raised {describe(error)}"
+        return None if blame_data_dependent_sizes() else _skipped(report, options, why)
+    _note_regions(module, report)
+    settings = options.quantize, options.quantize_exclude
+    context = Context(rewriter, chooser, dict(zip(rewriter.inputs, examples)), *settings)
+    context.unused_forms = set(setbacks.unused_forms)
+    try:
+        with torch.no_grad():
+            if not _run(module, context, options, report, observers, setbacks.crashed):
+                return _skipped(report, options, report._passes[-1].name + " crashed")
+    except _PassRaised as crash:
+        if not blame_data_dependent_sizes():
+            setbacks.crashed.update([crash.args])
+        return None
+    if unused := {name for name, node in context.forms.items() if not node._erased}:
+        setbacks.unused_forms |= unused
+        return None
+    report._kernels, report._weights = context.kernels, context.weights
+    for record in report._passes if not context.changed else ():
+        record.sites.clear()  # Inductor gets Dynamo's graph, and none of the canonical forms
+    return Rewritten(module, context, report)
 
 
 def rewrite(
@@ -116,47 +229,26 @@ def rewrite(
 ) -> Rewritten:
     chooser = options.chooser(target_of(device_of(examples)), target_of(default_device()))
     chooser = dataclasses.replace(chooser, dropped=dict(dropped or {}))
-    report = Report(chooser.target)
-    if not chooser.here:
-        report._notes.append(f"{chooser.target} is not this machine: every vendor library counts as installed")
-    elif chooser.base not in TABLE:
-        report._notes.append(f"the kernel table has no row for {chooser.base}: every op runs on its reference")
     if torch_internals.needs_gradients(graph):
         why = "gradients are needed, and the rewrites are for inference: call the model under torch.no_grad()"
-        logger.warning("dsa: no pass runs, because %s", why)
-        report._passes += [PassRecord(name, skipped=why) for name in options.passes]
-        return Rewritten(None, None, report)
-
-    def start() -> tuple[Context, GraphModule]:
-        module, fake_mode = torch_internals.to_aten(graph, examples)
-        rewriter = Rewriter(module.graph, fake_mode)
-        settings = options.quantize, options.quantize_exclude
-        return Context(rewriter, chooser, dict(zip(rewriter.inputs, examples)), *settings), module
-
-    def given(failed: str) -> str:
-        """Copying the graph before every pass would slow every compile down, so after a crash we run up to it again."""
-        again, module = start()
-        for name in itertools.takewhile(lambda name: name != failed, options.passes):
-            if name not in options.disable:
-                options.passes[name](again)
-                again.rewriter.prune()
-        return listing(module.graph)
-
-    (context, module), dump = start(), Dump(Path(options.dump_dir)) if options.dump_dir else None
-    with torch.no_grad():
-        _run(context, module, options, report, [_trace, *observers, *filter(None, [dump])], given)
-    report._kernels, report._weights = context.kernels, context.weights
+        return _skipped(_new_report(chooser), options, why)
+    dump = Dump(Path(options.dump_dir)) if options.dump_dir else None
+    observers, setbacks, result = [_trace, *observers, *filter(None, [dump])], _Setbacks(), None
+    while result is None:
+        result = _attempt(graph, examples, options, chooser, observers, setbacks)
     if dump:
-        dump.finish(report)
-    logger.info("%s", report)
-    return Rewritten(module, context, report)
+        dump.finish(result.report)
+    logger.info("%s", result.report)
+    return result
 
 
 def check_required(report: Report, options: Options) -> None:
+    if options.require and report._crashes:
+        raise DsaError(f"require is set, and {next(iter(report._crashes.values())).rpartition(';')[0]}")
     records = {record.name: record for record in report._passes}
     for name in options.require:
         record = records.get(name, PassRecord(name))
         if not record.sites:
-            reasons = [f"{site.where or 'top'}: {site.text}" for site in record.declined]
+            reasons = [f"{site.where or 'top'}: {site.text}" for site in record.declined] + report._fallbacks
             why = record.skipped or "; ".join(reasons[:5]) or "nothing in the graph resembles its pattern"
             raise DsaError(f"the required pass {name} rewrote nothing: {why}")

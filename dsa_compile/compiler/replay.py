@@ -1,6 +1,7 @@
 """Run a graph node by node on copies of what it writes, and keep every value."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.fx.node import map_arg
 from ..ops.op import Op
 from ..passes import packs
 from ..passes.context import Context
-from ..patterns.aliases import is_view, storages
+from ..patterns.aliases import is_lazy, is_view, storages
 from ..patterns.nodes import leaves, name_of
 
 
@@ -25,15 +26,36 @@ class Replay(NamedTuple):
     pairs: list[tuple[Node, Any, Node]]
 
 
-def _inputs(context: Context) -> dict[Node, Any]:
-    """Nothing is packed or written: merged weights are concatenated, and caches cloned."""
-    env = dict(context.examples)
-    for node in list(env):
-        if context.rewriter.aliases.writers(node):
-            env[node] = env[node].clone()
-    for resolve, sources, inputs in context.derived:
+def written_inputs(context: Context | None, count: int) -> set[int]:
+    """Which of Dynamo's inputs the graph may write to."""
+    if context is None:
+        return set(range(count))
+    return {i for i, node in enumerate(context.rewriter.inputs[:count]) if context.rewriter.aliases.writers(node)}
+
+
+def copied(inputs: Sequence[Any], which: Collection[int]) -> list[Any]:
+    """The inputs with some of them copied. Copies of tensors that share memory share theirs."""
+    memo: dict[int, Any] = {}
+
+    def twin(x: Tensor) -> Tensor:
+        plain = type(x.detach()) is Tensor and x.layout == torch.strided and not (x.is_nested or is_lazy(x))
+        if not plain:
+            return x.detach().clone()
+        if x._base is None or x._base.dtype != x.dtype or is_lazy(x._base):
+            return memo.setdefault(id(x), copy.deepcopy(x.detach(), memo))
+        # Compiled code reaches inputs that overlap through their base.
+        return twin(x._base).as_strided(x.shape, x.stride(), x.storage_offset())
+
+    inputs = [x.node.hint if isinstance(x, torch.SymInt) else x for x in inputs]
+    return [twin(x) if i in which and isinstance(x, Tensor) else x for i, x in enumerate(inputs)]
+
+
+def with_derived(context: Context, inputs: Sequence[Any]) -> dict[Node, Any]:
+    """The value of each input of the rewritten graph. Nothing is packed: merged weights are concatenated."""
+    env = dict(zip(context.examples, inputs))
+    for resolve, sources, derived in context.derived:
         members = [env[source] for source in sources]
-        env |= zip(inputs, [packs.concatenated(members)] if resolve is packs.packed else resolve(*members))
+        env |= zip(derived, [packs.concatenated(members)] if resolve is packs.packed else resolve(*members))
     return env
 
 
@@ -57,10 +79,13 @@ def replay(
     module: GraphModule, context: Context, before: Replay | None, inspect: Callable[[Node, Any], None]
 ) -> Replay:
     """A node with a twin passes on the twin's value, so a difference shows where it arises and not downstream."""
-    env, twins, aliases = _inputs(context), _twins(module, before) if before else {}, context.rewriter.aliases
-    now = Replay({}, dict(env), {}, {node: env[node] for node in context.examples if aliases.writers(node)}, [])
+    examples, aliases = list(context.examples.values()), context.rewriter.aliases
+    env = with_derived(context, copied(examples, written_inputs(context, len(examples))))
+    twins = _twins(module, before) if before else {}
+    now = Replay({}, dict(env), {}, {}, [])
+    now.written.update({n: env[n] for n in context.examples if aliases.writers(n) and isinstance(env[n], Tensor)})
     held = set().union(*map(storages, context.rewriter.inputs))  # views of inputs are compared at the end
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(list({x.device for x in leaves(examples, Tensor) if x.is_cuda})):
         for node in module.graph.nodes:
             now.sources[node] = leaves((node.args, node.kwargs), Node)
             if node.op == "get_attr":
@@ -72,7 +97,7 @@ def replay(
                 inspect(node, args)
             env[node] = result = node.target(*args, **kwargs)
             now.passed_on[node] = result
-            if not isinstance(result, Tensor) or storages(node) & held or _is_uninitialised(node):
+            if type(result) is not Tensor or result.is_nested or storages(node) & held or _is_uninitialised(node):
                 continue
             mutable = bool(aliases.writers(node))
             now.results[node] = now.passed_on[node] = result.clone() if mutable else result
@@ -80,6 +105,8 @@ def replay(
                 earlier = before.passed_on[twins[node]]
                 now.pairs.append((node, now.results[node], twins[node]))
                 if not mutable and (earlier.shape, earlier.dtype) == (result.shape, result.dtype):
-                    same_layout = earlier.stride() == result.stride()
-                    env[node] = now.passed_on[node] = earlier if same_layout else earlier.contiguous()
+                    same_layout = result.layout != torch.strided or earlier.stride() == result.stride()
+                    env[node] = now.passed_on[node] = (
+                        earlier if same_layout else torch.empty_like(result).copy_(earlier)
+                    )
     return now

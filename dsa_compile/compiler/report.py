@@ -51,6 +51,13 @@ class Report:
     _weights: list[WeightRecord] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
     _graphs: list[dict[str, Any]] = field(default_factory=list)
+    _fallbacks: list[str] = field(default_factory=list)  # the notes that a real compile warns of
+    _crashes: dict[str, str] = field(default_factory=dict)
+
+    def _fall_back(self, note: str) -> None:
+        if note not in self._fallbacks:
+            self._fallbacks.append(note)
+            self._notes.append(note)
 
     def _merge(self, other: "Report", prefix: str = "", timed: bool = True) -> None:
         """Add another graph's records, with `prefix` before their module paths."""
@@ -62,12 +69,16 @@ class Report:
         for record in other._passes:
             if record.name not in mine:
                 self._passes.append(mine.setdefault(record.name, PassRecord(record.name, skipped=record.skipped)))
+            if not record.skipped and record.name not in self._crashes:
+                mine[record.name].skipped = None
             mine[record.name].sites += moved(record.sites)
             mine[record.name].declined += moved(record.declined)
             mine[record.name].seconds += record.seconds * timed
         self._graphs += [graph | {"title": prefix or graph["title"]} for graph in other._graphs if timed]
         self._kernels += moved(other._kernels)
         self._weights += moved(other._weights)
+        self._crashes |= other._crashes
+        self._fallbacks += [note for note in other._fallbacks if note not in self._fallbacks]
         self._notes += [note for note in other._notes if note not in self._notes]
 
     def applied(self, name: str) -> int:

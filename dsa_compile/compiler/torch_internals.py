@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx import GraphModule, Node
 from torch.fx.traceback import preserve_node_meta
 
 from ..formats.errors import DsaError
@@ -21,7 +20,10 @@ try:
     from torch._guards import TracingContext
     from torch._inductor import list_mode_options
     from torch._logging import trace_structured
-    from torch.utils._python_dispatch import _disable_current_modes
+    from torch._subclasses import FakeTensor
+    from torch.fx.experimental import proxy_tensor
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_nested_int
+    from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 except ImportError as error:
     raise DsaError(f"torch {torch.__version__} lacks an API that we use ({error}); supported: {TESTED}") from error
 
@@ -36,56 +38,92 @@ def _private_api() -> Iterator[None]:
         ) from error
 
 
-class _Retracing(Interpreter):
-    """`make_fx` records entering an autocast block without entering it, so the values inside would get wrong dtypes."""
-
-    def __init__(self, module: GraphModule) -> None:
-        super().__init__(module)
-        self.outer: list[tuple[str, bool, torch.dtype]] = []
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        state: Any = None
-        if target is torch.amp._enter_autocast:
-            given: Any = (*args, *(None, None, True)[len(args) :])
-            device, dtype, enabled = given[:3]
-            self.outer.append((device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)))
-            state = device, enabled, dtype or torch.get_autocast_dtype(device)
-        elif target is torch.amp._exit_autocast and self.outer:
-            state = self.outer.pop()
-        result = super().call_function(target, args, kwargs)
-        if state:
-            with torch._C.DisableTorchFunction():
-                torch.set_autocast_enabled(state[0], state[1])
-                torch.set_autocast_dtype(state[0], state[2])
-        return result
-
-
 def needs_gradients(dynamo_graph: GraphModule) -> bool:
     results = (node.meta.get("example_value") for node in dynamo_graph.graph.nodes if node.op != "placeholder")
     return any(tensor.grad_fn is not None for result in results for tensor in leaves(result, Tensor))
 
 
-def to_aten(dynamo_graph: GraphModule, examples: Sequence[Any]) -> tuple[GraphModule, Any]:
-    """Dynamo's graph as pre-dispatch ATen, where `linear`, `einsum` and attention are whole, and its fake mode."""
+def fake_mode() -> Any:
     with _private_api():
-        tracing = TracingContext.get()
-        fake_mode: Any = tracing.fake_mode
-        contexts = [tracing.tensor_to_context.get(x) if isinstance(x, Tensor) else None for x in examples]
-        sources = [context and context.tensor_source for context in contexts]
-    fakes = [
-        fake_mode.from_tensor(x, symbolic_context=context, source=source) if isinstance(x, Tensor) else x
-        for x, context, source in zip(examples, contexts, sources)
-    ]
-    with fake_mode, enable_python_dispatcher(), preserve_node_meta():
-        module = make_fx(lambda *args: _Retracing(dynamo_graph).run(*args), pre_dispatch=True)(*fakes)
-    inputs = zip(*(m.graph.find_nodes(op="placeholder") for m in (module, dynamo_graph)), examples, fakes)
-    for node, original, example, fake in inputs:
-        marks = original.meta.get("tensor_dict", {})
-        node.meta["static"] = isinstance(example, torch.nn.Parameter) or "_dynamo_static_input_type" in marks
-        node.meta["origin"] = getattr(original, "_dynamo_source", None), marks
-        node.meta["example"], node.meta["name"] = fake, _name(node.meta["origin"][0]) or original.name
-        node.meta.setdefault("val", fake)
-    return module, fake_mode
+        return TracingContext.get().fake_mode
+
+
+def fake(example: Any) -> Any:
+    """An input's fake tensor, with the dynamic sizes that Dynamo gave it."""
+    if not isinstance(example, Tensor):
+        return example
+    with _private_api():
+        context = TracingContext.get().tensor_to_context.get(example)
+        source = context and context.tensor_source
+    return fake_mode().from_tensor(example, symbolic_context=context, source=source)
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
+    mode = fake_mode()
+    try:
+        with mode, enable_python_dispatcher(), preserve_node_meta():
+            return proxy_tensor.make_fx(lambda *args: function(*args), pre_dispatch=True)(*fakes)
+    finally:
+        mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+
+def record_call(target: Callable[..., Any], args: Sequence[Any], results: Callable[[], Any]) -> Any:
+    """Inside `trace`: add one call to the graph without running it."""
+    tracer = proxy_tensor.get_proxy_mode().tracer
+    proxy = tracer.create_proxy("call_function", target, tuple(map(tracer.unwrap_proxy, args)), {})
+    with proxy_tensor.disable_proxy_modes_tracing():
+        made = results()
+    return proxy_tensor.track_tensor_tree(made, proxy, constant=None, tracer=tracer)
+
+
+def input_marks(original: Node, example: Any) -> dict[str, Any]:
+    """What Dynamo knows of an input: whether it keeps its address, and where it came from."""
+    marks, source = original.meta.get("tensor_dict", {}), getattr(original, "_dynamo_source", None)
+    static = isinstance(example, torch.nn.Parameter) or "_dynamo_static_input_type" in marks
+    return {"static": static, "origin": (source, marks), "name": _name(source) or original.name}
+
+
+def is_fake(item: Any) -> bool:
+    return isinstance(item, FakeTensor)
+
+
+def unusual_kind(item: Any) -> str | None:
+    """What one of Dynamo's example values is, unless that is a plain strided tensor or a number."""
+    if not isinstance(item, Tensor):
+        return "a nested tensor" if is_nested_int(item) else None
+    if torch._C._functorch.is_functorch_wrapped_tensor(item):
+        return "a functorch transform"
+    if item.is_nested:
+        return "a nested tensor"
+    kind = getattr(item, "pytype", None) or type(item)
+    if kind not in (FakeTensor, Tensor, torch.nn.Parameter) and is_traceable_wrapper_subclass(item):
+        return f"the tensor subclass {kind.__name__}"
+    if item.is_quantized or item.layout != torch.strided:
+        return "a quantized tensor" if item.is_quantized else f"a tensor in {item.layout} layout"
+    return None
+
+
+def storages_behind(tensor: Tensor) -> set[int]:
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return storages_behind(torch._C._functorch.get_unwrapped(tensor))
+    if is_traceable_wrapper_subclass(tensor):
+        parts = leaves([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]], Tensor)
+        return set().union(*map(storages_behind, parts))
+    return {tensor.untyped_storage()._cdata} if tensor.layout == torch.strided else set()
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """Plain tensors that together hold any tensor's values."""
+    if is_traceable_wrapper_subclass(tensor):
+        parts = leaves([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]], Tensor)
+        return [dense for part in parts for dense in dense_parts(part)]
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    return [tensor.dequantize() if tensor.is_quantized else tensor.to_dense()]
+
+
+def depends_on_data(item: Any) -> bool:
+    return bool(free_unbacked_symbols(item.shape if isinstance(item, Tensor) else item))
 
 
 def _name(source: Any) -> str:
@@ -124,7 +162,8 @@ def inductor(module: GraphModule, dynamo_graph: GraphModule, patches: dict[str, 
     for node in module.graph.find_nodes(op="placeholder"):
         source, marks = node.meta.pop("origin", (None, {"_dynamo_static_input_type": "unguarded"}))
         node._dynamo_source, node.meta["tensor_dict"] = source, marks
-        fakes.append(node.meta.pop("example", node.meta["val"]))
+        node.meta["val"] = node.meta.pop("example", node.meta["val"])
+        fakes.append(node.meta["val"] if is_fake(node.meta["val"]) else node.meta.pop("val"))
     return stock_inductor(module, fakes, patches)
 
 
@@ -179,11 +218,7 @@ def run_once(
 
 def is_dynamos(error: Exception) -> bool:
     """Dynamo steers itself with exceptions, such as the one that restarts a trace."""
-    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
-
-
-def is_graph_break(error: Exception) -> bool:
-    return isinstance(error, torch._dynamo.exc.Unsupported | torch._dynamo.exc.UserError)
+    return isinstance(root_cause(error), torch._dynamo.exc.RestartAnalysis | torch._dynamo.exc.SkipFrame)
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -1,7 +1,7 @@
 """Find the first pass, and the node, at which a rewritten graph parts from eager."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,28 +12,27 @@ from torch.fx import GraphModule, Node
 from ..backends.check import fault
 from ..backends.choose import load
 from ..backends.targets import target_of
-from ..formats.caches import CacheLayout, Pages, parse_layout
 from ..formats.errors import DsaError
 from ..ops.indexer import indexer, topk
 from ..ops.linear import split_linear
-from ..ops.storage import write_rows
 from ..passes.context import Context
 from ..patterns.aliases import is_view
 from ..patterns.nodes import leaves, module_path, name_of, source_line
+from .differences import FLOAT32, FP4, FP8, HALF, differs, error, input_differs
+from .emit import emit
 from .explain import trace
 from .listing import line_of, listing
 from .options import Options
-from .pipeline import PassCrashed, device_of
+from .pipeline import Rewritten, device_of
 from .replay import Replay, replay
 from .report import Report
-
-# The largest error of a row, relative to its length.
-FLOAT32, HALF, FP8, FP4 = 1e-3, 3e-2, 0.15, 0.4
+from .torch_internals import is_fake
+from .trial import Trial
 
 
 @dataclass
 class Verification:
-    """The result of `verify`. `ties` lists top-k sets that changed only among scores too close to rank."""
+    """The result of `verify`. `failed_pass` may also be "inductor". `ties` lists choices that only rounding changed."""
 
     report: Report
     failed_pass: str | None = None
@@ -48,18 +47,6 @@ class Verification:
     def __str__(self) -> str:
         verdict = "every pass agrees with eager" if self.ok else f"{self.failed_pass}: {self.reason}"
         return "\n".join([verdict, *[f"  at {self.node}"] * bool(self.node), *(f"  tie: {tie}" for tie in self.ties)])
-
-
-def _error(got: Tensor, want: Tensor) -> float:
-    got, want = (
-        torch.atleast_2d(torch.view_as_real(t) if t.is_complex() else t).flatten(0, -2).double() for t in (got, want)
-    )
-    finite = want.isfinite() & (want.abs() < 1e29)  # the rest are masks
-    if not torch.allclose(got[~finite], want[~finite], rtol=HALF, equal_nan=True):
-        return torch.inf
-    errors, sizes = ((got - want).where(finite, 0).norm(dim=1), want.where(finite, 0).norm(dim=1))
-    floor = 0.1 * float(sizes.square().mean().sqrt()) + 1e-30  # a row that cancels to nothing is judged by the others
-    return float((errors / sizes.clamp_min(floor)).nan_to_num(torch.inf).max()) if errors.numel() else 0.0
 
 
 def _ranking(node: Node, before: Replay) -> Node | None:
@@ -94,17 +81,16 @@ def _maker(node: Node) -> Node:
     return node
 
 
-def _layout(writer: Node, cache: Node) -> CacheLayout | None:
-    if writer.target is write_rows:
-        return parse_layout(writer.args[3])
-    return next(
-        (row.cache.layout for row in writer.args if getattr(row, "cache", None) and row.cache.data is cache), None
-    )
+def _require_real(examples: Iterable[Any]) -> None:
+    if any(x.is_meta or is_fake(x) for x in examples if isinstance(x, Tensor)):
+        raise DsaError("verify runs the graph, so it needs real tensors; explain takes meta and fake ones")
 
 
 class _Checker:
-    def __init__(self, result: Verification) -> None:
-        self.result, self.text = result, ""
+    traced: Callable[..., Any]  # the graph as the first pass got it
+
+    def __init__(self, result: Verification, options: Options) -> None:
+        self.result, self.options, self.text = result, options, ""
         self.before: Replay | None = None
 
     def fail(self, name: str, node: Node | None, reason: str) -> None:
@@ -125,15 +111,15 @@ class _Checker:
             elif got.is_floating_point() or got.is_complex():
                 if (rows := swapped.get(_maker(node))) is not None:
                     got, want = (t.reshape(len(rows), -1)[~rows].sort().values for t in (got, want))
-                if (error := _error(got, want)) > max(tolerance, FP8 * (got.itemsize == 1)):
-                    faults[node] = f"a row differs from eager's by {error:.2g} of its length"
+                if differs(got, want, tolerance):
+                    faults[node] = f"a row differs from eager's by {error(got, want):.2g} of its length"
             elif _maker(node).target is indexer and _maker(node) in before.sources:
                 # Its slots follow its own picks, which a tie may have set apart from the ones passed on.
                 picks = next(n for n, sources in before.sources.items() if sources == [_maker(node)])
                 own, passed = (r[picks].sort().values for r in (before.results, before.passed_on))
                 if (got.view_as(own).sort().values != want.view_as(own).sort().values)[(own == passed).all(1)].any():
                     faults[node] = "the top-k sets differ"
-            elif not got.equal(want):
+            elif error(got, want):
                 ranking = _ranking(twin, before)
                 scores = ranking and before.passed_on.get(before.sources[ranking][0])
                 if scores is None or (rows := _only_ties(got, want, scores, tolerance / 3)) is None:
@@ -144,23 +130,19 @@ class _Checker:
         if faults:
             self.fail(name, _maker(min(faults)), faults[min(faults)])
         for cache, want in before.written.items():
-            writers, got = context.rewriter.aliases.writers(cache), now.written.get(cache, context.examples[cache])
-            layout = next(filter(None, (_layout(writer, cache) for writer in writers)), None)
-            if layout and layout.coded:
-                slots = torch.arange(len(got) * layout.page_size, device=got.device)
-                got, want = (Pages(t, layout).read(slots, torch.float32) for t in (got, want))
-            if _error(got, want) > (
-                max(tolerance, FP8 * bool(layout and layout.coded)) if got.is_floating_point() else 0
-            ):
-                self.fail(name, min(writers, default=None), f"{cache.meta['name']} holds other values than after eager")
+            got = now.written.get(cache, context.examples[cache])
+            if input_differs(context, cache, got, want, tolerance):
+                writer = min(context.rewriter.aliases.writers(cache), default=None)
+                self.fail(name, writer, f"{cache.meta['name']} holds other values than after eager")
         for cache in now.written.keys() - before.written.keys():
-            if _error(now.written[cache], context.examples[cache]):
+            if error(now.written[cache], context.examples[cache]):
                 self.fail(name, context.rewriter.aliases.writers(cache)[0], f"eager leaves {cache.meta['name']} alone")
 
     def __call__(self, name: str, module: GraphModule, context: Context) -> None:
         examples, text = leaves(list(context.examples.values()), Tensor), listing(module.graph)
-        if any(x.is_meta for x in examples):
-            raise DsaError("verify runs the graph, so it needs real tensors; explain takes meta ones")
+        _require_real(examples)
+        if name == "input":
+            self.traced = emit(module)
         if not self.result.ok or (text == self.text and name != "input"):
             return
         here = context.chooser.base == target_of(device_of(examples))
@@ -174,10 +156,10 @@ class _Checker:
         before = None if name == "input" else self.before
         try:
             now = replay(module, context, before, check_kernel)
-        except Exception as error:
+        except Exception as failure:
             if before is None:
                 raise
-            self.fail(name, None, f"its graph does not run: {error!r}")
+            self.fail(name, None, f"its graph does not run: {failure!r}")
             return
         if before:
             halves = any(x.is_floating_point() and x.itemsize == 2 for x in (*examples, *now.results.values()))
@@ -186,16 +168,34 @@ class _Checker:
             self.compare(name, now, before, context, coarse if lossy else HALF if halves else FLOAT32)
         self.before, self.text = now, text
 
+    def finish(self, graph: GraphModule, examples: Sequence[Any], rewritten: Rewritten) -> None:
+        """The passes have been held to our own trace of the graph. That and Inductor's code are left to check."""
+        _require_real(examples)
+        self.before, here = None, target_of(device_of(examples))
+        for name, note in rewritten.report._crashes.items():
+            self.fail(name, None, note)
+        if not self.result.ok:
+            return
+        trial = Trial(graph, examples, rewritten)
+        changed = rewritten.context and rewritten.context.changed
+        if changed and (reason := trial.difference(trial.run(self.traced), trial.run(graph))):
+            self.fail("trace", None, f"as ATen ops, before any pass, {reason}")
+        elif self.options.chooser(here, here).base != here:
+            rewritten.report._notes.append("the inputs are not on the target, so Inductor's code is not checked")
+        elif (finding := trial.inductor(self.options)) and finding.is_tie:
+            self.result.ties.append(f"inductor: {finding.reason}")
+        elif finding:
+            self.fail("inductor", finding.node, f"in Inductor's code, {finding.reason}")
+
 
 def verify(
     model: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> Verification:
-    """Run the graph after each pass, and each chosen kernel, against eager. The model and its caches do not change."""
+    """Run the graph after each pass, each chosen kernel, and Inductor's code, against eager.
+
+    The model and its caches do not change.
+    """
     settings = Options.parse(options)
-    result = Verification(Report(settings.target or "cpu"))
-    checker = _Checker(result)
-    try:
-        result.report = trace(model, args, kwargs, settings, [checker])
-    except PassCrashed as crash:
-        checker.fail(crash.name, None, str(crash))
-    return result
+    checker = _Checker(Verification(Report(settings.target or "cpu")), settings)
+    checker.result.report = trace(model, args, kwargs, settings, [checker], checker.finish)
+    return checker.result

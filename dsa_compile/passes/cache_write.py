@@ -13,8 +13,8 @@ from ..formats.caches import Pages, parse_layout
 from ..ops import rows
 from ..ops.rows import Row, Window, indexed_write
 from ..ops.storage import write_rows
-from ..patterns.aliases import storages
-from ..patterns.nodes import arguments, divides, require, same, value
+from ..patterns.aliases import accessors, is_lazy, is_opaque, storages
+from ..patterns.nodes import arguments, divides, leaves, name_of, require, same, value
 from ..patterns.operand import Operand
 from ..patterns.pieces import as_rows, normed, pieces, rotated
 from .context import Context
@@ -69,6 +69,9 @@ def _indexed(context: Context, node: Node) -> None:
     require(bases, "")  # a temporary, which Inductor updates in place by itself
     require(len(bases) == 1, "several inputs share this tensor's memory")
     require(not given.get("accumulate"), "the write accumulates")
+    require(not is_lazy(view), "the written view is conjugated or negated")
+    earlier = next((reader for reader in accessors(target) if reader < node and is_opaque(reader)), None)
+    require(not earlier, f"{earlier and name_of(earlier)} reads the tensor before the write")
     base = value(bases[0])
     if node.target is aten.index_copy_.default:
         require(view.ndim and value(given["index"]).ndim == 1, "the index is a scalar")
@@ -83,6 +86,10 @@ def _indexed(context: Context, node: Node) -> None:
         aligned = all(divides(view.itemsize, size) for size in sizes)
         require(base.is_contiguous() and aligned, "the written tensor is not contiguous, or is viewed out of step")
         window = Window(view.dtype, tuple(view.shape), tuple(view.stride()), offset // view.itemsize)
+    require(
+        not any(storages(n) & storages(target) for n in leaves((indices, values), Node)),
+        "the write reads the tensor that it changes",
+    )
     rewriter.emit(node, lambda base, *args: indexed_write(base, window, *args), bases[0], indices, values)
     node.replace_all_uses_with(target)
     rewriter.erase(node)

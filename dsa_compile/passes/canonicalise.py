@@ -1,43 +1,43 @@
-"""Remove what says nothing, so that later passes see one node for one value."""
+"""Remove what says nothing, and respell what patterns know in another form.
 
+Inductor removes the same no-ops and in-place ops by itself. A respelling is different: it stays only if a rewrite takes
+it in, and otherwise the passes run again without it.
+"""
+
+import contextlib
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from ..formats.errors import DsaError
 from ..ops.storage import dequantize, read_rows, write_rows
-from ..patterns.aliases import accessors, is_view, storages, written_by
+from ..patterns.aliases import accessors, is_view, laid_out_alike, storages, written_by
+from ..patterns.axes import VIEWS
 from ..patterns.nodes import Declined, arguments, is_aten, name_of, same, value, values
 from ..patterns.operand import Operand
-from ..patterns.rewriter import restrided
+from ..patterns.rewriter import has_effect, restrided
 from .context import Context
 
 aten = torch.ops.aten
 
 
-def _alike(a: Any, b: Any) -> bool:
-    tensors = isinstance(a, Tensor) and isinstance(b, Tensor)
-    return tensors and a.dtype == b.dtype and same(a.shape, b.shape) and same(a.stride(), b.stride())
-
-
-def _is_identity(node: Node) -> bool:
+def _drop_identity(context: Context, node: Node) -> bool:
     """x.to(x.dtype), x[:], x.contiguous() on a contiguous x, and their like."""
     source = node.args[0] if node.args else None
     if not is_aten(node) or not isinstance(source, Node) or name_of(node) == "detach" or not is_view(node):
         return False
-    return _alike(value(node), value(source)) and same(value(node).storage_offset(), value(source).storage_offset())
-
-
-def _as_constant(node: Node) -> None:
-    """`dynamic=True` makes attributes such as eps run-time numbers. Reading one guards on its value instead."""
-    number = float(value(node))
-    for user in list(node.users):
-        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda arg: number if arg is node else arg)
+    if not laid_out_alike(value(node), value(source)) or has_effect(node):
+        return False
+    # The caller can tell a view from its base, and may change either's shape.
+    node.replace_all_uses_with(source, lambda user: user.op != "output" or name_of(node) not in VIEWS | {"alias"})
+    if not node.users:
+        context.rewriter.graph.erase_node(node)
+    return True
 
 
 def _out_of_place(context: Context, node: Node) -> bool:
@@ -49,11 +49,13 @@ def _out_of_place(context: Context, node: Node) -> bool:
     assert isinstance(target, Node)
     if pure is None or target.op != "call_function" or is_view(target) or written_by(target):
         return False
+    if len(pure._schema.arguments) != len(node.target._schema.arguments):
+        return False
     if target.target is operator.getitem or any(user > node or is_view(user) for user in target.users):
         return False
     with context.rewriter.fake_mode:
         result = pure(*values(node.args), **values(node.kwargs))
-    if not _alike(result, value(node)):
+    if not laid_out_alike(result, value(node)):
         return False
     memory, later = value(node).untyped_storage(), context.rewriter.aliases.writers(node)
     context.rewriter.retarget(node, pure)
@@ -71,61 +73,59 @@ def _is_unread_write(context: Context, node: Node) -> bool:
     return not any(storages(target) & other for other in held) and max(accessors(target)) is node
 
 
-def _dequantize_first(context: Context, node: Node) -> bool:
+def _dequantize_first(context: Context, node: Node) -> Node | None:
     """dequantize(w[i], scales[i]) -> dequantize(w, scales)[i]."""
     parts = [part for part in node.args[:3] if isinstance(part, Node)]
     if not all(part.target is aten.index.Tensor and part.args[1] == parts[0].args[1] for part in parts):
-        return False
+        return None
     index: Any = parts[0].args[1]
     if len(index) != 1 or value(parts[0].all_input_nodes[0]).ndim < 3:
-        return False
-    try:
-        context.rewriter.aliases.require_movable(parts, node)
-    except Declined:
-        return False
+        return None
+    context.rewriter.aliases.require_movable(parts, node)
     whole = [part.args[0] if isinstance(part, Node) else None for part in node.args[:3]]
     first = context.rewriter.call(node, dequantize, *whole, *node.args[3:])
     context.rewriter.replace(node, context.rewriter.emit(node, lambda w, i: w[i], first, index[0]))
-    return True
+    return first
 
 
-def _by_flat_row(context: Context, node: Node) -> bool:
+def _by_flat_row(context: Context, node: Node) -> Node | None:
     """pages[page, position % size] -> pages.flatten(0, 1)[page * size + position % size]."""
     table, indices = node.args
     if len(indices) != 2 or None in indices or not value(table).is_contiguous() or value(indices[0]).itemsize < 4:
-        return False
+        return None
     size, offset = value(table).shape[1], Operand.of(indices[1]).node
     if name_of(offset) != "remainder" or isinstance(offset.args[1], Node) or not same(offset.args[1], size):
-        return False
-    if context.rewriter.aliases.writers(offset):
-        return False
+        return None
+    if context.rewriter.aliases.writers(offset) or context.rewriter.aliases.writers(indices[1]):
+        return None
 
     def build(table: Tensor, page: Tensor, offset: Tensor) -> Tensor:
         return restrided(table.flatten(0, 1)[page.long() * size + offset], value(node))
 
-    context.rewriter.rebuild(node, build, table, *indices)
-    return True
+    return context.rewriter.rebuild(node, build, table, *indices)
 
 
-def _filled_by_copies(context: Context, node: Node) -> bool:
+def _filled_by_copies(context: Context, node: Node) -> Node | None:
     """out = empty(...); out[..., :n].copy_(a); out[..., n:].copy_(b) -> cat([a, b], -1)."""
     rewriter, like, readers = context.rewriter, value(node), accessors(node)
     copies = sorted(rewriter.aliases.writers(node))
-    if len(copies) < 2 or readers[: len(copies)] != copies or not like.is_contiguous():
-        return False
+    if len(copies) < 2 or readers[: len(copies)] != copies or not like.is_contiguous() or not like.ndim:
+        return None
     if any(copy.target is not aten.copy_.default or copy.users or len(copy.args[0].users) > 1 for copy in copies):
-        return False
+        return None
     windows = [Operand.of(copy.args[0]) for copy in copies]
+    if any(len(window.dims) != like.ndim or copy.args[0] is node for window, copy in zip(windows, copies)):
+        return None
     whole = functools.reduce(lambda left, right: left and left.beside(right), windows)  # type: ignore
     if (
         not whole
         or not whole.equals(Operand.of(node))
         or any(user < copies[-1] and user not in (c.args[0] for c in copies) for user in node.users)
     ):
-        return False
+        return None
     parts = [copy.args[1] for copy in copies]
     if any(copies[0] <= writer <= copies[-1] for part in parts for writer in rewriter.aliases.writers(part)):
-        return False
+        return None
 
     def build(*parts: Tensor) -> Tensor:
         return torch.cat(
@@ -138,7 +138,19 @@ def _filled_by_copies(context: Context, node: Node) -> bool:
         rewriter.graph.erase_node(copy)
         rewriter.graph.erase_node(target)
     rewriter.replace(node, new)
-    return True
+    return new
+
+
+# Each gives the new node that a rewrite must take in, or None.
+RESPELLINGS: tuple[tuple[tuple[Any, ...], Callable[[Context, Node], Node | None], str], ...] = (
+    ((aten.index.Tensor,), _by_flat_row, "a lookup by page and offset as one by row"),
+    ((dequantize,), _dequantize_first, "dequantize before the expert lookup"),
+    (
+        (aten.new_empty.default, aten.empty.memory_format),
+        _filled_by_copies,
+        "a tensor filled by copies as a concatenation",
+    ),
+)
 
 
 def _check_layouts(context: Context) -> None:
@@ -161,19 +173,15 @@ def canonicalise(context: Context) -> None:
             continue
         if name_of(node) == "_assert_tensor_metadata":
             rewriter.graph.erase_node(node)
-        elif isinstance(value(node), torch.SymFloat) and value(node).node.has_hint():
-            _as_constant(node)
-        elif _is_identity(node):
-            node.replace_all_uses_with(node.all_input_nodes[0])
-            rewriter.graph.erase_node(node)
+        elif _drop_identity(context, node):
+            continue
         elif is_aten(node) and written_by(node) and storages(node) and not autocasts and _out_of_place(context, node):
             context.applied(node, f"{name_of(node)}_ out of place")
         elif _is_unread_write(context, node):
             rewriter.graph.erase_node(node)
-        elif node.target is aten.index.Tensor and _by_flat_row(context, node):
-            context.applied(node, "a lookup by page and offset as one by row")
-        elif node.target is dequantize and _dequantize_first(context, node):
-            context.applied(node, "dequantize before the expert lookup")
-    for node in rewriter.calls(aten.new_empty.default, aten.empty.memory_format):
-        if _filled_by_copies(context, node):
-            context.applied(node, "a tensor filled by copies as a concatenation")
+    for targets, respell, text in RESPELLINGS:
+        for node in rewriter.calls(*targets):
+            with contextlib.suppress(Declined):
+                if not node._erased and node.name not in context.unused_forms and (new := respell(context, node)):
+                    context.forms[node.name] = new
+                    context.applied(node, text)

@@ -1,7 +1,7 @@
 """What a pass works with, and what it leaves on record."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -78,9 +78,15 @@ class Context:
     kernels: list[KernelRecord] = field(default_factory=list)
     calls: list[tuple[Op, Kernel | None, Any]] = field(default_factory=list)  # each with its fake arguments
     weights: list[WeightRecord] = field(default_factory=list)
+    changed: bool = False  # whether anything but canonical forms was rewritten
+    forms: dict[str, Node] = field(
+        default_factory=dict
+    )  # by the node that each respells, the node that a rewrite must take in
+    unused_forms: Collection[str] = ()  # those that an earlier run of the passes had no use for
 
     def applied(self, nodes: Node | Sequence[Node], text: str, lossy: bool = False) -> None:
         self.record.sites.append(Site.at(nodes, text, lossy))
+        self.changed |= self.record.name != "canonicalise"
 
     def declined(self, nodes: Node | Sequence[Node], reason: str) -> None:
         if reason and (site := Site.at(nodes, reason)) not in self.record.declined:

@@ -33,7 +33,8 @@ class Pattern:
     after: str = "canonicalise"
 
     def _rewrite(self, match: matcher.Match) -> Tensor:
-        arguments: dict[str, Any] = {name: match.tensor(name) for name in match.operands} | match.scalars
+        arguments: dict[str, Any] = {name: match.tensor(name, match.read_as(name)) for name in match.operands}
+        arguments |= match.scalars
         reason = self.check(**arguments) if self.check else None
         require(reason is None, str(reason))
         return self.replacement(**arguments)
@@ -56,10 +57,12 @@ class Pass:
     after: str = "canonicalise"
 
     def _apply(self, context: Context) -> None:
+        before = str(context.rewriter.graph)
         count = self.run(context.rewriter.graph)
         if not isinstance(count, int):
             raise DsaError(f"the pass {self.name} must return how many sites it rewrote, not {count!r}")
         context.rewriter.resume()
+        context.changed |= count > 0 or str(context.rewriter.graph) != before
         context.record.sites += [Site("", "", self.name)] * count
 
 

@@ -1,5 +1,6 @@
 """Pick a kernel for every semantic op, and inline the small ones that have none."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -11,9 +12,15 @@ from ..formats.fp8 import Activations
 from ..ops.indexer import topk
 from ..ops.op import Op
 from ..ops.rows import cache_write, row_group, snapshot
-from ..patterns.aliases import accessors, written_by
+from ..patterns.aliases import accessors, storages, written_by
 from ..patterns.nodes import is_aten, module_path, source_line, value, values
+from ..patterns.rewriter import restrided
 from .context import Context, KernelRecord
+
+
+def _snapshot(context: Context, source: Node, before: Node) -> Node:
+    context.changed = True
+    return context.rewriter.emit(before, lambda x: restrided(snapshot(x), value(source)), source)
 
 
 def _protect_reads(context: Context) -> None:
@@ -22,14 +29,21 @@ def _protect_reads(context: Context) -> None:
     for node in context.rewriter.graph.nodes:
         if isinstance(node.target, Op) or getattr(node.target, "namespace", "") == "dsa":
             last_write |= dict.fromkeys(written_by(node), node)
-    readers = {reader for target, write in last_write.items() for reader in accessors(target) if reader < write}
-    for reader in sorted(readers):
-        plain = is_aten(reader) and reader.target.namespace in ("aten", "dsa")
-        if plain and not written_by(reader):
+    readers: dict[Node, set[int]] = defaultdict(set)  # each with the memory that is written later
+    for target, write in last_write.items():
+        for reader in accessors(target):
+            if reader < write and is_aten(reader):
+                readers[reader] |= storages(target)
+    for reader, memory in sorted(readers.items()):
+        written = written_by(reader)
+        if any(storages(target) - memory for target in written):  # what it read lives on in another tensor
+            for source in [n for n in reader.all_input_nodes if storages(n) & memory and n not in written]:
+                reader.replace_input_with(source, _snapshot(context, source, reader))
+        elif not written and reader.target.namespace in ("aten", "dsa"):
             for result in [reader] if isinstance(value(reader), Tensor) else list(reader.users):
                 if isinstance(value(result), Tensor):
-                    copy = context.rewriter.emit(result.next, snapshot, result)
-                    result.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
+                    users, copy = list(result.users), _snapshot(context, result, result.next)
+                    result.replace_all_uses_with(copy, users.__contains__)
 
 
 def _note(context: Context, node: Node, op: str, choice: Choice, lossy: bool = False) -> None:

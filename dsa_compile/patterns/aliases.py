@@ -1,19 +1,61 @@
-"""Which nodes write to which memory. The graph is not functional, so every rewrite that moves a read asks here."""
+"""What shares memory, and who writes to it. The graph is not functional, so every rewrite that moves a read asks here.
+
+It rests on one invariant: no tensor's shape or strides change in place. Code that does that is kept in a `Region`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..ops.op import Op
-from .nodes import arguments, is_aten, leaves, name_of, require, value
+from .nodes import Region, arguments, is_aten, leaves, name_of, require, same, value
+
+# Norms and observers update these arguments, though their schemas do not say so.
+STATISTICS = ("running_mean", "running_var", "running_min", "running_max")
 
 
 def storages(node: Node) -> set[int]:
     """Fake tensors that alias share one storage."""
-    return {id(t.untyped_storage()) for t in leaves(value(node), Tensor) if not t.is_sparse}
+    return {id(t.untyped_storage()) for t in leaves(value(node), Tensor) if t.layout == torch.strided}
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether a view conjugates or negates what its memory holds."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def laid_out_alike(a: Any, b: Any) -> bool:
+    """Whether two tensors would give the same values from the same bytes."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.layout == b.layout == torch.strided):
+        return False
+    kinds = [(t.dtype, t.device, t.is_conj(), t.is_neg()) for t in (a, b)]
+    return kinds[0] == kinds[1] and same(
+        (a.shape, a.stride(), a.storage_offset()), (b.shape, b.stride(), b.storage_offset())
+    )
+
+
+def changes_metadata(name: str) -> bool:
+    """Whether the ATen op of this name changes a tensor's shape, strides or storage in place."""
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and name != "detach_" else None
+    overloads = packet.overloads() if packet is not None and hasattr(packet, "overloads") else ()
+    return any(torch.Tag.inplace_view in getattr(packet, overload).tags for overload in overloads)
+
+
+def _undeclared_writes(node: Node) -> list[Node]:
+    op: Any = node.target
+    if op.namespace not in ("aten", "dsa"):  # nothing holds a composite op to its schema
+        return (
+            node.all_input_nodes if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd) else []
+        )
+    if not any(argument.name in STATISTICS for argument in op._schema.arguments):
+        return []
+    given = arguments(node)
+    updates = given.get("training", given.get("use_input_stats", True))
+    return leaves([given.get(name) for name in (*STATISTICS, "scale", "zero_point")], Node) if updates else []
 
 
 def written_by(node: Node) -> list[Node]:
@@ -21,14 +63,18 @@ def written_by(node: Node) -> list[Node]:
         return []
     if isinstance(node.target, Op):
         return list(node.target.writes(*node.args))
-    if is_aten(node):
-        schema: Any = node.target._schema
-        if not schema.is_mutable:
-            return []
-        given = arguments(node)
-        return leaves([given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write], Node)
-    is_higher_order = getattr(node.target, "namespace", None) == "higher_order"
-    return node.all_input_nodes if is_higher_order else []  # its body is out of sight
+    if not is_aten(node):
+        return node.all_input_nodes if is_opaque(node) else []
+    schema: Any = node.target._schema
+    if not schema.is_mutable:
+        return _undeclared_writes(node)
+    given = arguments(node)
+    return leaves([given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write], Node)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether a call's body is out of sight."""
+    return isinstance(node.target, Region) or getattr(node.target, "namespace", None) == "higher_order"
 
 
 def is_view(node: Node) -> bool:
@@ -54,6 +100,9 @@ class Aliases:
     def __init__(self, graph: Graph) -> None:
         self._writers: dict[int, list[Node]] = defaultdict(list)
         for node in graph.nodes:
+            require(
+                not (is_aten(node) and changes_metadata(name_of(node))), f"{name_of(node)} reshapes a tensor in place"
+            )
             self.add(node)
 
     def add(self, node: Node) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..ops.op import Op
+from .aliases import storages
 from .axes import CASTS, COPIES, VIEWS, Axis, View, atoms
 from .matcher import Match, Miss, Pattern, Search
 from .nodes import Declined, name_of, require, same, value
@@ -84,7 +85,12 @@ def substitute(rewriter: Rewriter, match: Match, rewrite: Callable[[Match], Any]
         results = rewrite(match)
         rewriter.aliases.require_movable(match.nodes, first)  # last, since a rewrite may take in more nodes
         results = results if isinstance(results, tuple) else (results,)
-        return [_fit(result, *where) for result, where in zip(results, match.results, strict=True)]
+        fitted = [_fit(result, *where) for result, where in zip(results, match.results, strict=True)]
+        match.guard_floats()
+        held = set().union(*(storages(operand.node) for operand in match.operands.values()))
+        return [
+            x.clone() if id(x.untyped_storage()) in held else x for x in fitted
+        ]  # a later write must not reach them
 
     for (view, _), new in zip(match.results, rewriter.emit(first, build, origin=origin)):
         rewriter.replace(view.node, new)
@@ -98,7 +104,7 @@ def rewrite_at(rewriter: Rewriter, family: Family, anchor: Node) -> Match | Miss
         assert pattern.rewrite is not None
         for root in roots:
             search = Search(pattern, with_final_cast(root), anchor if anchor <= root else None)
-            for match in search.matches():
+            for match in search.unguarded():
                 try:
                     substitute(rewriter, match, pattern.rewrite, anchor)
                     return match

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..formats.caches import CacheLayout, Pages, parse_layout
 from ..ops.attention import Selected, sparse_mla
 from .apply import Family, after
+from .axes import holds
 from .matcher import Match, Pattern, first_match
 from .nodes import name_of, require, same
 from .operand import Operand
@@ -69,9 +70,12 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     leading = len(keys.dims[2]) == 1 and replace(keys, dims=(*keys.dims[:2], ((keys.dims[2][0][0], width),)))
     shared = leading and width <= keys.shape[2] and leading.equals(m["values"])
     require(shared, "the values are not the leading columns of the keys")
-    q = m.tensor(m["q"].merged(0, 1), m.dtype)
+    # The op computes in float32 whatever it is given, so the queries need only keep their values.
+    queries = ["q", "q_tail"] if tail else ["q"]
+    dtype = m.dtype if all(holds(m.dtype, m[name].dtype) for name in queries) else m.working_dtype(*queries)
+    q = m.tensor(m["q"].merged(0, 1), dtype)
     if tail:
-        q = torch.cat([q, m.tensor(m["q_tail"].merged(0, 1), m.dtype)], -1)
+        q = torch.cat([q, m.tensor(m["q_tail"].merged(0, 1), dtype)], -1)
         keys, tail = (whole, None) if (whole := keys.beside(tail)) else (keys, tail)
     paged = keys.through == "rows"
     require(not tail or (tail.through == "rows") == paged, "half of each key is paged")

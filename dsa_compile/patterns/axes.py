@@ -92,6 +92,8 @@ def unravel(flat: Index, shape: Sequence[Size]) -> tuple[Index, ...] | None:
     """Split a row-major position into one for each dimension, or None when a sum would carry between them."""
     dims, terms, offset = [Index()] * len(shape), flat.terms, flat.offset
     real = [i for i, size in enumerate(shape) if not same(size, 1)]
+    if len(real) > 1 and any(same(size, 0) for size in (*shape, *(axis.size for axis, _ in terms))):
+        return None
     for i in reversed(real[1:]):
         size, inner, outer = shape[i], [], []
         for axis, stride in terms:
@@ -166,7 +168,9 @@ def step_back(view: View, rounds_to: torch.dtype | None = None) -> View | None:
         before, after = value(source), value(node)
         integers = rounds_to and {before.dtype, after.dtype} <= {torch.int32, torch.int64}
         rounding = after.dtype == rounds_to and before.dtype.is_floating_point and after.dtype.is_floating_point
-        passes = holds(after.dtype, before.dtype) or rounding or integers
+        # The ops work in float32 at most, so a cast to float64 is part of the meaning.
+        widens = holds(after.dtype, before.dtype) and (after.dtype != torch.float64 or before.dtype == after.dtype)
+        passes = widens or (rounding and after.dtype != torch.float64) or integers
         return view._replace(node=source) if passes and before.device == after.device else None
     if name in ("bitwise_not", "logical_not") and value(node.all_input_nodes[0]).dtype == torch.bool:
         return View(node.all_input_nodes[0], view.dims, None if view.through else "not")

@@ -77,7 +77,7 @@ def _mlp(m: Match) -> Mlp:
 def _as_moe(m: Match) -> Tensor:
     require(all(m[name].through is None for name in ("gate", "up", "down")), "the experts come from a cache")
     weights = m.tensor("weights") if m.scalars["scale"] == 1 else m.tensor("weights") * m.scalars["scale"]
-    return moe(m.tensor("x", m.dtype), m.tensor("experts"), weights, _mlp(m), None)
+    return moe(m.tensor("x", m.working_dtype("x", "gate", "up", "down")), m.tensor("experts"), weights, _mlp(m), None)
 
 
 EXPERTS = Family(
@@ -107,7 +107,8 @@ def fold_shared(accept: Callable[[Match, tuple[Any, ...]], None]) -> Family:
         require(
             len(routed.users) == 1 and same(m["routed"].shape, routed.meta["val"].shape), "the routed sum is used too"
         )
-        require(m["routed"].dtype == m.dtype, "the shared expert is added in another precision")
+        dtypes = {m["routed"].dtype, m.working_dtype("x", "gate", "up", "down"), m.dtype}
+        require(len(dtypes) == 1, "the shared expert is computed or added in another precision")
         m.nodes.add(routed)
         args = *m.tensor_of(routed.args[:4]), _mlp(m)
         accept(m, args)

@@ -22,12 +22,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..formats.errors import DsaError
 from ..ops.op import Op
-from .axes import CASTS, VIEWS, Axis, Index, View, atoms, walk_back
-from .nodes import Declined, name_of, require, same, value
+from .axes import CASTS, COPIES, VIEWS, Axis, Index, View, atoms, walk_back
+from .nodes import Declined, is_run_time_float, name_of, require, same, value
 from .operand import Operand
 from .terms import COMMUTATIVE, CREATORS, Apply, Product, negated, read
 
 KINDS = {"": torch.float32, "int": torch.int64, "bool": torch.bool}
+LOOKUPS = {"index", "index_select", "gather", "take_along_dim", "embedding"}
+SCALINGS = 6  # how many a product is read through; the rest stay in its operands, which keeps the search linear
 
 
 class Leaf(NamedTuple):
@@ -147,6 +149,30 @@ class Match:
         x = (self[operand] if isinstance(operand, str) else operand).build(self.tensor_of)
         return x.to(dtype or x.dtype)
 
+    def read_as(self, name: str) -> torch.dtype:
+        """The dtype in which the source computes with an operand, after its casts."""
+        found, pending = [], [self[name].node]
+        while pending:
+            node = pending.pop()
+            for user in filter(self.nodes.__contains__, node.users):
+                if not isinstance(value(user), Tensor) or name_of(user) in VIEWS | COPIES | CASTS | LOOKUPS:
+                    pending.append(user)
+                elif isinstance(value(node), Tensor):
+                    given, result = value(node).dtype, value(user).dtype
+                    autocast = given.is_floating_point and result.is_floating_point and result.itemsize < given.itemsize
+                    found.append(result if autocast else given)
+        return functools.reduce(torch.promote_types, set(found) or {self[name].dtype})
+
+    def working_dtype(self, *names: str) -> torch.dtype:
+        """The dtype for an op that stands for the match: a cast of the result does not narrow what came before it."""
+        return functools.reduce(torch.promote_types, map(self.read_as, names), self.dtype)
+
+    def guard_floats(self) -> None:
+        """From here on the graph holds only for the present values of the dynamic floats that the match read."""
+        for node in filter(lambda node: isinstance(value(node), Tensor), self.nodes):
+            for source in filter(is_run_time_float, node.all_input_nodes):
+                float(value(source))
+
     @property
     def in_order(self) -> bool:
         """Whether the root's axes come in the order of the pattern's."""
@@ -180,6 +206,12 @@ def _describe(term: Any) -> str:
     if isinstance(term, Apply):
         return "a mask" if term.op == "where" else term.op
     return "a product" if isinstance(term, Product) else f"{term:g}"
+
+
+def _is_unary(term: Any) -> bool:
+    """A pointwise function of one tensor."""
+    takes_one = isinstance(term, Apply) and term.args and all(isinstance(arg, float) for arg in term.args[1:])
+    return bool(takes_one and not term.along)
 
 
 def _read_with(node: Node) -> list[Node]:
@@ -238,7 +270,7 @@ class Search:
                 return term, tuple(seen)
 
     def products(
-        self, done: Product, todo: tuple[Any, ...], count: int, seen: Facts
+        self, done: Product, todo: tuple[Any, ...], count: int, seen: Facts, scalings: int = SCALINGS
     ) -> Iterator[tuple[Product, Facts]]:
         """Ways to read a term as a product of `count` factors, the most opened-up first."""
         if not todo:
@@ -246,11 +278,11 @@ class Search:
                 yield done, seen
         elif len(done.factors) + len(todo) <= count:
             inner, nodes = self.canonical(todo[0])
-            if isinstance(inner, Product) and inner.factors:
+            if isinstance(inner, Product) and inner.factors and (left := scalings - (len(inner.factors) == 1)) >= 0:
                 opened = _absorb(done, inner._replace(factors=()))
-                yield from self.products(opened, inner.factors + todo[1:], count, seen + nodes)
+                yield from self.products(opened, inner.factors + todo[1:], count, seen + nodes, left)
             if not isinstance(todo[0], Product):
-                yield from self.products(_absorb(done, todo[0]), todo[1:], count, seen)
+                yield from self.products(_absorb(done, todo[0]), todo[1:], count, seen, scalings)
 
     def number(self, wanted: float, found: float, facts: Facts) -> Iterator[Facts]:
         name = self.traced.markers.get(wanted)
@@ -297,15 +329,14 @@ class Search:
                 wanted = "a constant" if isinstance(pattern, float) else _describe(pattern)
                 flaw = Flaw(f"found {_describe(found)} where {wanted} was expected")
                 self.fail(facts + nodes, flaw.reason)
-                unary = all(isinstance(t, Apply) and len(t.args) == 1 and not t.along for t in (pattern, found))
-                if unary and not any(isinstance(fact, Flaw) for fact in facts):
+                if _is_unary(pattern) and _is_unary(found) and not any(isinstance(fact, Flaw) for fact in facts):
                     yield from self.unify(pattern.args[0], found.args[0], (*facts, *nodes, flaw))
 
     def unify_product(self, pattern: Product, term: Any, facts: Facts) -> Iterator[Facts]:
         wanted = sorted(pattern.factors, key=lambda factor: isinstance(factor, Leaf))
         for found, nodes in self.products(Product(()), (term,), len(wanted), ()):
             ratio = _count(found.summed if pattern.averaged else ()), _count(found.averaged)
-            if not same(*ratio) and not all(isinstance(n, int) for n in ratio):
+            if not same(*ratio) and not all(isinstance(n, int) and n for n in ratio):
                 continue
             scale = found.scale * (1 if same(*ratio) else ratio[0] / ratio[1])
             summing = Link("what is summed", pattern.summed, found.summed)
@@ -378,6 +409,12 @@ class Search:
         return Match(self.root, operands, scalars, nodes, list(results.values()))
 
     def matches(self) -> Iterator[Match]:
+        for match in self.unguarded():
+            match.guard_floats()
+            yield match
+
+    def unguarded(self) -> Iterator[Match]:
+        """For a caller that may decline, and calls `guard_floats` on the match that it uses."""
         start = View.of(self.root)
         for facts in self.unify(self.traced.term, start, (Link("the result", self.traced.root.dims, start.dims),)):
             try:

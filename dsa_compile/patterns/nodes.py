@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate, map_arg
 
@@ -16,6 +16,21 @@ known = statically_known_true  # never adds a guard
 
 class Declined(Exception):
     """A rewrite does not apply. The message is the reason that the report shows."""
+
+
+class Region:
+    """A run of Dynamo's graph that goes to Inductor as it is. To the passes it is one call, which may write to any
+    of its arguments and whose results are new memory.
+    """
+
+    def __init__(self, module: GraphModule, reason: str) -> None:
+        self.module, self.reason, self.__name__ = module, reason, "region"
+
+    def __call__(self, *args: Any) -> Any:
+        return self.module(*args)
+
+    def __repr__(self) -> str:
+        return self.reason or "a change of settings"
 
 
 def require(condition: object, reason: str) -> None:
@@ -41,6 +56,11 @@ def value(node: Node) -> Any:
 
 def values(args: Any) -> Any:
     return map_arg(args, value)
+
+
+def is_run_time_float(node: Node) -> bool:
+    """A Python float that Dynamo made dynamic. Its present value is known, and relying on it costs a guard."""
+    return isinstance(value(node), torch.SymFloat) and value(node).node.has_hint()
 
 
 def leaves(tree: Any, kind: Any) -> list[Any]:

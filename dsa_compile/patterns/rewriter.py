@@ -12,8 +12,8 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..ops.op import RECORDER, Op
-from .aliases import Aliases, written_by
-from .nodes import leaves, same, value
+from .aliases import Aliases, is_lazy, is_opaque, written_by
+from .nodes import leaves, require, same, value
 
 ORIGIN = ("nn_module_stack", "stack_trace")
 ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Mod": operator.mod}
@@ -49,6 +49,7 @@ class _Recorder(TorchDispatchMode):
             return int(expression)
         if expression in self.rewriter.sizes:
             return self.rewriter.sizes[expression]
+        require(type(expression).__name__ in ARITHMETIC, f"the size {expression} cannot be computed here")
         combine: Any = ARITHMETIC[type(expression).__name__]
 
         def step(a: Any, b: Any) -> Node:
@@ -78,6 +79,7 @@ class _Recorder(TorchDispatchMode):
             RECORDER.reset(token)
 
     def record(self, op: Op, args: tuple[Any, ...]) -> Any:
+        require(not any(map(is_lazy, leaves(args, Tensor))), "an operand is a conjugated or negated view")
         result = self.quietly(op.shapes, *args)
         self.add(op, map_aggregate(args, self.node), {}, result)
         return result
@@ -96,7 +98,7 @@ def has_effect(node: Node) -> bool:
         return bool(written_by(node))
     # Nodes that yield no tensor or size switch modes (autocast, grad) or assert.
     yields = leaves(value(node), (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
-    return not yields or bool(written_by(node)) or node.is_impure()
+    return not yields or is_opaque(node) or bool(written_by(node)) or node.is_impure()
 
 
 def restrided(x: Tensor, like: Tensor) -> Tensor:

@@ -91,7 +91,7 @@ def _as_moe(m: Match) -> Tensor:
     _, dim, order, results = walk.call(m["results"], "index_copy")
     require(dim == 0, "the rows are not put back in order")
     x, *rest = m.tensor_of(walk.experts(results, order, *m["weights"].shape))
-    return walk.moe(x.to(m.dtype), *rest, m.tensor("weights"))  # type: ignore[call-arg]
+    return walk.moe(x.to(torch.promote_types(m.dtype, value(results).dtype)), *rest, m.tensor("weights"))  # type: ignore[call-arg]
 
 
 def _weighted(results: Tensor, weights: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .axes import Index, View, unravel, walk_back
-from .nodes import Size, arguments, is_aten, name_of, same, value
+from .nodes import Size, arguments, is_aten, is_run_time_float, name_of, same, value
 from .operand import shape_behind
 
 
@@ -57,6 +57,8 @@ def read(view: View) -> Term | None:
     call = view.node.all_input_nodes[0] if view.node.target is operator.getitem else view.node
     if not is_aten(call) or call.target._schema.is_mutable or view.through not in (None, "not"):
         return None
+    if not isinstance(value(view.node), Tensor):
+        return None
     name = name_of(call)
     if name in RULES:
         term = RULES[name](view._replace(through=None), arguments(call))
@@ -83,6 +85,8 @@ def spread(arg: Any, dims: Sequence[Index]) -> Any:
     """An operand that broadcasts against `dims`."""
     if not isinstance(arg, Node):
         return float(arg) if isinstance(arg, int | float) else Apply(repr(arg))
+    if is_run_time_float(arg):  # a match that relies on it adds the guard
+        return float(value(arg).node.hint)
     if not isinstance(value(arg), Tensor):
         return Apply("a run-time number")
     shape = value(arg).shape
@@ -140,7 +144,9 @@ def _neg(v: View, a: dict[str, Any]) -> Term | None:
 
 @rule("add", "sub")
 def _add(v: View, a: dict[str, Any]) -> Term | None:
-    other, sign = spread(a["other"], v.dims), a["alpha"] * (-1 if name_of(v.node) == "sub" else 1)
+    if not isinstance(alpha := spread(a["alpha"], ()), float):
+        return None
+    other, sign = spread(a["other"], v.dims), alpha * (-1 if name_of(v.node) == "sub" else 1)
     if sign != 1:
         other = other * sign if isinstance(other, float) else times(other, float(sign))
     return plus(spread(a["self"], v.dims), other)
@@ -231,16 +237,20 @@ def _einsum(v: View, a: dict[str, Any]) -> Term | None:
     return times(*factors, summed=summed)
 
 
-@rule("clamp", "clamp_min", "clip", "maximum")
+@rule("clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum")
 def _clamp(v: View, a: dict[str, Any]) -> Term | None:
-    floor = spread(a.get("min", a.get("other")), v.dims)
-    floor = read(walk_back(floor)) if isinstance(floor, View) else floor
-    if floor == 0.0 and a.get("max") is None:
-        return Apply("relu", (spread(a["self"], v.dims),))
-    bounds = [bound for name, bound in a.items() if name != "self"]
-    if any(isinstance(bound, Node) for bound in bounds):
-        return Apply(name_of(v.node), tuple(spread(arg, v.dims) for arg in a.values()))
-    return Apply(f"{name_of(v.node)} to {bounds}", (spread(a["self"], v.dims),))
+    def bound(name: str, default: float) -> Any:
+        given = a.get("other") if name_of(v.node) == {"min": "maximum", "max": "minimum"}[name] else a.get(name)
+        term = default if given is None else spread(given, v.dims)
+        constant = read(walk_back(term)) if isinstance(term, View) else term
+        return constant if isinstance(constant, float) else term
+
+    x, low, high = spread(a["self"], v.dims), bound("min", -math.inf), bound("max", math.inf)
+    if (low, high) == (0.0, math.inf):
+        return Apply("relu", (x,))
+    if "other" in a and not (isinstance(low, float) and isinstance(high, float)):
+        return Apply(name_of(v.node), (x, spread(a["other"], v.dims)))
+    return Apply("clamp", (x, low, high))
 
 
 @rule(*CREATORS)
@@ -338,7 +348,9 @@ def _scatter(v: View, a: dict[str, Any]) -> Term | None:
     """A mask that is set at some indices."""
     dim, picks = a["dim"], value(a["index"]).shape
     blank = read(walk_back(View(a["self"], v.dims)))
-    if blank != 0.0 or a.get("value") != 1 or a.get("reduce") or not v.dims[dim].covers(value(v.node).shape[dim]):
+    if not v.dims or len(picks) != len(v.dims) or a.get("reduce"):
+        return None
+    if blank != 0.0 or a.get("value") != 1 or not v.dims[dim].covers(value(v.node).shape[dim]):
         return None
     if not all(same(n, m) or d == dim % len(picks) for d, (n, m) in enumerate(zip(picks, value(v.node).shape))):
         return None
@@ -352,7 +364,9 @@ def _as_mask(v: View, a: dict[str, Any]) -> Term | None:
     return inner if isinstance(inner, Apply) and inner.op == "marks" else None
 
 
-def _gather(table: Node, dims: Sequence[Index], dim: int, index: Any, through: str | None = None) -> Apply:
+def _gather(table: Node, dims: Sequence[Index], dim: int, index: Any, through: str | None = None) -> Apply | None:
+    if not dims or not shape_behind(table, through):
+        return None
     row = Index.over(shape_behind(table, through)[dim])
     rows = View(table, put(dims, dim, row), through) if through else spread(table, put(dims, dim, row))
     return Apply("gather", (rows, index), (("picks from", row),))
@@ -366,7 +380,7 @@ def _gather_along(v: View, a: dict[str, Any]) -> Term | None:
 
 @rule("index_select")
 def _index_select(v: View, a: dict[str, Any]) -> Term | None:
-    return _gather(a["self"], v.dims, a["dim"], spread(a["index"], [v.dims[a["dim"]]]))
+    return _gather(a["self"], v.dims, a["dim"], spread(a["index"], [v.dims[a["dim"]]])) if v.dims else None
 
 
 @rule("embedding")
@@ -414,7 +428,7 @@ def _stack(v: View, a: dict[str, Any]) -> Term | None:
 @rule("cat", "concat", "concatenate")
 def _cat(v: View, a: dict[str, Any]) -> Term | None:
     shapes, dim = [value(t).shape for t in a["tensors"]], a["dim"]
-    if len(shapes) != 2 or not same(*shapes) or not (halves := unravel(v.dims[dim], (2, shapes[0][dim]))):
+    if len(shapes) != 2 or not same(*shapes) or not v.dims or not (halves := unravel(v.dims[dim], (2, shapes[0][dim]))):
         return None
     first, second = (View(t, put(v.dims, dim, halves[1])) for t in a["tensors"])
     return _pair(first, second, halves[0])

@@ -134,3 +134,49 @@ def test_bad_extensions():
     ]:
         with pytest.raises(DsaError, match=message):
             dsa_compile.explain(length, *ARGS, options={"extensions": [extension]})
+
+
+def miscompiling(op, wrong):
+    """Has Inductor compile one op as another, behind its caches' back."""
+
+    def edit(graph):
+        for node in graph.find_nodes(op="call_function", target=op):
+            node.target = wrong
+
+    return torch._inductor.config.patch(post_grad_custom_pre_pass=edit)
+
+
+def test_inductor_is_named_where_nothing_was_rewritten():
+    with miscompiling(aten.sin.default, aten.cos.default):
+        result = verify(torch.sin, torch.randn(2, 4))
+    assert result.failed_pass == "inductor" and "result 0" in result.reason
+
+
+def test_inductor_is_named_for_an_input_that_it_leaves_wrong():
+    def run(state, x):
+        state.copy_(state.sin())
+        return torch.nn.functional.rms_norm(x, (4,))
+
+    with miscompiling(aten.sin.default, aten.cos.default):
+        result = verify(run, state := torch.ones(3), x=torch.randn(2, 4))
+    assert result.failed_pass == "inductor" and "args.0 holds other values" in result.reason and state.eq(1).all()
+
+
+@pytest.mark.parametrize(("wrong", "ok"), [(aten.sinh.default, True), (aten.neg.default, False)])
+def test_a_choice_that_inductors_rounding_flips_is_a_tie(wrong, ok):
+    def run(x, rival):
+        return torch.stack([x.sin(), rival], -1).topk(1).indices
+
+    x = torch.tensor([0.01])  # here sinh and sin differ by 3e-5 of their size, with x between them
+    with miscompiling(aten.sin.default, wrong):
+        result = verify(run, x, x if ok else -x / 2)
+    assert (result.ok, bool(result.ties)) == (ok, ok) and (ok or "stack" in result.node)
+
+
+def test_random_numbers_and_inputs_that_share_memory():
+    def run(a, b):
+        a.add_(torch.rand_like(a))
+        return torch.nn.functional.rms_norm(b, (4,))
+
+    both = torch.zeros(3, 4)
+    assert verify(run, both[:2], both[1:]).ok and not both.any()
