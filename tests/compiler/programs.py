@@ -1,0 +1,354 @@
+"""Seeded random programs: things that we rewrite, interleaved with views, writes and things that we cannot read.
+
+    python -m tests.compiler.programs FIRST_SEED COUNT [ONE_IN_N_THROUGH_INDUCTOR]
+
+prints how many programs differed from eager, and in how many each pass fired.
+"""
+
+import collections
+import contextlib
+import gc
+import itertools
+import logging
+import random
+import re
+import sys
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from dsa_compile import CacheLayout, PagedCache, ops, refresh  # noqa: F401
+from dsa_compile.backends.choose import Chooser
+from dsa_compile.backends.contracts import Kernel
+from dsa_compile.compiler import backend
+from dsa_compile.compiler.differences import error
+from dsa_compile.compiler.options import Options
+from dsa_compile.ops.op import Op
+from dsa_compile.ops.storage import dequantize
+from tests.helpers import Rewriting
+
+# A step is statements. A and B are float32 [4, 32] values that the program has so far, and N picks a weight. Names
+# that start with _ are the step's own. `new` joins the values. `coarse` may be rounded otherwise, so is only returned.
+REWRITTEN = [
+    "_x = A; new = m.linears[N](_x); new = m.linears[N](_x)",
+    "_x = A; new = m.linears[0](_x); new = m.linears[1](_x); new = m.linears[3](_x)",
+    "_x = A; new = m.linears[1](_x); _y = m.linears[2](_x); new = _y * m.linears[3](_x).sigmoid()",
+    "_x = A; new = _x @ m.linears[N].weight.T; new = F.linear(_x[:], m.linears[N].weight); new = m.linears[N](_x)",
+    "new = F.rms_norm(A, (32,), m.linears[N].bias, 1e-3)",
+    "_x = A; _s = _x.square().mean(-1, keepdim=True); _r = torch.rsqrt(_s + 1e-3); new = _x * _r",
+    "_s = A + B; new = F.rms_norm(_s, (32,), eps=1e-3); new = _s",
+    "new = F.rms_norm(A, (32,), eps=1e-3); new = F.rms_norm(B, (32,), m.linears[N].bias, 1e-3)",
+    "_x = A.double(); new = (_x * torch.rsqrt(_x.square().mean(-1, keepdim=True) + 1e-3)).float()",
+    "_x = A.bfloat16(); coarse = F.rms_norm(_x.float(), (32,), eps=1e-3).bfloat16()",
+    "_a, _b = A.chunk(2, -1); _l = _a * cos - _b * sin; _r = _b * cos + _a * sin; new = torch.cat([_l, _r], -1)",
+    "_z = torch.view_as_complex(A.clone().unflatten(1, (16, 2))); new = torch.view_as_real(_z * turn).flatten(1)",
+    "_z = torch.view_as_complex((A + 1).unflatten(1, (16, 2))); new = torch.view_as_real(_z * turn.conj()).flatten(1)",
+    "cache[slots] = A",
+    "_old = cache[slots]; cache[slots] = A + 1; new = _old",
+    "_rows = cache.view(-1, 16); _rows[slots] = A[:, 16:] + 1",
+    "cache.index_copy_(0, slots, A * 2)",
+    "_row = F.rms_norm(A, (32,), eps=1e-3); paged.write(slots, _row); new = paged.read(slots, torch.float32)",
+    "_k = torch.empty(4, 32); _k[:, :8] = A[:, :8]; _k[:, 8:] = B[:, 8:]; new = _k",
+    "_w = dequantize(m.square, m.square_scales, None, 'fp8_block', torch.float32); new = F.linear(A, _w)",
+    "_w = dequantize(m.wide, m.wide_scales, None, 'fp8_block', torch.float32); _y = F.linear(A.repeat(1, 16), _w); "
+    "new = F.rms_norm(_y, (32,), eps=1e-3)",
+    "_x = F.silu(A) * B; coarse = lossy(m, _x)",
+    "_x = F.rms_norm(A, (32,), eps=1e-3); coarse = lossy(m, gathered(_x))",
+    "_s = F.linear(A, m.router).sigmoid(); _e = (_s + m.choice).topk(2).indices; _w = _s.gather(1, _e); "
+    "new = (_w / _w.sum(-1, keepdim=True)).repeat(1, 16) + _e[:, :1]",
+    "_x = A; _g, _u = torch.einsum('td,tkid->tki', _x, m.gate_up[picks]).chunk(2, -1); _h = F.silu(_g) * _u; "
+    "new = torch.einsum('tki,tkdi,tk->td', _h, m.down[picks], cos[:, :2])",
+    "_x = A; _g, _u = torch.einsum('td,tkid->tki', _x, m.gate_up[picks]).chunk(2, -1); "
+    "_y = torch.einsum('tki,tkdi,tk->td', F.silu(_g) * _u, m.down[picks], sin[:, :2]); "
+    "_h = F.silu(F.linear(_x, m.linears[1].weight)) * F.linear(_x, m.linears[2].weight); "
+    "new = _y + F.linear(_h, m.linears[0].weight)",
+    "_x = (A * 300).half().float(); _g, _u = torch.einsum('td,tkid->tki', _x, m.gate_up[picks]).chunk(2, -1); "
+    "coarse = torch.einsum('tki,tkdi,tk->td', F.silu(_g) * _u, m.down[picks], cos[:, :2] * 1e-5).half()",
+    "_k = cache[picks]; _s = torch.einsum('td,tkd->tk', A, _k) * 0.2; "
+    "new = torch.einsum('tk,tkd->td', _s.softmax(-1), _k)",
+    "_k = cache[picks]; _w = m.heads.unflatten(0, (2, 32)); "
+    "_q = torch.einsum('thn,hnc->thc', A.unflatten(1, (2, 16)), _w[:, :16]); "
+    "_s = torch.einsum('thc,tkc->thk', _q, _k) * 0.2; _o = torch.einsum('thk,tkc->thc', _s.softmax(-1), _k); "
+    "new = torch.einsum('thc,hvc->thv', _o, _w[:, 16:]).flatten(1)",
+    "_s = torch.einsum('thd,sd->ths', A.unflatten(1, (8, 4)), cache[:, :4]).relu(); "
+    "new = (_s * cos[:, :8, None]).sum(1).topk(4).values.repeat(1, 8)",
+    "_q = rotated(torch.stack([A, B], 1), cos, sin); _k = paged.read(paged.locate(table, requests), torch.float32); "
+    "_s = (torch.einsum('thd,tsd->ths', _q, _k).relu() * sin[:, :2, None]).sum(1); "
+    "coarse = paged.locate(table, requests, best(_s, slots[:, None])).sort().values",
+]
+AROUND = [
+    "new = A[:]",
+    "new = A.reshape(-1).view(4, 32)",
+    "new = A.unflatten(1, (2, 16)).transpose(1, 2).flatten(1)",
+    "new = A.T.contiguous().T",
+    "new = A.detach()",
+    "new = A.data",
+    "new = A.to(torch.float32).contiguous()",
+    "new = A.clone()",
+    "new = A - B",
+    "new = A.mul_(-0.5)",
+    "new = A.relu_()",
+    "A[:, 2:5].add_(1)",
+    "A.copy_(B * 2)",
+    "_x = A; _x += B.flip(0)",
+    "_x = A; _x += cache[4:8]",
+    "_x = torch.zeros(6, 32); _x[:4] = cache[:4]; new = _x[1:5]",
+    "torch.add(A.flip(1), 1, out=B)",
+    "new = cache[2:6]",
+    "new = cache[slots]",
+    "cache.mul_(0.9)",
+    "new = paged.read(slots, torch.float32)",
+    "paged.write(slots, A + 1)",
+    "m.linears[N].weight.mul_(-1)",
+    "m.linears[N].bias.data.add_(1)",
+    "F.batch_norm(B + 1, A[0], m.variance, training=True)",
+    "new = torch.complex(A, B).conj().imag + 0",
+    "turn.conj().mul_(1j)",
+    "_x = A * 2; _y = _x[:]; _y.unsqueeze_(0); new = _x + _y[0]",
+    "new = A + A[:0].sum()",
+    "new = (A.double() / 3).float()",
+    "new = torch.vmap(torch.tanh)(A)",
+    *["OWN.mul_(0.5)"] * 6,  # a write to what a step has computed so far
+    *["coarse = OWN + 0"] * 2,
+]
+UPDATES = [
+    "pass",
+    "weight.mul_(-2); m.linears[1].weight.is_set_to(m.linears[0].weight) and refresh(m)",
+    "weight.data.mul_(-2); refresh(m)",
+    "weight.data = weight.data.flip(0)",
+    "m.linears[n].weight = frozen(weight.flip(1))",
+    "m.load_state_dict({name: p.flip(0) for name, p in m.named_parameters()})",
+    "[alias.neg_() for alias in m.aliases]; refresh(m)",
+    "m.aliases.append(weight.detach().T); weight.neg_()",
+    "m.linears[n].share_memory(); weight.neg_()",
+]
+SHARING = [
+    *["pass"] * 6,
+    "args['v1'] = args['v0']",
+    "args['v1'] = args['v0'].view(4, 32)",
+    "args['v0'] = args['cache'][8:]",
+    "args['v0'], args['v1'] = torch.cat([args['v0'], args['v1']], 1).chunk(2, 1)",
+    "m.linears[1].weight.data = m.linears[0].weight.data",
+    "m.linears[2].weight = m.linears[0].weight",
+    "m.aliases += [layer.weight.detach()[1:] for layer in m.linears[:2]]",
+    "m.aliases += [torch.from_numpy(a := exact(32, 32).numpy())]; m.linears[1].weight.data = torch.from_numpy(a)",
+]
+LOSSY_ROWS = 24  # only GEMMs of this width get FP8 activations
+
+
+def frozen(tensor):
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+def exact(*shape):
+    """Weights that every quantized format holds exactly."""
+    return frozen(torch.randint(-2, 3, shape) / 8)
+
+
+def lossy(m, x):
+    return F.linear(x, dequantize(m.narrow, m.narrow_scales, None, "fp8_block", torch.float32))
+
+
+def gathered(x):
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_gather_into_tensor(x, 1, "0"))
+
+
+def rotated(x, cos, sin):
+    a, b, cos, sin = *x.chunk(2, -1), cos[:, None], sin[:, None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def best(scores, last):
+    """Picks among as many positions as there are, so that scores which tie at 0 cannot matter."""
+    picks = scores.masked_fill(torch.arange(12) > last, -torch.inf).topk(12, sorted=False).indices
+    return picks.masked_fill(picks > last, -1).int()
+
+
+def source_of(rng, step):
+    steps = [step, *rng.choices(REWRITTEN, k=rng.choice([0, 0, 1]))] + rng.choices(AROUND, k=rng.randint(1, 4))
+    pending = [re.sub(r"\b_(?=[a-z])", f"s{i}_", step).split("; ") for i, step in enumerate(steps)]
+    lines, values, own, coarse = [], ["v0", "v1"], [], []
+    choose = {
+        "A": lambda: rng.choice([*values, values[0], values[-1]]),
+        "B": lambda: rng.choice(values),
+        "N": lambda: str(rng.randrange(4)),
+        "OWN": lambda: rng.choice(own or values),
+    }
+    while pending := [step for step in pending if step]:
+        (step,) = rng.choices(pending, [len(step) for step in pending])
+        line = re.sub(r"\b(A|B|N|OWN)\b", lambda found: choose[found[0]](), step.pop(0))
+        target, _, rest = line.partition(" = ")
+        if target in ("new", "coarse"):
+            names = values if target == "new" else coarse
+            names.append(f"{target[0]}{len(lines)}")
+            line = f"{names[-1]} = {rest}"
+        elif rest and re.fullmatch(r"s\d+_[a-z]+", target) and not target.endswith("_e") and "empty" not in rest:
+            own.append(target)
+        lines.append(line)
+    results = [name for name in values[2:] if name == values[-1] or rng.random() < 0.7]
+    head = "def run(m, v0, v1, cache, paged, slots, picks, cos, sin, turn, table, requests):"
+    return "\n    ".join([head, *lines, f"return [{', '.join(results)}], [{', '.join(coarse)}]"])
+
+
+class Program:
+    def __init__(self, seed, attempt=0):
+        rng = random.Random(f"{seed}/{attempt}")
+        turn, step = divmod(seed, len(REWRITTEN))  # so that a short run of seeds has every step and format
+        self.seed, self.source, scope = (
+            seed,
+            source_of(rng, REWRITTEN[step]),
+            dict(globals(), __name__=f"program_{seed}"),
+        )
+        exec(self.source, scope)
+        self.function, self.sharing, self.update = scope["run"], rng.choice(SHARING), rng.choice(UPDATES)
+        self.updated, self.with_kernels = rng.randrange(4), turn % 5 not in (2, 4)
+        self.dynamic = rng.random() < 0.02
+        self.options = {"quantize": [None, "mxfp4", None, None, "fp8_block", None][turn % 6]}
+
+    def __str__(self):
+        settings = f"{self.options}, kernels: {self.with_kernels}, dynamic: {self.dynamic}"
+        return f"seed {self.seed}: {settings}\nbefore: {self.sharing}\nbetween calls: {self.update}\n{self.source}"
+
+    def arguments(self):
+        torch.manual_seed(self.seed)
+        m = nn.Module()
+        m.linears, m.aliases = nn.ModuleList(nn.Linear(32, 32, device="meta") for _ in range(4)), []
+        for layer in m.linears:
+            layer.weight, layer.bias = exact(32, 32), frozen(torch.randn(32))
+        m.router, m.choice, m.heads = frozen(torch.randn(6, 32) / 8), frozen(torch.rand(6)), exact(64, 32)
+        m.gate_up, m.down, m.variance = exact(6, 64, 32), exact(6, 32, 32), frozen(torch.ones(32))
+        for name, shape in {"square": (32, 32), "wide": (32, 512), "narrow": (LOSSY_ROWS, 32)}.items():
+            setattr(m, name, frozen((torch.randn(shape) * 2).to(torch.float8_e4m3fn)))
+            setattr(m, f"{name}_scales", frozen(torch.rand(1, -(-shape[1] // 128)) / 8 + 0.01))
+        angles = torch.randn(4, 16)
+        args = {"m": m, "v0": torch.randn(4, 32), "v1": torch.randn(4, 32), "cache": torch.randn(12, 32)}
+        args |= {"paged": PagedCache(torch.randn(3, 4, 32), CacheLayout("plain", 32, 4))}
+        args |= {"slots": torch.randperm(12)[:4], "picks": torch.rand(4, 6).topk(2).indices}
+        args |= {"cos": angles.cos(), "sin": angles.sin(), "turn": torch.polar(torch.ones(4, 16), angles)}
+        args |= {"table": torch.tensor([[2, 0, 1], [1, 2, 0]]), "requests": torch.tensor([0, 0, 1, 1])}
+        exec(self.sharing, globals() | {"m": m, "args": args})
+        return args
+
+    def outcome(self, function, nudge=0.0):
+        """What two calls return, and all that they leave behind, each with its tolerance."""
+        args, found = self.arguments(), []
+        for name in ("v0", "cache") if nudge else ():
+            args[name].mul_(1 + nudge * torch.randn_like(args[name]))
+        m = args["m"]
+        for update in ("pass", self.update):
+            exec(update, globals() | {"m": m, "n": self.updated, "weight": m.linears[self.updated].weight})
+            fine, coarse = function(*args.values())
+            state = [args[name] for name in ("v0", "v1", "cache", "turn")] + [
+                args["paged"].data,
+                m.variance,
+                *m.aliases,
+            ]
+            state += m.linears.parameters()
+            found += [(t.clone(), 2e-3) for t in (*fine, *state)] + [(t.clone(), 0.15) for t in coarse]
+        return found
+
+
+def agree(got, want):
+    return len(got) == len(want) and all(error(a, b) <= tolerance for (a, _), (b, tolerance) in zip(got, want))
+
+
+def _accepting_chooser(options, here, machine):
+    """A target whose one provider takes every call and runs the reference, so that all fusions fire at any size."""
+    modules = (module for name, module in sys.modules.items() if name.startswith(f"{ops.__name__}."))
+    found = {op.name: op for module in modules for op in vars(module).values() if isinstance(op, Op) and not op.inline}
+    traits = {
+        "quantized_linear": {"takes_fp8": lambda x, weight, bias: weight.rows == LOSSY_ROWS},
+        "project_values": {"quantizes": lambda x, projection: "fp4"},
+    }
+    kernels = [Kernel(name, "triton", _copying(op), **traits.get(name, {})) for name, op in found.items()]
+    return Chooser("cpu", "cpu", dict.fromkeys(found, ("triton",)), extra=kernels)
+
+
+def _copying(op, made={}):  # noqa: B006
+    return made.setdefault(op, lambda *args: torch.fx.node.map_aggregate(op.reference(*args), _cloned))
+
+
+def _cloned(leaf):
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+
+
+@contextlib.contextmanager
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def valid_program(seed):
+    """The seed's first program that eager runs, with results that do not hang on a last bit, and those results."""
+    for attempt in itertools.count():
+        with contextlib.suppress(RuntimeError):  # such as a write whose source overlaps its target
+            program = Program(seed, attempt)
+            want = program.outcome(program.function)
+            if all(t.isfinite().all() for t, _ in want):
+                return program, want
+
+
+@torch.no_grad()
+def check(seed, inductor=False):
+    """A verdict, and the passes that fired. It is "equal", "differs", or why the program proves nothing."""
+    (program, want), reports = valid_program(seed), []
+
+    def outcome(backend, **settings):
+        torch._dynamo.reset()
+        return program.outcome(torch.compile(program.function, backend=backend, dynamic=program.dynamic, **settings))
+
+    def recording(*args, real=backend.rewrite, **kwargs):
+        reports.append((result := real(*args, **kwargs)).report)
+        return result
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(backend, "rewrite", recording))
+        if program.with_kernels:
+            stack.enter_context(mock.patch.object(Options, "chooser", _accepting_chooser))
+        try:
+            got = outcome("dsa" if inductor else Rewriting(self_check=True), options=program.options)
+        except Exception:
+            logging.exception("seed %s", seed)
+            got = []
+    fired = {record.name for report in reports for record in report._passes if record.sites}
+    if any(
+        report._crashes or "tracing" in str(report._fallbacks) or "fails" in str(report._fallbacks)
+        for report in reports
+    ):
+        return "crashes", fired
+    if agree(got, want):
+        return "equal", fired
+    if not agree(program.outcome(program.function, nudge=1e-6), want):
+        return "ill-conditioned", fired
+    with contextlib.suppress(Exception):
+        if agree(outcome("inductor" if inductor else "eager"), want):
+            return "differs", fired
+    return "wrong without us too", fired
+
+
+def main(first, count, every=0):
+    verdicts, fired = collections.Counter(), collections.Counter()
+    logging.getLogger("dsa_compile").setLevel(logging.ERROR)
+    with one_rank():
+        for seed in range(first, first + count):
+            inductor = bool(every) and seed % every == 0
+            verdict, passes = check(seed, inductor)
+            verdicts[verdict + " (through Inductor)" * inductor] += 1
+            fired.update(passes)
+            if verdict != "equal":
+                print(verdict, f"(through Inductor: {inductor})", valid_program(seed)[0], flush=True)
+            if (done := seed + 1 - first) % 250 == 0 or done == count:
+                gc.collect()
+                gc.freeze()  # or the collector spends a tenth of the time on torch's own objects
+                print(f"{done} programs: {dict(verdicts)}; fired in: {dict(fired)}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
