@@ -42,7 +42,7 @@ class Pack(NamedTuple):
                     0, sum(self.rows[:first]), sum(self.rows[first:][: len(pointers)])
                 )
         run = self.runs.get(pointers)
-        return run if run is not None and len(run) == rows else None
+        return run if run is not None and run.shape[0] == rows else None
 
 
 def pack_of(weight: Tensor) -> Pack | None:
@@ -50,8 +50,9 @@ def pack_of(weight: Tensor) -> Pack | None:
 
 
 def _found(members: Sequence[Tensor]) -> Tensor | None:
-    pack = pack_of(members[0])
-    run = pack and pack.run_of(tuple(m.data_ptr() for m in members), sum(m.shape[0] for m in members))
+    """Runs on every call. Dynamo may not notice `p.data = p.data.T`, which keeps the address."""
+    pack, pointers = pack_of(members[0]), tuple([m.is_contiguous() and m.data_ptr() for m in members])
+    run = pack and pack.run_of(pointers, sum([m.shape[0] for m in members]))
     return run if run is not None and run.dtype is members[0].dtype else None
 
 

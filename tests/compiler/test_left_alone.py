@@ -111,7 +111,7 @@ def _reshaped_in_place(x):
 
 def _flex(x):
     heads = x[None, None, :, :16]
-    return flex_attention(heads, heads, heads, score_mod=lambda score, b, h, i, j: score - (i - j) * 0.5)
+    return flex_attention(heads, heads + 1, heads * 2, score_mod=lambda score, b, h, i, j: score - (i - j) * 0.5)
 
 
 PARTS = {  # each with what the warning calls it
