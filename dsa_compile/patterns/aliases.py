@@ -3,6 +3,7 @@
 It rests on one invariant: no tensor's shape or strides change in place. Code that does that is kept in a `Region`.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -38,6 +39,7 @@ def laid_out_alike(a: Any, b: Any) -> bool:
     )
 
 
+@functools.cache
 def changes_metadata(name: str) -> bool:
     """Whether the ATen op of this name changes a tensor's shape, strides or storage in place."""
     packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and name != "detach_" else None
@@ -45,17 +47,16 @@ def changes_metadata(name: str) -> bool:
     return any(torch.Tag.inplace_view in getattr(packet, overload).tags for overload in overloads)
 
 
-def _undeclared_writes(node: Node) -> list[Node]:
-    op: Any = node.target
+@functools.cache
+def _written_arguments(op: Any) -> tuple[str, ...]:
+    names = tuple(argument.name for argument in op._schema.arguments)
+    if op._schema.is_mutable:
+        return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
     if op.namespace not in ("aten", "dsa"):  # nothing holds a composite op to its schema
-        return (
-            node.all_input_nodes if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd) else []
-        )
-    if not any(argument.name in STATISTICS for argument in op._schema.arguments):
-        return []
-    given = arguments(node)
-    updates = given.get("training", given.get("use_input_stats", True))
-    return leaves([given.get(name) for name in (*STATISTICS, "scale", "zero_point")], Node) if updates else []
+        return names if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd) else ()
+    return tuple(name for name in names if name in (*STATISTICS, "scale", "zero_point")) * any(
+        name in STATISTICS for name in names
+    )
 
 
 def written_by(node: Node) -> list[Node]:
@@ -65,11 +66,11 @@ def written_by(node: Node) -> list[Node]:
         return list(node.target.writes(*node.args))
     if not is_aten(node):
         return node.all_input_nodes if is_opaque(node) else []
-    schema: Any = node.target._schema
-    if not schema.is_mutable:
-        return _undeclared_writes(node)
+    if not (names := _written_arguments(node.target)):
+        return []
     given = arguments(node)
-    return leaves([given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write], Node)
+    frozen = names[0] in STATISTICS and not given.get("training", given.get("use_input_stats", True))
+    return [] if frozen else leaves([given[name] for name in names], Node)
 
 
 def is_opaque(node: Node) -> bool:

@@ -169,7 +169,7 @@ def best(scores, last):
 
 
 def source_of(rng, step):
-    steps = [step, *rng.choices(REWRITTEN, k=rng.choice([0, 0, 1]))] + rng.choices(AROUND, k=rng.randint(1, 4))
+    steps = [step, *rng.choices(REWRITTEN, k=rng.choice([0, 0, 1])), *rng.choices(AROUND, k=rng.randint(1, 4))]
     pending = [re.sub(r"\b_(?=[a-z])", f"s{i}_", step).split("; ") for i, step in enumerate(steps)]
     lines, values, own, coarse = [], ["v0", "v1"], [], []
     choose = {
