@@ -12,6 +12,7 @@ from ..model.source import Source
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 KEYS = {"prompt": "text", "prompt_ids": "a list of token ids", "messages": "a list of objects with a role"}
+ROLES = ("system", "user", "assistant", "tool")
 
 
 class Prompt(NamedTuple):
@@ -37,16 +38,30 @@ def _kind(value: Any) -> str | None:
     return "messages" if is_chat else None
 
 
-def _json_prompt(where: str, line: str) -> Prompt:
+def _parsed(text: str) -> Any:
+    """Data frames write whole numbers with a point."""
+    return json.loads(text, parse_float=lambda digits: int(x) if (x := float(digits)).is_integer() else x)
+
+
+def _records(path: Path, text: str, lines: list[tuple[str, str]]) -> Iterator[tuple[str, Any]]:
+    """A JSON value a line, or the entries of one array."""
     try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise DsaError(
-            f"{where} is not a whole JSON value, as each line must be: {getattr(error, 'msg', error)}"
-        ) from None
-    if not isinstance(record, dict):
-        record = {"prompt": record}
-    keys = [key for key in KEYS if record.get(key) is not None]
+        whole = _parsed(text)
+    except (ValueError, RecursionError):
+        whole = None
+    if isinstance(whole, list) and whole and not _kind(whole):
+        yield from ((f"{path}, entry {number}", entry) for number, entry in enumerate(whole, 1))
+        return
+    for where, line in lines if whole is None else [(lines[0][0], text)]:
+        try:
+            yield where, _parsed(line)
+        except (ValueError, RecursionError) as error:
+            raise DsaError(f"{where} is not a whole JSON value: {getattr(error, 'msg', error)}") from None
+
+
+def _json_prompt(where: str, given: Any) -> Prompt:
+    record = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {"prompt": given}
+    keys = [key for key in KEYS if key in record]
     if len(keys) != 1:
         raise DsaError(
             f"{where} needs one of the keys {', '.join(KEYS)}, but has {', '.join(keys or record) or 'none'}"
@@ -80,8 +95,9 @@ def read_prompts(path: Path) -> Iterator[Prompt]:
     lines = [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise DsaError(f"{path} holds no prompt")
-    is_json = path.suffix.lower() in JSON_SUFFIXES or _is_record(lines[0][1])
-    return (_json_prompt(where, line) if is_json else Prompt(where, "prompt", line) for where, line in lines)
+    if path.suffix.lower() in JSON_SUFFIXES or _is_record(lines[0][1]):
+        return (_json_prompt(*record) for record in _records(path, text, lines))
+    return (Prompt(where, "prompt", line) for where, line in lines)
 
 
 class Codec:
@@ -108,9 +124,15 @@ class Codec:
         if self.folder is None or not self.tokenizer.chat_template:
             raise DsaError(f"{where} needs a chat template, but {self.folder or 'a preset'} has none")
         try:
-            return list(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template may raise anything
             raise DsaError(f"the chat template fails on {where}: {error}") from None
+        for message in messages:  # templates skip a role that they do not know, without a word
+            if message["role"] not in ROLES and str(message.get("content")).strip() not in text:
+                raise DsaError(
+                    f"{where}: the chat template leaves out the role {message['role']!r}; try {', '.join(ROLES)}"
+                )
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def encode(self, prompt: Prompt, chat: bool) -> list[int]:
         where, key, value, _ = prompt

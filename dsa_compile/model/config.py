@@ -90,7 +90,10 @@ class Config:
         for name, allowed in (("indexer_types", {"full", "shared"}), ("mlp_layer_types", {"dense", "sparse"})):
             kinds = getattr(self, name)
             if kinds and (len(kinds) < self.num_hidden_layers or not set(kinds) <= allowed):
-                raise DsaError(f"{name} needs one of {sorted(allowed)} for each of {self.num_hidden_layers} layers")
+                got = next((repr(kind) for kind in kinds if kind not in allowed), f"only {len(kinds)}")
+                raise DsaError(
+                    f"{name} needs one of {sorted(allowed)} for each of {self.num_hidden_layers} layers, got {got}"
+                )
         if not self.has_indexer(0):
             raise DsaError("layer 0 shares an indexer, but no layer comes before it")
         if self.n_routed_experts % self.n_group or self.topk_group > self.n_group:

@@ -45,11 +45,9 @@ def codec(folder):
 def test_prompts_encode_as_in_transformers(folder, codec):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     assert codec.encode(Prompt("", "prompt", "a café"), chat=False) == theirs("a café").input_ids
-    for prompt, text in [
-        (Prompt("", "prompt", "a café"), "<s>[user]a café[bot]"),
-        (Prompt("", "messages", CHAT), "<s>[system]Be brief[user]Hi[bot]"),
-    ]:
-        assert codec.decode(codec.encode(prompt, chat=True), special=True) == text
+    want = theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert codec.encode(Prompt("", "messages", CHAT), chat=False) == want
+    assert codec.decode(codec.encode(Prompt("", "prompt", "a café"), chat=True), special=True) == "<s>[user]a café[bot]"
 
 
 def test_a_file_gives_what_the_flags_do(command, folder, tmp_path):
@@ -78,6 +76,22 @@ def test_json_lines_are_known_by_their_first_line_too(tmp_path):
     assert [p.value for p in read_prompts(tmp_path / "p")] == ['{"a": 1} is JSON\u2028or not', "[3]"]
 
 
+def test_json_as_other_tools_write_it(tmp_path):
+    records = [{"prompt": "a", "prompt_ids": None, "seed": 12.0}, {"prompt": None, "prompt_ids": [1.0], "seed": None}]
+    want = [("prompt", "a", 12), ("prompt_ids", [1], None)]
+    for saved, prompts in (records, want), (records[0], want[:1]), (CHAT, [("messages", CHAT, None)]):
+        (tmp_path / "p.json").write_text(json.dumps(saved, indent=2))
+        assert repr([p[1:] for p in read_prompts(tmp_path / "p.json")]) == repr(prompts)
+
+
+def test_a_message_that_the_template_would_drop_is_refused(codec, monkeypatch):
+    monkeypatch.setattr(
+        codec.tokenizer, "chat_template", "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    )
+    with pytest.raises(DsaError, match="line 4: the chat template leaves out the role 'User'"):
+        codec.encode(Prompt("line 4", "messages", [{"role": "User", "content": "Hi"}]), chat=False)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -85,7 +99,8 @@ def test_json_lines_are_known_by_their_first_line_too(tmp_path):
         (b'{"question": "a"}', "line 1 needs one of the keys prompt, prompt_ids, messages, but has question"),
         (b'{"prompt": "a", "prompt_ids": [1]}', "but has prompt, prompt_ids"),
         (b'{"prompt_ids": "1,2"}', "prompt_ids must be a list of token ids"),
-        (b'["a", "b"]', "prompt must be text"),
+        (b'["a", "b"]\n"c"', "line 1: prompt must be text"),
+        (b'["a",\n{"prompt": null, "id": 1}]', "entry 2 needs one of the keys .* but has id"),
         (b'{"prompt": "a", "seed": 1.5}', "seed must be an integer"),
         (b'"caf\xe9"', "not UTF-8 text, at byte 4"),
         ('"a"'.encode("utf-16-le"), "not UTF-8 text"),
