@@ -79,6 +79,17 @@ def entries(root: nn.Module, mtp_layer: int = 0) -> Iterator[Entry]:
         yield from own_entries(prefix, module)
 
 
+def _declare_experts(module: Experts, prefix: str, format_of: Callable[[str], str]) -> None:
+    """A stack has one format, and kernels want both stacks in the same, so experts that differ make all plain."""
+    found: dict[tuple[str, int], set[str]] = {}
+    for projection, (stack, _, parts) in PROJECTIONS.items():
+        names = (f"{prefix}{e}.{projection}.weight" for e in range(module.shapes[stack][0]))
+        found.setdefault((stack, parts), set()).update(map(format_of, names))
+    mixed = any(len(formats) > 1 for formats in found.values())
+    for (stack, parts), formats in found.items():
+        module.declare(stack, module.shapes[stack], PLAIN if mixed else formats.pop(), parts)
+
+
 def choose_storage(
     root: nn.Module,
     dtype: torch.dtype,
@@ -86,17 +97,13 @@ def choose_storage(
     is_float32: Callable[[str], bool] = lambda name: False,
     mtp_layer: int = 0,
 ) -> None:
-    """Give each parameter of a module on the meta device its format and dtype. A mixed stack is held plain."""
+    """Give each parameter of a module on the meta device its format and dtype."""
     for prefix, module in modules(root, mtp_layer):
         with torch.device("meta"):
             if isinstance(module, Linear):
                 module.declare("weight", module.shapes["weight"], format_of(f"{prefix}weight"))
             elif isinstance(module, Experts):
-                for stack, parts in (("gate_up_proj", 2), ("down_proj", 1)):
-                    members = [p for p, place in PROJECTIONS.items() if place[0] == stack]
-                    names = [f"{prefix}{e}.{p}.weight" for e in range(module.shapes[stack][0]) for p in members]
-                    first, *others = set(map(format_of, names))
-                    module.declare(stack, module.shapes[stack], PLAIN if others else first, parts)
+                _declare_experts(module, prefix, format_of)
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if isinstance(module, Matrices):
                     narrow = name == "bias" or module.formats.get(name) == PLAIN

@@ -176,7 +176,7 @@ def test_what_cannot_stay_quantized_is_dequantized_with_a_warning(folders, tmp_p
         model = load_model(folder)
         assert_shares_make_the_whole(Source.open(folder), "data")
     assert_holds(model, values)
-    assert model.model.layers[1].mlp.experts.formats == {"gate_up_proj": "plain", "down_proj": "fp8_block"}
+    assert model.model.layers[1].mlp.experts.formats == {"gate_up_proj": "plain", "down_proj": "plain"}
 
 
 def test_two_spellings_of_one_scale_are_refused(folders, tmp_path):
