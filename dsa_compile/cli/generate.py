@@ -60,13 +60,9 @@ class Job:
         sharing = local_ranks(ranks.size) if device.type == "cpu" else 1
         require_memory({what: size * sharing for what, size in needs.items()}, device)
         if self.explain and ranks.rank == 0:
-            options, rows = (
-                {**(settings.options or {}), "target": target_of(device)},
-                -(-len(prompts) // model.peers.size),
-            )
-            notes.print(
-                f"{explain_layers(model, options, rows, *caching)}\n", markup=False, highlight=False, soft_wrap=True
-            )
+            options = {**(settings.options or {}), "target": target_of(device)}
+            report = explain_layers(model, options, len(prompts[:: model.peers.size]), *caching)
+            notes.print(f"{report}\n", markup=False, highlight=False, soft_wrap=True)
         return self.source.load(model, device, lambda items: track(items, "loading", console=notes, transient=True))
 
     def on_rank(self, prompts: Sequence[Sequence[int]], output: Output, ranks: Ranks) -> dict[str, Any]:
