@@ -87,7 +87,7 @@ def _experts(config: Config, tokens: int) -> Iterator[Job]:
 
 
 def _attention(config: Config, tokens: int) -> Iterator[Job]:
-    splits = [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 32) if min(tokens * 16, 100) <= tokens * n <= max(800, tokens)]
+    splits = [n for n in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32) if min(tokens * 16, 100) <= tokens * n <= max(800, tokens)]
     stages = [{"ROWS": (16, 32), "STAGES": (2, 3, 4)}, {"splits": splits}]
     yield Job("cuda_attention", "cuda", _case("attention + values" if tokens <= 256 else "attention"), tokens, stages)
     clusters = [n for n in (1, 2, 4, 8) if n == 1 or tokens * n <= 128]

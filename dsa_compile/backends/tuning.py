@@ -13,7 +13,34 @@ from ..formats.fp8 import GROUP, cdiv
 
 Settings = dict[str, int]
 PROCESSORS = 132  # on an H100 or H200
-BUCKETS = 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096
+# They end at powers of two, where tiles grow, and at the sizes that fill whole waves of attention's blocks.
+BUCKETS = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    24,
+    32,
+    49,
+    64,
+    79,
+    99,
+    128,
+    132,
+    158,
+    198,
+    237,
+    256,
+    297,
+    316,
+    396,
+    445,
+    512,
+    1024,
+    2048,
+    4096,
+)
 COARSE = 1, 4, 16, 32, 64, 512, 4096  # an entry for one of these also serves the buckets since the one before
 used: dict[str, Settings] = {}  # what kernels have asked for, which tells the tuner what to vary
 
@@ -55,7 +82,9 @@ def linear(tokens: int, rows: int, columns: int, format: str) -> Settings:
     wide = rows >= 80 * 128  # enough tiles of 128 rows to fill the GPU
     default = {"BLOCK_T": 128, "BLOCK_N": 128 if rows > 256 else 64, "num_warps": 8, "num_stages": 3}
     if tokens <= 256:
-        stages = 4 if format != "fp8_block" or (wide and tokens > 16) or tokens > 64 else 6 if wide else 8
+        stages = 8 if tokens <= 64 else 5 if cdiv(rows, 64) * cdiv(bucket(tokens), 64) <= 2 * PROCESSORS else 4
+        if wide or format != "fp8_block":
+            stages = 6 if format == "fp8_block" and tokens <= 16 else 4
         default = {"BLOCK_T": power_of_two(tokens, 16, 64), "BLOCK_N": 128 if wide else 64, "num_warps": 4}
         default["num_stages"] = stages
     default["FLIPPED"] = int(format == "fp8_block" and tokens > 32)
@@ -84,9 +113,11 @@ def cuda_project(tokens: int, blocks: int) -> Settings:
 
 def scores(tokens: int, heads: int, key_bytes: int, hopper: bool) -> Settings:
     """`programs` is how many to aim for over all tokens."""
-    if tokens <= 256:
+    if tokens <= 512:
         keys = min(32768 // power_of_two(key_bytes), 256 if hopper and heads <= 64 else 128)
         default = {"BLOCK_T": 1, "BLOCK_S": keys, "num_warps": 8, "maxnreg": 128, "programs": 2 * PROCESSORS}
+        if tokens > PROCESSORS:  # in several waves, a last one that is nearly empty costs less
+            default["programs"] = 4 * bucket(tokens)
     else:
         default = {"BLOCK_T": max(1, 128 // power_of_two(heads, 16)), "BLOCK_S": 64, "num_warps": 4, "maxnreg": 0}
         default["programs"] = 9 * PROCESSORS
@@ -99,25 +130,35 @@ def attention(tokens: int, heads: int, hopper: bool) -> Settings:
     return {"BLOCK_H": block, "BLOCK_K": 32, "splits": splits, "num_warps": 8, "num_stages": 3}
 
 
+@functools.cache
+def _attention_splits(blocks: int) -> int:
+    """For attention.cu, whose time goes by waves of three blocks an SM. A block has its share of 64 tiles of rows."""
+
+    def cost(splits: int) -> float:
+        combining = splits * max(blocks, 48) / 512 * (splits > 1)
+        return cdiv(blocks * splits, 3 * PROCESSORS) * (cdiv(64, splits) + 1.3) + combining
+
+    return min((1, 2, 3, 4, 5, 6, 8, 12, 16), key=cost) if blocks > 4 else 32
+
+
 def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
     """TILES is 4 for wide_attention.cu, whose blocks take 64 heads. ROWS and STAGES are for attention.cu."""
     tiles = 4 if heads > 32 and tokens > 1 else 1
-    resident = PROCESSORS * (3 if tiles == 1 else 1)
     blocks = bucket(tokens) * cdiv(heads, 16 * tiles)
-    splits = max(1, min(32 if blocks <= 4 or tiles == 4 else 16, resident // blocks))
-    default = {"TILES": tiles, "splits": splits} | (
-        {"ROWS": 16, "STAGES": 3} if layout == "plain" else {"ROWS": 32, "STAGES": 2}
-    )
+    splits = _attention_splits(blocks) if tiles == 1 and tokens <= 512 else max(1, min(32, PROCESSORS // blocks))
+    default = {"TILES": tiles, "splits": splits, "ROWS": 16 if layout == "plain" else 32}
+    # With more stages, fewer blocks fit on an SM, so those that start early beside the top-k spread over the card.
+    default["STAGES"] = 3 if layout == "plain" else 4 if 32 < blocks * splits <= PROCESSORS and tokens > 1 else 2
     return _tuned(default, "cuda_attention", tokens, heads, layout)
 
 
 def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
     """GROUPED sends the step to the Triton kernels, which read an expert once for all of its tokens."""
     default = {
-        "GROUPED": int(tokens > (32 if inner <= 512 else 8)),
-        "UP_DEPTH": 2,
+        "GROUPED": int(tokens > (32 if inner <= 512 else 16)),
+        "UP_DEPTH": 4 if tokens == 1 else 2,
         "DOWN_DEPTH": 2,
-        "DOWN_TILES": 2 if inner <= 512 else 1,
+        "DOWN_TILES": 2,
     }
     return _tuned(default, "cuda_experts", tokens, inner, width)
 

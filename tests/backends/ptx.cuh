@@ -108,8 +108,6 @@ static void start_copy_if(bool wanted, void* target, const void* source) { *(uin
 static void pin(u32&) {}
 static float power_of_two(float exponent) { return exp2f(exponent); }
 static void finish_copies() {}
-static void commit_copies() {}
-template <int PENDING> void wait_for_copies() {}
 
 static u32& in_peer(u32* own, int block) { return ((u32*)blocks[block].memory.data())[own - (u32*)blocks[self->block].memory.data()]; }
 static void add_in_peer(u32* own, int block, u32 value) { in_peer(own, block) += value; }

@@ -1,5 +1,5 @@
 // Sparse latent attention for rows of 512 + 64 columns and few heads. A block takes 16 heads of one token through
-// every `splits`-th tile of its selected rows. The build defines ROWS (16 or 32 in a tile), STAGES (of the cp.async pipeline)
+// every `splits`-th tile of its selected rows. The build defines ROWS (16 or 32 in a tile), STAGES (tiles in shared memory)
 // and FP8 (1 for the fp8_latent layout, 0 for bf16 rows).
 //
 // Rows stay in shared memory as they are stored. Each warp owns 128 latent columns, which is one FP8 group, and 16 of
@@ -7,6 +7,7 @@
 // codes become float16 in one instruction a pair, and their scales are applied to scores and probabilities instead.
 
 #include "common.cuh"
+#include "warpgroup.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, HEADS = 16, VALUE = 512, WIDTH = 576;
 constexpr int GROUP = FP8 ? 8 : 16, ROPE = WARPS * GROUP + FP8;  // in units of 16 bytes; the scales take one
@@ -19,25 +20,25 @@ struct Shared {
   uint4 rows[STAGES][ROWS][PITCH];
   float4 parts[WARPS][TILES][32];
   u32 unused[STAGES][WARPS], lengths[WARPS];
+  Arrival arrivals[STAGES][WARPS];
 };
 
-// Lane l holds the slot of its warp's row l % OWN. Unselected rows are never read, so whatever they hold cannot reach
-// a result.
-DEVICE void fetch(Shared& s, int stage, const uint4* cache, int own_slot, int warp, int lane) {
-  const u32 unused = __ballot_sync(~0u, own_slot < 0) & ((1 << OWN) - 1), own = max(own_slot, 0);
-  const auto copy = [&](int row, u32 slot, u32 unit) {
-    start_copy_if(!(unused >> row & 1), &s.rows[stage][OWN * warp + row][unit], (const u8*)(cache + unit) + (i64)slot * (16 * UNITS));
-  };
-#pragma unroll
-  for (int row = 0; row < OWN; row++) {
-    const u32 slot = __shfl_sync(~0u, own, row);
-#pragma unroll
-    for (int unit = 0; unit < WARPS * GROUP; unit += 32) copy(row, slot, unit + lane);
+// A warp has TMA fetch its rows, of which lane l holds slot l % OWN. Unselected rows become zeros and are never read,
+// so whatever they hold cannot reach a result.
+DEVICE void fetch(Shared& s, int stage, const uint4* cache, int slot, int warp, int lane) {
+  const u32 unused = __ballot_sync(~0u, slot < 0) & ((1 << OWN) - 1);
+  const auto rows = s.rows[stage] + OWN * warp;
+  if (unused) {
+    for (u32 left = unused; left; left &= left - 1)
+      for (int unit = lane; unit < UNITS; unit += 32) rows[__ffs(left) - 1][unit] = make_uint4(0, 0, 0, 0);
+    publish();
   }
-#pragma unroll
-  for (int row = 0; row < OWN; row += 4) copy(row + lane / 8, __shfl_sync(~0u, own, row + lane / 8), ROPE + lane % 8);
-  if (FP8 && lane < OWN) copy(lane, own, ROPE - 1);
-  if (lane == 0) s.unused[stage][warp] = unused << OWN * warp;
+  if (lane == 0) {
+    s.unused[stage][warp] = unused << OWN * warp;
+    expect(s.arrivals[stage][warp], (OWN - __popc(unused)) * 16 * UNITS);
+  }
+  __syncwarp();
+  if (lane < OWN && slot >= 0) start_bulk_copy(rows[lane], cache + (i64)slot * UNITS, 16 * UNITS, s.arrivals[stage][warp]);
 }
 
 // A warp's columns of 16 heads, as A operands. A lane has heads g and g + 8, to be multiplied by `factors`.
@@ -152,6 +153,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     return pick < count ? __ldcg(slots + token * count + pick) : -1;
   };
   const auto own_slot = [&](int tile) { return slot_at(tile, OWN * warp + lane % OWN); };
+  if (lane < STAGES) prepare(s.arrivals[lane][warp]);
+  __syncwarp();
   wait_for_inputs();
 
   int ahead[STAGES];
@@ -159,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
   for (int i = 0; i < STAGES; i++) ahead[i] = own_slot(i);
   Queries queries(q + (token * heads + min(head, heads - 1)) * WIDTH, q + (token * heads + min(head + 8, heads - 1)) * WIDTH, warp, t);
 #pragma unroll
-  for (int i = 0; i < STAGES - 1; i++) fetch(s, i, cache, ahead[i], warp, lane), commit_copies();
+  for (int i = 0; i < STAGES - 1; i++) fetch(s, i, cache, ahead[i], warp, lane);
   int next_slot = ahead[STAGES - 1];
 
   // A context shorter than the top-k leaves the last tiles empty.
@@ -176,10 +179,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
   // The sums count in units of `top` / GAIN, where `top` is the largest FP8 scale so far.
   float sums[16][4] = {}, peaks[2] = {-1e38f, -1e38f}, masses[2] = {}, top = FP8 ? 1e-30f : GAIN;
   for (int tile = 0, stage = 0; tile < tiles; tile++, stage = (stage + 1) % STAGES) {
-    wait_for_copies<STAGES - 2>();
+    wait_for(s.arrivals[stage][warp], tile / STAGES);
     __syncthreads();
     if (tile + STAGES - 1 < tiles) fetch(s, (stage + STAGES - 1) % STAGES, cache, next_slot, warp, lane);
-    commit_copies();
     next_slot = own_slot(tile + STAGES);
 
     float scores[TILES][4] = {}, scales[TILES][2], largest = top;
@@ -233,7 +235,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     }
     add_values(sums, scores, s.rows[stage], warp, lane);
   }
-  finish_copies();
 
 #pragma unroll
   for (int h = 0; h < 2; h++) {

@@ -43,19 +43,15 @@ def project_values(latent: Tensor, projection: Projection) -> Tensor | Activatio
 def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
     (tokens, heads, _), count, (data, layout) = q.shape, selected.slots.shape[1], selected.cache
     settings, fp8 = tuning.cuda_attention(tokens, heads, layout.kind), int(layout.kind != "plain")
+    sizes = [heads, count]
     if settings["TILES"] == 4:
-        per_split = cdiv(cdiv(count, WIDE_ROWS), settings["splits"]) * WIDE_ROWS
-        splits, sizes, blocks, threads = cdiv(count, per_split), [heads, count, per_split], cdiv(heads, 64), 384
+        sizes.append(cdiv(cdiv(count, WIDE_ROWS), settings["splits"]) * WIDE_ROWS)
+        splits, blocks, threads = cdiv(count, sizes[-1]), cdiv(heads, 64), 384
         kernel = runtime().function("wide_attention.cu", "attend", q.device, SHARED, FP8=fp8)
     else:
         rows, stages = settings["ROWS"], settings["STAGES"]
-        splits, sizes, blocks, threads = (
-            min(settings["splits"], cdiv(count, rows)),
-            [heads, count],
-            cdiv(heads, 16),
-            128,
-        )
-        shared = stages * (rows * (656 if fp8 else 1168) + 16) + 256 * rows + 16  # sizeof(Shared)
+        splits, blocks, threads = min(settings["splits"], cdiv(count, rows)), cdiv(heads, 16), 128
+        shared = stages * (rows * (656 if fp8 else 1168) + 48) + 256 * rows + 16  # sizeof(Shared)
         kernel = runtime().function("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, FP8=fp8)
     out = q.new_empty((tokens, heads, splits, LATENT))
     logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)

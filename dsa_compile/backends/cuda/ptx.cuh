@@ -43,10 +43,6 @@ DEVICE void start_copy_if(bool wanted, void* target, const void* source) {
 }
 
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Wait for all but the last PENDING commits.
-template <int PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 DEVICE u32 to_bf16(float low, float high) {
   u32 pair;

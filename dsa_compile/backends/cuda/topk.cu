@@ -40,7 +40,7 @@ DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int 
   row += first, end -= first;
 #pragma unroll
   for (int i = 0; i < ITEMS / 4; i++)
-    bits[i] = offset<BLOCKS>(4 * i) < end ? *(const uint4*)(row + offset<BLOCKS>(4 * i)) : make_uint4(0, 0, 0, 0);
+    bits[i] = offset<BLOCKS>(4 * i) < end ? __ldcg((const uint4*)(row + offset<BLOCKS>(4 * i))) : make_uint4(0, 0, 0, 0);
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) {
     const u32 one = word(bits[i / 4], i % 4);
@@ -54,6 +54,7 @@ DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* 
   auto& [own, totals, sums, found, counts] = shared;
   const int thread = threadIdx.x, rank = blockIdx.x % BLOCKS;
   u32 keys[ITEMS];
+  wait_for_inputs();
   if (!LONG) load<BLOCKS>(keys, row, 0, rank, end);
   for (int page = thread * 32; page * PAGE < end; page += THREADS * 32) prefetch(pages + page);
 
@@ -144,22 +145,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top
     i64 stride, i64 table_stride, int length, int k) {
   SHARED(Shared, shared);
   const i64 token = blockIdx.x / CLUSTER;
+  // Only the scores come from the kernel ahead.
+  const i64 last = __ldcg(positions + token), request = __ldcg(requests + token);
   for (int bin = threadIdx.x; bin < BINS; bin += THREADS)
     shared.own[bin] = shared.totals[0][bin] = shared.totals[1][bin] = shared.totals[2][bin] = 0;
   __syncthreads();
-  if (CLUSTER > 1) cluster_arrive();
-  wait_for_inputs();
+  if (CLUSTER > 1) cluster_arrive(), cluster_wait();
 
   const float* row = scores + token * stride;
-  const int rank = blockIdx.x % CLUSTER, first = position<CLUSTER>(0, rank);
-#pragma unroll
-  for (int item = 0; item < 8 * (CLUSTER > 1); item += 4)  // a few rows need not wait to learn where they end
-    if (first + offset<CLUSTER>(item) < length) prefetch(row + first + offset<CLUSTER>(item));
-  const int end = (int)max(0ll, min((i64)length, (i64)positions[token] + 1));
-  const int* pages = table + requests[token] * table_stride;
+  const int rank = blockIdx.x % CLUSTER, end = (int)max(0ll, min((i64)length, last + 1));
+  const int* pages = table + request * table_stride;
   picks += token * k, slots += token * k;
-  if (CLUSTER > 1) cluster_wait();
   if (end <= k) {
+    wait_for_inputs();
     for (int at = rank * THREADS + threadIdx.x; at < k; at += SPAN) {
       picks[at] = at < end ? at : -1;
       slots[at] = at < end ? slot_of(pages, at) : -1;

@@ -13,7 +13,7 @@ constexpr int ROW_BYTES = FP8 ? 656 : 16 * UNITS;
 constexpr int RIGHTS = FP8 ? 1 : 2;  // FP8 rows wait in the room of the second right half
 constexpr float SLACK = 8.f;         // log2 of how far a score may pass the peak before the sums are scaled down
 
-enum Signal { FILLED = 1, FREED = 5, SHARES_READY = 9, SHARES_TAKEN, QUERIES_READY };
+enum Signal { SHARES_READY = 1, SHARES_TAKEN, QUERIES_READY, FILLED, FREED = FILLED + 4 };
 
 struct Shared {
   uint4 queries[9 * PANEL], left[2][4 * PANEL], right[RIGHTS][5 * PANEL], shares[4][WARPGROUP];

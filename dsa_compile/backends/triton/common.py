@@ -302,13 +302,22 @@ def multiply_block(
 
 
 @triton.jit
+def load_rows(
+    pointers: tl.tensor, real: tl.tensor, columns: tl.tensor, LIMIT: tl.constexpr, EVEN: tl.constexpr
+) -> tl.tensor:
+    """`load_columns` with zeros for rows that are not `real`. Repeating a real row would make a hot spot in L2."""
+    zeros = tl.zeros((1, 1), tl.float32).to(pointers.dtype.element_ty)
+    return tl.load(pointers + columns, real if EVEN else real & (columns < LIMIT), zeros)
+
+
+@triton.jit
 def activation_block(
-    x: tl.tuple, tokens: tl.tensor, count: tl.tensor, block: tl.tensor, COLUMNS: tl.constexpr
+    x: tl.tuple, tokens: tl.tensor, real: tl.tensor, count: tl.tensor, block: tl.tensor, COLUMNS: tl.constexpr
 ) -> tl.tuple:
     """One block of 128 columns of the rows `tokens`, and their scales if they are FP8."""
-    base = x[0] + tokens.to(tl.int64)[:, None] * x[2]
-    values = load_columns(base, block * 128 + tl.arange(0, 128)[None, :], COLUMNS, COLUMNS % 128 == 0)
+    base, columns = x[0] + tokens.to(tl.int64)[:, None] * x[2], block * 128 + tl.arange(0, 128)[None, :]
+    values = load_rows(base, real[:, None], columns, COLUMNS, COLUMNS % 128 == 0)
     if x[1] is None:
         return values, 1.0
     else:
-        return values, tl.load(x[1] + block * scale_stride(count) + tokens)
+        return values, tl.load(x[1] + block * scale_stride(count) + tokens, real, 0.0)

@@ -102,7 +102,7 @@ def _up(
     FLIPPED: tl.constexpr = FORMAT == "fp8_block" and BLOCK_T >= 64
     wait_for_inputs(PDL)
     tile, first_row = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK_N
-    expert, chosen, _ = _work(layout, tile, tiles, tokens, K, EXPERTS, BLOCK_T)
+    expert, chosen, real = _work(layout, tile, tiles, tokens, K, EXPERTS, BLOCK_T)
     if expert >= 0:
         rows = first_row + tl.arange(0, BLOCK_N)
         safe = tl.minimum(rows, ROWS - 1)
@@ -110,7 +110,7 @@ def _up(
         opening = tl.zeros((BLOCK_T, BLOCK_N) if FLIPPED else (BLOCK_N, BLOCK_T), tl.float32)
         passing = tl.zeros_like(opening)
         for block in tl.range(0, (COLUMNS + 127) // 128, num_stages=STAGES):
-            values, scales = activation_block(x, chosen, tokens, block, COLUMNS)
+            values, scales = activation_block(x, chosen, real, tokens, block, COLUMNS)
             opening = multiply_block(opening, gates, safe, first_row, values, scales, block, COLUMNS, FORMAT, FLIPPED)
             passing = multiply_block(passing, ups, safe, first_row, values, scales, block, COLUMNS, FORMAT, FLIPPED)
         hidden = (opening * tl.sigmoid(opening) * passing).to(DTYPE)
@@ -121,7 +121,7 @@ def _up(
             tl.static_assert(BLOCK_N == 128)
             hidden, steps = to_fp8(hidden.to(tl.float32), 0, out[0])
             tl.store(out[1] + first_row // 128 * scale_stride(capacity) + places, steps)
-        tl.store(out[0] + places[None, :] * out[2] + rows[:, None], hidden, (rows < ROWS)[:, None])
+        tl.store(out[0] + places[None, :] * out[2] + rows[:, None], hidden, real[None, :] & (rows < ROWS)[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens", "tiles", "capacity"])
@@ -156,7 +156,7 @@ def _down(
     if expert >= 0:
         weight, held = _weight_of(down, expert, tile >= tiles), ()
         for i in tl.static_range(BLOCKS if STEPS else 0):
-            operand = activation_block(hidden, places, capacity, i, COLUMNS)
+            operand = activation_block(hidden, places, real, capacity, i, COLUMNS)
             held += (to_fp8(operand[0].to(tl.float32), 1, weight[0]) if FORMAT == "fp8_block" else operand,)
         for step in tl.range(0, SPAN // BLOCK_N, num_stages=STAGES):
             first_row = start + step * BLOCK_N
@@ -171,7 +171,7 @@ def _down(
                     total = multiply_block(total, weight, safe, first_row, x, factors, i, COLUMNS, FORMAT, FLIPPED)
             else:
                 for block in tl.range(0, BLOCKS, num_stages=STAGES):
-                    x, factors = activation_block(hidden, places, capacity, block, COLUMNS)
+                    x, factors = activation_block(hidden, places, real, capacity, block, COLUMNS)
                     total = multiply_block(total, weight, safe, first_row, x, factors, block, COLUMNS, FORMAT, FLIPPED)
             if FLIPPED:
                 total = tl.trans(total)
@@ -277,7 +277,7 @@ def _gather(
     real, token = pick >= 0, tl.maximum(pick, 0) // K
     if tl.max(pick, 0) >= 0:
         for block in range(tl.program_id(1), WIDTH // 128, tl.num_programs(1)):
-            codes, scales = activation_block(x, token, tokens, block, WIDTH)
+            codes, scales = activation_block(x, token, real, tokens, block, WIDTH)
             tl.store(out[0] + rows[:, None] * WIDTH + block * 128 + tl.arange(0, 128)[None, :], codes, real[:, None])
             tl.store(out[1] + block * scale_stride(capacity) + rows, scales, real)
 

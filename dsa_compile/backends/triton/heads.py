@@ -20,6 +20,7 @@ from .common import (
     launch,
     load_columns,
     load_rotated,
+    load_rows,
     prefetch,
     rotation_args,
     scale_stride,
@@ -77,7 +78,7 @@ def _absorb(
     total = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
     for i in tl.static_range((SIZE + BLOCK_N - 1) // BLOCK_N):
         inner = i * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-        x = load_columns(q[0] + safe * q[1] + head * q[2], inner, SIZE, SIZE % BLOCK_N == 0)
+        x = load_rows(q[0] + safe * q[1] + head * q[2], chosen < tokens, inner, SIZE, SIZE % BLOCK_N == 0)
         total = tl.dot(x, tiles[i], total)
     if TAIL > 0:
         turned = tl.program_id(1) * BLOCK_T + part * TAIL_T % BLOCK_T + tl.arange(0, TAIL_T)[:, None]
@@ -187,7 +188,8 @@ def _project(
         total = tl.zeros((BLOCK_T, 128 * GROUPS), tl.float32)
         for first in range(0, COLUMNS, BLOCK_C):
             columns = first + tl.arange(0, BLOCK_C)[None, :]
-            x = load_columns(latent[0] + safe * latent[1] + head * latent[2], columns, COLUMNS, COLUMNS % BLOCK_C == 0)
+            source = latent[0] + safe * latent[1] + head * latent[2]
+            x = load_rows(source, (chosen < tokens)[:, None], columns, COLUMNS, COLUMNS % BLOCK_C == 0)
             total = tl.dot(x, tl.trans(weight_tile(weight, rows, first, COLUMNS, BLOCK_C, FORMAT).to(DTYPE)), total)
         if out[1] is not None:
             grouped = tl.reshape(total.to(DTYPE).to(tl.float32), (BLOCK_T, GROUPS, 128))

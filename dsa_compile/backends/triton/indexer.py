@@ -58,25 +58,12 @@ def load_queries(
 
 @triton.jit
 def _prefetch_keys(
-    keys: tl.tuple,
-    table: tl.tensor,
-    requests: tl.tensor,
-    positions: tl.tensor,
-    table_stride: tl.tensor,
-    length: tl.tensor,
-    PAGE: tl.constexpr,
-    ROW: tl.constexpr,
-    BLOCK_S: tl.constexpr,
+    keys: tl.tuple, row: tl.tensor, start: tl.tensor, stop: tl.tensor, PAGE: tl.constexpr, ROW: tl.constexpr
 ) -> None:
-    """Bring a program's first pages into L2 while the GEMM ahead drains. No kernel that lets it start early writes
-    a block table, and what is read here only steers the prefetch."""
-    end = tl.minimum(tl.load(positions + tl.program_id(0), cache_modifier=".cg").to(tl.int32) + 1, length)
-    share = tl.cdiv(tl.cdiv(end, BLOCK_S), tl.num_programs(1)) * BLOCK_S
-    seen = tl.program_id(1) * share + tl.arange(0, 16) * PAGE
-    wanted = (seen >= 0) & (seen < tl.minimum(end, tl.program_id(1) * share + tl.minimum(share, 256)))
-    row = table + tl.load(requests + tl.program_id(0), cache_modifier=".cg") * table_stride
-    pages = tl.load(row + seen // PAGE, wanted, 0, cache_modifier=".cg").to(tl.int64)
-    prefetch(keys[0] + pages * keys[1], wanted, PAGE * ROW * keys[0].dtype.element_ty.primitive_bitwidth // 8)
+    """Bring the pages of a request's keys `start` to `stop` into L2."""
+    seen = start + tl.arange(0, 16) * PAGE
+    pages = tl.load(row + seen // PAGE, seen < stop, 0, cache_modifier=".cg").to(tl.int64)
+    prefetch(keys[0] + pages * keys[1], seen < stop, PAGE * ROW * keys[0].dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit(do_not_specialize=["count", "length", "table_stride"])
@@ -109,25 +96,26 @@ def _scores(
 
     A token that sees at most KEPT keys gets no scores, since the top-k keeps them all.
     """
-    if PDL and BLOCK_T == 1 and table is not None and PAGE >= 16:
-        _prefetch_keys(
-            keys, table, requests, positions, table_stride, length, PAGE, WIDTH + 4 * (key_scales is not None), BLOCK_S
-        )
-    wait_for_inputs(PDL)
+    # No kernel that lets this one start early writes a block table, requests or positions.
     first_token, lanes = tl.program_id(0).to(tl.int64) * BLOCK_T, tl.arange(0, BLOCK_T * BLOCK_H)
     tokens = first_token + tl.arange(0, BLOCK_T)
-    owners = tl.load(requests + tokens, tokens < count, -1)
+    owners = tl.load(requests + tokens, tokens < count, -1, cache_modifier=".cg")
     ends = tl.full((BLOCK_T,), 0, tl.int32) + length
     if positions is not None:
-        ends = tl.minimum(ends, tl.load(positions + tokens, tokens < count, 0).to(tl.int32) + 1)
+        ends = tl.minimum(ends, tl.load(positions + tokens, tokens < count, 0, cache_modifier=".cg").to(tl.int32) + 1)
     owners = tl.where(ends > KEPT, owners, -1)
     longest = tl.max(tl.where(owners >= 0, ends, 0), 0)
-    if BLOCK_T > 1:  # a shorter request's tiles fall to other programs
-        idle = tl.program_id(1) * BLOCK_S >= longest
-    else:
-        idle = tl.program_id(1) * tl.cdiv(tl.cdiv(longest, BLOCK_S), tl.num_programs(1)) * BLOCK_S >= longest
-    if idle:
+    # With several tokens, a shorter request's shares are smaller.
+    least = tl.cdiv(tl.cdiv(longest, BLOCK_S), tl.num_programs(1)) * BLOCK_S if BLOCK_T == 1 else BLOCK_S
+    ahead = tl.program_id(1) * least
+    if ahead >= longest:
+        if tl.program_id(1) == 0:  # the next kernel counts on this one's wait
+            wait_for_inputs(PDL)
         return
+    if PDL and BLOCK_T == 1 and table is not None and PAGE >= 16:
+        row, stop = table + tl.max(owners, 0) * table_stride, tl.minimum(longest, ahead + tl.minimum(least, 256))
+        _prefetch_keys(keys, row, ahead, stop, PAGE, WIDTH + 4 * (key_scales is not None))
+    wait_for_inputs(PDL)
     askers = tokens if BLOCK_T == 1 else tl.minimum(first_token + lanes // BLOCK_H, count - 1)
     heads = lanes % BLOCK_H if HEADS == BLOCK_H else tl.minimum(lanes % BLOCK_H, HEADS - 1)
     q, weights = load_queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, None if key_scales is None else keys[0])

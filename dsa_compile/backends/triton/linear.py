@@ -35,8 +35,7 @@ def _tile(
     PDL: tl.constexpr,
 ) -> None:
     rows, chosen = first_row + tl.arange(0, BLOCK_N), first_token + tl.arange(0, BLOCK_T)
-    # Rows past an edge repeat the last one, which keeps masks out of the loop.
-    safe_rows, safe_tokens = tl.minimum(rows, ROWS - 1), tl.minimum(chosen, tokens - 1)
+    safe_rows = tl.minimum(rows, ROWS - 1)  # rows past the edge repeat the last one
     first = tl.program_id(1) * STEPS
     if PDL and PREFETCH > 0 and (FORMAT == "fp8_block" or FORMAT == "plain") and COLUMNS % (128 * STEPS) == 0:
         BYTES: tl.constexpr = min(PREFETCH, STEPS * (256 if FORMAT == "plain" else 128))
@@ -46,7 +45,7 @@ def _tile(
     wait_for_inputs(PDL)
     total = tl.zeros((BLOCK_T, BLOCK_N) if FLIPPED else (BLOCK_N, BLOCK_T), tl.float32)
     for step in tl.range(0, STEPS, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        values, scales = activation_block(x, safe_tokens, tokens, first + step, COLUMNS)
+        values, scales = activation_block(x, chosen, chosen < tokens, tokens, first + step, COLUMNS)
         total = multiply_block(
             total, weight, safe_rows, first_row, values, scales, first + step, COLUMNS, FORMAT, FLIPPED
         )

@@ -116,9 +116,33 @@ def experts_at(choices: tl.tuple, at: tl.tensor, real: tl.tensor, EXPERTS: tl.co
     return tl.where(weights.to(tl.float32) != 0, tl.where(ids < 0, ids + EXPERTS, ids), -1)
 
 
+@triton.jit
+def _histogram(
+    choices: tl.tuple, at: tl.tensor, real: tl.tensor, EXPERTS: tl.constexpr, BINS: tl.constexpr
+) -> tl.tensor:
+    ids = experts_at(choices, at, real, EXPERTS)
+    return tl.histogram(tl.maximum(ids, 0), BINS, ids >= 0)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _count(
+    choices: tl.tuple,
+    counts: tl.tensor,
+    count: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BINS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_inputs(PDL)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), _histogram(choices, at, at < count, EXPERTS, BINS))
+
+
 @triton.jit(do_not_specialize=["count", "tiles"])
 def _group(
     choices: tl.tuple,
+    counts: tl.tensor,
     picks: tl.tensor,
     rows: tl.tensor,
     tile_experts: tl.tensor,
@@ -128,30 +152,27 @@ def _group(
     EXPERTS: tl.constexpr,
     BINS: tl.constexpr,
     TILE: tl.constexpr,
-    CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A stable counting sort. Each program counts all picks for itself, then places a CHUNK of them."""
+    """A stable counting sort, of which a program places 64 picks. `counts` has each BLOCK's, if there are several."""
     wait_for_inputs(PDL)
     program, programs, lanes, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK), tl.arange(0, BINS)
-    own = program * CHUNK + tl.arange(0, CHUNK)
-    mine = experts_at(choices, own, own < count, EXPERTS)
-    earlier = tl.zeros((BINS,), tl.int32)
-    for first in range(0, program * CHUNK, BLOCK):
-        ids = experts_at(choices, first + lanes, first + lanes < program * CHUNK, EXPERTS)
-        earlier += tl.histogram(tl.maximum(ids, 0), BINS, ids >= 0)
-    sizes = earlier
-    for first in range(program * CHUNK, count, BLOCK):
-        ids = experts_at(choices, first + lanes, first + lanes < count, EXPERTS)
-        sizes += tl.histogram(tl.maximum(ids, 0), BINS, ids >= 0)
+    own, block = program * 64 + tl.arange(0, 64), program * 64 // BLOCK
+    mine, at = experts_at(choices, own, own < count, EXPERTS), block * BLOCK + lanes
+    earlier = _histogram(choices, at, at < program * 64, EXPERTS, BINS)
+    if counts is None:
+        sizes = _histogram(choices, at, at < count, EXPERTS, BINS)
+    else:
+        sizes = tl.zeros((BINS,), tl.int32)
+        for first in range(0, tl.cdiv(count, BLOCK), 16):
+            blocks = first + tl.arange(0, 16)[:, None]
+            counted = tl.load(counts + blocks * BINS + bins[None, :], blocks * BLOCK < count, 0)
+            sizes, earlier = sizes + tl.sum(counted, 0), earlier + tl.sum(tl.where(blocks < block, counted, 0), 0)
     spans = (sizes + TILE - 1) // TILE
     first_tiles = tl.cumsum(spans, 0) - spans
     places = tl.gather(first_tiles * TILE + earlier, tl.maximum(mine, 0), 0)
-    for part in range(0, CHUNK, 64):
-        others = program * CHUNK + part + tl.arange(0, 64)
-        alike = mine[:, None] == experts_at(choices, others, others < count, EXPERTS)[None, :]
-        places += tl.sum((alike & (others[None, :] < own[:, None])).to(tl.int32), 1)
+    places += tl.sum(((mine[:, None] == mine[None, :]) & (own[None, :] < own[:, None])).to(tl.int32), 1)
     tl.store(picks + places, own, mine >= 0)
     tl.store(rows + own, places, mine >= 0)
     # The programs share out the padding and the tiles.
@@ -168,10 +189,12 @@ def _group(
 
 def group(experts: Tensor, weights: Tensor, count: int, tile: int) -> Groups:
     picks, most = experts.numel(), bucket(len(experts)) * experts.shape[1]
-    tiles, chunk = min(picks, count + cdiv(picks, tile)), power_of_two(most // 64, 64, 512)
+    tiles, choices = min(picks, count + cdiv(picks, tile)), (experts.contiguous(), weights.contiguous())
     out = Groups(*(experts.new_empty(size, dtype=torch.int32) for size in (tiles * tile, picks, tiles, count)))
-    block = power_of_two(most, 256, 2048)
-    sizes = {"EXPERTS": count, "BINS": power_of_two(count, 32), "TILE": tile, "CHUNK": chunk, "BLOCK": block}
-    choices, warps = (experts.contiguous(), weights.contiguous()), power_of_two(block // 128, 4, 16)
-    launch(_group, (cdiv(picks, chunk),), choices, *out, picks, tiles, **sizes, num_warps=warps)
+    block = power_of_two(most, 256) if most <= 2048 else 1024
+    sizes = {"EXPERTS": count, "BINS": power_of_two(count, 32), "BLOCK": block, "num_warps": max(4, block // 128)}
+    counts = None if most <= 2048 else out.ends.new_empty((cdiv(picks, block), sizes["BINS"]))
+    if counts is not None:
+        launch(_count, (len(counts),), choices, counts, picks, **sizes)
+    launch(_group, (cdiv(picks, 64),), choices, counts, *out, picks, tiles, TILE=tile, **sizes)
     return out
