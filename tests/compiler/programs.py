@@ -1,8 +1,9 @@
 """Seeded random programs: things that we rewrite, interleaved with views, writes and things that we cannot read.
 
-    python -m tests.compiler.programs FIRST_SEED COUNT [ONE_IN_N_THROUGH_INDUCTOR]
+    python -m tests.compiler.programs FIRST_SEED COUNT ONE_IN_N_THROUGH_DYNAMO ONE_IN_N_THROUGH_INDUCTOR
 
-prints how many programs differed from eager, and in how many each pass fired.
+prints the programs that differ from eager, and in how many each pass fired. Those that skip Dynamo are recorded, and
+those that skip Inductor run their rewritten graph eagerly.
 """
 
 import collections
@@ -28,6 +29,7 @@ from dsa_compile.compiler.differences import error
 from dsa_compile.compiler.options import Options
 from dsa_compile.ops.op import Op
 from dsa_compile.ops.storage import dequantize
+from tests.compiler.recording import compile_recorded
 from tests.helpers import Rewriting
 
 # A step is statements. A and B are float32 [4, 32] values that the program has so far, and N picks a weight. Names
@@ -209,6 +211,11 @@ class Program:
         self.dynamic = rng.random() < 0.02
         self.options = {"quantize": [None, "mxfp4", None, None, "fp8_block", None][turn % 6]}
 
+    @property
+    def needs_dynamo(self):
+        """For a transform, for dynamic sizes, or for the guard that notices a tie between weights being undone."""
+        return "vmap" in self.source or self.dynamic or (self.sharing.endswith("weight") and "frozen" in self.update)
+
     def __str__(self):
         settings = f"{self.options}, kernels: {self.with_kernels}, dynamic: {self.dynamic}"
         return f"seed {self.seed}: {settings}\nbefore: {self.sharing}\nbetween calls: {self.update}\n{self.source}"
@@ -250,6 +257,28 @@ class Program:
             state += m.linears.parameters()
             found += [(t.clone(), 2e-3) for t in (*fine, *state)] + [(t.clone(), 0.15) for t in coarse]
         return found
+
+
+def tensors_of(m, *args):
+    return list(
+        {id(t): t for t in (*m.parameters(), *(a.data if isinstance(a, PagedCache) else a for a in args))}.values()
+    )
+
+
+def recorded(program, backend):
+    twins, made = tuple(program.arguments().values()), {}
+
+    def flat():
+        made["fine"], coarse = program.function(*twins)
+        return *made["fine"], *coarse
+
+    def run(*args):
+        if not made:
+            made["code"] = compile_recorded(flat, backend, tensors_of(*args), tensors_of(*twins))
+        results = made["code"](tensors_of(*args))
+        return results[: len(made["fine"])], results[len(made["fine"]) :]
+
+    return run
 
 
 def agree(got, want):
@@ -296,57 +325,59 @@ def valid_program(seed):
 
 
 @torch.no_grad()
-def check(seed, inductor=False):
-    """A verdict, and the passes that fired. It is "equal", "differs", or why the program proves nothing."""
+def check(seed, route="dynamo"):
+    """The route taken ("recorded", "dynamo" or "inductor"), a verdict, and the passes that fired."""
     (program, want), reports = valid_program(seed), []
+    inductor, rewriting = route == "inductor", Rewriting(self_check=True, **program.options)
+    route = "dynamo" if route == "recorded" and program.needs_dynamo else route
 
     def outcome(backend, **settings):
         torch._dynamo.reset()
         return program.outcome(torch.compile(program.function, backend=backend, dynamic=program.dynamic, **settings))
 
-    def recording(*args, real=backend.rewrite, **kwargs):
+    def keeping_reports(*args, real=backend.rewrite, **kwargs):
         reports.append((result := real(*args, **kwargs)).report)
         return result
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(backend, "rewrite", recording))
+        stack.enter_context(mock.patch.object(backend, "rewrite", keeping_reports))
         if program.with_kernels:
             stack.enter_context(mock.patch.object(Options, "chooser", _accepting_chooser))
         try:
-            got = outcome("dsa" if inductor else Rewriting(self_check=True), options=program.options)
+            if route == "recorded":
+                got = program.outcome(recorded(program, rewriting))
+            else:
+                got = outcome("dsa", options=program.options) if inductor else outcome(rewriting)
         except Exception:
             logging.exception("seed %s", seed)
             got = []
     fired = {record.name for report in reports for record in report._passes if record.sites}
-    if any(
-        report._crashes or "tracing" in str(report._fallbacks) or "fails" in str(report._fallbacks)
-        for report in reports
-    ):
-        return "crashes", fired
+    if any(re.search("crashed|raised|fails", note) for report in reports for note in report._fallbacks):
+        return route, "crashes", fired
     if agree(got, want):
-        return "equal", fired
+        return route, "equal", fired
     if not agree(program.outcome(program.function, nudge=1e-6), want):
-        return "ill-conditioned", fired
+        return route, "ill-conditioned", fired
     with contextlib.suppress(Exception):
         if agree(outcome("inductor" if inductor else "eager"), want):
-            return "differs", fired
-    return "wrong without us too", fired
+            return route, "differs", fired
+    return route, "wrong without us too", fired
 
 
-def main(first, count, every=0):
+def main(first, count, dynamo, inductor):
     verdicts, fired = collections.Counter(), collections.Counter()
     logging.getLogger("dsa_compile").setLevel(logging.ERROR)
     with one_rank():
         for seed in range(first, first + count):
-            inductor = bool(every) and seed % every == 0
-            verdict, passes = check(seed, inductor)
-            verdicts[verdict + " (through Inductor)" * inductor] += 1
+            route = "inductor" if seed % inductor == 0 else "dynamo" if seed % dynamo == 0 else "recorded"
+            route, verdict, passes = check(seed, route)
+            verdicts[f"{route}: {verdict}"] += 1
             fired.update(passes)
             if verdict != "equal":
-                print(verdict, f"(through Inductor: {inductor})", valid_program(seed)[0], flush=True)
+                print(route, verdict, valid_program(seed)[0], flush=True)
             if (done := seed + 1 - first) % 250 == 0 or done == count:
                 gc.collect()
-                gc.freeze()  # or the collector spends a tenth of the time on torch's own objects
+                gc.freeze()  # or the collector keeps walking torch's own objects
                 print(f"{done} programs: {dict(verdicts)}; fired in: {dict(fired)}", flush=True)
 
 

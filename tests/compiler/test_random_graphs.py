@@ -9,18 +9,19 @@ import pytest
 from dsa_compile.compiler.options import Options
 from tests.compiler import programs
 
-SEEDS = range(int(os.environ.get("DSA_FUZZ_SEEDS", 70)))
+SEEDS = range(int(os.environ.get("DSA_FUZZ_SEEDS", 140)))
 
 
 def test_random_programs_equal_eager_and_every_pass_fires_in_them():
     fired = set()
     with programs.one_rank():
         for seed in SEEDS:
-            verdict, passes = programs.check(seed, inductor=seed % 50 == 0)
+            route = "inductor" if seed % 71 == 1 else "dynamo" if seed % 7 == 0 else "recorded"
+            _, verdict, passes = programs.check(seed, route)
             if verdict in ("differs", "crashes"):
                 pytest.fail(f"{verdict}: {programs.valid_program(seed)[0]}")
             fired |= passes if verdict == "equal" else set()
-    assert len(SEEDS) < 70 or set(Options().passes) - fired == {"lower"}
+    assert len(SEEDS) < 140 or set(Options().passes) - fired == {"lower"}
 
 
 def test_a_slice_of_torchs_own_samples():
