@@ -23,7 +23,7 @@ from ..passes.context import Context, PassRecord, Site
 from ..passes.order import ESSENTIAL
 from ..patterns.nodes import Declined, Region
 from ..patterns.rewriter import Rewriter
-from . import regions, torch_internals
+from . import inventory, regions, torch_internals
 from .listing import listing
 from .options import Options
 from .report import Report
@@ -124,6 +124,7 @@ def _run(
         observe("input", module, context)
     for name, step in options.passes.items():
         context.record = PassRecord(name, skipped="disabled" if name in options.disable else None)
+        context.settled, context.hints = set(), {}
         report._passes.append(context.record)
         if name in crashed:
             context.record.skipped = f"it crashed with {crashed[name]}"
@@ -157,10 +158,11 @@ def _new_report(chooser: Chooser) -> Report:
     return report
 
 
-def _skipped(report: Report, options: Options, why: str) -> Rewritten:
+def _skipped(report: Report, graph: GraphModule, options: Options, why: str) -> Rewritten:
     if not report._crashes:
         report._fall_back(f"no pass runs, because {why}")
     report._passes = [PassRecord(name, skipped=why) for name in options.passes]
+    report._left = inventory.all_of(graph.graph)
     return Rewritten(None, None, report)
 
 
@@ -198,7 +200,7 @@ def _attempt(
             raise
         logger.debug("the graph cannot be traced", exc_info=True)
         why = describe(error) if isinstance(error, Declined) else f"tracing the graph raised {describe(error)}"
-        return None if blame_data_dependent_sizes() else _skipped(report, options, why)
+        return None if blame_data_dependent_sizes() else _skipped(report, graph, options, why)
     _note_regions(module, report)
     settings = options.quantize, options.quantize_exclude
     context = Context(rewriter, chooser, dict(zip(rewriter.inputs, examples)), *settings)
@@ -206,7 +208,7 @@ def _attempt(
     try:
         with torch.no_grad():
             if not _run(module, context, options, report, observers, setbacks.crashed):
-                return _skipped(report, options, report._passes[-1].name + " crashed")
+                return _skipped(report, graph, options, report._passes[-1].name + " crashed")
     except _PassRaised as crash:
         if not blame_data_dependent_sizes():
             setbacks.crashed.update([crash.args])
@@ -215,6 +217,7 @@ def _attempt(
         setbacks.unused_forms |= unused
         return None
     report._kernels, report._weights = context.kernels, context.weights
+    report._launches, report._left = inventory.launches(module.graph), inventory.left_to_inductor(module.graph)
     for record in report._passes if not context.changed else ():
         record.sites.clear()  # Inductor gets Dynamo's graph, and none of the canonical forms
     return Rewritten(module, context, report)
@@ -231,7 +234,7 @@ def rewrite(
     chooser = dataclasses.replace(chooser, dropped=dict(dropped or {}))
     if torch_internals.needs_gradients(graph):
         why = "gradients are needed, and the rewrites are for inference: call the model under torch.no_grad()"
-        return _skipped(_new_report(chooser), options, why)
+        return _skipped(_new_report(chooser), graph, options, why)
     dump = Dump(Path(options.dump_dir)) if options.dump_dir else None
     observers, setbacks, result = [_trace, *observers, *filter(None, [dump])], _Setbacks(), None
     while result is None:

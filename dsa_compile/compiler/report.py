@@ -1,14 +1,17 @@
 """What the compiler did, and why."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..passes.context import KernelRecord, PassRecord, Site, WeightRecord
+from .inventory import Launch, Leftover
 from .page import render
 
 FORMAT_VERSION = 1
+MOST_PLACES = 5  # source lines that the summary lists for what is left to Inductor
 
 
 def _ranges(numbers: list[int]) -> str:
@@ -34,9 +37,20 @@ def _summary(record: PassRecord) -> str:
     return f"skipped, {record.skipped}" if record.skipped else f"{counts} ({record.seconds * 1e3:.0f} ms)"
 
 
+def _at(site: Site) -> str:
+    return "" if site.text.endswith(site.line) else f" ({site.line})"
+
+
+def _counted(names: Iterable[str], most: int = 6) -> str:
+    """Such as "mul x3, add"."""
+    counts = Counter(names)
+    shown = [name + f" x{count}" * (count > 1) for name, count in counts.most_common(most)]
+    return ", ".join(shown + [f"and {len(counts) - most} more"] * (len(counts) > most))
+
+
 def _lines(record: PassRecord) -> list[tuple[str, str]]:
     def said(site: Site, verb: str = "") -> tuple[str, str]:
-        return site.where, f"{verb}{site.text}{' [lossy]' * site.lossy}{f' ({site.line})' * bool(site.line)}"
+        return site.where, f"{verb}{site.text}{' [lossy]' * site.lossy}{_at(site)}"
 
     return folded([*map(said, record.sites), *(said(site, "declined: ") for site in record.declined)])
 
@@ -51,6 +65,8 @@ class Report:
     _weights: list[WeightRecord] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
     _graphs: list[dict[str, Any]] = field(default_factory=list)
+    _launches: list[Launch] = field(default_factory=list)
+    _left: list[Leftover] = field(default_factory=list)
     _fallbacks: list[str] = field(default_factory=list)  # the notes that a real compile warns of
     _crashes: dict[str, str] = field(default_factory=dict)
 
@@ -77,6 +93,8 @@ class Report:
         self._graphs += [graph | {"title": prefix or graph["title"]} for graph in other._graphs if timed]
         self._kernels += moved(other._kernels)
         self._weights += moved(other._weights)
+        self._launches += moved(other._launches)
+        self._left += moved(other._left)
         self._crashes |= other._crashes
         self._fallbacks += [note for note in other._fallbacks if note not in self._fallbacks]
         self._notes += [note for note in other._notes if note not in self._notes]
@@ -108,7 +126,28 @@ class Report:
             "passes": [entry(record) for record in self._passes],
             "kernels": [kernel(record) for record in self._kernels],
             "weights": [record._asdict() for record in self._weights],
+            "launches": [launch._asdict() | {"ops": list(launch.ops)} for launch in self._launches],
+            "left_to_inductor": [leftover._asdict() for leftover in self._left],
         }
+
+    def summary(self) -> str:
+        """A few lines: the launches, what is left to Inductor, what is lossy, and each near miss."""
+        providers = _counted(launch.name.partition(":")[0] for launch in self._launches)
+        lines = [f"target: {self.target}", *(f"note: {note}" for note in self._notes)]
+        lines.append(f"launches: {len(self._launches)}" + f" ({providers})" * bool(providers))
+        lines.append(f"left to Inductor: {f'{len(self._left)} ops' if self._left else 'nothing'}")
+        places = Counter(leftover.line for leftover in self._left)
+        for line, _ in places.most_common(MOST_PLACES):
+            lines.append(
+                f"  {line or '(no source line)'}: {_counted(left.op for left in self._left if left.line == line)}"
+            )
+        lines += [f"  and at {len(places) - MOST_PLACES} more lines"] * (len(places) > MOST_PLACES)
+        lossy = [record.name for record in self._passes for site in record.sites if site.lossy]
+        lines.append(f"lossy: {_counted(lossy + [k.op for k in self._kernels if k.lossy]) or 'nothing'}")
+        for record in self._passes:
+            misses = folded((site.where, site.text + _at(site)) for site in record.declined)
+            lines += [f"near miss: {record.name} in {where}: {text}" for where, text in misses]
+        return "\n".join(lines)
 
     def _kernel_rows(self) -> list[list[str]]:
         """(where, op, provider, the providers passed over)."""
@@ -124,14 +163,14 @@ class Report:
             {"name": record.name, "applied": len(record.sites), "summary": _summary(record), "lines": _lines(record)}
             for record in self._passes
         ]
-        content = {"target": self.target, "notes": self._notes, "passes": passes}
+        content = {"target": self.target, "summary": self.summary(), "passes": passes}
         return render(content | {"kernels": self._kernel_rows(), "graphs": self._graphs})
 
     def __str__(self) -> str:
         def block(title: str, rows: Iterable[tuple[str, str]]) -> list[str]:
             return [title, *(f"  {where}: {text}" for where, text in rows)]
 
-        lines = [f"target: {self.target}", *(f"note: {note}" for note in self._notes), ""]
+        lines = [self.summary(), ""]
         busy = [record for record in self._passes if record.sites or record.declined or record.skipped]
         for record in busy:
             lines += block(f"{record.name}: {_summary(record)}", _lines(record))

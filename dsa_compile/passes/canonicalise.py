@@ -5,22 +5,18 @@ it in, and otherwise the passes run again without it.
 """
 
 import contextlib
-import functools
 import operator
-from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from ..formats.errors import DsaError
-from ..ops.storage import dequantize, read_rows, write_rows
+from ..ops.storage import read_rows, write_rows
 from ..patterns.aliases import accessors, is_view, laid_out_alike, storages, written_by
 from ..patterns.axes import VIEWS
-from ..patterns.nodes import Declined, arguments, is_aten, name_of, same, value, values
-from ..patterns.operand import Operand
-from ..patterns.rewriter import has_effect, restrided
+from ..patterns.nodes import Declined, arguments, is_aten, name_of, value, values
+from ..patterns.respellings import RESPELLINGS
+from ..patterns.rewriter import has_effect
 from .context import Context
 
 aten = torch.ops.aten
@@ -73,86 +69,6 @@ def _is_unread_write(context: Context, node: Node) -> bool:
     return not any(storages(target) & other for other in held) and max(accessors(target)) is node
 
 
-def _dequantize_first(context: Context, node: Node) -> Node | None:
-    """dequantize(w[i], scales[i]) -> dequantize(w, scales)[i]."""
-    parts = [part for part in node.args[:3] if isinstance(part, Node)]
-    if not all(part.target is aten.index.Tensor and part.args[1] == parts[0].args[1] for part in parts):
-        return None
-    index: Any = parts[0].args[1]
-    if len(index) != 1 or value(parts[0].all_input_nodes[0]).ndim < 3:
-        return None
-    context.rewriter.aliases.require_movable(parts, node)
-    whole = [part.args[0] if isinstance(part, Node) else None for part in node.args[:3]]
-    first = context.rewriter.call(node, dequantize, *whole, *node.args[3:])
-    context.rewriter.replace(node, context.rewriter.emit(node, lambda w, i: w[i], first, index[0]))
-    return first
-
-
-def _by_flat_row(context: Context, node: Node) -> Node | None:
-    """pages[page, position % size] -> pages.flatten(0, 1)[page * size + position % size]."""
-    table, indices = node.args
-    if len(indices) != 2 or None in indices or not value(table).is_contiguous() or value(indices[0]).itemsize < 4:
-        return None
-    size, offset = value(table).shape[1], Operand.of(indices[1]).node
-    if name_of(offset) != "remainder" or isinstance(offset.args[1], Node) or not same(offset.args[1], size):
-        return None
-    if context.rewriter.aliases.writers(offset) or context.rewriter.aliases.writers(indices[1]):
-        return None
-
-    def build(table: Tensor, page: Tensor, offset: Tensor) -> Tensor:
-        return restrided(table.flatten(0, 1)[page.long() * size + offset], value(node))
-
-    return context.rewriter.rebuild(node, build, table, *indices)
-
-
-def _filled_by_copies(context: Context, node: Node) -> Node | None:
-    """out = empty(...); out[..., :n].copy_(a); out[..., n:].copy_(b) -> cat([a, b], -1)."""
-    rewriter, like, readers = context.rewriter, value(node), accessors(node)
-    copies = sorted(rewriter.aliases.writers(node))
-    if len(copies) < 2 or readers[: len(copies)] != copies or not like.is_contiguous() or not like.ndim:
-        return None
-    if any(copy.target is not aten.copy_.default or copy.users or len(copy.args[0].users) > 1 for copy in copies):
-        return None
-    windows = [Operand.of(copy.args[0]) for copy in copies]
-    if any(len(window.dims) != like.ndim or copy.args[0] is node for window, copy in zip(windows, copies)):
-        return None
-    whole = functools.reduce(lambda left, right: left and left.beside(right), windows)  # type: ignore
-    if (
-        not whole
-        or not whole.equals(Operand.of(node))
-        or any(user < copies[-1] and user not in (c.args[0] for c in copies) for user in node.users)
-    ):
-        return None
-    parts = [copy.args[1] for copy in copies]
-    if any(copies[0] <= writer <= copies[-1] for part in parts for writer in rewriter.aliases.writers(part)):
-        return None
-
-    def build(*parts: Tensor) -> Tensor:
-        return torch.cat(
-            [p.to(like.device, like.dtype).expand(w.shape) for p, w in zip(parts, windows)], -1
-        ).contiguous()
-
-    new = rewriter.emit(copies[-1], build, *parts)
-    for copy in copies:
-        target = copy.args[0]
-        rewriter.graph.erase_node(copy)
-        rewriter.graph.erase_node(target)
-    rewriter.replace(node, new)
-    return new
-
-
-# Each gives the new node that a rewrite must take in, or None.
-RESPELLINGS: tuple[tuple[tuple[Any, ...], Callable[[Context, Node], Node | None], str], ...] = (
-    ((aten.index.Tensor,), _by_flat_row, "a lookup by page and offset as one by row"),
-    ((dequantize,), _dequantize_first, "dequantize before the expert lookup"),
-    (
-        (aten.new_empty.default, aten.empty.memory_format),
-        _filled_by_copies,
-        "a tensor filled by copies as a concatenation",
-    ),
-)
-
-
 def _check_layouts(context: Context) -> None:
     """A reader that disagrees with the writer raises nothing when it runs, and its results look plausible."""
     seen: dict[object, str] = {}
@@ -182,6 +98,6 @@ def canonicalise(context: Context) -> None:
     for targets, respell, text in RESPELLINGS:
         for node in rewriter.calls(*targets):
             with contextlib.suppress(Declined):
-                if not node._erased and node.name not in context.unused_forms and (new := respell(context, node)):
+                if not node._erased and node.name not in context.unused_forms and (new := respell(rewriter, node)):
                     context.forms[node.name] = new
                     context.applied(node, text)

@@ -53,7 +53,7 @@ def _member(node: Node) -> Member | None:
         x, weight, bias = node.args
         return Member(node, Operand.of(x), weight, bias, {node})
     gemm = gemm_at(node)
-    if gemm is None or gemm.weight.format != PLAIN:
+    if gemm is None or gemm.weight.format != PLAIN or gemm.weight.data is gemm.match["x"].node:
         return None
     match, objection = gemm.match, None
     bias = match.operands.get("bias")

@@ -14,9 +14,10 @@ from ..backends.choose import Choice, Chooser
 from ..backends.contracts import Kernel
 from ..ops.op import Op
 from ..patterns.apply import Family, rewrite_all
-from ..patterns.matcher import Miss
 from ..patterns.nodes import Declined, module_path, require, source_line, values
+from ..patterns.pattern import Match
 from ..patterns.rewriter import Rewriter
+from ..patterns.sketches import Sketch, near_misses
 
 
 class Site(NamedTuple):
@@ -78,6 +79,8 @@ class Context:
     kernels: list[KernelRecord] = field(default_factory=list)
     calls: list[tuple[Op, Kernel | None, Any]] = field(default_factory=list)  # each with its fake arguments
     weights: list[WeightRecord] = field(default_factory=list)
+    settled: set[Node] = field(default_factory=set)  # the nodes that the running pass has matched or given a reason for
+    hints: dict[Node, str] = field(default_factory=dict)  # where its patterns stopped, in case a site resembles them
     changed: bool = False  # whether anything but canonical forms was rewritten
     forms: dict[str, Node] = field(
         default_factory=dict
@@ -91,6 +94,8 @@ class Context:
     def declined(self, nodes: Node | Sequence[Node], reason: str) -> None:
         if reason and (site := Site.at(nodes, reason)) not in self.record.declined:
             self.record.declined.append(site)
+        if reason:
+            self.settled.update([nodes] if isinstance(nodes, Node) else nodes)
 
     @contextmanager
     def attempt(self, nodes: Node | Sequence[Node]) -> Iterator[None]:
@@ -102,10 +107,22 @@ class Context:
 
     def apply(self, family: Family, text: str) -> None:
         for anchor, outcome in rewrite_all(self.rewriter, family):
-            if isinstance(outcome, Miss):
+            if isinstance(outcome, Match):
+                self.applied(anchor, text)
+                self.settled |= outcome.nodes
+            elif outcome.is_whole or not family.sketched:
                 self.declined(anchor, outcome.reason)
             else:
-                self.applied(anchor, text)
+                self.hints[anchor] = outcome.reason
+
+    def note_near_misses(self, sketch: Sketch, what: str) -> None:
+        """After a pass's patterns: a reason for each site that resembles them and has none yet."""
+        for culprit, reason, nodes in near_misses(self.rewriter.graph, sketch):
+            if not nodes & self.settled:
+                hint = next((hint for node, hint in self.hints.items() if node in nodes), None)
+                fallback = f"this looks like {what}, in a form that no pattern has" + f": {hint}" * bool(hint)
+                self.declined(culprit, reason or fallback)
+                self.settled |= nodes
 
     def choice(self, node: Node) -> Choice:
         assert isinstance(node.target, Op)

@@ -10,8 +10,9 @@ from torch.fx import Graph
 
 from ..formats.errors import DsaError
 from ..ops.op import Op
-from ..patterns import matcher
+from ..patterns import pattern
 from ..patterns.apply import Family, only_moves
+from ..patterns.matcher import own_miss
 from ..patterns.nodes import require, value
 from .context import Context, Site
 
@@ -32,7 +33,17 @@ class Pattern:
     check: Callable[..., str | None] | None = None
     after: str = "canonicalise"
 
-    def _rewrite(self, match: matcher.Match) -> Tensor:
+    def __post_init__(self) -> None:
+        try:
+            reason = own_miss(self._family.patterns[0])
+        except DsaError:
+            raise
+        except Exception as error:
+            reason = f"tracing it on tensors of the given shapes raised {error!r}"
+        if reason:
+            raise DsaError(f"the pattern {self.name} would not match its own formula: {reason}")
+
+    def _rewrite(self, match: pattern.Match) -> Tensor:
         arguments: dict[str, Any] = {name: match.tensor(name, match.read_as(name)) for name in match.operands}
         arguments |= match.scalars
         reason = self.check(**arguments) if self.check else None
@@ -41,8 +52,8 @@ class Pattern:
 
     @functools.cached_property
     def _family(self) -> Family:
-        pattern = matcher.Pattern(self.formula, dict(self.shapes), self._rewrite)
-        return Family([pattern], None, lambda n: [n] * (isinstance(value(n), Tensor) and not only_moves(n)), near=0.6)
+        own = pattern.Pattern(self.formula, dict(self.shapes), self._rewrite)
+        return Family([own], None, lambda n: [n] * (isinstance(value(n), Tensor) and not only_moves(n)), near=0.6)
 
     def _apply(self, context: Context) -> None:
         context.apply(self._family, self.name)

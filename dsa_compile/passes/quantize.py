@@ -8,8 +8,8 @@ from torch import Tensor
 from ..formats.weights import PLAIN
 from ..ops.linear import quantized_linear
 from ..patterns.apply import substitute
-from ..patterns.matcher import Match
 from ..patterns.nodes import require, value
+from ..patterns.pattern import Match
 from ..patterns.weights import expert_weight, gemm_at
 from .context import Context
 

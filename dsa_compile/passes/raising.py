@@ -9,11 +9,11 @@ from torch.fx import Node
 from ..ops import rows
 from ..ops.experts import moe as moe_op
 from ..ops.storage import read_rows
-from ..patterns import attention, experts, norms
+from ..patterns import attention, experts, norms, sketches
 from ..patterns import indexer as indexer_patterns
 from ..patterns.masked_attention import absorb_masked_attention
-from ..patterns.matcher import Match
 from ..patterns.nodes import require, value
+from ..patterns.pattern import Match
 from ..patterns.pieces import per_head, pieces, rotated
 from ..patterns.sorted_experts import SORTED_EXPERTS, raise_gathered_back
 from .context import Context
@@ -58,6 +58,7 @@ def rope(context: Context) -> None:
 def routing(context: Context) -> None:
     """Sigmoid scores, a bias, the best groups, the best experts, their normalised weights -> route(logits)."""
     context.apply(experts.ROUTE, "sigmoid routing")
+    context.note_near_misses(sketches.ROUTER, "a router")
 
 
 def moe(context: Context) -> None:
@@ -68,6 +69,7 @@ def moe(context: Context) -> None:
         with context.attempt(total):
             raise_gathered_back(context.rewriter, total)
             context.applied(total, "experts on rows sorted for grouped GEMMs")
+    context.note_near_misses(sketches.EXPERTS, "routed experts")
 
 
 def shared_expert(context: Context) -> None:
@@ -92,6 +94,7 @@ def sparse_mla(context: Context) -> None:
     # Where the mask came from a top-k, that reason is the one that helps.
     explained = {site[:2] for site in masked}
     context.record.declined = [site for site in context.record.declined if site in masked or site[:2] not in explained]
+    context.note_near_misses(sketches.ATTENTION, "attention over selected rows")
 
 
 def indexer(context: Context) -> None:

@@ -11,8 +11,9 @@ from torch.fx import Node
 from ..ops.op import Op
 from .aliases import storages
 from .axes import CASTS, COPIES, VIEWS, Axis, View, atoms
-from .matcher import Match, Miss, Pattern, Search
+from .matcher import Miss, Search
 from .nodes import Declined, name_of, require, same, value
+from .pattern import Match, Pattern
 from .rewriter import Rewriter, restrided
 
 
@@ -23,6 +24,7 @@ class Family(NamedTuple):
     anchors: Collection[str] | None  # None for every node
     roots: Callable[[Node], list[Node]]
     near: float = 0.3  # a miss is worth reporting once this much of a pattern has matched
+    sketched: bool = False  # whether a `Sketch` says which of the lesser misses resemble it
 
 
 def only_moves(node: Node) -> bool:

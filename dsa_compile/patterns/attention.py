@@ -12,9 +12,10 @@ from ..formats.caches import CacheLayout, Pages, parse_layout
 from ..ops.attention import Selected, sparse_mla
 from .apply import Family, after
 from .axes import holds
-from .matcher import Match, Pattern, first_match
+from .matcher import first_match
 from .nodes import name_of, require, same
 from .operand import Operand
+from .pattern import Match, Pattern
 
 _IS_NEGATIVE = Pattern(lambda index: index < 0, {"index": "int: n"})
 _NOT_NEGATIVE = Pattern(lambda index: index >= 0, {"index": "int: n"})
@@ -114,6 +115,7 @@ def _pattern(masking: str, split: bool) -> Pattern:
 
 SPARSE_MLA = Family(
     [_pattern(mask, split) for split, mask in itertools.product((False, True), ("zeroed", "masked", "bias", "none"))],
-    anchors={"softmax", "_softmax", "scaled_dot_product_attention"},
+    anchors={"softmax", "_softmax", "exp", "scaled_dot_product_attention"},
     roots=after(4),
+    sketched=True,
 )

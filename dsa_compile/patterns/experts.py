@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..ops.experts import Mlp, Routing, moe, route
 from .apply import Family, after
-from .matcher import Match, Pattern
 from .nodes import require, same
 from .operand import Operand
+from .pattern import Match, Pattern
 from .weights import expert_weight
 
 SWIGLU = Pattern(lambda x, gate: F.silu(gate) * x, {"x": "t n", "gate": "t n"})
@@ -60,6 +60,7 @@ ROUTE = Family(
     ],
     anchors={"gather", "take_along_dim"},
     roots=after(4),
+    sketched=True,
 )
 
 
@@ -90,6 +91,7 @@ EXPERTS = Family(
     ],
     anchors={"silu", "sigmoid", "gelu", "relu"},
     roots=after(5),
+    sketched=True,
 )
 
 

@@ -11,9 +11,9 @@ from ..ops.attention import sparse_mla
 from ..ops.indexer import Context, Queries, index_scores, indexer
 from ..ops.storage import locate, read_rows
 from .apply import Family, after, before
-from .matcher import Match, Pattern
 from .nodes import arguments, name_of, require, same, value
 from .operand import Operand
+from .pattern import Match, Pattern
 
 
 def _scores(q: Tensor, weights: Tensor, keys: Tensor, inner: float, outer: float) -> Tensor:

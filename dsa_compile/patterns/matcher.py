@@ -5,36 +5,23 @@ Axes are matched last: a graph axis plays the role of the pattern axis that occu
 played by several axes (batch and sequence) or by none (one token).
 """
 
-import functools
-import inspect
-import itertools
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ..formats.errors import DsaError
 from ..ops.op import Op
-from .axes import CASTS, COPIES, VIEWS, Axis, Index, View, atoms, walk_back
-from .nodes import Declined, is_run_time_float, name_of, require, same, value
+from .axes import CASTS, VIEWS, Axis, Index, View, atoms, walk_back
+from .nodes import Declined, name_of, require, same, value
 from .operand import Operand
-from .terms import COMMUTATIVE, CREATORS, Apply, Product, negated, read
+from .pattern import KINDS, Leaf, Match, Pattern, absorb
+from .terms import COMMUTATIVE, CREATORS, LENGTHS, Apply, Product, negated, read
 
-KINDS = {"": torch.float32, "int": torch.int64, "bool": torch.bool}
-LOOKUPS = {"index", "index_select", "gather", "take_along_dim", "embedding"}
 SCALINGS = 6  # how many a product is read through; the rest stay in its operands, which keeps the search linear
-
-
-class Leaf(NamedTuple):
-    name: str
-    dims: tuple[Index, ...]
 
 
 class Link(NamedTuple):
@@ -53,148 +40,16 @@ class Flaw(NamedTuple):
     reason: str
 
 
-class Traced(NamedTuple):
-    term: Any
-    root: View
-    extras: list[Node]
-    markers: dict[float, str]
-    size: int
-
-
-@dataclass(frozen=True, eq=False)
-class Pattern:
-    """`function` is the formula. `shapes` names each tensor argument's axes ("t h d", "int: t k", "bool: t k", or a
-    number for a fixed size); its other arguments, annotated `float` or `int`, capture the graph's constants. Further
-    results after the first must be values that it passes on the way. Arguments in `broadcast` may lack axes.
-    """
-
-    function: Callable[..., Any]
-    shapes: dict[str, str]
-    rewrite: Callable[["Match"], Any] | None = None
-    broadcast: tuple[str, ...] = ()
-
-    @functools.cached_property
-    def traced(self) -> Traced:
-        parameters, sizes = inspect.signature(self.function).parameters, defaultdict(itertools.count(16).__next__)  # type: ignore
-        scalars = {
-            name: 3 + i if parameter.annotation in (int, "int") else 0.7310586 + i / 97
-            for i, (name, parameter) in enumerate(p for p in parameters.items() if p[0] not in self.shapes)
-        }
-
-        def example(text: str) -> Tensor:
-            kind, _, axes = text.rpartition(":")
-            shape = [int(axis) if axis.isdigit() else sizes[axis] for axis in axes.split()]
-            return torch.empty(shape, dtype=KINDS[kind], device="cpu")
-
-        def call(*tensors: Tensor) -> Any:
-            return self.function(**dict(zip(self.shapes, tensors)), **scalars)
-
-        with _disable_current_modes(), torch._guards.tracing(None), torch._C._DisableAutocast(), torch.no_grad():
-            examples = [example(text) for text in self.shapes.values()]
-            graph = make_fx(call, pre_dispatch=True, tracing_mode="fake")(*examples).graph
-        names = dict(zip(graph.find_nodes(op="placeholder"), self.shapes))
-        results = graph.output_node().all_input_nodes
-        count = itertools.count()
-
-        def expand(term: Any) -> Any:
-            if isinstance(term, View):
-                view = walk_back(term)
-                if view.node in names and view.through is None:
-                    if not all(index.covers(size) for index, size in zip(view.dims, value(view.node).shape)):
-                        raise DsaError(f"the pattern slices {names[view.node]}: make each slice an argument")
-                    next(count)
-                    return Leaf(names[view.node], view.dims)
-                if view.node in names:
-                    return Apply("not", (expand(negated(view)),))
-                if (term := read(view)) is None:
-                    raise DsaError(f"a pattern cannot use {name_of(view.node)}: it has no canonical form")
-            if isinstance(term, Product):
-                return functools.reduce(_absorb, map(expand, term.factors), term._replace(factors=()))
-            if isinstance(term, Apply):
-                next(count)
-                args = tuple(map(expand, term.args))
-                if term.op == "where" and isinstance(args[0], Apply) and args[0].op == "not":
-                    args = args[0].args[0], args[2], args[1]
-                return term._replace(args=args)
-            return term
-
-        root = View.of(results[0])
-        return Traced(expand(root), root, results[1:], {float(v): k for k, v in scalars.items()}, next(count))
-
-
-def _absorb(product: Product, factor: Any) -> Product:
-    if not isinstance(factor, Product):
-        return product._replace(factors=(*product.factors, factor))
-    factors, summed = product.factors + factor.factors, product.summed + factor.summed
-    return Product(factors, product.scale * factor.scale, summed, product.averaged + factor.averaged)
-
-
-@dataclass
-class Match:
-    root: Node
-    operands: dict[str, Operand]
-    scalars: dict[str, float]
-    nodes: set[Node]
-    results: list[tuple[View, list[Axis]]]  # each node to replace, and the axes of the pattern's value for it
-    tensor_of: Callable[[Any], Any] = field(default=value)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return value(self.root).dtype
-
-    def __getitem__(self, name: str) -> Operand:
-        return self.operands[name]
-
-    def tensor(self, operand: str | Operand, dtype: torch.dtype | None = None) -> Tensor:
-        x = (self[operand] if isinstance(operand, str) else operand).build(self.tensor_of)
-        return x.to(dtype or x.dtype)
-
-    def read_as(self, name: str) -> torch.dtype:
-        """The dtype in which the source computes with an operand, after its casts."""
-        found, pending = [], [self[name].node]
-        while pending:
-            node = pending.pop()
-            for user in filter(self.nodes.__contains__, node.users):
-                if not isinstance(value(user), Tensor) or name_of(user) in VIEWS | COPIES | CASTS | LOOKUPS:
-                    pending.append(user)
-                elif isinstance(value(node), Tensor):
-                    given, result = value(node).dtype, value(user).dtype
-                    autocast = given.is_floating_point and result.is_floating_point and result.itemsize < given.itemsize
-                    found.append(result if autocast else given)
-        return functools.reduce(torch.promote_types, set(found) or {self[name].dtype})
-
-    def working_dtype(self, *names: str) -> torch.dtype:
-        """The dtype for an op that stands for the match: a cast of the result does not narrow what came before it."""
-        return functools.reduce(torch.promote_types, map(self.read_as, names), self.dtype)
-
-    def guard_floats(self) -> None:
-        """From here on the graph holds only for the present values of the dynamic floats that the match read."""
-        for node in filter(lambda node: isinstance(value(node), Tensor), self.nodes):
-            for source in filter(is_run_time_float, node.all_input_nodes):
-                float(value(source))
-
-    @property
-    def in_order(self) -> bool:
-        """Whether the root's axes come in the order of the pattern's."""
-        view, axes = self.results[0]
-        return axes == list(atoms(view.dims))
-
-    @property
-    def flat(self) -> Operand:
-        """The root's values along one dimension, in the order of the pattern's axes."""
-        view, axes = self.results[0]
-        return Operand.bind(view, [axes])
-
-    def passes(self, name: str) -> list[Node]:
-        """The matched nodes of an ATen op."""
-        return sorted(node for node in self.nodes if name_of(node) == name)
-
-
 class Miss(NamedTuple):
     """How much of the pattern had matched, from 0 to 1, and what went wrong then."""
 
     progress: float
     reason: str
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the structure was all there, and an axis, a dtype or one function is what differs."""
+        return self.progress >= 1
 
 
 Facts = tuple[Any, ...]
@@ -214,9 +69,13 @@ def _is_unary(term: Any) -> bool:
     return bool(takes_one and not term.along)
 
 
-def _read_with(node: Node) -> list[Node]:
+def _read_with(node: Node, depth: int = 3) -> Iterator[Node]:
     """Inputs that a rule may have folded into a node's form, as in `x * sigmoid(x)` and `1 / sqrt(x)`."""
-    return [source for source in node.all_input_nodes if name_of(source) in ("sigmoid", "sqrt")]
+    for source in node.all_input_nodes:
+        if name_of(source) in ("sigmoid", "sqrt", "exp", *LENGTHS):
+            yield source
+        elif depth and name_of(source) in VIEWS | {"mul", "div"}:
+            yield from _read_with(source, depth - 1)
 
 
 def _cone(root: Node, operands: Collection[Operand]) -> set[Node]:
@@ -229,6 +88,18 @@ def _cone(root: Node, operands: Collection[Operand]) -> set[Node]:
             name = name_of(node)
             pending += [] if name in CREATORS else node.all_input_nodes[: 1 if name in VIEWS | CASTS else None]
     return found
+
+
+def _counterpart(extra: Node, wanted: Node, found: Node) -> Node | None:
+    """The graph's node for a further result of a pattern, given that the pattern's `wanted` matched `found`."""
+    if extra is wanted:
+        return found
+    if (
+        not all(node.target is operator.getitem for node in (extra, wanted, found))
+        or extra.args[0] is not wanted.args[0]
+    ):
+        return None
+    return next((item for item in found.args[0].users if item.args[1] == extra.args[1]), None)  # a top-k's other half
 
 
 def _count(indices: Sequence[Index]) -> Any:
@@ -279,14 +150,15 @@ class Search:
         elif len(done.factors) + len(todo) <= count:
             inner, nodes = self.canonical(todo[0])
             if isinstance(inner, Product) and inner.factors and (left := scalings - (len(inner.factors) == 1)) >= 0:
-                opened = _absorb(done, inner._replace(factors=()))
+                opened = absorb(done, inner._replace(factors=()))
                 yield from self.products(opened, inner.factors + todo[1:], count, seen + nodes, left)
             if not isinstance(todo[0], Product):
-                yield from self.products(_absorb(done, todo[0]), todo[1:], count, seen, scalings)
+                yield from self.products(absorb(done, todo[0]), todo[1:], count, seen, scalings)
 
     def number(self, wanted: float, found: float, facts: Facts) -> Iterator[Facts]:
-        name = self.traced.markers.get(wanted)
-        if name:
+        name = None
+        if marker := self.traced.markers.get(wanted):
+            name, found = marker.name, marker.form(found)
             wanted = next((fact[1] for fact in facts if type(fact) is tuple and fact[0] == name), found)
         if math.isclose(wanted, found, rel_tol=1e-9):
             yield (*facts, (name, found))
@@ -386,11 +258,15 @@ class Search:
 
         uses: dict[str, list[tuple[Leaf, Operand]]] = defaultdict(list)
         results = {self.root: (start, [axis for index in self.traced.root.dims for axis in played(index)])}
+        further: dict[Node, dict[Node, Any]] = {extra: {} for extra in self.traced.extras}
         for wanted, found in (fact for fact in facts if type(fact) is list):
             if isinstance(wanted, Leaf):
                 uses[wanted.name].append((wanted, Operand.bind(found, [played(index) for index in wanted.dims])))
-            elif wanted and wanted.node in self.traced.extras:
-                results.setdefault(found.node, (found, [axis for index in wanted.dims for axis in played(index)]))
+            elif wanted:
+                for extra in self.traced.extras:
+                    if node := _counterpart(extra, wanted.node, found.node):
+                        axes = [axis for index in wanted.dims for axis in played(index)]
+                        further[extra].setdefault(node, (found._replace(node=node), axes))
         operands = {
             name: max((o for _, o in found), key=lambda o: sum(map(bool, o.dims))) for name, found in uses.items()
         }
@@ -401,9 +277,13 @@ class Search:
             is_float = operand.dtype.is_floating_point or operand.dtype.is_complex
             fits = is_float == kind.is_floating_point and (operand.dtype == torch.bool) == (kind == torch.bool)
             require(fits, f"{name} is {operand.dtype}")
-        require(len(results) == 1 + len(self.traced.extras), "one of its results is computed twice")
+        for found in further.values():
+            require(
+                len(found) == 1, "one of its results is computed twice" if found else "one of its results is missing"
+            )
+            results |= found
         captured = {fact[0]: fact[1] for fact in facts if type(fact) is tuple and fact[0]}
-        integers = {name for marker, name in self.traced.markers.items() if marker.is_integer()}
+        integers = {marker.name for marker in self.traced.markers.values() if marker.is_integer}
         scalars = {name: int(number) if name in integers else number for name, number in captured.items()}
         nodes = _cone(self.root, operands.values()) | {fact for fact in facts if isinstance(fact, Node)}
         return Match(self.root, operands, scalars, nodes, list(results.values()))
@@ -435,3 +315,12 @@ class Search:
 
 def first_match(pattern: Pattern, root: Node) -> Match | None:
     return next(Search(pattern, root).matches(), None)
+
+
+def own_miss(pattern: Pattern) -> str | None:
+    """Why a pattern does not match its own formula at other sizes and constants, or None if it does."""
+    search = Search(pattern, pattern.trace(1).root.node)
+    if (match := next(search.unguarded(), None)) is None:
+        return f"{search.miss.reason}. A constant may be negated or inverted, but not combined with another or a size"
+    names = (*pattern.shapes, *(marker.name for marker in pattern.traced.markers.values()))
+    return next((f"it never uses {name}" for name in names if name not in match.operands | match.scalars), None)

@@ -1,5 +1,6 @@
 """RMSNorm and RoPE."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor
 
 from ..ops.rows import Norm, Rotation, norm, rope
 from .apply import Family, after
-from .matcher import Match, Pattern
-from .nodes import Declined, require, same
+from .nodes import Declined, require
 from .operand import Operand
+from .pattern import Match, Pattern
+from .terms import LENGTHS
 
 
 def _scaled(x: Tensor, eps: float) -> Tensor:
@@ -20,15 +22,31 @@ def _weighted(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _scaled(x, eps) * weight
 
 
+def _by_length(x: Tensor, inner: float, outer: float) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) * inner) * outer
+
+
+def _weighted_by_length(x: Tensor, weight: Tensor, inner: float, outer: float) -> Tensor:
+    return _by_length(x, inner, outer) * weight
+
+
 def _as_norm(m: Match) -> Tensor:
     require(isinstance(m["x"].shape[1], int), "the width is dynamic")
+    if "eps" not in m.scalars:
+        is_mean = m.scalars["outer"] > 0 and math.isclose(m.scalars["outer"] ** 2, m.scalars["inner"] * m["x"].shape[1])
+        require(is_mean, "")  # such as a division by the length alone
     weight = m.tensor("weight") if "weight" in m.operands else None
-    return norm(m.tensor("x"), Norm(weight, None, m.scalars["eps"]), m.dtype)
+    return norm(m.tensor("x"), Norm(weight, None, m.scalars.get("eps", 0.0)), m.dtype)
 
 
 RMS_NORM = Family(
-    [Pattern(_weighted, {"x": "t d", "weight": "d"}, _as_norm), Pattern(_scaled, {"x": "t d"}, _as_norm)],
-    anchors={"rsqrt", "sqrt", "pow", "rms_norm"},
+    [
+        Pattern(_weighted, {"x": "t d", "weight": "d"}, _as_norm),
+        Pattern(_scaled, {"x": "t d"}, _as_norm),
+        Pattern(_weighted_by_length, {"x": "t d", "weight": "d"}, _as_norm),
+        Pattern(_by_length, {"x": "t d"}, _as_norm),
+    ],
+    anchors={"rsqrt", "sqrt", "pow", "rms_norm", *LENGTHS},
     roots=after(4),
 )
 
@@ -42,17 +60,10 @@ def _rotate_half(x: Tensor, a: Tensor, b: Tensor, cos: Tensor, sin: Tensor) -> T
     return x * cos[:, None] + torch.stack([-b, a], -1) * sin[:, None]
 
 
-def _pairing(a: Operand, b: Operand) -> tuple[Operand, bool]:
-    """The tensor whose columns `a` and `b` are, and whether they alternate in it."""
-    if halves := a.beside(b):
-        return halves, False
-    if len(a.dims[-1]) == 1 and same(a.dims[-1][0][0], 2) and replace(a, offset=a.offset + 1).equals(b):
-        return replace(a, dims=(*a.dims[:-1], ((1, 2 * a.shape[-1]),))), True
-    raise Declined("the rotated values are neither the halves nor the pairs of one tensor")
-
-
 def _as_rope(m: Match) -> Tensor:
-    x, interleaved = _pairing(m["a"], m["b"])
+    if (pairs := m["a"].paired_with(m["b"])) is None:
+        raise Declined("the rotated values are neither the halves nor the pairs of one tensor")
+    x, interleaved = pairs
     require(x.through is None and isinstance(x.shape[-1], int), "the width is dynamic")
 
     def columns(paired: Operand) -> Operand:

@@ -104,6 +104,15 @@ class Operand:
         follows = replace(self, offset=self.offset + stride * size, dims=(*self.dims[:-1], ((stride, extra),)))
         return replace(self, dims=(*self.dims[:-1], ((stride, size + extra),))) if follows.equals(other) else None
 
+    def paired_with(self, other: "Operand") -> "tuple[Operand, bool] | None":
+        """The window whose columns these two are, and whether they alternate in it."""
+        if halves := self.beside(other):
+            return halves, False
+        every_other = len(self.dims[-1]) == 1 and same(self.dims[-1][0][0], 2)
+        if every_other and replace(self, offset=self.offset + 1).equals(other):
+            return replace(self, dims=(*self.dims[:-1], ((1, 2 * self.shape[-1]),))), True
+        return None
+
     def merged(self, first: int, last: int) -> "Operand":
         """Flatten dimensions `first` to `last`."""
         runs = _joined([run for runs in self.dims[first : last + 1] for run in runs])

@@ -13,9 +13,10 @@ from ..formats.weights import Weight
 from ..ops.experts import Mlp, moe
 from .apply import Family, after, with_final_cast
 from .experts import SWIGLU
-from .matcher import Match, Pattern, first_match
+from .matcher import first_match
 from .nodes import arguments, name_of, require, same, value
 from .operand import Operand
+from .pattern import Match, Pattern
 from .rewriter import Rewriter
 
 GROUPED = ("_grouped_mm", "transformers::grouped_mm_fallback")  # the second is the first, where torch lacks it

@@ -12,9 +12,10 @@ from ..formats.arrangements import traits_of, without
 from ..formats.weights import Weight, describe
 from ..ops.linear import HeadRows
 from ..ops.storage import dequantize
-from .matcher import Match, Pattern, Search
+from .matcher import Search
 from .nodes import name_of, require, same, value
 from .operand import Operand
+from .pattern import Match, Pattern
 
 CONTRACTIONS = {"linear", "matmul", "mm", "addmm", "bmm", "einsum"}
 _LINEAR = Pattern(lambda x, weight: F.linear(x, weight), {"x": "t k", "weight": "n k"})

@@ -48,6 +48,14 @@ REWRITTEN = [
     "_a, _b = A.chunk(2, -1); _l = _a * cos - _b * sin; _r = _b * cos + _a * sin; new = torch.cat([_l, _r], -1)",
     "_z = torch.view_as_complex(A.clone().unflatten(1, (16, 2))); new = torch.view_as_real(_z * turn).flatten(1)",
     "_z = torch.view_as_complex((A + 1).unflatten(1, (16, 2))); new = torch.view_as_real(_z * turn.conj()).flatten(1)",
+    "_x = A; _y = B; _a, _b = _x[:, :16].clone(), _x[:, 16:].clone(); _y[:, :16] = _a * cos - _b * sin; "
+    "_y[:, 16:] = _b * cos + _a * sin; new = _y",
+    "_x = A; _n = _x.norm(dim=-1, keepdim=True); new = _x * torch.rsqrt(_n**2 / 32 + 1e-3)",
+    "_k = cache[picks]; _g = cos[0, :1]; _s = torch.einsum('td,tkd->tk', A, _k) * _g; "
+    "_p = (_s - _s.amax(-1, keepdim=True)).exp(); new = torch.einsum('tk,tkd->td', _p / _p.sum(-1, keepdim=True), _k)",
+    "_s = torch.einsum('thd,sd->ths', A.unflatten(1, (8, 4)), cache[:, :4]); _t = _s > 0; "
+    "_r = torch.where(_t, _s, 0.0); "
+    "new = (_r * cos[:, :8, None]).sum(1).topk(4).values.repeat(1, 8)",
     "cache[slots] = A",
     "_old = cache[slots]; cache[slots] = A + 1; new = _old",
     "_rows = cache.view(-1, 16); _rows[slots] = A[:, 16:] + 1",
@@ -188,7 +196,9 @@ def source_of(rng, step):
             names = values if target == "new" else coarse
             names.append(f"{target[0]}{len(lines)}")
             line = f"{names[-1]} = {rest}"
-        elif rest and re.fullmatch(r"s\d+_[a-z]+", target) and not target.endswith("_e") and "empty" not in rest:
+        elif (
+            rest and re.fullmatch(r"s\d+_[a-z]+", target) and not target.endswith(("_e", "_t")) and "empty" not in rest
+        ):
             own.append(target)
         lines.append(line)
     results = [name for name in values[2:] if name == values[-1] or rng.random() < 0.7]

@@ -35,7 +35,7 @@ class _Recording(TorchFunctionMode):
             name = function.__self__.__name__
             call = (torch._C._autograd._get_data_attr, args) if name == "data" else (getattr, (*args, name))
             self.note(self.graph.call_function(*call), result)
-        elif getattr(torch.Tensor, name, None) is function:
+        elif getattr(torch.Tensor, name, None) is function or getattr(function, "__module__", "") == "torch._tensor":
             self.note(self.graph.call_method(name, args, kwargs), result)
         else:
             self.note(self.graph.call_function(function, args, kwargs), result)

@@ -180,3 +180,44 @@ def test_random_numbers_and_inputs_that_share_memory():
 
     both = torch.zeros(3, 4)
     assert verify(run, both[:2], both[1:]).ok and not both.any()
+
+
+def _clamped(a, limit: float):
+    return a.clamp(-limit, limit).sin()
+
+
+def _capped(a, cap: float):
+    return (a / cap).tanh() * cap
+
+
+def _best(a, k: int):
+    weights, ids = a.softmax(-1).topk(k)
+    return weights * 2, ids
+
+
+@pytest.mark.parametrize(
+    ("formula", "model", "look_alike"),
+    [
+        (_clamped, lambda a: a.clip(min=-0.5, max=0.5).sin(), lambda a: a.clamp(-0.5, 0.7).sin()),
+        (_capped, lambda a: 30 * torch.tanh(a * (1 / 30)), lambda a: 30 * torch.sigmoid(a / 30)),
+        (_best, lambda a: _best(a, 2), lambda a: _best(a.T, 2)[0].T + a.softmax(0).topk(2, 0, largest=False)[1]),
+    ],
+)
+def test_a_pattern_captures_bounds_reciprocals_and_both_halves_of_a_topk(formula, model, look_alike):
+    options = {"extensions": [Pattern("mine", formula, {"a": "t d"}, formula)]}
+    assert [compare(f, ARGS[0], **options).applied("mine") for f in (model, look_alike)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("formula", "reason"),
+    [
+        (lambda a, gain: (a * (gain + 1)).sin(), "not combined with another"),
+        (lambda a: (a * a.shape[-1] ** -0.5).sin(), "or a size"),
+        (lambda a, gain: a.sin(), "never uses gain"),
+        (lambda a: a.cumsum(-1), "cannot use cumsum"),
+        (lambda a: a @ a, "tracing it"),
+    ],
+)
+def test_a_pattern_that_would_miss_its_own_formula_is_refused(formula, reason):
+    with pytest.raises(DsaError, match=reason):
+        Pattern("mine", formula, {"a": "t d"}, formula)

@@ -17,6 +17,8 @@ NORMS = {
     "builtin": lambda x, w: F.rms_norm(x, x.shape[-1:], w, 1e-6),
     "sqrt": lambda x, w: x / torch.sqrt((x * x).mean(dim=x.ndim - 1, keepdim=True) + 1e-6) * w,
     "sum": lambda x, w: x * w * (1e-6 + x.square().sum(-1)[..., None] / x.shape[-1]) ** -0.5,
+    "squared length": lambda x, w: x * (x.norm(dim=-1, keepdim=True) ** 2 / x.shape[-1] + 1e-6).rsqrt() * w,
+    "length": lambda x, w: w * x / (torch.linalg.norm(x, dim=-1)[..., None] * x.shape[-1] ** -0.5),
     "einsum": lambda x, w: (
         w * x * (torch.einsum("...d,...d->...", x, x).unsqueeze(-1) / x.shape[-1] + 1e-6).sqrt().reciprocal()
     ),
@@ -48,7 +50,24 @@ def by_complex(x, cos, sin):
     )
 
 
-ROPES = {f.__name__: f for f in (halves, rotate_half, pairs, pairs_to_halves, by_complex)}
+def assigned_pairs(x, cos, sin):
+    out = torch.empty_like(x)
+    out[..., 0::2] = x[..., 0::2] * cos - x[..., 1::2] * sin
+    out[..., 1::2] = x[..., 1::2] * cos + x[..., 0::2] * sin
+    return out
+
+
+def assigned_in_place(x, cos, sin):
+    x, n = x + 0, x.shape[-1] // 2
+    a, b = x[..., :n].clone(), x[..., n:].clone()
+    x[..., :n] = a * cos - b * sin
+    x[..., n:] = b * cos + a * sin
+    return x
+
+
+ROPES = {
+    f.__name__: f for f in (halves, rotate_half, pairs, pairs_to_halves, by_complex, assigned_pairs, assigned_in_place)
+}
 
 # q [..., t, h, d] and keys [..., s, d] -> [..., t, h, s]
 DOTS = {
@@ -62,6 +81,9 @@ RELUS = {
     "relu": F.relu,
     "clamp": lambda s: s.clamp(min=0),
     "scaled": lambda s: torch.relu(s / 8),
+    "where": lambda s: torch.where(s > 0, s, 0.0),
+    "masked": lambda s: s.masked_fill(s < 0, 0),
+    "by its sign": lambda s: s * (s >= 0),
     "in place": lambda s: (s * 0.5).relu_(),
     "maximum": lambda s: torch.maximum(s, torch.zeros_like(s)) * 3,
 }
@@ -137,7 +159,24 @@ def unmasked(q, rows, keep, mask, width):
     )
 
 
-ATTENTIONS = {f.__name__: f for f in (by_einsum, by_matmul, in_two_parts, by_sdpa, unmasked)}
+def softmax_by_hand(q, rows, keep, mask, width, axis=-1):
+    scores = mask(q @ rows.mT * 0.2, keep[..., None, :])
+    weights = (scores - scores.max(-1, keepdim=True).values).exp()
+    return weights / weights.sum(axis, keepdim=True) @ rows[..., :width]
+
+
+SCALE = torch.tensor(0.2)
+
+
+def scale_in_a_tensor(q, rows, keep, mask, width):
+    latent, rotary = rows[..., :width], rows[..., width:]
+    scores = (q[..., :width] @ latent.mT + q[..., width:] @ rotary.mT).float() * SCALE
+    return mask(scores, keep[..., None, :]).softmax(-1) @ latent
+
+
+ATTENTIONS = {
+    f.__name__: f for f in (by_einsum, by_matmul, in_two_parts, by_sdpa, unmasked, softmax_by_hand, scale_in_a_tensor)
+}
 PARTS = {"norm": NORMS, "rope": ROPES, "dots": DOTS, "relu": RELUS, "head_sum": HEAD_SUMS, "mask": MASKS}
 PARTS |= {"gather": GATHERS, "attention": ATTENTIONS}
 

@@ -1,0 +1,177 @@
+"""Other spellings of some code, in which a pattern can match it. Each is kept only if one does.
+
+A respelling gives the new node that a rewrite must take in, or None where it does not apply.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..ops.storage import dequantize
+from .aliases import accessors, laid_out_alike, storages
+from .apply import after, only_moves
+from .axes import View, hint, step_back
+from .nodes import arguments, leaves, name_of, require, same, value
+from .operand import Operand
+from .pattern import LOOKUPS
+from .rewriter import Rewriter, restrided
+
+aten = torch.ops.aten
+
+
+def _dequantize_first(rewriter: Rewriter, node: Node) -> Node | None:
+    """dequantize(w[i], scales[i]) -> dequantize(w, scales)[i]."""
+    parts = [part for part in node.args[:3] if isinstance(part, Node)]
+    if not all(part.target is aten.index.Tensor and part.args[1] == parts[0].args[1] for part in parts):
+        return None
+    index: Any = parts[0].args[1]
+    if len(index) != 1 or value(parts[0].all_input_nodes[0]).ndim < 3:
+        return None
+    rewriter.aliases.require_movable(parts, node)
+    whole = [part.args[0] if isinstance(part, Node) else None for part in node.args[:3]]
+    first = rewriter.call(node, dequantize, *whole, *node.args[3:])
+    rewriter.replace(node, rewriter.emit(node, lambda w, i: w[i], first, index[0]))
+    return first
+
+
+def _by_flat_row(rewriter: Rewriter, node: Node) -> Node | None:
+    """pages[page, position % size] -> pages.flatten(0, 1)[page * size + position % size]."""
+    table, indices = node.args
+    if len(indices) != 2 or None in indices or not value(table).is_contiguous() or value(indices[0]).itemsize < 4:
+        return None
+    size, offset = value(table).shape[1], Operand.of(indices[1]).node
+    if name_of(offset) != "remainder" or isinstance(offset.args[1], Node) or not same(offset.args[1], size):
+        return None
+    if rewriter.aliases.writers(offset) or rewriter.aliases.writers(indices[1]):
+        return None
+
+    def build(table: Tensor, page: Tensor, offset: Tensor) -> Tensor:
+        return restrided(table.flatten(0, 1)[page.long() * size + offset], value(node))
+
+    return rewriter.rebuild(node, build, table, *indices)
+
+
+def _filled_by_copies(rewriter: Rewriter, node: Node) -> Node | None:
+    """out = empty(...); out[..., :n].copy_(a); out[..., n:].copy_(b) -> cat([a, b], -1)."""
+    like, readers = value(node), accessors(node)
+    copies = sorted(rewriter.aliases.writers(node))
+    if len(copies) < 2 or readers[: len(copies)] != copies or not like.is_contiguous() or not like.ndim:
+        return None
+    if any(copy.target is not aten.copy_.default or copy.users or len(copy.args[0].users) > 1 for copy in copies):
+        return None
+    windows = [Operand.of(copy.args[0]) for copy in copies]
+    if any(len(window.dims) != like.ndim or copy.args[0] is node for window, copy in zip(windows, copies)):
+        return None
+    whole = functools.reduce(lambda left, right: left and left.beside(right), windows)  # type: ignore
+    if (
+        not whole
+        or not whole.equals(Operand.of(node))
+        or any(user < copies[-1] and user not in (c.args[0] for c in copies) for user in node.users)
+    ):
+        return None
+    parts = [copy.args[1] for copy in copies]
+    if any(copies[0] <= writer <= copies[-1] for part in parts for writer in rewriter.aliases.writers(part)):
+        return None
+
+    def build(*parts: Tensor) -> Tensor:
+        return torch.cat(
+            [p.to(like.device, like.dtype).expand(w.shape) for p, w in zip(parts, windows)], -1
+        ).contiguous()
+
+    new = rewriter.emit(copies[-1], build, *parts)
+    for copy in copies:
+        target = copy.args[0]
+        rewriter.graph.erase_node(copy)
+        rewriter.graph.erase_node(target)
+    rewriter.replace(node, new)
+    return new
+
+
+def _window(target: Node) -> Operand:
+    """Where a view lies in the tensor that owns its memory."""
+    start = view = View.of(target)
+    while (earlier := step_back(view)) and storages(earlier.node) == storages(target):
+        view = earlier
+    return Operand.bind(view, [index.axes for index in start.dims])
+
+
+def _copies_side_by_side(rewriter: Rewriter, second: Node) -> Node | None:
+    """x[..., :n] = a; x[..., n:] = b -> x[...] = cat([a, b], -1), and likewise for even and odd columns."""
+    first = max((node for node in accessors(second.all_input_nodes[0]) if node < second), default=None)
+    if first is None or first.target is not second.target or first.users or second.users:
+        return None
+    targets, parts = zip(first.args[:2], second.args[:2])
+    shapes = [value(node).shape for node in leaves((targets, parts), Node) if isinstance(value(node), Tensor)]
+    if len(shapes) < 4 or not shapes[0] or not all(same(shape, shapes[0]) for shape in shapes):
+        return None
+    if storages(targets[0]) != storages(targets[1]) or any(storages(part) & storages(targets[0]) for part in parts):
+        return None
+    a, b = map(_window, targets)
+    if (joined := a.paired_with(b)) is None or value(parts[0]).dtype != value(parts[1]).dtype:
+        return None
+    rewriter.aliases.require_unchanged(parts[:1], first, second)
+    whole, interleaved = joined
+
+    def build(left: Tensor, right: Tensor) -> Tensor:
+        target, both = whole.build(rewriter.tensors), (torch.stack if interleaved else torch.cat)([left, right], -1)
+        require(id(target.untyped_storage()) in storages(a.node), "")
+        target.copy_(both.flatten(-2) if interleaved else both)
+        return both
+
+    new = rewriter.emit(second, build, *parts)
+    rewriter.erase(first)
+    rewriter.erase(second)
+    return Operand.of(new).node
+
+
+def _products_behind(node: Node) -> list[Node]:
+    """The products of two activations that a value is the sum of, if nothing else reads them."""
+    if len(node.users) != 1 or not isinstance(value(node), Tensor):
+        return []
+    if name_of(node) in ("einsum", "matmul", "bmm"):
+        return [node] * (len(node.all_input_nodes) == 2)
+    if name_of(node) == "add" and len(node.all_input_nodes) == 2 and arguments(node)["alpha"] == 1:
+        parts = list(map(_products_behind, node.all_input_nodes))
+        return parts[0] + parts[1] if all(parts) else []
+    return _products_behind(node.all_input_nodes[0]) if only_moves(node) and value(node).is_floating_point() else []
+
+
+def _scale_first(rewriter: Rewriter, node: Node) -> Node | None:
+    """(q @ k) * s -> (q * s) @ k, for scores whose scale is held in a tensor."""
+    if len(node.all_input_nodes) != 2 or not all(isinstance(value(n), Tensor) for n in node.all_input_nodes):
+        return None
+    scores, scale = node.args
+    if node.target is aten.mul.Tensor and same(value(scores).numel(), 1):
+        scores, scale = scale, scores
+    if not same(value(scale).numel(), 1) or not laid_out_alike(value(scores), value(node)):
+        return None
+    products = _products_behind(scores)
+    if not products or not any(name_of(n) in ("softmax", "exp", "relu", "clamp", "where") for n in after(3)(node)):
+        return None
+    if scale > min(products) or any(rewriter.aliases.writers(n) for n in (scale, scores, node, *products)):
+        return None
+    for product in products:
+        q = min(
+            product.all_input_nodes,
+            key=lambda n: (name_of(Operand.of(n).node) in (*LOOKUPS, "dsa::read_rows"), hint(value(n).numel())),
+        )
+        product.replace_input_with(q, rewriter.emit(product, lambda q, s: node.target(q, s.reshape(())), q, scale))
+    rewriter.replace(node, scores)
+    return products[0]
+
+
+RESPELLINGS: tuple[tuple[tuple[Any, ...], Callable[[Rewriter, Node], Node | None], str], ...] = (
+    ((aten.index.Tensor,), _by_flat_row, "a lookup by page and offset as one by row"),
+    ((dequantize,), _dequantize_first, "dequantize before the expert lookup"),
+    (
+        (aten.new_empty.default, aten.empty.memory_format),
+        _filled_by_copies,
+        "a tensor filled by copies as a concatenation",
+    ),
+    ((aten.copy_.default,), _copies_side_by_side, "two assignments to neighbouring columns as one"),
+    ((aten.mul.Tensor, aten.div.Tensor), _scale_first, "a scale held in a tensor, applied to the queries"),
+)

@@ -1,0 +1,177 @@
+"""Recognise code that resembles attention, a router or experts though no pattern matched it, and say what differs.
+
+A sketch knows only the landmarks: a function in the middle, and what must come before and after it. Any op between them
+that the patterns do not have is the reason for the miss.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from .apply import after, before, only_moves
+from .nodes import leaves, name_of, same, source_line, value
+from .operand import Operand
+from .pattern import LOOKUPS
+from .sorted_experts import GROUPED
+from .terms import CREATORS
+from .weights import CONTRACTIONS
+
+SDPA = "scaled_dot_product_attention"
+ARITHMETIC = {"mul", "div", "add", "sum"}
+MOST_EXPERTS = 4096  # a top-k among more is of a vocabulary
+VERBS = dict.fromkeys(("clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum"), "clamped")
+VERBS |= dict.fromkeys(("cat", "concat"), "joined with other values") | {
+    "pow": "raised to a power",
+    "square": "squared",
+}
+NAMES = {"silu": "SiLU", "gelu": "GELU", "relu": "ReLU", "_softmax": "softmax", SDPA: "softmax"}
+
+
+class Landmarks(NamedTuple):
+    first: list[Node]
+    last: Node
+    reason: tuple[Node, str] | None = None  # one that the landmarks themselves give
+
+
+class Sketch(NamedTuple):
+    """`words` name the value before the function, the function's role, the value after it and any beside it."""
+
+    functions: Mapping[str, bool]  # each with whether a pattern has it
+    landmarks: Callable[[Node], Landmarks | None]
+    usual: Collection[str]
+    words: tuple[str, str, str, str]
+
+
+class NearMiss(NamedTuple):
+    culprit: Node
+    reason: str
+    nodes: set[Node]
+
+
+def _is_product(node: Node) -> bool:
+    return name_of(node) in (*CONTRACTIONS, *GROUPED, "tensordot", "baddbmm", SDPA)
+
+
+def _nearest(found: list[Node], test: Callable[[Node], bool], last: bool = False) -> Node | None:
+    return (min if last else max)(filter(test, found), default=None)
+
+
+def _looks_up(product: Node, least_rank: int) -> bool:
+    """Whether an operand of a product is rows picked from a table of at least this rank."""
+    sources = [Operand.of(n).node for n in product.all_input_nodes if isinstance(value(n), Tensor)]
+    sources += [Operand.of(n.args[0]).node for n in sources if name_of(n) in ("dsa::dequantize", "to")]
+    picked = (n for n in sources if name_of(n) in LOOKUPS - {"embedding"} and value(n.args[0]).ndim >= least_rank)
+    return any(picked) or any(name_of(n) == "dsa::read_rows" for n in sources)
+
+
+def _attention(softmax: Node) -> Landmarks | None:
+    earlier = before(7)(softmax)
+    scores, values = _nearest(earlier, _is_product), _nearest(after(3)(softmax), _is_product, last=True)
+    if scores is None or values is None:
+        return None
+    if _looks_up(scores, 2):
+        return Landmarks([scores], values)
+    scatter = _nearest(earlier, lambda n: name_of(n) in ("scatter", "scatter_") and value(n).ndim > 1)
+    if scatter is None or any(_is_product(n) for n in _between([scatter], softmax) - {softmax}):
+        return None
+    return Landmarks([scores], values, (scatter, "attention is dense, under a mask that is scattered from the picks"))
+
+
+def _router(scoring: Node) -> Landmarks | None:
+    def ranks_experts(node: Node) -> bool:
+        call = node.all_input_nodes[0] if name_of(node) == "topk" else None
+        scores = call and value(call.args[0])
+        return scores is not None and scores.ndim > 1 and isinstance(n := scores.shape[-1], int) and n <= MOST_EXPERTS
+
+    def ranks_these(node: Node) -> bool:
+        return ranks_experts(node) and same(value(node.args[0].args[0]).numel(), value(scoring).numel())
+
+    if ranks_experts(source := Operand.of(scoring.args[0]).node):
+        return Landmarks(
+            [source], scoring, (scoring, f"the experts' weights are a {_said(scoring)} of the top-k logits")
+        )
+    ranking = max(filter(ranks_these, after(9)(scoring)), default=None)
+    if ranking is None or any(_is_product(node) for node in _between([scoring], ranking)):
+        return None
+    has_bias = any(name_of(node) == "add" for node in _between([scoring], ranking))
+    unbiased = name_of(scoring) == "sigmoid" and not has_bias
+    return Landmarks([scoring], ranking, (ranking, "the experts are chosen with no bias") if unbiased else None)
+
+
+def _experts(activation: Node) -> Landmarks | None:
+    def is_experts(node: Node) -> bool:
+        return name_of(node) in GROUPED or (_is_product(node) and _looks_up(node, 3))
+
+    gate, down = _nearest(before(4)(activation), _is_product), _nearest(after(5)(activation), _is_product, last=True)
+    if gate is None or down is None or not is_experts(gate) or not is_experts(down):
+        return None
+    first = [node for node in before(6)(down) if node is not down and is_experts(node)]
+    three = name_of(gate) in GROUPED and len(first) > 1
+    return Landmarks(first, down, (gate, "gate and up are separate grouped GEMMs") if three else None)
+
+
+ATTENTION = Sketch(
+    dict.fromkeys(("softmax", "_softmax", SDPA), True),
+    _attention,
+    {*ARITHMETIC, "masked_fill", "where"},
+    ("the scores are", "", "the attention weights are", "the values are"),
+)
+ROUTER = Sketch(
+    {"sigmoid": True, "softmax": False, "_softmax": False, "softplus": False},
+    _router,
+    {*ARITHMETIC, "masked_fill", "where", "topk", "scatter", "scatter_", "bitwise_not", "logical_not", "zeros_like"},
+    ("the logits are", "the router's scoring function", "the router's scores are", "the router's scores are"),
+)
+EXPERTS = Sketch(
+    {"silu": True, "sigmoid": True, "gelu": False, "relu": False},
+    _experts,
+    {"mul", "masked_fill"},
+    ("the gate is", "the experts' activation", "the activation is", "the up projection is"),
+)
+
+
+def _said(node: Node) -> str:
+    return NAMES.get(name_of(node), name_of(node))
+
+
+def _between(first: Collection[Node], last: Node) -> set[Node]:
+    """The nodes on a path from one of `first` to `last`."""
+
+    def reached(start: Collection[Node], step: Callable[[Node], Collection[Node]]) -> set[Node]:
+        found, pending = set(start), list(start)
+        while pending:
+            new = {node for node in step(pending.pop()) if min(first) <= node <= last} - found
+            found, pending = found | new, pending + list(new)
+        return found
+
+    return reached(first, lambda node: node.users) & reached([last], lambda node: node.all_input_nodes)
+
+
+def _difference(sketch: Sketch, function: Node, found: Landmarks) -> tuple[Node, str]:
+    ahead, role, behind, beside = sketch.words
+    if not sketch.functions[name_of(function)] and found.last is not function:
+        known = next(name for name, is_known in sketch.functions.items() if is_known)
+        return function, f"{role} is {_said(function)}, not {NAMES.get(known, known)}"
+    if found.reason:
+        return found.reason
+    for node in sorted(_between(found.first, found.last) - {*found.first, function, found.last}):
+        if only_moves(node) or name_of(node) in (*sketch.usual, *CREATORS) or not leaves(value(node), Tensor):
+            continue
+        verb = VERBS.get(name_of(node).rstrip("_"), f"passed through {_said(node)}")
+        if function in _between([node], found.last):
+            return node, f"{ahead} {verb} before {_said(function)}"
+        follows = node in _between([function], found.last)
+        return node, f"{behind} {verb} after {_said(function)}" if follows else f"{beside} {verb}"
+    return function, ""
+
+
+def near_misses(graph: Graph, sketch: Sketch) -> Iterator[NearMiss]:
+    """The reason is empty where nothing between the landmarks is unusual."""
+    for function in [node for node in graph.nodes if name_of(node) in sketch.functions]:
+        if found := sketch.landmarks(function):
+            culprit, reason = _difference(sketch, function, found)
+            line = source_line(culprit)
+            nodes = _between(found.first, found.last) | set(after(2)(found.last))
+            yield NearMiss(culprit, reason and reason + f", at {line}" * bool(line), nodes)

@@ -1,0 +1,105 @@
+"""The report says what you got: launches, what is left, and why a near miss missed."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import dsa_compile
+from dsa_compile.model.source import Source
+from dsa_compile.serving.explain import explain_layers
+
+
+def test_a_fused_layer_lists_its_launches_and_leaves_nothing():
+    report = explain_layers(Source.open("deepseek-v3.2").plan(layers=1), {"target": "sm90"}, 1, "fp8")
+    found = report.to_dict()
+    assert found["left_to_inductor"] == [] and found["version"] == 1
+    assert found["launches"][0] == {
+        "name": "triton:fused_norm",
+        "ops": ["fused_norm", "add", "norm", "quantize_activations"],
+        "where": "layers.0.input_layernorm",
+    }
+    served = [kernel for kernel in found["kernels"] if kernel["op"] != "cache_write"]
+    assert [launch["name"] for launch in found["launches"]] == [f"{k['provider']}:{k['op']}" for k in served]
+    summary = report.summary()
+    assert str(report).startswith(summary) and len(summary.splitlines()) < 10
+    assert f"launches: {len(served)} (" in summary and "lossy: " in summary and "activation_quant" in summary
+
+
+def test_what_is_left_to_inductor_has_its_line_and_no_views():
+    model = nn.Sequential(nn.Tanh(), nn.Flatten(0))
+    report = dsa_compile.explain(lambda x: model(x.T[1:]).cos(), torch.randn(3, 4))
+    left = report.to_dict()["left_to_inductor"]
+    assert [entry["op"] for entry in left if entry["op"] != "flatten"] == ["tanh", "cos"]
+    assert re.fullmatch(r"test_report\.py:\d+", line := left[-1]["line"]) and f"{line}: tanh" in report.summary()
+
+
+def attend(change=lambda s: s, then=lambda p: p):
+    def run(q, table, picks):
+        rows = table[picks]
+        return then(change(q @ rows.mT).softmax(-1)) @ rows
+
+    return run, torch.randn(3, 2, 8), torch.randn(20, 8), torch.randint(20, (3, 5))
+
+
+def attend_under_a_mask(q, keys, ranks):
+    allowed = torch.full_like(ranks, -torch.inf).scatter(-1, ranks.topk(4).indices, 0.0)
+    return (q @ keys.T + allowed[:, None]).softmax(-1) @ keys
+
+
+def experts(activate):
+    def run(x, ids, shares, gate, up, down):
+        hidden = activate(*(torch.einsum("td,tkid->tki", x, w[ids]) for w in (gate, up)))
+        return torch.einsum("tki,tkdi,tk->td", hidden, down[ids], shares)
+
+    return run, torch.randn(3, 8), torch.randint(4, (3, 2)), torch.rand(3, 2), *(torch.randn(4, 8, 8) for _ in range(3))
+
+
+def router(choose):
+    return choose, torch.randn(3, 16)
+
+
+NEAR_MISSES = {
+    "the scores are passed through tanh before softmax": ("sparse_mla", attend(lambda s: (s / 30).tanh() * 30)),
+    "the scores are joined with other values before softmax": (
+        "sparse_mla",
+        attend(lambda s: torch.cat([s, s.new_zeros(3, 2, 1)], -1), lambda p: p[..., :-1]),
+    ),
+    "the attention weights are clamped after softmax": ("sparse_mla", attend(then=lambda p: p.clamp(max=0.5))),
+    "attention is dense, under a mask that is scattered from the picks": (
+        "sparse_mla",
+        (attend_under_a_mask, torch.randn(3, 2, 8), torch.randn(20, 8), torch.randn(3, 20)),
+    ),
+    "the gate is clamped before SiLU": ("moe", experts(lambda g, u: F.silu(g.clamp(max=7)) * u)),
+    "the up projection is clamped": ("moe", experts(lambda g, u: F.silu(g) * u.clamp(-7, 7))),
+    "the experts' activation is ReLU, not SiLU": ("moe", experts(lambda g, u: g.relu().square() * u)),
+    "the router's scoring function is softmax, not sigmoid": ("routing", router(lambda x: x.softmax(-1).topk(2))),
+    "the experts' weights are a softmax of the top-k logits": ("routing", router(lambda x: x.topk(2)[0].softmax(-1))),
+    "the experts are chosen with no bias": ("routing", router(lambda x: x.sigmoid().topk(2))),
+}
+
+
+@pytest.mark.parametrize("reason", NEAR_MISSES)
+def test_a_near_miss_has_a_reason_in_the_users_terms(reason):
+    name, call = NEAR_MISSES[reason]
+    report = dsa_compile.explain(*call)
+    (miss,) = ((p["name"], d) for p in report.to_dict()["passes"] for d in p["declined"])
+    assert miss[0] == name and miss[1]["reason"] == f"{reason}, at {miss[1]['line']}"
+    assert f"near miss: {name} in (top): {reason}, at test_report.py:" in report.summary()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x @ x.T / 3).masked_fill(torch.ones(8, 8, dtype=torch.bool).triu(1), -torch.inf).softmax(-1) @ x,
+        lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None]),
+        lambda x: (F.silu(x @ x) * (x @ x.T)) @ x,
+        lambda x: x.repeat(1, 1000).softmax(-1).topk(5),
+        lambda x: x.gather(1, x.argmax(1, keepdim=True)).sigmoid() * 2,
+        lambda x: torch.cat([x.sin(), x.cos()], -1).pow(2).sum(-1).sqrt(),
+    ],
+)
+def test_code_that_resembles_nothing_gets_no_reason(function):
+    assert "near miss" not in dsa_compile.explain(function, torch.randn(8, 8)).summary()
