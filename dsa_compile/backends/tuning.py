@@ -155,7 +155,7 @@ def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
 def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
     """GROUPED sends the step to the Triton kernels, which read an expert once for all of its tokens."""
     default = {
-        "GROUPED": int(tokens > (32 if inner <= 512 else 16)),
+        "GROUPED": int(tokens > 16),
         "UP_DEPTH": 4 if tokens == 1 else 2,
         "DOWN_DEPTH": 2,
         "DOWN_TILES": 2,

@@ -53,9 +53,13 @@ template <int BLOCKS, int ITEMS, bool LONG = false>
 DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* picks, int* slots, int end, int k) {
   auto& [own, totals, sums, found, counts] = shared;
   const int thread = threadIdx.x, rank = blockIdx.x % BLOCKS;
+  for (int bin = thread; bin < BINS; bin += THREADS) own[bin] = totals[0][bin] = totals[1][bin] = totals[2][bin] = 0;
+  __syncthreads();
+  if (BLOCKS > 1) cluster_arrive();
   u32 keys[ITEMS];
   wait_for_inputs();
   if (!LONG) load<BLOCKS>(keys, row, 0, rank, end);
+  if (BLOCKS > 1) cluster_wait();
   for (int page = thread * 32; page * PAGE < end; page += THREADS * 32) prefetch(pages + page);
 
   // Keys above `cut` are taken, and `ties` of those that equal it. Each pass finds the bits of it from `shift` up.
@@ -147,11 +151,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top
   const i64 token = blockIdx.x / CLUSTER;
   // Only the scores come from the kernel ahead.
   const i64 last = __ldcg(positions + token), request = __ldcg(requests + token);
-  for (int bin = threadIdx.x; bin < BINS; bin += THREADS)
-    shared.own[bin] = shared.totals[0][bin] = shared.totals[1][bin] = shared.totals[2][bin] = 0;
-  __syncthreads();
-  if (CLUSTER > 1) cluster_arrive(), cluster_wait();
-
   const float* row = scores + token * stride;
   const int rank = blockIdx.x % CLUSTER, end = (int)max(0ll, min((i64)length, last + 1));
   const int* pages = table + request * table_stride;

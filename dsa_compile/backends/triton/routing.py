@@ -10,7 +10,7 @@ from torch import Tensor
 from ...formats.fp8 import cdiv
 from ...ops.experts import Routing
 from ..tuning import bucket, power_of_two
-from .common import dense_rows, launch, wait_for_inputs
+from .common import dense_rows, launch, prefetch, wait_for_inputs
 from .topk import ordered
 
 
@@ -42,6 +42,8 @@ def _route(
 ) -> None:
     """Choices are made on integer keys, so even NaN scores give distinct, valid experts."""
     GONE: tl.constexpr = -(2**31)
+    if PDL:
+        prefetch(bias + tl.arange(0, 1), True, GROUPS * SIZE * 4)
     wait_for_inputs(PDL)
     token, groups, members = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_E)[None, :]
     index, real = groups[:, None] * SIZE + members, (groups[:, None] < GROUPS) & (members < SIZE)
@@ -55,12 +57,12 @@ def _route(
         at = tl.min(tl.where(choice == best[:, None], members, BLOCK_E), 1)
         ranks = best + tl.max(tl.where(members == at[:, None], -float("inf"), choice), 1)
         ranks = tl.where(groups < GROUPS, tl.maximum(ordered(ranks), GONE + 1), GONE)
-        for _ in tl.static_range(KEPT):
+        for _ in range(KEPT):
             ranks = tl.where(groups == _best(ranks, groups), GONE, ranks)
         choice = tl.where(ranks[:, None] == GONE, choice, -float("inf"))
     keys = tl.where(real, tl.maximum(ordered(choice), GONE + 1), GONE)
     place = tl.full((BLOCK_G, BLOCK_E), -1, tl.int32)
-    for i in tl.static_range(K):
+    for i in range(K):
         winner = real & (index == _best(keys, index))
         keys, place = tl.where(winner, GONE, keys), tl.where(winner, i, place)
     if NORMALIZE:
