@@ -91,7 +91,8 @@ def accessors(node: Node) -> list[Node]:
     while pending:
         current = pending.pop()
         found.update(user for user in current.users if not is_view(user))
-        aliases = {n for n in (*current.users, *current.all_input_nodes) if storages(n) & memory} - names
+        others = node.graph.find_nodes(op="placeholder") if current.op == "placeholder" else ()  # inputs may overlap
+        aliases = {n for n in (*current.users, *current.all_input_nodes, *others) if storages(n) & memory} - names
         names |= aliases
         pending += aliases
     return sorted(found)

@@ -136,6 +136,8 @@ def _placement(node: Node) -> tuple[Sequence[Size], Size] | None:
     name, source = name_of(call), call.args[0] if call.args else None
     if not isinstance(source, Node) or name not in VIEWS | {"repeat"}:
         return None
+    if not name.endswith("_as") and any(isinstance(value(n), Tensor) for n in call.all_input_nodes[1:]):
+        return None  # its bounds are data
     fake = value(source)
     with _disable_current_modes(), fake.fake_mode:  # a rewrite that is being recorded must not see this
         args, kwargs = map_arg((call.args[1:], call.kwargs), value)

@@ -21,7 +21,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from dsa_compile import CacheLayout, PagedCache, ops, refresh  # noqa: F401
+from dsa_compile import CacheLayout, PagedCache, ops, refresh
 from dsa_compile.backends.choose import Chooser
 from dsa_compile.backends.contracts import Kernel
 from dsa_compile.compiler import backend
@@ -126,7 +126,7 @@ AROUND = [
 ]
 UPDATES = [
     "pass",
-    "weight.mul_(-2); m.linears[1].weight.is_set_to(m.linears[0].weight) and refresh(m)",
+    "weight.mul_(-2)",
     "weight.data.mul_(-2); refresh(m)",
     "weight.data = weight.data.flip(0)",
     "m.linears[n].weight = frozen(weight.flip(1))",
@@ -258,6 +258,8 @@ class Program:
         m = args["m"]
         for update in ("pass", self.update):
             exec(update, globals() | {"m": m, "n": self.updated, "weight": m.linears[self.updated].weight})
+            if ".data" in self.sharing:  # a quantized copy cannot see a write through such a tie
+                refresh(m)
             fine, coarse = function(*args.values())
             state = [args[name] for name in ("v0", "v1", "cache", "turn")] + [
                 args["paged"].data,

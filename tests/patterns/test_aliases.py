@@ -57,6 +57,18 @@ def test_a_write_after_a_read_that_we_cannot_see_into_is_declined():
     assert rewriting.applied("cache_write") == 0 and "before the write" in rewriting.reasons("cache_write")
 
 
+def test_a_read_through_another_input_keeps_two_writes_apart():
+    def run(x, same, cos, sin):
+        a, b = x[:, :4].clone(), x[:, 4:].clone()
+        x[:, :4] = a * cos - b * sin
+        halfway = same + 1
+        x[:, 4:] = b * cos + a * sin
+        return halfway
+
+    x, angles = torch.randn(3, 8), torch.randn(3, 4)
+    assert compare(run, x, x.view(3, 8), angles.cos(), angles.sin()).applied("rope") == 0
+
+
 LIBRARY = torch.library.Library("dsa_test", "FRAGMENT")
 LIBRARY.define("quietly_halve(Tensor x) -> Tensor")
 LIBRARY.impl("quietly_halve", lambda x: x.mul_(0.5).sum(), "CompositeImplicitAutograd")
