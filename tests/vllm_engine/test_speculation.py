@@ -50,8 +50,9 @@ def test_mtp(start, rewriting, tmp_path, monkeypatch, shares):
     assert len(rewriting.graphs) == compiled, "a request waited for the compiler"
     assert [[token for step in each for token in step] for each in steps] == generated(model, PROMPTS).tokens
     assert {len(step) for each in steps for step in each[1:-1]} == {1, 2, 3, 4}
-    for prompt, each in zip(PROMPTS, steps):  # a request's last step may be cut short
-        held = [len(step) - 1 for step in each[1:-1]]
+    whole = [PROMPTS[0][:45], PROMPTS[1][:3]]  # at the end of a chunk, vLLM 0.32 gives the drafter another token
+    for prompt, each in zip(whole, by_step(llm, whole)):
+        held = [len(step) - 1 for step in each[1:-1]]  # the last step may be cut short
         want = generated(model, [prompt], 1 + sum(held) + len(held), mtp=DRAFTS).acceptance_rate
         assert sum(held) / (DRAFTS * len(held)) == pytest.approx(want)
 
