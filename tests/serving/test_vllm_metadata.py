@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import dsa_compile
+from dsa_compile.model import build
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.source import Source
 from dsa_compile.serving.vllm_plugin import metadata_kernel, register
 from dsa_compile.serving.vllm_plugin.adapter import Adapter
 from dsa_compile.serving.vllm_plugin.metadata import Metadata, per_token, translate
+from dsa_compile.serving.vllm_plugin.stage import cut_to_stage, held_by
 from tests.helpers import Rewriting, in_runner
 
 TOKENS, REQUESTS, PAGE, PAGES, MAX_LEN, TOPK = 32, 4, 64, 6, 256, 64
@@ -126,6 +128,50 @@ def test_only_a_table_that_is_mostly_unused_is_copied(rows, longest, shape):
     got = translate(one, one, Metadata(torch.arange(2), one, table[:1], one, longest), PAGE)[1].block_table
     assert got.equal(table[: shape[0], : shape[1]]) and got.shape == shape and got._base is None
     assert (got.data_ptr() == table.data_ptr()) == (longest == 4096)
+
+
+def bound(model, layers):
+    adapter = Adapter(model, "auto", PAGE, MAX_LEN)
+    for i in layers:
+        for field, cache in dsa_compile.allocate_caches(model, PAGES)[i]._asdict().items():
+            if cache:
+                adapter.bind(i, field, cache.data[:, None])
+    return adapter
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_pipeline_stages_hold_each_weight_once_and_give_the_whole_models_results(monkeypatch, tied):
+    """The second stage has no indexer and passes the first one's picks on. The fourth begins with its own."""
+    monkeypatch.setattr("dsa_compile.serving.runner.compiled", lambda function, *_: function)
+    sizes = {"num_hidden_layers": 5, "indexer_types": ("full", "shared", "shared", "full", "shared")}
+    source = Source("tiny", dataclasses.replace(PRESETS["tiny"], **sizes, tie_word_embeddings=tied), None, "bf16")
+    cpu, spans = torch.device("cpu"), (range(1), range(1, 2), range(2, 3), range(3, 5))
+    whole, stages = source.load(source.plan(torch.float32, mtp=True), cpu), []
+    for span in spans:
+        cut_to_stage(model := source.plan(torch.float32, mtp=True), span)
+        stages.append(bound(source.load(model, cpu), span))
+        stages[-1].warm_up(2)
+    counts = [
+        sum(p.numel() for name, p in m.named_parameters() if name != "model.norm.weight")
+        for m in (whole, *(adapter.model for adapter in stages))
+    ]
+    assert sum(counts[1:]) == counts[0] + whole.model.embed_tokens.weight.numel()  # the last stage embeds for drafts
+
+    tokens, positions = torch.randint(512, (40,)), torch.arange(40)
+    metadata = Metadata(torch.tensor([0, 40]), torch.tensor([40]), torch.full((1, 4), 3), positions + 3 * PAGE, 40)
+    update = {name: tensor * 1.5 for entry in build.entries(whole, 5) for name, tensor in entry.tensors()}
+    for weights in ({}, update):
+        dsa_compile.update_weights(whole, weights)
+        passed, keys = {}, []
+        for i, adapter in enumerate(stages):
+            pairs = weights.items() if i % 2 else iter(weights.items())
+            dsa_compile.update_weights(adapter.model, held_by(adapter.model.model, pairs))
+            assert i == 0 or passed.keys() == adapter.model.model.blank(1).keys()
+            keys.append("topk" in passed)
+            passed = adapter.stage(None if i else tokens, positions, passed, metadata)
+        assert keys == [False, True, True, False]
+        want = whole.logits(bound(whole, range(5)).hidden(tokens, positions, metadata))
+        torch.testing.assert_close(stages[-1].model.logits(passed), want)
 
 
 @pytest.mark.parametrize("listed", [None, "", "other,dsa_other"])

@@ -89,6 +89,12 @@ def test_concurrent_completions_give_the_tokens_of_generate(folders, tmp_path, f
     assert served(folder, tmp_path / "log", f"--dtype float32 {flags}") == generated(folder, "--dtype float32")
 
 
+def test_a_pipeline_stage_that_begins_on_a_shared_indexer(folders, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "1,3")
+    got = served(folders["glm"], tmp_path / "log", "--dtype float32 --pipeline-parallel-size 2")
+    assert got == generated(folders["glm"], "--dtype float32")
+
+
 def test_an_fp8_cache(folders, tmp_path):
     """In bfloat16, batching changes the rounding, which can tip a close choice."""
     got = served(folders["deepseek"], tmp_path / "log", "--dtype bfloat16 --kv-cache-dtype fp8")

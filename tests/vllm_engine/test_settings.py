@@ -25,7 +25,7 @@ def with_mtp(folders, tmp_path):
     ("settings", "message"),
     [
         ({"enable_lora": True}, "does not support LoRA"),
-        ({"pipeline_parallel_size": 2}, "does not support pipeline parallelism"),
+        ({"pipeline_parallel_size": 2, "additional_config": {"dsa": {"require": ["moe"]}}}, "require option with pipe"),
         ({"data_parallel_size": 2}, "vLLM's data parallelism"),
         ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "piecewise CUDA graphs"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),

@@ -16,6 +16,7 @@ from ...ops.storage import PagedCache
 from ..caches import allocate_caches
 from ..runner import Runner
 from .metadata import Metadata, alias, translate
+from .stage import Handover, Stage
 
 
 def wrap(view: Tensor, layout: CacheLayout) -> PagedCache:
@@ -60,6 +61,15 @@ class Adapter:
     def hidden(self, tokens: Tensor, positions: Tensor, metadata: Metadata | None) -> Tensor:
         runner, tokens, batch = self._step(tokens, positions, metadata)
         return runner.hidden(tokens, batch)
+
+    def stage(self, tokens: Tensor | None, positions: Tensor, received: Handover, metadata: Metadata | None) -> Any:
+        """`hidden` for a model that is cut to a pipeline stage. Only the first stage is given tokens."""
+        runner, tokens, batch = self._step(positions if tokens is None else tokens, positions, metadata)
+        stage = self.model.model
+        assert isinstance(stage, Stage)
+        runner.caches[0] = runner.caches[stage.held.start]  # a runner checks the slots against its first cache
+        received = {name: alias(tensor) for name, tensor in received.items()}
+        return stage(tokens, runner._prepared(tokens, batch), runner.caches, runner._run, received)
 
     def draft(
         self, tokens: Tensor, positions: Tensor, hidden: Tensor, topk: Tensor | None, metadata: Metadata | None

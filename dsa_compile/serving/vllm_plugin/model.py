@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.utils import get_pp_indices
 from vllm.logger import init_logger
+from vllm.model_executor.models.interfaces import SupportsPP
+from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import set_default_torch_dtype, set_torch_threads_for_runtime
 
 from ...backends.targets import default_device
+from ...formats.errors import DsaError
 from ...model.sharding import shard
 from ...passes.copies import refresh
 from ..arrange import arrange_weights
@@ -22,6 +26,7 @@ from .attention import Cache, declare_caches
 from .collectives import VllmRanks
 from .loader import source_of
 from .settings import drafts_with_mtp, kv_cache_of, options_of
+from .stage import Stage, cut_to_stage, held_by
 
 logger = init_logger(f"vllm.plugins.{NAME}")
 
@@ -35,7 +40,7 @@ def as_in_steps() -> Iterator[None]:
         yield
 
 
-class Served(nn.Module):
+class Served(nn.Module, SupportsPP):
     """What the model and its drafter have in common: one adapter, and each its own caches."""
 
     adapter: Adapter
@@ -48,6 +53,11 @@ class Served(nn.Module):
     def modules(self, *_: Any, **__: Any) -> Iterator[nn.Module]:
         """Before a reload, vLLM takes the parameters out of every module listed here. Ours are updated in place."""
         yield from (self, *self.caches)
+
+    def make_empty_intermediate_tensors(self, batch_size: int, dtype: Any, device: Any) -> IntermediateTensors:
+        stage = self.adapter.model.model
+        assert isinstance(stage, Stage)
+        return IntermediateTensors(stage.blank(batch_size))
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.adapter.model.model.embed_tokens(input_ids)
@@ -62,12 +72,20 @@ class DsaForCausalLM(Served):
 
     def load(self) -> None:
         """Read this rank's share, compile it, and tell vLLM which caches it needs."""
-        config, group = self.vllm_config, get_tp_group()
+        config, group, stages = self.vllm_config, get_tp_group(), get_pp_group()
         self.source = source = source_of(config.model_config, config.load_config)
         mode = "expert" if config.parallel_config.enable_expert_parallel else "tensor"
+        layers = range(*get_pp_indices(source.config.num_hidden_layers, stages.rank_in_group, stages.world_size))
+        if not layers:
+            raise DsaError(
+                f"pipeline stage {stages.rank_in_group} has none of {source.config.num_hidden_layers} layers"
+            )
         with set_default_torch_dtype(torch.float32):  # under vLLM's default, a float32 router would be narrowed
             model = source.plan(config.model_config.dtype, mtp=drafts_with_mtp(config))
-            source.load(shard(model, mode, VllmRanks(group.rank_in_group, group.world_size)), default_device())
+            shard(model, mode, VllmRanks(group.rank_in_group, group.world_size))
+            if stages.world_size > 1:
+                cut_to_stage(model, layers)
+            source.load(model, default_device())
             arrange_weights(model, options_of(config))
             sizes = config.cache_config.block_size, config.model_config.max_model_len
             self.adapter = Adapter(model, kv_cache_of(config), *sizes, options_of(config))
@@ -75,14 +93,21 @@ class DsaForCausalLM(Served):
         logger.info("Compiling %s with the dsa backend", source.name)
         with as_in_steps():
             self.adapter.warm_up(config.scheduler_config.max_num_batched_tokens)
-        self.caches = declare_caches(config, self.adapter, range(model.config.num_hidden_layers))
+        self.caches = declare_caches(config, self.adapter, layers)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        update_weights(self.adapter.model, weights)
+        update_weights(self.adapter.model, held_by(self.model, weights) if isinstance(self.model, Stage) else weights)
 
     def process_weights_after_loading(self) -> None:
         """vLLM 0.35 calls this after every update, also one that wrote to the parameters directly."""
         refresh(self.adapter.model)
 
-    def forward(self, input_ids: Tensor, positions: Tensor, **_: Any) -> Tensor:
-        return self.adapter.hidden(input_ids, positions, self.caches[0].metadata())
+    def forward(
+        self, input_ids: Tensor, positions: Tensor, intermediate_tensors: IntermediateTensors | None = None, **_: Any
+    ) -> Tensor | IntermediateTensors:
+        metadata = self.caches[0].metadata()
+        if not isinstance(self.model, Stage):
+            return self.adapter.hidden(input_ids, positions, metadata)
+        received = {} if intermediate_tensors is None else intermediate_tensors.tensors
+        result = self.adapter.stage(input_ids, positions, received, metadata)
+        return result if self.model.last else IntermediateTensors(result)

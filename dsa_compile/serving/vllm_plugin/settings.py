@@ -59,7 +59,8 @@ def _lacking(config: VllmConfig) -> list[str]:
     known_caches = "auto", str(model.dtype).removeprefix("torch."), *FP8_CACHES
     asked = {
         "LoRA": config.lora_config,
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "the require option with pipeline parallelism": parallel.pipeline_parallel_size > 1
+        and (options_of(config) or {}).get("require"),
         "vLLM's data parallelism": parallel.data_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         "expert load balancing": parallel.enable_eplb,
@@ -83,9 +84,9 @@ class Settings(VerifyAndUpdateConfig):
 
     @staticmethod
     def verify_and_update_config(config: VllmConfig) -> None:
+        check_backend("dsa", options_of(config))
         if lacking := _lacking(config):
             raise DsaError(f"the {NAME} plugin does not support {' or '.join(lacking)}")
-        check_backend("dsa", options_of(config))
         config.load_config.load_format = DUMMY if config.load_config.load_format in ("dummy", DUMMY) else NAME
         config.model_config.quantization = None  # our loader reads the checkpoint's formats itself
         config.compilation_config.mode = CompilationMode.NONE
