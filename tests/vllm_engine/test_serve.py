@@ -89,10 +89,17 @@ def test_concurrent_completions_give_the_tokens_of_generate(folders, tmp_path, f
     assert served(folder, tmp_path / "log", f"--dtype float32 {flags}") == generated(folder, "--dtype float32")
 
 
-def test_a_pipeline_stage_that_begins_on_a_shared_indexer(folders, tmp_path, monkeypatch):
+def test_a_pipeline_stage_that_begins_on_a_shared_indexer(start, folders, monkeypatch):
+    from vllm import SamplingParams
+
     monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "1,3")
-    got = served(folders["glm"], tmp_path / "log", "--dtype float32 --pipeline-parallel-size 2")
-    assert got == generated(folders["glm"], "--dtype float32")
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    llm = start(folders["glm"], pipeline_parallel_size=2)
+    llm.collective_rpc("execute_dummy_batch")  # on a CPU, vLLM 0.32 skips the run that makes a stage's input buffers
+    params = SamplingParams(max_tokens=NEW, temperature=0, ignore_eos=True)
+    done = llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], params, use_tqdm=False)
+    got = [list(request.outputs[0].token_ids) for request in done]
+    assert got == generated(folders["glm"], "--dtype float32 --backend eager")
 
 
 def test_an_fp8_cache(folders, tmp_path):
