@@ -1,7 +1,7 @@
 """Find the parts of Dynamo's graph that the passes cannot read, and put them back for Inductor afterwards.
 
-A value is foreign when it is no plain tensor or number. Each foreign value lives and dies inside one `Region`, a run of
-consecutive nodes, so the passes never meet it. Foreign inputs and outputs of the graph get stand-ins.
+A value is foreign when it is no plain tensor or number. It lives and dies inside one `Region`, a run of consecutive
+nodes, so the passes never meet it. Foreign inputs and outputs of the graph get stand-ins.
 """
 
 import operator
@@ -20,6 +20,7 @@ from . import torch_internals
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 RETRACED_SWITCHES = {"_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"}
 RETRACED_SWITCHES |= {"_enter_autocast", "_exit_autocast"}
+OBJECT = "an input that is no tensor or number"  # such as a DTensor's mesh
 
 
 class Span(NamedTuple):
@@ -66,7 +67,7 @@ def _strange_value(node: Node, data_dependent: bool) -> str | None:
         if node.op == "placeholder" and isinstance(item, Tensor) and is_lazy(item):
             return "a conjugated or negated input"
     if node.op == "placeholder" and not isinstance(example(node), (Tensor, *SYMBOLS)):
-        return "an input that is no tensor or number"
+        return OBJECT
     return None
 
 
@@ -110,14 +111,24 @@ def _foreign_calls(nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
 
 
 def _merged(runs: list[tuple[int, int, str, Node]]) -> list[tuple[int, int, str, Node]]:
-    """Runs that overlap or touch become one, which keeps the first reason."""
+    """Runs that overlap or touch become one, which keeps the first telling reason."""
     out: list[tuple[int, int, str, Node]] = []
     for first, last, reason, cause in sorted(runs, key=lambda run: (run[0], -run[1])):
         if out and first <= out[-1][1] + 1:
             start, end, *why = out.pop()
-            first, last, (reason, cause) = start, max(last, end), why if why[0] else (reason, cause)
+            first, last, (reason, cause) = (
+                start,
+                max(last, end),
+                why if why[0] not in ("", OBJECT) or not reason else (reason, cause),
+            )
         out.append((first, last, reason, cause))
     return out
+
+
+def _lives(node: Node) -> list[list[Node]]:
+    """The nodes that must share a region because of a foreign value. Any number of regions can read an input."""
+    users = [user for user in node.users if user.op != "output"]
+    return [[user] for user in users] if node.op == "placeholder" else [[node, *users]]
 
 
 def _span(module: GraphModule, nodes: list[Node], reason: str, cause: Node, foreign: set[Node]) -> Span:
@@ -155,11 +166,8 @@ def outline(module: GraphModule, data_dependent: bool) -> Outline:
         )
 
     while True:
-        lives = (
-            ([n for n in (node, *node.users) if n.op not in ("placeholder", "output")], reason)
-            for node, reason in foreign.items()
-        )
-        runs = _merged(calls + [(place[min(life)], place[max(life)], why, min(life)) for life, why in lives if life])
+        lives = [(life, reason) for node, reason in foreign.items() for life in _lives(node) if life]
+        runs = _merged(calls + [(place[min(life)], place[max(life)], why, min(life)) for life, why in lives])
         stuck = {
             node: reason
             for first, last, reason, _ in runs

@@ -40,7 +40,9 @@ def _private_api() -> Iterator[None]:
 
 def needs_gradients(dynamo_graph: GraphModule) -> bool:
     results = (node.meta.get("example_value") for node in dynamo_graph.graph.nodes if node.op != "placeholder")
-    return any(tensor.grad_fn is not None for result in results for tensor in leaves(result, Tensor))
+    tensors = (tensor for result in results for tensor in leaves(result, Tensor))
+    # Inside `torch.func.grad` the gradients are the transform's own.
+    return any(t.grad_fn is not None and not torch._C._functorch.is_functorch_wrapped_tensor(t) for t in tensors)
 
 
 def fake_mode() -> Any:
@@ -161,6 +163,7 @@ def inductor(module: GraphModule, dynamo_graph: GraphModule, patches: dict[str, 
     fakes = []
     for node in module.graph.find_nodes(op="placeholder"):
         source, marks = node.meta.pop("origin", (None, {"_dynamo_static_input_type": "unguarded"}))
+        node.meta.pop("overlaps", None)
         node._dynamo_source, node.meta["tensor_dict"] = source, marks
         node.meta["val"] = node.meta.pop("example", node.meta["val"])
         fakes.append(node.meta["val"] if is_fake(node.meta["val"]) else node.meta.pop("val"))

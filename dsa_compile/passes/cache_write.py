@@ -65,7 +65,7 @@ def _paged(context: Context, node: Node) -> None:
 def _indexed(context: Context, node: Node) -> None:
     given, rewriter = arguments(node), context.rewriter
     target, view = given["self"], value(given["self"])
-    bases = [n for n in rewriter.inputs if storages(n) & storages(target)]
+    bases = rewriter.aliases.inputs_behind(target)
     require(bases, "")  # a temporary, which Inductor updates in place by itself
     require(len(bases) == 1, "several inputs share this tensor's memory")
     require(not given.get("accumulate"), "the write accumulates")

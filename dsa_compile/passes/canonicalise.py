@@ -65,8 +65,8 @@ def _is_unread_write(context: Context, node: Node) -> bool:
     if name_of(node) not in ("clamp_", "masked_fill_", "fill_", "zero_") or node.users:
         return False
     target = node.all_input_nodes[0]
-    held = (storages(n) for op in ("placeholder", "get_attr") for n in context.rewriter.graph.find_nodes(op=op))
-    return not any(storages(target) & other for other in held) and max(accessors(target)) is node
+    is_constant = any(storages(target) & storages(n) for n in context.rewriter.graph.find_nodes(op="get_attr"))
+    return not is_constant and not context.rewriter.aliases.inputs_behind(target) and max(accessors(target)) is node
 
 
 def _check_layouts(context: Context) -> None:

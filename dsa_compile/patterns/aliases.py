@@ -91,7 +91,7 @@ def accessors(node: Node) -> list[Node]:
     while pending:
         current = pending.pop()
         found.update(user for user in current.users if not is_view(user))
-        others = node.graph.find_nodes(op="placeholder") if current.op == "placeholder" else ()  # inputs may overlap
+        others = current.meta.get("overlaps", ())
         aliases = {n for n in (*current.users, *current.all_input_nodes, *others) if storages(n) & memory} - names
         names |= aliases
         pending += aliases
@@ -101,6 +101,13 @@ def accessors(node: Node) -> list[Node]:
 class Aliases:
     def __init__(self, graph: Graph) -> None:
         self._writers: dict[int, list[Node]] = defaultdict(list)
+        self._inputs: dict[int, list[Node]] = defaultdict(list)
+        for node in graph.find_nodes(op="placeholder"):
+            for storage in storages(node):
+                self._inputs[storage].append(node)
+        for inputs in self._inputs.values():  # no edge of the graph joins inputs that share memory
+            for node in inputs if len(inputs) > 1 else ():
+                node.meta["overlaps"] = inputs
         for node in graph.nodes:
             require(
                 not (is_aten(node) and changes_metadata(name_of(node))), f"{name_of(node)} reshapes a tensor in place"
@@ -116,6 +123,10 @@ class Aliases:
         """Nodes that write to the memory behind `node`."""
         listed = (writer for storage in storages(node) for writer in self._writers.get(storage, ()))
         return [writer for writer in listed if not writer._erased and written_by(writer)]
+
+    def inputs_behind(self, node: Node) -> list[Node]:
+        """The caller's tensors that share memory with `node`."""
+        return [source for storage in storages(node) for source in self._inputs.get(storage, ())]
 
     def require_unchanged(self, nodes: Iterable[Node], first: Node, last: Node) -> None:
         first, last = sorted((first, last))

@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
@@ -19,6 +21,7 @@ from dsa_compile.compiler.differences import error
 from dsa_compile.extend import Pass
 from dsa_compile.formats.weights import Weight
 from dsa_compile.ops.storage import dequantize
+from tests.compiler.programs import one_rank
 from tests.helpers import Rewriting, compare
 from tests.passes.test_concat_gemms import Projections
 
@@ -119,6 +122,7 @@ PARTS = {  # each with what the warning calls it
     "tag_activation_checkpoint": lambda x: checkpoint(torch.cos, x, use_reentrant=False),
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
     "functorch": lambda x: torch.vmap(torch.dot)(x, x) + torch.func.jvp(torch.sin, (x,), (x,))[1].sum(),
+    "a functorch transform": torch.func.grad(lambda x: x.sin().sum()),
     "shape in place": _reshaped_in_place,
 }
 
@@ -156,12 +160,21 @@ def test_plain_tensors_are_rewritten_beside_others(kind, caplog):
     model, args = Projections(), (STRANGE[kind](), torch.randn(3, 24))
 
     def run(strange, plain):
-        return model.v(strange), model.q(plain), model.k(plain)
+        return model.v(strange), model.q(plain), model.k(plain), strange * 2
 
     got = torch.compile(run, backend="dsa", options={"require": ["concat_gemms"]})(*args)
     assert max(map(error, got, run(*args))) < 1e-5 and [kind in text for text in warnings_in(caplog)] == [True]
     with pytest.raises(DsaError, match=f"concat_gemms rewrote nothing.*{kind}"):
         dsa_compile.explain(model, args[0], options={"require": ["concat_gemms"]})
+
+
+def test_a_model_that_is_sharded_with_dtensor(caplog, given_to_inductor):
+    model, x = nn.Sequential(nn.RMSNorm(8), nn.Linear(8, 8), nn.Linear(8, 8), nn.RMSNorm(8)), torch.randn(3, 8)
+    want = model(x)
+    with one_rank():
+        parallelize_module(model, init_device_mesh("cpu", (1,)), {"1": ColwiseParallel(), "2": RowwiseParallel()})
+        torch.testing.assert_close(torch.compile(model, backend="dsa", options={"require": ["rms_norm"]})(x), want)
+    assert ["the tensor subclass DTensor" in text for text in warnings_in(caplog)] == [True]
 
 
 def test_replacing_a_weights_storage_sends_the_whole_graph_to_inductor(caplog, given_to_inductor):

@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import dsa_compile
+from dsa_compile.patterns.matcher import Search
 from tests.helpers import Rewriting, compare
 from tests.patterns import spellings
 from tests.patterns.spellings import PARTS, inputs, layer
@@ -131,6 +133,22 @@ def test_a_value_with_other_consumers_does_not_stop_a_match():
         return x * scale * w, scale
 
     assert compare(run, torch.randn(3, 8), torch.randn(8)).applied("rms_norm") == 1
+
+
+def test_a_chain_of_scalings_does_not_lengthen_the_search(monkeypatch):
+    def steps(length):
+        def run(x):
+            for _ in range(length):
+                x = x * 1.01
+            return spellings.rms(x)
+
+        calls, real = [], Search.canonical
+        with monkeypatch.context() as patch:
+            patch.setattr(Search, "canonical", lambda *args: calls.append(1) or real(*args))
+            assert dsa_compile.explain(run, torch.randn(3, 8)).applied("rms_norm") == 1
+        return len(calls)
+
+    assert steps(40) == steps(10)
 
 
 def test_dynamic_batch_and_tokens():
