@@ -1,6 +1,7 @@
 """AITER's GEMMs, experts, indexer scores and sparse attention. Its arguments change places, so all go by keyword."""
 
 import importlib
+import inspect
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ library: Any = importlib.import_module("aiter")
 FP8 = library.dtypes.fp8
 GAIN = 2 if FP8 == FNUZ else 1  # on gfx942 a byte is worth half of what it is in e4m3fn
 FP8_BATCHED = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
+ALL_EXPERTS = 256  # every published model has this many, so a smaller stack is taken for one rank's share
 
 
 def _function(module: str, name: str | None = None) -> Any:
@@ -71,15 +73,31 @@ def _shuffled(weight: Weight) -> tuple[Tensor, Tensor]:
     return data, scale.contiguous()
 
 
+def _routing(experts: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Ids, weights and `expert_mask`. Both forms are right for any stack, so `ALL_EXPERTS` decides only the speed.
+
+    A mask puts AITER on its expert-parallel path, which skips the picks of weight 0, and those are most of a rank's.
+    But some of the kernels tuned for whole stacks raise at a mask, and some ignore it and would read expert `count`.
+    """
+    ids, weights, k = live_picks(experts, weights, count), weights.float().contiguous(), experts.shape[1]
+    if count < max(ALL_EXPERTS, k):  # that path looks up its kernel as if the last pick were of a masked expert
+        return F.pad(ids, (0, 1), value=count), F.pad(weights, (0, 1)), F.pad(ids.new_ones(count), (0, 1))
+    # Each pick of weight 0 needs an expert that the token has not picked. The first k hold enough of those.
+    dead, taken = ids == count, (ids[:, :, None] == torch.arange(k, device=ids.device)).any(1)
+    spare = taken.byte().argsort(dim=1, stable=True).gather(1, (dead.cumsum(1) - 1).clamp_min(0))
+    return torch.where(dead, spare, ids).int(), weights, None
+
+
 def moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: None) -> Tensor:
     (first, first_scale), (second, second_scale) = _shuffled(routed.gate.followed_by(routed.up)), _shuffled(routed.down)
+    ids, weights, mask = _routing(experts, weights, len(first))
     return _function("fused_moe")(
         hidden_states=x.contiguous(),
         w1=first,
         w2=second,
-        topk_weight=weights.float().contiguous(),
-        topk_ids=live_picks(experts, weights, len(first)),
-        expert_mask=F.pad(experts.new_ones(len(first), dtype=torch.int32), (0, 1)),
+        topk_weight=weights,
+        topk_ids=ids,
+        expert_mask=mask,
         quant_type=library.QuantType.per_1x32 if routed.gate.base == "mxfp4" else library.QuantType.per_128x128,
         w1_scale=first_scale,
         w2_scale=second_scale,
@@ -117,13 +135,37 @@ def _ragged(slots: Tensor) -> tuple[Tensor, Tensor]:
     return flat[1:].int(), F.pad(ends.view(slots.shape)[:, -1], (1, 0)).int()
 
 
+def _padded_heads(heads: int, coded: bool) -> int:
+    """The next head count that has a split-KV kernel. On gfx942 the lookup for 64 finds none, and aborts."""
+    counts = (16, 128) if coded else (16, 32, 128) if FP8 == FNUZ else (16, 32, 64, 128)
+    return next(count for count in counts if count >= heads)
+
+
+def _splits(q: Tensor, slots: int) -> tuple[int, Tensor]:
+    """How many KV splits a token gets, and where each token's splits start.
+
+    AITER's own starts live in an LRU cache, which would free them while a captured graph still reads them. So its
+    rule is called without the cache. On gfx950, the bf16 kernel for 32 heads gets ragged tails wrong if it splits.
+    """
+    tokens, heads, _ = q.shape
+    return inspect.unwrap(_function("mla", "get_meta_param"))(
+        num_kv_splits=1 if heads == 32 and FP8 != FNUZ else None,
+        bs=tokens,
+        total_kv=slots,
+        nhead=heads,
+        max_seqlen_q=1,
+        dtype=q.dtype,
+    )
+
+
 def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) -> Tensor:
     (tokens, heads, width), (data, layout) = q.shape, selected.cache
-    padded = next(n for n in ((16, 128) if layout.coded else (16, 32, 64, 128)) if n >= heads)
+    padded = _padded_heads(heads, bool(layout.coded))
     out, (slots, starts) = q.new_empty((tokens, padded, selected.value_width)), _ragged(selected.slots)
     q, unit = F.pad(q, (0, 0, 0, padded - heads)).contiguous(), None
     if layout.coded:  # FP8 rows need FP8 queries, unscaled as the rows are
         q, data, unit = _native(saturate(q * GAIN)), data.view(FP8), q.new_ones(1, dtype=torch.float32)
+    splits, split_starts = _splits(q, len(slots))
     _function("mla", "mla_decode_fwd")(
         q=q,
         kv_buffer=data.view(-1, 1, 1, width),
@@ -134,6 +176,8 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) ->
         kv_last_page_lens=starts.new_ones(tokens),
         max_seqlen_q=1,
         sm_scale=scale,
+        num_kv_splits=splits,
+        num_kv_splits_indptr=split_starts,
         q_scale=unit,
         kv_scale=unit,
     )

@@ -1,5 +1,6 @@
 """AITER at commit e404860. Its positional order has changed between versions, so these take keywords alone."""
 
+import functools
 from types import SimpleNamespace
 
 import torch
@@ -10,6 +11,8 @@ from . import BF16, F32, I32, U8, expect, experts_sum, from_mx, gathered, logits
 
 FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 FP8_BATCHED = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
+# The head counts for which one bf16 query finds a split-KV kernel in hsa/*/mla/mla_asm.csv.
+BF16_HEADS = {"gfx942": (8, 16, 32, 128), "gfx950": (8, 16, 32, 64, 128)}
 
 
 def _tiles(row, column, columns):
@@ -40,6 +43,19 @@ def batched_gemm_a16wfp4(*, x, w, w_scales, dtype=BF16, y=None, transpose_bm=Fal
     return expect(y, dtype, m, b, n).copy_((rounded[..., :read] @ matrix[..., :read].mT).transpose(0, 1))
 
 
+def _split_rule(num_kv_splits, bs, total_kv, nhead, max_seqlen_q, dtype):
+    splits = num_kv_splits or max(1, min(16, 256 // bs, total_kv // bs // 32))
+    return splits, torch.arange(bs + 1, dtype=I32) * splits
+
+
+@functools.wraps(_split_rule)
+def get_meta_param(*args, **given):
+    """The library's is an LRU cache, which is the only owner of the tensor."""
+    splits, starts = _split_rule(*args, **given)
+    starts.evictable = True
+    return splits, starts
+
+
 def modules(target):
     fp8 = torch.float8_e4m3fnuz if target == "gfx942" else torch.float8_e4m3fn
 
@@ -65,8 +81,12 @@ def modules(target):
     def fused_moe(*, hidden_states, w1, w2, topk_weight, topk_ids, expert_mask, quant_type, w1_scale, w2_scale):
         (gate, up), down = stack(w1, w1_scale, quant_type).chunk(2, 1), stack(w2, w2_scale, quant_type)
         x, shape = expect(hidden_states, BF16, len(hidden_states), gate.shape[2]), topk_ids.shape
-        assert expect(expert_mask, I32, len(expert_mask)).sum() == len(w1) == expert_mask[: len(w1)].sum()
-        assert expect(topk_ids, I32, *shape).min() >= 0 and topk_ids.max() < len(expert_mask)
+        known = len(w1 if expert_mask is None else expert_mask)
+        assert expect(topk_ids, I32, *shape).min() >= 0 and topk_ids.max() < known, "an expert is out of range"
+        if expert_mask is not None:
+            assert len(w1) < 256, "some kernels tuned for 256 experts or more ignore a mask, and some raise"
+            assert expect(expert_mask, I32, known).sum() == len(w1) == expert_mask[: len(w1)].sum()
+            assert not expert_mask[topk_ids[:, -1]].any(), "with a mask, the last pick is taken for a masked one"
         return experts_sum(x, topk_ids, expect(topk_weight, F32, *shape), gate, up, down).to(BF16)
 
     def deepgemm_fp8_paged_mqa_logits(
@@ -94,10 +114,16 @@ def modules(target):
 
     def mla_decode_fwd(
         *, q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, max_seqlen_q, sm_scale=576**-0.5,
-        q_scale=None, kv_scale=None,
+        num_kv_splits=None, num_kv_splits_indptr=None, q_scale=None, kv_scale=None,
     ):  # fmt: skip
         (rows, heads, _), coded = q.shape, q.dtype == fp8
-        assert heads in ((16, 128) if coded else (16, 32, 64, 128)) and max_seqlen_q == 1
+        assert heads in ((8, 16, 128) if coded else BF16_HEADS[target]) and max_seqlen_q == 1, "no such kernel"
+        splits, starts = num_kv_splits, num_kv_splits_indptr
+        if splits is None or starts is None:
+            splits, starts = get_meta_param(splits, rows, len(kv_indices), heads, max_seqlen_q, q.dtype)
+        assert not hasattr(starts, "evictable"), "a captured graph would read the splits after they are freed"
+        assert expect(starts, I32, rows + 1).equal(torch.arange(rows + 1, dtype=I32) * splits)
+        assert splits == 1 or (target, heads) != ("gfx950", 32), "with several splits, ragged tails are wrong"
         assert expect(qo_indptr, I32, rows + 1).diff().eq(1).all() and expect(kv_last_page_lens, I32, rows).eq(1).all()
         keys = expect(kv_buffer, fp8 if coded else BF16, len(kv_buffer), 1, 1, 576)[:, 0, 0].float()
         queries = expect(q, kv_buffer.dtype, rows, heads, 576).float()
@@ -124,6 +150,7 @@ def modules(target):
         homes["ops.triton.gemm.basic.gemm_afp4wfp4"] = gemm_afp4wfp4
         homes["ops.triton.gemm.batched.batched_gemm_a16wfp4"] = batched_gemm_a16wfp4
     found = {f"aiter.{home}": SimpleNamespace(**{function.__name__: function}) for home, function in homes.items()}
+    found["aiter.mla"].get_meta_param = get_meta_param
     return found | {
         "aiter": top,
         f"aiter.ops.triton.gemm.batched.{FP8_BATCHED}": SimpleNamespace(**{FP8_BATCHED: fp8_batched}),
