@@ -110,6 +110,9 @@ def _copies_side_by_side(rewriter: Rewriter, second: Node) -> Node | None:
         return None
     if storages(targets[0]) != storages(targets[1]) or any(storages(part) & storages(targets[0]) for part in parts):
         return None
+    # Inductor 2.11 can fuse two whole writes to an input across a GEMM that reads it in between.
+    if rewriter.aliases.inputs_behind(targets[0]) and len(set(rewriter.aliases.writers(targets[0]))) > 2:
+        return None
     a, b = map(_window, targets)
     if (joined := a.paired_with(b)) is None or value(parts[0]).dtype != value(parts[1]).dtype:
         return None
