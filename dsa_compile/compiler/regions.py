@@ -91,9 +91,14 @@ def _is_setting(node: Node) -> bool:
     return node.op.startswith("call") and call_name(node) not in RETRACED_SWITCHES and not touches
 
 
+def _chooses_a_stream(node: Node) -> bool:
+    is_stream_op = node.op == "call_function" and str(node.target).startswith("streams.")
+    return is_stream_op or "stream" in (node.meta.get("custom") or {})
+
+
 def _foreign_calls(nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
     """The first and last node of each run that is foreign whatever its values, and why."""
-    opened, streams = [], []
+    opened = []
     for node in nodes:
         name, space = call_name(node), getattr(node.target, "namespace", None)
         if space == "higher_order":
@@ -102,12 +107,9 @@ def _foreign_calls(nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
             opened.append(node)
         elif name.endswith(("_decrement_nesting", "_exit_dual_level")) and opened:
             yield opened.pop(), node, "a functorch transform"
-        elif space == "streams" or "stream" in name:
-            streams.append(node)
         elif not space and _is_setting(node):
             yield node, node, ""
     yield from ((node, nodes[-2], "a functorch transform") for node in opened)
-    yield from [(streams[0], streams[-1], "work on several streams")] if streams else []
 
 
 def _merged(runs: list[tuple[int, int, str, Node]]) -> list[tuple[int, int, str, Node]]:
@@ -149,6 +151,7 @@ def _span(module: GraphModule, nodes: list[Node], reason: str, cause: Node, fore
 def outline(module: GraphModule, data_dependent: bool) -> Outline:
     """With `data_dependent`, such sizes are foreign too. Raises `Declined` if no part can be rewritten safely."""
     nodes = list(module.graph.nodes)
+    require(not any(map(_chooses_a_stream, nodes)), "the graph works on several streams")
     place, foreign = {node: i for i, node in enumerate(nodes)}, _foreign_values(nodes, data_dependent)
     calls = [(place[first], place[last], reason, first) for first, last, reason in _foreign_calls(nodes)]
     holders: dict[int, list[Node]] = defaultdict(list)

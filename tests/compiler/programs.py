@@ -213,7 +213,7 @@ class Program:
         self.seed, self.source, scope = (
             seed,
             source_of(rng, REWRITTEN[step]),
-            dict(globals(), __name__=f"program_{seed}"),
+            dict(globals()),
         )
         exec(self.source, scope)
         self.function, self.sharing, self.update = scope["run"], rng.choice(SHARING), rng.choice(UPDATES)

@@ -188,6 +188,15 @@ def test_replacing_a_weights_storage_sends_the_whole_graph_to_inductor(caplog, g
     assert ["no pass runs" in text and ".data" in text for text in warnings_in(caplog)] == [True]
 
 
+def test_a_graph_that_chooses_streams_is_not_rewritten():
+    def run(x):
+        with torch.fx.traceback.annotate({"stream": 1}):  # as Dynamo marks the work inside `with stream:`
+            return F.rms_norm(x, (8,))
+
+    report = dsa_compile.explain(run, torch.randn(3, 8))
+    assert report.applied("rms_norm") == 0 and "several streams" in report.summary()
+
+
 def test_a_choice_of_attention_backend_stays_in_a_rewritten_graph(given_to_inductor, caplog):
     def run(x):
         with sdpa_kernel(SDPBackend.MATH):

@@ -13,7 +13,7 @@ SEEDS = range(int(os.environ.get("DSA_FUZZ_SEEDS", 140)))
 
 
 def test_random_programs_equal_eager_and_every_pass_fires_in_them():
-    fired = set()
+    fired, unproven = set(), 0
     with programs.one_rank():
         for seed in SEEDS:
             route = "inductor" if seed % 71 == 1 else "dynamo" if seed % 7 == 0 else "recorded"
@@ -21,6 +21,8 @@ def test_random_programs_equal_eager_and_every_pass_fires_in_them():
             if verdict in ("differs", "crashes"):
                 pytest.fail(f"{verdict}: {programs.valid_program(seed)[0]}")
             fired |= passes if verdict == "equal" else set()
+            unproven += verdict != "equal"
+    assert unproven <= len(SEEDS) // 100
     assert len(SEEDS) < 140 or set(Options().passes) - fired == {"lower"}
 
 
