@@ -12,7 +12,6 @@ from ..formats.errors import DsaError
 from ..model.transformer import CausalLM
 from .caches import PAGE_SIZE
 from .scheduler import Scheduler, Watcher
-from .session import Session as Session
 from .settings import Settings
 
 

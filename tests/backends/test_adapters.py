@@ -1,13 +1,18 @@
 """The adapters for hardware that we lack, against strict doubles of their libraries."""
 
 import dataclasses
+import importlib
+import sys
+import types
 
 import pytest
 import torch
 
+from dsa_compile.backends import targets
 from dsa_compile.backends.check import contracted, fault, row_error
 from dsa_compile.backends.choose import Chooser, load
 from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.triton.attention import as_bfloat16
 from dsa_compile.formats.weights import Weight
 from dsa_compile.model.config import PRESETS
 from dsa_compile.ops.linear import HeadRows, Projection, project_values
@@ -67,14 +72,52 @@ def test_gemms_and_experts(monkeypatch, target, provider, case, format, toleranc
     assert row_error(load(kernel)(*args), op.reference(*args)) < tolerance
 
 
-@pytest.mark.parametrize(("tokens", "requests"), [(3, 3), (17, 2)], ids=["paged", "dense"])
+@pytest.mark.parametrize(("tokens", "requests"), [(3, 3), (65, 1)], ids=["paged", "dense"])
 @pytest.mark.parametrize(
     ("target", "generation", "page_size"),
     [("sm100", "old", 64), ("sm100", "sgl", 32), ("sm100", "vllm", 64), ("sm120", "sgl", 64), ("sm120", "vllm", 32)],
 )
 def test_deep_gemm_scores_in_each_generation(monkeypatch, target, generation, page_size, tokens, requests):
     pretend(monkeypatch, target, generation)
+    adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
+    monkeypatch.setattr(adapter, "DECODE_TOKENS", 4)
+    monkeypatch.setattr(adapter, "own_indexer", None)
     check(target, "deep_gemm", "indexer", tokens=tokens, requests=requests, page_size=page_size)
+
+
+def test_a_step_of_many_short_requests_does_not_copy_their_keys(monkeypatch):
+    pretend(monkeypatch, "sm120")
+    adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
+    monkeypatch.setattr(adapter, "DECODE_TOKENS", 4)
+    monkeypatch.setattr(adapter, "gathered_keys", None)
+    check("sm120", "deep_gemm", "indexer", tokens=6, requests=3)
+
+
+def test_vllms_copy_of_flash_mla_serves(monkeypatch):
+    interface = pretend(monkeypatch, "sm100")["flash_mla"]
+    monkeypatch.setitem(sys.modules, "flash_mla", types.ModuleType("flash_mla"))
+    monkeypatch.setitem(sys.modules, "flash_mla.flash_mla_interface", interface)
+    check("sm100", "flash_mla", "attention", tokens=3, requests=3)
+
+
+def test_expanding_a_cache_touches_only_the_rows_near_those_selected(monkeypatch):
+    cache, slots = Samples(SIZES, 1, 200, torch.device("cpu")).latent_cache(), torch.tensor([[3, -1, 130]]).int()
+    empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, *args, **kwargs: empty(x, *args, **kwargs).fill_(255))
+    rows = as_bfloat16(cache, slots)
+    assert (rows != 255).any(1).nonzero()[:, 0].tolist() == [*range(8), *range(128, 136)]
+
+
+@pytest.mark.parametrize(
+    ("release", "old", "reason"), [("12.8", False, "needs nvcc 12.9"), ("12.8", True, None), ("13.0", False, None)]
+)
+def test_deep_gemm_needs_a_recent_nvcc(monkeypatch, tmp_path, release, old, reason):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'")
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("DG_JIT_NVCC_COMPILER", str(nvcc))
+    monkeypatch.setattr(targets, "deep_gemm_is_old", lambda: old)
+    assert reason in targets._nvcc_objection() if reason else targets._nvcc_objection() is None
 
 
 @pytest.mark.parametrize("page_size", [1, 16, 64])

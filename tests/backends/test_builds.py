@@ -14,6 +14,7 @@ from dsa_compile.backends.contracts import KERNELS
 from dsa_compile.backends.offline import compiling_for
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.targets import missing
+from dsa_compile.backends.tuning import size_classes
 from dsa_compile.model.config import PRESETS
 
 META = torch.device("meta")
@@ -26,9 +27,9 @@ def in_a_compiling_process(call):
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
 
 
-def built_for(samples, case, target="sm90"):
+def built_for(samples, case, target="sm90", provider="triton"):
     op, args = samples.cases()[case]()
-    kernel = next(k for k in KERNELS if (k.op, k.provider) == (op.name, "triton"))
+    kernel = next(k for k in KERNELS if (k.op, k.provider) == (op.name, provider))
     with compiling_for(target) as built:
         load(kernel)(*contracted(kernel, args), **({"select": lambda *_: ()} if kernel.selects else {}))
     return built
@@ -58,35 +59,37 @@ def test_triton_kernels_build(case):
     in_a_compiling_process(f"build_triton_kernels(*{case})")
 
 
-@pytest.mark.parametrize(
-    ("file", "defines"),
-    [
-        ("topk.cu", {"CLUSTER": 8, "ITEMS": 4, "PAGE": 64, "INDEX": "i64"}),
-        ("attention.cu", {"TILES": 2, "FP8": 1}),
-        ("wide_attention.cu", {"FP8": 1}),
-        ("wide_attention.cu", {"FP8": 0}),
-        ("project.cu", {"TOKENS": 1, "SPLITS": 32, "QUANTIZE": 1, "EARLY": 1}),
-        ("experts.cu", {"COLUMNS": 7168, "NVFP4": 1, "GATED": 1}),
-    ],
-)
-def test_cuda_kernels_build(file, defines):
+def build_cuda_kernels():
+    for case, tokens, heads, options in [
+        *(("top-k", 1, 16, {"target": target}) for target in ("sm90", "sm120")),
+        ("attention + values", 1, 16, {}),
+        ("attention", 4096, 128, {}),
+        ("attention", 32, 16, {"fp8_cache": False}),
+        ("experts", 1, 16, {}),
+        ("experts", 1, 16, {"format": "nvfp4"}),
+    ]:
+        sizes = dataclasses.replace(PRESETS["deepseek-v3.2"], num_attention_heads=heads, moe_intermediate_size=256)
+        samples = Samples(sizes, tokens, 32768, META, **options)
+        binaries = [built for built in built_for(samples, case, samples.target, "cuda") if isinstance(built, bytes)]
+        assert binaries and all(binary.startswith(b"\x7fELF") for binary in binaries), case
+
+
+def test_cuda_kernels_build():
     if reason := missing("cuda"):
         pytest.skip(reason)
-    from dsa_compile.backends.cuda.nvrtc import build
-
-    for architecture in ("sm_90a", "sm_100", "sm_120") if file == "topk.cu" else ("sm_90a",):
-        assert build(file, architecture, **defines).startswith(b"\x7fELF")
+    in_a_compiling_process("build_cuda_kernels()")
 
 
 def count_triton_variants():
     def variants(steps):
-        samples = (Samples(PRESETS["tiny"], step % 17 + 1, 128 + 64 * step, META, step % 17 + 1) for step in steps)
+        samples = (Samples(PRESETS["tiny"], tokens, 64 * pages, META, requests) for tokens, pages, requests in steps)
         cases = "add + norm", "query GEMM", "key write", "indexer", "absorb", "routing"
         return {binary.hash for each in samples for case in cases for binary in built_for(each, case)}
 
-    early, later = variants(range(17)), variants(range(17, 200))
-    assert later <= early and len(early) <= 16, (len(early), len(later))
+    # Triton specializes on whether 16 divides the cache's size, which is fixed in an engine.
+    warmed = variants((tokens, pages, 1) for tokens in size_classes(24) for pages in (16, 17))
+    assert variants((step % 24 + 1, 2 + step, step % 24 + 1) for step in range(100)) <= warmed
 
 
-def test_growing_lengths_and_batches_build_a_fixed_set_of_kernels():
+def test_a_step_of_each_size_class_builds_every_kernel():
     in_a_compiling_process("count_triton_variants()")

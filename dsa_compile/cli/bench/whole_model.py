@@ -13,8 +13,8 @@ from ...model import build
 from ...model.source import load_model
 from ...model.transformer import Layer
 from ...serving.caches import PAGE_SIZE, allocate_caches
-from ...serving.generate import Session
 from ...serving.runner import Runner, compiled, mark_step
+from ...serving.session import Session
 from . import timing
 from .blocks import Case
 from .suites import Row, measured_row
