@@ -13,6 +13,7 @@ from ..formats.fp8 import Activations, values_of
 from ..ops.experts import moe, route
 from ..ops.indexer import Context, index_scores, indexer, topk
 from ..ops.op import Op, chunks
+from ..ops.partial import whole
 from .choose import load
 from .contracts import Kernel
 
@@ -89,6 +90,7 @@ def _indexer_fault(kernel: Kernel, got: Sequence[Tensor], args: Sequence[Any]) -
 def _route_fault(got: Sequence[Tensor], args: Sequence[Any]) -> str | None:
     """Two experts' scores may be a last bit apart, so the reference leans that much towards the kernel's picks."""
     (weights, experts), (logits, bias, routing) = got, args
+    logits = whole(logits)
     if weights.shape != experts.shape or experts.shape != (logits.shape[-2], routing.k):
         return f"the picks are {list(experts.shape)}, not {[logits.shape[-2], routing.k]}"
     if ((experts < 0) | (experts >= logits.shape[-1])).any():
@@ -96,7 +98,7 @@ def _route_fault(got: Sequence[Tensor], args: Sequence[Any]) -> str | None:
     blank = logits.new_zeros(logits.shape[-2:])
     picked = blank.scatter(1, experts, 1).unflatten(1, (routing.groups, -1))
     lean = (picked + picked.amax(-1, keepdim=True)).flatten(1) * 1e-5  # towards their groups too
-    want = route.reference(logits, bias + lean, routing)
+    want = route.reference(logits, lean if bias is None else bias + lean, routing)
     mine, theirs = blank.scatter(1, experts, weights), blank.scatter(1, want[1], want[0])
     wrong = ~torch.isclose(mine, theirs, rtol=1e-4, atol=0).all(1)
     return f"{int(wrong.sum())} tokens are routed otherwise" if wrong.any() else None

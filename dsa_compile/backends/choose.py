@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from ..formats.errors import DsaError
+from ..ops.formula import formulas_in
 from ..ops.op import Op
 from ..ops.rows import Row
 from .contracts import KERNELS, Kernel
@@ -92,7 +93,10 @@ class Chooser:
             return f"it has no kernel for {op} on {self.target}"
         if (op, provider) in self.dropped:
             return f"it failed its self-check: {self.dropped[op, provider]}"
-        reason = (missing(provider) if self.here else None) or kernel.refuses(*args)
+        reason = missing(provider) if self.here else None
+        if not reason and not kernel.inlines and not isinstance(args[0], Row) and formulas_in(args):
+            return "it has only the usual form of this op, and the model has its own"
+        reason = reason or kernel.refuses(*args)
         if reason is None and when and not CONDITIONS[when][0](args):
             return f"it is the first choice only for {CONDITIONS[when][1]}"
         return reason

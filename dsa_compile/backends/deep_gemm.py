@@ -24,8 +24,8 @@ from .triton.experts import gather_rows, weighted_sum
 from .triton.indexer import in_chunks
 from .triton.indexer import indexer as own_indexer
 from .triton.indexer_inputs import gathered_keys, key_ranges, quantized_queries
+from .triton.quantize import quantize_activations
 from .triton.routing import group
-from .triton.rows import quantize_activations
 
 library: Any = importlib.import_module(str(find_module("deep_gemm")))
 # Only the older generation has this name. It must be told to leave logits compressed and unmasked, as the newer does.

@@ -13,7 +13,9 @@ from ..formats.caches import CacheLayout, Pages, locate
 from ..formats.fp8 import cdiv
 from ..formats.weights import PLAIN, Weight, describe
 from ..ops import attention, experts, indexer, linear, rows
+from ..ops.formula import SWIGLU
 from ..ops.op import Op, chunks
+from ..ops.partial import Partial
 from .table import DECODE_TOKENS
 from .targets import fp8_layouts
 from .tuning import column_splits
@@ -126,26 +128,20 @@ class Samples:
             if splits
             else self.normal(self.tokens, sum(widths))
         )
-        q, latent, tail, key = source.split(widths, -1)
+        q, latent, tail, key = (Partial(x, self.dtype) if splits else x for x in source.split(widths, -1))
         slots = locate(*self.where[:2], self.where.positions[:, None], self.page_size)[:, 0].long()
         slots[2::3] = -1
-        write = functools.partial(rows.Row, dtype=self.dtype, slots=slots)
+        turns = self.rotation(widths[1], True), self.rotation(0, s.indexer_rope_interleave)
+        latent_write: Any = {"tail": rows.Row(tail, self.dtype), "rotation": turns[0], "cache": self.latent_cache()}
         return [
-            rows.Row(q, self.dtype, norm=self.norm(widths[0]), emits=("fp8",)),
-            write(
-                latent,
-                norm=self.norm(widths[1]),
-                tail=tail,
-                rotation=self.rotation(widths[1], True),
-                cache=self.latent_cache(),
-            ),
-            write(
-                key,
-                norm=self.norm(widths[3], True),
-                rotation=self.rotation(0, s.indexer_rope_interleave),
-                cache=self.key_cache(),
-            ),
+            self.norm(widths[0]).row(q, self.dtype, emits=("fp8",)),
+            self.norm(widths[1]).row(latent, self.dtype, slots=slots, **latent_write),
+            self.norm(widths[3], True).row(key, self.dtype, slots=slots, rotation=turns[1], cache=self.key_cache()),
         ]
+
+    def _silu_mul(self) -> Case:
+        gate, up = self.normal(self.tokens, 2 * self.sizes.intermediate_size).chunk(2, 1)
+        return rows.quantize_activations, (rows.Row(gate, self.dtype, (up,), SWIGLU, emits=("fp8",)),)
 
     def gemm(self, count: int, columns: int) -> Case:
         return linear.quantized_linear, (self.normal(self.tokens, columns), self.weight(count, columns), None)
@@ -196,7 +192,7 @@ class Samples:
             self.normal(*shape, s.n_routed_experts, dtype=torch.float32) for shape in ((2, self.tokens), ())
         )
         return experts.route, (
-            logits,
+            Partial(logits, torch.float32),
             bias / 10,
             experts.Routing(s.num_experts_per_tok, s.n_group, s.topk_group, 2.5, True, 1e-20),
         )
@@ -216,11 +212,10 @@ class Samples:
         s, t, normal = self.sizes, self.tokens, self.normal
         width, heads = s.hidden_size, s.num_attention_heads
         queries = heads * (s.qk_nope_head_dim + s.qk_rope_head_dim) + s.index_n_heads * s.index_head_dim
-        everything = "sum", "value", "fp8"
         return {
             "add + norm": lambda: (
                 rows.fused_norm,
-                (rows.Row(normal(t, width), self.dtype, normal(t, width), self.norm(width), emits=everything),),
+                (self.norm(width).row(normal(t, width), self.dtype, normal(t, width), emits=("value", "fp8")),),
             ),
             "first GEMM": self._first_gemm,
             "row group": lambda: (rows.row_group, tuple(self._row_jobs(splits=3))),
@@ -241,7 +236,7 @@ class Samples:
             "attention + values": lambda: self._attention(project=True),
             "values": lambda: (linear.project_values, (normal(t, heads, s.kv_lora_rank), self.projection())),
             "output GEMM": lambda: self.gemm(width, heads * s.v_head_dim),
-            "SiLU-mul": lambda: (rows.quantize_activations, tuple(normal(t, 2 * s.intermediate_size).chunk(2, 1))),
+            "SiLU-mul": self._silu_mul,
             "router GEMM": self._router_gemm,
             "routing": self._route,
             "experts": lambda: self._moe(with_shared=True),

@@ -84,10 +84,12 @@ class _Inputs:
                 return arg._replace(cos=angles.cos().to(arg.cos.dtype), sin=angles.sin().to(arg.sin.dtype))
             case Tensor():
                 return self.strided(arg) if arg.is_floating_point() else self.integers(arg, 0, EXPERTS)
-        return self.each(arg) if hasattr(arg, "_fields") else arg
+            case tuple():
+                return self.each(arg)
+        return arg
 
     def each(self, group: Any) -> Any:
-        return group._make(map(self, group))
+        return getattr(group, "_make", tuple)(map(self, group))
 
 
 def _picks(experts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ..ops.formula import Formula
 from ..ops.indexer import topk
 from ..ops.linear import Projection
 from ..ops.op import Op
-from ..ops.rows import Norm, Rotation, Row
+from ..ops.rows import Rotation, Row
 from ..patterns.aliases import is_view, written_by
 from ..patterns.nodes import Region, leaves, module_path, name_of, source_line, value
 from .regions import call_name, example
@@ -31,20 +32,13 @@ def _fused_into(args: object) -> list[str]:
     """The steps that ride in an op's arguments."""
     if not isinstance(args, tuple | list):
         return []
-    names = [
-        name
-        for kind, name in ((Norm, "norm"), (Rotation, "rope"), (Projection, "project_values"))
-        if isinstance(args, kind)
-    ]
-    inner = [name for arg in args for name in _fused_into(arg)]
+    if isinstance(args, Formula):
+        return list(args.ops)
+    names = [name for kind, name in ((Rotation, "rope"), (Projection, "project_values")) if isinstance(args, kind)]
+    names += [name for arg in args for name in _fused_into(arg)]
     if isinstance(args, Row):
-        return (
-            ["add"] * bool(args.residual)
-            + inner
-            + ["quantize_activations"] * ("fp8" in args.emits)
-            + ["cache_write"] * bool(args.cache)
-        )
-    return names + inner
+        names += ["quantize_activations"] * ("fp8" in args.emits) + ["cache_write"] * bool(args.cache)
+    return names
 
 
 def launches(graph: Graph) -> list[Launch]:

@@ -7,8 +7,16 @@ from torch import Tensor
 
 from ..formats.caches import Pages
 from ..formats.fp8 import Activations
+from .formula import Formula
 from .linear import Projection
 from .op import chunks, op
+
+
+class Softmax(NamedTuple):
+    """`score_mod` changes each scaled score. `sinks` [heads] are logits that take part and bring no value."""
+
+    score_mod: Formula
+    sinks: Tensor | None = None
 
 
 class Selected(NamedTuple):
@@ -22,16 +30,20 @@ class Selected(NamedTuple):
     value_width: int
     tail: Pages | None = None
     bias: Tensor | None = None
+    softmax: Softmax | None = None
 
 
 def _attend(q: Tensor, selected: Selected, scale: float, rows: slice) -> Tensor:
     slots, dtype = selected.slots[rows], torch.promote_types(q.dtype, torch.float32)
     keys = torch.cat([cache.read(slots, dtype) for cache in (selected.cache, selected.tail) if cache], -1)
     scores = torch.einsum("thc,tkc->thk", q[rows].to(dtype), keys) * scale
+    score_mod, sinks = selected.softmax or (None, None)
+    scores = score_mod.apply(scores)[0] if score_mod else scores
     if selected.bias is not None:
         scores = scores + selected.bias[rows, None]
     scores = scores.masked_fill(slots[:, None] < 0, -torch.inf)
-    shares = scores.softmax(-1).masked_fill(scores == -torch.inf, 0)
+    logits = scores if sinks is None else torch.cat([scores, sinks.to(dtype)[:, None].expand(len(scores), -1, 1)], -1)
+    shares = logits.softmax(-1)[..., : slots.shape[1]].masked_fill(scores == -torch.inf, 0)
     return torch.einsum("thk,tkc->thc", shares, keys[..., : selected.value_width]).to(q.dtype)
 
 

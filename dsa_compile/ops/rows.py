@@ -1,14 +1,16 @@
 """Work on one token's row at a time: norms, RoPE, activation quantization and cache writes."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats.caches import Pages
 from ..formats.fp8 import Activations
+from .formula import Formula, Steps
 from .op import Op, op
+from .partial import Partial, stored, whole
 
 
 class Norm(NamedTuple):
@@ -26,6 +28,15 @@ class Norm(NamedTuple):
         x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
         x = x if self.weight is None else x * self.weight
         return x if self.bias is None else x + self.bias
+
+    def row(self, x: "Tensor | Partial", dtype: torch.dtype, residual: Tensor | None = None, **rest: Any) -> "Row":
+        """This norm of `x`. With a `residual` it is that of their sum, which is a result too."""
+        steps, others = Steps(), tuple(t for t in (residual, self.weight, self.bias) if t is not None)
+        names = (f"x{i + 1}" for i in range(len(others)))
+        total = "x0" if residual is None else steps.rounded(steps("add", "x0", next(names)), dtype)
+        weight, bias = (None if t is None else next(names) for t in (self.weight, self.bias))
+        results = steps.norm(total, x.shape[-1], self.eps, self.centered, weight, bias), *[total] * (total != "x0")
+        return Row(x, dtype, others, Formula(tuple(steps), results), (dtype,) * (len(results) - 1), **rest)
 
 
 class Rotation(NamedTuple):
@@ -65,24 +76,20 @@ def rope(x: Tensor, rotation: Rotation, dtype: torch.dtype) -> Tensor:
     return rotation.apply(x).to(dtype)
 
 
-@op(shapes=lambda x, gate: Activations.empty(x, x.shape[0], x.shape[1], x.dtype))
-def quantize_activations(x: Tensor, gate: Tensor | None) -> Activations:
-    """`x`, or silu(`gate`) * `x`, in FP8."""
-    return Activations.encode(x if gate is None else (F.silu(gate.float()) * x).to(x.dtype))
-
-
 class Row(NamedTuple):
-    """rotation(cat(norm(x + residual), tail)), and where it goes.
+    """rotation(cat(formula(x, *others), tail)) for each token, and where it goes.
 
-    `x` and `tail` are [tokens, n], or the partial sums [splits, tokens, n] of a split GEMM. `emits` names the results:
-    "sum" (x + residual), "value" and "fp8". With `cache`, the value is also written to `slots`.
+    `x` is [tokens, width] or [tokens, heads, width], and `others` broadcast against it. `emits` names the forms in
+    which the value is a result: "value" and "fp8". The formula's further results follow those, in the dtypes `kept`.
+    With `cache`, the value is also written to `slots`.
     """
 
-    x: Tensor
+    x: Tensor | Partial
     dtype: torch.dtype
-    residual: Tensor | None = None
-    norm: Norm | None = None
-    tail: Tensor | None = None
+    others: tuple[Tensor | Partial, ...] = ()
+    formula: Formula | None = None
+    kept: tuple[torch.dtype, ...] = ()
+    tail: "Row | None" = None
     rotation: Rotation | None = None
     cache: Pages | None = None
     slots: Tensor | None = None
@@ -90,36 +97,41 @@ class Row(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.x.shape[-2]
+        return math.prod(self.x.shape[:-1])
 
     @property
     def width(self) -> int:
-        return self.x.shape[-1] + (0 if self.tail is None else self.tail.shape[-1])
+        return self.x.shape[-1] + (0 if self.tail is None else self.tail.width)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether runs of its columns can be computed apart."""
+        return not (self.tail or self.rotation or self.cache or (self.formula and self.formula.reduces))
 
     def empty_results(self) -> list[Tensor | Activations]:
-        return [
-            Activations.empty(self.x, self.tokens, self.width, self.dtype)
+        like, shape = stored(self.x), (*self.x.shape[:-1], self.width)
+        emitted = [
+            Activations.empty(like, self.tokens, self.width, self.dtype)
             if name == "fp8"
-            else self.x.new_empty((self.tokens, self.width), dtype=self.dtype)
+            else like.new_empty(shape, dtype=self.dtype)
             for name in self.emits
         ]
+        return [*emitted, *(like.new_empty(shape, dtype=dtype) for dtype in self.kept)]
+
+    def _values(self) -> list[Tensor]:
+        inputs = [whole(x) for x in (self.x, *self.others)]
+        results = self.formula.apply(*inputs) if self.formula else inputs[:1]
+        dtypes = self.dtype, *self.kept
+        return [x.expand(self.x.shape).to(dtype, copy=True) for x, dtype in zip(results, dtypes, strict=True)]
 
     def run(self) -> list[Tensor | Activations]:
-        def summed(x: Tensor) -> Tensor:
-            return x.sum(0).to(self.dtype) if x.ndim == 3 else x
-
-        total = value = summed(self.x) if self.residual is None else summed(self.x).to(self.dtype) + self.residual
-        if self.norm:
-            value = self.norm.apply(value).to(self.dtype)
-        if self.tail is not None:
-            value = torch.cat([value, summed(self.tail)], -1)
+        value, *kept = self._values()
+        if self.tail:
+            value = torch.cat([value, self.tail._values()[0]], -1)
         value = (self.rotation.apply(value) if self.rotation else value).to(self.dtype)
         if self.cache and self.slots is not None:
             self.cache.write(self.slots, value)
-        return [
-            Activations.encode(value) if name == "fp8" else (total if name == "sum" else value).clone()
-            for name in self.emits
-        ]
+        return [*(Activations.encode(value.flatten(0, -2)) if name == "fp8" else value for name in self.emits), *kept]
 
 
 def _row_op(name: str, doc: str) -> Op:
@@ -135,8 +147,13 @@ def _row_op(name: str, doc: str) -> Op:
 
 
 cache_write = _row_op("cache_write", "Compute a row for each token and store it in the cache's layout.")
-fused_norm = _row_op("fused_norm", "Residual add, norm and activation quantization in one launch.")
+quantize_activations = _row_op("quantize_activations", "Rows in FP8, and the pointwise work that makes them.")
+fused_norm = _row_op("fused_norm", "A norm with the row-wise work around it, such as a residual add and quantization.")
 row_group = _row_op("row_group", "Several independent rows, side by side in one launch.")
+
+
+def in_fp8(x: Tensor) -> Activations:
+    return quantize_activations(Row(x, x.dtype, emits=("fp8",)))[0]
 
 
 class Window(NamedTuple):

@@ -8,11 +8,10 @@ from ..formats.fp8 import Activations
 from ..ops.attention import sparse_mla
 from ..ops.experts import moe
 from ..ops.linear import project_values, quantized_linear
-from ..ops.rows import quantize_activations
-from ..patterns.experts import SWIGLU
-from ..patterns.matcher import first_match
+from ..ops.rows import in_fp8, quantize_activations
 from ..patterns.nodes import Declined, require, same, value, values
 from ..patterns.operand import Operand
+from ..patterns.rows import row_work
 from .context import Context
 
 
@@ -30,28 +29,30 @@ def _in_projection(context: Context, source: Operand) -> tuple[Activations, str]
     return context.rewriter.emit(node, node.target, *args), "by the value GEMM"
 
 
-def _with_swiglu(context: Context, source: Operand, reader: Node) -> tuple[Activations, str]:
-    match = first_match(SWIGLU, source.node) if source.is_whole and source.node.op == "call_function" else None
-    require(match and same(value(source.node).shape[-1], source.shape[-1]), "")
-    assert match is not None
-    require(match.in_order and same(match["x"].shape, source.shape) and match["x"].dtype == source.dtype, "")
-    rewriter = context.rewriter
-    rewriter.aliases.require_movable(match.nodes, reader)
+def _with_its_maths(context: Context, source: Operand, reader: Node) -> tuple[Activations, str]:
+    """A norm is left to `fuse_norm`, which takes the quantization in."""
+    rewriter, like = context.rewriter, value(source.node)
+    require(source.is_whole and like.ndim and same(like.shape[-1], source.shape[-1]), "")
+    work = row_work(rewriter.aliases, source.node, reader)
+    assert work.formula is not None
+    require(not work.formula.reduces, "")
 
     def build() -> Activations:
-        return quantize_activations(*(match[name].build(rewriter.tensors) for name in ("x", "gate")))
+        row = work.row(rewriter.tensors, source.dtype, emits=("fp8",))
+        context.require_kernel(quantize_activations, row)
+        return quantize_activations(row)[0]
 
-    return rewriter.emit(reader, build), "together with SiLU-mul"
+    return rewriter.emit(reader, build), f"together with {' + '.join(work.formula.ops)}"
 
 
 def _quantized(context: Context, source: Operand, reader: Node) -> tuple[Activations, str]:
-    for fold in (lambda: _in_projection(context, source), lambda: _with_swiglu(context, source, reader)):
+    for fold in (lambda: _in_projection(context, source), lambda: _with_its_maths(context, source, reader)):
         try:
             require(source.dtype == value(reader.args[0]).dtype, "")
             return fold()
         except Declined:
             continue
-    return context.rewriter.emit(reader, quantize_activations, reader.args[0], None), "once"
+    return context.rewriter.emit(reader, in_fp8, reader.args[0]), "once"
 
 
 def activation_quant(context: Context) -> None:
@@ -66,7 +67,7 @@ def activation_quant(context: Context) -> None:
         quantized = next((q for other, q in earlier if other.equals(source) and q.dtype == value(x).dtype), None)
         if quantized is None:
             if written:
-                quantized, how = context.rewriter.emit(node, quantize_activations, x, None), "for this reader"
+                quantized, how = context.rewriter.emit(node, in_fp8, x), "for this reader"
             else:
                 quantized, how = _quantized(context, source, node)
             earlier.append((source, quantized))

@@ -1,9 +1,10 @@
 """Write to caches in place, computing each row on the way.
 
-write(cache, slots, cat(norm(a), rope(b)))    ->    cache_write(Row(a, norm, tail=b, rotation, cache, slots))
+write(cache, slots, cat(norm(a), rope(b)))    ->    cache_write(Row(a, formula, tail=b, rotation, cache, slots))
 view_of(tensor)[indices] = values             ->    indexed_write(tensor, view, indices, values)
 """
 
+import contextlib
 from typing import Any
 
 import torch
@@ -11,55 +12,61 @@ from torch.fx import Node
 
 from ..formats.caches import Pages, parse_layout
 from ..ops import rows
-from ..ops.rows import Row, Window, indexed_write
+from ..ops.rows import Rotation, Window, indexed_write
 from ..ops.storage import write_rows
 from ..patterns.aliases import accessors, is_lazy, is_opaque, storages
-from ..patterns.nodes import arguments, divides, leaves, name_of, require, same, value
+from ..patterns.nodes import Declined, arguments, divides, leaves, name_of, require, same, value
 from ..patterns.operand import Operand
-from ..patterns.pieces import as_rows, normed, pieces, rotated
+from ..patterns.pieces import as_rows, pieces, rotated
+from ..patterns.rows import RowWork, row_work
 from .context import Context
 
 aten = torch.ops.aten
 
 
-def _producers(values: Node) -> tuple[Operand, Operand | None, dict[str, Any], list[Node]]:
-    """The head and tail that a row is computed from, the steps on the way, and the nodes that these replace."""
+def _parts(values: Node) -> tuple[list[Operand], Rotation | None, list[Node]]:
+    """The one or two runs of columns that make a row, the rotation that follows, and the nodes that those replace."""
     dtype, parts = value(values).dtype, pieces(values)
     if len(parts) > 2 or any(part.dtype != dtype for part in parts):
-        return Operand.of(values), None, {}, []
+        return [Operand.of(values)], None, []
     *head, last = parts
-    steps: dict[str, Any] = {}
-    taken = [Operand.of(values).node] if head else []
-    source, rotation = rotated(last)
-    if rotation and same(source.shape[1], 1) and source.dtype == dtype:
-        steps["rotation"] = rotation._replace(start=rotation.start + sum(part.shape[-1] for part in head))
-        taken, last = [*taken, last.node], source
-    first = head[0] if head else last
-    source, norm = normed(first)
-    if norm:
-        steps["norm"], taken, first = norm, [*taken, first.node, *first.node.all_input_nodes[:1]], source
-    return first, last if head else None, steps, taken
+    taken, (source, rotation) = [Operand.of(values).node] * len(head), rotated(last)
+    if not (rotation and same(source.shape[1], 1) and source.dtype == dtype):
+        return parts, None, taken
+    start = rotation.start + sum(part.shape[-1] for part in head)
+    return [*head, source], rotation._replace(start=start), [*taken, last.node]
+
+
+def _work(context: Context, part: Operand, write: Node) -> RowWork:
+    like = value(part.node)
+    with contextlib.suppress(Declined):
+        require(part.is_whole and not part.through and same(like.shape[-1:], part.shape[-1:]), "")
+        return row_work(context.rewriter.aliases, part.node, write)
+    return RowWork([as_rows(part)])
 
 
 def _paged(context: Context, node: Node) -> None:
-    data, slots, values, layout = node.args
+    data, slots, values, name = node.args
     assert isinstance(values, Node)
     require(value(values).ndim == 2, "the values are not [tokens, width]")
-    head, tail, steps, taken = _producers(values)
-    if parse_layout(layout).groups and head.shape[-1] < parse_layout(layout).coded:
-        head, tail, steps, taken = Operand.of(values), None, {}, []
-    rewriter, dtype = context.rewriter, value(values).dtype
-    rewriter.aliases.require_movable([n for n in taken if n is not head.node], node)
+    rewriter, dtype, layout = context.rewriter, value(values).dtype, parse_layout(name)
+    parts, rotation, taken = _parts(values)
+    if layout.groups and parts[0].shape[-1] < layout.coded:
+        parts, rotation, taken = [Operand.of(values)], None, []
+    rewriter.aliases.require_movable(taken, node)
+    works = [_work(context, part, node) for part in parts]
 
-    def build(data: torch.Tensor, slots: torch.Tensor, steps: dict[str, Any]) -> Any:
-        x, rest = (part and as_rows(part).build(rewriter.tensors) for part in (head, tail))
-        return rows.cache_write(Row(x, dtype, tail=rest, cache=Pages(data, parse_layout(layout)), slots=slots, **steps))  # type: ignore
+    def build(data: torch.Tensor, slots: torch.Tensor, rotation: Rotation | None) -> Any:
+        head, tail, *_ = *(work.row(rewriter.tensors, dtype) for work in works), None
+        assert head is not None
+        return rows.cache_write(head._replace(tail=tail, rotation=rotation, cache=Pages(data, layout), slots=slots))
 
-    rewriter.emit(node, build, data, slots, steps)
+    rewriter.emit(node, build, data, slots, rotation)
     rewriter.erase(node)
-    kind = parse_layout(layout).kind
-    done = [name for name, key in (("norm", "norm"), ("RoPE", "rotation")) if key in steps]
-    context.applied(node, " + ".join([*done, *["quantization"] * (kind != "plain"), f"paged write ({kind})"]))
+    done = [op for work in works if work.formula for op in work.formula.ops] + ["RoPE"] * bool(rotation)
+    context.applied(
+        node, " + ".join([*done, *["quantization"] * (layout.kind != "plain"), f"paged write ({layout.kind})"])
+    )
 
 
 def _indexed(context: Context, node: Node) -> None:

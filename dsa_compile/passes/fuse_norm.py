@@ -1,65 +1,82 @@
-"""One launch for a norm, the residual add before it and the quantization after it.
+"""One launch for a norm and the row-wise work around it, such as a residual add before and quantization after.
 
-total = x + residual; y = norm(total); q = quantize(y)    ->    total, y, q = fused_norm(x, residual)
+total = x + residual; y = norm(total); q = quantize(y)    ->    y, q, total = fused_norm(x, residual)
 """
 
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.fx import Node
 
-from ..ops.rows import Row, fused_norm, norm, quantize_activations
+from ..ops.op import Op
+from ..ops.rows import fused_norm, norm, quantize_activations
 from ..patterns.aliases import accessors
-from ..patterns.nodes import arguments, require, same, value
+from ..patterns.axes import CASTS, holds
+from ..patterns.capture import FLOATS, POINTWISE
+from ..patterns.nodes import name_of, require, same, value
 from ..patterns.operand import Operand
 from ..patterns.pieces import as_rows
+from ..patterns.rows import row_work
 from .context import Context
 
 
-def _residual_add(context: Context, node: Node) -> Node | None:
-    """The add that makes a norm's input, if it can be delayed until the norm."""
-    x: Any = node.args[0]
-    total = Operand.of(x)
-    if not total.result_of(torch.ops.aten.add.Tensor) or arguments(total.node)["alpha"] != 1:
-        return None
-    add, like = total.node, value(total.node)
-    alike = all(isinstance(a, Node) and isinstance(value(a), torch.Tensor) for a in add.args[:2]) and all(
-        value(a).dtype == like.dtype and same(value(a).shape, like.shape) for a in add.all_input_nodes
-    )
-    fits = alike and like.is_contiguous() and like.dtype == value(node).dtype and same(like.shape[-1], total.shape[-1])
-    written = any(context.rewriter.aliases.writers(n) for n in (add, *add.all_input_nodes))
-    return add if fits and not written and accessors(add)[0] is node else None
+def quantizes(reader: Node, rows: Node) -> bool:
+    """Whether `reader` does nothing but quantize these rows."""
+    row: Any = reader.args[0] if reader.target is quantize_activations else None
+    plain = row and row.formula is None and row.dtype == value(rows).dtype
+    return bool(plain and as_rows(Operand.of(row.x)).equals(as_rows(Operand.of(rows))))
 
 
-def _fuse(context: Context, node: Node) -> None:
-    rewriter, (x, how, dtype) = context.rewriter, node.args
-    assert isinstance(x, Node) and isinstance(dtype, torch.dtype)
-    context.require_kernel(fused_norm, Row(x, dtype, norm=how))
-    require(value(node).is_contiguous(), "")
-    add, readers = _residual_add(context, node), accessors(node)
+def _last_step(node: Node) -> Node:
+    """The end of the pointwise work that alone follows a norm, as in `(norm(x) * (1 + weight)).bfloat16()`."""
+    last = node
+    while len(readers := accessors(node)) == 1 and name_of(readers[0]) in (*POINTWISE, *CASTS):
+        before, node = value(node), readers[0]
+        if not same(value(node).numel(), before.numel()) or value(node).dtype not in FLOATS:
+            break
+        last = last if name_of(node) in CASTS and holds(value(node).dtype, before.dtype) else node
+    return last
 
-    def quantizes(reader: Any) -> bool:
-        plain = reader.target is quantize_activations and reader.args[1] is None
-        return plain and Operand.of(reader.args[0]).equals(Operand.of(node)) and not rewriter.aliases.writers(node)
 
-    quantizer = next(filter(quantizes, readers), None)
-    wanted = {"sum": add and len(accessors(add)) > 1, "value": readers != [quantizer], "fp8": quantizer}
-    emits = tuple(name for name, needed in wanted.items() if needed)
-    sources = [as_rows(Operand.of(a)) for a in add.args[:2]] if add else [Operand.of(x)]
+def _roots(context: Context) -> list[Node]:
+    """Where a norm may end. One that no pattern raised is left to Inductor, unless a kernel of ours reads it."""
+    norms, nodes = context.rewriter.calls(norm), context.rewriter.graph.nodes
+    read = (x for n in nodes if isinstance(n.target, Op) and not n.target.inline for x in n.all_input_nodes)
+    made = (Operand.of(x).node for x in read if isinstance(value(x), Tensor) and value(x).dtype in FLOATS)
+    ends = (node for node in made if name_of(node) in (*POINTWISE, *CASTS, "layer_norm"))
+    return sorted({*norms, *map(_last_step, norms), *ends}, reverse=True)
 
-    def build(how: Any) -> dict[str, Any]:
-        first, residual, *_ = *(source.build(rewriter.tensors) for source in sources), None
-        results = dict(zip(emits, fused_norm(Row(first, dtype, residual, norm=how, emits=emits))))
-        return results | ({"sum": results["sum"].view(value(add).shape)} if add and "sum" in emits else {})
 
-    results = rewriter.emit(node, build, how)
-    for name, old in (("fp8", quantizer), ("value", node), ("sum", add)):
-        if name in emits and not old._erased:  # type: ignore[union-attr]
-            rewriter.replace(old, results[name])
-    context.applied(node, " + ".join(["add"] * bool(add) + ["norm"] + ["quantization"] * bool(quantizer)))
+def _fuse(context: Context, root: Node) -> None:
+    rewriter, like = context.rewriter, value(root)
+    require(like.is_contiguous(), "")
+    work = row_work(rewriter.aliases, root, root, keep=True, heads=True)
+    assert work.formula is not None
+    require(work.formula.reduces and any("sqrt" in step for step in work.formula.steps), "")
+    readers = accessors(root)
+    quantizer = next((r for r in readers if quantizes(r, root) and not rewriter.aliases.writers(root)), None)
+    emits = ("value",) * (readers != [quantizer]) + ("fp8",) * bool(quantizer)
+    replaced = [*[root] * ("value" in emits), *filter(None, [quantizer]), *work.kept]
+
+    def build() -> list[Any]:
+        row = work.row(rewriter.tensors, like.dtype, emits=emits)
+        context.require_kernel(fused_norm, row)
+        pairs = zip(replaced, fused_norm(row), strict=True)
+        return [[new] if old is quantizer else shaped(new, value(old).shape) for old, new in pairs]
+
+    def shaped(x: Tensor, shape: Any) -> Tensor:
+        return x if same(x.shape, shape) else x.view(shape)
+
+    results = rewriter.emit(root, build)
+    context.applied(root, " + ".join([*work.formula.ops, *["quantization"] * bool(quantizer)]))
+    for old, new in sorted(zip(replaced, results), key=lambda pair: pair[0], reverse=True):
+        if not old._erased:
+            rewriter.replace(old, new)
 
 
 def fuse_norm(context: Context) -> None:
-    for node in context.rewriter.calls(norm):
-        with context.attempt(node):
-            _fuse(context, node)
+    for root in _roots(context) if context.chooser.chain(fused_norm.name) else ():
+        if not root._erased:
+            with context.attempt(root):
+                _fuse(context, root)
+    context.record.sites.reverse()

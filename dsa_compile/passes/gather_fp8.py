@@ -12,20 +12,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..formats.fp8 import FP8, Activations, cdiv
-from ..ops.rows import quantize_activations
+from ..ops.rows import in_fp8, quantize_activations
 from ..patterns.aliases import accessors
 from ..patterns.nodes import name_of, require, same, value
-from ..patterns.operand import Operand
 from .context import Context
+from .fuse_norm import quantizes
 
 all_gather = torch.ops._c10d_functional.all_gather_into_tensor.default
 wait = torch.ops._c10d_functional.wait_tensor.default
-
-
-def _quantizes(reader: Node, rows: Node) -> bool:
-    args: Any = reader.args
-    plain = reader.target is quantize_activations and args[1] is None and value(args[0]).dtype == value(rows).dtype
-    return plain and Operand.of(args[0]).equals(Operand.of(rows))
 
 
 def _gathered(local: Activations, size: int, group: Any) -> Activations:
@@ -40,10 +34,10 @@ def _gathered(local: Activations, size: int, group: Any) -> Activations:
 def _local(context: Context, x: Node, gather: Node) -> Activations:
     """This rank's rows in FP8. Another reader, such as a shared expert, may want the same."""
     rewriter = context.rewriter
-    twins = [] if rewriter.aliases.writers(x) else [n for n in rewriter.calls(quantize_activations) if _quantizes(n, x)]
-    local = rewriter.emit(min(gather, gather, *twins), quantize_activations, x, None)
+    twins = [] if rewriter.aliases.writers(x) else [n for n in rewriter.calls(quantize_activations) if quantizes(n, x)]
+    local = rewriter.emit(min(gather, gather, *twins), in_fp8, x)
     for twin in twins:
-        rewriter.replace(twin, local)
+        rewriter.replace(twin, [local])
     return local
 
 
@@ -67,10 +61,10 @@ def _move(context: Context, gather: Node) -> None:
     assert quantizer is not None and isinstance(args[0], Node)
     others = [name_of(reader) if reader.op != "output" else "the caller" for reader in readers if reader != quantizer]
     require(not others, f"{', '.join(others)} reads the gathered rows unquantized")
-    whole_rows = _quantizes(quantizer, rows) and same(value(rows).ndim, 2)
+    whole_rows = quantizes(quantizer, rows) and same(value(rows).ndim, 2)
     require(whole_rows, "what is quantized is not the rows as they were gathered")
     context.applied(gather, "rows quantized to FP8 before they are gathered")
-    rewriter.replace(quantizer, rewriter.emit(gather, _gathered, _local(context, args[0], gather), *args[1:]))
+    rewriter.replace(quantizer, [rewriter.emit(gather, _gathered, _local(context, args[0], gather), *args[1:])])
     rewriter.erase(waited)  # a wait counts as an effect, so nothing else would drop it
 
 

@@ -9,7 +9,7 @@ from ..ops.indexer import indexer
 from ..ops.linear import absorb_query
 from ..ops.rows import cache_write, fused_norm, row_group
 from ..patterns.aliases import accessors, is_view, storages, written_by
-from ..patterns.nodes import Declined, require, same, values
+from ..patterns.nodes import Declined, require, same, value, values
 from .context import Context
 
 MOST_ROWS = 4
@@ -72,17 +72,19 @@ def overlap(context: Context) -> None:
             _beside_indexer(context, node)
     groups: list[list[Node]] = []
     for node in context.rewriter.calls(cache_write, fused_norm):
-        if groups and _hoist(context, node, groups[-1]):
-            groups[-1].append(node)
+        if group := next((group for group in groups[:-3:-1] if _hoist(context, node, group)), None):
+            group.append(node)
         else:
             groups.append([node])
     for group in (group for group in groups if len(group) > 1):
         with context.attempt(group):
-            require(all(context.choice(node).provider == "triton" for node in group), "")
-            context.require_kernel(row_group, *(node.args[0] for node in group))
-            results = context.rewriter.emit(group[0], row_group, *(node.args[0] for node in group))
+            rows = [node.args[0] for node in group]
+            provider = context.chooser.choose(row_group, values(rows), strict=False).provider
+            require(all(context.choice(node).provider == provider for node in group), "")
+            context.require_kernel(row_group, *rows)
+            results = context.rewriter.emit(group[0], row_group, *rows)
             for node in group:
-                count = len(node.args[0].emits)
+                count = len(value(node))
                 context.rewriter.replace(node, results[:count])
                 results = results[count:]
             context.applied(group, f"{len(group)} row computations in one launch")

@@ -11,6 +11,7 @@ from ..ops.experts import moe as moe_op
 from ..ops.storage import read_rows
 from ..patterns import attention, experts, norms, sketches
 from ..patterns import indexer as indexer_patterns
+from ..patterns import routing as routers
 from ..patterns.masked_attention import absorb_masked_attention
 from ..patterns.nodes import require, value
 from ..patterns.pattern import Match
@@ -56,13 +57,14 @@ def rope(context: Context) -> None:
 
 
 def routing(context: Context) -> None:
-    """Sigmoid scores, a bias, the best groups, the best experts, their normalised weights -> route(logits)."""
-    context.apply(experts.ROUTE, "sigmoid routing")
+    """Scores, a bias, the best groups, the best experts, their normalised weights -> route(logits)."""
+    context.apply(routers.GATHERED, "routing")
+    context.apply(routers.TOP_VALUES, "routing")
     context.note_near_misses(sketches.ROUTER, "a router")
 
 
 def moe(context: Context) -> None:
-    """sum over k of weight * down[e](silu(gate[e] x) * up[e] x) -> moe(x)."""
+    """sum over k of weight * down[e](activation(gate[e] x, up[e] x)) -> moe(x)."""
     context.apply(experts.EXPERTS, "routed experts")
     context.apply(SORTED_EXPERTS, "experts on rows sorted for grouped GEMMs")
     for total in context.rewriter.calls(aten.sum.dim_IntList):

@@ -18,7 +18,8 @@ from ..formats.fp8 import Activations
 from ..formats.weights import PLAIN, Weight
 from ..ops.experts import route
 from ..ops.linear import Side, quantized_linear, split_linear
-from ..ops.rows import Row, cache_write, fused_norm
+from ..ops.partial import Partial
+from ..ops.rows import Row, cache_write, fused_norm, quantize_activations
 from ..patterns.aliases import accessors
 from ..patterns.nodes import require, same, value, values
 from ..patterns.operand import Operand
@@ -52,7 +53,7 @@ def _router(context: Context, node: Node) -> None:
         context.require_kernel(split_linear, x, weight, None, 1)
         return split_linear(x, weight, None, column_splits(weight.rows, weight.columns) if is_decode(x.shape[0]) else 1)
 
-    node.update_arg(0, rewriter.emit(node, build, gemm.weight, origin=gemm.node))
+    node.update_arg(0, Partial(rewriter.emit(node, build, gemm.weight, origin=gemm.node), torch.float32))
     rewriter.prune_from(logits)
     context.applied(gemm.node, f"router GEMM on {weight.data.dtype} inputs, summed by the routing kernel")
 
@@ -76,38 +77,43 @@ def _side_gemm(context: Context, node: Node) -> Gemm | None:
     return None
 
 
+def _inputs(row: Any) -> list[Any]:
+    return [x for part in (row, row.tail) if part for x in (part.x, *part.others)]
+
+
+def _with_inputs(row: Any, new: dict[Node, Partial]) -> Row:
+    x, *others = (new.get(x, x) if isinstance(x, Node) else x for x in (row.x, *row.others))
+    return row._replace(x=x, others=tuple(others), tail=row.tail and _with_inputs(row.tail, new))
+
+
 def _split(context: Context, node: Node) -> None:
     rewriter, (x, weight, bias), result = context.rewriter, node.args, value(node)
     readers, (tokens, width) = accessors(node), result.shape
-    require(bias is None and all(reader.target in (cache_write, fused_norm) for reader in readers), "")
-    splits = column_splits(width, values(weight).columns)
-    require(splits > 1 and context.choice(node).provider == "triton" and is_decode(tokens), "")
+    require(bias is None and all(r.target in (cache_write, fused_norm, quantize_activations) for r in readers), "")
+    splits, side = column_splits(width, values(weight).columns), _side_gemm(context, node)
+    splitter = context.chooser.choose(split_linear, values((x, weight, None, splits)), strict=False)
+    require((splits > 1 or side) and context.choice(node).provider == splitter.provider and is_decode(tokens), "")
     context.require_kernel(split_linear, x, weight, None, splits)
-    windows: dict[tuple[Node, str], tuple[int, int]] = {}
+    windows: dict[Node, tuple[int, int]] = {}
     for reader in readers:
-        row: Any = reader.args[0]
-        inside = {name: Operand.of(part) for name in ("x", "tail") if (part := getattr(row, name))}
-        inside = {name: part for name, part in inside.items() if part.node is node}
-        others = [n for n in reader.all_input_nodes if n not in (row.x, row.tail) and isinstance(value(n), Tensor)]
-        columns = all(
-            same(p.shape[0], tokens) and p.has_strides(width, 1) and p.offset < width for p in inside.values()
-        )
-        require(inside and columns and row.dtype == result.dtype, "a consumer reads more than a run of its columns")
-        require(all(Operand.of(n).node is not node for n in others), "a consumer reads it other than as its row")
-        windows |= {(reader, name): (part.offset, part.shape[1]) for name, part in inside.items()}
-    side = _side_gemm(context, node)
+        sources = (n for n in reader.all_input_nodes if isinstance(value(n), Tensor))
+        inside = {n: part for n in sources if (part := Operand.of(n)).node is node}
+        require(set(inside) <= set(_inputs(reader.args[0])), "a consumer reads it other than as its row")
+        for source, part in inside.items():
+            run = same(part.shape[:-1], (tokens,)) and part.has_strides(width, 1) and part.offset < width
+            require(run and len(values(reader.args[0]).x.shape) == 2, "a consumer reads more than a run of its columns")
+            windows[source] = part.offset, part.shape[1]
 
     def build(x: Any, weight: Weight) -> Any:
         extra = side and Side(side.match["x"].build(rewriter.tensors), rewriter.tensors(side.weight.data))
         parts = split_linear(x, weight, extra, splits)
-        summed = side and fused_norm(Row(parts[:, :, width:], result.dtype, emits=("value",)))[0]
-        return [parts.narrow(2, *window) for window in windows.values()], summed
+        summed = side and fused_norm(Row(Partial(parts[:, :, width:], result.dtype), result.dtype, emits=("value",)))[0]
+        return [Partial(parts.narrow(2, *window), result.dtype) for window in windows.values()], summed
 
     pieces, summed = rewriter.emit(node, build, x, weight)
-    for (reader, name), piece in zip(windows, pieces):
-        old = getattr(reader.args[0], name)
-        reader.update_arg(0, reader.args[0]._replace(**{name: piece}))
-        rewriter.prune_from(old)
+    for reader in readers:
+        reader.update_arg(0, _with_inputs(reader.args[0], dict(zip(windows, pieces))))
+    rewriter.prune_from(*windows)
     if side:
         rewriter.replace(side.node, summed)
     context.applied(node, f"{splits} splits, summed by their consumers" + ", with a side GEMM" * bool(side))

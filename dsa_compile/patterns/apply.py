@@ -102,7 +102,7 @@ def rewrite_at(rewriter: Rewriter, family: Family, anchor: Node) -> Match | Miss
     """Apply the first pattern that fits around `anchor`, or return the closest miss."""
     closest = Miss(-1, "")
     roots = family.roots(anchor)
-    for pattern in family.patterns:
+    for pattern in family.patterns if roots else ():
         assert pattern.rewrite is not None
         for root in roots:
             search = Search(pattern, with_final_cast(root), anchor if anchor <= root else None)

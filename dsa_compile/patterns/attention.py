@@ -7,24 +7,25 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from ..formats.caches import CacheLayout, Pages, parse_layout
-from ..ops.attention import Selected, sparse_mla
-from .apply import Family, after
+from ..ops.attention import Selected, Softmax, sparse_mla
+from .apply import Family, after, before
 from .axes import holds
 from .matcher import first_match
 from .nodes import name_of, require, same
 from .operand import Operand
-from .pattern import Match, Pattern
+from .pattern import LOOKUPS, Match, Pattern, hole
 
 _IS_NEGATIVE = Pattern(lambda index: index < 0, {"index": "int: n"})
 _NOT_NEGATIVE = Pattern(lambda index: index >= 0, {"index": "int: n"})
 
 
-def _formula(masking: str, split: bool) -> Callable[..., Tensor]:
+def _formula(masking: str, split: bool, form: str) -> Callable[..., Tensor]:
     def formula(  # type: ignore[no-untyped-def]
         q, keys, values, rows, scale: float, tail_scale: float, inner: float, outer: float, fill: float,
-        q_tail=None, tail=None, hidden=None, bias=None,
+        q_tail=None, tail=None, hidden=None, bias=None, sinks=None,
     ) -> Tensor:  # fmt: skip
         def picked(table: Tensor) -> Tensor:
             return table[torch.arange(len(table))[:, None, None], rows]
@@ -32,11 +33,16 @@ def _formula(masking: str, split: bool) -> Callable[..., Tensor]:
         scores = torch.einsum("bthc,btkc->bthk", q, picked(keys)) * scale
         if split:
             scores = (scores + torch.einsum("bthr,btkr->bthk", q_tail, picked(tail)) * tail_scale) * inner
+        if form != "usual":
+            scores, outer = hole(scores), 1.0
         if masking == "bias":
             scores = (scores + bias[:, :, None]) * outer
         elif masking != "none":
             scores = scores.masked_fill(hidden[:, :, None], fill) * outer
-        shares = scores.softmax(-1)
+        if form == "sinks":
+            shares = torch.cat([scores, sinks[:, None].expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
+        else:
+            shares = scores.softmax(-1)
         if masking == "zeroed":
             shares = shares.masked_fill(hidden[:, :, None], 0)
         return torch.einsum("bthk,btkv->bthv", shares, picked(values))
@@ -93,7 +99,9 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     slots = slots if slots.ndim == 2 else slots.flatten(0, 1)
     bias = m.tensor(m["bias"].merged(0, 1), torch.float32) * outer if masking == "bias" else None
     # A row with nothing to attend to is zeros for the op and for SDPA, NaN for softmax, and a mean for a finite fill.
-    zeros = masking in ("none", "zeroed") or any(name_of(node).startswith("scaled_dot") for node in m.nodes)
+    sinks = m.tensor("sinks") if "sinks" in m.operands else None
+    zeros = masking in ("none", "zeroed") or sinks is not None
+    zeros = zeros or any(name_of(node).startswith("scaled_dot") for node in m.nodes)
     empty = None if bias is None else (bias == -math.inf).all(-1, keepdim=True)
     if "hidden" in m.operands and not (paged and zeros):
         hidden = m.tensor(m["hidden"].merged(0, 1))
@@ -101,21 +109,37 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         if not zeros and math.isfinite(fill):
             q, hidden, zeros = q.masked_fill(empty[..., None], 0), hidden & ~empty, True
         slots = slots.masked_fill(hidden, -1)
-    selected = Selected(_pages(m, keys), slots.int(), width, _pages(m, tail) if tail else None, bias)
+    selected = Selected(
+        _pages(m, keys),
+        slots.int(),
+        width,
+        _pages(m, tail) if tail else None,
+        bias,
+        Softmax(m.holes[0], sinks) if m.holes else None,
+    )
     out = sparse_mla(q, selected, scalars["scale"] * scalars.get("inner", 1.0) * outer, None)
     return out if zeros or empty is None else out.masked_fill(empty[..., None], math.nan)
 
 
-def _pattern(masking: str, split: bool) -> Pattern:
+def _pattern(form: str, split: bool, masking: str) -> Pattern:
     shapes = {"q": "b t h c", "keys": "b n c", "values": "b n v", "rows": "int: b t k"}
     shapes |= {"q_tail": "b t h r", "tail": "b n r"} if split else {}
     shapes |= {"none": {}, "bias": {"bias": "b t k"}}.get(masking, {"hidden": "bool: b t k"})
-    return Pattern(_formula(masking, split), shapes, lambda m: _rewrite(m, masking), broadcast=("hidden", "bias"))
+    shapes |= {"sinks": "h"} if form == "sinks" else {}
+    return Pattern(_formula(masking, split, form), shapes, lambda m: _rewrite(m, masking), broadcast=("hidden", "bias"))
 
 
+def _roots(softmax: Node) -> list[Node]:
+    """There are many patterns, and none fits where no rows are looked up."""
+    roots = after(4)(softmax)
+    looks_up = any(name_of(node) in (*LOOKUPS, "dsa::read_rows") for root in roots for node in before(3)(root))
+    return roots if looks_up else []
+
+
+_FORMS = itertools.product(("usual", "score_mod", "sinks"), (False, True), ("zeroed", "masked", "bias", "none"))
 SPARSE_MLA = Family(
-    [_pattern(mask, split) for split, mask in itertools.product((False, True), ("zeroed", "masked", "bias", "none"))],
+    list(itertools.starmap(_pattern, _FORMS)),
     anchors={"softmax", "_softmax", "exp", "scaled_dot_product_attention"},
-    roots=after(4),
+    roots=_roots,
     sketched=True,
 )

@@ -5,6 +5,7 @@ Axes are matched last: a graph axis plays the role of the pattern axis that occu
 played by several axes (batch and sequence) or by none (one token).
 """
 
+import itertools
 import math
 import operator
 from collections import defaultdict
@@ -14,11 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from ..ops.formula import Formula
 from ..ops.op import Op
-from .axes import CASTS, VIEWS, Axis, Index, View, atoms, walk_back
+from .axes import CASTS, VIEWS, Axis, Index, View, atoms, hint, walk_back
+from .capture import captures
 from .nodes import Declined, name_of, require, same, value
 from .operand import Operand
-from .pattern import KINDS, Leaf, Match, Pattern, absorb
+from .pattern import HOLE, KINDS, Leaf, Match, Pattern, absorb
 from .terms import COMMUTATIVE, CREATORS, LENGTHS, Apply, Product, negated, read
 
 SCALINGS = 6  # how many a product is read through; the rest stay in its operands, which keeps the search linear
@@ -184,6 +187,8 @@ class Search:
                 self.fail(facts, f"found {_describe(term)} where the tensor {pattern.name} was expected")
         elif isinstance(pattern, Product):
             yield from self.unify_product(pattern, term, facts)
+        elif isinstance(pattern, Apply) and pattern.op == HOLE:
+            yield from self.unify_hole(pattern, term, facts) if isinstance(term, View) else ()
         else:
             found, nodes = self.canonical(term)
             if isinstance(pattern, float) and isinstance(found, float):
@@ -203,6 +208,17 @@ class Search:
                 self.fail(facts + nodes, flaw.reason)
                 if _is_unary(pattern) and _is_unary(found) and not any(isinstance(fact, Flaw) for fact in facts):
                     yield from self.unify(pattern.args[0], found.args[0], (*facts, *nodes, flaw))
+
+    def unify_hole(self, pattern: Apply, term: View, facts: Facts) -> Iterator[Facts]:
+        """Inputs take the hole's arguments in the order in which they lie. One that is missing repeats another."""
+        for found in captures(term, self.rounds_to, len(pattern.args)):
+            inputs = sorted(found.inputs, key=lambda view: (view.node, [hint(i.offset) for i in view.dims]))
+            for order in itertools.permutations(inputs):
+                formula = found.formula().on_inputs([order.index(view) for view in found.inputs])
+                terms = list(itertools.islice(itertools.cycle(order), len(pattern.args)))
+                yield from self.each(
+                    pattern.args, terms, (*facts, *found.nodes, *found.passed, pattern, formula), False
+                )
 
     def unify_product(self, pattern: Product, term: Any, facts: Facts) -> Iterator[Facts]:
         wanted = sorted(pattern.factors, key=lambda factor: isinstance(factor, Leaf))
@@ -286,7 +302,14 @@ class Search:
         integers = {marker.name for marker in self.traced.markers.values() if marker.is_integer}
         scalars = {name: int(number) if name in integers else number for name, number in captured.items()}
         nodes = _cone(self.root, operands.values()) | {fact for fact in facts if isinstance(fact, Node)}
-        return Match(self.root, operands, scalars, nodes, list(results.values()))
+        return Match(
+            self.root,
+            operands,
+            scalars,
+            nodes,
+            list(results.values()),
+            [fact for fact in facts if isinstance(fact, Formula)],
+        )
 
     def matches(self) -> Iterator[Match]:
         for match in self.unguarded():

@@ -17,13 +17,29 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..formats.errors import DsaError
+from ..ops.formula import Formula
 from .axes import CASTS, COPIES, VIEWS, Axis, Index, View, atoms, walk_back
 from .nodes import is_run_time_float, name_of, value
 from .operand import Operand
-from .terms import Apply, Product, negated, read
+from .terms import Apply, Product, negated, read, rule, spread
 
 KINDS = {"": torch.float32, "int": torch.int64, "bool": torch.bool}
 LOOKUPS = {"index", "index_select", "gather", "take_along_dim", "embedding"}
+
+_LIBRARY = torch.library.Library("dsa_pattern", "DEF")
+_LIBRARY.define("hole(Tensor[] inputs) -> Tensor")
+_LIBRARY.impl("hole", lambda inputs: torch.empty_like(inputs[0]), "CompositeExplicitAutograd")
+HOLE = "pointwise code"
+
+
+def hole(*inputs: Tensor) -> Tensor:
+    """In a pattern's formula: any pointwise code of these values, or of some of them."""
+    return torch.ops.dsa_pattern.hole(inputs)
+
+
+@rule("dsa_pattern::hole")
+def _hole(view: View, given: dict[str, Any]) -> Apply:
+    return Apply(HOLE, tuple(spread(x, view.dims) for x in given["inputs"]))
 
 
 @dataclass
@@ -33,6 +49,7 @@ class Match:
     scalars: dict[str, float]
     nodes: set[Node]
     results: list[tuple[View, list[Axis]]]  # each node to replace, and the axes of the pattern's value for it
+    holes: list[Formula] = field(default_factory=list)  # what fills each `hole`
     tensor_of: Callable[[Any], Any] = field(default=value)
 
     @property

@@ -1,4 +1,4 @@
-"""Take apart what feeds a semantic op: concatenations, rotations and norms behind any views."""
+"""Take apart what feeds a semantic op: concatenations and rotations behind any views."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..ops.rows import Norm, Rotation, norm, rope
+from ..ops.rows import Rotation, rope
 from .nodes import arguments, same, value
 from .operand import Operand
 
@@ -31,20 +31,6 @@ def rotated(operand: Operand) -> tuple[Operand, Rotation | None]:
         return operand, None
     x, rotation, _ = operand.node.args
     return Operand.of(x), rotation
-
-
-def normed(operand: Operand) -> tuple[Operand, Norm | None]:
-    """The input and settings of the norm that made an operand, or the operand and None."""
-    if _produced_by(norm, operand):
-        return Operand.of(operand.node.args[0]), operand.node.args[1]
-    source = operand
-    if operand.result_of(torch.ops.aten.to.dtype) and same(operand.shape[-1], value(operand.node).shape[-1]):
-        source = Operand.of(operand.node.all_input_nodes[0])  # LayerNorm is often run in float32 and cast back
-    if _produced_by(torch.ops.aten.layer_norm.default, source):
-        given = arguments(source.node)
-        if len(given["normalized_shape"]) == 1:
-            return Operand.of(given["input"]), Norm(given["weight"], given["bias"], given["eps"], centered=True)
-    return operand, None
 
 
 def as_rows(operand: Operand) -> Operand:

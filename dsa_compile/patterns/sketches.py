@@ -4,23 +4,24 @@ A sketch knows only the landmarks: a function in the middle, and what must come 
 that the patterns do not have is the reason for the miss.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from .apply import after, before, only_moves
+from .capture import POINTWISE
 from .nodes import leaves, name_of, same, source_line, value
 from .operand import Operand
 from .pattern import LOOKUPS
+from .routing import MOST_EXPERTS
 from .sorted_experts import GROUPED
 from .terms import CREATORS
 from .weights import CONTRACTIONS
 
 SDPA = "scaled_dot_product_attention"
 ARITHMETIC = {"mul", "div", "add", "sum"}
-MOST_EXPERTS = 4096  # a top-k among more is of a vocabulary
 VERBS = dict.fromkeys(("clamp", "clamp_min", "clamp_max", "clip", "minimum", "maximum"), "clamped")
 VERBS |= dict.fromkeys(("cat", "concat"), "joined with other values") | {
     "pow": "raised to a power",
@@ -36,12 +37,12 @@ class Landmarks(NamedTuple):
 
 
 class Sketch(NamedTuple):
-    """`words` name the value before the function, the function's role, the value after it and any beside it."""
+    """`words` name the value before the function, the value after it and any beside it."""
 
-    functions: Mapping[str, bool]  # each with whether a pattern has it
+    functions: Collection[str]
     landmarks: Callable[[Node], Landmarks | None]
     usual: Collection[str]
-    words: tuple[str, str, str, str]
+    words: tuple[str, str, str]
 
 
 class NearMiss(NamedTuple):
@@ -95,9 +96,7 @@ def _router(scoring: Node) -> Landmarks | None:
     ranking = max(filter(ranks_these, after(9)(scoring)), default=None)
     if ranking is None or any(_is_product(node) for node in _between([scoring], ranking)):
         return None
-    has_bias = any(name_of(node) == "add" for node in _between([scoring], ranking))
-    unbiased = name_of(scoring) == "sigmoid" and not has_bias
-    return Landmarks([scoring], ranking, (ranking, "the experts are chosen with no bias") if unbiased else None)
+    return Landmarks([scoring], ranking)
 
 
 def _experts(activation: Node) -> Landmarks | None:
@@ -113,22 +112,22 @@ def _experts(activation: Node) -> Landmarks | None:
 
 
 ATTENTION = Sketch(
-    dict.fromkeys(("softmax", "_softmax", SDPA), True),
+    ("softmax", "_softmax", SDPA),
     _attention,
     {*ARITHMETIC, "masked_fill", "where"},
-    ("the scores are", "", "the attention weights are", "the values are"),
+    ("the scores are", "the attention weights are", "the values are"),
 )
 ROUTER = Sketch(
-    {"sigmoid": True, "softmax": False, "_softmax": False, "softplus": False},
+    ("sigmoid", "softmax", "_softmax", "softplus"),
     _router,
     {*ARITHMETIC, "masked_fill", "where", "topk", "scatter", "scatter_", "bitwise_not", "logical_not", "zeros_like"},
-    ("the logits are", "the router's scoring function", "the router's scores are", "the router's scores are"),
+    ("the logits are", "the router's scores are", "the router's scores are"),
 )
 EXPERTS = Sketch(
-    {"silu": True, "sigmoid": True, "gelu": False, "relu": False},
+    ("silu", "sigmoid", "gelu", "relu"),
     _experts,
     {"mul", "masked_fill"},
-    ("the gate is", "the experts' activation", "the activation is", "the up projection is"),
+    ("the gate is", "the activation is", "the up projection is"),
 )
 
 
@@ -150,13 +149,11 @@ def _between(first: Collection[Node], last: Node) -> set[Node]:
 
 
 def _difference(sketch: Sketch, function: Node, found: Landmarks) -> tuple[Node, str]:
-    ahead, role, behind, beside = sketch.words
-    if not sketch.functions[name_of(function)] and found.last is not function:
-        known = next(name for name, is_known in sketch.functions.items() if is_known)
-        return function, f"{role} is {_said(function)}, not {NAMES.get(known, known)}"
+    ahead, behind, beside = sketch.words
     if found.reason:
         return found.reason
-    for node in sorted(_between(found.first, found.last) - {*found.first, function, found.last}):
+    inside = _between(found.first, found.last) - {*found.first, function, found.last}
+    for node in sorted(inside, key=lambda node: (name_of(node) in POINTWISE, node)):  # a hole takes most such code
         if only_moves(node) or name_of(node) in (*sketch.usual, *CREATORS) or not leaves(value(node), Tensor):
             continue
         verb = VERBS.get(name_of(node).rstrip("_"), f"passed through {_said(node)}")

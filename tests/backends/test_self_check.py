@@ -126,7 +126,7 @@ def test_a_kernel_that_ignores_strides_is_caught():
     kernel, wide = Kernel("fused_norm", "planted", run), torch.empty(4, 64, device="meta")
     found = [
         self_check.failure(
-            fused_norm, kernel, [Row(x, x.dtype, norm=Norm(None, None, 1e-6), emits=("value",))], torch.device("cpu")
+            fused_norm, kernel, [Norm(None, None, 1e-6).row(x, x.dtype, emits=("value",))], torch.device("cpu")
         )
         for x in (wide[:, :32].contiguous(), wide[:, :32])
     ]

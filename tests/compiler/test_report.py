@@ -62,22 +62,19 @@ def router(choose):
 
 
 NEAR_MISSES = {
-    "the scores are passed through tanh before softmax": ("sparse_mla", attend(lambda s: (s / 30).tanh() * 30)),
+    "the scores are passed through sin before softmax": ("sparse_mla", attend(lambda s: (s.tanh() / 30).sin() * 30)),
     "the scores are joined with other values before softmax": (
         "sparse_mla",
-        attend(lambda s: torch.cat([s, s.new_zeros(3, 2, 1)], -1), lambda p: p[..., :-1]),
+        attend(lambda s: torch.cat([s, s.new_zeros(3, 2, 2)], -1), lambda p: p[..., :-2]),
     ),
     "the attention weights are clamped after softmax": ("sparse_mla", attend(then=lambda p: p.clamp(max=0.5))),
     "attention is dense, under a mask that is scattered from the picks": (
         "sparse_mla",
         (attend_under_a_mask, torch.randn(3, 2, 8), torch.randn(20, 8), torch.randn(3, 20)),
     ),
-    "the gate is clamped before SiLU": ("moe", experts(lambda g, u: F.silu(g.clamp(max=7)) * u)),
-    "the up projection is clamped": ("moe", experts(lambda g, u: F.silu(g) * u.clamp(-7, 7))),
-    "the experts' activation is ReLU, not SiLU": ("moe", experts(lambda g, u: g.relu().square() * u)),
-    "the router's scoring function is softmax, not sigmoid": ("routing", router(lambda x: x.softmax(-1).topk(2))),
+    "the gate is passed through cumsum before SiLU": ("moe", experts(lambda g, u: F.silu(g.cumsum(-1)) * u)),
+    "the up projection is passed through sin": ("moe", experts(lambda g, u: F.silu(g.clamp(max=7)) * u.sin())),
     "the experts' weights are a softmax of the top-k logits": ("routing", router(lambda x: x.topk(2)[0].softmax(-1))),
-    "the experts are chosen with no bias": ("routing", router(lambda x: x.sigmoid().topk(2))),
 }
 
 

@@ -81,7 +81,7 @@ def test_prefill_goes_to_the_vendors():
 
 @pytest.mark.parametrize(
     ("tokens", "format", "fp8_cache"),
-    [(1, "fp8_block", True), (3, "bf16", False), (2, "nvfp4", True), (66, "fp8_block", False)],
+    [(1, "fp8_block", True), (3, "bf16", False), (2, "nvfp4", True), (17, "fp8_block", False)],
 )
 def test_a_fused_layer_keeps_the_numbers(device, tokens, format, fp8_cache):
     config = dataclasses.replace(
@@ -158,10 +158,12 @@ def test_float32_activations_are_never_quantized(device):
     assert fused(device, lambda m, x, y: (m.a(x),), torch.float32).applied("activation_quant") == 0
 
 
-@pytest.mark.parametrize(("act", "folded"), [(F.silu, True), (lambda g: g.sigmoid() * g, True), (F.gelu, False)])
-def test_silu_mul_folds_into_the_quantization(device, act, folded):
+@pytest.mark.parametrize(
+    ("act", "left"), [(F.silu, []), (lambda g: g.sigmoid() * g, []), (F.gelu, []), (torch.sin, ["sin"])]
+)
+def test_an_activation_folds_into_the_quantization(device, act, left):
     rewriting = fused(device, lambda m, x, y: (m.c(m.b(x) * act(m.a(x))),))
-    assert ("SiLU-mul" in str(rewriting.report)) == folded
+    assert [entry["op"] for entry in rewriting.report.to_dict()["left_to_inductor"]] == left
 
 
 @pytest.mark.parametrize(
@@ -170,8 +172,8 @@ def test_silu_mul_folds_into_the_quantization(device, act, folded):
         (lambda m, x, y: (m.a(m.norm(total := x + y)), total), ": add + norm + quantization"),
         (lambda m, x, y: (m.a(m.norm(torch.add(y[None], x[None]))),), ": add + norm + quantization"),
         (lambda m, x, y: ((total := x + y)[:, :8].T, m.norm(wide := total[None]), wide * 2), ": add + norm ("),
-        (lambda m, x, y: (m.a(m.norm(torch.add(x, y, alpha=2))),), ": norm + quantization"),
-        (lambda m, x, y: (m.a(m.norm(x + y[0])),), ": norm + quantization"),
+        (lambda m, x, y: (m.a(m.norm(torch.add(x, y, alpha=2))),), ": add + norm + quantization"),
+        (lambda m, x, y: (m.a(m.norm(x + y[0])),), ": add + norm + quantization"),
         (lambda m, x, y: ((total := x + y) * 2, m.norm(total)), ": norm ("),
     ],
 )

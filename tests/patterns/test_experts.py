@@ -39,9 +39,9 @@ def test_experts_match(experts, tokens):
     assert not any("index" in str(node.target) for node in rewriting.graphs[0].nodes)
 
 
-def test_another_activation_is_declined():
-    rewriting = compare(lambda *args: stacked(*args, act=F.gelu), *arguments())
-    assert rewriting.applied("moe") == 0
+@pytest.mark.parametrize(("act", "count"), [(F.gelu, 1), (lambda g: F.silu(g).flip(0), 0)])
+def test_another_activation_must_be_pointwise(act, count):
+    assert compare(lambda *args: stacked(*args, act=act), *arguments()).applied("moe") == count
 
 
 @pytest.mark.parametrize("same_input", [True, False])

@@ -24,7 +24,8 @@ class Kernel(NamedTuple):
     `refuses` returns the reason when the kernel cannot serve. When `takes_fp8` says so, the compiler hands the kernel
     its first argument as FP8 `Activations`; `quantizes` gives "fp8" or "fp4" if it rounds activations by itself.
     `selects` names an op whose own kernel is passed as the keyword `select`. `formats` are the ones that it wants
-    weights arranged in. A contract with `targets` holds only there.
+    weights arranged in. A contract with `targets` holds only there. Only a kernel that `inlines` is offered
+    experts, routing or attention with a `Formula` of the model's own.
     """
 
     op: str
@@ -36,6 +37,7 @@ class Kernel(NamedTuple):
     selects: str | None = None
     formats: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
+    inlines: bool = False
 
     def wants(self, format: str) -> str:
         return next((wanted for wanted in self.formats if base_of(wanted) == format), format)
@@ -66,7 +68,7 @@ def fp8_weight(x: Tensor, weight: Weight, *_: Any) -> bool:
     return is_fp8(weight)
 
 
-def fp8_experts(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> bool:
+def fp8_experts(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *_: Any) -> bool:
     return is_fp8(routed.gate)
 
 

@@ -11,9 +11,11 @@ from ...formats.fp8 import GROUP
 from ...formats.weights import FORMATS, PLAIN, Weight, describe
 from ...ops.attention import Selected
 from ...ops.experts import Mlp, Routing
+from ...ops.formula import IDENTITY, SWIGLU, Formula
 from ...ops.indexer import Context, Queries
 from ...ops.linear import HeadRows, Projection
 from ...ops.rows import Row
+from ..generate import lacking_in_cuda
 from .kernel import (
     HALVES,
     Kernel,
@@ -51,13 +53,18 @@ def _triton_linear(x: Tensor, weight: Weight, *_: Any) -> Reason:
 
 def _triton_rows(*rows: Row) -> Reason:
     for row in rows:
-        if reason := first(static(row.width), (row.dtype != torch.float64, "cannot compute in float64")):
+        dtypes = [row.dtype, *(x.dtype for part in (row, row.tail) if part for x in (part.x, *part.others))]
+        if reason := first(static(row.width), (torch.float64 not in dtypes, "cannot compute in float64")):
             return reason
-        if row.width > 16384:
+        if row.width > 16384 and not (len(rows) == 1 and row.is_pointwise):
             return f"rows of {row.width} do not fit in registers"
         if row.cache and row.cache.layout.groups and row.cache.layout.coded > row.x.shape[-1]:
             return "the FP8 part of a row must come from one tensor"
     return None
+
+
+def _in_cuda(formula: Formula) -> Reason:
+    return first((not (lacking := lacking_in_cuda(formula)), f"cannot inline {', '.join(lacking)}"))
 
 
 def _triton_heads(x: Tensor, rows: HeadRows, *_: Any) -> Reason:
@@ -114,14 +121,15 @@ def _cuda_projection(x: Tensor, projection: Projection) -> Reason:
 
 
 def _cuda_attention(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
-    return standard_rows(q, selected) or (_cuda_projection(q, projection) if projection else None)
+    reason = standard_rows(q, selected) or _in_cuda(selected.softmax.score_mod if selected.softmax else IDENTITY)
+    return reason or (_cuda_projection(q, projection) if projection else None)
 
 
 def _triton_route(logits: Tensor, bias: Tensor, routing: Routing) -> Reason:
     return first(static(logits.shape[-1])) or first((logits.shape[-1] <= 4096, "takes at most 4096 experts"))
 
 
-def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *_: Any) -> Reason:
     unreadable = next(filter(None, map(_readable, (*routed, *(shared or ())))), None)
     packed_rows = all(w.data.stride(-2) == w.data.shape[-1] for w in (*routed, *(shared or ())))
     return (
@@ -138,12 +146,15 @@ def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared
     )
 
 
-def _cuda_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+def _cuda_moe(
+    x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, activation: Formula = SWIGLU
+) -> Reason:
     matrices, fp8 = (*routed, *(shared or ())), is_fp8(routed.gate)
     scales = [w.scale for w in matrices if w.scale is not None]
     return (
         first((fp8 or routed.gate.base.endswith("fp4"), f"takes FP8 or FP4 weights, not {routed.gate.format}"), bf16(x))
         or _triton_moe(x, experts, weights, routed, shared)
+        or _in_cuda(activation)
         or first(
             (fp8 or (isinstance(x.shape[0], int) and x.shape[0] == 1), "takes one token on FP4 weights"),
             (all(w.rows % 64 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 64s and columns in 128s"),
@@ -158,8 +169,8 @@ def _cuda_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: 
     )
 
 
-KERNELS = (
-    Kernel("quantize_activations", "triton", "triton.rows:quantize_activations", lambda x, _: first(half(x))),
+_KERNELS = (
+    Kernel("quantize_activations", "triton", "triton.rows:run_rows", _triton_rows),
     Kernel("fused_norm", "triton", "triton.rows:run_rows", _triton_rows),
     Kernel("cache_write", "triton", "triton.rows:run_rows", _triton_rows),
     Kernel("row_group", "triton", "triton.rows:run_rows", _triton_rows),
@@ -178,3 +189,4 @@ KERNELS = (
     Kernel("moe", "triton", "triton.experts:moe", _triton_moe, fp8_experts),
     Kernel("moe", "cuda", "cuda.experts:moe", _cuda_moe, fp8_experts),
 )
+KERNELS = tuple(kernel._replace(inlines=True) for kernel in _KERNELS)

@@ -7,6 +7,7 @@
 // codes become float16 in one instruction a pair, and their scales are applied to scores and probabilities instead.
 
 #include "common.cuh"
+#include "softmax.cuh"
 #include "warpgroup.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, HEADS = 16, VALUE = 512, WIDTH = 576;
@@ -140,9 +141,9 @@ DEVICE void add_values(float (&sums)[16][4], const float (&shares)[TILES][4], co
 }
 
 // `out` is [tokens, heads, splits, 512], each split normalised by itself; `logsums` holds log2 of their sums.
-// `scale` includes log2(e).
 extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
-    const u16* q, const uint4* cache, const int* slots, u16* out, float* logsums, int heads, int count, float scale) {
+    const u16* q, const uint4* cache, const int* slots, const void* sinks, u16* out, float* logsums,
+    int heads, int count, float scale) {
   DYNAMIC_SHARED(memory);
   Shared& s = *(Shared*)memory;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
@@ -177,7 +178,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
   const int tiles = max(max(s.lengths[0], s.lengths[1]), max(s.lengths[2], s.lengths[3]));
 
   // The sums count in units of `top` / GAIN, where `top` is the largest FP8 scale so far.
-  float sums[16][4] = {}, peaks[2] = {-1e38f, -1e38f}, masses[2] = {}, top = FP8 ? 1e-30f : GAIN;
+  float sums[16][4] = {}, peaks[2], masses[2], top = FP8 ? 1e-30f : GAIN;
+#pragma unroll
+  for (int h = 0; h < 2; h++) start_softmax(peaks[h], masses[h], sinks, min(head + 8 * h, heads - 1));
   for (int tile = 0, stage = 0; tile < tiles; tile++, stage = (stage + 1) % STAGES) {
     wait_for(s.arrivals[stage][warp], tile / STAGES);
     __syncthreads();
@@ -204,7 +207,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
         scores[n][0] += part.x, scores[n][1] += part.y, scores[n][2] += part.z, scores[n][3] += part.w;
       }
 #pragma unroll
-      for (int i = 0; i < 4; i++) scores[n][i] *= scale;
+      for (int i = 0; i < 4; i++) scores[n][i] = logit(scores[n][i], scale);
     }
     if (__ballot_sync(~0u, unused)) {
 #pragma unroll

@@ -1,6 +1,5 @@
 """The launchers of attention.cu, wide_attention.cu and project.cu."""
 
-import math
 from ctypes import c_float, c_longlong
 
 import torch
@@ -10,6 +9,7 @@ from ...formats.fp8 import Activations, cdiv
 from ...ops.attention import Selected
 from ...ops.linear import Projection
 from .. import tuning
+from ..generate import cuda_body
 from ..triton.heads import combine_splits
 from .launch import aligned, launch, runtime
 
@@ -43,18 +43,22 @@ def project_values(latent: Tensor, projection: Projection) -> Tensor | Activatio
 def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
     (tokens, heads, _), count, (data, layout) = q.shape, selected.slots.shape[1], selected.cache
     settings, fp8 = tuning.cuda_attention(tokens, heads, layout.kind), int(layout.kind != "plain")
-    sizes = [heads, count]
+    sizes, (score_mod, sinks) = [heads, count], selected.softmax or (None, None)
+    defines: dict[str, int | str] = {"FP8": fp8, **({"SCORE_MOD": cuda_body(score_mod)} if score_mod else {})}
+    if sinks is not None:
+        sinks = (sinks if sinks.dtype == torch.bfloat16 else sinks.float()).contiguous()
+        defines["SINK"] = "u16" if sinks.itemsize == 2 else "float"
     if settings["TILES"] == 4:
         sizes.append(cdiv(cdiv(count, WIDE_ROWS), settings["splits"]) * WIDE_ROWS)
         splits, blocks, threads = cdiv(count, sizes[-1]), cdiv(heads, 64), 384
-        kernel = runtime().function("wide_attention.cu", "attend", q.device, SHARED, FP8=fp8)
+        kernel = runtime().function("wide_attention.cu", "attend", q.device, SHARED, **defines)
     else:
         rows, stages = settings["ROWS"], settings["STAGES"]
         splits, blocks, threads = min(settings["splits"], cdiv(count, rows)), cdiv(heads, 16), 128
         shared = stages * (rows * (656 if fp8 else 1168) + 48) + 256 * rows + 16  # sizeof(Shared)
-        kernel = runtime().function("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, FP8=fp8)
+        kernel = runtime().function("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, **defines)
     out = q.new_empty((tokens, heads, splits, LATENT))
     logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)
-    tensors = aligned(q), aligned(data), selected.slots.contiguous(), out, logsums
-    launch(kernel, (tokens * blocks, splits), threads, *tensors, *sizes, c_float(scale * math.log2(math.e)))
+    tensors = aligned(q), aligned(data), selected.slots.contiguous(), sinks, out, logsums
+    launch(kernel, (tokens * blocks, splits), threads, *tensors, *sizes, c_float(scale))
     return _project(out, logsums, projection) if projection else combine_splits(out, logsums)

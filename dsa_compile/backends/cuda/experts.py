@@ -9,7 +9,9 @@ from torch import Tensor
 from ...formats.fp8 import Activations
 from ...formats.weights import Weight
 from ...ops.experts import Mlp
+from ...ops.formula import SWIGLU, Formula
 from .. import tuning
+from ..generate import cuda_body
 from ..triton import experts as grouped
 from .launch import aligned, launch, runtime
 
@@ -22,11 +24,11 @@ def _matrix(weight: Weight, fields: int) -> Any:
     return (ctypes.c_int64 * (2 * fields))(*pointers, *strides)
 
 
-def _fp4(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
+def _fp4(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, body: str) -> Tensor:
     k, other, x = experts.shape[1], shared or routed, aligned(x)
     for gated, matrices in ((1, (*routed[:2], *other[:2])), (0, (routed.down, routed.down, other.down, other.down))):
         weight = matrices[0]
-        defines = {"COLUMNS": weight.columns, "NVFP4": int(weight.base == "nvfp4"), "GATED": gated}
+        defines = {"COLUMNS": weight.columns, "NVFP4": int(weight.base == "nvfp4"), "GATED": gated, "ACTIVATION": body}
         kernel = runtime().function("fp4_experts.cu", "fp4_experts", x.device, **defines)
         out = x.new_empty((k + bool(shared), weight.rows))
         grid, threads = (weight.rows // (16 if gated else 32), len(out)), 256 if gated else 128
@@ -37,11 +39,17 @@ def _fp4(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp |
 
 
 def _fp8(
-    x: Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, settings: tuning.Settings
+    x: Activations,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    body: str,
+    settings: tuning.Settings,
 ) -> Tensor:
     (tokens, k), (count, inner, width), rows = experts.shape, routed.gate.data.shape, routed.down.rows
     picks, other, device = k + bool(shared), shared or routed, experts.device
-    defines = settings | {"WIDTH": width, "INNER": inner, "PICKS": picks}
+    defines = settings | {"WIDTH": width, "INNER": inner, "PICKS": picks, "ACTIVATION": body}
     up, down = (runtime().function("fp8_experts.cu", f"experts_{name}", device, **defines) for name in ("up", "down"))
     hidden, out = (experts.new_empty(shape, dtype=torch.bfloat16) for shape in ((tokens, picks, inner), (tokens, rows)))
     inputs = aligned(x.codes), x.scales.contiguous(), experts, weights
@@ -52,9 +60,16 @@ def _fp8(
     return out
 
 
-def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
+def moe(
+    x: Tensor | Activations,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+) -> Tensor:
     settings = tuning.cuda_experts(len(experts), routed.gate.rows, routed.gate.columns)
     if settings.pop("GROUPED"):
-        return grouped.moe(x, experts, weights, routed, shared)
-    args = experts.long().contiguous(), weights.float().contiguous(), routed, shared
+        return grouped.moe(x, experts, weights, routed, shared, activation)
+    args = experts.long().contiguous(), weights.float().contiguous(), routed, shared, cuda_body(activation)
     return _fp8(x, *args, settings) if isinstance(x, Activations) else _fp4(x, *args)

@@ -1,11 +1,13 @@
 // One token's experts on FP4 weights, unpacked in registers. A block takes 32 weight rows of one expert, and its warps
 // share the columns. The build defines COLUMNS, NVFP4 (0 for MXFP4), and GATED: 1 for 16 gate rows and their 16 up
-// rows with SiLU-mul, 0 for down rows.
+// rows, 0 for down rows. ACTIVATION is as for fp8_experts.cu.
 //
 // No weight is multiplied by its scale. One token leaves 7 of the tensor cores' 8 columns idle, so each of 8 groups of
 // 16 inputs gets a column of its own, and the scales are applied to those sums.
 
 #include "common.cuh"
+
+DEVICE float activation(float x0, float x1) { ACTIVATION }
 
 constexpr int WARPS = GATED ? 8 : 4, THREADS = 32 * WARPS, STEPS = COLUMNS / 128, GROUP = NVFP4 ? 16 : 32;
 constexpr int ROUNDS = (STEPS + WARPS - 1) / WARPS, CHUNKS = (COLUMNS / 8 + THREADS - 1) / THREADS;
@@ -127,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fp4_experts
     float sum = 0.f;
 #pragma unroll
     for (int w = 0; w < WARPS; w++) sum += sums[w][lane];
-    if (GATED) sum = sum / (1.f + __expf(-sum)) * __shfl_down_sync(~0u, sum, 16);
+    if (GATED) sum = activation(sum, __shfl_down_sync(~0u, sum, 16));
     if (lane < (GATED ? 16 : 32)) out[(i64)pick * rows + blockIdx.x * (GATED ? 16 : 32) + lane] = (u16)to_bf16(sum, 0.f);
   }
 }

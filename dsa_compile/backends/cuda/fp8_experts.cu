@@ -1,9 +1,12 @@
 // The experts of a few tokens on FP8 block weights, which stream from memory through registers. Picks are not grouped:
 // the blocks of two picks of one expert run together, so the second finds the weights in L2.
 // The build defines WIDTH and INNER (the columns of gate and up, and of down), PICKS (a token's, with the shared
-// expert last), UP_DEPTH and DOWN_DEPTH (how many steps ahead a warp loads) and DOWN_TILES.
+// expert last), UP_DEPTH and DOWN_DEPTH (how many steps ahead a warp loads), DOWN_TILES, and ACTIVATION, the
+// body of a function of a gate value x0 and an up value x1.
 
 #include "common.cuh"
+
+DEVICE float activation(float x0, float x1) { ACTIVATION }
 
 struct Matrix {
   const u8* data;
@@ -66,7 +69,7 @@ struct UpShared {
   float2 sums[WARPS][8];
 };
 
-// A block makes 8 values of silu(gate) * up for one pick, and its warps share the columns.
+// A block makes 8 values of activation(gate, up) for one pick, and its warps share the columns.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, UP_DEPTH <= 3 ? 3 : 2) experts_up(
     const u32* codes, const float* steps, const i64* experts, const float* weights, u16* hidden,
     Matrix gate, Matrix up, Matrix shared_gate, Matrix shared_up, int k, int count) {
@@ -109,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, UP_DEPTH <= 3 ? 3 : 2) 
     float opening = 0.f, passing = 0.f;
 #pragma unroll
     for (int w = 0; w < WARPS; w++) opening += s.sums[w][lane].x, passing += s.sums[w][lane].y;
-    hidden[(i64)blockIdx.x * INNER + 8 * blockIdx.y + lane] = (u16)to_bf16(opening / (1.f + __expf(-opening)) * passing, 0.f);
+    hidden[(i64)blockIdx.x * INNER + 8 * blockIdx.y + lane] = (u16)to_bf16(activation(opening, passing), 0.f);
   }
 }
 

@@ -5,6 +5,7 @@
 // and sums the left half of its values, and the follower sums the right half. The halves are filled and freed apart.
 
 #include "common.cuh"
+#include "softmax.cuh"
 #include "warpgroup.cuh"
 
 constexpr int ROWS = 64, HEADS = 64, UNITS = 72;  // a unit is 8 values, and a row has 72
@@ -169,7 +170,9 @@ DEVICE void add_scores(float (&scores)[32], Shared& s, int tile, int half) {
 
 // One head's running softmax. Its scores are at `first` and `first` + 1 of every four.
 struct Softmax {
-  float peak = -1e38f, mass = 0.f;
+  float peak, mass;
+
+  DEVICE Softmax(const void* sinks, int head) { start_softmax(peak, mass, sinks, head); }
 
   // Turns scores into shares, and returns what the earlier sums must be multiplied by.
   DEVICE float add(float (&scores)[32], int first) {
@@ -189,8 +192,7 @@ struct Softmax {
 };
 
 // Returns log2 of the two heads' sums of shares, and leaves their inverses in `factors`.
-DEVICE float2 score(Shared& s, const Split& split, float scale, float (&sums)[128], int thread) {
-  Softmax upper, lower;
+DEVICE float2 score(Shared& s, const Split& split, float scale, Softmax upper, Softmax lower, float (&sums)[128], int thread) {
   int slots[2] = {split.slot(thread % 32), split.slot(32 + thread % 32)};
   float scores[32];
   add_scores(scores, s, 0, 0);
@@ -201,7 +203,7 @@ DEVICE float2 score(Shared& s, const Split& split, float scale, float (&sums)[12
 #pragma unroll
     for (int i = 0; i < 2; i++) slots[i] = split.slot((tile + 1) * ROWS + 32 * i + thread % 32);
 #pragma unroll
-    for (int i = 0; i < 32; i++) scores[i] *= scale;
+    for (int i = 0; i < 32; i++) scores[i] = logit(scores[i], scale);
     if (hidden[0] | hidden[1]) {
 #pragma unroll
       for (int i = 0; i < 32; i++)
@@ -262,7 +264,7 @@ DEVICE void store(Shared& s, float (&sums)[128], uint4* out, i64 head_stride, in
 
 // The results are those of attention.cu, but a split is a run of `per_split` picks.
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attend(
-    const uint4* q, const u8* cache, const int* slots, uint4* out, float* logsums,
+    const uint4* q, const u8* cache, const int* slots, const void* sinks, uint4* out, float* logsums,
     int heads, int count, int per_split, float scale) {
   ALIGNED_SHARED(memory);
   Shared& s = *(Shared*)memory;
@@ -291,7 +293,8 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attend(
     take_registers<208>();
     load_queries();
     float sums[128] = {};
-    const float2 logs = score(s, split, scale, sums, thread);
+    const auto softmax = [&](int offset) { return Softmax(sinks, min(warp_head + thread % 32 / 4 + offset, heads - 1)); };
+    const float2 logs = score(s, split, scale, softmax(0), softmax(8), sums, thread);
     if (const int head = warp_head + thread % 32 / 4 + thread % 2 * 8; thread % 4 < 2 && head < heads)
       logsums[result(head)] = thread % 2 ? logs.y : logs.x;
     store(s, sums, out + result(warp_head) * 64, gridDim.y * 64, heads - warp_head);

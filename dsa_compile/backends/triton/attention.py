@@ -10,10 +10,14 @@ from torch import Tensor
 from ...formats.caches import Pages
 from ...formats.fp8 import FP8, cdiv
 from ...ops.attention import Selected
+from ...ops.formula import IDENTITY
 from .. import tuning
+from ..generate import triton_function
 from ..tuning import power_of_two
 from .common import abilities, dense_rows, launch, load_columns, wait_for_inputs, widened
 from .heads import combine_splits
+
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -51,11 +55,13 @@ def _attend(
     tail: tl.tuple,
     selection: tl.tuple,
     bias: tl.tuple,
+    sinks: tl.tensor,
     out: tl.tensor,
     logsums: tl.tensor,
     scale: tl.tensor,
     count: tl.tensor,
     per_split: tl.tensor,
+    SCORE_MOD: tl.constexpr,
     HEADS: tl.constexpr,
     VALUE: tl.constexpr,
     TAIL: tl.constexpr,
@@ -80,6 +86,10 @@ def _attend(
     if TAIL > 0:
         q_tail = load_columns(queries + VALUE, tl.arange(0, BLOCK_TAIL)[None, :], TAIL, TAIL == BLOCK_TAIL)
     peak, mass = tl.full((BLOCK_H,), -1e38, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
+    if sinks is not None:  # the first split has them
+        peak = tl.maximum(peak, tl.load(sinks + tl.minimum(heads, HEADS - 1)).to(tl.float32) * LOG2_E)
+        peak = tl.where(split == 0, peak, -1e38)
+        mass = tl.where(peak > -1e38, 1.0, 0.0)
     for first in tl.range(0, per_split, BLOCK_K, num_stages=STAGES):
         picks = split * per_split + first + tl.arange(0, BLOCK_K)
         slots = tl.load(selection[0] + token * selection[1] + picks, picks < count, -1).to(tl.int64)
@@ -92,8 +102,8 @@ def _attend(
             scores = tl.dot(q_tail, tl.trans(_as(widened(_rows(tail, slots, 0, TAIL, BLOCK_TAIL)), DTYPE)), scores)
         offset = tl.where(slots >= 0, 0.0, -float("inf"))
         if bias is not None:
-            offset += tl.load(bias[0] + token * bias[1] + picks, picks < count, 0.0) * 1.4426950408889634
-        scores = scores * scale + offset[None, :]
+            offset += tl.load(bias[0] + token * bias[1] + picks, picks < count, 0.0) * LOG2_E
+        scores = SCORE_MOD((scores * scale,), True)[0] * LOG2_E + offset[None, :]
         higher = tl.maximum(peak, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         peak, mass = higher, mass * fade + tl.sum(shares, 1)
@@ -131,6 +141,7 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) ->
     out = q.new_empty((tokens, heads, splits, width))
     logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)
     bias = None if selected.bias is None else dense_rows(selected.bias)
+    score_mod, sinks = selected.softmax or (IDENTITY, None)
     gain = 0.5 if selected.cache.layout.fnuz else 1.0  # its bytes are read as e4m3fn, which doubles them
     launch(
         _attend,
@@ -139,11 +150,13 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) ->
         *_tables(selected.cache, selected.tail, width),
         (slots, slots.stride(0)),
         None if bias is None else (bias, bias.stride(0)),
+        None if sinks is None else sinks.contiguous(),
         out,
         logsums,
-        scale * gain * math.log2(math.e),
+        scale * gain,
         count,
         per_split,
+        SCORE_MOD=triton_function(score_mod),
         HEADS=heads,
         VALUE=width,
         TAIL=full - width,

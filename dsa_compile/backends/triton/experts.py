@@ -1,4 +1,4 @@
-"""The experts in three kernels: gate and up with SiLU-mul, down, and the weighted sum.
+"""The experts in three kernels: gate and up with the activation, down, and the weighted sum.
 
 Work is cut into tiles of rows that share an expert. The shared expert's tiles come after the routed ones'.
 """
@@ -13,7 +13,9 @@ from triton.language.target_info import is_hip
 from ...formats.fp8 import GROUP, Activations, cdiv, rows_of
 from ...formats.weights import Weight
 from ...ops.experts import Mlp
+from ...ops.formula import SWIGLU, Formula
 from .. import tuning
+from ..generate import triton_function
 from ..table import NARROW_EXPERTS
 from .common import (
     TYPES,
@@ -93,6 +95,7 @@ def _up(
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
     DTYPE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
@@ -113,7 +116,7 @@ def _up(
             values, scales = activation_block(x, chosen, real, tokens, block, COLUMNS)
             opening = multiply_block(opening, gates, safe, first_row, values, scales, block, COLUMNS, FORMAT, FLIPPED)
             passing = multiply_block(passing, ups, safe, first_row, values, scales, block, COLUMNS, FORMAT, FLIPPED)
-        hidden = (opening * tl.sigmoid(opening) * passing).to(DTYPE)
+        hidden = ACTIVATION((opening, passing), True)[0].to(DTYPE)
         if FLIPPED:
             hidden = tl.trans(hidden)
         places = tile.to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)
@@ -219,7 +222,14 @@ def _both(routed: Weight, shared: Weight | None) -> tuple[Any, ...]:
     return weight_args(routed), strides, shared[:3] if shared else (None,) * 3
 
 
-def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
+def moe(
+    x: Tensor | Activations,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+) -> Tensor:
     (tokens, k), count, like = experts.shape, len(routed.gate.data), rows_of(x)
     gate, up, down = (_both(weight, other) for weight, other in zip(routed, shared or (None,) * 3))
     inner, width, format = routed.gate.rows, routed.down.rows, routed.gate.base
@@ -245,6 +255,7 @@ def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, 
         ROWS=inner,
         COLUMNS=routed.gate.columns,
         DTYPE=TYPES[x.dtype],
+        ACTIVATION=triton_function(activation),
         STAGES=first["num_stages"],
         **constants | first,
     )

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from ...formats.fp8 import cdiv
 from ...ops.experts import Routing
+from ...ops.formula import SIGMOID
+from ...ops.partial import Partial
+from ..generate import triton_function
 from ..tuning import bucket, power_of_two
 from .common import dense_rows, launch, prefetch, wait_for_inputs
 from .topk import ordered
@@ -28,6 +31,7 @@ def _route(
     experts: tl.tensor,
     split_stride: tl.tensor,
     token_stride: tl.tensor,
+    SCORING: tl.constexpr,
     SPLITS: tl.constexpr,
     GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -42,7 +46,7 @@ def _route(
 ) -> None:
     """Choices are made on integer keys, so even NaN scores give distinct, valid experts."""
     GONE: tl.constexpr = -(2**31)
-    if PDL:
+    if PDL and bias is not None:
         prefetch(bias + tl.arange(0, 1), True, GROUPS * SIZE * 4)
     wait_for_inputs(PDL)
     token, groups, members = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_E)[None, :]
@@ -50,8 +54,8 @@ def _route(
     total = tl.zeros((BLOCK_G, BLOCK_E), tl.float32)
     for split in tl.static_range(SPLITS):
         total += tl.load(logits + split * split_stride + token * token_stride + index, real, 0.0)
-    scores = tl.sigmoid(total)
-    choice = tl.where(real, scores + tl.load(bias + index, real, 0.0), -float("inf"))
+    scores = SCORING((total,), real)[0]
+    choice = tl.where(real, scores if bias is None else scores + tl.load(bias + index, real, 0.0), -float("inf"))
     if KEPT < GROUPS:
         best = tl.max(choice, 1)
         at = tl.min(tl.where(choice == best[:, None], members, BLOCK_E), 1)
@@ -71,8 +75,8 @@ def _route(
     tl.store(experts + token * K + place, index, place >= 0)
 
 
-def route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    logits = dense_rows(logits if logits.ndim == 3 else logits[None])
+def route(given: Tensor | Partial, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    logits = dense_rows(given.parts if isinstance(given, Partial) else given[None])
     (splits, tokens, count), k = logits.shape, routing.k
     groups = routing.groups if routing.kept_groups < routing.groups else 1
     weights, experts = logits.new_empty((tokens, k)), logits.new_empty((tokens, k), dtype=torch.int64)
@@ -80,10 +84,11 @@ def route(logits: Tensor, bias: Tensor, routing: Routing) -> tuple[Tensor, Tenso
         _route,
         (tokens,),
         logits,
-        bias.contiguous(),
+        None if bias is None else bias.contiguous(),
         weights,
         experts,
         *logits.stride()[:2],
+        SCORING=triton_function(routing.scoring or SIGMOID),
         SPLITS=splits,
         GROUPS=groups,
         SIZE=count // groups,

@@ -1,4 +1,4 @@
-"""Norms, RoPE, activation quantization and cache writes: one program for each token of each row computation."""
+"""Row-wise work, generated from its formula: one program for each token of each row computation."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,10 @@ from torch.nn import Parameter
 
 from ...formats.caches import KINDS
 from ...formats.fp8 import FP8, GROUP, Activations, cdiv
+from ...ops.formula import IDENTITY
+from ...ops.partial import Partial, stored
 from ...ops.rows import Row
+from ..generate import triton_function
 from ..tuning import power_of_two
 from .common import (
     FP8_LATENT,
@@ -32,53 +35,71 @@ from .common import (
 )
 
 
-class Job(NamedTuple):
-    """A `Row` as kernel arguments. A source is (pointer, token stride, split stride, splits, width, block)."""
+class Source(NamedTuple):
+    """One input of a formula."""
 
-    x: Any
-    residual: Any
+    pointer: Any
+    token_stride: Any
+    head_stride: Any
+    split_stride: Any
+    SPLITS: Any  # 0 unless it is a split GEMM's partial sums
+    DTYPE: Any  # to which those are rounded
+    STEP: Any  # between columns
+    EARLY: Any  # it is a parameter, which no kernel of this step writes
+
+
+class Part(NamedTuple):
+    sources: Any
+    FORMULA: Any
+    COUNT: Any
+    BLOCK: Any
+
+
+class Job(NamedTuple):
+    """A `Row` as kernel arguments."""
+
+    head: Any
     tail: Any
-    norm: Any  # (eps, centered)
-    weight: Any
-    bias: Any
     rotation: Any
     cache: Any  # (data, slots, pages, kind, page size, FP8 values in a row, row size, fnuz)
-    total: Any
+    kept: Any
     value: Any
     codes: Any
     scales: Any
     DTYPE: Any
     WIDTH: Any
-    EARLY: Any  # the norm's vectors are parameters, which no kernel of this step writes
+    HEADS: Any
 
 
 @triton.jit
-def _read(source: tl.tuple, token: tl.tensor, columns: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    pointers, inside = source[0] + token * source[1] + columns, columns < source[4]
-    x = tl.load(pointers, inside, 0.0).to(tl.float32)
-    if source[3] > 0:
-        for split in tl.static_range(1, source[3]):
-            x += tl.load(pointers + split * source[2], inside, 0.0)
-        x = x.to(DTYPE).to(tl.float32)
+def _read(source: tl.tuple, token: tl.tensor, head: tl.tensor, columns: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    pointers = source.pointer + token * source.token_stride + head * source.head_stride + columns * source.STEP
+    x = tl.load(pointers, columns < COUNT, 0.0).to(tl.float32)
+    if source.SPLITS > 0:
+        for split in tl.static_range(1, source.SPLITS):
+            x += tl.load(pointers + split * source.split_stride, columns < COUNT, 0.0)
+        x = x.to(source.DTYPE).to(tl.float32)
     return x
 
 
 @triton.jit
-def _summed(job: tl.tuple, token: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    x = _read(job.x, token, columns, job.DTYPE)
-    if job.residual is not None:
-        x = (x + _read(job.residual, token, columns, job.DTYPE)).to(job.DTYPE).to(tl.float32)
-    return x
+def _inputs(part: tl.tuple, token: tl.tensor, head: tl.tensor, columns: tl.tensor, early: tl.tuple) -> tl.tuple:
+    """Without `early`, the parameters among a part's inputs. Given those, all of its inputs."""
+    values = ()
+    for i in tl.static_range(len(part.sources)):
+        if (early is None) == part.sources[i].EARLY:
+            values += (_read(part.sources[i], token, head, columns, part.COUNT),)
+        elif early is None:
+            values += (columns,)
+        else:
+            values += (early[i],)
+    return values
 
 
 @triton.jit
-def _affine(job: tl.tuple, columns: tl.tensor) -> tl.tuple:
-    weight, bias = 1.0, 0.0
-    if job.weight is not None:
-        weight = tl.load(job.weight + columns, columns < job.x[4], 0.0).to(tl.float32)
-    if job.bias is not None:
-        bias = tl.load(job.bias + columns, columns < job.x[4], 0.0).to(tl.float32)
-    return weight, bias
+def _rotated(x: tl.tensor, token: tl.tensor, FIRST: tl.constexpr, rotation: tl.tuple) -> tl.tensor:
+    columns = FIRST + tl.arange(0, x.shape[0])
+    return rotate(x, tl.gather(x, partner(columns, rotation) - FIRST, 0), token, columns, rotation)
 
 
 @triton.jit
@@ -128,53 +149,42 @@ def _write(
 
 
 @triton.jit
-def _run(job: tl.tuple, token: tl.tensor, tokens: tl.tensor, PDL: tl.constexpr) -> None:
-    COUNT: tl.constexpr = job.x[4]
-    BLOCK: tl.constexpr = job.x[5]
-    TURNS_HEAD: tl.constexpr = job.rotation is not None and job.tail is None
-    columns = tl.arange(0, BLOCK)
+def _run(job: tl.tuple, row: tl.tensor, rows: tl.tensor, PDL: tl.constexpr) -> None:
+    COUNT: tl.constexpr = job.head.COUNT
+    BLOCK: tl.constexpr = job.head.BLOCK
+    first = tl.program_id(2) * BLOCK if BLOCK < COUNT else 0
+    token, head, columns = row // job.HEADS, row % job.HEADS, first + tl.arange(0, BLOCK)
     inside = columns < COUNT
-    wait_for_inputs(PDL and not job.EARLY)
-    if job.norm is not None:
-        weight, bias = _affine(job, columns)
-        if TURNS_HEAD:
-            other_weight, other_bias = _affine(job, partner(columns, job.rotation))
-    wait_for_inputs(PDL and job.EARLY)
+    early = _inputs(job.head, token, head, columns, None)
+    wait_for_inputs(PDL)
     # Every load comes before the first reduction, so that their latencies overlap.
-    x = _summed(job, token, columns)
+    inputs = _inputs(job.head, token, head, columns, early)
     if job.cache is not None:
         slot = tl.load(job.cache[1] + token).to(tl.int64)
-    if TURNS_HEAD:
-        other = _summed(job, token, partner(columns, job.rotation))
     if job.tail is not None:
-        tail_columns = tl.arange(0, job.tail[5])
-        tail = _read(job.tail, token, tail_columns, job.DTYPE)
+        ends = tl.arange(0, job.tail.BLOCK)
+        tail_inputs = _inputs(job.tail, token, head, ends, _inputs(job.tail, token, head, ends, None))
+        tail = job.tail.FORMULA(tail_inputs, ends < job.tail.COUNT)[0]
+        tail = tl.where(ends < job.tail.COUNT, tail, 0.0).to(job.DTYPE).to(tl.float32)
         if job.rotation is not None:
-            tail_other = _read(job.tail, token, partner(tail_columns + COUNT, job.rotation) - COUNT, job.DTYPE)
-            tail = rotate(tail, tail_other, token, tail_columns + COUNT, job.rotation).to(job.DTYPE).to(tl.float32)
-    if job.total is not None:
-        tl.store(job.total + token * COUNT + columns, x, inside)
-    if job.norm is not None:
-        mean = tl.sum(x, 0) / COUNT if job.norm[1] else 0.0
-        x = tl.where(inside, x - mean, 0.0)
-        inverse = tl.rsqrt(tl.sum(x * x, 0) / COUNT + job.norm[0])
-        x = (x * inverse * weight + bias).to(job.DTYPE).to(tl.float32)
-        if TURNS_HEAD:
-            other = ((other - mean) * inverse * other_weight + other_bias).to(job.DTYPE).to(tl.float32)
-    if TURNS_HEAD:
-        x = rotate(x, other, token, columns, job.rotation)
-    x = x.to(job.DTYPE).to(tl.float32)
+            tail = _rotated(tail, token, COUNT, job.rotation).to(job.DTYPE).to(tl.float32)
+    results = job.head.FORMULA(inputs, inside)
+    for i in tl.static_range(len(job.kept)):
+        tl.store(job.kept[i] + row * COUNT + columns, results[i + 1], inside)
+    x = tl.where(inside, results[0], 0.0).to(job.DTYPE).to(tl.float32)
+    if job.rotation is not None and job.tail is None:
+        x = _rotated(x, token, 0, job.rotation).to(job.DTYPE).to(tl.float32)
     if job.value is not None:
-        tl.store(job.value + token * COUNT + columns, x, inside)
+        tl.store(job.value + row * COUNT + columns, x, inside)
     if job.codes is not None:
         codes, scales = to_fp8(tl.reshape(x, (BLOCK // 128, 128)), 1, job.codes)
-        groups = tl.arange(0, BLOCK // 128)
-        tl.store(job.codes + token * COUNT + columns, tl.reshape(codes, (BLOCK,)), inside)
-        tl.store(job.scales + groups * scale_stride(tokens) + token, scales, groups * 128 < COUNT)
+        groups = first // 128 + tl.arange(0, BLOCK // 128)
+        tl.store(job.codes + row * COUNT + columns, tl.reshape(codes, (BLOCK,)), inside)
+        tl.store(job.scales + groups * scale_stride(rows) + row, scales, groups * 128 < COUNT)
     if job.cache is not None:
         _write(job.cache, slot, x, 0, COUNT, job.WIDTH)
         if job.tail is not None:
-            _write(job.cache, slot, tail, COUNT, job.tail[4], job.WIDTH)
+            _write(job.cache, slot, tail, COUNT, job.tail.COUNT, job.WIDTH)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -184,84 +194,38 @@ def _rows(jobs: tl.tuple, tokens: tl.tensor, JOBS: tl.constexpr, PDL: tl.constex
             _run(jobs[i], tl.program_id(0).to(tl.int64), tokens, PDL)
 
 
-def _source(x: Tensor | None, least: int = GROUP) -> tuple[Any, ...] | None:
-    if x is None:
-        return None
-    x, splits = dense_rows(x), x.shape[0] if x.ndim == 3 else 0
-    constants = splits, x.shape[-1], power_of_two(x.shape[-1], least)
-    return x, x.stride(-2), x.stride(0) if splits else 0, *map(constant, constants)
+def _source(x: Tensor | Partial, rank: int) -> Source:
+    tensor, split = dense_rows(stored(x)), isinstance(x, Partial)
+    steps = [0 if size == 1 else stride for size, stride in zip(x.shape, tensor.stride()[split:])]
+    steps = [0] * (rank - len(steps)) + steps
+    strides = steps[0], steps[1] if rank == 3 else 0, tensor.stride(0) if split else 0
+    constants = len(tensor) if split else 0, TYPES.get(x.dtype) if split else 0, steps[-1], isinstance(x, Parameter)
+    return Source._make((tensor, *strides, *map(constant, constants)))
 
 
-def _job(row: Row, results: dict[str, Any]) -> Job:
-    norm: Any = (None,) * 3  # Triton cannot nest None in a tuple, so the vectors are fields of their own
-    if row.norm:
-        vectors = (v.contiguous() if isinstance(v, Tensor) else None for v in row.norm[:2])
-        norm = (constant(row.norm.eps), constant(row.norm.centered)), *vectors
+def _part(row: Row, least: int, most: int = 1 << 20) -> Part:
+    sources, count = tuple(_source(x, len(row.x.shape)) for x in (row.x, *row.others)), row.x.shape[-1]
+    constants = triton_function(row.formula or IDENTITY), count, power_of_two(count, least, most)
+    return Part._make((sources, *map(constant, constants)))
+
+
+def _job(row: Row, results: list[Any], most: int) -> Job:
     cache: Any = row.cache
     if cache and row.slots is not None:
         data, layout = cache
         constants = KINDS.index(layout.kind), layout.page_size, layout.coded, layout.row_size, layout.fnuz
-        cache = (
-            data.view(FP8) if layout.coded else data,
-            row.slots.contiguous(),
-            len(data),
-            *map(constant, constants),
-        )
-    sources = _source(row.x), _source(row.residual), _source(row.tail, 16)
-    outputs = results.get("sum"), results.get("value"), *results.get("fp8", (None, None))[:2]
-    early = all(isinstance(v, Parameter | None) for v in norm[1:])
-    static = TYPES[row.dtype], row.width, early
-    return Job(*sources, *norm, rotation_args(row.rotation), cache, *outputs, *map(constant, static))  # type: ignore[call-arg]
+        cache = (data.view(FP8) if layout.coded else data, row.slots.contiguous(), len(data), *map(constant, constants))
+    emitted, parts = dict(zip(row.emits, results)), (_part(row, GROUP, most), row.tail and _part(row.tail, 16))
+    outputs = tuple(results[len(emitted) :]), emitted.get("value"), *emitted.get("fp8", (None, None))[:2]
+    static = TYPES[row.dtype], row.width, row.x.shape[1] if len(row.x.shape) == 3 else 1
+    return Job._make((*parts, rotation_args(row.rotation), cache, *outputs, *map(constant, static)))
 
 
 def run_rows(*rows: Row) -> list[Tensor | Activations]:
-    results = [row.empty_results() for row in rows]
-    jobs = tuple(_job(row, dict(zip(row.emits, outputs))) for row, outputs in zip(rows, results))
-    tokens, widest = rows[0].tokens, max(row.width for row in rows)
-    warps = power_of_two(widest // (256 if tokens <= 64 else 1024), 4, 16)
-    launch(_rows, (tokens, len(rows)), jobs, tokens, JOBS=len(rows), num_warps=warps)
+    results, tokens, widest = [row.empty_results() for row in rows], rows[0].tokens, max(row.width for row in rows)
+    few = tokens <= 64
+    most = (1024 if few else 4096) if len(rows) == 1 and rows[0].is_pointwise else power_of_two(widest, GROUP)
+    jobs = tuple(_job(row, outputs, most) for row, outputs in zip(rows, results))
+    warps = power_of_two(min(widest, most) // (256 if few else 1024), 1 if widest <= 256 and not few else 4, 16)
+    launch(_rows, (tokens, len(rows), cdiv(widest, most)), jobs, tokens, JOBS=len(rows), num_warps=warps)
     return [result for outputs in results for result in outputs]
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _quantize(
-    x: tl.tensor,
-    gate: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    used: tl.tensor,
-    tokens: tl.tensor,
-    x_stride: tl.tensor,
-    gate_stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK_T: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    wait_for_inputs(PDL)
-    rows, group = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64), tl.program_id(1)
-    real = rows < tokens
-    if used is not None:
-        real &= tl.load(used + rows, real, -1) >= 0
-    columns = group * 128 + tl.arange(0, 128)[None, :]
-    inside = real[:, None] & (columns < WIDTH)
-    values = tl.load(x + rows[:, None] * x_stride + columns, inside, 0.0).to(tl.float32)
-    if gate is not None:
-        opening = tl.load(gate + rows[:, None] * gate_stride + columns, inside, 0.0).to(tl.float32)
-        values = (opening * tl.sigmoid(opening) * values).to(x.dtype.element_ty).to(tl.float32)
-    quantized, row_scales = to_fp8(values, 1, codes, POWER_OF_TWO)
-    tl.store(codes + rows[:, None] * WIDTH + columns, quantized, inside)
-    tl.store(scales + group * scale_stride(tokens) + rows, row_scales, real)
-
-
-def quantize_activations(
-    x: Tensor, gate: Tensor | None, used: Tensor | None = None, power_of_two: bool = False
-) -> Activations:
-    """Rows whose entry in `used` is negative are skipped."""
-    (tokens, width), x, gate = x.shape, dense_rows(x), None if gate is None else dense_rows(gate)
-    out, block = Activations.empty(x, tokens, width, x.dtype), 4 if tokens <= 64 else 32
-    strides = x.stride(0), 0 if gate is None else gate.stride(0)
-    grid = cdiv(tokens, block), cdiv(width, GROUP)
-    constants = {"WIDTH": width, "BLOCK_T": block, "POWER_OF_TWO": power_of_two}
-    launch(_quantize, grid, x, gate, out.codes, out.scales, used, tokens, *strides, **constants)
-    return out

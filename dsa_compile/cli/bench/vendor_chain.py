@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...backends import deep_gemm
+from ...backends.triton.quantize import quantize_activations
 from ...backends.triton.routing import group
-from ...backends.triton.rows import quantize_activations, run_rows
+from ...backends.triton.rows import run_rows
 from ...formats.caches import Pages
 from ...formats.fp8 import Activations
 from ...formats.weights import Weight
@@ -45,21 +46,13 @@ def attention(block: Any, select: Callable[..., Any] = topk.formula) -> Callable
         tokens, (latent_cache, key_cache) = len(hidden), (Pages(c.data, c.layout) for c in cache)
         turn = Rotation(*angles, attn.interleaved, 0, attn.rope_width)  # type: ignore[call-arg]
         index_turn = turn._replace(interleaved=index.interleaved)
-        total, x = run_rows(Row(hidden, dtype, residual, norm(block.input_layernorm), emits=("sum", "value")))
+        x, total = run_rows(norm(block.input_layernorm).row(hidden, dtype, residual, emits=("value",)))
         q_latent, key, latent, k_rope = _gemm(x, first).split(widths, 1)
+        tail = {"tail": Row(k_rope, dtype), "rotation": turn._replace(start=attn.rank)}
         (q_latent,) = run_rows(
-            Row(q_latent, dtype, None, norm(attn.q_a_layernorm), emits=("value",)),
-            Row(
-                latent,
-                dtype,
-                None,
-                norm(attn.kv_a_layernorm),
-                k_rope,
-                turn._replace(start=attn.rank),
-                latent_cache,
-                batch.slots,
-            ),
-            Row(key, dtype, None, norm(index.k_norm), None, index_turn, key_cache, batch.slots),
+            norm(attn.q_a_layernorm).row(q_latent, dtype, emits=("value",)),
+            norm(attn.kv_a_layernorm).row(latent, dtype, None, cache=latent_cache, slots=batch.slots, **tail),
+            norm(index.k_norm).row(key, dtype, rotation=index_turn, cache=key_cache, slots=batch.slots),
         )
         q, index_q = _gemm(q_latent, second).split([len(attn.q_b_proj.weight), index.heads * index.width], 1)
         scale = (index.heads * index.width) ** -0.5

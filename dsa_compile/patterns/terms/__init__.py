@@ -5,6 +5,18 @@ and every lookup a "gather". A new spelling costs one rule here.
 """
 
 from . import arithmetic, indexing  # they register their rules
-from .forms import COMMUTATIVE, CREATORS, LENGTHS, Apply, Product, negated, read
+from .forms import COMMUTATIVE, CREATORS, LENGTHS, Apply, Product, negated, read, rule, spread
 
-__all__ = ["COMMUTATIVE", "CREATORS", "LENGTHS", "Apply", "Product", "arithmetic", "indexing", "negated", "read"]
+__all__ = [
+    "COMMUTATIVE",
+    "CREATORS",
+    "LENGTHS",
+    "Apply",
+    "Product",
+    "arithmetic",
+    "indexing",
+    "negated",
+    "read",
+    "rule",
+    "spread",
+]

@@ -255,9 +255,27 @@ def _softmax_of(scores: Callable[[Index], Any], index: Index, size: Size) -> App
 @rule("softmax", "_softmax")
 def _softmax(v: View, a: dict[str, Any]) -> Term | None:
     dim = a["dim"]
-    if not v.dims or not v.dims[dim].covers(size := value(v.node).shape[dim]):
+    if not v.dims:
         return None
+    if not v.dims[dim].covers(size := value(v.node).shape[dim]):
+        return _softmax_with_sink(v, a["self"], dim, size - 1)
     return _softmax_of(lambda over: View(a["self"], put(v.dims, dim, over)), v.dims[dim], size)
+
+
+def _softmax_with_sink(v: View, joined: Node, dim: int, size: Size) -> Term | None:
+    """cat([scores, sink]).softmax()[:-1], or with the sink first."""
+    offset, cat = v.dims[dim].offset, Operand.of(joined)
+    yields, over = v.dims[dim]._replace(offset=0), Index.over(size)
+    if name_of(cat.node) not in ("cat", "concat") or not cat.is_whole or not yields.covers(size):
+        return None
+    given, shape = arguments(cat.node), value(cat.node).shape
+    if len(given["tensors"]) != 2 or not same(shape, cat.shape) or (given["dim"] - dim) % len(shape):
+        return None
+    scores, sink = given["tensors"][:: 1 if same(offset, 0) else -1]
+    if value(sink).ndim != len(shape) or not same(value(sink).shape[dim], 1):
+        return None
+    args = View(scores, put(v.dims, dim, over)), View(sink, put(v.dims, dim, Index()))
+    return Apply("softmax with a sink", args, (("runs over", over), ("yields", yields)))
 
 
 @rule("scaled_dot_product_attention")

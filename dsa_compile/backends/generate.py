@@ -1,0 +1,74 @@
+"""Write a formula as a Triton function, or as the body of a C++ one."""
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Mapping
+from typing import Any
+
+from ..ops.formula import Formula, is_name
+
+SHARED = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "gt": "{0} > {1}", "ge": "{0} >= {1}"}
+# Near zero, the short forms of tanh and log1p would lose their relative precision, so series serve there.
+TRITON = SHARED | {
+    **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "sqrt", "rsqrt", "sigmoid", "erf")},
+    **{name: f"tl.{name}({{0}}, {{1}}, tl.PropagateNan.ALL)" for name in ("maximum", "minimum")},
+    **{name: f"{{0}}.to(tl.{name}).to(tl.float32)" for name in ("bfloat16", "float16")},
+    "div": "{0} / {1}",
+    "where": "tl.where({0}, {1}, {2})",
+    "tanh": "tl.where(tl.abs({0}) < 0.125, {0} * (1 + {0} * {0} * ({0} * {0} * 2 - 5) / 15), "
+    "2 * tl.sigmoid(2 * {0}) - 1)",
+    "log1p": "tl.where(tl.abs({0}) < 0.03125, {0} * (1 - {0} * (6 - {0} * (4 - {0} * 3)) / 12), tl.log(1 + {0}))",
+    "sum": "tl.sum(tl.where(inside, {0}, 0.0))",
+    "amax": "tl.max(tl.where(inside, {0}, -float('inf')))",
+}
+CUDA = SHARED | {
+    **{name: f"{name}f({{0}})" for name in ("log", "log1p", "sqrt", "tanh", "erf")},
+    "div": "{0} / {1}",
+    "abs": "fabsf({0})",
+    "exp": "__expf({0})",
+    "rsqrt": "1.f / sqrtf({0})",
+    "sigmoid": "__fdividef(1.f, 1.f + __expf(-{0}))",
+    "maximum": "{0} < {1} || {1} != {1} ? {1} : {0}",
+    "minimum": "{0} > {1} || {1} != {1} ? {1} : {0}",
+    "where": "{0} ? {1} : {2}",
+    "bfloat16": "low_bf16(to_bf16({0}, 0.f))",
+}
+
+
+def _lines(formula: Formula, templates: Mapping[str, str], number: str) -> list[str]:
+    return [
+        f"v{i} = " + templates[function].format(*(word if is_name(word) else number.format(word) for word in words))
+        for i, (function, *words) in enumerate(map(str.split, formula.steps))
+    ]
+
+
+def triton_source(formula: Formula) -> str:
+    """`inputs` is a tuple of float32 blocks, and reductions run over the lanes that are `inside`."""
+    used = sorted({word for text in (*formula.steps, *formula.results) for word in text.split() if word[0] == "x"})
+    lines = [*(f"{name} = inputs[{name[1:]}]" for name in used), *_lines(formula, TRITON, "({})")]
+    return "\n    ".join(["def formula(inputs, inside):", *lines, f"return ({', '.join(formula.results)},)"]) + "\n"
+
+
+@functools.cache
+def triton_function(formula: Formula) -> Any:
+    import triton
+
+    source = triton_source(formula)
+    name = f"formula_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+    source, file = source.replace("formula", name, 1), f"<{name}>"
+    linecache.cache[file] = len(source), None, source.splitlines(True), file  # where Triton looks for the source
+    scope: dict[str, Any] = {"tl": triton.language, "__name__": __name__}
+    exec(compile(source, file, "exec"), scope)
+    return triton.jit(scope[name])
+
+
+def lacking_in_cuda(formula: Formula) -> list[str]:
+    return [function for function, *_ in map(str.split, formula.steps) if function not in CUDA]
+
+
+@functools.cache
+def cuda_body(formula: Formula) -> str:
+    """For a function of the floats x0, x1 and so on."""
+    lines = (f"const auto {line};" for line in _lines(formula, CUDA, "({}f)"))
+    return " ".join([*lines, f"return {formula.results[0]};"])

@@ -1,0 +1,52 @@
+"""FP8 rows between a vendor's GEMMs, where some are padding and scales may have to be powers of two."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...formats.fp8 import GROUP, Activations, cdiv
+from .common import dense_rows, launch, scale_stride, to_fp8, wait_for_inputs
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _quantize(
+    x: tl.tensor,
+    gate: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    used: tl.tensor,
+    tokens: tl.tensor,
+    x_stride: tl.tensor,
+    gate_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    wait_for_inputs(PDL)
+    rows, group = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64), tl.program_id(1)
+    real = rows < tokens
+    if used is not None:
+        real &= tl.load(used + rows, real, -1) >= 0
+    columns = group * 128 + tl.arange(0, 128)[None, :]
+    inside = real[:, None] & (columns < WIDTH)
+    values = tl.load(x + rows[:, None] * x_stride + columns, inside, 0.0).to(tl.float32)
+    if gate is not None:
+        opening = tl.load(gate + rows[:, None] * gate_stride + columns, inside, 0.0).to(tl.float32)
+        values = (opening * tl.sigmoid(opening) * values).to(x.dtype.element_ty).to(tl.float32)
+    quantized, row_scales = to_fp8(values, 1, codes, POWER_OF_TWO)
+    tl.store(codes + rows[:, None] * WIDTH + columns, quantized, inside)
+    tl.store(scales + group * scale_stride(tokens) + rows, row_scales, real)
+
+
+def quantize_activations(
+    x: Tensor, gate: Tensor | None, used: Tensor | None = None, power_of_two: bool = False
+) -> Activations:
+    """`x`, or silu(`gate`) * `x`. Rows whose entry in `used` is negative are skipped."""
+    (tokens, width), x, gate = x.shape, dense_rows(x), None if gate is None else dense_rows(gate)
+    out, block = Activations.empty(x, tokens, width, x.dtype), 4 if tokens <= 64 else 32
+    strides = x.stride(0), 0 if gate is None else gate.stride(0)
+    grid = cdiv(tokens, block), cdiv(width, GROUP)
+    constants = {"WIDTH": width, "BLOCK_T": block, "POWER_OF_TWO": power_of_two}
+    launch(_quantize, grid, x, gate, out.codes, out.scales, used, tokens, *strides, **constants)
+    return out

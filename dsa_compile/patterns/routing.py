@@ -1,0 +1,96 @@
+"""Routing: scores made by any function of a token's logits, the best groups, the best experts, and their weights."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..ops.experts import Routing, route
+from ..ops.formula import SIGMOID, Formula
+from .apply import Family, after
+from .axes import View
+from .capture import Capture
+from .nodes import require, same, value
+from .operand import Operand
+from .pattern import Match, Pattern
+
+MOST_EXPERTS, MOST_PICKS = 4096, 32  # a top-k among more, or of more, is of a vocabulary
+BIASED = "sigmoid", "biased"
+
+
+def _router(picks: str, grouped: bool, normalized: bool, guarded: bool) -> Callable[..., Any]:
+    def formula(scores: Tensor, k: int, kept: int, scale: float, eps: float, bias: Any = None) -> tuple[Tensor, Tensor]:
+        scores = scores.sigmoid() if picks == "sigmoid" else scores
+        choice = scores + bias if picks in BIASED else scores
+        if grouped:
+            ranks = choice.topk(2).values.sum(-1)
+            chosen = torch.zeros_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(kept).indices, True)
+            choice, scores = choice.masked_fill(~chosen[..., None], -torch.inf).flatten(1), scores.flatten(1)
+        weights, experts = choice.topk(k)
+        weights = weights if picks == "values" else scores.gather(1, experts)
+        if normalized:
+            total = weights.sum(-1, keepdim=True)
+            weights = weights / (total + eps if guarded else total)
+        return weights * scale, experts
+
+    return formula
+
+
+def _scoring(m: Match) -> tuple[Operand, Formula]:
+    """The logits [tokens, experts], and the function of a row of them that the scores are."""
+    scores = m["scores"].merged(1, 2)
+    like, stop = value(scores.node), set[Node]()
+    require(scores.is_whole and same(like.shape[-1:], scores.shape[1:]), "")
+    root = View.of(scores.node)
+    while len((found := Capture(root, None, True, stop)).inputs) > 1:  # such as a bias in the router's GEMM
+        stop.add(min(found.nodes))
+    logits = Operand.bind(
+        found.inputs[0], [[axis for index in root.dims[:-1] for axis in index.axes], root.dims[-1].axes]
+    )
+    require(any(step.split()[0] in ("sigmoid", "exp") for step in found.steps), "")
+    m.nodes |= {*found.nodes, *found.passed}
+    return logits, found.formula()
+
+
+def _pattern(normalization: tuple[bool, bool], grouped: bool, picks: str) -> Pattern:
+    biased = picks in BIASED
+
+    def rewrite(m: Match) -> tuple[Tensor, Tensor]:
+        made = m.passes("sigmoid") if picks == "sigmoid" else [m["scores"].node]
+        in_float32 = all(value(node).dtype == torch.float32 for node in (*made, *m.passes("add")))
+        require(in_float32 and m["scores"].dtype != torch.float64, "the router does not work in float32")
+        logits, scoring = (m["scores"].merged(1, 2), SIGMOID) if picks == "sigmoid" else _scoring(m)
+        best = m.results[1][0].node.all_input_nodes[0]
+        require(picks == "values" or len(best.users) == 1, "the biased scores of the chosen experts are used too")
+        groups, count = m["scores"].shape[1] if grouped else 1, logits.shape[1]
+        k, kept = int(m.scalars["k"]), int(m.scalars.get("kept", 1))
+        usual = biased and scoring.steps == SIGMOID.steps
+        require(
+            usual
+            or (isinstance(count, int) and count <= MOST_EXPERTS and k <= min(MOST_PICKS, count // groups * kept)),
+            "",
+        )
+        bias = m.tensor(m["bias"].merged(0, 1), torch.float32) if biased else None
+        sizes = k, groups, kept, m.scalars["scale"], normalization[0], m.scalars.get("eps", 0.0)
+        return route(m.tensor(logits, torch.float32), bias, Routing(*sizes, None if usual else scoring))
+
+    axes = "g e" if grouped else "e"
+    shapes = {"scores": f"t {axes}"} | ({"bias": axes} if biased else {})
+    return Pattern(_router(picks, grouped, *normalization), shapes, rewrite)
+
+
+def _patterns(*picks: str) -> list[Pattern]:
+    normalizations = (True, True), (True, False), (False, False)
+    return [_pattern(*form, pick) for pick in picks for form in itertools.product(normalizations, (True, False))]
+
+
+def _after_both_results(topk: Node) -> list[Node]:
+    return after(5)(topk) if len(topk.users) == 2 and value(topk.args[0]).dtype == torch.float32 else []
+
+
+# Sigmoid has patterns of its own, which also match where it is computed twice.
+GATHERED = Family(_patterns(*BIASED, "gathered"), {"gather", "take_along_dim"}, after(4), sketched=True)
+TOP_VALUES = Family(_patterns("values"), {"topk"}, _after_both_results, sketched=True)
