@@ -1,0 +1,175 @@
+"""Edit the plain layer's source as a researcher would, and time each block beside the unedited one.
+
+python -m benchmarks.edits                       # all edits, at the widths of one rank of tp 8
+python -m benchmarks.edits "soft cap" gelu --tp 1
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import inspect
+import linecache
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from dsa_compile.backends.targets import default_device
+from dsa_compile.cli.bench import blocks, timing
+from dsa_compile.model import attention, build, feed_forward, layers, transformer
+from dsa_compile.model.config import PRESETS, Config
+
+COPIES, CONTEXT = 4, 8192
+
+
+class Edit(NamedTuple):
+    blocks: tuple[str, ...]
+    text: tuple[tuple[str, str], ...] = ()  # what is replaced, and by what
+    config: tuple[tuple[str, int], ...] = ()
+
+
+def _field(line: str) -> tuple[str, str]:
+    return "self.o_proj = ", f"{line}\n        self.o_proj = "
+
+
+def _activation(code: str) -> Edit:
+    dense = code.replace("gate", "self.gate_proj(x)").replace("up", "self.up_proj(x)")
+    return Edit(
+        ("experts", "dense"), (("F.silu(gate) * up", code), ("F.silu(self.gate_proj(x)) * self.up_proj(x)", dense))
+    )
+
+
+def _scoring(code: str, bias: bool, groups: bool) -> Edit:
+    logits = "F.linear(x.float(), self.weight.float())"
+    text = (f"{logits}.sigmoid()", code.format(logits)), *[(" + self.e_score_correction_bias", "")] * (not bias)
+    return Edit(("experts",), text, () if groups else (("n_group", 1), ("topk_group", 1)))
+
+
+VALUES = 'torch.einsum("thc,hvc->thv", mixed, to_value).flatten(1)'
+SCORES = 'torch.einsum("thc,tkc->thk", q, keys).float() * self.scale'
+QUERY = "self.q_b_proj(q_latent).unflatten(1, (self.heads, -1))"
+NORMED = "wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * self.weight"
+ATTENTION, EVERY_BLOCK = ("attention",), ("attention", "experts", "dense")
+EDITS = {
+    "output gate": Edit(
+        ATTENTION,
+        (
+            _field("self.gate_proj = Linear(config.hidden_size, self.heads * self.value)"),
+            (VALUES, f"{VALUES} * self.gate_proj(x).sigmoid()"),
+        ),
+    ),
+    "sinks": Edit(
+        ATTENTION,
+        (
+            _field("self.sinks = nn.Parameter(torch.empty(self.heads), False)"),
+            ("shares = scores.masked_fill(unused, -torch.inf).softmax(-1).masked_fill(unused, 0)",
+             "sinks = self.sinks.float()[:, None].expand(len(x), -1, 1)\n        "
+             "shares = torch.cat([scores.masked_fill(unused, -torch.inf), sinks], -1).softmax(-1)[..., :-1]"),
+        ),
+    ),
+    "soft cap": Edit(ATTENTION, ((SCORES, f"2 * torch.tanh({SCORES} / 2)"),)),
+    "QK norm": Edit(
+        ATTENTION,
+        (
+            _field("self.q_norm = RMSNorm(self.nope + self.rope_width, 1e-6)"),
+            _field("self.k_norm = RMSNorm(self.rope_width, 1e-6)"),
+            (QUERY, f"self.q_norm({QUERY})"),
+            ("rope(k_rope,", "rope(self.k_norm(k_rope),"),
+        ),
+    ),
+    "rank 256": Edit(ATTENTION, config=(("kv_lora_rank", 256),)),
+    "rank 384": Edit(ATTENTION, config=(("kv_lora_rank", 384),)),
+    "12 heads": Edit(ATTENTION, config=(("num_attention_heads", 12),)),
+    "clamped SwiGLU": _activation("F.silu(gate.clamp(max=0.7)) * up.clamp(-0.7, 0.7)"),
+    "gelu": _activation("F.gelu(gate) * up"),
+    "squared ReLU": _activation("F.relu(gate).square() * up"),
+    "softmax routing": _scoring("{}.softmax(-1)", bias=False, groups=False),
+    "softmax routing, groups": _scoring("{}.softmax(-1)", bias=False, groups=True),
+    "sqrt-softplus routing": _scoring("F.softplus({}).sqrt()", bias=True, groups=False),
+    "sqrt-softplus routing, groups": _scoring("F.softplus({}).sqrt()", bias=True, groups=True),
+    "LayerNorm": Edit(EVERY_BLOCK, ((NORMED, "F.layer_norm(wide, self.weight.shape, self.weight.float())"),)),
+    "1 + w": Edit(EVERY_BLOCK, ((NORMED, NORMED.replace("self.weight", "(1 + self.weight.float())")),)),
+    "scaled residual": Edit(EVERY_BLOCK, ((" + residual\n", " * 0.25 + residual\n"),)),
+}  # fmt: skip
+
+
+@contextlib.contextmanager
+def edited(edit: Edit) -> Iterator[None]:
+    """Inside, the model's classes are those of the edited source."""
+    modules, unused = (layers, attention, feed_forward, transformer, build), {old for old, _ in edit.text}
+    classes = layers.RMSNorm, attention.Attention, feed_forward.MLP, feed_forward.Router, feed_forward.Experts
+    with contextlib.ExitStack() as stack:
+        for original in (*classes, transformer.Layer):
+            source = inspect.getsource(original)
+            for old, new in edit.text:
+                unused -= {old} if old in source else set()
+                source = source.replace(old, new)
+            file, made = f"<edited {original.__name__} {hash(source)}>", {}
+            linecache.cache[file] = len(source), None, source.splitlines(True), file
+            exec(compile(source, file, "exec"), vars(sys.modules[original.__module__]), made)
+            for module in (module for module in modules if hasattr(module, original.__name__)):
+                stack.enter_context(mock.patch.object(module, original.__name__, made[original.__name__]))
+        assert not unused, f"the model no longer has {unused}"
+        yield
+
+
+def block_and_inputs(edit: Edit, kind: str, config: Config, tokens: int, context: int, device: torch.device) -> Any:
+    """Half of an edited layer, as a module, and its arguments."""
+    config = dataclasses.replace(config, **dict(edit.config))
+
+    def make() -> Any:
+        layer = transformer.Layer(config, True, kind == "experts")
+        layer.forward = layer.attend if kind == "attention" else layer.feed_forward
+        delattr(layer, "mlp" if kind == "attention" else "self_attn")
+        return layer
+
+    with edited(edit), mock.patch.dict(PRESETS, edited=config):
+        block = blocks.random_block(make, "fp8_block", device)
+        case = blocks.Case("edited", 1, tokens, context if kind == "attention" else 1, tokens)
+        args = blocks.attention_inputs(case, device, fp8=True)
+    return block, args if kind == "attention" else args[:2]
+
+
+def rank_of(model: str, tp: int) -> Config:
+    sizes = "num_attention_heads", "intermediate_size", "moe_intermediate_size"
+    return dataclasses.replace(PRESETS[model], **{name: getattr(PRESETS[model], name) // tp for name in sizes})
+
+
+def calls_of(edit: Edit, kind: str, config: Config, tokens: int) -> tuple[list[timing.Call], int]:
+    """Calls that share no memory that they read, and the bytes of one's weights."""
+    copies = [block_and_inputs(edit, kind, config, tokens, CONTEXT, default_device()) for _ in range(COPIES)]
+    first = copies[0][0]
+    for block, _ in copies:
+        for module, like in zip(block.modules(), first.modules()):
+            module.__class__ = type(like)
+    forward = torch.compile(first.forward.__func__, backend="dsa", fullgraph=True, dynamic=False)
+    return [functools.partial(forward, block, *args) for block, args in copies], build.weight_bytes(first)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("edits", nargs="*", default=list(EDITS))
+    parser.add_argument("--model", default="deepseek-v3.2")
+    parser.add_argument("--tp", type=int, default=8)
+    args = parser.parse_args()
+
+    @functools.cache
+    def measure(edit: Edit, kind: str, tokens: int) -> tuple[float, int, int]:
+        torch.compiler.reset()
+        calls, size = calls_of(edit, kind, rank_of(args.model, args.tp), tokens)
+        return timing.microseconds(calls), timing.launch_count(calls), size
+
+    for name in args.edits:
+        for kind, tokens in ((kind, tokens) for kind in EDITS[name].blocks for tokens in (1, 64)):
+            before, after = (measure(edit, kind, tokens) for edit in (Edit(()), EDITS[name]))
+            added = max(0, after[2] - before[2]) / timing.bandwidth()
+            times = f"{before[0]:.1f} to {after[0]:.1f} us, {(after[0] - added) / before[0] - 1:+.0%}"
+            print(f"{name}, {kind}, {tokens} tokens: {before[1]} to {after[1]} launches, {times} past the added bytes")
+
+
+if __name__ == "__main__":
+    main()
