@@ -45,7 +45,8 @@ def _out_of_place(context: Context, node: Node) -> bool:
     assert isinstance(target, Node)
     if pure is None or target.op != "call_function" or is_view(target) or written_by(target):
         return False
-    if len(pure._schema.arguments) != len(node.target._schema.arguments):
+    mine, theirs = ([(a.name, a.type) for a in op._schema.arguments] for op in (node.target, pure))
+    if mine != theirs:  # `polygamma` has its arguments in another order
         return False
     if target.target is operator.getitem or any(user > node or is_view(user) for user in target.users):
         return False

@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .nodes import Size, divides, is_aten, known, name_of, same, value
+from .nodes import Size, divides, has_data_bounds, is_aten, known, name_of, same, value
 
 VIEWS = {"view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 VIEWS |= {"permute", "transpose", "t", "mT", "numpy_T", "movedim", "swapaxes", "expand", "expand_as", "broadcast_to"}
@@ -136,8 +136,8 @@ def _placement(node: Node) -> tuple[Sequence[Size], Size] | None:
     name, source = name_of(call), call.args[0] if call.args else None
     if not isinstance(source, Node) or name not in VIEWS | {"repeat"}:
         return None
-    if not name.endswith("_as") and any(isinstance(value(n), Tensor) for n in call.all_input_nodes[1:]):
-        return None  # its bounds are data
+    if has_data_bounds(call):
+        return None
     fake = value(source)
     with _disable_current_modes(), fake.fake_mode:  # a rewrite that is being recorded must not see this
         args, kwargs = map_arg((call.args[1:], call.kwargs), value)

@@ -84,6 +84,12 @@ def name_of(node: Node) -> str:
     return node.target.overloadpacket.__name__ if is_aten(node) else repr(node.target)
 
 
+def has_data_bounds(node: Node) -> bool:
+    """Whether a view is cut where a tensor says."""
+    cuts = is_aten(node) and name_of(node) in ("narrow", "tensor_split")
+    return cuts and any(isinstance(value(n), torch.Tensor) for n in node.all_input_nodes[1:])
+
+
 def arguments(node: Node) -> dict[str, Any]:
     """An ATen call's arguments by schema name, with defaults filled in."""
     schema = node.target._schema.arguments

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..ops.op import RECORDER, Op
 from .aliases import Aliases, is_lazy, is_opaque, written_by
-from .nodes import leaves, require, same, value
+from .nodes import has_data_bounds, leaves, require, same, value
 
 ORIGIN = ("nn_module_stack", "stack_trace")
 ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Mod": operator.mod}
@@ -109,6 +109,10 @@ def restrided(x: Tensor, like: Tensor) -> Tensor:
     return x.permute(order).contiguous().permute([order.index(i) for i in range(x.ndim)])
 
 
+def _same_window(base: Tensor, like: Tensor) -> Tensor:
+    return base.as_strided(like.shape, like.stride(), like.storage_offset())
+
+
 class Rewriter:
     def __init__(self, graph: Graph, fake_mode: Any) -> None:
         self.graph, self.fake_mode = graph, fake_mode
@@ -173,7 +177,10 @@ class Rewriter:
                     self.retarget(user, torch.ops.aten.reshape.default)
                 with self.fake_mode:
                     args, kwargs = map_arg((user.args, user.kwargs), value)
-                    user.meta["val"] = user.target(*args, **kwargs)
+                    if has_data_bounds(user):  # which fake tensors cannot be cut by again
+                        user.meta["val"] = map_aggregate(value(user), functools.partial(_same_window, value(node)))
+                    else:
+                        user.meta["val"] = user.target(*args, **kwargs)
                 self.follow(user, memory, [])
         for writer in writers:
             self.aliases.add(writer)

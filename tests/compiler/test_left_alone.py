@@ -214,6 +214,7 @@ def test_a_choice_of_attention_backend_stays_in_a_rewritten_graph(given_to_induc
         lambda x: (x[:0] @ x.T).T.reshape(3, -1) + x[:0].mean(0)[:3, None],
         lambda x: torch.add(x, x.cos(), alpha=x.shape[0]).square().mean(-1, keepdim=True).rsqrt() * x,
         lambda x: F.rms_norm(x.narrow(0, torch.tensor(1), 2), (8,)),
+        lambda x: (x.abs() + 1).polygamma_(1),
         lambda x: x[0, 0].gather(0, torch.tensor(0)) * 2,
     ],
 )
