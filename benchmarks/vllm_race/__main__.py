@@ -29,7 +29,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
 }
-BESIDE_WEIGHTS = 12e9  # an allowance for an engine's cache, workspaces and graphs, and its share of the GEMM builders
+BESIDE_WEIGHTS = 25e9  # the most that an engine has held beside them: cache, graphs, and blocks freed in its warm-up
 
 
 def parse() -> argparse.Namespace:

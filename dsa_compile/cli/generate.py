@@ -62,7 +62,7 @@ class Job:
         if self.explain and ranks.rank == 0:
             options = {**(settings.options or {}), "target": target_of(device)}
             report = explain_layers(model, options, len(prompts[:: model.peers.size]), *caching)
-            notes.print(f"{report}\n", markup=False, highlight=False, soft_wrap=True)
+            notes.print(f"{report.summary()}\n", markup=False, highlight=False, soft_wrap=True)
         return self.source.load(model, device, lambda items: track(items, "loading", console=notes, transient=True))
 
     def on_rank(self, prompts: Sequence[Sequence[int]], output: Output, ranks: Ranks) -> dict[str, Any]:

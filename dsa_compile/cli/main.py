@@ -159,6 +159,7 @@ def explain(
     disable: Disable = None,
     tp: Annotated[int, Option(min=1, help="Explain the first of this many ranks.")] = 1,
     parallel: Parallel = "tensor",
+    detail: Annotated[bool, Option("--detail", help="List every site, weight and kernel after the summary.")] = False,
     html: Annotated[Path | None, Option(help="Also write a page that steps through the passes.")] = None,
     dump_dir: Annotated[Path | None, Option(help="Write each pass's graph and diff here.")] = None,
     as_json: Json = False,
@@ -179,7 +180,7 @@ def explain(
         report = explain_layers(shard(plan, parallel, Ranks(0, tp)), options, tokens, kv_cache, page_size)
     if html:
         html.write_text(report.to_html(), encoding="utf-8")
-    print(json.dumps(report.to_dict()) if as_json else report)
+    print(json.dumps(report.to_dict()) if as_json else report if detail else report.summary())
 
 
 class Suite(StrEnum):

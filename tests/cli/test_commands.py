@@ -96,7 +96,8 @@ def test_explain_a_real_model_for_another_machine(command, tmp_path):
 
 def test_explain_needs_only_the_config(command, folders, tmp_path):
     (checkpoints.variant(folders["glm"], tmp_path) / "model.safetensors").unlink()
-    assert "indexer: 2 applied" in command("explain", tmp_path)[1]
+    summary, detail = (command("explain", tmp_path, *flag)[1] for flag in ((), ("--detail",)))
+    assert "indexer: 2 applied" in detail.removeprefix(summary) and "applied" not in summary
 
 
 def test_a_target_may_be_a_card(command):
