@@ -1,6 +1,7 @@
 """Run a graph node by node on copies of what it writes, and keep every value."""
 
 import copy
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from ..ops.linear import split_linear
 from ..ops.op import Op
 from ..passes import packs
 from ..passes.context import Context
@@ -17,13 +19,17 @@ from ..patterns.nodes import leaves, name_of
 
 
 class Replay(NamedTuple):
-    """`results` are what the next replay is held to. `pairs` are (node, its value, its twin) in graph order."""
+    """`results` are what the next replay is held to. `pairs` are (node, its value, its twin) in graph order.
+
+    `own_views` are views of what their base computed, where `results` has views of what it passed on.
+    """
 
     results: dict[Node, Any]
     passed_on: dict[Node, Any]
     sources: dict[Node, list[Node]]
     written: dict[Node, Tensor]
     pairs: list[tuple[Node, Any, Node]]
+    own_views: dict[Node, Any]
 
 
 def written_inputs(context: Context | None, count: int) -> set[int]:
@@ -69,6 +75,12 @@ def _twins(module: GraphModule, before: Replay) -> dict[Node, Node]:
     return twins
 
 
+def maker(node: Node) -> Node:
+    while is_view(node) or node.target is operator.getitem or name_of(node) in ("to", "_to_copy"):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def _is_uninitialised(node: Node) -> bool:
     while is_view(node):
         node = node.all_input_nodes[0]
@@ -82,7 +94,7 @@ def replay(
     examples, aliases = list(context.examples.values()), context.rewriter.aliases
     env = with_derived(context, copied(examples, written_inputs(context, len(examples))))
     twins = _twins(module, before) if before else {}
-    now = Replay({}, dict(env), {}, {}, [])
+    now = Replay({}, dict(env), {}, {}, [], {})
     now.written.update({n: env[n] for n in context.examples if aliases.writers(n) and isinstance(env[n], Tensor)})
     held = set().union(*map(storages, context.rewriter.inputs))  # views of inputs are compared at the end
     with torch.random.fork_rng(list({x.device for x in leaves(examples, Tensor) if x.is_cuda})):
@@ -97,6 +109,10 @@ def replay(
                 inspect(node, args)
             env[node] = result = node.target(*args, **kwargs)
             now.passed_on[node] = result
+            if (is_view(node) or node.target is operator.getitem) and isinstance(base := node.args[0], Node):
+                own = now.own_views.get(base, now.results.get(base))
+                if own is not None and own is not env[base] and not aliases.writers(node):
+                    now.own_views[node] = node.target(own, *args[1:], **kwargs)
             if type(result) is not Tensor or result.is_nested or storages(node) & held or _is_uninitialised(node):
                 continue
             mutable = bool(aliases.writers(node))
@@ -104,7 +120,9 @@ def replay(
             if before and twins.get(node) in before.results:
                 earlier = before.passed_on[twins[node]]
                 now.pairs.append((node, now.results[node], twins[node]))
-                if not mutable and (earlier.shape, earlier.dtype) == (result.shape, result.dtype):
+                if maker(node).target is split_linear and result.shape[1:] == earlier.shape:
+                    env[node] = now.passed_on[node] = torch.cat([earlier[None], torch.zeros_like(result[1:])])
+                elif not mutable and (earlier.shape, earlier.dtype) == (result.shape, result.dtype):
                     same_layout = result.layout != torch.strided or earlier.stride() == result.stride()
                     env[node] = now.passed_on[node] = (
                         earlier if same_layout else torch.empty_like(result).copy_(earlier)

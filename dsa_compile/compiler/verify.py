@@ -1,6 +1,5 @@
 """Find the first pass, and the node, at which a rewritten graph parts from eager."""
 
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,15 +15,14 @@ from ..formats.errors import DsaError
 from ..ops.indexer import indexer, topk
 from ..ops.linear import split_linear
 from ..passes.context import Context
-from ..patterns.aliases import is_view
-from ..patterns.nodes import leaves, module_path, name_of, source_line
+from ..patterns.nodes import leaves, module_path, source_line
 from .differences import FLOAT32, FP4, FP8, HALF, differs, error, input_differs
 from .emit import emit
 from .explain import trace
 from .listing import line_of, listing
 from .options import Options
 from .pipeline import Rewritten, device_of
-from .replay import Replay, replay
+from .replay import Replay, maker, replay
 from .report import Report
 from .torch_internals import is_fake
 from .trial import Trial
@@ -75,12 +73,6 @@ def _only_ties(got: Tensor, want: Tensor, scores: Tensor, tolerance: float) -> T
     return (mine != theirs).any(1) if valid else None
 
 
-def _maker(node: Node) -> Node:
-    while is_view(node) or node.target is operator.getitem or name_of(node) in ("to", "_to_copy"):
-        node = node.all_input_nodes[0]
-    return node
-
-
 def _require_real(examples: Iterable[Any]) -> None:
     if any(x.is_meta or is_fake(x) for x in examples if isinstance(x, Tensor)):
         raise DsaError("verify runs the graph, so it needs real tensors; explain takes meta and fake ones")
@@ -104,18 +96,18 @@ class _Checker:
         faults: dict[Node, str] = {}
         for node, got, twin in sorted(now.pairs, key=lambda pair: pair[1].is_floating_point()):
             want = before.results[twin]
-            if _maker(node).target is split_linear and got.ndim > want.ndim:
-                got = got.sum(0).to(want.dtype)
+            if maker(node).target is split_linear and got.ndim > want.ndim:
+                got, want = got.sum(0).to(want.dtype), before.own_views.get(twin, want)
             if (got.shape, got.dtype) != (want.shape, want.dtype):
                 faults[node] = f"the result is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
             elif got.is_floating_point() or got.is_complex():
-                if (rows := swapped.get(_maker(node))) is not None:
+                if (rows := swapped.get(maker(node))) is not None:
                     got, want = (t.reshape(len(rows), -1)[~rows].sort().values for t in (got, want))
                 if differs(got, want, tolerance):
                     faults[node] = f"a row differs from eager's by {error(got, want):.2g} of its length"
-            elif _maker(node).target is indexer and _maker(node) in before.sources:
+            elif maker(node).target is indexer and maker(node) in before.sources:
                 # Its slots follow its own picks, which a tie may have set apart from the ones passed on.
-                picks = next(n for n, sources in before.sources.items() if sources == [_maker(node)])
+                picks = next(n for n, sources in before.sources.items() if sources == [maker(node)])
                 own, passed = (r[picks].sort().values for r in (before.results, before.passed_on))
                 if (got.view_as(own).sort().values != want.view_as(own).sort().values)[(own == passed).all(1)].any():
                     faults[node] = "the top-k sets differ"
@@ -125,10 +117,10 @@ class _Checker:
                 if scores is None or (rows := _only_ties(got, want, scores, tolerance / 3)) is None:
                     faults[node] = "the top-k sets differ by more than a tie" if ranking else "the integers differ"
                     continue
-                swapped[_maker(node)] = rows
+                swapped[maker(node)] = rows
                 self.result.ties += [f"{name}: {int(rows.sum())} rows of {node.name}"] * bool(rows.any())
         if faults:
-            self.fail(name, _maker(min(faults)), faults[min(faults)])
+            self.fail(name, maker(min(faults)), faults[min(faults)])
         for cache, want in before.written.items():
             got = now.written.get(cache, context.examples[cache])
             if input_differs(context, cache, got, want, tolerance):

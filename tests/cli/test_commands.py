@@ -30,7 +30,7 @@ def test_generate_gives_transformers_tokens_as_json_alone(command, folders):
         "--explain",
     )
     assert status == 0 and json.loads(out)["tokens"] == checkpoints.oracle(folders["glm"])[0]
-    assert "sparse_mla: 4 applied" in err
+    assert "left to Inductor: " in err and "near miss: sparse_mla" not in err
 
 
 def test_text_goes_through_the_folders_tokenizer(command, folders, tmp_path):
@@ -141,7 +141,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
             == len(list((ROOT / "dsa_compile").glob(pattern)))
             > 0
         )
-    args = [sys.executable, tmp_path / "site/bin/dsa-compile", "explain", "tiny", "--layers", "1"]
+    args = [sys.executable, tmp_path / "site/bin/dsa-compile", "explain", "tiny", "--layers", "1", "--detail"]
     done = subprocess.run(
         args, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}, capture_output=True, text=True, check=True
     )

@@ -113,7 +113,7 @@ def _reshaped_in_place(x):
 
 
 def _flex(x):
-    heads = x[None, None, :, :16]
+    heads = x[None, None, :, :16].sin()  # Inductor's CPU kernel fails on a view of a matrix
     return flex_attention(heads, heads + 1, heads * 2, score_mod=lambda score, b, h, i, j: score - (i - j) * 0.5)
 
 
