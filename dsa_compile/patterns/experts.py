@@ -14,15 +14,14 @@ from .operand import Operand
 from .pattern import Match, Pattern, hole
 from .weights import expert_weight
 
-SWIGLU = Pattern(lambda x, gate: F.silu(gate) * x, {"x": "t n", "gate": "t n"})
-
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
 # SwiGLU has patterns of its own, since the routing weights may be multiplied in among its factors.
-ACTIVATIONS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = _swiglu, hole
+ACTIVATIONS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = _swiglu, lambda gate, up: hole(gate, up)
+GATED = [Pattern(activation, {"gate": "t n", "up": "t n"}) for activation in ACTIVATIONS]
 
 
 def _experts(activation: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:

@@ -11,8 +11,9 @@ from torch.fx import Node
 
 from ..formats.weights import Weight
 from ..ops.experts import Mlp, moe
+from ..ops.formula import Formula
 from .apply import Family, after, with_final_cast
-from .experts import SWIGLU
+from .experts import GATED
 from .matcher import first_match
 from .nodes import arguments, name_of, require, same, value
 from .operand import Operand
@@ -32,6 +33,7 @@ class _Walk:
     def __init__(self, nodes: set[Node]) -> None:
         self.nodes = nodes
         self.masks: list[Node] = []
+        self.holes: list[Formula] = []
 
     def call(self, node: Any, *names: str) -> list[Any]:
         """The arguments of the op behind a node, which must be one of `names`."""
@@ -58,10 +60,10 @@ class _Walk:
         """The input, the flat experts, and the two stacks of weights."""
         hidden, down, ends, *unused = self.call(self.unmasked(results), *GROUPED)
         zeroed = bool(self.masks)
-        gated = first_match(SWIGLU, Operand.of(hidden).node)
-        require(gated and gated.in_order and Operand.of(hidden).is_whole, "the experts' activation is not SiLU-mul")
+        gated = next(filter(None, (first_match(pattern, Operand.of(hidden).node) for pattern in GATED)), None)
+        require(gated and gated.in_order and Operand.of(hidden).is_whole, "the experts' activation is not pointwise")
         assert gated is not None
-        both = gated["gate"].beside(gated["x"])
+        both = gated["gate"].beside(gated["up"])
         require(both, "gate and up are not the halves of one grouped GEMM")
         rows, gate_up, first_ends, *more = self.call(self.unmasked(both), *GROUPED)
         x, (tokens, *others), *_ = self.call(self.unmasked(rows), "index")
@@ -78,13 +80,14 @@ class _Walk:
         foreign = all(self.call(mask, "ge") == [sorted_ids, count] for mask in self.masks)
         require(foreign and zeroed == bool(self.masks), "rows are masked for another reason than a foreign expert")
         self.nodes |= gated.nodes
+        self.holes = gated.holes
         return x, ids, gate_up, down
 
     def moe(self, x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor) -> Tensor:
         ids, routed = ids.reshape(weights.shape), Mlp(*map(Weight, (*gate_up.mT.chunk(2, 1), down.mT)))
         if self.masks:
             ids, weights = ids.clamp_max(len(down) - 1), weights.masked_fill(ids >= len(down), 0)
-        return moe(x, ids, weights, routed, None)
+        return moe(x, ids, weights, routed, None, *self.holes)
 
 
 def _as_moe(m: Match) -> Tensor:

@@ -51,13 +51,24 @@ def test_an_expansion_that_is_not_linear_is_declined():
 
 @pytest.mark.parametrize(
     ("implementation", "activation", "count"),
-    [("grouped_mm", "silu", 1), ("batched_mm", "silu", 1), ("grouped_mm", "gelu", 0)],
+    [("grouped_mm", "silu", 1), ("batched_mm", "silu", 1), ("grouped_mm", "gelu", 1), ("grouped_mm", "mish", 0)],
 )
 def test_transformers_experts(folders, implementation, activation, count):
     settings = {"experts_implementation": implementation, "hidden_act": activation, "dtype": torch.float32}
     block = transformers.AutoModelForCausalLM.from_pretrained(folders["deepseek"], **settings).model.layers[1].mlp
     rewriting = compare(block, torch.randn(2, 3, 160))
     assert rewriting.applied("moe") == count
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_softmax_routers_and_their_experts(family):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32, "num_local_experts": 8}
+    config = transformers.AutoConfig.for_model(
+        family, num_hidden_layers=1, vocab_size=8, num_experts_per_tok=2, initializer_range=0.2, **sizes
+    )
+    block = transformers.AutoModelForCausalLM.from_config(config).eval().model.layers[0].mlp
+    rewriting = compare(block, torch.randn(2, 3, 64))
+    assert rewriting.applied("routing") == rewriting.applied("moe") == 1
 
 
 def gathered_back(x, ids, weights, gate_up, down, masked=True, first_foreign=4, invert=True, sort_weights=True):
