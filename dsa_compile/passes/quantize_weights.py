@@ -7,6 +7,7 @@ What decides which tokens or experts are chosen keeps its precision. That is jud
 
 import fnmatch
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ..ops.storage import dequantize
 from ..patterns.aliases import accessors
 from ..patterns.apply import only_moves
 from ..patterns.matcher import Search
-from ..patterns.nodes import Declined, is_aten, name_of, require, same, value
+from ..patterns.nodes import Declined, Region, is_aten, name_of, require, same, value
 from ..patterns.operand import Operand
 from ..patterns.weights import CONTRACTIONS, PER_HEAD, expert_weight, gemm_at, head_rows
 from . import copies
@@ -35,12 +36,14 @@ def _steers(node: Node, steps: int = 4) -> bool:
     """Whether a value goes, nearly unchanged, into a choice of experts or into the indexer's head weights."""
     for user in node.users:
         args: Any = user.args
-        if user.target is route or name_of(user) == "topk":
+        region = user.target if isinstance(user.target, Region) else None
+        if user.target is route or name_of(user) == "topk" or (region and region.calls("topk")):
             return True
         if (user.target is indexer and args[0].weights is node) or (user.target is index_scores and args[1] is node):
             return True
         light = is_aten(user) and (torch.Tag.pointwise in user.target.tags or "softmax" in name_of(user))
-        if (only_moves(user) or (light and steps)) and _steers(user, steps - (not only_moves(user))):
+        moves = only_moves(user) or user.target is operator.getitem
+        if (moves or ((light or region) and steps)) and _steers(user, steps - (not moves)):
             return True
     return False
 

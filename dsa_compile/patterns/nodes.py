@@ -29,6 +29,10 @@ class Region:
     def __call__(self, *args: Any) -> Any:
         return self.module(*args)
 
+    def calls(self, name: str) -> bool:
+        graphs = (module.graph for module in self.module.modules() if isinstance(module, GraphModule))
+        return any(name in str(node.target) for graph in graphs for node in graph.nodes if "call" in node.op)
+
     def __repr__(self) -> str:
         return self.reason or "a change of settings"
 

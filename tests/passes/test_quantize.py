@@ -54,6 +54,18 @@ def test_quantizing_at_load_uses_the_codec_and_spares_a_router(format, count):
     assert format == "fp8_block" or "groups of 32" in records["odd"][1]
 
 
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda logits: torch.vmap(lambda row: row.topk(2).values)(logits),
+        lambda logits: torch.vmap(torch.sigmoid)(logits).topk(2).values,
+    ],
+)
+def test_a_router_is_spared_across_code_that_inductor_gets_as_it_is(choose):
+    router = nn.Linear(128, 8)
+    assert compare(lambda x: choose(router(x)), torch.randn(3, 128), quantize="mxfp4").applied("quantize_weights") == 0
+
+
 def test_excluded_modules_are_left():
     report = dsa_compile.explain(
         Mixture(), torch.randn(3, 576), options={"quantize": "fp8_block", "quantize_exclude": ["[ao]*"]}
