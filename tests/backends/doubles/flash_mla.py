@@ -9,7 +9,7 @@ from . import BF16, F32, FP8, I32, U8, expect, scaled
 
 def _attend(q, rows, indices, scale):
     assert q.shape[1] in (64, 128) and indices.shape[1] % 128 == 0
-    keys = rows.float()[indices]
+    keys = rows.float()[indices].masked_fill(indices[..., None] < 0, 0)  # an unused pick's row is not loaded
     scores = (q.float() @ keys.mT * scale).masked_fill(indices[:, None] < 0, -torch.inf)
     return (scores.softmax(-1).nan_to_num() @ keys[..., :512]).to(BF16)
 
