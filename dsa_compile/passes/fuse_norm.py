@@ -30,7 +30,7 @@ def quantizes(reader: Node, rows: Node) -> bool:
 def _last_step(node: Node) -> Node:
     """The end of the pointwise work that alone follows a norm, as in `(norm(x) * (1 + weight)).bfloat16()`."""
     last = node
-    while len(readers := accessors(node)) == 1 and name_of(readers[0]) in (*POINTWISE, *CASTS):
+    while len(readers := accessors(node)) == 1 and readers[0] > node and name_of(readers[0]) in (*POINTWISE, *CASTS):
         before, node = value(node), readers[0]
         if not same(value(node).numel(), before.numel()) or value(node).dtype not in FLOATS:
             break
