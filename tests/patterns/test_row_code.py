@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from dsa_compile.compiler.options import Options
 from tests.compiler.programs import _accepting_chooser
 from tests.compiler.recording import compile_recorded
-from tests.helpers import Rewriting
+from tests.helpers import Rewriting, compare
 
 N = 6
 STEPS = [
@@ -72,3 +72,13 @@ def test_generated_rows_equal_eager(monkeypatch, device, kernels, seeds):
         assert not rewriting.report._crashes, seed
         fused += bool(rewriting.applied("fuse_norm"))
     assert fused > seeds / 2
+
+
+def test_a_norm_that_is_overwritten_through_out(monkeypatch):
+    def run(x):
+        normed = F.rms_norm(x, (N,))
+        torch.add(x.flip(0), 1, out=normed)
+        return x * 2
+
+    monkeypatch.setattr(Options, "chooser", _accepting_chooser)
+    assert not compare(run, torch.randn(N, N)).report._crashes
