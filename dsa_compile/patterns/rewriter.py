@@ -87,6 +87,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if not self.paused and (leaves(result, Tensor) or func._schema.is_mutable):
+            # Some ops' real results have other strides than their fake ones, and `view` would raise on those.
+            func = torch.ops.aten.reshape.default if func is torch.ops.aten.view.default else func
             self.add(func, map_aggregate(tuple(args), self.node), map_aggregate(kwargs or {}, self.node), result)
         return result
 
