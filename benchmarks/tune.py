@@ -15,7 +15,7 @@ import json
 import multiprocessing
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,11 +24,12 @@ from torch.utils._pytree import tree_leaves
 
 from dsa_compile.backends import offline, tuning
 from dsa_compile.backends.check import contracted
-from dsa_compile.backends.choose import Chooser, load
-from dsa_compile.backends.samples import Case, Samples
+from dsa_compile.backends.launches import load
+from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.targets import default_device, target_of
 from dsa_compile.cli.bench import timing
 from dsa_compile.model.config import PRESETS, Config
+from dsa_compile.ops.linear import random_gemm
 
 GAIN = 0.985  # a smaller one is noise
 COLD_BYTES, MOST_COPIES = 120 << 20, 8
@@ -40,13 +41,9 @@ class Job(NamedTuple):
 
     kernel: str  # the first word of its key
     provider: str
-    make: Callable[[Samples], Case]
+    case: str | tuple[int, int]  # a sample's name, or a GEMM's rows and columns
     tokens: int
     stages: Sequence[Knobs]
-
-
-def _case(name: str) -> Callable[[Samples], Case]:
-    return lambda samples: samples.cases()[name]()
 
 
 def _gemms(config: Config, tokens: int) -> Iterator[Job]:
@@ -56,14 +53,12 @@ def _gemms(config: Config, tokens: int) -> Iterator[Job]:
         shapes = [{"BLOCK_T": heights, "BLOCK_N": (64, 128), "num_warps": (4, 8), "num_stages": (3, 5)}]
     width, inner = config.hidden_size, config.intermediate_size
     queries = config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
-    makers = [_case(name) for name in ("first GEMM", "query GEMM", "output GEMM", "router GEMM")]
+    named = "first GEMM", "query GEMM", "output GEMM", "router GEMM"
     others = [(2 * inner, width), (width, inner), *[(queries, config.q_lora_rank)] * (not config.has_indexer(3))]
-    makers += [functools.partial(Samples.gemm, count=rows, columns=columns) for rows, columns in others]
-    return (Job("linear", "triton", make, tokens, shapes) for make in makers)
+    return (Job("linear", "triton", case, tokens, shapes) for case in (*named, *others))
 
 
 def _experts(config: Config, tokens: int) -> Iterator[Job]:
-    make = _case("experts")
     if tokens <= 32:
         by_pick = [
             {"GROUPED": [0], "UP_DEPTH": (2, 3, 4)},
@@ -78,29 +73,29 @@ def _experts(config: Config, tokens: int) -> Iterator[Job]:
         yield Job(
             "narrow_experts",
             "triton",
-            make,
+            "experts",
             tokens,
             [up | {"up_num_stages": (3, 5)}, down | {"down_num_stages": (2, 4)}],
         )
     if tokens <= 32:
-        yield Job("cuda_experts", "cuda", make, tokens, [*by_pick, {"GROUPED": (0, 1)}])
+        yield Job("cuda_experts", "cuda", "experts", tokens, [*by_pick, {"GROUPED": (0, 1)}])
 
 
 def _attention(config: Config, tokens: int) -> Iterator[Job]:
     splits = [n for n in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32) if min(tokens * 16, 100) <= tokens * n <= max(800, tokens)]
     stages = [{"ROWS": (16, 32), "STAGES": (2, 3, 4)}, {"splits": splits}]
-    yield Job("cuda_attention", "cuda", _case("attention + values" if tokens <= 256 else "attention"), tokens, stages)
+    yield Job("cuda_attention", "cuda", "attention > values" if tokens <= 256 else "attention", tokens, stages)
     clusters = [n for n in (1, 2, 4, 8) if n == 1 or tokens * n <= 128]
-    yield Job("topk", "cuda", _case("top-k"), tokens, [{"cluster": clusters, "THREADS": (256, 512, 1024)}])
+    yield Job("topk", "cuda", "top-k", tokens, [{"cluster": clusters, "THREADS": (256, 512, 1024)}])
     if tokens <= 256:
         each = [n for n in (1, 2, 4, 8, 16, 32) if tokens // 32 <= n <= tokens]
-        yield Job("cuda_project", "cuda", _case("attention + values"), tokens, [{"TOKENS": each}])
+        yield Job("cuda_project", "cuda", "attention > values", tokens, [{"TOKENS": each}])
         knobs = {"BLOCK_S": (128, 256), "num_warps": (4, 8), "programs": (264, 528, 1056)}
-        yield Job("scores", "triton", _case("indexer"), tokens, [knobs])
+        yield Job("scores", "triton", "indexer", tokens, [knobs])
     else:
         heights = [rows // config.index_n_heads for rows in (128, 256)]
         knobs = {"BLOCK_T": heights, "BLOCK_S": (64, 128), "num_warps": (4, 8), "programs": (1188, 4224)}
-        yield Job("scores", "triton", _case("indexer"), tokens, [knobs])
+        yield Job("scores", "triton", "indexer", tokens, [knobs])
 
 
 def jobs(args: argparse.Namespace) -> tuple[Config, list[Job]]:
@@ -118,16 +113,18 @@ class Workbench:
     weights: dict[Any, Any] = {}  # noqa: RUF012
 
     def __init__(self, job: Job, config: Config, context: int, target: str, device: torch.device) -> None:
-        self.job, chooser = job, Chooser.of(target)
+        self.job = job
         requests = job.tokens if job.tokens <= 256 else 1
         self.calls, size = [], 0
         while not self.calls or (device.type != "meta" and size < COLD_BYTES and len(self.calls) < MOST_COPIES):
             samples = Samples(config, job.tokens, max(context, job.tokens), device, requests, target=target)
             samples.weight = functools.partial(self._weight, samples, itertools.count())
-            op, args = job.make(samples)
-            kernel = next(k for k in chooser.installed(op.name) if k.provider == job.provider)
-            select = {"select": lambda *_: ()} if kernel.selects else {}
-            self.calls.append(functools.partial(load(kernel), *contracted(kernel, args), **select))
+            launch, args = samples.launch(job.case if isinstance(job.case, str) else "output GEMM", job.provider)
+            args = args if isinstance(job.case, str) else random_gemm(samples, *job.case)
+            run = (
+                functools.partial(load(launch.kernel), select=lambda *_: ()) if launch.kernel.selects else launch.bind()
+            )
+            self.calls.append(functools.partial(run, *contracted(launch.kernel, args)))
             moved = sum(t.nbytes for t in tree_leaves(args) if isinstance(t, torch.Tensor))
             size += min(moved, job.tokens * COLD_BYTES // 8)  # a token reads few of the experts and cached rows
         self.calls *= max(1, 4 // len(self.calls)) if job.tokens <= 256 else 1

@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from .compiler.report import Report as Report
     from .compiler.verify import verify as verify
     from .formats.caches import CacheLayout as CacheLayout
+    from .formats.copies import refresh as refresh
     from .formats.errors import DsaError as DsaError
     from .model.attention import Batch as Batch
     from .model.attention import LayerCache as LayerCache
     from .model.source import load_model as load_model
     from .ops.storage import PagedCache as PagedCache
-    from .passes.copies import refresh as refresh
     from .serving.arrange import arrange_weights as arrange_weights
     from .serving.caches import allocate_caches as allocate_caches
     from .serving.generate import generate as generate
@@ -26,7 +26,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `dsa-compile --help` does not wait for torch.
 _HOMES = {
     "explain": "compiler.explain",
-    "refresh": "passes.copies",
+    "refresh": "formats.copies",
     "verify": "compiler.verify",
     "TARGETS": "backends.table",
     "Report": "compiler.report",

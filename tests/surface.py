@@ -13,7 +13,7 @@ import typer
 from tokenizers import Tokenizer, models
 
 import dsa_compile
-from dsa_compile.backends.table import TABLE
+from dsa_compile.backends.contracts import TABLE
 from dsa_compile.cli.main import Suite, app
 from dsa_compile.compiler.options import Options
 from dsa_compile.compiler.verify import Verification

@@ -2,7 +2,8 @@ import dataclasses
 import re
 from pathlib import Path
 
-from dsa_compile.backends.table import PROVEN, TABLE, TRITON
+from dsa_compile.backends.contracts import TABLE, TRITON
+from dsa_compile.backends.table import PROVEN
 from dsa_compile.compiler.options import Options
 
 ROOT = Path(__file__).parents[1]

@@ -158,7 +158,7 @@ def _splits(q: Tensor, slots: int) -> tuple[int, Tensor]:
     )
 
 
-def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) -> Tensor:
+def sparse_mla(q: Tensor, selected: Selected, scale: float) -> Tensor:
     (tokens, heads, width), (data, layout) = q.shape, selected.cache
     padded = _padded_heads(heads, bool(layout.coded))
     out, (slots, starts) = q.new_empty((tokens, padded, selected.value_width)), _ragged(selected.slots)

@@ -1,21 +1,16 @@
 """Compare a kernel with its op's reference, on the quantized inputs that its contract gives it."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from ..formats.caches import locate
 from ..formats.fp8 import Activations, values_of
-from ..ops.experts import moe, route
-from ..ops.indexer import Context, index_scores, indexer, topk
-from ..ops.op import Op, chunks
-from ..ops.partial import whole
-from .choose import load
 from .contracts import Kernel
+from .launches import Launch, summed
 
 # The largest error of any row, relative to its length. Where values are rounded to FP8, a last-bit difference
 # before the rounding moves some of them by a whole step.
@@ -55,55 +50,6 @@ def _close(what: str, got: Tensor, want: Tensor, tolerance: float) -> str | None
     return f"{what} has another scale" if _scale_error(got, want) > SCALE_TOLERANCE else None
 
 
-def selection_fault(
-    picks: Tensor, slots: Tensor, scores: Tensor, where: Context, page_size: int, slack: float
-) -> str | None:
-    """What is wrong with a top-k of `scores`. A pick may lie `slack` times the row's largest score below the cut."""
-    visible = torch.arange(scores.shape[1], device=scores.device) <= where.positions[:, None]
-    if (picks > where.positions[:, None]).any() or (picks < -1).any():
-        return "a pick is out of range"
-    counts = torch.zeros_like(scores, dtype=torch.int32).scatter_add(1, picks.clamp_min(0).long(), (picks >= 0).int())
-    if (counts > 1).any() or not counts.sum(1).equal(visible.sum(1).clamp_max(picks.shape[1])):
-        return "picks are missing or repeated"
-    if not slots.equal(locate(where.block_table, where.requests, picks, page_size)):
-        return "the slots are not those of the picks"
-    worst = scores.masked_fill(counts == 0, torch.inf).amin(1)
-    best_left = scores.masked_fill((counts > 0) | ~visible, -torch.inf).amax(1)
-    margin = slack * scores.masked_fill(~visible, 0).abs().amax(1) if slack else 0
-    return "a better score was left out" if (best_left > worst + margin).any() else None
-
-
-def _indexer_fault(kernel: Kernel, got: Sequence[Tensor], args: Sequence[Any]) -> str | None:
-    queries, cache, where, _ = args
-    queries, page_size = queries.as_fp8() if kernel.quantizes(*args) else queries, cache.layout.page_size
-    q = queries.rotated()
-    for request in where.requests.unique():
-        keys = cache.read(locate(where.block_table, request[None], None, page_size), torch.float32)
-        members = (where.requests == request).nonzero()[:, 0]
-        for rows in (members[part] for part in chunks(len(members), 8 * keys.shape[1])):
-            scores = index_scores.reference(q[None, rows], queries.weights[None, rows], keys, queries.scale)[0]
-            if found := selection_fault(got[0][rows], got[1][rows], scores, where.rows(rows), page_size, 0.01):
-                return found
-    return None
-
-
-def _route_fault(got: Sequence[Tensor], args: Sequence[Any]) -> str | None:
-    """Two experts' scores may be a last bit apart, so the reference leans that much towards the kernel's picks."""
-    (weights, experts), (logits, bias, routing) = got, args
-    logits = whole(logits)
-    if weights.shape != experts.shape or experts.shape != (logits.shape[-2], routing.k):
-        return f"the picks are {list(experts.shape)}, not {[logits.shape[-2], routing.k]}"
-    if ((experts < 0) | (experts >= logits.shape[-1])).any():
-        return "a pick is out of range"
-    blank = logits.new_zeros(logits.shape[-2:])
-    picked = blank.scatter(1, experts, 1).unflatten(1, (routing.groups, -1))
-    lean = (picked + picked.amax(-1, keepdim=True)).flatten(1) * 1e-5  # towards their groups too
-    want = route.reference(logits, lean if bias is None else bias + lean, routing)
-    mine, theirs = blank.scatter(1, experts, weights), blank.scatter(1, want[1], want[0])
-    wrong = ~torch.isclose(mine, theirs, rtol=1e-4, atol=0).all(1)
-    return f"{int(wrong.sum())} tokens are routed otherwise" if wrong.any() else None
-
-
 def _on_device_of(args: Any) -> contextlib.AbstractContextManager[Any]:
     """Kernels are built for, and launched on, the current device."""
     devices: list[torch.device] = []
@@ -121,27 +67,24 @@ def contracted(kernel: Kernel, args: Sequence[Any]) -> tuple[Any, ...]:
     return (Activations.encode(args[0]), *args[1:]) if quantize else tuple(args)
 
 
-def fault(op: Op, kernel: Kernel, args: Sequence[Any], select: Callable[..., Any] = topk.reference) -> str | None:
-    """How a kernel's results or cache writes differ from the reference's, or None if they agree."""
+def fault(launch: Launch, args: Sequence[Any]) -> str | None:
+    """How a launch's results or cache writes differ from the reference's, or None if they agree."""
+    assert launch.kernel is not None
     with _on_device_of(args):
-        return _fault(op, kernel, contracted(kernel, args), select)
+        return _fault(launch, launch.kernel, contracted(launch.kernel, args))
 
 
-def _fault(op: Op, kernel: Kernel, args: Sequence[Any], select: Callable[..., Any]) -> str | None:
-    copies = {id(t): t.clone() for t in op.writes(*args)}
+def _fault(launch: Launch, kernel: Kernel, args: Sequence[Any]) -> str | None:
+    copies = {id(t): t.clone() for t in launch.writes(*args)}
     twin: Any = map_aggregate(args, lambda leaf: copies.get(id(leaf), leaf))
-    got = load(kernel)(*args, **({"select": select} if kernel.selects else {}))
-    if op is topk:
-        return selection_fault(got[0], got[1], *args[:3], slack=0)  # type: ignore[misc]
-    if op is indexer:
-        return _indexer_fault(kernel, got, args)
-    if op is route:
-        return _route_fault(got, args)
-    want = op.reference(*twin)
+    op, own, got = launch.op, launch.own(args), launch.bind()(*args)
+    if op.compare:
+        return op.compare(got, summed(own), kernel.quantizes(*own))
+    want = launch.reference(*twin)
     faults = []
     for mine, theirs in zip(*([r] if isinstance(r, Tensor | Activations) else r for r in (got, want)), strict=True):
-        coarse = isinstance(theirs, Activations) or (op is moe and isinstance(args[0], Activations))
-        tolerance = max(FP8_TOLERANCE if coarse else TOLERANCE, ROUNDING[kernel.quantizes(*args)])
+        coarse = isinstance(theirs, Activations) or (op.coarse and op.coarse(*own))
+        tolerance = max(FP8_TOLERANCE if coarse else TOLERANCE, ROUNDING[kernel.quantizes(*own)])
         faults.append(_close("the result", values_of(mine), values_of(theirs), tolerance))
     for mine, theirs in zip(args, twin):
         if copies and getattr(mine, "cache", None):

@@ -1,30 +1,22 @@
 """Walk a target's chain for an op until a kernel accepts its arguments."""
 
 import functools
-import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from ..formats.errors import DsaError
 from ..ops.formula import formulas_in
+from ..ops.indexer import scores_for
 from ..ops.op import Op
 from ..ops.rows import Row
-from .contracts import KERNELS, Kernel
-from .table import DECODE_TOKENS, FEW_HEADS, NARROW_EXPERTS, TABLE, Chains
+from .contracts import KERNELS, TABLE, Kernel
+from .launches import Launch
+from .table import DECODE_TOKENS, FEW_HEADS, NARROW_EXPERTS, Chains
 from .targets import missing
-
-
-class Choice(NamedTuple):
-    kernel: Kernel | None  # None for the reference
-    rejected: tuple[tuple[str, str], ...] = ()
-
-    @property
-    def provider(self) -> str:
-        return self.kernel.provider if self.kernel else "reference"
 
 
 def tokens_of(args: Sequence[Any]) -> Any:
@@ -46,13 +38,6 @@ CONDITIONS: dict[str, tuple[Callable[[Sequence[Any]], bool], str]] = {
     "few_heads": (lambda args: args[0].shape[1] <= FEW_HEADS, f"up to {FEW_HEADS} heads"),
     "narrow": (lambda args: args[3].gate.rows <= NARROW_EXPERTS, f"experts of up to {NARROW_EXPERTS} hidden values"),
 }
-
-
-def load(kernel: Kernel) -> Callable[..., Any]:
-    if callable(kernel.run):
-        return kernel.run
-    module, function = kernel.run.split(":")
-    return getattr(importlib.import_module(f"{__package__}.{module}"), function)
 
 
 @dataclass(frozen=True)
@@ -101,20 +86,27 @@ class Chooser:
             return f"it is the first choice only for {CONDITIONS[when][1]}"
         return reason
 
-    def choose(self, op: Op, args: Sequence[Any], strict: bool = True) -> Choice:
+    def choose(self, op: Op, args: Sequence[Any], strict: bool = True) -> Launch:
+        """With `strict`, it is an error when the kernel that the options ask for refuses."""
+        launch = self._first(op, args, strict)
+        if launch.kernel and (inner := launch.kernel.selects):
+            return replace(launch, select=self._first(inner, scores_for(*args), strict))
+        return launch
+
+    def _first(self, op: Op, args: Sequence[Any], strict: bool) -> Launch:
         forced = self.forced.get(op.name)
         if forced == "reference":
-            return Choice(None)
+            return Launch(op)
         rejected: dict[str, str] = {}
         for entry in (forced,) if forced else self.chain(op.name):
             provider = entry.partition("@")[0]
             if (reason := self._refusal(op.name, entry, args)) is None:
                 rejected.pop(provider, None)
-                return Choice(self._kernels[op.name, provider], tuple(rejected.items()))
+                return Launch(op, self._kernels[op.name, provider], tuple(rejected.items()))
             rejected[provider] = reason
         if forced in rejected and strict:
             raise DsaError(f"kernels asks for {forced} to run {op.name}, but {rejected[forced]}")
-        return Choice(None, tuple(rejected.items()))
+        return Launch(op, None, tuple(rejected.items()))
 
     def objection(self, op: Op, args: Sequence[Any]) -> str | None:
         """Why only the reference would serve, or None when a kernel does."""

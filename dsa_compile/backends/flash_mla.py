@@ -31,7 +31,7 @@ def _schedule(q: Tensor, picks: int, page_size: int) -> Any:
     return _SCHEDULES.setdefault(key, fresh)
 
 
-def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) -> Tensor:
+def sparse_mla(q: Tensor, selected: Selected, scale: float) -> Tensor:
     (tokens, heads, _), cache = q.shape, selected.cache
     q = F.pad(q, (0, 0, 0, -heads % 64)) if heads % 64 else q.contiguous()
     slots, rows = selected.slots.contiguous()[:, None], cache.data.shape[0] * cache.layout.page_size

@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from .cuda.launch import runtime
-from .targets import missing
+from .targets import assuming, missing
 from .triton import common
 
 
@@ -43,6 +43,7 @@ def compiling_for(target: str) -> Iterator[list[Any]]:
         compiled.append(runtime().cached_build(file, f"sm_{target[2:]}" + "a" * (target == "sm90"), **defines))
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(assuming(target))
         common.abilities.cache_clear()
         stack.callback(common.abilities.cache_clear)
         stack.enter_context(mock.patch.object(triton.JITFunction, "run", only_compile))

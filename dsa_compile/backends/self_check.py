@@ -18,14 +18,13 @@ from ..formats.caches import Pages
 from ..formats.fp8 import Activations, cdiv
 from ..formats.weights import PLAIN, Weight
 from ..ops.attention import Selected
-from ..ops.experts import Mlp, moe
+from ..ops.experts import Mlp
 from ..ops.indexer import Context, topk
-from ..ops.op import Op
 from ..ops.rows import Rotation, Row
+from ..ops.samples import fill, gate_and_up, random_weight
 from . import targets
 from .check import fault, raised
-from .contracts import Kernel
-from .samples import fill, gate_and_up, random_weight
+from .launches import Launch
 
 FORMAT_VERSION = 1
 ROWS, EXPERTS = 8192, 16  # caches and stacks of experts are cut down to these sizes
@@ -92,14 +91,6 @@ class _Inputs:
         return getattr(group, "_make", tuple)(map(self, group))
 
 
-def _picks(experts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's experts are distinct, as a top-k gives them, and a few have weight 0."""
-    ids = (experts[:, :1] + torch.arange(experts.shape[1], device=experts.device)) % EXPERTS
-    weights = weights.abs()
-    weights[1::3, 1:2] = 0
-    return ids.to(experts.dtype), weights
-
-
 def _describe(arg: Any) -> Any:
     """Dynamic sizes are left out, so one verdict serves every length."""
     if isinstance(arg, Pages):
@@ -143,8 +134,10 @@ def warn_dropped(op: str, provider: str, reason: str) -> None:
     warnings.warn(f"dsa: the {provider} kernel for {op} is dropped, as {reason}", RuntimeWarning, stacklevel=1)
 
 
-def failure(op: Op, kernel: Kernel, fakes: Sequence[Any], device: torch.device) -> str | None:
+def failure(launch: Launch, fakes: Sequence[Any], device: torch.device) -> str | None:
     """Why a kernel must not serve arguments like `fakes`, or None."""
+
+    op, provider = launch.op, launch.provider
 
     def check() -> str | None:
         page_size = fakes[2] if op is topk else next((a.layout.page_size for a in fakes if isinstance(a, Pages)), 1)
@@ -152,14 +145,9 @@ def failure(op: Op, kernel: Kernel, fakes: Sequence[Any], device: torch.device) 
         with current, torch.random.fork_rng([device] * (device.type == "cuda")), torch.no_grad():
             try:
                 args = list(map(_Inputs(device, page_size), fakes))
-                if op is topk:
-                    args[0] = torch.randn(len(args[0]), args[1].block_table.shape[1] * page_size, device=device)
-                elif op is moe:
-                    args[1:3] = _picks(args[1], args[2])
-                return fault(op, kernel, args)
+                return fault(launch, op.valid(*args) if op.valid else args)
             except Exception as error:  # a kernel that does not build or launch here has failed too
                 return raised(error)
 
-    return _remembered(
-        _verdict_file([op.name, kernel.provider, _versions(kernel.provider, device), _describe(fakes)]), check
-    )
+    key = [op.name, str(launch), _versions(provider, device), _describe(fakes)]
+    return _remembered(_verdict_file(key), check)

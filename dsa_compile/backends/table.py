@@ -1,22 +1,37 @@
-"""For each target and op, the providers to try in order. Every chain ends in the reference.
+"""Each target's record, with the providers to try for each op, in order. Every chain ends in the reference.
+
+An op that a record does not list runs on its Triton kernel, if it has one.
 
 `provider@when` serves only for `decode` (up to DECODE_TOKENS), for `few_heads` (up to FEW_HEADS), or for `narrow`
 experts (up to NARROW_EXPERTS hidden values, as tensor parallelism leaves them).
 """
 
+from typing import NamedTuple
+
 DECODE_TOKENS, FEW_HEADS, NARROW_EXPERTS = 256, 32, 512
 
 Chains = dict[str, tuple[str, ...]]
 
-TRITON: Chains = dict.fromkeys(
-    (
-        *("quantize_activations", "fused_norm", "cache_write", "row_group"),
-        *("quantized_linear", "split_linear", "absorb_query", "project_values"),
-        *("indexer", "index_scores", "topk", "sparse_mla", "route", "moe"),
-    ),
-    ("triton",),
-)
-HOPPER: Chains = TRITON | {
+
+class Target(NamedTuple):
+    """`processors` (SMs or CUs) and `shared_kb` (a block's most) are those of the target's usual card.
+
+    `latent` and `keys` are the kinds of FP8 cache that its vendors' kernels read. `hopper` turns on PDL and the deep
+    pipelines. The `proven` providers have matched their references on the hardware; others must pass a self-check.
+    """
+
+    cards: tuple[str, ...]
+    processors: int
+    shared_kb: int
+    chains: Chains
+    latent: str = "fp8_latent"
+    keys: str = "fp8_keys"
+    fnuz: bool = False
+    hopper: bool = False
+    proven: tuple[str, ...] = ()
+
+
+HOPPER: Chains = {
     "quantized_linear": ("triton@decode", "deep_gemm", "triton"),
     "project_values": ("cuda@decode", "triton"),
     "indexer": ("triton@decode", "deep_gemm", "triton"),
@@ -24,13 +39,13 @@ HOPPER: Chains = TRITON | {
     "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),
     "moe": ("cuda@decode", "triton@decode", "triton@narrow", "deep_gemm", "flashinfer", "triton"),
 }
-BLACKWELL: Chains = TRITON | {
+BLACKWELL: Chains = {
     "quantized_linear": ("deep_gemm", "triton"),
     "indexer": ("deep_gemm", "triton"),
     "topk": ("cuda", "triton"),
     "moe": ("deep_gemm", "flashinfer", "triton"),
 }
-AMD: Chains = TRITON | {
+AMD: Chains = {
     "quantized_linear": ("aiter", "triton"),
     "project_values": ("aiter", "triton"),
     "indexer": ("aiter@decode", "triton"),
@@ -38,16 +53,26 @@ AMD: Chains = TRITON | {
     "moe": ("aiter", "triton"),
 }
 
-TABLE: dict[str, Chains] = {
-    "cpu": {},
-    "sm80": TRITON,
-    "sm90": HOPPER,
-    "sm100": BLACKWELL | {"sparse_mla": ("flash_mla", "triton")},
-    "sm120": BLACKWELL,
-    "gfx942": AMD,
-    "gfx950": AMD,
+GPUS = {
+    "sm80": Target(("a100", "a800", "a30", "a10", "a40", "l4", "l40", "l40s", "rtx3090", "rtx4090"), 108, 163, {}),
+    "sm90": Target(
+        ("h100", "h200", "h800", "h20", "gh200"),
+        132,
+        227,
+        HOPPER,
+        hopper=True,
+        proven=("triton", "cuda", "deep_gemm", "flash_mla"),
+    ),
+    "sm100": Target(
+        ("b100", "b200", "b300", "gb200", "gb300"),
+        148,
+        227,
+        BLACKWELL | {"sparse_mla": ("flash_mla", "triton")},
+        keys="fp8_keys_mx",
+    ),
+    "sm120": Target(("rtx5090", "rtxpro6000", "gb10"), 188, 99, BLACKWELL),
+    "gfx942": Target(("mi300a", "mi300x", "mi308x", "mi325x"), 304, 64, AMD, "fp8_plain", "fp8_keys_shuffled", True),
+    "gfx950": Target(("mi350x", "mi355x"), 256, 160, AMD, "fp8_plain", "fp8_keys_shuffled"),
 }
-TARGETS = tuple(TABLE)
-
-# The providers whose kernels have matched their references on a target's hardware. Others must pass a self-check.
-PROVEN: dict[str, tuple[str, ...]] = {"sm90": ("triton", "cuda", "deep_gemm", "flash_mla")}
+TARGETS = ("cpu", *GPUS)
+PROVEN = {name: target.proven for name, target in GPUS.items()}

@@ -1,5 +1,6 @@
 """The machines that we compile for, and the optional libraries on this one."""
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
@@ -7,12 +8,15 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from ..formats.caches import CacheLayout
+from .table import GPUS, Target
 
 # The modules that can supply each provider, in order of preference.
 MODULES = {
@@ -43,6 +47,33 @@ def target_of(device: torch.device) -> str:
 
 def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@functools.cache
+def _own_record() -> Target:
+    """With the card's own count of SMs, which differs among a target's cards. A CPU emulates Hopper's kernels."""
+    device = default_device()
+    record = GPUS.get(target_of(device), GPUS["sm90" if device.type == "cpu" else "sm80"])
+    count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else None
+    return record._replace(processors=count or record.processors)
+
+
+_ASSUMED: ContextVar[Target | None] = ContextVar("assumed", default=None)
+
+
+def current() -> Target:
+    """The record by which tiles and splits are chosen."""
+    return _ASSUMED.get() or _own_record()
+
+
+@contextlib.contextmanager
+def assuming(target: str) -> Iterator[None]:
+    """For building or describing the launches of a target that may not be this machine's."""
+    token = _ASSUMED.set(None if target == target_of(default_device()) else GPUS.get(target))
+    try:
+        yield
+    finally:
+        _ASSUMED.reset(token)
 
 
 def _folder_of(module: str) -> Path | None:
@@ -110,9 +141,11 @@ class Fp8Layouts(NamedTuple):
 
 def fp8_layouts(target: str, page_size: int) -> Fp8Layouts:
     """The kinds of FP8 cache that a target's vendor kernels read. Ours read them all."""
-    if target.startswith("gfx"):
-        return Fp8Layouts("fp8_plain", "fp8_keys" if page_size % 16 else "fp8_keys_shuffled", target == "gfx942")
-    return Fp8Layouts("fp8_latent", "fp8_keys_mx" if target == "sm100" and not deep_gemm_is_old() else "fp8_keys")
+    record = GPUS.get(target, GPUS["sm90"])
+    plain = (record.keys == "fp8_keys_shuffled" and page_size % 16) or (
+        record.keys == "fp8_keys_mx" and deep_gemm_is_old()
+    )
+    return Fp8Layouts(record.latent, "fp8_keys" if plain else record.keys, record.fnuz)
 
 
 def version(provider: str) -> str | None:

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..formats.fp8 import GROUP, cdiv
+from .targets import current
 
 Settings = dict[str, int]
-PROCESSORS = 132  # on an H100 or H200
 # They end at powers of two, where tiles grow, and at the sizes that fill whole waves of attention's blocks.
 BUCKETS = (
     1,
@@ -42,12 +42,17 @@ BUCKETS = (
     4096,
 )
 COARSE = 1, 4, 16, 32, 64, 512, 4096  # an entry for one of these also serves the buckets since the one before
+SORTED_AT_ONCE = 2048  # picks of experts; more take a launch that counts them first
 used: dict[str, Settings] = {}  # what kernels have asked for, which tells the tuner what to vary
 
 
 @functools.cache
 def measured() -> dict[str, Settings]:
     return json.loads(Path(__file__).with_name("tuned.json").read_text())["settings"]
+
+
+def processors() -> int:
+    return current().processors
 
 
 def power_of_two(n: int, least: int = 1, most: int = 1 << 30) -> int:
@@ -74,7 +79,7 @@ def _tuned(default: Settings, kernel: str, tokens: int, *shape: int | str) -> Se
 def column_splits(rows: int, columns: int) -> int:
     """How many ways to split a GEMM of few tokens so that its tiles fill the GPU."""
     blocks, tiles = cdiv(columns, GROUP), cdiv(rows, 64)
-    fitting = [n for n in range(2, 17) if blocks % n == 0 and n * tiles <= 2 * PROCESSORS and blocks >= 2 * n]
+    fitting = [n for n in range(2, 17) if blocks % n == 0 and n * tiles <= 2 * processors() and blocks >= 2 * n]
     return max(fitting, default=1) if tiles < 96 else 1
 
 
@@ -82,13 +87,18 @@ def linear(tokens: int, rows: int, columns: int, format: str) -> Settings:
     wide = rows >= 80 * 128  # enough tiles of 128 rows to fill the GPU
     default = {"BLOCK_T": 128, "BLOCK_N": 128 if rows > 256 else 64, "num_warps": 8, "num_stages": 3}
     if tokens <= 256:
-        stages = 8 if tokens <= 64 else 5 if cdiv(rows, 64) * cdiv(bucket(tokens), 64) <= 2 * PROCESSORS else 4
+        stages = 8 if tokens <= 64 else 5 if cdiv(rows, 64) * cdiv(bucket(tokens), 64) <= 2 * processors() else 4
         if wide or format != "fp8_block":
             stages = 6 if format == "fp8_block" and tokens <= 16 else 4
         default = {"BLOCK_T": power_of_two(tokens, 16, 64), "BLOCK_N": 128 if wide else 64, "num_warps": 4}
         default["num_stages"] = stages
     default["FLIPPED"] = int(format == "fp8_block" and tokens > 32)
     return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 * (tokens <= 64)}, "linear", tokens, rows, columns, format)
+
+
+def unpacks_once(tokens: int, heads: int) -> bool:
+    """For a per-head GEMM: whether a further launch is cheaper than unpacking the weight for every tile of tokens."""
+    return tokens > (256 if heads <= 32 else 128)
 
 
 def absorb(tokens: int, heads: int, size: int) -> Settings:
@@ -99,15 +109,15 @@ def absorb(tokens: int, heads: int, size: int) -> Settings:
 def project(tokens: int, heads: int, size: int, hopper: bool) -> Settings:
     """`programs` is how many to aim for. Each takes its share of the tiles of tokens in one pipeline."""
     default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 128), "BLOCK_C": 64 if tokens > 64 else 128, "GROUPS": 1}
-    default |= {"num_warps": 8, "num_stages": 3 if tokens > 64 else 2, "programs": 4 * PROCESSORS}
+    default |= {"num_warps": 8, "num_stages": 3 if tokens > 64 else 2, "programs": 4 * processors()}
     if hopper and tokens > 512:
         groups = 1 if size % (2 * GROUP) else 2
-        default |= {"GROUPS": groups, "num_stages": 6 - groups, "programs": PROCESSORS}
+        default |= {"GROUPS": groups, "num_stages": 6 - groups, "programs": processors()}
     return _tuned(default, "project", tokens, heads, size)
 
 
 def cuda_project(tokens: int, blocks: int) -> Settings:
-    each = power_of_two(cdiv(bucket(tokens) * blocks, PROCESSORS), 1, power_of_two(bucket(tokens), 1, 64))
+    each = power_of_two(cdiv(bucket(tokens) * blocks, processors()), 1, power_of_two(bucket(tokens), 1, 64))
     return _tuned({"TOKENS": each}, "cuda_project", tokens, blocks)
 
 
@@ -115,28 +125,28 @@ def scores(tokens: int, heads: int, key_bytes: int, hopper: bool) -> Settings:
     """`programs` is how many to aim for over all tokens."""
     if tokens <= 512:
         keys = min(32768 // power_of_two(key_bytes), 256 if hopper and heads <= 64 else 128)
-        default = {"BLOCK_T": 1, "BLOCK_S": keys, "num_warps": 8, "maxnreg": 128, "programs": 2 * PROCESSORS}
-        if tokens > PROCESSORS:  # in several waves, a last one that is nearly empty costs less
+        default = {"BLOCK_T": 1, "BLOCK_S": keys, "num_warps": 8, "maxnreg": 128, "programs": 2 * processors()}
+        if tokens > processors():  # in several waves, a last one that is nearly empty costs less
             default["programs"] = 4 * bucket(tokens)
     else:
         default = {"BLOCK_T": max(1, 128 // power_of_two(heads, 16)), "BLOCK_S": 64, "num_warps": 4, "maxnreg": 0}
-        default["programs"] = 9 * PROCESSORS
+        default["programs"] = 9 * processors()
     return _tuned(default | {"num_stages": 5}, "scores", tokens, heads, key_bytes)
 
 
 def attention(tokens: int, heads: int, hopper: bool) -> Settings:
     block = power_of_two(heads, 16, 64 if hopper else 16)
-    splits = max(1, min(16, PROCESSORS // (bucket(tokens) * cdiv(heads, block))))
+    splits = max(1, min(16, processors() // (bucket(tokens) * cdiv(heads, block))))
     return {"BLOCK_H": block, "BLOCK_K": 32, "splits": splits, "num_warps": 8, "num_stages": 3}
 
 
 @functools.cache
-def _attention_splits(blocks: int) -> int:
+def _attention_splits(blocks: int, processors: int) -> int:
     """For attention.cu, whose time goes by waves of three blocks an SM. A block has its share of 64 tiles of rows."""
 
     def cost(splits: int) -> float:
         combining = splits * max(blocks, 48) / 512 * (splits > 1)
-        return cdiv(blocks * splits, 3 * PROCESSORS) * (cdiv(64, splits) + 1.3) + combining
+        return cdiv(blocks * splits, 3 * processors) * (cdiv(64, splits) + 1.3) + combining
 
     return min((1, 2, 3, 4, 5, 6, 8, 12, 16), key=cost) if blocks > 4 else 32
 
@@ -145,10 +155,14 @@ def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
     """TILES is 4 for wide_attention.cu, whose blocks take 64 heads. ROWS and STAGES are for attention.cu."""
     tiles = 4 if heads > 32 and tokens > 1 else 1
     blocks = bucket(tokens) * cdiv(heads, 16 * tiles)
-    splits = _attention_splits(blocks) if tiles == 1 and tokens <= 512 else max(1, min(32, PROCESSORS // blocks))
+    splits = (
+        _attention_splits(blocks, processors())
+        if tiles == 1 and tokens <= 512
+        else max(1, min(32, processors() // blocks))
+    )
     default = {"TILES": tiles, "splits": splits, "ROWS": 16 if layout == "plain" else 32}
     # With more stages, fewer blocks fit on an SM, so those that start early beside the top-k spread over the card.
-    default["STAGES"] = 3 if layout == "plain" else 4 if 32 < blocks * splits <= PROCESSORS and tokens > 1 else 2
+    default["STAGES"] = 3 if layout == "plain" else 4 if 32 < blocks * splits <= processors() and tokens > 1 else 2
     return _tuned(default, "cuda_attention", tokens, heads, layout)
 
 

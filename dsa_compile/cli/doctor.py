@@ -9,10 +9,11 @@ import torch
 
 from ..backends import targets
 from ..backends.check import fault, raised
-from ..backends.choose import Chooser, load
+from ..backends.choose import Chooser
+from ..backends.launches import Launch
 from ..backends.samples import Samples
 from ..model.config import Config
-from ..ops.indexer import topk
+from ..ops.indexer import scores_for
 from ..ops.op import Op
 
 TOKENS = (1, 16, 256)  # one count from each range
@@ -22,9 +23,9 @@ def _verdicts(chooser: Chooser, samples: Samples, case: str, op: Op) -> Iterator
     for kernel in chooser.installed(op.name):
         args = dataclasses.replace(samples, format=kernel.wants(samples.format)).cases()[case]()[1]
         if not kernel.refuses(*args):
-            inner = chooser.choose(topk, args).kernel if kernel.selects else None
+            select = chooser.choose(kernel.selects, scores_for(*args)) if kernel.selects else None
             try:
-                found = fault(op, kernel, args, load(inner) if inner else topk.reference)
+                found = fault(Launch(op, kernel, select=select), args)
             except Exception as error:  # a kernel that does not build or launch has failed too
                 found = raised(error)
             yield {"case": case, "op": op.name, "provider": kernel.provider, "tokens": samples.tokens, "fault": found}

@@ -37,11 +37,11 @@ def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], s
     """A user's own kernel is the user's to check, with `verify`."""
     found, trusted = {}, PROVEN.get(context.chooser.base, ())
     with torch_internals.outside_tracing():
-        for op, kernel, fakes in context.calls:
-            if kernel is None or kernel not in KERNELS or kernel.provider in trusted:
+        for launch, fakes in context.calls:
+            if launch.kernel not in KERNELS or launch.provider in trusted:
                 continue
-            if reason := self_check.failure(op, kernel, fakes, device):
-                found[op.name, kernel.provider] = reason
+            if reason := self_check.failure(launch, fakes, device):
+                found[launch.name, launch.provider] = reason
     return found
 
 

@@ -6,6 +6,7 @@ arguments. The string is part of the graph and so keys torch's compile caches; t
 
 import functools
 import hashlib
+import inspect
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -18,9 +19,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from .. import formats, ops
-from ..backends.choose import load
+from ..backends.launches import Launch
 from ..formats.errors import DsaError
-from ..ops.indexer import topk
 from ..ops.op import Op
 from ..patterns.aliases import written_by
 from ..patterns.nodes import leaves, value
@@ -56,10 +56,9 @@ def _filler(template: Any) -> Callable[[Sequence[Sequence[Any]]], Any]:
 
 
 class Call(NamedTuple):
-    op: Op
+    launch: Launch
     run: Callable[..., Any]
     arguments: Callable[[Sequence[Sequence[Any]]], Any]
-    identity: tuple[Any, ...]
 
 
 _CALLS: dict[str, Call] = {}
@@ -69,6 +68,7 @@ _CALLS: dict[str, Call] = {}
 def _ops_version() -> str:
     """Compiled code bakes in the shapes of the ops' results, so another version of them must miss the cache."""
     files = sorted(file for package in (formats, ops) for file in Path(package.__path__[0]).glob("*.py"))
+    files.append(Path(inspect.getfile(Launch)))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 
@@ -86,11 +86,11 @@ def _custom_op(name: str, count: int, mutates: bool) -> Any:
     def run(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str) -> Any:
         call = _CALLS[key]
         results = leaves(call.run(*call.arguments((written, read, sizes))), Tensor)
-        inputs = {t.untyped_storage().data_ptr() for t in read} if call.run is call.op.reference else ()
+        inputs = {t.untyped_storage().data_ptr() for t in read} if call.launch.kernel is None else ()
         return _results([(t.clone() if t.data_ptr() in inputs else t).contiguous() for t in results], count)
 
     def shapes(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str) -> Any:
-        results = leaves(_CALLS[key].op.shapes(*_CALLS[key].arguments((written, read, sizes))), Tensor)
+        results = leaves(_CALLS[key].launch.shapes(*_CALLS[key].arguments((written, read, sizes))), Tensor)
         return _results([t.new_empty(t.shape) for t in results], count)
 
     LIBRARY.impl(f"{name}_{overload}", run, "CompositeExplicitAutograd")
@@ -98,18 +98,14 @@ def _custom_op(name: str, count: int, mutates: bool) -> Any:
     return getattr(torch.ops.dsa_kernel, f"{name}_{overload}").default
 
 
-def kernel_of(node: Node) -> Callable[..., Any]:
-    """The function that serves a lowered node."""
-    op: Any = node.target
-    kernel, *inner = node.meta.get("kernels", [None])
-    if kernel is None:
-        return op.reference
+def kernel_of(launch: Launch) -> Callable[..., Any]:
+    if launch.kernel is None:
+        return launch.reference
     try:
-        select = {"select": load(inner[0]) if inner[0] else topk.reference} if inner else {}
-        function = functools.partial(load(kernel), **select)
+        function = launch.bind()
     except (ImportError, OSError) as error:
-        hint = f"options={{'kernels': {{'{op.name}': 'triton'}}}} avoids it"
-        raise DsaError(f"{kernel.provider} is installed but does not load: {error}. {hint}") from error
+        hint = f"options={{'kernels': {{'{launch.name}': 'triton'}}}} avoids it"
+        raise DsaError(f"{launch.provider} is installed but does not load: {error}. {hint}") from error
 
     def run(*args: Any) -> Any:
         first = args[0]
@@ -117,7 +113,7 @@ def kernel_of(node: Node) -> Callable[..., Any]:
             first = first[0]
         first = first if isinstance(first, Tensor) else leaves(args, Tensor)[0]
         if first.numel() == 0:  # no tokens
-            return op.shapes(*args)
+            return launch.shapes(*args)
         if not first.is_cuda or first.get_device() == torch.cuda.current_device():
             return function(*args)
         with torch.cuda.device(first.device):
@@ -127,15 +123,13 @@ def kernel_of(node: Node) -> Callable[..., Any]:
 
 
 def _register(node: Node, args: Any) -> str:
-    op: Any = node.target
-    kernels = tuple(node.meta["kernels"])
-    providers = "+".join(kernel.provider if kernel else "reference" for kernel in kernels)
+    launch = node.target if isinstance(node.target, Launch) else Launch(node.target)
     results = [(t.dtype, t.ndim) for t in leaves(value(node), Tensor)]
-    key = f"{providers} {op.name}{args} -> {results} {_ops_version()}".replace("torch.", "").replace("'", "")
-    while key in _CALLS and _CALLS[key].identity != (op, *kernels):  # two user kernels of one name
+    key = f"{launch} {launch.name}{args} -> {results} {_ops_version()}".replace("torch.", "").replace("'", "")
+    while key in _CALLS and _CALLS[key].launch != launch:  # two user kernels of one name
         key += "*"
     if key not in _CALLS:
-        _CALLS[key] = Call(op, kernel_of(node), _filler(args), (op, *kernels))
+        _CALLS[key] = Call(launch, kernel_of(launch), _filler(args))
     return key
 
 

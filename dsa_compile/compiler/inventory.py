@@ -1,22 +1,25 @@
 """What a compiled graph consists of: calls of our kernels, and the ops that are left to Inductor."""
 
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ..backends.choose import tokens_of
+from ..backends.launches import Launch
+from ..backends.targets import assuming
 from ..ops.formula import Formula
-from ..ops.indexer import topk
+from ..ops.indexer import scores_for
 from ..ops.linear import Projection
 from ..ops.op import Op
 from ..ops.rows import Rotation, Row
 from ..patterns.aliases import is_view, written_by
-from ..patterns.nodes import Region, leaves, module_path, name_of, source_line, value
+from ..patterns.nodes import Region, leaves, module_path, name_of, size_hint, source_line, value, values
 from .regions import call_name, example
 
 
-class Launch(NamedTuple):
+class Started(NamedTuple):
     name: str
     ops: tuple[str, ...]
     where: str
@@ -34,21 +37,30 @@ def _fused_into(args: object) -> list[str]:
         return []
     if isinstance(args, Formula):
         return list(args.ops)
-    names = [name for kind, name in ((Rotation, "rope"), (Projection, "project_values")) if isinstance(args, kind)]
+    names = ["rope"] * isinstance(args, Rotation)
+    names += ["quantize_activations"] * (isinstance(args, Projection) and args.quantize)
     names += [name for arg in args for name in _fused_into(arg)]
     if isinstance(args, Row):
         names += ["quantize_activations"] * ("fp8" in args.emits) + ["cache_write"] * bool(args.cache)
     return names
 
 
-def launches(graph: Graph) -> list[Launch]:
-    found = []
-    for node in graph.nodes:
-        if isinstance(node.target, Op):
-            for op, args, kernel in zip((node.target, topk), (node.args, ()), node.meta["kernels"]):
-                ops = tuple(dict.fromkeys([op.name, *_fused_into(args)]))
-                found.append(Launch(f"{kernel.provider if kernel else 'reference'}:{op.name}", ops, module_path(node)))
-    return found
+def _entries(launch: Launch, args: Any, where: str) -> list[Started]:
+    """A kernel that works through its tokens in chunks is listed once."""
+    found = _entries(launch.source, args[0], where) if launch.source else []
+    found = [entry for entry in found if not entry.name.endswith(":combine")]
+    own, kernel = launch.own(args), launch.kernel
+    names = kernel.launches(size_hint(tokens_of(own)), *own) if kernel and kernel.launches else [launch.name]
+    ops = tuple(dict.fromkeys([launch.name, *_fused_into(own)]))
+    found += [Started(f"{launch.provider}:{name}", ops, where) for name in names]
+    return found + (_entries(launch.select, scores_for(*own), where) if launch.select else [])
+
+
+def launches(graph: Graph, target: str) -> list[Started]:
+    """The GPU kernels that the plan starts, in order."""
+    with assuming(target):
+        planned = (node for node in graph.nodes if isinstance(node.target, Launch))
+        return [entry for n in planned for entry in _entries(n.target, values(n.args), module_path(n))]
 
 
 def _computes(node: Node) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ..backends.launches import Launch
 from ..patterns.nodes import is_aten, name_of, value
 
 SHORT = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "fp8", "int64": "i64", "int32": "i32"}
@@ -36,7 +37,7 @@ def _text(arg: Any) -> str:
 def line_of(node: Node) -> str:
     args = ", ".join([*map(_text, node.args), *(f"{key}={_text(item)}" for key, item in node.kwargs.items())])
     call = f"{node.args[0]}[{node.args[1]}]" if node.target is operator.getitem else f"{op_of(node)}({args})"
-    kernel = "".join(f"  # {k.provider if k else 'reference'}" for k in node.meta.get("kernels", ())[:1])
+    kernel = f"  # {node.target}" if isinstance(node.target, Launch) else ""
     return f"{node.name}{f': {kind_of(node)}' * bool(kind_of(node))} = {call}{kernel}"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..backends import contracts
 from ..backends.choose import Chooser
-from ..backends.table import TABLE
+from ..backends.contracts import TABLE
 from ..formats.errors import DsaError
 from ..passes.context import Context
 from ..passes.extensions import Kernel, Pass, Pattern, Target
@@ -86,9 +86,18 @@ class Options:
 
     @functools.cached_property
     def _kernels(self) -> list[contracts.Kernel]:
-        return [
+        """A provider declares that it can split or group by having a kernel for that form of launch."""
+        kernels = [
             contracts.Kernel(getattr(k.op, "name", k.op), k.provider, k.run, *filter(None, [k.refuses]))
             for k in self._of(Kernel)
+        ]
+        forms = {(kernel.op, kernel.provider) for kernel in kernels}
+        return [
+            k._replace(
+                splits=k.op == "quantized_linear" and ("split_linear", k.provider) in forms,
+                groups=k.op in ("fused_norm", "cache_write") and ("row_group", k.provider) in forms,
+            )
+            for k in kernels
         ]
 
     @functools.cached_property

@@ -16,9 +16,11 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ..backends.choose import Chooser
-from ..backends.table import TABLE
+from ..backends.contracts import TABLE
+from ..backends.generate import triton_source
 from ..backends.targets import default_device, target_of
 from ..formats.errors import DsaError
+from ..ops.formula import formulas_in
 from ..passes.context import Context, PassRecord, Site
 from ..passes.order import ESSENTIAL
 from ..patterns.nodes import Declined, Region
@@ -92,7 +94,10 @@ class Dump:
             (self.folder / f"{stem}.diff").write_text("".join(changes))
         self.previous = text
 
-    def finish(self, report: Report) -> None:
+    def finish(self, module: GraphModule | None, report: Report) -> None:
+        if formulas := dict.fromkeys(formulas_in([node.args for node in module.graph.nodes]) if module else ()):
+            sources = (f"# {' + '.join(formula.ops)}\n{triton_source(formula)}" for formula in formulas)
+            (self.folder / "generated.py").write_text("\n\n".join(sources))
         (self.folder / "report.txt").write_text(f"{report}\n")
         (self.folder / "report.json").write_text(json.dumps(report.to_dict(), indent=1))
 
@@ -217,7 +222,10 @@ def _attempt(
         setbacks.unused_forms |= unused
         return None
     report._kernels, report._weights = context.kernels, context.weights
-    report._launches, report._left = inventory.launches(module.graph), inventory.left_to_inductor(module.graph)
+    report._launches, report._left = (
+        inventory.launches(module.graph, chooser.base),
+        inventory.left_to_inductor(module.graph),
+    )
     for record in report._passes if not context.changed else ():
         record.sites.clear()  # Inductor gets Dynamo's graph, and none of the canonical forms
     return Rewritten(module, context, report)
@@ -240,7 +248,7 @@ def rewrite(
     while result is None:
         result = _attempt(graph, examples, options, chooser, observers, setbacks)
     if dump:
-        dump.finish(result.report)
+        dump.finish(result.module, result.report)
     logger.info("%s", result.report)
     return result
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from ..ops.linear import split_linear
+from ..backends.launches import split_linear
+from ..formats import packs
 from ..ops.op import Op
-from ..passes import packs
 from ..passes.context import Context
 from ..patterns.aliases import is_lazy, is_view, storages
-from ..patterns.nodes import leaves, name_of
+from ..patterns.nodes import leaves, name_of, op_at
 
 
 class Replay(NamedTuple):
@@ -120,7 +120,7 @@ def replay(
             if before and twins.get(node) in before.results:
                 earlier = before.passed_on[twins[node]]
                 now.pairs.append((node, now.results[node], twins[node]))
-                if maker(node).target is split_linear and result.shape[1:] == earlier.shape:
+                if op_at(maker(node)) is split_linear and result.shape[1:] == earlier.shape:
                     env[node] = now.passed_on[node] = torch.cat([earlier[None], torch.zeros_like(result[1:])])
                 elif not mutable and (earlier.shape, earlier.dtype) == (result.shape, result.dtype):
                     same_layout = result.layout != torch.strided or earlier.stride() == result.stride()

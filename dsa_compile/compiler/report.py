@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..passes.context import KernelRecord, PassRecord, Site, WeightRecord
-from .inventory import Launch, Leftover
+from .inventory import Leftover, Started
 from .page import render
 
 FORMAT_VERSION = 1
@@ -65,7 +65,7 @@ class Report:
     _weights: list[WeightRecord] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
     _graphs: list[dict[str, Any]] = field(default_factory=list)
-    _launches: list[Launch] = field(default_factory=list)
+    _launches: list[Started] = field(default_factory=list)
     _left: list[Leftover] = field(default_factory=list)
     _fallbacks: list[str] = field(default_factory=list)  # the notes that a real compile warns of
     _crashes: dict[str, str] = field(default_factory=dict)

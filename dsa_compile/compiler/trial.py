@@ -71,7 +71,7 @@ class Trial:
             return Run(leaves(function(*args), object), inputs)
 
     def difference(self, got: Run, want: Run) -> str | None:
-        unordered = self.context and self.context.rewriter.calls(indexer)  # its picks come in any order
+        unordered = self.context and self.context.calls_of(indexer)  # its picks come in any order
         for i, (mine, theirs) in enumerate(zip(got.results, want.results)):
             if isinstance(theirs, Tensor):
                 if unordered and not theirs.is_floating_point() and mine.shape == theirs.shape:

@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ..backends.check import fault
-from ..backends.choose import load
+from ..backends.launches import split_linear
 from ..backends.targets import target_of
 from ..formats.errors import DsaError
-from ..ops.indexer import indexer, topk
-from ..ops.linear import split_linear
+from ..ops.indexer import indexer
 from ..passes.context import Context
-from ..patterns.nodes import leaves, module_path, source_line
+from ..patterns.nodes import leaves, module_path, op_at, source_line
 from .differences import FLOAT32, FP4, FP8, HALF, differs, error, input_differs
 from .emit import emit
 from .explain import trace
@@ -96,7 +95,7 @@ class _Checker:
         faults: dict[Node, str] = {}
         for node, got, twin in sorted(now.pairs, key=lambda pair: pair[1].is_floating_point()):
             want = before.results[twin]
-            if maker(node).target is split_linear and got.ndim > want.ndim:
+            if op_at(maker(node)) is split_linear and got.ndim > want.ndim:
                 got, want = got.sum(0).to(want.dtype), before.own_views.get(twin, want)
             if (got.shape, got.dtype) != (want.shape, want.dtype):
                 faults[node] = f"the result is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
@@ -105,7 +104,7 @@ class _Checker:
                     got, want = (t.reshape(len(rows), -1)[~rows].sort().values for t in (got, want))
                 if differs(got, want, tolerance):
                     faults[node] = f"a row differs from eager's by {error(got, want):.2g} of its length"
-            elif maker(node).target is indexer and maker(node) in before.sources:
+            elif op_at(maker(node)) is indexer and maker(node) in before.sources:
                 # Its slots follow its own picks, which a tie may have set apart from the ones passed on.
                 picks = next(n for n, sources in before.sources.items() if sources == [maker(node)])
                 own, passed = (r[picks].sort().values for r in (before.results, before.passed_on))
@@ -135,15 +134,14 @@ class _Checker:
         _require_real(examples)
         if name == "input":
             self.traced = emit(module)
-        if not self.result.ok or (text == self.text and name != "input"):
+        if not self.result.ok or (text == self.text and name not in ("input", "lower")):
             return
         here = context.chooser.base == target_of(device_of(examples))
 
         def check_kernel(node: Node, args: Any) -> None:
-            kernel, *inner = node.meta.get("kernels", [None])
-            select = load(inner[0]) if here and inner and inner[0] else topk.reference
-            if kernel and here and (found := fault(node.target, kernel, args, select)):
-                self.fail(name, node, f"the {kernel.provider} kernel differs from its reference: {found}")
+            launch: Any = node.target
+            if name == "lower" and here and launch.kernel and (found := fault(launch, args)):
+                self.fail(name, node, f"the {launch.provider} kernel differs from its reference: {found}")
 
         before = None if name == "input" else self.before
         try:

@@ -1,15 +1,15 @@
 """Attention over the rows that each token selected."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..formats.caches import Pages
-from ..formats.fp8 import Activations
 from .formula import Formula
-from .linear import Projection
+from .indexer import random_selection, topk
 from .op import chunks, op
+from .samples import Maker
 
 
 class Softmax(NamedTuple):
@@ -47,19 +47,25 @@ def _attend(q: Tensor, selected: Selected, scale: float, rows: slice) -> Tensor:
     return torch.einsum("thk,tkc->thc", shares, keys[..., : selected.value_width]).to(q.dtype)
 
 
-def _shapes(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
-    return projection.empty(q) if projection else q.new_empty((*q.shape[:2], selected.value_width))
+def _shapes(q: Tensor, selected: Selected, scale: float) -> Tensor:
+    return q.new_empty((*q.shape[:2], selected.value_width))
 
 
-def _in_chunks(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
-    out = q.new_empty((*q.shape[:2], selected.value_width))
+def _in_chunks(q: Tensor, selected: Selected, scale: float) -> Tensor:
+    out = _shapes(q, selected, scale)
     for rows in chunks(q.shape[0], 3 * selected.slots.shape[1] * (q.shape[1] + q.shape[2])):
         out[rows] = _attend(q, selected, scale, rows)
-    return projection.apply(out) if projection else out
+    return out
 
 
 @op(shapes=_shapes, reference=_in_chunks)
-def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
+def sparse_mla(q: Tensor, selected: Selected, scale: float) -> Tensor:
     """Softmax attention of q [tokens, heads, width] over rows that all heads share. No rows gives zeros."""
-    out = _attend(q, selected, scale, slice(None))
-    return projection.apply(out) if projection else out
+    return _attend(q, selected, scale, slice(None))
+
+
+@sparse_mla.sample("attention")
+def _sample(make: Maker) -> tuple[Any, ...]:
+    cache, slots = make.latent_cache(), topk.formula(*random_selection(make))[1]
+    q = make.normal(make.tokens, make.sizes.num_attention_heads, cache.layout.width)
+    return q, Selected(cache, slots, make.sizes.kv_lora_rank), 0.1

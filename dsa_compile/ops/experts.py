@@ -1,15 +1,17 @@
 """Routing and the experts of a mixture-of-experts layer."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..formats.arrangements import traits_of
 from ..formats.fp8 import Activations, rows_of, values_of
 from ..formats.weights import Weight
 from .formula import SIGMOID, SWIGLU, Formula
 from .op import chunks, op
-from .partial import Partial, stored, whole
+from .samples import Maker, gate_and_up
 
 
 class Routing(NamedTuple):
@@ -27,15 +29,31 @@ class Routing(NamedTuple):
     scoring: Formula | None = None
 
 
-def _route_shapes(logits: Tensor | Partial, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def _route_shapes(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     shape = logits.shape[-2], routing.k
-    return stored(logits).new_empty(shape), stored(logits).new_empty(shape, dtype=torch.int64)
+    return logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
 
 
-@op(shapes=_route_shapes)
-def route(logits: Tensor | Partial, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def _route_fault(got: Sequence[Tensor], args: Sequence[Any], rounding: str | None) -> str | None:
+    """Two experts' scores may be a last bit apart, so the reference leans that much towards the kernel's picks."""
+    (weights, experts), (logits, bias, routing) = got, args
+    if weights.shape != experts.shape or experts.shape != (logits.shape[-2], routing.k):
+        return f"the picks are {list(experts.shape)}, not {[logits.shape[-2], routing.k]}"
+    if ((experts < 0) | (experts >= logits.shape[-1])).any():
+        return "a pick is out of range"
+    blank = logits.new_zeros(logits.shape[-2:])
+    picked = blank.scatter(1, experts, 1).unflatten(1, (routing.groups, -1))
+    lean = (picked + picked.amax(-1, keepdim=True)).flatten(1) * 1e-5  # towards their groups too
+    want = route.reference(logits, lean if bias is None else bias + lean, routing)
+    mine, theirs = blank.scatter(1, experts, weights), blank.scatter(1, want[1], want[0])
+    wrong = ~torch.isclose(mine, theirs, rtol=1e-4, atol=0).all(1)
+    return f"{int(wrong.sum())} tokens are routed otherwise" if wrong.any() else None
+
+
+@op(shapes=_route_shapes, compare=_route_fault)
+def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     """Weights and experts [tokens, k], best first, from float32 logits [tokens, experts]."""
-    scores = (routing.scoring or SIGMOID).apply(whole(logits))[0]
+    scores = (routing.scoring or SIGMOID).apply(logits)[0]
     choice = scores if bias is None else scores + bias
     if routing.kept_groups < routing.groups:
         grouped = choice.unflatten(1, (routing.groups, -1))
@@ -47,6 +65,13 @@ def route(logits: Tensor | Partial, bias: Tensor | None, routing: Routing) -> tu
     if routing.normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + routing.eps)
     return weights * routing.scale, experts
+
+
+@route.sample("routing")
+def _route_sample(make: Maker) -> tuple[Any, ...]:
+    s = make.sizes
+    logits, bias = (make.normal(*shape, s.n_routed_experts, dtype=torch.float32) for shape in ((make.tokens,), ()))
+    return logits, bias / 10, Routing(s.num_experts_per_tok, s.n_group, s.topk_group, 2.5, True, 1e-20)
 
 
 class Mlp(NamedTuple):
@@ -101,7 +126,15 @@ def _by_expert(
     return out.to(x.dtype)
 
 
-@op(shapes=_moe_shapes, reference=_by_expert)
+def _distinct_picks(x: Any, experts: Tensor, weights: Tensor, routed: Mlp, *rest: Any) -> tuple[Any, ...]:
+    """Each token's experts are distinct, as a top-k gives them, and a few have weight 0."""
+    ids = (experts[:, :1] + torch.arange(experts.shape[1], device=experts.device)) % len(routed.gate.data)
+    weights = weights.abs()
+    weights[1::3, 1:2] = 0
+    return x, ids.to(experts.dtype), weights, routed, *rest
+
+
+@op(shapes=_moe_shapes, reference=_by_expert, coarse=lambda x, *_: isinstance(x, Activations), valid=_distinct_picks)
 def moe(
     x: Tensor | Activations,
     experts: Tensor,
@@ -121,3 +154,17 @@ def moe(
         hidden = Activations.encode(hidden.flatten(0, 1)).decode().view_as(hidden)
     out = (torch.einsum("tki,tkdi->tkd", hidden, down) * weights[..., None]).sum(1)
     return (out + shared.apply(values, lossy, activation) if shared else out).to(x.dtype)
+
+
+@moe.sample("experts")
+def _moe_sample(make: Maker) -> tuple[Any, ...]:
+    s = make.sizes
+    count, inner, width = s.n_routed_experts, s.moe_intermediate_size, s.hidden_size
+    gate, up = gate_and_up(make.weight(count, 2, inner, width), "up_first" in traits_of(make.format))
+    shared = Mlp(make.weight(inner, width), make.weight(inner, width), make.weight(width, inner))
+    weights, ids = torch.rand(make.tokens, count, device=make.device).topk(s.num_experts_per_tok)
+    weights[2::3, 0] = 0
+    return make.normal(make.tokens, width), ids, weights, Mlp(gate, up, make.weight(count, width, inner)), shared
+
+
+moe.sample("routed experts")(lambda make: (*_moe_sample(make)[:-1], None))

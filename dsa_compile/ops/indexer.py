@@ -1,7 +1,7 @@
 """The lightning indexer: score every earlier token, keep the best."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from torch import Tensor
 from ..formats.caches import Pages, locate
 from ..formats.fp8 import quantize_vectors
 from .op import chunks, op
-from .rows import Rotation
+from .rows import Rotation, random_rotation
+from .samples import Maker
 
 
 class Context(NamedTuple):
@@ -71,7 +72,33 @@ def _selection_shapes(like: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return like.new_empty(shape, dtype=torch.int32), like.new_empty(shape, dtype=torch.int32)
 
 
-@op(shapes=lambda scores, context, page_size, k: _selection_shapes(scores, k))
+def selection_fault(
+    picks: Tensor, slots: Tensor, scores: Tensor, where: Context, page_size: int, slack: float
+) -> str | None:
+    """What is wrong with a top-k of `scores`. A pick may lie `slack` times the row's largest score below the cut."""
+    visible = torch.arange(scores.shape[1], device=scores.device) <= where.positions[:, None]
+    if (picks > where.positions[:, None]).any() or (picks < -1).any():
+        return "a pick is out of range"
+    counts = torch.zeros_like(scores, dtype=torch.int32).scatter_add(1, picks.clamp_min(0).long(), (picks >= 0).int())
+    if (counts > 1).any() or not counts.sum(1).equal(visible.sum(1).clamp_max(picks.shape[1])):
+        return "picks are missing or repeated"
+    if not slots.equal(locate(where.block_table, where.requests, picks, page_size)):
+        return "the slots are not those of the picks"
+    worst = scores.masked_fill(counts == 0, torch.inf).amin(1)
+    best_left = scores.masked_fill((counts > 0) | ~visible, -torch.inf).amax(1)
+    margin = slack * scores.masked_fill(~visible, 0).abs().amax(1) if slack else 0
+    return "a better score was left out" if (best_left > worst + margin).any() else None
+
+
+def _scores_for_the_table(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Any, ...]:
+    return scores.new_empty(len(scores), context.block_table.shape[1] * page_size).normal_(), context, page_size, k
+
+
+@op(
+    shapes=lambda scores, context, page_size, k: _selection_shapes(scores, k),
+    compare=lambda got, args, rounding: selection_fault(got[0], got[1], args[0], args[1], args[2], slack=0),
+    valid=_scores_for_the_table,
+)
 def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tensor, Tensor]:
     """Positions and slots [tokens, k] of each row's best visible scores, in any order, with -1 for unused entries."""
     last = context.positions[:, None]
@@ -81,6 +108,12 @@ def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tens
     best = ranked.topk(min(k, scores.shape[1])).indices
     best = torch.nn.functional.pad(best.masked_fill(best > last, -1), (0, k - best.shape[1]), value=-1).int()
     return best, locate(context.block_table, context.requests, best, page_size)
+
+
+def scores_for(queries: Queries, cache: Pages, context: Context, k: int) -> tuple[Any, ...]:
+    """The arguments of the `topk` inside an `indexer`, with scores that have a shape and no memory."""
+    shape = queries.q.shape[0], context.block_table.shape[1] * cache.layout.page_size
+    return queries.q.new_empty((), dtype=torch.float32).expand(shape), context, cache.layout.page_size, k
 
 
 Select = Callable[[Tensor, Context, int, int], tuple[Tensor, Tensor]]
@@ -109,10 +142,51 @@ def _indexer_in_chunks(queries: Queries, cache: Pages, context: Context, k: int)
     return positions, slots
 
 
-@op(shapes=lambda queries, cache, context, k: _selection_shapes(queries.q, k), reference=_indexer_in_chunks)
+def _indexer_fault(got: Sequence[Tensor], args: Sequence[Any], rounding: str | None) -> str | None:
+    queries, cache, where, _ = args
+    queries, page_size = queries.as_fp8() if rounding else queries, cache.layout.page_size
+    q = queries.rotated()
+    for request in where.requests.unique():
+        keys = cache.read(locate(where.block_table, request[None], None, page_size), torch.float32)
+        members = (where.requests == request).nonzero()[:, 0]
+        for rows in (members[part] for part in chunks(len(members), 8 * keys.shape[1])):
+            scores = index_scores.reference(q[None, rows], queries.weights[None, rows], keys, queries.scale)[0]
+            if found := selection_fault(got[0][rows], got[1][rows], scores, where.rows(rows), page_size, 0.01):
+                return found
+    return None
+
+
+@op(
+    shapes=lambda queries, *rest: _selection_shapes(queries.q, rest[-1]),
+    reference=_indexer_in_chunks,
+    compare=_indexer_fault,
+)
 def indexer(queries: Queries, cache: Pages, context: Context, k: int) -> tuple[Tensor, Tensor]:
     """Scores against a paged cache, then `topk`."""
     page_size = cache.layout.page_size
     keys = cache.read(locate(context.block_table, context.requests, None, page_size), torch.float32)
     scores = index_scores.formula(queries.rotated()[:, None], queries.weights[:, None], keys, queries.scale)
     return topk.formula(scores[:, 0], context, page_size, k)
+
+
+def _random_queries(make: Maker) -> Queries:
+    s, heads = make.sizes, (make.tokens, make.sizes.index_n_heads)
+    rotation = random_rotation(make, 0, s.indexer_rope_interleave)
+    return Queries(make.normal(*heads, s.index_head_dim), make.normal(*heads), 0.01, rotation)
+
+
+@indexer.sample("indexer")
+def _paged_sample(make: Maker) -> tuple[Any, ...]:
+    return _random_queries(make), make.key_cache(), Context(*make.where), make.sizes.index_topk
+
+
+@index_scores.sample("dense scores")
+def _dense_sample(make: Maker) -> tuple[Any, ...]:
+    q, weights, scale, _ = _random_queries(make)
+    return q[None], weights[None], make.normal(1, make.context, q.shape[-1]), scale
+
+
+@topk.sample("top-k")
+def random_selection(make: Maker) -> tuple[Any, ...]:
+    scores = make.normal(make.tokens, make.where[0].shape[1] * make.page_size, dtype=torch.float32)
+    return scores, Context(*make.where), make.page_size, make.sizes.index_topk

@@ -1,15 +1,16 @@
 """Matrix products against stored weights."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats.fp8 import GROUP, Activations, cdiv, rows_of, values_of
+from ..formats.fp8 import GROUP, Activations, rows_of, values_of
 from ..formats.weights import Weight
 from .op import op
-from .rows import Rotation
+from .rows import Rotation, random_rotation
+from .samples import Maker
 
 
 def _linear_shapes(x: Tensor | Activations, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -21,31 +22,6 @@ def quantized_linear(x: Tensor | Activations, weight: Weight, bias: Tensor | Non
     """[tokens, columns] times a quantized weight, transposed."""
     values = values_of(x)
     return F.linear(values, weight.decode(values.dtype), None if bias is None else bias.to(values.dtype)).to(x.dtype)
-
-
-class Side(NamedTuple):
-    """A small unquantized GEMM that rides in another's launch."""
-
-    x: Tensor
-    weight: Tensor
-
-
-def _split_shapes(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int) -> Tensor:
-    width = weight.rows + (side.weight.shape[0] if side else 0)
-    return rows_of(x).new_empty((splits, rows_of(x).shape[0], width), dtype=torch.float32)
-
-
-@op(shapes=_split_shapes)
-def split_linear(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int) -> Tensor:
-    """Float32 partial sums [splits, tokens, rows] over runs of columns, with `side`'s rows after the weight's.
-
-    A narrow GEMM fills the GPU only when it is split, and its consumer adds the parts up for free.
-    """
-    step = cdiv(cdiv(weight.columns, GROUP), splits) * GROUP
-    pairs = [(values_of(x).float(), weight.decode(torch.float32))]
-    pairs += [(side.x.float(), side.weight.float())] if side else []
-    runs = [slice(i * step, (i + 1) * step) for i in range(splits)]
-    return torch.stack([torch.cat([a[:, run] @ b[:, run].T for a, b in pairs], -1) for run in runs])
 
 
 class HeadRows(NamedTuple):
@@ -65,13 +41,8 @@ def _absorb_shapes(q: Tensor, rows: HeadRows, tail: Tensor | None, *_: object) -
 
 
 @op(shapes=_absorb_shapes)
-def absorb_query(
-    q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, beside: Tensor | None
-) -> Tensor:
-    """Take queries [tokens, heads, size] into the latent space, then append the rotated `tail`.
-
-    `beside` is unread. It is a result of the op just ahead, and promises that the other arguments are older than that.
-    """
+def absorb_query(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None) -> Tensor:
+    """Take queries [tokens, heads, size] into the latent space, then append the rotated `tail`."""
     latent = torch.einsum("thn,hnc->thc", q, rows.decode(q.dtype))
     if tail is None:
         return latent
@@ -97,3 +68,40 @@ class Projection(NamedTuple):
 def project_values(latent: Tensor, projection: Projection) -> Tensor | Activations:
     """Take attention's result [tokens, heads, latent] out of the latent space."""
     return projection.apply(latent)
+
+
+def random_gemm(make: Maker, rows: int, columns: int) -> tuple[Any, ...]:
+    return make.normal(make.tokens, columns), make.weight(rows, columns), None
+
+
+@quantized_linear.sample("query GEMM")
+def _query_gemm(make: Maker) -> tuple[Any, ...]:
+    s = make.sizes
+    rows = s.num_attention_heads * (s.qk_nope_head_dim + s.qk_rope_head_dim) + s.index_n_heads * s.index_head_dim
+    return random_gemm(make, rows, s.q_lora_rank)
+
+
+@quantized_linear.sample("output GEMM")
+def _output_gemm(make: Maker) -> tuple[Any, ...]:
+    return random_gemm(make, make.sizes.hidden_size, make.sizes.num_attention_heads * make.sizes.v_head_dim)
+
+
+def _head_rows(make: Maker, values: bool) -> HeadRows:
+    heads, nope, value = make.sizes.num_attention_heads, make.sizes.qk_nope_head_dim, make.sizes.v_head_dim
+    weight = make.weight(heads * (nope + value), make.sizes.kv_lora_rank)
+    return HeadRows(weight, heads, nope if values else 0, value if values else nope)
+
+
+@absorb_query.sample("absorb")
+def _absorb(make: Maker) -> tuple[Any, ...]:
+    widths = [make.sizes.qk_nope_head_dim, make.sizes.qk_rope_head_dim]
+    nope, rope = make.normal(make.tokens, make.sizes.num_attention_heads, sum(widths)).split(widths, -1)
+    return nope, _head_rows(make, False), rope, random_rotation(make, 0, True)
+
+
+@project_values.sample("values")
+def _values(make: Maker) -> tuple[Any, ...]:
+    """It gives FP8 where the next GEMM would take that."""
+    rows = _head_rows(make, True)
+    projection = Projection(rows, rows.weight.base == "fp8_block" and rows.size % GROUP == 0)
+    return make.normal(make.tokens, rows.heads, rows.weight.columns), projection

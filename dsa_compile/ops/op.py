@@ -9,6 +9,9 @@ Function = Callable[..., Any]
 # Set while a pass builds nodes: calling an op then adds one node, not its formula's.
 RECORDER: ContextVar[Callable[["Op", tuple[Any, ...]], Any] | None] = ContextVar("recorder", default=None)
 
+# Each case's op, and the function that makes its arguments from a `samples.Maker`.
+SAMPLES: dict[str, tuple["Op", Function]] = {}
+
 # Floats that a reference kernel may hold at once.
 REFERENCE_BUDGET = 1 << 26
 
@@ -21,6 +24,10 @@ class Op:
     `shapes` builds empty results. An op that has it stays one opaque call, even on the reference; an op without it
     is inlined for Inductor unless a kernel takes it. `reference` replaces a formula that needs too much memory.
     `writes` picks the arguments that the op changes.
+
+    A kernel's result must be close to the reference's, less so where `coarse(*args)` says that values on the way are in
+    FP8. An op that chooses among near ties has `compare(result, args, rounding)` instead, which says what is wrong.
+    `valid` turns random arguments into ones that the op takes.
     """
 
     def __init__(
@@ -30,6 +37,9 @@ class Op:
         shapes: Function | None = None,
         reference: Function | None = None,
         writes: Function | None = None,
+        coarse: Function | None = None,
+        compare: Function | None = None,
+        valid: Function | None = None,
     ) -> None:
         self.name = self.__name__ = formula.__name__
         self.__module__ = formula.__module__
@@ -39,6 +49,11 @@ class Op:
         self.shapes = shapes or formula
         self.reference = reference or formula
         self.writes = writes or (lambda *_: [])
+        self.coarse, self.compare, self.valid = coarse, compare, valid
+
+    def sample(self, case: str) -> Callable[[Function], Function]:
+        """Names a function that makes this op's arguments. The tests, `doctor --verify` and the tuner run each case."""
+        return lambda make: SAMPLES.setdefault(case, (self, make))[1]
 
     def __call__(self, *args: Any) -> Any:
         record = RECORDER.get()

@@ -1,16 +1,17 @@
 """Work on one token's row at a time: norms, RoPE, activation quantization and cache writes."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..formats.caches import Pages
+from ..formats.caches import Pages, locate
 from ..formats.fp8 import Activations
-from .formula import Formula, Steps
+from .formula import SWIGLU, Formula, Steps
 from .op import Op, op
-from .partial import Partial, stored, whole
+from .samples import Maker
 
 
 class Norm(NamedTuple):
@@ -29,7 +30,7 @@ class Norm(NamedTuple):
         x = x if self.weight is None else x * self.weight
         return x if self.bias is None else x + self.bias
 
-    def row(self, x: "Tensor | Partial", dtype: torch.dtype, residual: Tensor | None = None, **rest: Any) -> "Row":
+    def row(self, x: Tensor, dtype: torch.dtype, residual: Tensor | None = None, **rest: Any) -> "Row":
         """This norm of `x`. With a `residual` it is that of their sum, which is a result too."""
         steps, others = Steps(), tuple(t for t in (residual, self.weight, self.bias) if t is not None)
         names = (f"x{i + 1}" for i in range(len(others)))
@@ -84,9 +85,9 @@ class Row(NamedTuple):
     With `cache`, the value is also written to `slots`.
     """
 
-    x: Tensor | Partial
+    x: Tensor
     dtype: torch.dtype
-    others: tuple[Tensor | Partial, ...] = ()
+    others: tuple[Tensor, ...] = ()
     formula: Formula | None = None
     kept: tuple[torch.dtype, ...] = ()
     tail: "Row | None" = None
@@ -109,7 +110,7 @@ class Row(NamedTuple):
         return not (self.tail or self.rotation or self.cache or (self.formula and self.formula.reduces))
 
     def empty_results(self) -> list[Tensor | Activations]:
-        like, shape = stored(self.x), (*self.x.shape[:-1], self.width)
+        like, shape = self.x, (*self.x.shape[:-1], self.width)
         emitted = [
             Activations.empty(like, self.tokens, self.width, self.dtype)
             if name == "fp8"
@@ -119,7 +120,7 @@ class Row(NamedTuple):
         return [*emitted, *(like.new_empty(shape, dtype=dtype) for dtype in self.kept)]
 
     def _values(self) -> list[Tensor]:
-        inputs = [whole(x) for x in (self.x, *self.others)]
+        inputs = self.x, *self.others
         results = self.formula.apply(*inputs) if self.formula else inputs[:1]
         dtypes = self.dtype, *self.kept
         return [x.expand(self.x.shape).to(dtype, copy=True) for x, dtype in zip(results, dtypes, strict=True)]
@@ -134,7 +135,7 @@ class Row(NamedTuple):
         return [*(Activations.encode(value.flatten(0, -2)) if name == "fp8" else value for name in self.emits), *kept]
 
 
-def _row_op(name: str, doc: str) -> Op:
+def row_op(name: str, doc: str) -> Op:
     def formula(*rows: Row) -> list[Tensor | Activations]:
         return [result for row in rows for result in row.run()]
 
@@ -146,10 +147,9 @@ def _row_op(name: str, doc: str) -> Op:
     )
 
 
-cache_write = _row_op("cache_write", "Compute a row for each token and store it in the cache's layout.")
-quantize_activations = _row_op("quantize_activations", "Rows in FP8, and the pointwise work that makes them.")
-fused_norm = _row_op("fused_norm", "A norm with the row-wise work around it, such as a residual add and quantization.")
-row_group = _row_op("row_group", "Several independent rows, side by side in one launch.")
+cache_write = row_op("cache_write", "Compute a row for each token and store it in the cache's layout.")
+quantize_activations = row_op("quantize_activations", "Rows in FP8, and the pointwise work that makes them.")
+fused_norm = row_op("fused_norm", "A norm with the row-wise work around it, such as a residual add and quantization.")
 
 
 def in_fp8(x: Tensor) -> Activations:
@@ -180,3 +180,44 @@ def indexed_write(base: Tensor, window: Window | None, indices: tuple[Tensor | N
 def snapshot(x: Tensor) -> Tensor:
     """A copy that Inductor cannot delay past a later write to what `x` was read from."""
     return x.clone()
+
+
+def random_rotation(make: Maker, start: int, interleaved: bool) -> Rotation:
+    angles = make.normal(make.tokens, make.sizes.qk_rope_head_dim // 2, dtype=torch.float32) * 3
+    return Rotation(angles.cos(), angles.sin(), interleaved, start, make.sizes.qk_rope_head_dim)
+
+
+def _random_norm(make: Maker, width: int, centered: bool = False) -> Norm:
+    return Norm(1 + make.normal(width) / 4, make.normal(width) / 4 if centered else None, 1e-6, centered)
+
+
+def row_jobs(make: Maker, inputs: Callable[[list[int]], Sequence[Tensor]] | None = None) -> list[Row]:
+    """What follows a layer's first GEMM: the query's norm, and both cache writes. `inputs` takes their widths."""
+    s, dtype, (table, requests, positions) = make.sizes, make.dtype, make.where
+    widths = [s.q_lora_rank, s.kv_lora_rank, s.qk_rope_head_dim, s.index_head_dim]
+    q, latent, tail, key = inputs(widths) if inputs else make.normal(make.tokens, sum(widths)).split(widths, -1)
+    slots = locate(table, requests, positions[:, None], make.page_size)[:, 0].long()
+    slots[2::3] = -1
+    turns = random_rotation(make, widths[1], True), random_rotation(make, 0, s.indexer_rope_interleave)
+    latent_write: Any = {"tail": Row(tail, dtype), "rotation": turns[0], "cache": make.latent_cache()}
+    return [
+        _random_norm(make, widths[0]).row(q, dtype, emits=("fp8",)),
+        _random_norm(make, widths[1]).row(latent, dtype, slots=slots, **latent_write),
+        _random_norm(make, widths[3], True).row(key, dtype, slots=slots, rotation=turns[1], cache=make.key_cache()),
+    ]
+
+
+cache_write.sample("latent write")(lambda make: (row_jobs(make)[1],))
+cache_write.sample("key write")(lambda make: (row_jobs(make)[2],))
+
+
+@fused_norm.sample("add + norm")
+def _add_and_norm(make: Maker) -> tuple[Row]:
+    x, residual = make.normal(2, make.tokens, make.sizes.hidden_size)
+    return (_random_norm(make, x.shape[1]).row(x, make.dtype, residual, emits=("value", "fp8")),)
+
+
+@quantize_activations.sample("SiLU-mul")
+def _silu_mul(make: Maker) -> tuple[Row]:
+    gate, up = make.normal(make.tokens, 2 * make.sizes.intermediate_size).chunk(2, 1)
+    return (Row(gate, make.dtype, (up,), SWIGLU, emits=("fp8",)),)

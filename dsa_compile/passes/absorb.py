@@ -53,7 +53,7 @@ def _query(context: Context, attention: Node) -> None:
 
     def build() -> Tensor:
         x, end = (part and part.build(rewriter.tensors).to(dtype) for part in (match["x"], tail))
-        args = x, rewriter.tensors(rows), end, rewriter.tensors(rotation), None
+        args = x, rewriter.tensors(rows), end, rewriter.tensors(rotation)
         context.require_kernel(absorb_query, *args)
         return absorb_query(*args)
 

@@ -5,7 +5,6 @@ from typing import Any
 from torch.fx import Node
 
 from ..formats.fp8 import Activations
-from ..ops.attention import sparse_mla
 from ..ops.experts import moe
 from ..ops.linear import project_values, quantized_linear
 from ..ops.rows import in_fp8, quantize_activations
@@ -18,8 +17,7 @@ from .context import Context
 def _in_projection(context: Context, source: Operand) -> tuple[Activations, str]:
     """The value GEMM writes FP8 itself, if nobody wants its 16-bit result."""
     node: Any = source.node
-    projects = source.result_of(project_values) or (source.result_of(sparse_mla) and node.args[3])
-    require(projects and same(source.shape, value(node).shape), "")
+    require(source.result_of(project_values) and same(source.shape, value(node).shape), "")
     reader = node
     while len(reader.users) == 1 and Operand.of(reader).node is node:
         reader = next(iter(reader.users))
@@ -58,7 +56,7 @@ def _quantized(context: Context, source: Operand, reader: Node) -> tuple[Activat
 def activation_quant(context: Context) -> None:
     done: dict[Node, list[tuple[Operand, Activations]]] = {}
     for node in context.rewriter.calls(quantized_linear, moe):
-        x, kernel = node.args[0], context.choice(node).kernel
+        x, kernel = node.args[0], context.launch(node).kernel
         if not (kernel and isinstance(x, Node) and kernel.takes_fp8(*values(node.args))):
             continue
         source = Operand.of(x)

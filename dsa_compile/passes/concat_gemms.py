@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from ..formats import packs
+from ..formats.sharing import has_alias
 from ..formats.weights import PLAIN, Weight, describe
 from ..ops.linear import quantized_linear
 from ..ops.op import Op
@@ -22,9 +24,7 @@ from ..patterns.nodes import is_aten, leaves, module_path, name_of, require, sam
 from ..patterns.operand import Operand
 from ..patterns.rewriter import restrided
 from ..patterns.weights import gemm_at
-from . import packs
 from .context import Context
-from .sharing import has_alias
 
 
 class Member(NamedTuple):

@@ -3,18 +3,18 @@
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..backends.choose import Choice, Chooser
-from ..backends.contracts import Kernel
+from ..backends.choose import Chooser
+from ..backends.launches import Launch
 from ..ops.op import Op
 from ..patterns.apply import Family, rewrite_all
-from ..patterns.nodes import Declined, module_path, require, source_line, values
+from ..patterns.nodes import Declined, module_path, op_at, require, source_line, values
 from ..patterns.pattern import Match
 from ..patterns.rewriter import Rewriter
 from ..patterns.sketches import Sketch, near_misses
@@ -77,14 +77,12 @@ class Context:
     record: PassRecord = field(default_factory=lambda: PassRecord(""))
     derived: list[Derived] = field(default_factory=list)
     kernels: list[KernelRecord] = field(default_factory=list)
-    calls: list[tuple[Op, Kernel | None, Any]] = field(default_factory=list)  # each with its fake arguments
+    calls: list[tuple[Launch, Any]] = field(default_factory=list)  # each with its fake arguments
     weights: list[WeightRecord] = field(default_factory=list)
     settled: set[Node] = field(default_factory=set)  # the nodes that the running pass has matched or given a reason for
     hints: dict[Node, str] = field(default_factory=dict)  # where its patterns stopped, in case a site resembles them
     changed: bool = False  # whether anything but canonical forms was rewritten
-    forms: dict[str, Node] = field(
-        default_factory=dict
-    )  # by the node that each respells, the node that a rewrite must take in
+    forms: dict[str, Node] = field(default_factory=dict)  # by respelled node, the one that a rewrite must take in
     unused_forms: Collection[str] = ()  # those that an earlier run of the passes had no use for
 
     def applied(self, nodes: Node | Sequence[Node], text: str, lossy: bool = False) -> None:
@@ -124,9 +122,22 @@ class Context:
                 self.declined(culprit, reason or fallback)
                 self.settled |= nodes
 
-    def choice(self, node: Node) -> Choice:
+    def launch(self, node: Node) -> Launch:
+        """A node's entry in the launch plan. Until the scheduler edits it, that is its op on the table's choice."""
         assert isinstance(node.target, Op)
-        return self.chooser.choose(node.target, values(node.args))
+        return node.target if isinstance(node.target, Launch) else self.chooser.choose(node.target, values(node.args))
+
+    def calls_of(self, *ops: Op) -> list[Node]:
+        return [node for node in self.rewriter.graph.nodes if op_at(node) in ops]
+
+    def declares(self, node: Node, ability: str) -> bool:
+        """Whether the kernel that serves a node has this field of its contract set."""
+        return isinstance(node.target, Op) and bool(getattr(self.launch(node).kernel, ability, False))
+
+    def schedule(self, node: Node, args: Sequence[Any], **changes: Any) -> None:
+        """Edit a node's entry in the plan."""
+        self.rewriter.retarget(node, replace(self.launch(node), **changes))
+        node.args = tuple(args)
 
     def require_kernel(self, op: Op, *args: Any) -> None:
         """Fusing is worth it only when a kernel takes the result. A target with none at all is no news."""

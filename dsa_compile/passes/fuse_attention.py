@@ -6,11 +6,9 @@ from typing import Any
 from torch.fx import Node
 
 from ..formats.caches import parse_layout
-from ..ops.attention import sparse_mla
 from ..ops.indexer import indexer
-from ..ops.linear import project_values
 from ..ops.storage import locate
-from ..patterns.nodes import require, same, value, values
+from ..patterns.nodes import require, same, value
 from ..patterns.operand import Operand
 from ..patterns.pieces import rotated
 from .context import Context
@@ -54,21 +52,3 @@ def physical_slots(context: Context) -> None:
                 rewriter.aliases.require_unchanged(node.all_input_nodes, source, node)
                 rewriter.replace(node, rewriter.item(source, 1))
                 context.applied(source, "the top-k emits physical slots")
-
-
-def attention_combine(context: Context) -> None:
-    """project_values(sparse_mla(...)) -> sparse_mla(..., projection), whose kernel sums its splits as it projects."""
-    rewriter = context.rewriter
-    for node in rewriter.calls(project_values):
-        attention, projection = node.args
-        assert isinstance(attention, Node)
-        if attention.target is sparse_mla and len(attention.users) == 1:
-            with context.attempt(node):
-                args, serving = (*attention.args[:3], projection), context.choice(attention).provider
-                fused = context.chooser.choose(sparse_mla, values(args), strict=False).provider
-                require(serving == fused != "reference", f"{serving} cannot combine its splits in the value GEMM")
-                projecting = context.choice(node).provider
-                require(projecting == serving, f"{projecting} is the choice for this value GEMM, not {serving}")
-                rewriter.aliases.require_movable([attention], node)
-                rewriter.replace(node, rewriter.emit(node, sparse_mla, *args, origin=attention))
-                context.applied(attention, "attention's splits are combined by the value GEMM")

@@ -1,17 +1,17 @@
-"""Pick a kernel for every semantic op, and inline the small ones that have none."""
+"""Complete the launch plan: every op gets its kernel, and the small ones that have none are inlined."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..backends.choose import Choice
+from ..backends.launches import Launch, row_group
 from ..formats.fp8 import Activations
-from ..ops.indexer import topk
+from ..ops.indexer import scores_for
 from ..ops.op import Op
-from ..ops.rows import cache_write, row_group, snapshot
+from ..ops.rows import cache_write, snapshot
 from ..patterns.aliases import accessors, storages, written_by
 from ..patterns.nodes import is_aten, module_path, source_line, value, values
 from ..patterns.rewriter import restrided
@@ -46,40 +46,27 @@ def _protect_reads(context: Context) -> None:
                     result.replace_all_uses_with(copy, users.__contains__)
 
 
-def _note(context: Context, node: Node, op: str, choice: Choice, lossy: bool = False) -> None:
-    context.kernels.append(
-        KernelRecord(op, module_path(node), source_line(node), choice.provider, choice.rejected, lossy)
-    )
-
-
-def _choose(context: Context, node: Node) -> None:
-    op: Any = node.target
-    choice, args = context.choice(node), values(node.args)
-    node.meta["kernels"] = [choice.kernel]
-    context.calls.append((op, choice.kernel, args))
-    lossy = isinstance(args[0], Activations) or bool(choice.kernel and choice.kernel.quantizes(*args))
-    _note(context, node, op.name, choice, lossy)
-    if op is row_group:
-        for _ in filter(lambda row: row.cache, args):
-            _note(context, node, cache_write.name, choice)
-    if choice.kernel and choice.kernel.selects:
-        queries, cache, where, k = args
-        with context.rewriter.fake_mode:
-            length = where.block_table.shape[1] * cache.layout.page_size
-            scores = queries.q.new_empty((queries.q.shape[0], length), dtype=torch.float32)
-        selection = scores, where, cache.layout.page_size, k
-        inner = context.chooser.choose(topk, selection)
-        context.calls.append((topk, inner.kernel, selection))
-        node.meta["kernels"].append(inner.kernel)
-        _note(context, node, topk.name, inner)
+def _record(context: Context, node: Node, launch: Launch, args: Any) -> None:
+    """For the report and the self-check, which take the kernels of one call apart."""
+    if launch.source:
+        _record(context, node, launch.source, args[0])
+    own, kernel, place = launch.own(args), launch.kernel, (module_path(node), source_line(node))
+    lossy = isinstance(own[0], Activations) or bool(kernel and kernel.quantizes(*own))
+    context.calls.append((replace(launch, select=None), args))
+    context.kernels.append(KernelRecord(launch.name, *place, launch.provider, launch.rejected, lossy))
+    for _ in (row for row in own if launch.op is row_group and row.cache):
+        context.kernels.append(context.kernels[-1]._replace(op=cache_write.name))
+    if launch.select:
+        _record(context, node, launch.select, scores_for(*own))
 
 
 def lower(context: Context) -> None:
     rewriter = context.rewriter
     for node in [n for n in rewriter.graph.nodes if isinstance(n.target, Op) and n.target.inline]:
-        if context.choice(node).kernel is None:
+        if context.launch(node).kernel is None:
             rewriter.rebuild(node, node.target.formula, *node.args)
     _protect_reads(context)
     for node in rewriter.graph.nodes:
         if isinstance(node.target, Op):
-            _choose(context, node)
+            context.schedule(node, node.args)
+            _record(context, node, context.launch(node), values(node.args))

@@ -8,7 +8,7 @@ from .cache_write import cache_write
 from .canonicalise import canonicalise
 from .concat_gemms import concat_gemms
 from .context import Context
-from .fuse_attention import attention_combine, indexer_rope, physical_slots
+from .fuse_attention import indexer_rope, physical_slots
 from .fuse_norm import fuse_norm
 from .gather_fp8 import gather_fp8
 from .lower import lower
@@ -17,11 +17,11 @@ from .quantize import quantize
 from .quantize_heads import quantize_heads
 from .quantize_weights import quantize_weights
 from .raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
-from .split_k import split_k
+from .split_k import attention_combine, split_k
 
 RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, indexer)
 REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, cache_write)
-ATTENTION = (absorb, quantize_heads, indexer_rope, physical_slots, attention_combine)
-FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_norm, split_k, overlap)
-PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, lower)
+FUSE = (absorb, quantize_heads, indexer_rope, physical_slots, activation_quant, gather_fp8, fuse_norm)
+SCHEDULE = (attention_combine, split_k, overlap, lower)  # edits to the launch plan
+PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, *SCHEDULE)
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

@@ -1,15 +1,13 @@
-"""Run independent work side by side: row computations in one launch, and the query GEMM beside the top-k."""
+"""Run independent work side by side: kernels that `group` in one launch, and an `early` one beside the top-k."""
 
 import operator
 
 from torch.fx import Node
 
-from ..backends.choose import is_decode
-from ..ops.indexer import indexer
-from ..ops.linear import absorb_query
-from ..ops.rows import cache_write, fused_norm, row_group
+from ..backends.choose import is_decode, tokens_of
+from ..backends.launches import row_group
 from ..patterns.aliases import accessors, is_view, storages, written_by
-from ..patterns.nodes import Declined, require, same, value, values
+from ..patterns.nodes import Declined, op_at, require, same, value, values
 from .context import Context
 
 MOST_ROWS = 4
@@ -25,11 +23,9 @@ def _late_views(node: Node, to: Node) -> list[Node]:
     return late
 
 
-def _hoist(context: Context, node: Node, group: list[Node]) -> bool:
-    """Move what `node` reads ahead of the group, if it can run there."""
-    first = group[0]
+def _hoist(context: Context, node: Node, first: Node) -> bool:
+    """Move the views that `node` reads ahead of `first`, if it can run there."""
     try:
-        require(len(group) < MOST_ROWS and same(values(node.args[0]).tokens, values(first.args[0]).tokens), "")
         views = _late_views(node, first)
         context.rewriter.aliases.require_movable([node], first)
         reads = set().union(*map(storages, node.all_input_nodes))
@@ -51,40 +47,55 @@ def _producers(node: Node) -> set[Node]:
     return found
 
 
-def _beside_indexer(context: Context, node: Node) -> None:
-    """The top-k keeps a few processors busy, so the query GEMM can do all but its stores meanwhile."""
-    ahead = next((other for other in reversed(context.rewriter.calls(indexer)) if other < node), None)
-    require(ahead and is_decode(values(node.args[0]).shape[0]), "")
-    assert ahead is not None
-    require(context.choice(node).kernel and context.choice(ahead).kernel, "")
-    older = all(source in _producers(ahead) for source in _producers(node))
-    require(
-        older and not any(map(context.rewriter.aliases.writers, node.all_input_nodes)),
-        "its inputs are not the indexer's",
-    )
-    node.update_arg(4, context.rewriter.item(ahead, 1))
+def _beside_top_k(context: Context, node: Node, ahead: Node) -> None:
+    """The top-k keeps only a few SMs busy. What `node` reads must be complete before the scores start."""
+    require(is_decode(tokens_of(values(node.args))), "")
+    require(not any(map(context.rewriter.aliases.writers, node.all_input_nodes)), "its inputs are written to")
+    others = sorted(_producers(node) - _producers(ahead))
+    require(all(context.declares(other, "groups") for other in others), "its inputs are not the indexer's")
+    for other in (other for other in others if other > ahead):
+        require(_hoist(context, other, ahead), "its inputs are made after the indexer")
+        for moved in (other, *sorted(other.users)):
+            ahead.prepend(moved)
+    if waited := [next(iter(other.users)) for other in others]:
+        context.schedule(ahead, (*ahead.args, *waited), after=context.launch(ahead).after + len(waited))
+    context.schedule(node, (*node.args, context.rewriter.item(ahead, 1)), after=1, early=True)
     context.applied(node, "the query GEMM runs beside the top-k")
 
 
+def _group(context: Context, group: list[Node]) -> None:
+    rows = [node.args[0] for node in group]
+    context.require_kernel(row_group, *rows)
+    launch = context.chooser.choose(row_group, values(rows))
+    summing = any(op_at(node) is not node.target for node in group)
+    require(launch.kernel and (launch.kernel.sums or not summing), f"{launch.provider} cannot add partial sums")
+    results = context.rewriter.emit(group[0], launch, *rows)
+    for node in group:
+        count = len(value(node))
+        context.rewriter.replace(node, results[:count])
+        results = results[count:]
+    context.applied(group, f"{len(group)} row computations in one launch")
+
+
+def _joins(context: Context, node: Node, group: list[Node]) -> bool:
+    alike = same(values(node.args[0]).tokens, values(group[0].args[0]).tokens)
+    return len(group) < MOST_ROWS and alike and _hoist(context, node, group[0])
+
+
 def overlap(context: Context) -> None:
-    for node in context.rewriter.calls(absorb_query):
-        with context.attempt(node):
-            _beside_indexer(context, node)
+    ahead = None
+    for node in list(context.rewriter.graph.nodes):
+        if context.declares(node, "selects"):
+            ahead = node
+        elif ahead and context.declares(node, "early"):
+            with context.attempt(node):
+                _beside_top_k(context, node, ahead)
     groups: list[list[Node]] = []
-    for node in context.rewriter.calls(cache_write, fused_norm):
-        if group := next((group for group in groups[:-3:-1] if _hoist(context, node, group)), None):
+    for node in [node for node in context.rewriter.graph.nodes if context.declares(node, "groups")]:
+        if group := next((group for group in groups[:-3:-1] if _joins(context, node, group)), None):
             group.append(node)
         else:
             groups.append([node])
     for group in (group for group in groups if len(group) > 1):
         with context.attempt(group):
-            rows = [node.args[0] for node in group]
-            provider = context.chooser.choose(row_group, values(rows), strict=False).provider
-            require(all(context.choice(node).provider == provider for node in group), "")
-            context.require_kernel(row_group, *rows)
-            results = context.rewriter.emit(group[0], row_group, *rows)
-            for node in group:
-                count = len(value(node))
-                context.rewriter.replace(node, results[:count])
-                results = results[count:]
-            context.applied(group, f"{len(group)} row computations in one launch")
+            _group(context, group)

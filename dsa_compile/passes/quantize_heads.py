@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..formats import copies
 from ..formats.weights import Weight, fp8_format_name
 from ..ops.linear import HeadRows, Projection, absorb_query, project_values
 from ..ops.rows import rope
 from ..patterns.nodes import Declined, value
-from . import copies
 from .context import Context, Derived, WeightRecord
 from .quantize_weights import weight_name
 

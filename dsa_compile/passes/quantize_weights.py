@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..formats import copies
 from ..formats.weights import PLAIN, describe
 from ..ops.experts import Mlp, moe, route
 from ..ops.indexer import index_scores, indexer
@@ -24,7 +25,6 @@ from ..patterns.matcher import Search
 from ..patterns.nodes import Declined, Region, is_aten, name_of, require, same, value
 from ..patterns.operand import Operand
 from ..patterns.weights import CONTRACTIONS, PER_HEAD, expert_weight, gemm_at, head_rows
-from . import copies
 from .context import Context, WeightRecord
 
 

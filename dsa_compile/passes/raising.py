@@ -78,7 +78,7 @@ def shared_expert(context: Context) -> None:
     """moe(x) + mlp(x) -> moe(x) with a shared expert, if the same kernel still serves."""
 
     def accept(match: Match, args: tuple[Any, ...]) -> None:
-        before, after = context.choice(match["routed"].node), context.chooser.choose(moe_op, args, strict=False)
+        before, after = context.launch(match["routed"].node), context.chooser.choose(moe_op, args, strict=False)
         reason = dict(after.rejected).get(before.provider)
         require(before.provider == after.provider, f"{before.provider} would not take it: {reason}")
 

@@ -1,8 +1,8 @@
-"""Split narrow GEMMs along their columns, and let the consumers add the parts up.
+"""Leave a split reduction's last sum to its readers, where one kernel `splits` and the next `sums`.
 
     y = x @ W.T; rows(y[:, a:b])    ->    parts = split_linear(x, W); rows(parts[:, :, a:b])
 
-A small unquantized GEMM on the same input rides in the same launch.
+A narrow GEMM fills the GPU only when it is split. A small unquantized GEMM on the same input rides in its launch.
 """
 
 import operator
@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..backends.choose import is_decode
+from ..backends.launches import Partial, Side, split_linear
 from ..backends.tuning import column_splits
 from ..formats.fp8 import Activations
 from ..formats.weights import PLAIN, Weight
 from ..ops.experts import route
-from ..ops.linear import Side, quantized_linear, split_linear
-from ..ops.partial import Partial
-from ..ops.rows import Row, cache_write, fused_norm, quantize_activations
+from ..ops.linear import project_values, quantized_linear
+from ..ops.op import Op
+from ..ops.rows import Row, fused_norm
 from ..patterns.aliases import accessors
-from ..patterns.nodes import require, same, value, values
+from ..patterns.nodes import op_at, require, same, value, values
 from ..patterns.operand import Operand
 from ..patterns.weights import Gemm, gemm_at
 from .context import Context
@@ -43,7 +44,7 @@ def _router(context: Context, node: Node) -> None:
     logits: Any = node.args[0]
     source = Operand.of(logits)
     gemm = gemm_at(source.node) if source.is_whole and source.dtype == torch.float32 else None
-    require(_plain(gemm) and same(source.shape, value(source.node).shape), "")
+    require(_plain(gemm) and same(source.shape, value(source.node).shape) and context.declares(node, "sums"), "")
     assert gemm is not None
     rewriter, weight = context.rewriter, values(gemm.weight)
     rewriter.aliases.require_movable(gemm.match.nodes, node)
@@ -53,21 +54,25 @@ def _router(context: Context, node: Node) -> None:
         context.require_kernel(split_linear, x, weight, None, 1)
         return split_linear(x, weight, None, column_splits(weight.rows, weight.columns) if is_decode(x.shape[0]) else 1)
 
-    node.update_arg(0, Partial(rewriter.emit(node, build, gemm.weight, origin=gemm.node), torch.float32))
+    parts = Partial(rewriter.emit(node, build, gemm.weight, origin=gemm.node), torch.float32)
+    context.schedule(node, (parts, *node.args[1:]))
     rewriter.prune_from(logits)
     context.applied(gemm.node, f"router GEMM on {weight.data.dtype} inputs, summed by the routing kernel")
 
 
+def _unquantized(x: Any) -> Node | None:
+    """The 16-bit result of the norm that made these FP8 activations, if it has one."""
+    item = x.codes.args[0]
+    norm = item.args[0] if item.target is operator.getitem else None
+    if norm is None or op_at(norm) is not fused_norm or "value" not in (emits := norm.args[0].emits):
+        return None
+    return next(result for result in norm.users if result.args[1] == emits.index("value"))
+
+
 def _side_gemm(context: Context, node: Node) -> Gemm | None:
     """A small GEMM on the 16-bit twin of a quantized GEMM's input."""
-    x: Any = node.args[0]
-    twin = x
-    if isinstance(x, Activations):
-        producer = x.codes.args[0].args[0] if x.codes.args[0].target is operator.getitem else None  # type: ignore
-        if producer is None or producer.target is not fused_norm or "value" not in producer.args[0].emits:
-            return None
-        twin = next(item for item in producer.users if item.args[1] == producer.args[0].emits.index("value"))
-    if context.rewriter.aliases.writers(twin):
+    twin: Any = _unquantized(node.args[0]) if isinstance(node.args[0], Activations) else node.args[0]
+    if twin is None or context.rewriter.aliases.writers(twin):
         return None
     for gemm in map(gemm_at, (reader for reader in accessors(twin) if reader > node)):
         if gemm and _plain(gemm) and gemm.match["x"].equals(Operand.of(twin)) and gemm.match.dtype == value(twin).dtype:
@@ -86,13 +91,19 @@ def _with_inputs(row: Any, new: dict[Node, Partial]) -> Row:
     return row._replace(x=x, others=tuple(others), tail=row.tail and _with_inputs(row.tail, new))
 
 
+def _summed(context: Context, parts: Any) -> Tensor:
+    launch = context.chooser.choose(fused_norm, [row := Row(parts, parts.dtype, emits=("value",))], strict=False)
+    require(launch.kernel and launch.kernel.sums, "")
+    return launch(row)[0]
+
+
 def _split(context: Context, node: Node) -> None:
     rewriter, (x, weight, bias), result = context.rewriter, node.args, value(node)
     readers, (tokens, width) = accessors(node), result.shape
-    require(bias is None and all(r.target in (cache_write, fused_norm, quantize_activations) for r in readers), "")
+    summing = all(context.declares(reader, "sums") and isinstance(reader.args[0], Row) for reader in readers)
+    require(bias is None and summing and context.declares(node, "splits") and is_decode(tokens), "")
     splits, side = column_splits(width, values(weight).columns), _side_gemm(context, node)
-    splitter = context.chooser.choose(split_linear, values((x, weight, None, splits)), strict=False)
-    require((splits > 1 or side) and context.choice(node).provider == splitter.provider and is_decode(tokens), "")
+    require(splits > 1 or side, "")
     context.require_kernel(split_linear, x, weight, None, splits)
     windows: dict[Node, tuple[int, int]] = {}
     for reader in readers:
@@ -107,12 +118,12 @@ def _split(context: Context, node: Node) -> None:
     def build(x: Any, weight: Weight) -> Any:
         extra = side and Side(side.match["x"].build(rewriter.tensors), rewriter.tensors(side.weight.data))
         parts = split_linear(x, weight, extra, splits)
-        summed = side and fused_norm(Row(Partial(parts[:, :, width:], result.dtype), result.dtype, emits=("value",)))[0]
+        summed = side and _summed(context, Partial(parts[:, :, width:], result.dtype))
         return [Partial(parts.narrow(2, *window), result.dtype) for window in windows.values()], summed
 
     pieces, summed = rewriter.emit(node, build, x, weight)
     for reader in readers:
-        reader.update_arg(0, _with_inputs(reader.args[0], dict(zip(windows, pieces))))
+        context.schedule(reader, [_with_inputs(reader.args[0], dict(zip(windows, pieces)))])
     rewriter.prune_from(*windows)
     if side:
         rewriter.replace(side.node, summed)
@@ -120,6 +131,24 @@ def _split(context: Context, node: Node) -> None:
 
 
 def split_k(context: Context) -> None:
-    for node in context.rewriter.calls(quantized_linear, route):
+    for node in context.calls_of(quantized_linear, route):
         with context.attempt(node):
-            (_router if node.target is route else _split)(context, node)
+            (_router if op_at(node) is route else _split)(context, node)
+
+
+def attention_combine(context: Context) -> None:
+    """Split-KV attention's splits are combined in the value GEMM's prologue."""
+    for node in context.calls_of(project_values):
+        attention: Any = node.args[0]
+        if isinstance(attention.target, Op) and not attention.target.inline and len(attention.users) == 1:
+            with context.attempt(node):
+                source, reader = context.launch(attention), context.launch(node)
+                require(context.declares(attention, "splits"), f"{source.provider} cannot combine its splits elsewhere")
+                require(
+                    context.declares(node, "sums"),
+                    f"{reader.provider} is the choice for this value GEMM",
+                )
+                context.rewriter.aliases.require_movable([attention], node)
+                context.applied(attention, "attention's splits are combined by the value GEMM")
+                context.schedule(node, (attention.args, *node.args[1:]), source=source)
+                context.rewriter.erase(attention)

@@ -117,7 +117,7 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         bias,
         Softmax(m.holes[0], sinks) if m.holes else None,
     )
-    out = sparse_mla(q, selected, scalars["scale"] * scalars.get("inner", 1.0) * outer, None)
+    out = sparse_mla(q, selected, scalars["scale"] * scalars.get("inner", 1.0) * outer)
     return out if zeros or empty is None else out.masked_fill(empty[..., None], math.nan)
 
 

@@ -90,7 +90,7 @@ def absorb_masked_attention(rewriter: Rewriter, node: Node) -> None:
         tail = replace(rope, dims=(rope.dims[0], *rope.dims[2:])).merged(0, 1)
         rows = _distinct_rows(picks.reshape(batch, tokens, -1), keys)
         selected = Selected(_as_pages(latent.build(tensors)), rows, rank, _as_pages(tail.build(tensors)))
-        out = torch.einsum("thc,hvc->thv", sparse_mla(q, selected, scale, None), to_value)
+        out = torch.einsum("thc,hvc->thv", sparse_mla(q, selected, scale), to_value)
         return restrided(out.unflatten(0, (batch, tokens)).transpose(1, 2), result)
 
     rewriter.rebuild(node, build, given["query"], picks)

@@ -49,6 +49,11 @@ def same(a: Any, b: Any) -> bool:
     return a == b if type(a) is int and type(b) is int else known(a == b)
 
 
+def size_hint(size: Size) -> int:
+    """A size's value in the first call. Reading it adds no guard."""
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
 def divides(a: Size, b: Size) -> bool:
     return same(a, 1) or same(b % a, 0)
 
@@ -73,6 +78,11 @@ def leaves(tree: Any, kind: Any) -> list[Any]:
     return found
 
 
+def op_at(node: Node) -> Any:
+    """A node's target, or the op of a node in the launch plan."""
+    return getattr(node.target, "op", node.target) if hasattr(node.target, "kernel") else node.target
+
+
 def is_aten(node: Node) -> bool:
     return hasattr(node.target, "overloadpacket")
 
@@ -85,7 +95,7 @@ def name_of(node: Node) -> str:
         return name_of(node.all_input_nodes[0])
     if is_aten(node) and (space := node.target.namespace) != "aten":
         return f"{space}::{node.target.overloadpacket.__name__}"
-    return node.target.overloadpacket.__name__ if is_aten(node) else repr(node.target)
+    return node.target.overloadpacket.__name__ if is_aten(node) else repr(op_at(node))
 
 
 def has_data_bounds(node: Node) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..backends import self_check
 from ..backends.choose import Chooser
 from ..backends.contracts.kernel import Kernel
-from ..backends.samples import gate_and_up
+from ..backends.launches import Launch
 from ..backends.targets import default_device, target_of
 from ..compiler.options import Options
 from ..formats.arrangements import broken_promise, rearranged, traits_of, without
@@ -20,6 +20,7 @@ from ..model.layers import Matrices, tensor_names
 from ..model.transformer import CausalLM
 from ..ops.experts import Mlp, moe
 from ..ops.linear import quantized_linear
+from ..ops.samples import gate_and_up
 
 Formats = dict[str, str]  # of each matrix of a module
 
@@ -56,7 +57,7 @@ def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: CausalLM,
         return False
     # Our own kernels cannot read every arrangement, so a vendor's must prove itself before the bytes move.
     moves = formats != module.formats and model.device.type != "meta"
-    if reason := moves and self_check.failure(moe, kernel, args, model.device):
+    if reason := moves and self_check.failure(Launch(moe, kernel), args, model.device):
         self_check.warn_dropped(kernel.op, kernel.provider, reason)
         failed.add(case)
     return not reason

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import tuning
-from ..backends.table import DECODE_TOKENS, TABLE
+from ..backends.contracts import TABLE
+from ..backends.table import DECODE_TOKENS
 from ..backends.targets import target_of
 from ..compiler import torch_internals
 from ..compiler.backend import backend as dsa_backend

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..backends.table import TABLE
+from ..backends.contracts import TABLE
 from ..backends.targets import target_of
 from ..formats.errors import DsaError
 from ..model.build import free_memory

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.arrangements import DATA, SCALE, TENSOR_SCALE, broken_promise, traits_of
+from ..formats.copies import refresh
 from ..formats.errors import DsaError
 from ..formats.fp8 import FP8
 from ..formats.weights import FORMATS, PLAIN, Weight
@@ -19,7 +20,6 @@ from ..model.checkpoint import EMBEDDING, HEAD
 from ..model.feed_forward import Experts
 from ..model.stored import Fields, Stored, add, is_spare, sort_out
 from ..model.transformer import CausalLM
-from ..passes.copies import refresh
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")

@@ -101,13 +101,13 @@ static u32 __byte_perm(u32 low, u32 high, u32 selector) {
 template <typename T> T __ldcg(const T* pointer) { return (size_t)pointer % sizeof(T) ? throw "misaligned" : *pointer; }
 static uint4 load_streaming(const void* pointer) { return __ldcg((const uint4*)pointer); }
 static void atomicAdd(u32* target, u32 value) { *target += value; }
-static void wait_for_inputs() {}
+static void pdl_wait() {}
 static void prefetch(const void*) {}
-static void start_copy(void* target, const void* source) { *(uint4*)target = load_streaming(source); }
-static void start_copy_if(bool wanted, void* target, const void* source) { *(uint4*)target = wanted ? load_streaming(source) : uint4{}; }
+static void cp_async(void* target, const void* source) { *(uint4*)target = load_streaming(source); }
+static void cp_async_or_zero(bool wanted, void* target, const void* source) { *(uint4*)target = wanted ? load_streaming(source) : uint4{}; }
 static void pin(u32&) {}
 static float power_of_two(float exponent) { return exp2f(exponent); }
-static void finish_copies() {}
+static void cp_async_wait_all() {}
 
 static u32& in_peer(u32* own, int block) { return ((u32*)blocks[block].memory.data())[own - (u32*)blocks[self->block].memory.data()]; }
 static void add_in_peer(u32* own, int block, u32 value) { in_peer(own, block) += value; }
@@ -142,8 +142,8 @@ static uint4 load_tiles(const u16* row, bool transposed) {
   return {out[0], out[1], out[2], out[3]};
 }
 
-static uint4 load_matrices(const u16* row) { return load_tiles(row, false); }
-static uint4 load_transposed(const u16* row) { return load_tiles(row, true); }
+static uint4 ldmatrix(const u16* row) { return load_tiles(row, false); }
+static uint4 ldmatrix_trans(const u16* row) { return load_tiles(row, true); }
 
 template <typename Decode>
 static void mma(float (&c)[4], const uint4& a, u32 b0, u32 b1, Decode value) {

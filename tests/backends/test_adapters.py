@@ -10,7 +10,8 @@ import torch
 
 from dsa_compile.backends import targets
 from dsa_compile.backends.check import contracted, fault, row_error
-from dsa_compile.backends.choose import Chooser, load
+from dsa_compile.backends.choose import Chooser
+from dsa_compile.backends.launches import Launch, load
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.triton.attention import as_bfloat16
 from dsa_compile.formats.weights import Weight
@@ -47,7 +48,7 @@ def call(target, provider, case, format="fp8_block", tokens=4, requests=2, arran
 def check(*args, **settings):
     op, kernel, args = call(*args, **settings)
     assert kernel.refuses(*args) is None
-    assert fault(op, kernel, args) is None
+    assert fault(Launch(op, kernel), args) is None
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,7 @@ def test_attention_with_gaps_and_an_empty_row(monkeypatch, target, provider, fp8
     pretend(monkeypatch, target)
     op, kernel, args = call(target, provider, "attention", tokens=3, requests=3, fp8_cache=fp8_cache)
     args[1].slots[0, :9], args[1].slots[1], args[1].slots[2, 50:60] = -1, -1, -1
-    assert kernel.refuses(*args) is None and fault(op, kernel, args) is None
+    assert kernel.refuses(*args) is None and fault(Launch(op, kernel), args) is None
 
 
 @pytest.mark.parametrize(
@@ -171,4 +172,4 @@ def test_the_fp4_batched_gemm_is_refused_where_it_would_be_wrong(monkeypatch):
     for k, wrong in ((128, False), (192, True)):
         rows = HeadRows(Weight.encode(torch.randn(2 * 64, k), "mxfp4"), 2, 0, 64)
         args = torch.randn(3, 2, k).bfloat16(), Projection(rows)
-        assert ("K = 192" in str(kernel.refuses(*args))) == bool(fault(project_values, kernel, args)) == wrong
+        assert ("K = 192" in str(kernel.refuses(*args))) == bool(fault(Launch(project_values, kernel), args)) == wrong

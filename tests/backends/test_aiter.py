@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from dsa_compile.backends.check import fault, row_error
-from dsa_compile.backends.choose import Chooser, load
+from dsa_compile.backends.choose import Chooser
+from dsa_compile.backends.launches import Launch, load
 from dsa_compile.backends.samples import Samples
 from tests.backends.doubles.machine import needs_interpreter, pretend
 from tests.backends.test_adapters import SIZES
@@ -57,7 +58,7 @@ def test_attention_gets_a_kernel_that_exists_and_splits_that_it_takes(
     calls = calls_of(pretend(monkeypatch, target)["aiter.mla"], "mla_decode_fwd")
     op, kernel, args = case(target, "attention", fp8_cache=fp8_cache, num_attention_heads=heads)
     args[1].slots[0, 37:] = -1
-    assert fault(op, kernel, args) is None
+    assert fault(Launch(op, kernel), args) is None
     assert [(call["q"].shape[1], call["num_kv_splits"] == 1) for call in calls] == [(padded, one_split)]
 
 

@@ -1,6 +1,7 @@
 """Every kernel builds for each target at the real models' sizes, within its shared memory. That proves nothing more."""
 
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -9,16 +10,15 @@ import pytest
 import torch
 
 from dsa_compile.backends.check import contracted
-from dsa_compile.backends.choose import load
-from dsa_compile.backends.contracts import KERNELS
+from dsa_compile.backends.launches import load
 from dsa_compile.backends.offline import compiling_for
 from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.table import GPUS
 from dsa_compile.backends.targets import missing
 from dsa_compile.backends.tuning import size_classes
 from dsa_compile.model.config import PRESETS
 
 META = torch.device("meta")
-SHARED_KB = {"sm80": 163, "sm90": 227, "sm100": 227, "sm120": 99, "gfx942": 64, "gfx950": 160}
 
 
 def in_a_compiling_process(call):
@@ -28,27 +28,27 @@ def in_a_compiling_process(call):
 
 
 def built_for(samples, case, target="sm90", provider="triton"):
-    op, args = samples.cases()[case]()
-    kernel = next(k for k in KERNELS if (k.op, k.provider) == (op.name, provider))
+    launch, args = samples.launch(case, provider)
+    run = functools.partial(load(launch.kernel), select=lambda *_: ()) if launch.kernel.selects else launch.bind()
     with compiling_for(target) as built:
-        load(kernel)(*contracted(kernel, args), **({"select": lambda *_: ()} if kernel.selects else {}))
+        run(*contracted(launch.kernel, args))
     return built
 
 
 def build_triton_kernels(target, preset, tokens, format):
     sizes = dataclasses.replace(PRESETS[preset], n_routed_experts=16)
     samples = Samples(sizes, tokens, 32768, META, format=format, target=target)
-    for case in samples.cases().keys() - {"attention + values", "routed experts"}:
-        assert max(binary.metadata.shared for binary in built_for(samples, case, target)) <= SHARED_KB[target] * 1024, (
-            case
-        )
+    for case in samples.cases().keys() - {"routed experts"}:
+        assert (
+            max(binary.metadata.shared for binary in built_for(samples, case, target)) <= GPUS[target].shared_kb * 1024
+        ), case
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        *((target, "deepseek-v3.2", 1, "fp8_block") for target in SHARED_KB),
-        *((target, "glm-5", 4096, "fp8_block") for target in SHARED_KB),
+        *((target, "deepseek-v3.2", 1, "fp8_block") for target in GPUS),
+        *((target, "glm-5", 4096, "fp8_block") for target in GPUS),
         ("sm90", "glm-5", 4096, "plain"),
         ("sm90", "glm-5", 64, "nvfp4"),
         ("sm80", "glm-5", 64, "nvfp4"),
@@ -62,7 +62,7 @@ def test_triton_kernels_build(case):
 def build_cuda_kernels():
     for case, tokens, heads, options in [
         *(("top-k", 1, 16, {"target": target}) for target in ("sm90", "sm120")),
-        ("attention + values", 1, 16, {}),
+        ("attention > values", 1, 16, {}),
         ("attention", 4096, 128, {}),
         ("attention", 32, 16, {"fp8_cache": False}),
         ("experts", 1, 16, {}),

@@ -10,6 +10,7 @@ from dsa_compile.backends.check import fault
 from dsa_compile.backends.choose import Chooser
 from dsa_compile.backends.contracts import KERNELS
 from dsa_compile.backends.generate import CUDA
+from dsa_compile.backends.launches import Launch
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.triton.rows import run_rows
 from dsa_compile.model.config import PRESETS
@@ -26,7 +27,7 @@ GATED = Formula(("minimum x0 0.5", "erf v0", "add x1 1.0", "mul v1 v2"), ("v3",)
 
 def check(op, provider, args):
     kernel = next(k for k in KERNELS if (k.op, k.provider) == (op.name, provider))
-    assert kernel.refuses(*args) is None and fault(op, kernel, args) is None
+    assert kernel.refuses(*args) is None and fault(Launch(op, kernel), args) is None
 
 
 def using(function):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from dsa_compile.backends import tuning
-from dsa_compile.backends.check import contracted, row_error, selection_fault
-from dsa_compile.backends.choose import load
+from dsa_compile.backends.check import contracted, row_error
 from dsa_compile.backends.contracts import KERNELS
+from dsa_compile.backends.launches import Launch, load
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.targets import missing
 from dsa_compile.formats.caches import CacheLayout, Pages
@@ -14,7 +14,7 @@ from dsa_compile.formats.fp8 import values_of
 from dsa_compile.model.config import PRESETS
 from dsa_compile.ops.attention import Selected, sparse_mla
 from dsa_compile.ops.experts import Routing, route
-from dsa_compile.ops.indexer import Context, Queries, topk
+from dsa_compile.ops.indexer import Context, Queries, selection_fault, topk
 from dsa_compile.ops.rows import Row, cache_write
 
 K = 2048
@@ -106,7 +106,7 @@ def test_attention_follows_fp8_scales_and_queries_of_any_size(device):
     cache.write(slots, values)
     q = torch.randn(2, 16, 576, device=device) * 2.0**-18
     q[0, :, -64:], q[1, :8] = torch.randn(16, 64), q[1, :8] * 2.0**40
-    args = q.bfloat16(), Selected(cache, slots.int().expand(2, -1), 512), 0.1, None
+    args = q.bfloat16(), Selected(cache, slots.int().expand(2, -1), 512), 0.1
     assert row_error(kernel_for(sparse_mla, "cuda")(*args), sparse_mla.formula(*args)) < 0.015
 
 
@@ -133,7 +133,7 @@ def test_attention_follows_scores_that_rise_or_fall_steeply(device, attend, fp8_
     cache.write(slots, values)
     q = torch.randn(1, 16, 576, device=device).bfloat16()
     q[0, :, -1] = torch.tensor([-30, -3, 0, 0.3, 0.6, 1, 2, 30] * 2)  # the peak moves in every tile, in some or in none
-    args = q, Selected(cache, slots.int()[None], 512), 0.1, None
+    args = q, Selected(cache, slots.int()[None], 512), 0.1
     assert row_error(attend(*args)[0], sparse_mla.formula(*args)[0]) < 0.015
 
 
@@ -143,10 +143,10 @@ def test_attention_skips_unselected_rows(device, attend, fp8_cache):
     slots = torch.randint(1, 1024, (5, 256), device=device, dtype=torch.int32)
     slots[0, :130], slots[1, 60:200], slots[2, 1:], slots[3] = -1, -1, -1, -1
     q = torch.randn(5, 16, 576, device=device).bfloat16()
-    want = sparse_mla.formula(q, Selected(cache, slots, 512), 0.1, None)
+    want = sparse_mla.formula(q, Selected(cache, slots, 512), 0.1)
     raw = cache.data.view(torch.uint8).flatten(0, 1)
     raw[0], raw[1024:], q[4] = 255, 255, torch.nan  # NaN in slot 0, in unused slots and in a padded row
-    got = attend(q, Selected(cache, slots, 512), 0.1, None)
+    got = attend(q, Selected(cache, slots, 512), 0.1)
     assert row_error(got[:3], want[:3]) < 0.015
     assert not got[3].any()
 
@@ -185,7 +185,6 @@ def test_latent_rows_past_two_to_the_31_elements(device, attend, kind):
         torch.randn(1, 64, 576, device=device).bfloat16(),
         Selected(Pages(data, layout), slots.int()[None], 512),
         0.1,
-        None,
     )
     assert row_error(attend(*args), sparse_mla.formula(*args)) < 0.015
 
@@ -207,7 +206,7 @@ def test_indexer_keys_past_two_to_the_31_bytes(device, provider):
     where = Context((slots[::64] // 64).int()[None], slots[:1] * 0, slots[:1] * 0 + 4095)
     queries = Queries(torch.randn(1, 64, 128, device=device).bfloat16(), torch.randn(1, 64, device=device), 1.0)
     kernel = next(k for k in KERNELS if (k.op, k.provider) == ("indexer", provider))
-    assert fault(indexer, kernel, (queries, cache, where, K)) is None
+    assert fault(Launch(indexer, kernel), (queries, cache, where, K)) is None
 
 
 @pytest.mark.gpu

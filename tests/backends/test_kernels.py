@@ -7,8 +7,6 @@ import torch
 
 from dsa_compile.backends import tuning
 from dsa_compile.backends.check import fault
-from dsa_compile.backends.choose import load
-from dsa_compile.backends.contracts import KERNELS
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.targets import missing
 from dsa_compile.backends.triton import common
@@ -41,19 +39,17 @@ ODD = dataclasses.replace(
     indexer_rope_interleave=True,
 )
 CASES = list(Samples(TINY, 1, 1, torch.device("meta")).cases())
-CASES.remove("attention + values")  # only the CUDA kernel has this form
 CASES.remove("routed experts")
 WEIGHTED = ["first GEMM", "query GEMM", "absorb", "values", "output GEMM", "experts"]
 
 
 def check(samples, case, provider="triton"):
-    op, args = samples.cases()[case]()
-    kernel = next((k for k in KERNELS if (k.op, k.provider) == (op.name, provider)), None)
-    assert kernel.refuses(*args) is None
-    select = next(
-        k for k in KERNELS if (k.op, k.provider) == ("topk", "cuda" if samples.device.type == "cuda" else "triton")
-    )
-    assert fault(op, kernel, args, load(select)) is None
+    launch, args = samples.launch(case, provider)
+    assert launch.kernel.refuses(*launch.own(args)) is None
+    if launch.kernel.selects:
+        selecting = "cuda" if samples.device.type == "cuda" else "triton"
+        launch = dataclasses.replace(launch, select=samples.launch("top-k", selecting)[0])
+    assert fault(launch, args) is None
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -109,7 +105,7 @@ def test_software_fp8_is_bit_exact(device, monkeypatch):
 
 SERVED = {
     "triton": CASES,
-    "cuda": ["top-k", "attention", "attention + values", "values"],
+    "cuda": ["top-k", "attention", "attention > values", "values"],
     "deep_gemm": ["query GEMM", "output GEMM", "indexer", "experts"],
     "flash_mla": ["attention"],
 }
@@ -138,7 +134,7 @@ def test_attention_with_other_heads_and_layouts(device, provider, heads, fp8_cac
         pytest.skip(reason)
     sizes = dataclasses.replace(PRESETS["deepseek-v3.2"], num_attention_heads=heads)
     samples = Samples(sizes, tokens, 1500, device, min(2, tokens), fp8_cache=fp8_cache)  # fewer rows than the top-k
-    check(samples, "attention + values" if provider == "cuda" else "attention", provider)
+    check(samples, "attention > values" if provider == "cuda" else "attention", provider)
 
 
 @pytest.mark.gpu
@@ -159,16 +155,16 @@ def test_fp4_at_real_sizes(device, format, provider, case, tokens):
 @pytest.mark.parametrize(
     ("case", "heads", "tokens", "fp8_cache", "forced"),
     [
-        ("attention + values", 2, 1, True, {"cuda_attention": {"TILES": 1, "splits": 3}}),
+        ("attention > values", 2, 1, True, {"cuda_attention": {"TILES": 1, "splits": 3}}),
         (
-            "attention + values",
+            "attention > values",
             2,
             3,
             False,
             {"cuda_attention": {"TILES": 1, "splits": 2}, "cuda_project": {"TOKENS": 2}},
         ),
         (
-            "attention + values",
+            "attention > values",
             1,
             5,
             True,
@@ -178,7 +174,7 @@ def test_fp4_at_real_sizes(device, format, provider, case, tokens):
         ("attention", 9, 1, True, {"cuda_attention": {"splits": 1, "ROWS": 16, "STAGES": 4}}),
         ("attention", 9, 1, False, {"cuda_attention": {"splits": 1, "ROWS": 32, "STAGES": 2}}),
         ("attention", 64, 1, False, {"cuda_attention": {"TILES": 4, "splits": 1}}),
-        ("attention + values", 1, 35, True, {"cuda_attention": {"TILES": 1}, "cuda_project": {"TOKENS": 32}}),
+        ("attention > values", 1, 35, True, {"cuda_attention": {"TILES": 1}, "cuda_project": {"TOKENS": 32}}),
         ("values", 2, 19, True, {"cuda_project": {"TOKENS": 16}}),
     ],
 )
@@ -237,7 +233,7 @@ def test_one_rank_of_eight_at_real_sizes(device, preset, tokens):
         PRESETS[preset], num_attention_heads=heads, moe_intermediate_size=256, n_routed_experts=32
     )
     samples = Samples(sizes, tokens, 4500, device, min(tokens, 3))
-    for case in ("experts", "attention + values", "top-k"):
+    for case in ("experts", "attention > values", "top-k"):
         check(samples, case, "cuda")
 
 

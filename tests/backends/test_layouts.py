@@ -73,7 +73,7 @@ def test_attention_reads_each_token_as_written(device, layout):
     tokens = torch.arange(0, SLOTS, 1 if rows.is_cuda else 21, device=device)  # the interpreter is slow
     slots = torch.full((len(tokens), 128), -1, dtype=torch.int32, device=device)
     slots[:, 5] = tokens
-    args = rows[tokens, None].expand(-1, 16, -1).contiguous(), Selected(cache, slots, 512), 0.01, None
+    args = rows[tokens, None].expand(-1, 16, -1).contiguous(), Selected(cache, slots, 512), 0.01
     for read in readers(sparse_mla, args):
         assert row_error(read(*args)[:, 3], rows[tokens, :512]) < 0.04
 

@@ -10,6 +10,7 @@ import torch
 from dsa_compile.backends import self_check
 from dsa_compile.backends.check import fault, row_error
 from dsa_compile.backends.contracts import KERNELS, Kernel
+from dsa_compile.backends.launches import Launch
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.triton import linear
 from dsa_compile.cli.bench import blocks
@@ -91,13 +92,13 @@ def planted(op, spoil, rounding):
         return spoil(x + NOISE[rounding] * x * torch.randn_like(x) if x.is_floating_point() else x)
 
     def run(*args):
-        results = op.reference(*args)
+        results = Launch(op).reference(*args)
         for row in (row for row in args if isinstance(row, Row) and row.cache):
             slots = row.slots[row.slots >= 0]
             row.cache.write(slots, spoiled(row.cache.read(slots, torch.float32)))
         return spoiled(results)
 
-    return Kernel(op.name, "planted", run, quantizes=lambda *_: rounding)
+    return Launch(op, Kernel(op.name, "planted", run, quantizes=lambda *_: rounding))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -106,7 +107,7 @@ def test_planted_faults_are_caught_in_every_op(case):
     rounds = op.name in ("quantized_linear", "project_values", "sparse_mla", "moe")
     for rounding, name in itertools.product(NOISE if rounds else [None], FAULTS):
         harmless = name == "none" or (case in SELECTING and "5%" in name)
-        assert (fault(op, planted(op, FAULTS[name], rounding), args) is None) == harmless, (name, rounding)
+        assert (fault(planted(op, FAULTS[name], rounding), args) is None) == harmless, (name, rounding)
 
 
 def test_the_planted_cases_cover_every_op():
@@ -116,7 +117,7 @@ def test_the_planted_cases_cover_every_op():
 
 def test_one_misrouted_token_among_thousands_is_caught():
     op, args = Samples(PRESETS["tiny"], 3000, 100, torch.device("cpu")).cases()["routing"]()
-    assert fault(op, planted(op, one_row_from_another, None), args) == "1 tokens are routed otherwise"
+    assert fault(planted(op, one_row_from_another, None), args) == "1 tokens are routed otherwise"
 
 
 def test_a_kernel_that_ignores_strides_is_caught():
@@ -126,7 +127,7 @@ def test_a_kernel_that_ignores_strides_is_caught():
     kernel, wide = Kernel("fused_norm", "planted", run), torch.empty(4, 64, device="meta")
     found = [
         self_check.failure(
-            fused_norm, kernel, [Norm(None, None, 1e-6).row(x, x.dtype, emits=("value",))], torch.device("cpu")
+            Launch(fused_norm, kernel), [Norm(None, None, 1e-6).row(x, x.dtype, emits=("value",))], torch.device("cpu")
         )
         for x in (wide[:, :32].contiguous(), wide[:, :32])
     ]
@@ -147,7 +148,9 @@ def test_the_check_runs_with_its_own_device_current(monkeypatch):
     monkeypatch.setattr(self_check, "_versions", lambda *_: [])
     monkeypatch.setattr(self_check, "fault", lambda *_: seen.extend(current))
     assert (
-        self_check.failure(fused_norm, Kernel("fused_norm", "planted", len), [], second := torch.device("cuda", 1))
+        self_check.failure(
+            Launch(fused_norm, Kernel("fused_norm", "planted", len)), [], second := torch.device("cuda", 1)
+        )
         is None
     )
     assert seen == [second]

@@ -8,27 +8,27 @@
 constexpr int WARPGROUP = 128;
 static std::deque<std::vector<std::function<void()>>> products[1024];  // each thread's commits, then its open group
 
-template <int COUNT> void take_registers() {}
-template <int COUNT> void spare_registers() {}
-static void publish() {}
+template <int COUNT> void setmaxnreg_inc() {}
+template <int COUNT> void setmaxnreg_dec() {}
+static void fence_proxy_async() {}
 
-static int notify(int barrier) { return arrive_at(blocks[self->block].named[barrier], 2 * WARPGROUP); }
-static void meet(int barrier) { wait_at(blocks[self->block].named[barrier], notify(barrier)); }
+static int bar_arrive(int barrier) { return arrive_at(blocks[self->block].named[barrier], 2 * WARPGROUP); }
+static void bar_sync(int barrier) { wait_at(blocks[self->block].named[barrier], bar_arrive(barrier)); }
 
-struct Arrival { int missing, round; };
-static void prepare(Arrival& arrival) { arrival = {}; }
-static void expect(Arrival& arrival, int bytes) { arrival.round += !(arrival.missing += bytes); }
+struct Mbarrier { int missing, round; };
+static void mbarrier_init(Mbarrier& mbarrier) { mbarrier = {}; }
+static void mbarrier_expect_tx(Mbarrier& mbarrier, int bytes) { mbarrier.round += !(mbarrier.missing += bytes); }
 
-static void start_bulk_copy(void* target, const void* source, int bytes, Arrival& arrival) {
-  for (int i = 0; i < bytes / 16; i++) start_copy((uint4*)target + i, (const uint4*)source + i);
-  arrival.round += !(arrival.missing -= bytes);
+static void tma_load(void* target, const void* source, int bytes, Mbarrier& mbarrier) {
+  for (int i = 0; i < bytes / 16; i++) cp_async((uint4*)target + i, (const uint4*)source + i);
+  mbarrier.round += !(mbarrier.missing -= bytes);
 }
 
-static void wait_for(Arrival& arrival, int round) {
-  while (arrival.round % 2 == round % 2) swapcontext(&self->context, &scheduler);
+static void mbarrier_wait(Mbarrier& mbarrier, int round) {
+  while (mbarrier.round % 2 == round % 2) swapcontext(&self->context, &scheduler);
 }
 
-static u32 describe(const void* panel) { return (const uint4*)panel - blocks[self->block].memory.data(); }
+static u32 smem_descriptor(const void* panel) { return (const uint4*)panel - blocks[self->block].memory.data(); }
 
 // The value in a line and a column, counted from a descriptor's start.
 static float operand(u32 descriptor, int line, int column) {
@@ -36,18 +36,18 @@ static float operand(u32 descriptor, int line, int column) {
   return __uint_as_float(((const u16*)&blocks[self->block].memory[unit ^ unit / 8 % 8])[column % 8] << 16);
 }
 
-static void begin_products() { products[threadIdx.x].emplace_back(); }
-static void commit_products() {}
+static void wgmma_fence() { products[threadIdx.x].emplace_back(); }
+static void wgmma_commit() {}
 
 template <int PENDING, int N>
-void finish_products(float (&)[N]) {
+void wgmma_wait(float (&)[N]) {
   for (auto& queue = products[threadIdx.x]; queue.size() > PENDING; queue.pop_front())
     for (auto& product : queue.front()) product();
 }
 
 static int column_of(int sum) { return sum / 4 * 8 + lane_id() % 4 * 2 + sum % 2; }
 
-static void multiply_lines(float (&c)[32], u32 a, u32 b, bool add) {
+static void wgmma_ss(float (&c)[32], u32 a, u32 b, bool add) {
   products[threadIdx.x].back().push_back([=, &c] {
     for (int i = 0; i < 32; i++) {
       const int row = threadIdx.x % WARPGROUP / 32 * 16 + lane_id() / 4 + i % 4 / 2 * 8;
@@ -57,7 +57,7 @@ static void multiply_lines(float (&c)[32], u32 a, u32 b, bool add) {
   });
 }
 
-static void multiply_panels(float (&c)[128], const uint4& a, u32 b) {
+static void wgmma_rs(float (&c)[128], const uint4& a, u32 b) {
   std::array<float, 32> rows;  // this lane's two
   for (auto [of, i] = std::pair(exchange(a), 0); i < 32; i++) {
     const uint4 held = of(lane_id() / 4 * 4 + i % 8 / 2);

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import dsa_compile
 from dsa_compile.cli.bench import display
-from dsa_compile.cli.cards import CARDS, target_named
+from dsa_compile.cli.cards import target_named
 from tests import checkpoints
 
 ROOT = Path(__file__).parents[2]
@@ -104,7 +104,6 @@ def test_a_target_may_be_a_card(command):
     assert json.loads(command("explain", "tiny", "--layers", 1, "--target", "h100", "--json")[1])["target"] == "sm90"
     names = "B200", "mi300x", "NVIDIA H100 80GB HBM3", "AMD Instinct MI355X", "RTX 5090", "sm_80", "cpu"
     assert list(map(target_named, names)) == ["sm100", "gfx942", "sm90", "gfx950", "sm120", "sm80", "cpu"]
-    assert {*CARDS, "cpu"} == set(dsa_compile.TARGETS)
 
 
 def test_version(command):

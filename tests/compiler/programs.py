@@ -20,14 +20,16 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.node import map_aggregate
 
-from dsa_compile import CacheLayout, PagedCache, ops, refresh
+from dsa_compile import CacheLayout, PagedCache, refresh
 from dsa_compile.backends.choose import Chooser
 from dsa_compile.backends.contracts import Kernel
+from dsa_compile.backends.launches import Launch
 from dsa_compile.compiler import backend
 from dsa_compile.compiler.differences import error
 from dsa_compile.compiler.options import Options
-from dsa_compile.ops.op import Op
+from dsa_compile.ops.op import SAMPLES
 from dsa_compile.ops.storage import dequantize
 from tests.compiler.recording import compile_recorded
 from tests.helpers import Rewriting
@@ -299,18 +301,22 @@ def agree(got, want):
 
 def _accepting_chooser(options, here, machine):
     """A target whose one provider takes every call and runs the reference, so that all fusions fire at any size."""
-    modules = (module for name, module in sys.modules.items() if name.startswith(f"{ops.__name__}."))
-    found = {op.name: op for module in modules for op in vars(module).values() if isinstance(op, Op) and not op.inline}
+    found = {op.name: op for op, _ in SAMPLES.values()}
     traits = {
-        "quantized_linear": {"takes_fp8": lambda x, weight, bias: weight.rows == LOSSY_ROWS},
-        "project_values": {"quantizes": lambda x, projection: "fp4"},
+        "quantized_linear": {"takes_fp8": lambda x, weight, bias: weight.rows == LOSSY_ROWS, "splits": True},
+        "project_values": {"quantizes": lambda x, projection: "fp4", "sums": True},
+        "sparse_mla": {"splits": True},
+        "absorb_query": {"early": True},
+        "indexer": {"selects": found["topk"]},
+        **{name: {"sums": True} for name in ("route", "quantize_activations", "row_group")},
+        **{name: {"sums": True, "groups": True} for name in ("fused_norm", "cache_write")},
     }
     kernels = [Kernel(name, "triton", _copying(op), **traits.get(name, {})) for name, op in found.items()]
     return Chooser("cpu", "cpu", dict.fromkeys(found, ("triton",)), extra=kernels)
 
 
 def _copying(op, made={}):  # noqa: B006
-    return made.setdefault(op, lambda *args: torch.fx.node.map_aggregate(op.reference(*args), _cloned))
+    return made.setdefault(op, lambda *args, **schedule: map_aggregate(Launch(op).reference(*args), _cloned))
 
 
 def _cloned(leaf):

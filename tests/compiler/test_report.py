@@ -17,12 +17,12 @@ def test_a_fused_layer_lists_its_launches_and_leaves_nothing():
     found = report.to_dict()
     assert found["left_to_inductor"] == [] and found["version"] == 1
     assert found["launches"][0] == {
-        "name": "triton:fused_norm",
+        "name": "triton:rows",
         "ops": ["fused_norm", "add", "norm", "quantize_activations"],
         "where": "layers.0.input_layernorm",
     }
     served = [kernel for kernel in found["kernels"] if kernel["op"] != "cache_write"]
-    assert [launch["name"] for launch in found["launches"]] == [f"{k['provider']}:{k['op']}" for k in served]
+    assert [launch["ops"][0] for launch in found["launches"]] == [kernel["op"] for kernel in served]
     summary = report.summary()
     assert str(report).startswith(summary) and len(summary.splitlines()) < 10
     assert f"launches: {len(served)} (" in summary and "lossy: " in summary and "activation_quant" in summary

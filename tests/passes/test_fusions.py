@@ -48,7 +48,7 @@ def test_a_real_decode_layer(preset):
     assert [counts[name] for name in FUSIONS] == [2, 1, 1, 1, 4, 3, 2, 2]
     assert [op for op, _ in kernels if op != "cache_write"] == [
         *("fused_norm", "split_linear", "row_group", "quantized_linear", "indexer", "topk", "absorb_query"),
-        *("sparse_mla", "quantized_linear", "fused_norm", "split_linear", "route", "moe"),
+        *("sparse_mla", "project_values", "quantized_linear", "fused_norm", "split_linear", "route", "moe"),
     ]
     assert {provider for _, provider in kernels} == {"triton", "cuda"}
 

@@ -4,10 +4,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import dsa_compile
+from dsa_compile.formats.copies import copy_of
 from dsa_compile.formats.weights import Weight
 from dsa_compile.model.source import Source
 from dsa_compile.ops.storage import dequantize
-from dsa_compile.passes.copies import copy_of
 from dsa_compile.serving.explain import explain_layers
 from tests.helpers import Rewriting, compare, in_runner
 

@@ -12,7 +12,7 @@ from ...formats.fp8 import FP8, GROUP
 from ...formats.weights import Weight
 from ...ops.attention import Selected
 from ...ops.experts import Mlp
-from ...ops.indexer import Context, Queries
+from ...ops.indexer import Context, Queries, topk
 from ...ops.linear import Projection
 from ..targets import fp8_layouts
 from .kernel import Kernel, Reason, bf16, first, fp8_weight, half, one_format, stacked, standard_rows, static, stored_as
@@ -69,12 +69,11 @@ def _indexer(target: str, queries: Queries, cache: Pages, context: Context, k: i
     )
 
 
-def _attention(target: str, q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
+def _attention(target: str, q: Tensor, selected: Selected, scale: float) -> Reason:
     layout = selected.cache.layout
     return standard_rows(q, selected, "fp8_plain") or first(
         (not layout.coded or layout.fnuz == (target == "gfx942"), f"{layout} is not in {target}'s kind of FP8"),
         (q.shape[1] <= 128, "takes at most 128 heads"),
-        (projection is None, "has no projection"),
     )
 
 
@@ -96,7 +95,7 @@ def _kernels(target: str) -> tuple[Kernel, ...]:
         ),
         kernel("moe", _moe, quantizes=lambda *args: _rounding(args[3].gate), formats=EXPERTS[target]),
         kernel("project_values", _batched, quantizes=lambda x, projection: _rounding(projection.rows.weight)),
-        kernel("indexer", _indexer, quantizes=lambda *_: "fp8", selects="topk"),
+        kernel("indexer", _indexer, quantizes=lambda *_: "fp8", selects=topk),
         kernel("sparse_mla", _attention, quantizes=lambda q, rows, *_: "fp8" if rows.cache.layout.coded else None),
     )
 

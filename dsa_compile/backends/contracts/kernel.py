@@ -1,6 +1,6 @@
 """What a contract is, and the checks that several share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from ...formats.fp8 import Activations
 from ...formats.weights import Weight
 from ...ops.attention import Selected
 from ...ops.experts import Mlp
+from ...ops.op import Op
 
 HALVES = (torch.bfloat16, torch.float16)
 Reason = str | None
@@ -23,9 +24,20 @@ class Kernel(NamedTuple):
 
     `refuses` returns the reason when the kernel cannot serve. When `takes_fp8` says so, the compiler hands the kernel
     its first argument as FP8 `Activations`; `quantizes` gives "fp8" or "fp4" if it rounds activations by itself.
-    `selects` names an op whose own kernel is passed as the keyword `select`. `formats` are the ones that it wants
+    `formats` are the ones that it wants
     weights arranged in. A contract with `targets` holds only there. Only a kernel that `inlines` is offered
     experts, routing or attention with a `Formula` of the model's own.
+
+    The scheduler reads the rest:
+
+    - `selects`: an op whose kernel it is handed as the keyword `select`.
+    - `splits`: it can leave a reduction unfinished. A GEMM does so as `split_linear`, and attention with
+      `combine=False`.
+    - `sums`: it can finish one, taking a `Partial` or a `SplitKV` for a tensor.
+    - `groups`: it can share a launch, as `row_group`.
+    - `early`: it takes `early=True`.
+    - `launches`: from the token count and the arguments, the names of the GPU kernels that a call starts, if that is
+      not one kernel named after the op.
     """
 
     op: str
@@ -34,10 +46,15 @@ class Kernel(NamedTuple):
     refuses: Callable[..., Reason] = lambda *_: None
     takes_fp8: Callable[..., bool] = lambda *_: False
     quantizes: Callable[..., str | None] = lambda *_: None
-    selects: str | None = None
+    selects: Op | None = None
     formats: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     inlines: bool = False
+    splits: bool = False
+    sums: bool = False
+    groups: bool = False
+    early: bool = False
+    launches: Callable[..., Sequence[str]] | None = None
 
     def wants(self, format: str) -> str:
         return next((wanted for wanted in self.formats if base_of(wanted) == format), format)

@@ -9,8 +9,7 @@ from ...formats.fp8 import GROUP
 from ...formats.weights import Weight
 from ...ops.attention import Selected
 from ...ops.experts import Mlp
-from ...ops.indexer import Context, Queries
-from ...ops.linear import Projection
+from ...ops.indexer import Context, Queries, topk
 from ..targets import fp8_layouts
 from .kernel import Kernel, Reason, bf16, first, half, one_format, stacked, standard_rows, stored_as
 
@@ -40,13 +39,12 @@ def _deep_gemm_indexer(target: str, queries: Queries, cache: Pages, context: Con
     )
 
 
-def _flash_mla(target: str, q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
+def _flash_mla(target: str, q: Tensor, selected: Selected, scale: float) -> Reason:
     layout = selected.cache.layout
     return standard_rows(q, selected) or first(
         (q.shape[1] <= 128, "takes at most 128 heads"),
         (selected.slots.shape[1] % 128 == 0, "needs the top-k in 128s"),
         (target == "sm90" or not layout.coded or layout.page_size == 64, "needs FP8 pages of 64"),
-        (projection is None, "has no projection"),
     )
 
 
@@ -74,7 +72,7 @@ def _kernels(target: str) -> tuple[Kernel, ...]:
             "deep_gemm:indexer",
             partial(_deep_gemm_indexer, target),
             quantizes=lambda *_: "fp8",
-            selects="topk",
+            selects=topk,
         ),
         kernel("sparse_mla", "flash_mla", "flash_mla:sparse_mla", partial(_flash_mla, target)),
         kernel(

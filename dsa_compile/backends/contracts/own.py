@@ -7,15 +7,17 @@ from torch import Tensor
 
 from ...formats.arrangements import TILED, traits_of
 from ...formats.caches import Pages
-from ...formats.fp8 import GROUP
+from ...formats.fp8 import GROUP, cdiv
 from ...formats.weights import FORMATS, PLAIN, Weight, describe
 from ...ops.attention import Selected
 from ...ops.experts import Mlp, Routing
 from ...ops.formula import IDENTITY, SWIGLU, Formula
-from ...ops.indexer import Context, Queries
+from ...ops.indexer import Context, Queries, topk
 from ...ops.linear import HeadRows, Projection
 from ...ops.rows import Row
+from .. import tuning
 from ..generate import lacking_in_cuda
+from ..targets import current
 from .kernel import (
     HALVES,
     Kernel,
@@ -97,7 +99,7 @@ def _fp8_keys(queries: Queries, cache: Pages, *_: Any) -> str | None:
     return "fp8" if cache.layout.coded else None
 
 
-def _triton_attention(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
+def _triton_attention(q: Tensor, selected: Selected, scale: float) -> Reason:
     layout, width = selected.cache.layout, selected.value_width
     plain = all(c.layout.kind == "plain" and c.data.dtype == q.dtype for c in (selected.cache, selected.tail) if c)
     packed = layout.kind == "fp8_latent" and layout.coded == width and width % GROUP == 0
@@ -106,7 +108,6 @@ def _triton_attention(q: Tensor, selected: Selected, scale: float, projection: P
         (plain or packed, f"cannot read rows in {layout.kind}, {selected.cache.data.dtype}"),
         (width <= 512 and q.shape[2] - width <= 128, "takes values up to 512 wide, with 128 more key columns"),
         (not selected.tail or layout.width == width, "the keys are split elsewhere than the values end"),
-        (projection is None, "has no projection"),
     )
 
 
@@ -120,9 +121,8 @@ def _cuda_projection(x: Tensor, projection: Projection) -> Reason:
     ) or _readable(weight)
 
 
-def _cuda_attention(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Reason:
-    reason = standard_rows(q, selected) or _in_cuda(selected.softmax.score_mod if selected.softmax else IDENTITY)
-    return reason or (_cuda_projection(q, projection) if projection else None)
+def _cuda_attention(q: Tensor, selected: Selected, scale: float) -> Reason:
+    return standard_rows(q, selected) or _in_cuda(selected.softmax.score_mod if selected.softmax else IDENTITY)
 
 
 def _triton_route(logits: Tensor, bias: Tensor, routing: Routing) -> Reason:
@@ -169,24 +169,70 @@ def _cuda_moe(
     )
 
 
-_KERNELS = (
-    Kernel("quantize_activations", "triton", "triton.rows:run_rows", _triton_rows),
-    Kernel("fused_norm", "triton", "triton.rows:run_rows", _triton_rows),
-    Kernel("cache_write", "triton", "triton.rows:run_rows", _triton_rows),
-    Kernel("row_group", "triton", "triton.rows:run_rows", _triton_rows),
-    Kernel("quantized_linear", "triton", "triton.linear:quantized_linear", _triton_linear, fp8_weight),
-    Kernel("split_linear", "triton", "triton.linear:split_linear", _triton_linear, fp8_weight),
-    Kernel("absorb_query", "triton", "triton.heads:absorb_query", _triton_heads),
-    Kernel("project_values", "triton", "triton.heads:project_values", _triton_projection),
-    Kernel("project_values", "cuda", "cuda.attention:project_values", _cuda_projection),
-    Kernel("index_scores", "triton", "triton.indexer:index_scores", _triton_dense_scores),
-    Kernel("indexer", "triton", "triton.indexer:indexer", _triton_indexer, quantizes=_fp8_keys, selects="topk"),
-    Kernel("topk", "cuda", "cuda.topk:topk"),
-    Kernel("topk", "triton", "triton.topk:topk"),
-    Kernel("sparse_mla", "triton", "triton.attention:sparse_mla", _triton_attention),
-    Kernel("sparse_mla", "cuda", "cuda.attention:sparse_mla", _cuda_attention),
-    Kernel("route", "triton", "triton.routing:route", _triton_route),
-    Kernel("moe", "triton", "triton.experts:moe", _triton_moe, fp8_experts),
-    Kernel("moe", "cuda", "cuda.experts:moe", _cuda_moe, fp8_experts),
+def _absorb_launches(tokens: int, q: Tensor, rows: HeadRows, tail: Tensor | None, *_: Any) -> list[str]:
+    return [*["tails"] * (tail is not None), "decode", "bmm"] if tuning.unpacks_once(tokens, rows.heads) else ["absorb"]
+
+
+def _project_launches(tokens: int, x: Tensor, projection: Projection) -> list[str]:
+    rows = projection.rows
+    return [*["decode"] * (tuning.unpacks_once(tokens, rows.heads) and rows.weight.base != PLAIN), "project"]
+
+
+def _attention_launches(settings: tuning.Settings, rows: int, selected: Selected) -> list[str]:
+    return ["attend", *["combine"] * (min(settings["splits"], cdiv(selected.slots.shape[1], rows)) > 1)]
+
+
+def _triton_attention_launches(tokens: int, q: Tensor, selected: Selected, scale: float) -> list[str]:
+    settings = tuning.attention(tokens, q.shape[1], current().hopper)
+    return _attention_launches(settings, settings["BLOCK_K"], selected)
+
+
+def _cuda_attention_launches(tokens: int, q: Tensor, selected: Selected, scale: float) -> list[str]:
+    settings = tuning.cuda_attention(tokens, q.shape[1], selected.cache.layout.kind)
+    return _attention_launches(settings, 64 if settings["TILES"] == 4 else settings["ROWS"], selected)
+
+
+def _grouped_launches(tokens: int, x: Tensor, experts: Tensor, *_: Any) -> list[str]:
+    sorting = ["count"] * (tuning.bucket(tokens) * experts.shape[1] > tuning.SORTED_AT_ONCE) + ["group"] * (tokens > 1)
+    return [*sorting, "up", "down", "sum"]
+
+
+def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *_: Any) -> list[str]:
+    if tuning.cuda_experts(tokens, routed.gate.rows, routed.gate.columns)["GROUPED"]:
+        return _grouped_launches(tokens, x, experts)
+    return ["experts_up", "experts_down"] if is_fp8(routed.gate) else ["fp4_experts", "fp4_experts", "sum"]
+
+
+def _own(op: str, run: str, refuses: Any = lambda *_: None, launches: Any = None, **declared: Any) -> Kernel:
+    """`launches` may be the name of its only kernel."""
+    named = (lambda *_: [launches]) if isinstance(launches, str) else launches
+    return Kernel(op, run.partition(".")[0], run, refuses, inlines=True, launches=named, **declared)
+
+
+KERNELS = (
+    *(
+        _own(op, "triton.rows:run_rows", _triton_rows, "rows", sums=True, groups=op in ("fused_norm", "cache_write"))
+        for op in ("quantize_activations", "fused_norm", "cache_write", "row_group")
+    ),
+    _own(
+        "quantized_linear",
+        "triton.linear:quantized_linear",
+        _triton_linear,
+        "linear",
+        takes_fp8=fp8_weight,
+        splits=True,
+    ),
+    _own("split_linear", "triton.linear:split_linear", _triton_linear, "linear", takes_fp8=fp8_weight),
+    _own("absorb_query", "triton.heads:absorb_query", _triton_heads, _absorb_launches, early=True),
+    _own("project_values", "triton.heads:project_values", _triton_projection, _project_launches),
+    _own("project_values", "cuda.attention:project_values", _cuda_projection, "project", sums=True),
+    _own("indexer", "triton.indexer:indexer", _triton_indexer, "scores", quantizes=_fp8_keys, selects=topk),
+    _own("index_scores", "triton.indexer:index_scores", _triton_dense_scores, lambda *_: ["arange", "div", "scores"]),
+    _own("topk", "cuda.topk:topk", launches="select_top_k"),
+    _own("topk", "triton.topk:topk", launches="topk"),
+    _own("sparse_mla", "triton.attention:sparse_mla", _triton_attention, _triton_attention_launches, splits=True),
+    _own("sparse_mla", "cuda.attention:sparse_mla", _cuda_attention, _cuda_attention_launches, splits=True),
+    _own("route", "triton.routing:route", _triton_route, "route", sums=True),
+    _own("moe", "triton.experts:moe", _triton_moe, _grouped_launches, takes_fp8=fp8_experts),
+    _own("moe", "cuda.experts:moe", _cuda_moe, _cuda_moe_launches, takes_fp8=fp8_experts),
 )
-KERNELS = tuple(kernel._replace(inlines=True) for kernel in _KERNELS)

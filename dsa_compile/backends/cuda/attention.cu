@@ -14,14 +14,14 @@ constexpr int WARPS = 4, THREADS = 32 * WARPS, HEADS = 16, VALUE = 512, WIDTH = 
 constexpr int GROUP = FP8 ? 8 : 16, ROPE = WARPS * GROUP + FP8;  // in units of 16 bytes; the scales take one
 constexpr int UNITS = ROPE + 8, PITCH = UNITS | 1;               // an odd pitch spreads rows over the banks
 constexpr int OWN = ROWS / WARPS, TILES = ROWS / 8;              // the rows that a warp copies; MMA tiles of rows
-constexpr float SLACK = 8.f;  // log2 of how far a score may pass the peak before the sums are rescaled
+constexpr float SLACK = 8.f;  // log2 of how far a score may pass the running maximum before the sums are rescaled
 constexpr float GAIN = 64.f;  // keeps small probabilities above float16's subnormals
 
 struct Shared {
   uint4 rows[STAGES][ROWS][PITCH];
   float4 parts[WARPS][TILES][32];
   u32 unused[STAGES][WARPS], lengths[WARPS];
-  Arrival arrivals[STAGES][WARPS];
+  Mbarrier mbarriers[STAGES][WARPS];
 };
 
 // A warp has TMA fetch its rows, of which lane l holds slot l % OWN. Unselected rows become zeros and are never read,
@@ -32,14 +32,14 @@ DEVICE void fetch(Shared& s, int stage, const uint4* cache, int slot, int warp, 
   if (unused) {
     for (u32 left = unused; left; left &= left - 1)
       for (int unit = lane; unit < UNITS; unit += 32) rows[__ffs(left) - 1][unit] = make_uint4(0, 0, 0, 0);
-    publish();
+    fence_proxy_async();
   }
   if (lane == 0) {
     s.unused[stage][warp] = unused << OWN * warp;
-    expect(s.arrivals[stage][warp], (OWN - __popc(unused)) * 16 * UNITS);
+    mbarrier_expect_tx(s.mbarriers[stage][warp], (OWN - __popc(unused)) * 16 * UNITS);
   }
   __syncwarp();
-  if (lane < OWN && slot >= 0) start_bulk_copy(rows[lane], cache + (i64)slot * UNITS, 16 * UNITS, s.arrivals[stage][warp]);
+  if (lane < OWN && slot >= 0) tma_load(rows[lane], cache + (i64)slot * UNITS, 16 * UNITS, s.mbarriers[stage][warp]);
 }
 
 // A warp's columns of 16 heads, as A operands. A lane has heads g and g + 8, to be multiplied by `factors`.
@@ -94,7 +94,7 @@ DEVICE void score(float (&scores)[TILES][4], const Queries& q, const uint4 (*row
   for (int unit = 0; unit < GROUP; unit += 2)
 #pragma unroll
     for (int n = 0; n < TILES; n += 2) {
-      const uint4 b = load_matrices(corner(rows + 8 * n, GROUP * warp + unit, lane));
+      const uint4 b = ldmatrix(corner(rows + 8 * n, GROUP * warp + unit, lane));
       if (FP8) {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -109,23 +109,23 @@ DEVICE void score(float (&scores)[TILES][4], const Queries& q, const uint4 (*row
   for (int i = 0; i < 4 * TILES * FP8; i++) scores[i / 4][i % 4] *= scales[i / 4][i % 2] * q.factors[i % 4 / 2];
 #pragma unroll
   for (int n = 0; n < TILES; n += 2) {
-    const uint4 b = load_matrices(corner(rows + 8 * n, ROPE + 2 * warp, lane));
+    const uint4 b = ldmatrix(corner(rows + 8 * n, ROPE + 2 * warp, lane));
     mma_bf16(scores[n], q.rope, b.x, b.z), mma_bf16(scores[n + 1], q.rope, b.y, b.w);
   }
 }
 
 // With FP8, sums 2u and 2u + 1 hold the even and the odd columns of unit u.
-DEVICE void add_values(float (&sums)[16][4], const float (&shares)[TILES][4], const uint4 (*rows)[PITCH], int warp, int lane) {
+DEVICE void add_values(float (&sums)[16][4], const float (&probs)[TILES][4], const uint4 (*rows)[PITCH], int warp, int lane) {
 #pragma unroll
   for (int n = 0; n < TILES; n += 2) {
     const auto pair = [&](int i) {
-      const float* two = shares[n + i / 2] + i % 2 * 2;
+      const float* two = probs[n + i / 2] + i % 2 * 2;
       return FP8 ? to_f16(two[0], two[1]) : to_bf16(two[0], two[1]);
     };
     const uint4 a = make_uint4(pair(0), pair(1), pair(2), pair(3));
 #pragma unroll
     for (int unit = 0; unit < GROUP; unit += 2) {
-      const uint4 b = load_transposed(corner(rows + 8 * n, GROUP * warp + unit, lane));
+      const uint4 b = ldmatrix_trans(corner(rows + 8 * n, GROUP * warp + unit, lane));
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         if (FP8) {  // a word has two columns of one row, then of the next
@@ -140,9 +140,9 @@ DEVICE void add_values(float (&sums)[16][4], const float (&shares)[TILES][4], co
   }
 }
 
-// `out` is [tokens, heads, splits, 512], each split normalised by itself; `logsums` holds log2 of their sums.
+// `out` is [tokens, heads, splits, 512], each split normalised by itself; `lse` holds log2 of their sums.
 extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
-    const u16* q, const uint4* cache, const int* slots, const void* sinks, u16* out, float* logsums,
+    const u16* q, const uint4* cache, const int* slots, const void* sinks, u16* out, float* lse,
     int heads, int count, float scale) {
   DYNAMIC_SHARED(memory);
   Shared& s = *(Shared*)memory;
@@ -154,9 +154,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     return pick < count ? __ldcg(slots + token * count + pick) : -1;
   };
   const auto own_slot = [&](int tile) { return slot_at(tile, OWN * warp + lane % OWN); };
-  if (lane < STAGES) prepare(s.arrivals[lane][warp]);
+  if (lane < STAGES) mbarrier_init(s.mbarriers[lane][warp]);
   __syncwarp();
-  wait_for_inputs();
+  pdl_wait();
 
   int ahead[STAGES];
 #pragma unroll
@@ -178,11 +178,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
   const int tiles = max(max(s.lengths[0], s.lengths[1]), max(s.lengths[2], s.lengths[3]));
 
   // The sums count in units of `top` / GAIN, where `top` is the largest FP8 scale so far.
-  float sums[16][4] = {}, peaks[2], masses[2], top = FP8 ? 1e-30f : GAIN;
+  float sums[16][4] = {}, row_maxes[2], row_sums[2], top = FP8 ? 1e-30f : GAIN;
 #pragma unroll
-  for (int h = 0; h < 2; h++) start_softmax(peaks[h], masses[h], sinks, min(head + 8 * h, heads - 1));
+  for (int h = 0; h < 2; h++) start_softmax(row_maxes[h], row_sums[h], sinks, min(head + 8 * h, heads - 1));
   for (int tile = 0, stage = 0; tile < tiles; tile++, stage = (stage + 1) % STAGES) {
-    wait_for(s.arrivals[stage][warp], tile / STAGES);
+    mbarrier_wait(s.mbarriers[stage][warp], tile / STAGES);
     __syncthreads();
     if (tile + STAGES - 1 < tiles) fetch(s, (stage + STAGES - 1) % STAGES, cache, next_slot, warp, lane);
     next_slot = own_slot(tile + STAGES);
@@ -217,13 +217,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     float highest[2] = {MINUS_INFINITY, MINUS_INFINITY};
 #pragma unroll
     for (int i = 0; i < 4 * TILES; i++) highest[i % 4 / 2] = fmaxf(highest[i % 4 / 2], scores[i / 4][i % 4]);
-    if (__ballot_sync(~0u, highest[0] > peaks[0] + SLACK || highest[1] > peaks[1] + SLACK || largest > top)) {
+    if (__ballot_sync(~0u, highest[0] > row_maxes[0] + SLACK || highest[1] > row_maxes[1] + SLACK || largest > top)) {
       largest = max_over<4>(largest);
 #pragma unroll
       for (int h = 0; h < 2; h++) {
-        const float higher = fmaxf(peaks[h], max_over<4>(highest[h])), fade = power_of_two(peaks[h] - higher);
-        const float factor = fade * __fdividef(top, largest);
-        peaks[h] = higher, masses[h] *= fade;
+        const float higher = fmaxf(row_maxes[h], max_over<4>(highest[h])), rescale = power_of_two(row_maxes[h] - higher);
+        const float factor = rescale * __fdividef(top, largest);
+        row_maxes[h] = higher, row_sums[h] *= rescale;
 #pragma unroll
         for (int i = 0; i < 32; i++) sums[i / 2][2 * h + i % 2] *= factor;
       }
@@ -233,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
 #pragma unroll
     for (int i = 0; i < 4 * TILES; i++) {
       float& share = scores[i / 4][i % 4];
-      masses[i % 4 / 2] += share = power_of_two(share - peaks[i % 4 / 2]);
+      row_sums[i % 4 / 2] += share = power_of_two(share - row_maxes[i % 4 / 2]);
       if (FP8) share *= scales[i / 4][i % 2] * unit;
     }
     add_values(sums, scores, s.rows[stage], warp, lane);
@@ -241,10 +241,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
 
 #pragma unroll
   for (int h = 0; h < 2; h++) {
-    const float mass = sum_over<4>(masses[h]), factor = __fdividef(top / GAIN, fmaxf(mass, 1e-30f));
+    const float row_sum = sum_over<4>(row_sums[h]), factor = __fdividef(top / GAIN, fmaxf(row_sum, 1e-30f));
     const i64 place = (token * heads + head + 8 * h) * splits + split;
     if (head + 8 * h >= heads) continue;
-    if (warp == 0 && t == 0) logsums[place] = peaks[h] + log2f(mass);
+    if (warp == 0 && t == 0) lse[place] = row_maxes[h] + log2f(row_sum);
     u32* row = (u32*)(out + place * VALUE + 128 * warp);
 #pragma unroll
     for (int n = 0; n < 16; n += 2) {

@@ -10,6 +10,7 @@ from ...ops.attention import Selected
 from ...ops.linear import Projection
 from .. import tuning
 from ..generate import cuda_body
+from ..launches import SplitKV
 from ..triton.heads import combine_splits
 from .launch import aligned, launch, runtime
 
@@ -17,7 +18,7 @@ THREADS, WIDE_ROWS, LATENT = 256, 64, 512
 SHARED = 227 * 1024  # all that a block can have
 
 
-def _project(latent: Tensor, logsums: Tensor | None, projection: Projection) -> Tensor | Activations:
+def _project(latent: Tensor, lse: Tensor | None, projection: Projection) -> Tensor | Activations:
     (tokens, heads, splits, _), (weight, _, start, size) = latent.shape, projection.rows
     assert weight.scale is not None
     out, blocks = projection.empty(latent), heads * size // 128
@@ -28,19 +29,21 @@ def _project(latent: Tensor, logsums: Tensor | None, projection: Projection) -> 
     outputs = out[:2] if isinstance(out, Activations) else (out, None)
     strides = map(c_longlong, (*latent.stride()[:2], weight.scale.stride(0)))
     inputs, sizes = (
-        (latent, logsums, aligned(weight.data), weight.scale),
+        (latent, lse, aligned(weight.data), weight.scale),
         (tokens, heads, weight.rows // heads, start, size),
     )
     launch(kernel, (blocks, cdiv(tokens, each)), THREADS, *inputs, *outputs, *strides, *sizes)
     return out
 
 
-def project_values(latent: Tensor, projection: Projection) -> Tensor | Activations:
+def project_values(latent: Tensor | SplitKV, projection: Projection) -> Tensor | Activations:
+    if isinstance(latent, SplitKV):
+        return _project(*latent, projection)
     readable = latent.stride(2) == 1 and latent.stride(0) % 8 == latent.stride(1) % 8 == latent.data_ptr() % 16 == 0
     return _project((latent if readable else aligned(latent))[:, :, None], None, projection)
 
 
-def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projection | None) -> Tensor | Activations:
+def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = True) -> Tensor | SplitKV:
     (tokens, heads, _), count, (data, layout) = q.shape, selected.slots.shape[1], selected.cache
     settings, fp8 = tuning.cuda_attention(tokens, heads, layout.kind), int(layout.kind != "plain")
     sizes, (score_mod, sinks) = [heads, count], selected.softmax or (None, None)
@@ -58,7 +61,7 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: Projecti
         shared = stages * (rows * (656 if fp8 else 1168) + 48) + 256 * rows + 16  # sizeof(Shared)
         kernel = runtime().function("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, **defines)
     out = q.new_empty((tokens, heads, splits, LATENT))
-    logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)
-    tensors = aligned(q), aligned(data), selected.slots.contiguous(), sinks, out, logsums
+    lse = q.new_empty((tokens, heads, splits), dtype=torch.float32)
+    tensors = aligned(q), aligned(data), selected.slots.contiguous(), sinks, out, lse
     launch(kernel, (tokens * blocks, splits), threads, *tensors, *sizes, c_float(scale))
-    return _project(out, logsums, projection) if projection else combine_splits(out, logsums)
+    return combine_splits(SplitKV(out, lse)) if combine else SplitKV(out, lse)

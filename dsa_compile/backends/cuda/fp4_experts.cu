@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fp4_experts
   SHARED(Shared, shared);
   auto& [inputs, peaks, sums] = shared;
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4, pick = blockIdx.y;
-  wait_for_inputs();
+  pdl_wait();
 
   i64 expert = pick < k ? __ldcg(experts + pick) : 0;
   if (pick < k && __ldcg(weights + pick) == 0.f) return;

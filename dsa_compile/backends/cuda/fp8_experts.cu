@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, UP_DEPTH <= 3 ? 3 : 2) 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int token = blockIdx.x / PICKS, tokens = gridDim.x / PICKS, row = 8 * blockIdx.y + g;
   if (blockIdx.x % PICKS == k) gate = shared_gate, up = shared_up;
-  wait_for_inputs();
+  pdl_wait();
 
   const Pick pick(experts, weights, token, blockIdx.x % PICKS, k, count);
   const auto group_of = [&](int round) { return GROUPS % WARPS ? min(warp + round * WARPS, GROUPS - 1) : warp + round * WARPS; };
@@ -146,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(32 * PICKS, DOWN_DEPTH <= 2 && PICK
     for (int i = 0; i < DOWN_DEPTH && i < DOWN_STEPS; i++) load(ring[i], i);
     scale = __ldcg(down.scale + pick.expert * down.scale_stride + first / 128 * INNER_GROUPS + min(lane, INNER_GROUPS - 1));
   }
-  wait_for_inputs();
+  pdl_wait();
 
   if (live) {
     float own_step = 0.f;

@@ -20,7 +20,7 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def launch(built: Any, grid: tuple[int, int], threads: int, *args: Any, cluster: int = 1) -> None:
-    """`args` are tensors, None, ints (32-bit) and ctypes values. The kernel must call `wait_for_inputs`."""
+    """`args` are tensors, None, ints (32-bit) and ctypes values. The kernel must call `pdl_wait`."""
 
     def converted(arg: Any) -> Any:
         if arg is None or isinstance(arg, Tensor):

@@ -15,26 +15,26 @@ DEVICE float inverse_of(float x) { return __fdividef(1.f, x); }
 
 // Eight columns over all the splits, of which this thread has OWN.
 DEVICE uint4 combined(const uint4 (&parts)[OWN], const float (&logs)[OWN]) {
-  float peak = -1e38f, mass = 0.f, sums[8] = {};
+  float row_max = -1e38f, row_sum = 0.f, sums[8] = {};
 #pragma unroll
-  for (int i = 0; i < OWN; i++) peak = fmaxf(peak, logs[i]);
-  peak = max_over<WAYS>(peak);
+  for (int i = 0; i < OWN; i++) row_max = fmaxf(row_max, logs[i]);
+  row_max = max_over<WAYS>(row_max);
 #pragma unroll
   for (int i = 0; i < OWN; i++) {
-    const float part = power_of_two(logs[i] - peak);
-    mass += part;
+    const float part = power_of_two(logs[i] - row_max);
+    row_sum += part;
 #pragma unroll
     for (int j = 0; j < 4; j++)
       sums[2 * j] += part * low_bf16(word(parts[i], j)), sums[2 * j + 1] += part * high_bf16(word(parts[i], j));
   }
-  const float inverse = inverse_of(fmaxf(sum_over<WAYS>(mass), 1e-30f));
+  const float inverse = inverse_of(fmaxf(sum_over<WAYS>(row_sum), 1e-30f));
 #pragma unroll
   for (int j = 0; j < 8; j++) sums[j] = sum_over<WAYS>(sums[j]) * inverse;
   return packed(sums);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 ? 2 : 1) project(
-    const u16* latent, const float* logsums, const u8* weight, const float* scale, u8* out, float* out_scales,
+    const u16* latent, const float* lse, const u8* weight, const float* scale, u8* out, float* out_scales,
     i64 token_stride, i64 head_stride, i64 scale_stride, int tokens, int heads, int share, int start, int size) {
   DYNAMIC_SHARED(memory);
   const auto mixed = (u16(*)[PITCH])memory;
@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 ? 2 : 1) proje
   const int head = blockIdx.x / (size / 128), first_token = blockIdx.y * TOKENS;
 
   // The order of the columns within a product is free, so a lane takes 16 neighbours from each 64.
-  if (!EARLY) wait_for_inputs();
+  if (!EARLY) pdl_wait();
   uint4 codes[2][8];
   float scales[2][4];
 #pragma unroll
@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 ? 2 : 1) proje
 #pragma unroll
     for (int j = 0; j < 4; j++) scales[half][j] = __ldcg(scale + row / 128 * scale_stride + j);
   }
-  if (EARLY) wait_for_inputs();
+  if (EARLY) pdl_wait();
 
 #pragma unroll 1
   for (int done = 0; done < ITEMS; done += BATCH) {
@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 ? 2 : 1) proje
         const int split = way + i * WAYS;
         parts[item][i] = __ldcg((const uint4*)(source + min(split, SPLITS - 1) * LATENT));
         if (SPLITS > 1)
-          logs[item][i] = split < SPLITS ? __ldcg(logsums + (token * heads + head) * SPLITS + split) : MINUS_INFINITY;
+          logs[item][i] = split < SPLITS ? __ldcg(lse + (token * heads + head) * SPLITS + split) : MINUS_INFINITY;
       }
     }
 #pragma unroll

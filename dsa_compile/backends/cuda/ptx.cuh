@@ -10,7 +10,7 @@ DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_s
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)); }
 
 // A kernel may start before the one ahead of it ends. This waits for that one's results, then lets the next one start.
-DEVICE void wait_for_inputs() {
+DEVICE void pdl_wait() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 }
@@ -32,17 +32,17 @@ DEVICE float power_of_two(float exponent) {
 }
 
 // 16 bytes from global to shared memory.
-DEVICE void start_copy(void* target, const void* source) {
+DEVICE void cp_async(void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source) : "memory");
 }
 
 // Or else zeros, and the source is not read.
-DEVICE void start_copy_if(bool wanted, void* target, const void* source) {
+DEVICE void cp_async_or_zero(bool wanted, void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                ::"r"(shared_address(target)), "l"(source), "r"(16 * wanted) : "memory");
 }
 
-DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE u32 to_bf16(float low, float high) {
   u32 pair;
@@ -85,8 +85,8 @@ DEVICE float2 from_fp8(u16 pair) {
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");         \
     return v;                                                                                                 \
   }
-DEFINE_LOAD(load_matrices, "")
-DEFINE_LOAD(load_transposed, ".trans")
+DEFINE_LOAD(ldmatrix, "")
+DEFINE_LOAD(ldmatrix_trans, ".trans")
 
 // c [16, 8] += a [16, 16] @ b [16, 8]. With g = lane / 4 and t = lane % 4, a lane holds rows g (a.x, a.z) and g + 8
 // (a.y, a.w) of a, column g of b, and columns 2t and 2t + 1 of rows g (c[0], c[1]) and g + 8 (c[2], c[3]).

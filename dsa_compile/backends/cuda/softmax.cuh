@@ -11,12 +11,12 @@ DEVICE float logit(float dot, float scale) { return score_mod(dot * scale) * LOG
 DEVICE float logit(float dot, float scale) { return dot * (scale * LOG2_E); }
 #endif
 
-// The running peak and mass of a head before its first row. Four lanes share the mass, and the first split has the sink.
-DEVICE void start_softmax(float& peak, float& mass, const void* sinks, int head) {
-  peak = -1e38f, mass = 0.f;
+// A head's running maximum and sum before its first row. Four lanes share the sum, and the first split has the sink.
+DEVICE void start_softmax(float& row_max, float& row_sum, const void* sinks, int head) {
+  row_max = -1e38f, row_sum = 0.f;
 #ifdef SINK
   const SINK sink = __ldcg((const SINK*)sinks + head);
-  if (blockIdx.y == 0) peak = fmaxf(peak, (sizeof(SINK) == 2 ? low_bf16(sink) : sink) * LOG2_E);
-  if (peak > -1e38f) mass = 0.25f;
+  if (blockIdx.y == 0) row_max = fmaxf(row_max, (sizeof(SINK) == 2 ? low_bf16(sink) : sink) * LOG2_E);
+  if (row_max > -1e38f) row_sum = 0.25f;
 #endif
 }

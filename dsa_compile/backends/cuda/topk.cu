@@ -57,7 +57,7 @@ DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* 
   __syncthreads();
   if (BLOCKS > 1) cluster_arrive();
   u32 keys[ITEMS];
-  wait_for_inputs();
+  pdl_wait();
   if (!LONG) load<BLOCKS>(keys, row, 0, rank, end);
   if (BLOCKS > 1) cluster_wait();
   for (int page = thread * 32; page * PAGE < end; page += THREADS * 32) prefetch(pages + page);
@@ -156,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top
   const int* pages = table + request * table_stride;
   picks += token * k, slots += token * k;
   if (end <= k) {
-    wait_for_inputs();
+    pdl_wait();
     for (int at = rank * THREADS + threadIdx.x; at < k; at += SPAN) {
       picks[at] = at < end ? at : -1;
       slots[at] = at < end ? slot_of(pages, at) : -1;

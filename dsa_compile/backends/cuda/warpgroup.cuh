@@ -1,46 +1,46 @@
-// The PTX of Hopper's warpgroups: four warps that multiply 64 rows at a time, in the background. It needs sm_90a.
+// Hopper's PTX: wgmma, TMA, mbarriers and named barriers. It needs sm_90a.
 // The tests emulate this file on a CPU.
 
 constexpr int WARPGROUP = 128;
 
 // Warpgroups trade registers. Every thread of one must ask for the same count.
-template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void spare_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// Barriers 1 to 15, each between two warpgroups. One of the two may `notify` and go on without waiting.
-DEVICE void meet(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
-DEVICE void notify(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory"); }
+// Named barriers 1 to 15, each between two warpgroups. One of the two may `bar_arrive` and go on without waiting.
+DEVICE void bar_sync(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
+DEVICE void bar_arrive(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory"); }
 
 // Tensor cores see a thread's stores to shared memory only after this.
-DEVICE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Counts the bytes of bulk copies, round after round. One thread prepares it, and announces each round's bytes.
-using Arrival = i64;
+// An mbarrier counts the bytes of TMA loads, phase after phase. One thread initialises it, and announces each phase's.
+using Mbarrier = i64;
 
-DEVICE void prepare(Arrival& arrival) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&arrival)) : "memory");
-  publish();
+DEVICE void mbarrier_init(Mbarrier& mbarrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&mbarrier)) : "memory");
+  fence_proxy_async();
 }
 
-DEVICE void expect(Arrival& arrival, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&arrival)), "r"(bytes) : "memory");
+DEVICE void mbarrier_expect_tx(Mbarrier& mbarrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&mbarrier)), "r"(bytes) : "memory");
 }
 
-DEVICE void start_bulk_copy(void* target, const void* source, int bytes, Arrival& arrival) {
+DEVICE void tma_load(void* target, const void* source, int bytes, Mbarrier& mbarrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&arrival)) : "memory");
+               ::"r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&mbarrier)) : "memory");
 }
 
-DEVICE void wait_for(Arrival& arrival, int round) {
+DEVICE void mbarrier_wait(Mbarrier& mbarrier, int phase) {
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
-               ::"r"(shared_address(&arrival)), "r"(round & 1) : "memory");
+               ::"r"(shared_address(&mbarrier)), "r"(phase & 1) : "memory");
 }
 
 // An operand in shared memory is made of panels: 64 lines of 128 bytes, on a boundary of 1024 bytes. The 16-byte unit
 // u of line i lies in place u ^ i % 8. Adding n to a descriptor moves its start by n units.
 #define ALIGNED_SHARED(name) extern __shared__ __align__(1024) uint4 name[]
 
-DEVICE u32 describe(const void* panel) {
+DEVICE u32 smem_descriptor(const void* panel) {
   u32 descriptor = 512 << 16 | shared_address(panel) >> 4;
   pin(descriptor);  // or every sum made from it is moved out of the loop, and spills
   return descriptor;
@@ -49,12 +49,12 @@ DEVICE u32 describe(const void* panel) {
 // The upper word says that lines are 128 bytes, in swizzled groups of 8.
 #define WHOLE(name, operand) ".reg .b64 " #name "; mov.b64 " #name ", {" #operand ", 0x40000040}; "
 
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Wait for all but the last PENDING commits. Naming the sums keeps the compiler from reading them earlier.
 template <int PENDING, int N>
-DEVICE void finish_products(float (&sums)[N]) {
+DEVICE void wgmma_wait(float (&sums)[N]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 #pragma unroll
   for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i])::"memory");
@@ -67,7 +67,7 @@ DEVICE void finish_products(float (&sums)[N]) {
 
 // Warp w holds rows 16w to 16w + 15 of c, and of an `a` in registers, as a row of the tiles that `mma_bf16` takes.
 // c [64, 64] = a [64, 16] @ b [64, 16].T, plus c if `add`.
-DEVICE void multiply_lines(float (&c)[32], u32 a, u32 b, bool add) {
+DEVICE void wgmma_ss(float (&c)[32], u32 a, u32 b, bool add) {
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0; " WHOLE(a, %32) WHOLE(b, %33)
                "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
                "{" TEN() TEN(1) TEN(2) "%30, %31}, a, b, add, 1, 1, 0, 0; }"
@@ -75,7 +75,7 @@ DEVICE void multiply_lines(float (&c)[32], u32 a, u32 b, bool add) {
 }
 
 // c [64, 256] += a [64, 16] @ b [16, 256], whose columns run through four panels.
-DEVICE void multiply_panels(float (&c)[128], const uint4& a, u32 b) {
+DEVICE void wgmma_rs(float (&c)[128], const uint4& a, u32 b) {
   asm volatile("{ " WHOLE(b, %132) "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
                "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
                "%120, %121, %122, %123, %124, %125, %126, %127}, {%128, %129, %130, %131}, b, 1, 1, 1, 1; }"

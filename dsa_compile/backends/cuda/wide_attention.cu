@@ -1,4 +1,4 @@
-// Sparse latent attention for rows of 512 + 64 columns, on Hopper's wide instructions. A block takes 64 heads of one
+// Sparse latent attention for rows of 512 + 64 columns, on wgmma. A block takes 64 heads of one
 // token through one split of its selected rows, 64 rows at a time. The build defines FP8, as for attention.cu.
 //
 // Its three warpgroups each have a job. The loader lays out a tile of rows in bf16. The scorer takes the tile's softmax
@@ -12,16 +12,16 @@ constexpr int ROWS = 64, HEADS = 64, UNITS = 72;  // a unit is 8 values, and a r
 constexpr int PANEL = 64 * 8;                     // in units. The left half has 4 panels; the right has the tail too
 constexpr int ROW_BYTES = FP8 ? 656 : 16 * UNITS;
 constexpr int RIGHTS = FP8 ? 1 : 2;  // FP8 rows wait in the room of the second right half
-constexpr float SLACK = 8.f;         // log2 of how far a score may pass the peak before the sums are scaled down
+constexpr float SLACK = 8.f;         // log2 of how far a score may pass the running maximum before the sums are scaled down
 
-enum Signal { SHARES_READY = 1, SHARES_TAKEN, QUERIES_READY, FILLED, FREED = FILLED + 4 };
+enum Signal { PROBS_READY = 1, PROBS_TAKEN, QUERIES_READY, FILLED, FREED = FILLED + 4 };
 
 struct Shared {
-  uint4 queries[9 * PANEL], left[2][4 * PANEL], right[RIGHTS][5 * PANEL], shares[4][WARPGROUP];
+  uint4 queries[9 * PANEL], left[2][4 * PANEL], right[RIGHTS][5 * PANEL], probs[4][WARPGROUP];
   float2 factors[WARPGROUP];
 #if FP8
   uint4 stored[ROWS][ROW_BYTES / 16];
-  Arrival arrivals[4];
+  Mbarrier mbarriers[4];
 #endif
   DEVICE uint4* keys(int tile, int half) { return half ? right[tile % RIGHTS] : left[tile % 2]; }
 };
@@ -40,16 +40,16 @@ struct Split {
 };
 
 DEVICE void claim(int tile, int half) {
-  if (tile >= depth(half)) meet(of_half(FREED, tile, half));
+  if (tile >= depth(half)) bar_sync(of_half(FREED, tile, half));
 }
 
 DEVICE void hand_over(int tile, int half) {
-  publish();
-  notify(of_half(FILLED, tile, half));
+  fence_proxy_async();
+  bar_arrive(of_half(FILLED, tile, half));
 }
 
 DEVICE void release(const Split& split, int tile, int half) {
-  if (tile + depth(half) < split.tiles) notify(of_half(FREED, tile, half));
+  if (tile + depth(half) < split.tiles) bar_arrive(of_half(FREED, tile, half));
 }
 
 #if FP8
@@ -58,24 +58,24 @@ DEVICE uint4 widened(uint2 codes, float scale) {
   return make_uint4(a.x, a.y, b.x, b.y);
 }
 
-// A warp has the copy engine fetch its 16 rows. Eight lanes then share a row, and a thread has a `part` of four.
+// A warp has TMA fetch its 16 rows. Eight lanes then share a row, and a thread has a `part` of four.
 DEVICE void load(Shared& s, const Split& split, u32 thread) {
   const u32 lane = thread % 32, own = thread / 32 * 16 + lane % 16, line = thread / 8 * 4, part = thread % 8;
-  Arrival& arrival = s.arrivals[thread / 32];
+  Mbarrier& mbarrier = s.mbarriers[thread / 32];
   const auto fetch = [&](int slot) {
     const int count = __popc(__ballot_sync(~0u, slot >= 0) & 0xffff);
-    if (lane == 0) expect(arrival, count * ROW_BYTES);
+    if (lane == 0) mbarrier_expect_tx(mbarrier, count * ROW_BYTES);
     if (slot < 0)
       for (int unit = lane / 16; unit < ROW_BYTES / 16; unit += 2) s.stored[own][unit] = make_uint4(0, 0, 0, 0);
     __syncwarp();
-    if (slot >= 0 && lane < 16) start_bulk_copy(s.stored[own], split.row(slot), ROW_BYTES, arrival);
+    if (slot >= 0 && lane < 16) tma_load(s.stored[own], split.row(slot), ROW_BYTES, mbarrier);
   };
   int slot = split.slot(own);
-  if (lane == 0) prepare(arrival);
+  if (lane == 0) mbarrier_init(mbarrier);
   fetch(slot);
   for (int tile = 0; tile < split.tiles; tile++) {
     slot = split.slot((tile + 1) * ROWS + own);
-    wait_for(arrival, tile);
+    mbarrier_wait(mbarrier, tile);
     uint2 codes[4][4];
     float4 scales[4];
     uint4 right[4][5];
@@ -132,10 +132,10 @@ DEVICE void load(Shared& s, const Split& split, u32 thread) {
       for (int r = 0; r < 4; r++)
 #pragma unroll
         for (int i = 0; i < 4 + half; i++)
-          start_copy_if(slots[r] >= 0, s.keys(tile, half) + place(line + r, part) + i * PANEL,
+          cp_async_or_zero(slots[r] >= 0, s.keys(tile, half) + place(line + r, part) + i * PANEL,
                         split.row(slots[r]) + part + 32 * half + 8 * i);
     }
-    finish_copies();
+    cp_async_wait_all();
     hand_over(tile, 0), hand_over(tile, 1);
   }
 }
@@ -147,57 +147,57 @@ DEVICE void scale_sums(float (&sums)[128], float2 factors) {
   for (int i = 0; i < 128; i++) sums[i] *= i % 4 < 2 ? factors.x : factors.y;
 }
 
-DEVICE void add_values(float (&sums)[128], float2 fade, const uint4 (&shares)[4], const uint4* panels) {
-  if (__ballot_sync(~0u, fade.x != 1.f || fade.y != 1.f)) scale_sums(sums, fade);
-  const u32 values = describe(panels);
-  begin_products();
+DEVICE void add_values(float (&sums)[128], float2 rescale, const uint4 (&probs)[4], const uint4* panels) {
+  if (__ballot_sync(~0u, rescale.x != 1.f || rescale.y != 1.f)) scale_sums(sums, rescale);
+  const u32 values = smem_descriptor(panels);
+  wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < 4; step++) multiply_panels(sums, shares[step], values + 16 * 8 * step);
-  commit_products();
+  for (int step = 0; step < 4; step++) wgmma_rs(sums, probs[step], values + 16 * 8 * step);
+  wgmma_commit();
 }
 
 DEVICE void add_scores(float (&scores)[32], Shared& s, int tile, int half) {
-  meet(of_half(FILLED, tile, half));
-  const u32 queries = describe(s.queries + 4 * half * PANEL), keys = describe(s.keys(tile, half));
-  begin_products();
+  bar_sync(of_half(FILLED, tile, half));
+  const u32 queries = smem_descriptor(s.queries + 4 * half * PANEL), keys = smem_descriptor(s.keys(tile, half));
+  wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 16 + 4 * half; step++) {
     const int at = step / 4 * PANEL + step % 4 * 2;
-    multiply_lines(scores, queries + at, keys + at, half || step);
+    wgmma_ss(scores, queries + at, keys + at, half || step);
   }
-  commit_products();
+  wgmma_commit();
 }
 
 // One head's running softmax. Its scores are at `first` and `first` + 1 of every four.
 struct Softmax {
-  float peak, mass;
+  float row_max, row_sum;
 
-  DEVICE Softmax(const void* sinks, int head) { start_softmax(peak, mass, sinks, head); }
+  DEVICE Softmax(const void* sinks, int head) { start_softmax(row_max, row_sum, sinks, head); }
 
-  // Turns scores into shares, and returns what the earlier sums must be multiplied by.
+  // Turns scores into probabilities, and returns what the earlier sums must be multiplied by.
   DEVICE float add(float (&scores)[32], int first) {
     float highest = MINUS_INFINITY;
 #pragma unroll
     for (int i = first; i < 32; i += 4) highest = fmaxf(highest, fmaxf(scores[i], scores[i + 1]));
     highest = max_over<4>(highest);
-    const float higher = highest > peak + SLACK ? highest : peak, fade = power_of_two(peak - higher);
-    peak = higher, mass *= fade;
+    const float higher = highest > row_max + SLACK ? highest : row_max, rescale = power_of_two(row_max - higher);
+    row_max = higher, row_sum *= rescale;
 #pragma unroll
     for (int i = 0; i < 16; i++) {
       float& score = scores[i / 2 * 4 + first + i % 2];
-      mass += score = power_of_two(score - peak);
+      row_sum += score = power_of_two(score - row_max);
     }
-    return fade;
+    return rescale;
   }
 };
 
-// Returns log2 of the two heads' sums of shares, and leaves their inverses in `factors`.
+// Returns log2 of the two heads' softmax sums, and leaves their inverses in `factors`.
 DEVICE float2 score(Shared& s, const Split& split, float scale, Softmax upper, Softmax lower, float (&sums)[128], int thread) {
   int slots[2] = {split.slot(thread % 32), split.slot(32 + thread % 32)};
   float scores[32];
   add_scores(scores, s, 0, 0);
   add_scores(scores, s, 0, 1);
-  finish_products<0>(scores);
+  wgmma_wait<0>(scores);
   for (int tile = 0; tile < split.tiles; tile++) {
     const u32 hidden[2] = {__ballot_sync(~0u, slots[0] < 0), __ballot_sync(~0u, slots[1] < 0)};
 #pragma unroll
@@ -209,42 +209,42 @@ DEVICE float2 score(Shared& s, const Split& split, float scale, Softmax upper, S
       for (int i = 0; i < 32; i++)
         if (hidden[i / 16] >> (i / 4 % 4 * 8 + thread % 4 * 2 + i % 2) & 1) scores[i] = MINUS_INFINITY;
     }
-    const float2 fade = make_float2(upper.add(scores, 0), lower.add(scores, 2));
-    uint4 shares[4];
+    const float2 rescale = make_float2(upper.add(scores, 0), lower.add(scores, 2));
+    uint4 probs[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) s.shares[i][thread] = shares[i] = packed(scores + 8 * i);
-    s.factors[thread] = fade;
-    notify(SHARES_READY);
-    if (tile + 1 < split.tiles) {  // ptxas overlaps products only if they begin and end in one branch
-      add_values(sums, fade, shares, s.keys(tile, 0));
+    for (int i = 0; i < 4; i++) s.probs[i][thread] = probs[i] = packed(scores + 8 * i);
+    s.factors[thread] = rescale;
+    bar_arrive(PROBS_READY);
+    if (tile + 1 < split.tiles) {  // ptxas overlaps wgmmas only if they begin and end in one branch
+      add_values(sums, rescale, probs, s.keys(tile, 0));
       add_scores(scores, s, tile + 1, 0);
-      finish_products<1>(sums);
+      wgmma_wait<1>(sums);
       release(split, tile, 0);
       add_scores(scores, s, tile + 1, 1);
-      finish_products<0>(scores);
+      wgmma_wait<0>(scores);
     } else {
-      add_values(sums, fade, shares, s.keys(tile, 0));
-      finish_products<0>(sums);
+      add_values(sums, rescale, probs, s.keys(tile, 0));
+      wgmma_wait<0>(sums);
     }
-    meet(SHARES_TAKEN);
+    bar_sync(PROBS_TAKEN);
   }
-  const float2 mass = make_float2(sum_over<4>(upper.mass), sum_over<4>(lower.mass));
-  s.factors[thread] = make_float2(1.f / fmaxf(mass.x, 1e-30f), 1.f / fmaxf(mass.y, 1e-30f));
-  notify(SHARES_READY);
-  return make_float2(upper.peak + log2f(mass.x), lower.peak + log2f(mass.y));
+  const float2 row_sum = make_float2(sum_over<4>(upper.row_sum), sum_over<4>(lower.row_sum));
+  s.factors[thread] = make_float2(1.f / fmaxf(row_sum.x, 1e-30f), 1.f / fmaxf(row_sum.y, 1e-30f));
+  bar_arrive(PROBS_READY);
+  return make_float2(upper.row_max + log2f(row_sum.x), lower.row_max + log2f(row_sum.y));
 }
 
 DEVICE void follow(Shared& s, const Split& split, float (&sums)[128], int thread) {
   for (int tile = 0; tile < split.tiles; tile++) {
-    meet(SHARES_READY);
-    const uint4 shares[4] = {s.shares[0][thread], s.shares[1][thread], s.shares[2][thread], s.shares[3][thread]};
-    const float2 fade = s.factors[thread];
-    notify(SHARES_TAKEN);
-    add_values(sums, fade, shares, s.keys(tile, 1));
-    finish_products<0>(sums);
+    bar_sync(PROBS_READY);
+    const uint4 probs[4] = {s.probs[0][thread], s.probs[1][thread], s.probs[2][thread], s.probs[3][thread]};
+    const float2 rescale = s.factors[thread];
+    bar_arrive(PROBS_TAKEN);
+    add_values(sums, rescale, probs, s.keys(tile, 1));
+    wgmma_wait<0>(sums);
     release(split, tile, 1);
   }
-  meet(SHARES_READY);
+  bar_sync(PROBS_READY);
 }
 
 // A warp's 16 heads pass through where the queries were, and leave in whole rows. `out` is its first head's.
@@ -264,7 +264,7 @@ DEVICE void store(Shared& s, float (&sums)[128], uint4* out, i64 head_stride, in
 
 // The results are those of attention.cu, but a split is a run of `per_split` picks.
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attend(
-    const uint4* q, const u8* cache, const int* slots, const void* sinks, uint4* out, float* logsums,
+    const uint4* q, const u8* cache, const int* slots, const void* sinks, uint4* out, float* lse,
     int heads, int count, int per_split, float scale) {
   ALIGNED_SHARED(memory);
   Shared& s = *(Shared*)memory;
@@ -279,33 +279,33 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attend(
       const int head = threadIdx.x / 8 + 32 * round, part = threadIdx.x % 8;
       const uint4* source = q + (token * heads + min(first_head + head, heads - 1)) * UNITS + part;
 #pragma unroll
-      for (int i = 0; i < 9; i++) start_copy(s.queries + place(head, part) + i * PANEL, source + 8 * i);
+      for (int i = 0; i < 9; i++) cp_async(s.queries + place(head, part) + i * PANEL, source + 8 * i);
     }
-    finish_copies();
-    publish();
-    meet(QUERIES_READY);
+    cp_async_wait_all();
+    fence_proxy_async();
+    bar_sync(QUERIES_READY);
   };
   const int warp_head = first_head + thread / 32 * 16;
   const auto result = [&](int head) { return (token * heads + head) * gridDim.y + blockIdx.y; };
-  wait_for_inputs();
+  pdl_wait();
 
   if (job == 0) {
-    take_registers<208>();
+    setmaxnreg_inc<208>();
     load_queries();
     float sums[128] = {};
     const auto softmax = [&](int offset) { return Softmax(sinks, min(warp_head + thread % 32 / 4 + offset, heads - 1)); };
     const float2 logs = score(s, split, scale, softmax(0), softmax(8), sums, thread);
     if (const int head = warp_head + thread % 32 / 4 + thread % 2 * 8; thread % 4 < 2 && head < heads)
-      logsums[result(head)] = thread % 2 ? logs.y : logs.x;
+      lse[result(head)] = thread % 2 ? logs.y : logs.x;
     store(s, sums, out + result(warp_head) * 64, gridDim.y * 64, heads - warp_head);
   } else if (job == 1) {
-    take_registers<176>();
+    setmaxnreg_inc<176>();
     load_queries();
     float sums[128] = {};
     follow(s, split, sums, thread);
     store(s, sums, out + result(warp_head) * 64 + 32, gridDim.y * 64, heads - warp_head);
   } else {
-    spare_registers<120>();
+    setmaxnreg_dec<120>();
     load(s, split, thread);
   }
 }

@@ -13,8 +13,9 @@ from ...ops.attention import Selected
 from ...ops.formula import IDENTITY
 from .. import tuning
 from ..generate import triton_function
+from ..launches import SplitKV
 from ..tuning import power_of_two
-from .common import abilities, dense_rows, launch, load_columns, wait_for_inputs, widened
+from .common import abilities, dense_rows, launch, load_columns, pdl_wait, widened
 from .heads import combine_splits
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -57,7 +58,7 @@ def _attend(
     bias: tl.tuple,
     sinks: tl.tensor,
     out: tl.tensor,
-    logsums: tl.tensor,
+    lse: tl.tensor,
     scale: tl.tensor,
     count: tl.tensor,
     per_split: tl.tensor,
@@ -74,7 +75,7 @@ def _attend(
 ) -> None:
     TILES: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     DTYPE: tl.constexpr = q[0].dtype.element_ty
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     token, split = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(1)
     heads = tl.program_id(0) % TILES * BLOCK_H + tl.arange(0, BLOCK_H)
     queries = q[0] + token * q[1] + tl.minimum(heads, HEADS - 1)[:, None] * q[2]
@@ -85,11 +86,11 @@ def _attend(
         totals += (tl.zeros((BLOCK_H, 128), tl.float32),)
     if TAIL > 0:
         q_tail = load_columns(queries + VALUE, tl.arange(0, BLOCK_TAIL)[None, :], TAIL, TAIL == BLOCK_TAIL)
-    peak, mass = tl.full((BLOCK_H,), -1e38, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
+    row_max, row_sum = tl.full((BLOCK_H,), -1e38, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
     if sinks is not None:  # the first split has them
-        peak = tl.maximum(peak, tl.load(sinks + tl.minimum(heads, HEADS - 1)).to(tl.float32) * LOG2_E)
-        peak = tl.where(split == 0, peak, -1e38)
-        mass = tl.where(peak > -1e38, 1.0, 0.0)
+        row_max = tl.maximum(row_max, tl.load(sinks + tl.minimum(heads, HEADS - 1)).to(tl.float32) * LOG2_E)
+        row_max = tl.where(split == 0, row_max, -1e38)
+        row_sum = tl.where(row_max > -1e38, 1.0, 0.0)
     for first in tl.range(0, per_split, BLOCK_K, num_stages=STAGES):
         picks = split * per_split + first + tl.arange(0, BLOCK_K)
         slots = tl.load(selection[0] + token * selection[1] + picks, picks < count, -1).to(tl.int64)
@@ -104,19 +105,19 @@ def _attend(
         if bias is not None:
             offset += tl.load(bias[0] + token * bias[1] + picks, picks < count, 0.0) * LOG2_E
         scores = SCORE_MOD((scores * scale,), True)[0] * LOG2_E + offset[None, :]
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        peak, mass = higher, mass * fade + tl.sum(shares, 1)
+        higher = tl.maximum(row_max, tl.max(scores, 1))
+        probs, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(row_max - higher)
+        row_max, row_sum = higher, row_sum * rescale + tl.sum(probs, 1)
         updated = ()
         for g in tl.static_range(GROUPS):
-            updated += (tl.dot(shares.to(DTYPE), rows[g], totals[g] * fade[:, None]),)
+            updated += (tl.dot(probs.to(DTYPE), rows[g], totals[g] * rescale[:, None]),)
         totals = updated
     at = (token * HEADS + heads) * tl.num_programs(1) + split
     for g in tl.static_range(GROUPS):
         columns = g * 128 + tl.arange(0, 128)[None, :]
         inside = (heads < HEADS)[:, None] & (columns < VALUE)
-        tl.store(out + at[:, None] * VALUE + columns, totals[g] * (GAIN / tl.maximum(mass, 1e-30))[:, None], inside)
-    tl.store(logsums + at, peak + tl.log2(mass), heads < HEADS)
+        tl.store(out + at[:, None] * VALUE + columns, totals[g] * (GAIN / tl.maximum(row_sum, 1e-30))[:, None], inside)
+    tl.store(lse + at, row_max + tl.log2(row_sum), heads < HEADS)
 
 
 def _tables(cache: Pages, tail: Pages | None, value_width: int) -> list[tuple[Tensor, int] | None]:
@@ -132,14 +133,14 @@ def _tables(cache: Pages, tail: Pages | None, value_width: int) -> list[tuple[Te
     return [None if part is None or part.shape[1] == 0 else (part, part.stride(0)) for part in parts]
 
 
-def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) -> Tensor:
+def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = True) -> Tensor | SplitKV:
     q, slots, width = dense_rows(q), dense_rows(selected.slots), selected.value_width
     (tokens, heads, full), count = q.shape, slots.shape[1]
     settings = tuning.attention(tokens, heads, abilities().hopper)
     per_split = cdiv(cdiv(count, settings["BLOCK_K"]), settings.pop("splits")) * settings["BLOCK_K"]
     splits = cdiv(count, per_split)
     out = q.new_empty((tokens, heads, splits, width))
-    logsums = q.new_empty((tokens, heads, splits), dtype=torch.float32)
+    lse = q.new_empty((tokens, heads, splits), dtype=torch.float32)
     bias = None if selected.bias is None else dense_rows(selected.bias)
     score_mod, sinks = selected.softmax or (IDENTITY, None)
     gain = 0.5 if selected.cache.layout.fnuz else 1.0  # its bytes are read as e4m3fn, which doubles them
@@ -152,7 +153,7 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) ->
         None if bias is None else (bias, bias.stride(0)),
         None if sinks is None else sinks.contiguous(),
         out,
-        logsums,
+        lse,
         scale * gain,
         count,
         per_split,
@@ -165,12 +166,12 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, projection: None) ->
         STAGES=settings["num_stages"],
         **settings,
     )
-    return combine_splits(out, logsums)
+    return combine_splits(SplitKV(out, lse)) if combine else SplitKV(out, lse)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _mark(slots: tl.tensor, marks: tl.tensor, count: tl.tensor, PDL: tl.constexpr) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     at = tl.program_id(0).to(tl.int64) * 4096 + tl.arange(0, 4096)
     runs = tl.load(slots + at, at < count, -1) >> 3
     tl.store(marks + runs, 1, tl.load(marks + runs, runs >= 0, 1) == 0)
@@ -188,7 +189,7 @@ def _expand(
     TAIL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     if tl.load(marks + tl.program_id(0)):
         slots = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
         real, target = (slots < count)[:, None], out + slots[:, None] * (VALUE + TAIL)

@@ -24,7 +24,7 @@ constant = functools.lru_cache(None, typed=True)(tl.constexpr)
 
 
 class Abilities(NamedTuple):
-    hopper: bool = False  # the tuned pipelines fit its shared memory, and a kernel may start while the last one drains
+    hopper: bool = False  # the tuned pipelines fit its shared memory, and it has programmatic dependent launch (PDL)
     fp8: bool = True
 
 
@@ -81,7 +81,7 @@ def activation_args(x: Tensor | Activations) -> tuple[Any, ...]:
 
 
 @triton.jit
-def wait_for_inputs(PDL: tl.constexpr) -> None:
+def pdl_wait(PDL: tl.constexpr) -> None:
     """Wait for the kernel ahead, and only then let the next one start: so all earlier ones have ended when it does.
 
     This must precede every store, and every load of anything that the kernel ahead may write.

@@ -24,9 +24,9 @@ from .common import (
     activation_block,
     launch,
     multiply_block,
+    pdl_wait,
     scale_stride,
     to_fp8,
-    wait_for_inputs,
     weight_args,
 )
 from .routing import experts_at, group
@@ -103,7 +103,7 @@ def _up(
 ) -> None:
     PARTS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
     FLIPPED: tl.constexpr = FORMAT == "fp8_block" and BLOCK_T >= 64
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     tile, first_row = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK_N
     expert, chosen, real = _work(layout, tile, tiles, tokens, K, EXPERTS, BLOCK_T)
     if expert >= 0:
@@ -152,7 +152,7 @@ def _down(
     PARTS: tl.constexpr = (ROWS + SPAN - 1) // SPAN
     BLOCKS: tl.constexpr = (COLUMNS + 127) // 128
     FLIPPED: tl.constexpr = FORMAT == "fp8_block" and BLOCK_T >= 64
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     tile, start = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * SPAN
     expert, _, real = _work(layout, tile, tiles, tokens, K, EXPERTS, BLOCK_T)
     places = tile * BLOCK_T + tl.arange(0, BLOCK_T)
@@ -195,7 +195,7 @@ def _sum(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     if shared is not None:
@@ -282,7 +282,7 @@ def _gather(
     WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     rows = tl.program_id(0).to(tl.int64) * 32 + tl.arange(0, 32)
     pick = tl.load(picks + rows)
     real, token = pick >= 0, tl.maximum(pick, 0) // K

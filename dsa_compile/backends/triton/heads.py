@@ -12,6 +12,7 @@ from ...formats.weights import PLAIN, Weight
 from ...ops.linear import HeadRows, Projection
 from ...ops.rows import Rotation
 from .. import tuning
+from ..launches import SplitKV
 from ..tuning import power_of_two
 from .common import (
     abilities,
@@ -21,19 +22,14 @@ from .common import (
     load_columns,
     load_rotated,
     load_rows,
+    pdl_wait,
     prefetch,
     rotation_args,
     scale_stride,
     to_fp8,
-    wait_for_inputs,
     weight_args,
     weight_tile,
 )
-
-
-def _unpacks_once(tokens: int, rows: HeadRows) -> bool:
-    """Whether that is cheaper than unpacking the weight for every tile of tokens, though it takes more launches."""
-    return tokens > (256 if rows.heads <= 32 else 128)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -55,23 +51,23 @@ def _absorb(
     BLOCK_C: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_TAIL: tl.constexpr,
-    BESIDE: tl.constexpr,
+    EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """With BESIDE, the inputs are older than the kernel ahead, so only the stores wait for it."""
+    """With EARLY, the inputs are older than the kernel ahead, so only the stores wait for it."""
     PARTS: tl.constexpr = (COLUMNS + BLOCK_C - 1) // BLOCK_C
     ROW: tl.constexpr = COLUMNS + TAIL
     # Each of a head's programs also rotates a share of the tokens' tails.
     TAIL_T: tl.constexpr = BLOCK_T // PARTS if BLOCK_T % PARTS == 0 else BLOCK_T
     part, head = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS
-    wait_for_inputs(PDL and not BESIDE)
+    pdl_wait(PDL and not EARLY)
     chosen = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     safe = tl.minimum(chosen, tokens - 1).to(tl.int64)
     tiles = ()
     for first in tl.static_range(0, SIZE, BLOCK_N):
         rows = head * SHARE + START + tl.minimum(first + tl.arange(0, BLOCK_N), SIZE - 1)
         tiles += (weight_tile(weight, rows, part * BLOCK_C, COLUMNS, BLOCK_C, FORMAT).to(out.dtype.element_ty),)
-    if PDL and BESIDE and FORMAT == "fp8_block":  # the head's other rows are for the value GEMM, which follows
+    if PDL and EARLY and FORMAT == "fp8_block":  # the head's other rows are for the value GEMM, which follows
         later = START + SIZE + part + PARTS * tl.arange(0, 64)
         prefetch(weight[0] + (head * SHARE + later) * weight[3], later < SHARE, COLUMNS)
     columns, extra = part * BLOCK_C + tl.arange(0, BLOCK_C)[None, :], tl.arange(0, BLOCK_TAIL)[None, :]
@@ -84,7 +80,7 @@ def _absorb(
         turned = tl.program_id(1) * BLOCK_T + part * TAIL_T % BLOCK_T + tl.arange(0, TAIL_T)[:, None]
         own = tl.minimum(turned, tokens - 1).to(tl.int64)
         values = load_rotated(tail[0] + own * tail[1] + head * tail[2], own, rotation, TAIL, BLOCK_TAIL)
-    wait_for_inputs(PDL and BESIDE)
+    pdl_wait(PDL and EARLY)
     tl.store(out + (safe * HEADS + head) * ROW + columns, total, (chosen < tokens) & (columns < COLUMNS))
     if TAIL > 0:
         tl.store(out + (own * HEADS + head) * ROW + COLUMNS + extra, values, (turned < tokens) & (extra < TAIL))
@@ -102,7 +98,7 @@ def _tails(
     BLOCK_TAIL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     token, extra = tl.program_id(0).to(tl.int64) + tl.zeros((1, 1), tl.int64), tl.arange(0, BLOCK_TAIL)[None, :]
     heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     rows = tail[0] + token * tail[1] + tl.minimum(heads, HEADS - 1) * tail[2]
@@ -132,11 +128,11 @@ def _absorb_many(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotat
 
 
 def absorb_query(
-    q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, beside: Tensor | None
+    q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, *, early: bool = False
 ) -> Tensor:
     tokens, columns, extra = len(q), rows.weight.columns, 0 if tail is None else tail.shape[-1]
     out = q.new_empty((tokens, rows.heads, columns + extra))
-    if _unpacks_once(tokens, rows):
+    if tuning.unpacks_once(tokens, rows.heads):
         _absorb_many(q, rows, tail, rotation, out)
         return out
     settings = tuning.absorb(tokens, rows.heads, rows.size)
@@ -150,7 +146,7 @@ def absorb_query(
         out,
         tokens,
         TAIL=extra,
-        BESIDE=beside is not None,
+        EARLY=early,
         BLOCK_N=128 if rows.size % 128 == 0 else 64,
         BLOCK_TAIL=power_of_two(extra, 16),
         **_head_constants(rows),
@@ -179,7 +175,7 @@ def _project(
     """A program makes GROUPS times 128 values of one head, an FP8 group each, for its share of the tokens."""
     PARTS: tl.constexpr = (SIZE + 127) // 128 // GROUPS
     DTYPE: tl.constexpr = latent[0].dtype.element_ty
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     head, values = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * 128 * GROUPS + tl.arange(0, 128 * GROUPS)
     rows = head * SHARE + START + tl.minimum(values, SIZE - 1)
     for tile in tl.range(tl.program_id(1), tl.cdiv(tokens, BLOCK_T), tl.num_programs(1), flatten=True):
@@ -215,7 +211,7 @@ def _decode(
     FORMAT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     rows = tl.minimum(tl.program_id(0) * 32 + tl.arange(0, 32), HEADS * SIZE - 1)
     columns = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
     values = weight_tile(
@@ -235,7 +231,7 @@ def _decoded(rows: HeadRows, like: Tensor) -> HeadRows:
 def project_values(latent: Tensor, projection: Projection) -> Tensor | Activations:
     tokens, rows = len(latent), projection.rows
     out, settings = projection.empty(latent), tuning.project(tokens, rows.heads, rows.size, abilities().hopper)
-    if _unpacks_once(tokens, rows) and rows.weight.base != PLAIN:
+    if tuning.unpacks_once(tokens, rows.heads) and rows.weight.base != PLAIN:
         rows = _decoded(rows, latent)
     parts = rows.heads * cdiv(rows.size, GROUP * settings["GROUPS"])
     grid = parts, max(1, min(settings.pop("programs") // parts, cdiv(tokens, settings["BLOCK_T"])))
@@ -247,30 +243,31 @@ def project_values(latent: Tensor, projection: Projection) -> Tensor | Activatio
 @triton.jit
 def _combine(
     latent: tl.tensor,
-    logsums: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_C: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     at, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_C)[None, :]
-    peak, mass, total = -1e38, 0.0, tl.zeros((1, BLOCK_C), tl.float32)
+    row_max, row_sum, total = -1e38, 0.0, tl.zeros((1, BLOCK_C), tl.float32)
     for split in tl.static_range(SPLITS):
-        peak = tl.maximum(peak, tl.load(logsums + at * SPLITS + split))  # base 2
+        row_max = tl.maximum(row_max, tl.load(lse + at * SPLITS + split))  # base 2
     for split in tl.static_range(SPLITS):
-        share = tl.exp2(tl.load(logsums + at * SPLITS + split) - peak)
+        share = tl.exp2(tl.load(lse + at * SPLITS + split) - row_max)
         part = load_columns(latent + (at * SPLITS + split) * COLUMNS, columns, COLUMNS, COLUMNS == BLOCK_C)
-        mass, total = mass + share, total + share * part.to(tl.float32)
-    tl.store(out + at * COLUMNS + columns, total / tl.maximum(mass, 1e-30), columns < COLUMNS)
+        row_sum, total = row_sum + share, total + share * part.to(tl.float32)
+    tl.store(out + at * COLUMNS + columns, total / tl.maximum(row_sum, 1e-30), columns < COLUMNS)
 
 
-def combine_splits(latent: Tensor, logsums: Tensor) -> Tensor:
+def combine_splits(split: SplitKV) -> Tensor:
+    latent, lse = split
     tokens, heads, splits, width = latent.shape
     if splits == 1:
         return latent[:, :, 0]
     out = latent.new_empty((tokens, heads, width))
     sizes = {"COLUMNS": width, "SPLITS": splits, "BLOCK_C": power_of_two(width)}
-    launch(_combine, (tokens * heads,), latent, logsums, out, **sizes, num_warps=2)
+    launch(_combine, (tokens * heads,), latent, lse, out, **sizes, num_warps=2)
     return out

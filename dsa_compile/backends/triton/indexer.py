@@ -24,10 +24,10 @@ from .common import (
     load_columns,
     load_rotated,
     narrowed,
+    pdl_wait,
     prefetch,
     rotation_args,
     vector_scale,
-    wait_for_inputs,
     widened,
 )
 
@@ -110,12 +110,12 @@ def _scores(
     ahead = tl.program_id(1) * least
     if ahead >= longest:
         if tl.program_id(1) == 0:  # the next kernel counts on this one's wait
-            wait_for_inputs(PDL)
+            pdl_wait(PDL)
         return
     if PDL and BLOCK_T == 1 and table is not None and PAGE >= 16:
         row, stop = table + tl.max(owners, 0) * table_stride, tl.minimum(longest, ahead + tl.minimum(least, 256))
         _prefetch_keys(keys, row, ahead, stop, PAGE, WIDTH + 4 * (key_scales is not None))
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     askers = tokens if BLOCK_T == 1 else tl.minimum(first_token + lanes // BLOCK_H, count - 1)
     heads = lanes % BLOCK_H if HEADS == BLOCK_H else tl.minimum(lanes % BLOCK_H, HEADS - 1)
     q, weights = load_queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, None if key_scales is None else keys[0])

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...formats.caches import Pages
 from ...formats.fp8 import FP8, cdiv
 from ...ops.indexer import Context, Queries
-from .common import launch, wait_for_inputs
+from .common import launch, pdl_wait
 from .indexer import load_queries, query_args
 
 
@@ -22,7 +22,7 @@ def _prepare(
     WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)
     rows, weight = load_queries(queries, rotation, token + tl.arange(0, 1), heads, WIDTH, WIDTH, codes)
     tl.store(codes + (token * HEADS + heads)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], rows)
@@ -49,7 +49,7 @@ def _gather(
     WORDS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     at, words, rows = tl.program_id(0).to(tl.int64), tl.arange(0, PAGE * WORDS), tl.arange(0, PAGE)
     page = tl.minimum(tl.maximum(tl.load(table + at), 0), pages - 1)  # entries past a request's end may hold anything
     source = cache + page.to(tl.int64) * (PAGE * (WORDS + 1))
@@ -77,7 +77,7 @@ def _ranges(
     KEPT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     at = tl.program_id(0) * 128 + tl.arange(0, 128)
     start, seen = tl.load(requests + at, at < tokens) * length, tl.load(positions + at, at < tokens) + 1
     tl.store(starts + at, start, at < tokens)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ...formats.fp8 import GROUP, Activations, cdiv, rows_of
 from ...formats.weights import Weight
-from ...ops.linear import Side
 from .. import tuning
-from .common import activation_args, activation_block, launch, multiply_block, prefetch, wait_for_inputs, weight_args
+from ..launches import Side
+from .common import activation_args, activation_block, launch, multiply_block, pdl_wait, prefetch, weight_args
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def _tile(
         prefetch(
             weight[0] + safe_rows.to(tl.int64) * weight[3] + first * 128, (rows < ROWS) & (first_token == 0), BYTES
         )
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     total = tl.zeros((BLOCK_T, BLOCK_N) if FLIPPED else (BLOCK_N, BLOCK_T), tl.float32)
     for step in tl.range(0, STEPS, num_stages=STAGES, loop_unroll_factor=UNROLL):
         values, scales = activation_block(x, chosen, chosen < tokens, tokens, first + step, COLUMNS)

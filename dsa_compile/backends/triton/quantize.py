@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...formats.fp8 import GROUP, Activations, cdiv
-from .common import dense_rows, launch, scale_stride, to_fp8, wait_for_inputs
+from .common import dense_rows, launch, pdl_wait, scale_stride, to_fp8
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -23,7 +23,7 @@ def _quantize(
     POWER_OF_TWO: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     rows, group = (tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64), tl.program_id(1)
     real = rows < tokens
     if used is not None:

@@ -10,10 +10,10 @@ from torch import Tensor
 from ...formats.fp8 import cdiv
 from ...ops.experts import Routing
 from ...ops.formula import SIGMOID
-from ...ops.partial import Partial
 from ..generate import triton_function
-from ..tuning import bucket, power_of_two
-from .common import dense_rows, launch, prefetch, wait_for_inputs
+from ..launches import Partial
+from ..tuning import SORTED_AT_ONCE, bucket, power_of_two
+from .common import dense_rows, launch, pdl_wait, prefetch
 from .topk import ordered
 
 
@@ -48,7 +48,7 @@ def _route(
     GONE: tl.constexpr = -(2**31)
     if PDL and bias is not None:
         prefetch(bias + tl.arange(0, 1), True, GROUPS * SIZE * 4)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     token, groups, members = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_E)[None, :]
     index, real = groups[:, None] * SIZE + members, (groups[:, None] < GROUPS) & (members < SIZE)
     total = tl.zeros((BLOCK_G, BLOCK_E), tl.float32)
@@ -141,7 +141,7 @@ def _count(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), _histogram(choices, at, at < count, EXPERTS, BINS))
 
@@ -163,7 +163,7 @@ def _group(
     PDL: tl.constexpr,
 ) -> None:
     """A stable counting sort, of which a program places 64 picks. `counts` has each BLOCK's, if there are several."""
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     program, programs, lanes, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK), tl.arange(0, BINS)
     own, block = program * 64 + tl.arange(0, 64), program * 64 // BLOCK
     mine, at = experts_at(choices, own, own < count, EXPERTS), block * BLOCK + lanes
@@ -198,9 +198,9 @@ def group(experts: Tensor, weights: Tensor, count: int, tile: int) -> Groups:
     picks, most = experts.numel(), bucket(len(experts)) * experts.shape[1]
     tiles, choices = min(picks, count + cdiv(picks, tile)), (experts.contiguous(), weights.contiguous())
     out = Groups(*(experts.new_empty(size, dtype=torch.int32) for size in (tiles * tile, picks, tiles, count)))
-    block = power_of_two(most, 256) if most <= 2048 else 1024
+    block = power_of_two(most, 256) if most <= SORTED_AT_ONCE else 1024
     sizes = {"EXPERTS": count, "BINS": power_of_two(count, 32), "BLOCK": block, "num_warps": max(4, block // 128)}
-    counts = None if most <= 2048 else out.ends.new_empty((cdiv(picks, block), sizes["BINS"]))
+    counts = None if most <= SORTED_AT_ONCE else out.ends.new_empty((cdiv(picks, block), sizes["BINS"]))
     if counts is not None:
         launch(_count, (len(counts),), choices, counts, picks, **sizes)
     launch(_group, (cdiv(picks, 64),), choices, counts, *out, picks, tiles, TILE=tile, **sizes)

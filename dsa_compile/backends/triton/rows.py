@@ -10,9 +10,9 @@ from torch.nn import Parameter
 from ...formats.caches import KINDS
 from ...formats.fp8 import FP8, GROUP, Activations, cdiv
 from ...ops.formula import IDENTITY
-from ...ops.partial import Partial, stored
 from ...ops.rows import Row
 from ..generate import triton_function
+from ..launches import Partial
 from ..tuning import power_of_two
 from .common import (
     FP8_LATENT,
@@ -25,13 +25,13 @@ from .common import (
     launch,
     narrowed,
     partner,
+    pdl_wait,
     power_of_two_above,
     rotate,
     rotation_args,
     scale_stride,
     to_fp8,
     vector_scale,
-    wait_for_inputs,
 )
 
 
@@ -156,7 +156,7 @@ def _run(job: tl.tuple, row: tl.tensor, rows: tl.tensor, PDL: tl.constexpr) -> N
     token, head, columns = row // job.HEADS, row % job.HEADS, first + tl.arange(0, BLOCK)
     inside = columns < COUNT
     early = _inputs(job.head, token, head, columns, None)
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     # Every load comes before the first reduction, so that their latencies overlap.
     inputs = _inputs(job.head, token, head, columns, early)
     if job.cache is not None:
@@ -195,7 +195,7 @@ def _rows(jobs: tl.tuple, tokens: tl.tensor, JOBS: tl.constexpr, PDL: tl.constex
 
 
 def _source(x: Tensor | Partial, rank: int) -> Source:
-    tensor, split = dense_rows(stored(x)), isinstance(x, Partial)
+    tensor, split = dense_rows(x.parts if isinstance(x, Partial) else x), isinstance(x, Partial)
     steps = [0 if size == 1 else stride for size, stride in zip(x.shape, tensor.stride()[split:])]
     steps = [0] * (rank - len(steps)) + steps
     strides = steps[0], steps[1] if rank == 3 else 0, tensor.stride(0) if split else 0

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...ops.indexer import Context
-from .common import dense_rows, launch, wait_for_inputs
+from .common import dense_rows, launch, pdl_wait
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def _topk(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     token, lanes, bins = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, 256)
     row, pages = scores + token * stride, table + tl.load(requests + token) * table_stride
     end = tl.maximum(tl.minimum(tl.load(positions + token) + 1, length), 0).to(tl.int32)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ...backends.check import row_error
-from ...backends.samples import Samples, fill
+from ...backends.samples import Samples
 from ...formats.caches import Pages, locate
 from ...model import build
 from ...model.attention import Attention, Batch, LayerCache
 from ...model.config import PRESETS, Config
 from ...model.layers import RMSNorm, Rotary
 from ...model.transformer import Layer
+from ...ops.samples import fill
 from ...ops.storage import PagedCache
 from ...serving.caches import PAGE_SIZE, layouts
 

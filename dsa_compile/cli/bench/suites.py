@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from ...backends.check import row_error
-from ...backends.choose import Chooser, load
+from ...backends.choose import Chooser
 from ...backends.contracts import KERNELS
+from ...backends.launches import load
 from ...backends.samples import Samples
 from ...backends.targets import default_device, missing, target_of
 from ...compiler.torch_internals import mark_dynamic
 from ...model import build
 from ...model.config import Config
 from ...model.feed_forward import MoE
-from ...ops.indexer import topk
 from ...serving.runner import compiled, mark_step
 from . import blocks, timing
 from .blocks import AttentionBlock, Case
@@ -39,10 +39,9 @@ def _own_kernels(*ops: str) -> dict[str, Any]:
 def _indexer_scratch(case: Case, device: torch.device) -> int:
     """The indexer's peak memory beyond its arguments and results."""
     op, args = Samples(case.config, case.batch, case.context, device, case.requests).cases()["indexer"]()
-    chooser = Chooser.of(target_of(device))
-    kernel, inner = chooser.choose(op, args).kernel, chooser.choose(topk, args).kernel
+    run = Chooser.of(target_of(device)).choose(op, args).bind()
     torch.cuda.reset_peak_memory_stats()
-    results = load(kernel)(*args, select=load(inner)) if kernel and inner else op.reference(*args)
+    results = run(*args)
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() if results else 0
 
 

@@ -64,7 +64,7 @@ def attention(block: Any, select: Callable[..., Any] = topk.formula) -> Callable
         torch.bmm(q_nope.transpose(0, 1), to_key, out=absorbed[..., : attn.rank].transpose(0, 1))
         pairs = torch.view_as_complex(q_rope.float().unflatten(2, (-1, 2))) * torch.complex(*angles)[:, None]
         absorbed[..., attn.rank :] = torch.view_as_real(pairs).flatten(2)
-        mixed = flash_mla.sparse_mla(absorbed, Selected(latent_cache, slots, attn.rank), attn.scale, None)
+        mixed = flash_mla.sparse_mla(absorbed, Selected(latent_cache, slots, attn.rank), attn.scale)
         values = q.new_empty(tokens, attn.heads, attn.value)
         torch.bmm(mixed.transpose(0, 1), to_value.mT, out=values.transpose(0, 1))
         return _gemm(values.flatten(1), attn.o_proj.stored("weight")), total, picks  # type: ignore[return-value]

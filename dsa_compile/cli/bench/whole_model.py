@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ...backends.samples import fill
 from ...backends.targets import default_device
 from ...formats.caches import Pages
 from ...model import build
 from ...model.source import load_model
 from ...model.transformer import Layer
+from ...ops.samples import fill
 from ...serving.caches import PAGE_SIZE, allocate_caches
 from ...serving.runner import Runner, compiled, mark_step
 from ...serving.session import Session

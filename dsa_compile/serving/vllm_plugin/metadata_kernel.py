@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...backends.triton.common import launch, wait_for_inputs
+from ...backends.triton.common import launch, pdl_wait
 from .metadata import Metadata
 
 BLOCK = 128
@@ -28,7 +28,7 @@ def _per_token(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    wait_for_inputs(PDL)
+    pdl_wait(PDL)
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = at < count
     token, position = tl.load(tokens + at, inside, 0), tl.load(positions + at, inside, 0)

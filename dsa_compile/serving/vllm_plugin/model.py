@@ -15,9 +15,9 @@ from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import set_default_torch_dtype, set_torch_threads_for_runtime
 
 from ...backends.targets import default_device
+from ...formats.copies import refresh
 from ...formats.errors import DsaError
 from ...model.sharding import shard
-from ...passes.copies import refresh
 from ..arrange import arrange_weights
 from ..update import update_weights
 from . import NAME

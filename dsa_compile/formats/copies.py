@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..formats.errors import DsaError
-from ..formats.weights import Weight, describe
-from ..ops.op import chunks
+from .errors import DsaError
+from .weights import Weight, describe
 
 _COPIES: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
@@ -52,8 +51,9 @@ class Copy:
             for source, data, scale in zip(
                 *(t.unsqueeze(0).flatten(0, -3) for t in (self._source(weight), *self.tensors))
             ):
-                for part in chunks(len(scale), block * source.shape[1], 1 << 24):
-                    rows = slice(part.start * block, part.stop * block)
+                step = max(1, (1 << 24) // (block * source.shape[1]))  # which bounds the scratch memory
+                for start in range(0, len(scale), step):
+                    part, rows = slice(start, start + step), slice(start * block, (start + step) * block)
                     data[rows], scale[part] = Weight.encode(source[rows], self.format)[:2]
         self.state = _state(weight)
 

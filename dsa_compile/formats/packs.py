@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats.errors import DsaError
+from .errors import DsaError
 from .sharing import other_viewer
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,169 @@
+"""The nodes of a launch plan. An op says what is computed; a `Launch` adds the kernel and its schedule."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..formats.fp8 import GROUP, Activations, cdiv, rows_of, values_of
+from ..formats.weights import PLAIN, Weight
+from ..ops.op import Op, op
+from ..ops.rows import row_jobs, row_op
+from ..ops.samples import Maker
+from .contracts import Kernel
+from .table import DECODE_TOKENS
+from .tuning import column_splits
+
+
+class Partial(NamedTuple):
+    """A split-K GEMM's result. It stands for the sum of float32 `parts` [splits, tokens, width], rounded to `dtype`."""
+
+    parts: Tensor
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.parts.shape[1:]
+
+    @property
+    def new_empty(self) -> Callable[..., Tensor]:
+        return self.parts.new_empty
+
+
+class SplitKV(NamedTuple):
+    """Each KV split's result, [tokens, heads, splits, width], and its log-sum-exp in base 2."""
+
+    parts: Tensor
+    lse: Tensor
+
+
+def summed(arg: Any) -> Any:
+    """Arguments with each `Partial` in them added up, as an op's reference takes them."""
+    if isinstance(arg, Partial):
+        return arg.parts.sum(0).to(arg.dtype)
+    plain = not isinstance(arg, tuple | list) or isinstance(arg, torch.Size)
+    return arg if plain else getattr(arg, "_make", type(arg))(map(summed, arg))
+
+
+def load(kernel: Kernel) -> Callable[..., Any]:
+    if callable(kernel.run):
+        return kernel.run
+    module, function = kernel.run.split(":")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)
+
+
+@dataclass(frozen=True, repr=False)
+class Launch(Op):
+    """`kernel` is None for the reference, and `rejected` has the providers passed over, each with the reason.
+
+    `select` takes the scores of a kernel that `selects`. With a `source`, the first argument is the tuple of that
+    launch's arguments, and this kernel combines its splits. The last `after` arguments are unread, and only order the
+    launch. An `early` one waits for the launch ahead (PDL) only before its stores.
+    """
+
+    op: Op
+    kernel: Kernel | None = None
+    rejected: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    select: "Launch | None" = None
+    source: "Launch | None" = None
+    after: int = 0
+    early: bool = False
+    inline = False
+
+    def __post_init__(self) -> None:
+        vars(self).update(name=self.op.name, __name__=self.op.name)
+
+    def __str__(self) -> str:
+        """Such as "cuda after cuda:sparse_mla"."""
+        others = (
+            f" {word} {x}:{x.name}" for word, x in (("after", self.source), ("then", self.select)) if x is not None
+        )
+        return self.provider + " early" * self.early + "".join(others)
+
+    @property
+    def provider(self) -> str:
+        return self.kernel.provider if self.kernel else "reference"
+
+    def own(self, args: Sequence[Any], how: str = "shapes") -> tuple[Any, ...]:
+        """The op's arguments. The source's result comes from its method `how`."""
+        first, *rest = args[: len(args) - self.after]
+        return getattr(self.source, how)(*first) if self.source else first, *rest
+
+    def shapes(self, *args: Any) -> Any:
+        return self.op.shapes(*self.own(args))
+
+    def reference(self, *args: Any) -> Any:
+        return self.op.reference(*summed(self.own(args, "reference")))
+
+    formula = reference
+
+    def writes(self, *args: Any) -> Any:
+        return self.op.writes(*args[: len(args) - self.after])
+
+    def bind(self) -> Callable[..., Any]:
+        """The function that runs it. This imports the kernel."""
+        if self.kernel is None:
+            return self.reference
+        keywords: dict[str, Any] = {"early": True} if self.early else {}
+        if self.kernel.selects:
+            keywords["select"] = self.select.bind() if self.select else self.kernel.selects.reference
+        run, kept = functools.partial(load(self.kernel), **keywords), slice(-self.after or None)
+        if self.source and self.source.kernel:
+            split = load(self.source.kernel)
+            return lambda first, *rest: run(split(*first, combine=False), *rest[kept])
+        return (lambda *args: run(*args[kept])) if self.after else run
+
+
+# Two forms of launch have kernels, and so names, of their own.
+
+row_group = row_op("row_group", "Several independent row computations, side by side in one launch.")
+
+
+@row_group.sample("row group")
+def _rows_of_partial_sums(make: Maker) -> tuple[Any, ...]:
+    def split(widths: list[int]) -> list[Any]:
+        parts = make.normal(3, make.tokens, sum(widths), dtype=torch.float32)
+        return [Partial(x, make.dtype) for x in parts.split(widths, -1)]
+
+    return tuple(row_jobs(make, split))
+
+
+class Side(NamedTuple):
+    """A small unquantized GEMM that rides in another's launch."""
+
+    x: Tensor
+    weight: Tensor
+
+
+def _split_shapes(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int) -> Tensor:
+    width = weight.rows + (side.weight.shape[0] if side else 0)
+    return rows_of(x).new_empty((splits, rows_of(x).shape[0], width), dtype=torch.float32)
+
+
+@op(shapes=_split_shapes)
+def split_linear(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int) -> Tensor:
+    """Float32 partial sums [splits, tokens, rows] over runs of columns, with `side`'s rows after the weight's."""
+    step = cdiv(cdiv(weight.columns, GROUP), splits) * GROUP
+    pairs = [(values_of(x).float(), weight.decode(torch.float32))]
+    pairs += [(side.x.float(), side.weight.float())] if side else []
+    runs = [slice(i * step, (i + 1) * step) for i in range(splits)]
+    return torch.stack([torch.cat([a[:, run] @ b[:, run].T for a, b in pairs], -1) for run in runs])
+
+
+@split_linear.sample("first GEMM")
+def _first_gemm(make: Maker) -> tuple[Any, ...]:
+    s, x = make.sizes, make.normal(make.tokens, make.sizes.hidden_size)
+    count = s.index_head_dim + s.q_lora_rank + s.kv_lora_rank + s.qk_rope_head_dim
+    side = Side(x, make.weight(s.index_n_heads, s.hidden_size, format=PLAIN).data)
+    return x, make.weight(count, s.hidden_size), side, column_splits(count, s.hidden_size)
+
+
+@split_linear.sample("router GEMM")
+def _router_gemm(make: Maker) -> tuple[Any, ...]:
+    shape = make.sizes.n_routed_experts, make.sizes.hidden_size
+    splits = column_splits(*shape) if make.tokens <= DECODE_TOKENS else 1
+    return make.normal(make.tokens, shape[1]), make.weight(*shape, format=PLAIN), None, splits
