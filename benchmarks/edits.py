@@ -22,7 +22,7 @@ from dsa_compile.cli.bench import blocks, timing
 from dsa_compile.model import attention, build, feed_forward, layers, transformer
 from dsa_compile.model.config import PRESETS, Config
 
-COPIES, CONTEXT = 4, 8192
+COPIES, CONTEXT, TOKENS = 4, 8192, (1, 64)
 
 
 class Edit(NamedTuple):
@@ -116,21 +116,28 @@ def edited(edit: Edit) -> Iterator[None]:
         yield
 
 
-def block_and_inputs(edit: Edit, kind: str, config: Config, tokens: int, context: int, device: torch.device) -> Any:
-    """Half of an edited layer, as a module, and its arguments."""
-    config = dataclasses.replace(config, **dict(edit.config))
+def block_of(edit: Edit, kind: str, config: Config, device: torch.device) -> Any:
+    """Half of an edited layer, as a module."""
 
     def make() -> Any:
-        layer = transformer.Layer(config, True, kind == "experts")
+        layer = transformer.Layer(dataclasses.replace(config, **dict(edit.config)), True, kind == "experts")
         layer.forward = layer.attend if kind == "attention" else layer.feed_forward
         delattr(layer, "mlp" if kind == "attention" else "self_attn")
         return layer
 
-    with edited(edit), mock.patch.dict(PRESETS, edited=config):
-        block = blocks.random_block(make, "fp8_block", device)
+    with edited(edit):
+        return blocks.random_block(make, "fp8_block", device)
+
+
+def inputs_of(edit: Edit, kind: str, config: Config, tokens: int, context: int, device: torch.device) -> Any:
+    with mock.patch.dict(PRESETS, edited=dataclasses.replace(config, **dict(edit.config))):
         case = blocks.Case("edited", 1, tokens, context if kind == "attention" else 1, tokens)
         args = blocks.attention_inputs(case, device, fp8=True)
-    return block, args if kind == "attention" else args[:2]
+    return args if kind == "attention" else args[:2]
+
+
+def block_and_inputs(edit: Edit, kind: str, config: Config, tokens: int, context: int, device: torch.device) -> Any:
+    return block_of(edit, kind, config, device), inputs_of(edit, kind, config, tokens, context, device)
 
 
 def rank_of(model: str, tp: int) -> Config:
@@ -138,15 +145,21 @@ def rank_of(model: str, tp: int) -> Config:
     return dataclasses.replace(PRESETS[model], **{name: getattr(PRESETS[model], name) // tp for name in sizes})
 
 
-def calls_of(edit: Edit, kind: str, config: Config, tokens: int) -> tuple[list[timing.Call], int]:
-    """Calls that share no memory that they read, and the bytes of one's weights."""
-    copies = [block_and_inputs(edit, kind, config, tokens, CONTEXT, default_device()) for _ in range(COPIES)]
-    first = copies[0][0]
-    for block, _ in copies:
-        for module, like in zip(block.modules(), first.modules()):
+def calls_of(edit: Edit, kind: str, config: Config) -> tuple[dict[int, list[timing.Call]], int]:
+    """Calls that find little in L2, by token count, and the bytes of one's weights."""
+    device = default_device()
+    copies = [block_of(edit, kind, config, device) for _ in range(1 if kind == "experts" else COPIES)]
+    for block in copies:
+        for module, like in zip(block.modules(), copies[0].modules()):
             module.__class__ = type(like)
-    forward = torch.compile(first.forward.__func__, backend="dsa", fullgraph=True, dynamic=False)
-    return [functools.partial(forward, block, *args) for block, args in copies], build.weight_bytes(first)
+    forward = torch.compile(copies[0].forward.__func__, backend="dsa", fullgraph=True, dynamic=False)
+
+    def call(i: int, tokens: int) -> timing.Call:
+        return functools.partial(
+            forward, copies[i % len(copies)], *inputs_of(edit, kind, config, tokens, CONTEXT, device)
+        )
+
+    return {tokens: [call(i, tokens) for i in range(COPIES)] for tokens in TOKENS}, build.weight_bytes(copies[0])
 
 
 @torch.no_grad()
@@ -158,14 +171,14 @@ def main() -> None:
     args = parser.parse_args()
 
     @functools.cache
-    def measure(edit: Edit, kind: str, tokens: int) -> tuple[float, int, int]:
+    def measure(edit: Edit, kind: str) -> dict[int, tuple[float, int, int]]:
         torch.compiler.reset()
-        calls, size = calls_of(edit, kind, rank_of(args.model, args.tp), tokens)
-        return timing.microseconds(calls), timing.launch_count(calls), size
+        found, size = calls_of(edit, kind, rank_of(args.model, args.tp))
+        return {n: (timing.microseconds(calls), timing.launch_count(calls), size) for n, calls in found.items()}
 
     for name in args.edits:
-        for kind, tokens in ((kind, tokens) for kind in EDITS[name].blocks for tokens in (1, 64)):
-            before, after = (measure(edit, kind, tokens) for edit in (Edit(()), EDITS[name]))
+        for kind, tokens in ((kind, tokens) for kind in EDITS[name].blocks for tokens in TOKENS):
+            before, after = (measure(edit, kind)[tokens] for edit in (Edit(()), EDITS[name]))
             added = max(0, after[2] - before[2]) / timing.bandwidth()
             times = f"{before[0]:.1f} to {after[0]:.1f} us, {(after[0] - added) / before[0] - 1:+.0%}"
             print(f"{name}, {kind}, {tokens} tokens: {before[1]} to {after[1]} launches, {times} past the added bytes")

@@ -17,7 +17,7 @@ def function(file, name, device, shared_bytes=0, **defines):
     with tempfile.TemporaryDirectory() as folder:
         for source in (
             Path(kernels.__path__[0], file),
-            *(Path(kernels.__path__[0], header) for header in ("common.cuh", "softmax.cuh")),
+            *(Path(kernels.__path__[0], header) for header in ("common.cuh", "latent.cuh", "softmax.cuh")),
             *Path(__file__).parent.glob("*.cuh"),
         ):
             shutil.copy(source, folder)

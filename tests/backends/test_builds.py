@@ -65,10 +65,12 @@ def build_cuda_kernels():
         ("attention > values", 1, 16, {}),
         ("attention", 4096, 128, {}),
         ("attention", 32, 16, {"fp8_cache": False}),
+        *(("attention > values", 2, heads, {"rank": 384}) for heads in (16, 64)),
         ("experts", 1, 16, {}),
         ("experts", 1, 16, {"format": "nvfp4"}),
     ]:
         sizes = dataclasses.replace(PRESETS["deepseek-v3.2"], num_attention_heads=heads, moe_intermediate_size=256)
+        sizes = dataclasses.replace(sizes, kv_lora_rank=options.pop("rank", 512))
         samples = Samples(sizes, tokens, 32768, META, **options)
         binaries = [built for built in built_for(samples, case, samples.target, "cuda") if isinstance(built, bytes)]
         assert binaries and all(binary.startswith(b"\x7fELF") for binary in binaries), case

@@ -245,3 +245,14 @@ def test_wide_cuda_attention_reuses_its_buffers(device, monkeypatch, heads, fp8_
     sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=heads, index_topk=picks)
     monkeypatch.setattr(tuning, "cuda_attention", lambda *_: {"TILES": 4, "splits": splits})
     check(Samples(sizes, 2, picks - 10, device, fp8_cache=fp8_cache), "attention", "cuda")
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize(
+    ("rank", "heads", "fp8_cache"),
+    [(384, 2, True), (256, 2, True), (128, 1, False), (384, 40, True), (128, 40, True), (256, 40, False)],
+)
+def test_cuda_attention_at_other_latent_ranks(device, monkeypatch, rank, heads, fp8_cache):
+    sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=heads, kv_lora_rank=rank, index_topk=200)
+    monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | {"splits": 2, "TOKENS": 2})
+    check(Samples(sizes, 3, 190, device, fp8_cache=fp8_cache), "attention" + " > values" * (heads < 40), "cuda")

@@ -24,6 +24,14 @@ static void tma_load(void* target, const void* source, int bytes, Mbarrier& mbar
   mbarrier.round += !(mbarrier.missing -= bytes);
 }
 
+template <int BYTES>
+void cp_async_word(void* target, const void* source) {
+  if (((size_t)target | (size_t)source) % BYTES) abort();
+  memcpy(target, source, BYTES);
+}
+
+static void cp_async_mbarrier_arrive(Mbarrier&) {}
+
 static void mbarrier_wait(Mbarrier& mbarrier, int round) {
   while (mbarrier.round % 2 == round % 2) swapcontext(&self->context, &scheduler);
 }

@@ -15,7 +15,7 @@ from tests.compiler.test_report import attend, experts
 from tests.helpers import Rewriting, compare
 
 CASES = [(name, edit.blocks[0]) for name, edit in EDITS.items()] + [("gelu", "dense"), ("1 + w", "experts")]
-LAUNCHES = {"attention": 9, "experts": 4, "dense": 4}  # as the report counts them, unedited
+LAUNCHES = {"attention": 10, "experts": 5, "dense": 4}  # as the report counts them, unedited
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
@@ -36,7 +36,7 @@ def test_an_edit_keeps_its_numbers(device, name, kind):
 
 def test_the_unedited_source_is_the_model():
     block, args = block_and_inputs(Edit(()), "experts", rank_of("deepseek-v3.2", 8), 1, 64, torch.device("meta"))
-    assert len(dsa_compile.explain(block, *args, options={"target": "sm90"}).to_dict()["launches"]) == 4
+    assert len(dsa_compile.explain(block, *args, options={"target": "sm90"}).to_dict()["launches"]) == 5
 
 
 SINKS = torch.tensor([0.5, 3.0])

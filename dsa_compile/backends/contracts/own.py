@@ -33,6 +33,8 @@ from .kernel import (
     static,
 )
 
+RANKS = (128, 256, 384, 512)  # the latent widths of the CUDA kernels
+
 
 def _readable(weight: Weight) -> Reason:
     whole_groups = not weight.base.endswith("fp4") or weight.columns % describe(weight.format).block_columns == 0
@@ -117,12 +119,17 @@ def _cuda_projection(x: Tensor, projection: Projection) -> Reason:
         bf16(x),
         (is_fp8(weight), f"takes fp8_block weights, not {weight.format}"),
         (weight.scale is not None and weight.scale.dtype == torch.float32, "needs float32 scales"),
-        (weight.columns == 512 and projection.rows.size % GROUP == 0, f"takes 512 columns to heads in {GROUP}s"),
+        (
+            weight.columns in RANKS and projection.rows.size % GROUP == 0,
+            f"takes up to 512 columns to heads, in {GROUP}s",
+        ),
     ) or _readable(weight)
 
 
 def _cuda_attention(q: Tensor, selected: Selected, scale: float) -> Reason:
-    return standard_rows(q, selected) or _in_cuda(selected.softmax.score_mod if selected.softmax else IDENTITY)
+    return standard_rows(q, selected, ranks=RANKS) or _in_cuda(
+        selected.softmax.score_mod if selected.softmax else IDENTITY
+    )
 
 
 def _triton_route(logits: Tensor, bias: Tensor, routing: Routing) -> Reason:

@@ -1,6 +1,6 @@
-// Sparse latent attention for rows of 512 + 64 columns and few heads. A block takes 16 heads of one token through
+// Sparse latent attention for few heads. A block takes 16 heads of one token through
 // every `splits`-th tile of its selected rows. The build defines ROWS (16 or 32 in a tile), STAGES (tiles in shared memory)
-// and FP8 (1 for the fp8_latent layout, 0 for bf16 rows).
+// and, for latent.cuh, RANK and FP8.
 //
 // Rows stay in shared memory as they are stored. Each warp owns 128 latent columns, which is one FP8 group, and 16 of
 // the RoPE columns. Its queries and sums stay in registers, and warps exchange only their parts of the scores. FP8
@@ -9,8 +9,9 @@
 #include "common.cuh"
 #include "softmax.cuh"
 #include "warpgroup.cuh"
+#include "latent.cuh"
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS, HEADS = 16, VALUE = 512, WIDTH = 576;
+constexpr int WARPS = 4, THREADS = 32 * WARPS, HEADS = 16, VALUE = RANK, WIDTH = RANK + 64;
 constexpr int GROUP = FP8 ? 8 : 16, ROPE = WARPS * GROUP + FP8;  // in units of 16 bytes; the scales take one
 constexpr int UNITS = ROPE + 8, PITCH = UNITS | 1;               // an odd pitch spreads rows over the banks
 constexpr int OWN = ROWS / WARPS, TILES = ROWS / 8;              // the rows that a warp copies; MMA tiles of rows
@@ -24,9 +25,12 @@ struct Shared {
   Mbarrier mbarriers[STAGES][WARPS];
 };
 
-// A warp has TMA fetch its rows, of which lane l holds slot l % OWN. Unselected rows become zeros and are never read,
+// Below rank 512, the last warps have RoPE columns alone.
+DEVICE bool has_latent(int warp) { return GROUPS == WARPS || warp < GROUPS; }
+
+// A warp fetches its rows, of which lane l holds slot l % OWN. Unselected rows become zeros and are never read,
 // so whatever they hold cannot reach a result.
-DEVICE void fetch(Shared& s, int stage, const uint4* cache, int slot, int warp, int lane) {
+DEVICE void fetch(Shared& s, int stage, const u8* cache, int slot, int warp, int lane) {
   const u32 unused = __ballot_sync(~0u, slot < 0) & ((1 << OWN) - 1);
   const auto rows = s.rows[stage] + OWN * warp;
   if (unused) {
@@ -34,12 +38,8 @@ DEVICE void fetch(Shared& s, int stage, const uint4* cache, int slot, int warp, 
       for (int unit = lane; unit < UNITS; unit += 32) rows[__ffs(left) - 1][unit] = make_uint4(0, 0, 0, 0);
     fence_proxy_async();
   }
-  if (lane == 0) {
-    s.unused[stage][warp] = unused << OWN * warp;
-    mbarrier_expect_tx(s.mbarriers[stage][warp], (OWN - __popc(unused)) * 16 * UNITS);
-  }
-  __syncwarp();
-  if (lane < OWN && slot >= 0) tma_load(rows[lane], cache + (i64)slot * UNITS, 16 * UNITS, s.mbarriers[stage][warp]);
+  if (lane == 0) s.unused[stage][warp] = unused << OWN * warp;
+  fetch_rows<OWN>(rows, cache, slot, OWN - __popc(unused), s.mbarriers[stage][warp], lane);
 }
 
 // A warp's columns of 16 heads, as A operands. A lane has heads g and g + 8, to be multiplied by `factors`.
@@ -53,6 +53,7 @@ struct Queries {
       return make_uint4(pair(upper, 0), pair(lower, 0), pair(upper, 1), pair(lower, 1));
     };
     rope = fragment(VALUE + 16 * warp);
+    if (!has_latent(warp)) warp = 0;
 #pragma unroll
     for (int k = 0; k < 8; k++) {
       if (FP8) {  // ldmatrix gives a lane four neighbouring codes, so its queries are those columns too
@@ -91,7 +92,7 @@ DEVICE const u16* corner(const uint4 (*rows)[PITCH], int unit, int lane) { retur
 // This warp's part of the scores. A lane has rows 2t and 2t + 1 of each 8.
 DEVICE void score(float (&scores)[TILES][4], const Queries& q, const uint4 (*rows)[PITCH], const float (&scales)[TILES][2], int warp, int lane) {
 #pragma unroll
-  for (int unit = 0; unit < GROUP; unit += 2)
+  for (int unit = 0; unit < GROUP && has_latent(warp); unit += 2)
 #pragma unroll
     for (int n = 0; n < TILES; n += 2) {
       const uint4 b = ldmatrix(corner(rows + 8 * n, GROUP * warp + unit, lane));
@@ -140,9 +141,9 @@ DEVICE void add_values(float (&sums)[16][4], const float (&probs)[TILES][4], con
   }
 }
 
-// `out` is [tokens, heads, splits, 512], each split normalised by itself; `lse` holds log2 of their sums.
+// `out` is [tokens, heads, splits, RANK], each split normalised by itself; `lse` holds log2 of their sums.
 extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
-    const u16* q, const uint4* cache, const int* slots, const void* sinks, u16* out, float* lse,
+    const u16* q, const u8* cache, const int* slots, const void* sinks, u16* out, float* lse,
     int heads, int count, float scale) {
   DYNAMIC_SHARED(memory);
   Shared& s = *(Shared*)memory;
@@ -190,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     float scores[TILES][4] = {}, scales[TILES][2], largest = top;
 #pragma unroll
     for (int i = 0; i < 2 * TILES * FP8; i++) {
-      scales[i / 2][i % 2] = ((const float*)&s.rows[stage][i / 2 * 8 + 2 * t + i % 2][ROPE - 1])[warp];
+      scales[i / 2][i % 2] = ((const float*)&s.rows[stage][i / 2 * 8 + 2 * t + i % 2][ROPE - 1])[has_latent(warp) ? warp : 0];
       largest = fmaxf(largest, fabsf(scales[i / 2][i % 2]));
     }
     score(scores, queries, s.rows[stage], scales, warp, lane);
@@ -236,14 +237,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
       row_sums[i % 4 / 2] += share = power_of_two(share - row_maxes[i % 4 / 2]);
       if (FP8) share *= scales[i / 4][i % 2] * unit;
     }
-    add_values(sums, scores, s.rows[stage], warp, lane);
+    if (has_latent(warp)) add_values(sums, scores, s.rows[stage], warp, lane);
   }
 
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     const float row_sum = sum_over<4>(row_sums[h]), factor = __fdividef(top / GAIN, fmaxf(row_sum, 1e-30f));
     const i64 place = (token * heads + head + 8 * h) * splits + split;
-    if (head + 8 * h >= heads) continue;
+    if (head + 8 * h >= heads || !has_latent(warp)) continue;
     if (warp == 0 && t == 0) lse[place] = row_maxes[h] + log2f(row_sum);
     u32* row = (u32*)(out + place * VALUE + 128 * warp);
 #pragma unroll

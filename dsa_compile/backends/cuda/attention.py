@@ -14,18 +14,24 @@ from ..launches import SplitKV
 from ..triton.heads import combine_splits
 from .launch import aligned, launch, runtime
 
-THREADS, WIDE_ROWS, LATENT = 256, 64, 512
+THREADS, WIDE_ROWS = 256, 64
 SHARED = 227 * 1024  # all that a block can have
 
 
 def _project(latent: Tensor, lse: Tensor | None, projection: Projection) -> Tensor | Activations:
-    (tokens, heads, splits, _), (weight, _, start, size) = latent.shape, projection.rows
+    (tokens, heads, splits, rank), (weight, _, start, size) = latent.shape, projection.rows
     assert weight.scale is not None
     out, blocks = projection.empty(latent), heads * size // 128
     each = tuning.cuda_project(tokens, blocks)["TOKENS"]
     early = all(isinstance(t, torch.nn.Parameter) for t in weight[:2])  # no kernel of this step writes those
-    defines = {"TOKENS": each, "SPLITS": splits, "QUANTIZE": int(projection.quantize), "EARLY": int(early)}
-    kernel = runtime().function("project.cu", "project", latent.device, each * (LATENT + 8) * 2, **defines)
+    defines = {
+        "RANK": rank,
+        "TOKENS": each,
+        "SPLITS": splits,
+        "QUANTIZE": int(projection.quantize),
+        "EARLY": int(early),
+    }
+    kernel = runtime().function("project.cu", "project", latent.device, each * (max(rank, 256) + 8) * 2, **defines)
     outputs = out[:2] if isinstance(out, Activations) else (out, None)
     strides = map(c_longlong, (*latent.stride()[:2], weight.scale.stride(0)))
     inputs, sizes = (
@@ -47,7 +53,8 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = T
     (tokens, heads, _), count, (data, layout) = q.shape, selected.slots.shape[1], selected.cache
     settings, fp8 = tuning.cuda_attention(tokens, heads, layout.kind), int(layout.kind != "plain")
     sizes, (score_mod, sinks) = [heads, count], selected.softmax or (None, None)
-    defines: dict[str, int | str] = {"FP8": fp8, **({"SCORE_MOD": cuda_body(score_mod)} if score_mod else {})}
+    defines: dict[str, int | str] = {"RANK": selected.value_width, "FP8": fp8}
+    defines |= {"SCORE_MOD": cuda_body(score_mod)} if score_mod else {}
     if sinks is not None:
         sinks = (sinks if sinks.dtype == torch.bfloat16 else sinks.float()).contiguous()
         defines["SINK"] = "u16" if sinks.itemsize == 2 else "float"
@@ -60,7 +67,7 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = T
         splits, blocks, threads = min(settings["splits"], cdiv(count, rows)), cdiv(heads, 16), 128
         shared = stages * (rows * (656 if fp8 else 1168) + 48) + 256 * rows + 16  # sizeof(Shared)
         kernel = runtime().function("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, **defines)
-    out = q.new_empty((tokens, heads, splits, LATENT))
+    out = q.new_empty((tokens, heads, splits, selected.value_width))
     lse = q.new_empty((tokens, heads, splits), dtype=torch.float32)
     tensors = aligned(q), aligned(data), selected.slots.contiguous(), sinks, out, lse
     launch(kernel, (tokens * blocks, splits), threads, *tensors, *sizes, c_float(scale))

@@ -1,12 +1,12 @@
-// Combine attention's splits and take the result out of the 512-wide latent space, on FP8 block weights. A block makes
+// Combine attention's splits and take the result out of the latent space, on FP8 block weights. A block makes
 // 128 values of one head, which is one FP8 group, for TOKENS tokens.
-// The build defines TOKENS, SPLITS, QUANTIZE and EARLY (the weights may be read before the kernel ahead has ended).
+// The build defines RANK, TOKENS, SPLITS, QUANTIZE and EARLY (the weights may be read before the kernel ahead has ended).
 
 #include "common.cuh"
 
-constexpr int THREADS = 256, LATENT = 512, PITCH = LATENT + 8, TILES = (TOKENS + 7) / 8;
+constexpr int THREADS = 256, LATENT = RANK, UNITS = RANK / 8, PITCH = LATENT + 8, TILES = (TOKENS + 7) / 8;
 constexpr int WAYS = TOKENS >= 4 || SPLITS == 1 ? 1 : 4 / TOKENS;  // threads that share the splits of 8 columns
-constexpr int OWN = (SPLITS + WAYS - 1) / WAYS, ITEMS = (TOKENS * 64 * WAYS + THREADS - 1) / THREADS;
+constexpr int OWN = (SPLITS + WAYS - 1) / WAYS, ITEMS = (TOKENS * UNITS * WAYS + THREADS - 1) / THREADS;
 constexpr int ROOM = (TOKENS > 8 ? 16 : 8) / OWN;  // the items whose loads fit in registers together
 constexpr int BATCH = ROOM < 1 ? 1 : ROOM < ITEMS ? ROOM : ITEMS;
 
@@ -44,15 +44,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 ? 2 : 1) proje
 
   // The order of the columns within a product is free, so a lane takes 16 neighbours from each 64.
   if (!EARLY) pdl_wait();
-  uint4 codes[2][8];
-  float scales[2][4];
+  uint4 codes[2][LATENT / 64];
+  float scales[2][LATENT / 128];
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     const i64 row = head * share + start + blockIdx.x % (size / 128) * 128 + 16 * warp + 8 * half + g;
 #pragma unroll
-    for (int j = 0; j < 8; j++) codes[half][j] = load_streaming(weight + row * LATENT + 64 * j + 16 * t);
+    for (int j = 0; j < LATENT / 64; j++) codes[half][j] = load_streaming(weight + row * LATENT + 64 * j + 16 * t);
 #pragma unroll
-    for (int j = 0; j < 4; j++) scales[half][j] = __ldcg(scale + row / 128 * scale_stride + j);
+    for (int j = 0; j < LATENT / 128; j++) scales[half][j] = __ldcg(scale + row / 128 * scale_stride + j);
   }
   if (EARLY) pdl_wait();
 
@@ -60,12 +60,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 ? 2 : 1) proje
   for (int done = 0; done < ITEMS; done += BATCH) {
     uint4 parts[BATCH][OWN];
     float logs[BATCH][OWN];
-    const int way = thread % WAYS, column = thread / WAYS % 64 * 8;
-    const auto local = [&](int item) { return ((done + item) * THREADS + thread) / WAYS / 64; };
+    const int way = thread % WAYS;
+    const auto local = [&](int item) { return ((done + item) * THREADS + thread) / WAYS / UNITS; };
+    const auto column = [&](int item) { return (u32)((done + item) * THREADS + thread) / WAYS % UNITS * 8; };
 #pragma unroll
     for (int item = 0; item < BATCH; item++) {
       const i64 token = min(first_token + local(item), tokens - 1);
-      const u16* source = latent + token * token_stride + head * head_stride + column;
+      const u16* source = latent + token * token_stride + head * head_stride + column(item);
 #pragma unroll
       for (int i = 0; i < OWN; i++) {
         const int split = way + i * WAYS;
@@ -77,14 +78,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 ? 2 : 1) proje
 #pragma unroll
     for (int item = 0; item < BATCH; item++) {
       const uint4 values = SPLITS > 1 ? combined(parts[item], logs[item]) : parts[item][0];
-      if (way == 0 && local(item) < TOKENS) *(uint4*)&mixed[local(item)][column] = values;
+      if (way == 0 && local(item) < TOKENS) *(uint4*)&mixed[local(item)][column(item)] = values;
     }
   }
   __syncthreads();
 
   float total[TILES][4] = {};
 #pragma unroll
-  for (int j = 0; j < 16; j++) {
+  for (int j = 0; j < LATENT / 32; j++) {
     uint4 a[2];
 #pragma unroll
     for (int i = 0; i < 2; i++) {

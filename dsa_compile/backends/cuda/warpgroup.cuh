@@ -31,6 +31,16 @@ DEVICE void tma_load(void* target, const void* source, int bytes, Mbarrier& mbar
                ::"r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&mbarrier)) : "memory");
 }
 
+template <int BYTES>
+DEVICE void cp_async_word(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(target)), "l"(source), "n"(BYTES) : "memory");
+}
+
+// The phase does not end before this thread's earlier cp.async copies have.
+DEVICE void cp_async_mbarrier_arrive(Mbarrier& mbarrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&mbarrier)) : "memory");
+}
+
 DEVICE void mbarrier_wait(Mbarrier& mbarrier, int phase) {
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
                ::"r"(shared_address(&mbarrier)), "r"(phase & 1) : "memory");

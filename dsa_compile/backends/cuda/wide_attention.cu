@@ -1,5 +1,6 @@
-// Sparse latent attention for rows of 512 + 64 columns, on wgmma. A block takes 64 heads of one
-// token through one split of its selected rows, 64 rows at a time. The build defines FP8, as for attention.cu.
+// Sparse latent attention on wgmma. A block takes 64 heads of one
+// token through one split of its selected rows, 64 rows at a time. The build defines RANK and FP8, for latent.cuh.
+// Below rank 512, zeros stand for the missing columns.
 //
 // Its three warpgroups each have a job. The loader lays out a tile of rows in bf16. The scorer takes the tile's softmax
 // and sums the left half of its values, and the follower sums the right half. The halves are filled and freed apart.
@@ -7,10 +8,10 @@
 #include "common.cuh"
 #include "softmax.cuh"
 #include "warpgroup.cuh"
+#include "latent.cuh"
 
-constexpr int ROWS = 64, HEADS = 64, UNITS = 72;  // a unit is 8 values, and a row has 72
+constexpr int ROWS = 64, HEADS = 64, UNITS = RANK / 8;  // a unit is 8 values. A row has 8 more for RoPE
 constexpr int PANEL = 64 * 8;                     // in units. The left half has 4 panels; the right has the tail too
-constexpr int ROW_BYTES = FP8 ? 656 : 16 * UNITS;
 constexpr int RIGHTS = FP8 ? 1 : 2;  // FP8 rows wait in the room of the second right half
 constexpr float SLACK = 8.f;         // log2 of how far a score may pass the running maximum before the sums are scaled down
 
@@ -20,7 +21,7 @@ struct Shared {
   uint4 queries[9 * PANEL], left[2][4 * PANEL], right[RIGHTS][5 * PANEL], probs[4][WARPGROUP];
   float2 factors[WARPGROUP];
 #if FP8
-  uint4 stored[ROWS][ROW_BYTES / 16];
+  uint4 stored[ROWS][41];
   Mbarrier mbarriers[4];
 #endif
   DEVICE uint4* keys(int tile, int half) { return half ? right[tile % RIGHTS] : left[tile % 2]; }
@@ -29,6 +30,10 @@ struct Shared {
 DEVICE int depth(int half) { return half ? RIGHTS : 2; }
 DEVICE int of_half(Signal first, int tile, int half) { return first + tile % depth(half) * 2 + half; }
 DEVICE u32 place(u32 line, u32 unit) { return unit / 8 * PANEL + line * 8 + (unit ^ line) % 8; }
+
+// Of the 9 panels: whether one has values, and the unit of a row at which they start.
+DEVICE bool is_stored(int panel) { return panel < RANK / 64 || panel == 8; }
+DEVICE int first_unit(int panel) { return panel < RANK / 64 ? 8 * panel : UNITS; }
 
 // A slot of -1 gives a row of zeros. Unselected rows are never read, so whatever they hold cannot reach a result.
 struct Split {
@@ -58,20 +63,22 @@ DEVICE uint4 widened(uint2 codes, float scale) {
   return make_uint4(a.x, a.y, b.x, b.y);
 }
 
-// A warp has TMA fetch its 16 rows. Eight lanes then share a row, and a thread has a `part` of four.
+// A warp fetches its 16 rows. Eight lanes then share a row, and a thread has a `part` of four.
 DEVICE void load(Shared& s, const Split& split, u32 thread) {
   const u32 lane = thread % 32, own = thread / 32 * 16 + lane % 16, line = thread / 8 * 4, part = thread % 8;
   Mbarrier& mbarrier = s.mbarriers[thread / 32];
+  const auto clear = [&] {
+    for (int unit = lane / 16; unit < 41; unit += 2) s.stored[own][unit] = make_uint4(0, 0, 0, 0);
+  };
   const auto fetch = [&](int slot) {
     const int count = __popc(__ballot_sync(~0u, slot >= 0) & 0xffff);
-    if (lane == 0) mbarrier_expect_tx(mbarrier, count * ROW_BYTES);
-    if (slot < 0)
-      for (int unit = lane / 16; unit < ROW_BYTES / 16; unit += 2) s.stored[own][unit] = make_uint4(0, 0, 0, 0);
-    __syncwarp();
-    if (slot >= 0 && lane < 16) tma_load(s.stored[own], split.row(slot), ROW_BYTES, mbarrier);
+    if (slot < 0) clear();
+    fetch_rows<16>(s.stored + thread / 32 * 16, split.cache, slot, count, mbarrier, lane);
   };
   int slot = split.slot(own);
   if (lane == 0) mbarrier_init(mbarrier);
+  if (RANK < 512) clear();
+  __syncwarp();
   fetch(slot);
   for (int tile = 0; tile < split.tiles; tile++) {
     slot = split.slot((tile + 1) * ROWS + own);
@@ -132,8 +139,8 @@ DEVICE void load(Shared& s, const Split& split, u32 thread) {
       for (int r = 0; r < 4; r++)
 #pragma unroll
         for (int i = 0; i < 4 + half; i++)
-          cp_async_or_zero(slots[r] >= 0, s.keys(tile, half) + place(line + r, part) + i * PANEL,
-                        split.row(slots[r]) + part + 32 * half + 8 * i);
+          cp_async_or_zero(slots[r] >= 0 && is_stored(4 * half + i), s.keys(tile, half) + place(line + r, part) + i * PANEL,
+                        split.row(slots[r]) + part + first_unit(4 * half + i));
     }
     cp_async_wait_all();
     hand_over(tile, 0), hand_over(tile, 1);
@@ -248,7 +255,7 @@ DEVICE void follow(Shared& s, const Split& split, float (&sums)[128], int thread
 }
 
 // A warp's 16 heads pass through where the queries were, and leave in whole rows. `out` is its first head's.
-DEVICE void store(Shared& s, float (&sums)[128], uint4* out, i64 head_stride, int heads) {
+DEVICE void store(Shared& s, float (&sums)[128], uint4* out, i64 head_stride, int heads, int units) {
   const int lane = threadIdx.x % 32;
   const auto rows = (uint4(*)[33])s.queries + threadIdx.x / 32 * 16;
   scale_sums(sums, s.factors[threadIdx.x % WARPGROUP]);
@@ -258,7 +265,7 @@ DEVICE void store(Shared& s, float (&sums)[128], uint4* out, i64 head_stride, in
 #pragma unroll
   for (int head = 0; head < 16; head++) {
     const uint4 values = rows[head][lane];
-    if (head < heads) out[head * head_stride + lane] = values;
+    if (head < heads && lane < units) out[head * head_stride + lane] = values;
   }
 }
 
@@ -277,9 +284,9 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attend(
 #pragma unroll
     for (int round = 0; round < 2; round++) {
       const int head = threadIdx.x / 8 + 32 * round, part = threadIdx.x % 8;
-      const uint4* source = q + (token * heads + min(first_head + head, heads - 1)) * UNITS + part;
+      const uint4* source = q + (token * heads + min(first_head + head, heads - 1)) * (UNITS + 8) + part;
 #pragma unroll
-      for (int i = 0; i < 9; i++) cp_async(s.queries + place(head, part) + i * PANEL, source + 8 * i);
+      for (int i = 0; i < 9; i++) cp_async_or_zero(is_stored(i), s.queries + place(head, part) + i * PANEL, source + first_unit(i));
     }
     cp_async_wait_all();
     fence_proxy_async();
@@ -297,13 +304,13 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attend(
     const float2 logs = score(s, split, scale, softmax(0), softmax(8), sums, thread);
     if (const int head = warp_head + thread % 32 / 4 + thread % 2 * 8; thread % 4 < 2 && head < heads)
       lse[result(head)] = thread % 2 ? logs.y : logs.x;
-    store(s, sums, out + result(warp_head) * 64, gridDim.y * 64, heads - warp_head);
+    store(s, sums, out + result(warp_head) * UNITS, gridDim.y * UNITS, heads - warp_head, UNITS);
   } else if (job == 1) {
     setmaxnreg_inc<176>();
     load_queries();
     float sums[128] = {};
     follow(s, split, sums, thread);
-    store(s, sums, out + result(warp_head) * 64 + 32, gridDim.y * 64, heads - warp_head);
+    store(s, sums, out + result(warp_head) * UNITS + 32, gridDim.y * UNITS, heads - warp_head, UNITS - 32);
   } else {
     setmaxnreg_dec<120>();
     load(s, split, thread);

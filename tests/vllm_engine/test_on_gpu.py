@@ -1,0 +1,38 @@
+"""What a CPU engine ignores: sleep, and weights that change under captured CUDA graphs."""
+
+import pytest
+import torch
+
+from benchmarks.vllm_race import checkpoint
+from benchmarks.vllm_race.setups import Setup
+from tests.vllm_engine.test_weights import reload, served
+
+pytestmark = pytest.mark.gpu
+
+
+def test_dummy_weights_then_real_ones_survive_sleep(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    from vllm import LLM
+
+    checkpoint.write(folder := tmp_path / "model", Setup("tiny", 2, 1).config)
+    sizes = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
+    llm = LLM(
+        str(folder),
+        load_format="dummy",
+        enable_sleep_mode=True,
+        skip_tokenizer_init=True,
+        gpu_memory_utilization=0.02,
+        **sizes,
+    )
+    with torch.compiler.set_stance("fail_on_recompile"):
+        dummy = served(llm)
+        reload(llm, weights_path=str(folder))
+        assert (real := served(llm)) != dummy
+        llm.sleep(1)
+        llm.wake_up()
+        assert served(llm) == real
+        llm.sleep(2)
+        llm.wake_up()
+        reload(llm)
+        assert served(llm) == real
