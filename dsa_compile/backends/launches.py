@@ -159,7 +159,7 @@ def _first_gemm(make: Maker) -> tuple[Any, ...]:
     s, x = make.sizes, make.normal(make.tokens, make.sizes.hidden_size)
     count = s.index_head_dim + s.q_lora_rank + s.kv_lora_rank + s.qk_rope_head_dim
     side = Side(x, make.weight(s.index_n_heads, s.hidden_size, format=PLAIN).data)
-    return x, make.weight(count, s.hidden_size), side, column_splits(count, s.hidden_size)
+    return x, make.weight(count, s.hidden_size), side, column_splits(count, s.hidden_size, s.index_n_heads)
 
 
 @split_linear.sample("router GEMM")

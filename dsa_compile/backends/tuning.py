@@ -76,14 +76,18 @@ def _tuned(default: Settings, kernel: str, tokens: int, *shape: int | str) -> Se
     return dict(used[names[0]])
 
 
-def column_splits(rows: int, columns: int) -> int:
-    """How many ways to split a GEMM of few tokens so that its tiles fill the GPU."""
-    blocks, tiles = cdiv(columns, GROUP), cdiv(rows, 64)
-    fitting = [n for n in range(2, 17) if blocks % n == 0 and n * tiles <= 2 * processors() and blocks >= 2 * n]
-    return max(fitting, default=1) if tiles < 96 else 1
+def column_splits(rows: int, columns: int, side_rows: int = 0) -> int:
+    """How many ways to split a GEMM of few tokens so that its tiles fill the GPU: two to an SM, or three if the
+    choice that fits two leaves many SMs with one.
+    """
+    blocks, tiles = cdiv(columns, GROUP), cdiv(rows, 64) + cdiv(side_rows, 32)
+    ways = [1, *(n for n in range(2, 17) if blocks % n == 0 and blocks >= 2 * n and tiles < 96)]
+    best = max(n for n in ways if n == 1 or n * tiles <= 2 * processors())
+    further = (n for n in ways if n > best and n * tiles <= 3 * processors())
+    return next(further, best) if best * tiles < 1.4 * processors() else best
 
 
-def linear(tokens: int, rows: int, columns: int, format: str) -> Settings:
+def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -> Settings:
     wide = rows >= 80 * 128  # enough tiles of 128 rows to fill the GPU
     default = {"BLOCK_T": 128, "BLOCK_N": 128 if rows > 256 else 64, "num_warps": 8, "num_stages": 3}
     if tokens <= 256:
@@ -92,6 +96,9 @@ def linear(tokens: int, rows: int, columns: int, format: str) -> Settings:
             stages = 6 if format == "fp8_block" and tokens <= 16 else 4
         default = {"BLOCK_T": power_of_two(tokens, 16, 64), "BLOCK_N": 128 if wide else 64, "num_warps": 4}
         default["num_stages"] = stages
+        if splits > 1 and format == "fp8_block" and tokens <= 64:  # all tiles must be resident at once
+            each = cdiv(splits * (cdiv(rows, 64) + 2), processors()) * (64 + default["BLOCK_T"]) * GROUP
+            default["num_stages"] = max(3, min(stages, (current().shared_kb - 8) * 1024 // each))
     default["FLIPPED"] = int(format == "fp8_block" and tokens > 32)
     return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 * (tokens <= 64)}, "linear", tokens, rows, columns, format)
 

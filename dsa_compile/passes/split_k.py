@@ -102,7 +102,8 @@ def _split(context: Context, node: Node) -> None:
     readers, (tokens, width) = accessors(node), result.shape
     summing = all(context.declares(reader, "sums") and isinstance(reader.args[0], Row) for reader in readers)
     require(bias is None and summing and context.declares(node, "splits") and is_decode(tokens), "")
-    splits, side = column_splits(width, values(weight).columns), _side_gemm(context, node)
+    side = _side_gemm(context, node)
+    splits = column_splits(width, values(weight).columns, values(side.weight).rows if side else 0)
     require(splits > 1 or side, "")
     context.require_kernel(split_linear, x, weight, None, splits)
     windows: dict[Node, tuple[int, int]] = {}

@@ -106,7 +106,7 @@ def test_expanding_a_cache_touches_only_the_rows_near_those_selected(monkeypatch
     empty = torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, *args, **kwargs: empty(x, *args, **kwargs).fill_(255))
     rows = as_bfloat16(cache, slots)
-    assert (rows != 255).any(1).nonzero()[:, 0].tolist() == [*range(8), *range(128, 136)]
+    assert (rows != 255).any(1).nonzero()[:, 0].tolist() == [*range(64), *range(128, 192)]
 
 
 @pytest.mark.parametrize(

@@ -170,11 +170,13 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = T
 
 
 @triton.jit(do_not_specialize=["count"])
-def _mark(slots: tl.tensor, marks: tl.tensor, count: tl.tensor, PDL: tl.constexpr) -> None:
+def _mark(slots: tl.tensor, marks: tl.tensor, count: tl.tensor, RUN: tl.constexpr, PDL: tl.constexpr) -> None:
+    """Scattered stores are slow. Few programs run at once, so nearly all slots find their run marked already."""
     pdl_wait(PDL)
-    at = tl.program_id(0).to(tl.int64) * 4096 + tl.arange(0, 4096)
-    runs = tl.load(slots + at, at < count, -1) >> 3
-    tl.store(marks + runs, 1, tl.load(marks + runs, runs >= 0, 1) == 0)
+    for first in range(tl.program_id(0).to(tl.int64) * 1024, count, tl.num_programs(0) * 1024):
+        at = first + tl.arange(0, 1024)
+        chosen = tl.load(slots + at, at < count, -1)
+        tl.store(marks + chosen // RUN, 1, tl.load(marks + chosen // RUN, chosen >= 0, 1) == 0)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -187,10 +189,11 @@ def _expand(
     count: tl.tensor,
     VALUE: tl.constexpr,
     TAIL: tl.constexpr,
+    RUN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    if tl.load(marks + tl.program_id(0)):
+    if tl.load(marks + tl.program_id(0) // (RUN // 8)):
         slots = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)
         real, target = (slots < count)[:, None], out + slots[:, None] * (VALUE + TAIL)
         slots = tl.where(slots < count, slots, -1)
@@ -206,8 +209,9 @@ def as_bfloat16(cache: Pages, slots: Tensor) -> Tensor:
     The rest is not read: an engine may reserve more addresses for a cache than it has mapped.
     """
     layout, count = cache.layout, cache.data.shape[0] * cache.layout.page_size
-    out, marks = cache.data.new_empty((count, layout.width), dtype=torch.bfloat16), cache.data.new_zeros(cdiv(count, 8))
-    launch(_mark, (cdiv(slots.numel(), 4096),), slots.contiguous(), marks, slots.numel(), num_warps=8)
+    out, run = cache.data.new_empty((count, layout.width), dtype=torch.bfloat16), max(8, math.gcd(layout.page_size, 64))
+    marks, programs = cache.data.new_zeros(cdiv(count, run)), min(cdiv(slots.numel(), 1024), 4 * tuning.processors())
+    launch(_mark, (programs,), slots.contiguous(), marks, slots.numel(), RUN=run, num_warps=8)
     tables = _tables(cache, None, layout.coded)
-    launch(_expand, (len(marks),), *tables, marks, out, count, VALUE=layout.coded, TAIL=layout.tail)
+    launch(_expand, (cdiv(count, 8),), *tables, marks, out, count, VALUE=layout.coded, TAIL=layout.tail, RUN=run)
     return out

@@ -102,7 +102,7 @@ def _run(x: Tensor | Activations, weight: Weight, bias: Tensor | None, side: Sid
     splits, tokens, width = out.shape
     blocks = cdiv(weight.columns, GROUP)
     assert blocks % splits == 0
-    settings = tuning.linear(tokens, weight.rows, weight.columns, weight.base)
+    settings = tuning.linear(tokens, weight.rows, weight.columns, weight.base, splits)
     tiles = cdiv(weight.rows, settings["BLOCK_N"]) + cdiv(width - weight.rows, 32)
     launch(
         _linear,
