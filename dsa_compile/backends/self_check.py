@@ -21,7 +21,7 @@ from ..ops.attention import Selected
 from ..ops.experts import Mlp
 from ..ops.indexer import Context, topk
 from ..ops.rows import Rotation, Row
-from ..ops.samples import fill, gate_and_up, random_weight
+from ..ops.samples import calibrated, fill, gate_and_up, random_weight
 from . import targets
 from .check import fault, raised
 from .launches import Launch
@@ -54,7 +54,8 @@ class _Inputs:
 
     def weight(self, like: Weight, *lead: int) -> Weight:
         dtype = like.data.dtype if like.format == PLAIN else torch.float32
-        return random_weight((*lead, like.rows, like.columns), like.format, dtype, self.device)
+        weight = random_weight((*lead, like.rows, like.columns), like.format, dtype, self.device)
+        return weight if like.input_scale is None else calibrated(weight)
 
     def __call__(self, arg: Any) -> Any:
         match arg:

@@ -6,6 +6,7 @@ a shape or a dtype.
 | `pow2` | every scale is a power of two |
 | `fnuz` | no byte is minus zero, so the bytes can be read as e4m3fnuz with doubled scales |
 | `one_scale` | an expert's gate and up have the same tensor scale |
+| `per_tensor` | all of a matrix's FP8 blocks have the same scale |
 | `up_first` | a stack of gate and up holds up first |
 | `shuffled` | values, and MXFP4 scales, lie in the tiles that AITER's expert kernels read |
 | `swizzled` | NVFP4 scales lie in the tiles that Blackwell's tensor cores read |
@@ -17,7 +18,11 @@ import torch
 from torch import Tensor
 
 DATA, SCALE, TENSOR_SCALE = range(3)
-PROMISES = {"pow2": "scales that are powers of two", "one_scale": "one tensor scale for gate and up"}
+PROMISES = {
+    "pow2": "scales that are powers of two",
+    "one_scale": "one tensor scale for gate and up",
+    "per_tensor": "one scale for each matrix",
+}
 TILED = ("shuffled", "swizzled")
 TRAITS = (*PROMISES, "fnuz", "up_first", *TILED)
 
@@ -84,4 +89,6 @@ def broken_promise(format: str, field: int, tensor: Tensor) -> str | None:
         return PROMISES["pow2"]
     if "one_scale" in traits and field == TENSOR_SCALE and tensor.ndim > 1 and (tensor != tensor[..., :1]).any():
         return PROMISES["one_scale"]
+    if "per_tensor" in traits and field == SCALE and (tensor != tensor[..., :1, :1]).any():
+        return PROMISES["per_tensor"]
     return None

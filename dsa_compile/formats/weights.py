@@ -57,12 +57,16 @@ def describe(name: str) -> Format:
 
 
 class Weight(NamedTuple):
-    """A stored weight. Leading axes (experts) are shared by all three tensors."""
+    """A stored weight. Leading axes (experts) are shared by the first three tensors.
+
+    `input_scale` is no part of its value: it is the one scale to which the activations that meet it were calibrated.
+    """
 
     data: Tensor
     scale: Tensor | None = None
     tensor_scale: Tensor | None = None
     format: str = PLAIN
+    input_scale: Tensor | None = None
 
     @property
     def base(self) -> str:
@@ -80,7 +84,7 @@ class Weight(NamedTuple):
     def expert(self, index: int) -> "Weight":
         data, scale, tensor_scale = (None if t is None else t[index] for t in self[:3])
         assert data is not None
-        return Weight(data, scale, tensor_scale, self.format)
+        return self._replace(data=data, scale=scale, tensor_scale=tensor_scale)
 
     def followed_by(self, other: "Weight") -> "Weight":
         """The stack [experts, 2 * rows, columns] whose halves these are. Only scales may have to be copied."""
@@ -121,6 +125,7 @@ class Weight(NamedTuple):
         tensor_scale = None
         if spec.data_dtype == FP8:
             amax = F.pad(amax, (0, 0, 0, -rows % spec.block_rows)).unflatten(-2, (-1, spec.block_rows)).amax(-2)
+            amax = amax.amax((-2, -1), keepdim=True).expand_as(amax) if "per_tensor" in traits_of(name) else amax
             scale = amax.clamp_min(1e-10) / FP8_MAX
             scale = power_of_two_above(scale) if "pow2" in traits_of(name) else scale
             step = scale.repeat_interleave(spec.block_rows, -2)[..., :rows, :]

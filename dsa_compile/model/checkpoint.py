@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from ..formats.arrangements import DATA
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN
-from . import build, convert
+from . import build, calibration, convert
 from .config import overridden, parse_config, read_json
 from .quantization import read_scheme
 from .stored import Fields, Stored, add, is_spare, some, sort_out
@@ -139,6 +139,7 @@ class Checkpoint:
         build.choose_storage(
             model, dtype, formats.__getitem__, lambda n: weights[n][DATA].dtype == torch.float32, depth
         )
+        calibration.declare(dict(build.modules(model, depth)), weights)
         if wider := [e.name for e in build.entries(model, depth) if e.weight.format == PLAIN != formats[e.name]]:
             reason = "embeddings, routers and a layer's routed experts in mixed formats are held unquantized"
             warnings.warn(f"dequantizing {some(wider)} to {dtype}: {reason}", stacklevel=2)
@@ -154,3 +155,7 @@ class Checkpoint:
         for entry in progress([entries[name] for name in weights if name in entries]):
             given = weights[entry.name]
             convert.write(entry, convert.convert(entry, given, self._format(entry, given)))
+        scales = calibration.Calibration(dict(build.modules(model, self.config.num_hidden_layers)))
+        for part in (part for given in weights.values() for part in given.values()):
+            scales.note(part)
+        scales.write(replace=True)

@@ -83,14 +83,15 @@ class Matrices(nn.Module):
     def stored(self, name: str) -> Weight:
         format = self.formats[name]
         _, scale, tensor_scale = tensor_names(name, format)
-        return Weight(getattr(self, name), getattr(self, scale, None), getattr(self, tensor_scale, None), format)
+        scales = getattr(self, scale, None), getattr(self, tensor_scale, None)
+        return Weight(getattr(self, name), *scales, format, getattr(self, f"{name}_input_scale", None))
 
     def matrix(self, name: str, dtype: torch.dtype, index: Tensor | None = None) -> Tensor:
         """The values of a matrix, or of the experts that `index` picks."""
-        *tensors, format = self.stored(name)
+        *tensors, format, input_scale = self.stored(name)
         if index is not None:
             tensors = [t if t is None else t[index] for t in tensors]
-        return tensors[0] if format == PLAIN else dequantize(*tensors, format, dtype)  # type: ignore[return-value]
+        return tensors[0] if format == PLAIN else dequantize(*tensors, format, dtype, input_scale)  # type: ignore[return-value]
 
 
 class Linear(Matrices):

@@ -24,7 +24,7 @@ _SUFFIX = f"({'|'.join(FIELDS)})"
 _MATRIX = re.compile(rf"(.*\.weight){_SUFFIX}")
 _STACK = re.compile(rf"(.*\.mlp\.experts)\.(gate_up|gate|up|down)_proj(?:[._]weight)?{_SUFFIX}")
 _UNNEEDED = re.compile(
-    r"[._](input|output|activation|[kvq]|kv|prob_output)(_global)?_(scale|zero_point)(_2)?$"  # ours are dynamic
+    r"[._](input|output|activation|[kvq]|kv|prob_output)(_global)?_(scale|zero_point)(_2)?$"  # but see calibration.py
     r"|\.(q|[kv]_cache)\.scale$"
     r"|\.weight_(zero_point(_2)?|shape)$"  # asymmetric schemes are refused by their config
     r"|\.(inv_freq|cos_cached|sin_cached)$"

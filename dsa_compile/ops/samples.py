@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..formats.arrangements import traits_of, without
 from ..formats.caches import CacheLayout, Pages
-from ..formats.fp8 import cdiv
+from ..formats.fp4 import FP4_MAX
+from ..formats.fp8 import FP8_MAX, cdiv
 from ..formats.weights import PLAIN, Weight, describe
 from .op import chunks
 
@@ -41,11 +42,17 @@ def random_weight(shape: Sequence[int], format: str, dtype: torch.dtype, device:
     return Weight.encode(values, format)
 
 
+def calibrated(weight: Weight) -> Weight:
+    """With an activation scale that covers values of 32 to 128, which samples stay below."""
+    largest = FP8_MAX * (FP4_MAX if weight.base == "nvfp4" else 1)
+    return weight._replace(input_scale=(32 + 96 * torch.rand((), device=weight.data.device)) / largest)
+
+
 def gate_and_up(both: Weight, up_first: bool) -> tuple[Weight, Weight]:
     """The halves of a weight [experts, 2, rows, columns]."""
     if "one_scale" in traits_of(both.format) and both.tensor_scale is not None:
         both.tensor_scale[:, 1] = both.tensor_scale[:, 0]
-    a, b = (Weight._make([*(t if t is None else t[:, i] for t in both[:3]), both.format]) for i in (0, 1))
+    a, b = (Weight._make([*(t if t is None else t[:, i] for t in both[:3]), *both[3:]]) for i in (0, 1))
     return (b, a) if up_first else (a, b)
 
 
@@ -71,7 +78,8 @@ class Maker:
         return torch.randn(shape, device=self.device, dtype=dtype or self.dtype)
 
     def weight(self, *shape: int, format: str | None = None) -> Weight:
-        return random_weight(shape, without("up_first", format or self.format), self.dtype, self.device)
+        weight = random_weight(shape, without("up_first", format or self.format), self.dtype, self.device)
+        return calibrated(weight) if "per_tensor" in weight.format or weight.format.startswith("nvfp4+") else weight
 
     @functools.cached_property
     def where(self) -> tuple[Tensor, Tensor, Tensor]:

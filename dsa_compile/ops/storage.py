@@ -13,7 +13,14 @@ from ..formats.weights import Weight
 LIBRARY = torch.library.Library("dsa", "FRAGMENT")
 
 
-def _dequantize(data: Tensor, scale: Tensor, tensor_scale: Tensor | None, format: str, dtype: torch.dtype) -> Tensor:
+def _dequantize(
+    data: Tensor,
+    scale: Tensor,
+    tensor_scale: Tensor | None,
+    format: str,
+    dtype: torch.dtype,
+    input_scale: Tensor | None = None,  # only passed on, to a kernel that quantizes the activations
+) -> Tensor:
     if scale.ndim > data.ndim:  # the rows stack several projections, each with scales of its own
         parts = data.unflatten(-2, (scale.shape[-3], -1))
         values = Weight(parts, scale, tensor_scale, format).decode(dtype)
@@ -43,7 +50,10 @@ def _write_rows(data: Tensor, slots: Tensor, values: Tensor, layout: str) -> Non
     Pages(data, parse_layout(layout)).write(slots, values)
 
 
-LIBRARY.define("dequantize(Tensor data, Tensor scale, Tensor? tensor_scale, str format, ScalarType dtype) -> Tensor")
+LIBRARY.define(
+    "dequantize(Tensor data, Tensor scale, Tensor? tensor_scale, str format, ScalarType dtype, "
+    "Tensor? input_scale=None) -> Tensor"
+)
 LIBRARY.define("locate(Tensor block_table, Tensor requests, Tensor? positions, str layout) -> Tensor")
 LIBRARY.define("read_rows(Tensor data, Tensor slots, str layout, ScalarType dtype) -> Tensor")
 LIBRARY.define("write_rows(Tensor(a!) data, Tensor slots, Tensor values, str layout) -> ()")

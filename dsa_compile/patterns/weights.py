@@ -25,7 +25,7 @@ PER_HEAD = Pattern(lambda x, weight: torch.einsum("thi,hio->tho", x, weight), {"
 
 def stored(node: Node) -> Weight:
     """The nodes that hold the weight which `node` is, or dequantizes."""
-    return Weight(*node.args[:4]) if node.target is dequantize else Weight(node)
+    return Weight(*node.args[:4], *node.args[5:]) if node.target is dequantize else Weight(node)
 
 
 class Gemm(NamedTuple):
@@ -88,4 +88,4 @@ def expert_weight(tensors: Callable[[Any], Any], operand: Operand) -> Weight:
         block = describe(weight.format).block_rows
         require(rows % block == 0, "a weight is cut inside a block of scales")
         scales = weight.scale.narrow(-2, part * rows // block, rows // block), weight.tensor_scale
-    return Weight(weight.data.narrow(-2, part * rows, rows), *scales, weight.format)
+    return Weight(weight.data.narrow(-2, part * rows, rows), *scales, *weight[3:])

@@ -36,8 +36,8 @@ def _experts_call(module: Experts, formats: Formats, model: CausalLM) -> tuple[A
     """A step's arguments on the meta device, as if the experts were in these formats."""
 
     def fake(name: str) -> Weight:
-        tensors = (t if t is None else torch.empty_like(t, device="meta") for t in module.stored(name)[:3])
-        return Weight._make([*tensors, without("up_first", formats[name])])
+        weight = module.stored(name)._replace(format=without("up_first", formats[name]))
+        return Weight._make(torch.empty_like(t, device="meta") if isinstance(t, Tensor) else t for t in weight)
 
     both, picks = fake("gate_up_proj"), (128, model.config.num_experts_per_tok)
     halves = gate_and_up(both._replace(data=both.data.unflatten(1, (2, -1))), "up_first" in formats["gate_up_proj"])
@@ -63,6 +63,11 @@ def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: CausalLM,
     return not reason
 
 
+def _choices(kernel: Kernel, module: Matrices) -> Iterator[Formats]:
+    for formats in zip(*map(kernel.arrangements, module.formats.values())):
+        yield {n: f if n == "gate_up_proj" else without("up_first", f) for n, f in zip(module.formats, formats)}
+
+
 def wanted_formats(model: CausalLM, options: Options) -> dict[Matrices, Formats]:
     """The modules that the first kernel to serve them wants arranged otherwise."""
     chooser: Chooser = options.chooser(target_of(model.device), target_of(default_device()))
@@ -71,9 +76,8 @@ def wanted_formats(model: CausalLM, options: Options) -> dict[Matrices, Formats]
     for module in model.modules():
         if not isinstance(module, Matrices) or any(f == PLAIN or traits_of(f) for f in module.formats.values()):
             continue
-        for kernel in chooser.installed((moe if isinstance(module, Experts) else quantized_linear).name):
-            formats = {name: kernel.wants(format) for name, format in module.formats.items()}
-            formats |= {name: without("up_first", f) for name, f in formats.items() if name != "gate_up_proj"}
+        kernels = chooser.installed((moe if isinstance(module, Experts) else quantized_linear).name)
+        for kernel, formats in ((k, choice) for k in kernels for choice in _choices(k, module)):
             if _serves(kernel, module, formats, model, failed):
                 changes |= {module: formats} if formats != module.formats else {}
                 break

@@ -16,6 +16,7 @@ from ..formats.fp8 import FP8
 from ..formats.weights import FORMATS, PLAIN, Weight
 from ..model import build, convert
 from ..model.build import Entry
+from ..model.calibration import Calibration
 from ..model.checkpoint import EMBEDDING, HEAD
 from ..model.feed_forward import Experts
 from ..model.stored import Fields, Stored, add, is_spare, sort_out
@@ -34,6 +35,7 @@ class _Finder:
             lambda prefix: {e.name: e for e in build.own_entries(prefix, self.modules[prefix])}
         )
         self.touched: set[nn.Module] = set()
+        self.calibration = Calibration(self.modules)
 
     def entry(self, name: str, given_as: str) -> Entry | None:
         """None for a weight that is rightly absent: another rank's, or a spare one."""
@@ -85,6 +87,7 @@ def _groups(finder: _Finder, pairs: Iterable[Any], fleeting: bool) -> Iterator[l
     for pair in pairs:
         for name, field, part in sort_out(_stored(pair, finder.model), finder.model.config.n_routed_experts):
             if (entry := finder.entry(name, pair[0])) is None:
+                finder.calibration.note(part)
                 continue
             if name in done:
                 raise DsaError(f"{name} was complete with {done[name]}, so nothing consumes {part.name}")
@@ -170,5 +173,6 @@ def update_weights(model: CausalLM, named_tensors: NamedTensors) -> None:
         updates = list(_updates(finder, pairs, fleeting=True))
     for entry, weight in updates:
         convert.write(entry, weight)
+    finder.calibration.write(replace=False)
     for module in finder.touched:
         refresh(module)

@@ -11,6 +11,7 @@ import torch
 from dsa_compile.backends import targets
 from dsa_compile.backends.check import contracted, fault, row_error
 from dsa_compile.backends.choose import Chooser
+from dsa_compile.backends.contracts.nvidia import PER_TENSOR
 from dsa_compile.backends.launches import Launch, load
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.triton.attention import as_bfloat16
@@ -57,7 +58,9 @@ def check(*args, **settings):
         *((t, "deep_gemm", c, "fp8_block", 0.08) for t in ("sm100", "sm120") for c in ("output GEMM", "experts")),
         *(("sm100", "deep_gemm", c, "mxfp4", 0.08) for c in ("output GEMM", "experts")),
         ("sm90", "flashinfer", "routed experts", "fp8_block", 0.015),
-        *((t, "flashinfer", "routed experts", "nvfp4", 0.015) for t in ("sm100", "sm120")),
+        ("sm100", "flashinfer", "routed experts", "fp8_block", 0.05),
+        *((t, "flashinfer", "routed experts", PER_TENSOR, 0.08) for t in ("sm90", "sm100", "sm120")),
+        *((t, "flashinfer", "routed experts", "nvfp4", 0.25) for t in ("sm100", "sm120")),
         *((t, "aiter", c, "fp8_block", 0.015) for t in ("gfx942", "gfx950") for c in ("output GEMM", "routed experts")),
         ("gfx950", "aiter", "output GEMM", "mxfp4", 0.2),
         ("gfx950", "aiter", "routed experts", "mxfp4", 0.015),
@@ -71,6 +74,24 @@ def test_gemms_and_experts(monkeypatch, target, provider, case, format, toleranc
         args[1][2] = args[1][2, 1]  # a pick of weight 0 may repeat an expert
     args = contracted(kernel, args)
     assert row_error(load(kernel)(*args), op.reference(*args)) < tolerance
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e4])
+def test_nvfp4_activations_far_from_1_need_their_calibration(monkeypatch, size):
+    pretend(monkeypatch, "sm100")
+    op, kernel, (x, ids, weights, routed, _) = call("sm100", "flashinfer", "routed experts", "nvfp4")
+    gate, up = (w._replace(tensor_scale=w.tensor_scale / size, input_scale=w.input_scale * size) for w in routed[:2])
+    fitted = routed._replace(gate=gate, up=up)
+    bare = fitted._replace(up=up._replace(input_scale=None))
+    good, bad = (fault(Launch(op, kernel), (x * size, ids, weights, mlp, None)) for mlp in (fitted, bare))
+    assert good is None and bad
+
+
+def test_trtllm_takes_a_rank_with_fewer_experts_than_a_token_picks(monkeypatch):
+    pretend(monkeypatch, "sm100")
+    op, kernel, (x, ids, weights, routed, _) = call("sm100", "flashinfer", "routed experts")
+    one = routed._make(w._replace(data=w.data[:1], scale=w.scale[:1]) for w in routed)
+    assert fault(Launch(op, kernel), (x, ids * 0, weights * (ids == 0), one, None)) is None
 
 
 @pytest.mark.parametrize(("tokens", "requests"), [(3, 3), (65, 1)], ids=["paged", "dense"])
@@ -146,6 +167,7 @@ def test_attention_with_gaps_and_an_empty_row(monkeypatch, target, provider, fp8
         ("sm100", "flash_mla", "attention", "fp8_block", {"page_size": 16}, "pages of 64"),
         ("sm90", "flashinfer", "routed experts", "fp8_block", {"arranged": False}, "up first"),
         ("sm90", "flashinfer", "experts", "fp8_block", {}, "no shared expert"),
+        ("sm120", "flashinfer", "routed experts", "fp8_block", {"arranged": False}, "takes fp8_block+per_tensor"),
         ("gfx942", "aiter", "output GEMM", "fp8_block", {"arranged": False}, "takes fp8_block+fnuz weights"),
         ("gfx942", "aiter", "routed experts", "mxfp4", {}, "not mxfp4"),
         ("gfx950", "aiter", "routed experts", "fp8_block", {"arranged": False}, "arrange_weights"),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...formats.arrangements import base_of, traits_of, without
+from ...formats.arrangements import base_of, without
 from ...formats.fp8 import Activations
 from ...formats.weights import Weight
 from ...ops.attention import Selected
@@ -24,9 +24,8 @@ class Kernel(NamedTuple):
 
     `refuses` returns the reason when the kernel cannot serve. When `takes_fp8` says so, the compiler hands the kernel
     its first argument as FP8 `Activations`; `quantizes` gives "fp8" or "fp4" if it rounds activations by itself.
-    `formats` are the ones that it wants
-    weights arranged in. A contract with `targets` holds only there. Only a kernel that `inlines` is offered
-    experts, routing or attention with a `Formula` of the model's own.
+    `formats` are the ones that it wants weights arranged in, best first. A contract with `targets` holds only there.
+    Only a kernel that `inlines` is offered experts, routing or attention with a `Formula` of the model's own.
 
     The scheduler reads the rest:
 
@@ -56,8 +55,12 @@ class Kernel(NamedTuple):
     early: bool = False
     launches: Callable[..., Sequence[str]] | None = None
 
+    def arrangements(self, format: str) -> list[str]:
+        return [wanted for wanted in self.formats if base_of(wanted) == format] or [format]
+
     def wants(self, format: str) -> str:
-        return next((wanted for wanted in self.formats if base_of(wanted) == format), format)
+        """The arrangement that asks least of a weight."""
+        return self.arrangements(format)[-1]
 
 
 def first(*checks: Check) -> Reason:
@@ -91,12 +94,12 @@ def fp8_experts(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *_: An
 
 def stored_as(formats: tuple[str, ...], weight: Weight, rows: int, columns: int) -> Reason:
     """For a vendor's kernel that takes these formats, in multiples of so many rows and columns."""
-    wanted = next((without("up_first", f) for f in formats if base_of(f) == weight.base), None)
-    if wanted is None:
-        return f"takes {' or '.join(map(base_of, formats))} weights, not {weight.format}"
+    wanted = [without("up_first", f) for f in formats if base_of(f) == weight.base]
+    if not wanted:
+        return f"takes {' or '.join(dict.fromkeys(map(base_of, formats)))} weights, not {weight.format}"
     hint = "`arrange_weights` converts a model from `load_model`, if its scales allow"
     return first(
-        (traits_of(wanted) == traits_of(weight.format), f"takes {wanted} weights, not {weight.format}: {hint}"),
+        (weight.format in wanted, f"takes {' or '.join(wanted)} weights, not {weight.format}: {hint}"),
         static(*weight.data.shape),
     ) or first(
         (weight.rows % rows == weight.columns % columns == 0, f"needs rows in {rows}s and columns in {columns}s"),

@@ -4,6 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
+from ...formats.arrangements import traits_of
 from ...formats.caches import Pages
 from ...formats.fp8 import GROUP
 from ...formats.weights import Weight
@@ -11,12 +12,12 @@ from ...ops.attention import Selected
 from ...ops.experts import Mlp
 from ...ops.indexer import Context, Queries, topk
 from ..targets import fp8_layouts
-from .kernel import Kernel, Reason, bf16, first, half, one_format, stacked, standard_rows, stored_as
+from .kernel import Kernel, Reason, bf16, first, half, is_fp8, one_format, stacked, standard_rows, stored_as
 
 # Blackwell's tensor cores take scales as exponents alone.
 DEEP_GEMM = {"sm90": ("fp8_block",), "sm100": ("fp8_block+pow2", "mxfp4"), "sm120": ("fp8_block+pow2",)}
-NVFP4 = "nvfp4+one_scale+up_first+swizzled"
-FLASHINFER = {"sm90": ("fp8_block+up_first",), "sm100": (NVFP4,), "sm120": (NVFP4,)}
+PER_TENSOR, BLOCKS, NVFP4 = "fp8_block+per_tensor+up_first", "fp8_block+up_first", "nvfp4+one_scale+up_first+swizzled"
+FLASHINFER = {"sm90": (PER_TENSOR, BLOCKS), "sm100": (PER_TENSOR, BLOCKS, NVFP4), "sm120": (PER_TENSOR, NVFP4)}
 
 
 def _deep_gemm_linear(target: str, x: Tensor, weight: Weight, bias: Tensor | None) -> Reason:
@@ -48,11 +49,29 @@ def _flash_mla(target: str, q: Tensor, selected: Selected, scale: float) -> Reas
     )
 
 
+def _is_trtllm(target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *_: object) -> bool:
+    return target == "sm100" and routed.gate.format == "fp8_block"
+
+
+def _flashinfer_rounding(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *_: object) -> str:
+    return "fp8" if is_fp8(routed.gate) else "fp4"
+
+
 def _flashinfer(target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
     reasons = (stored_as(FLASHINFER[target], weight, GROUP, GROUP) for weight in routed)
+    uncalibrated = "per_tensor" in traits_of(routed.gate.format) and any(w.input_scale is None for w in routed)
+    sorts = not _is_trtllm(target, x, experts, weights, routed) or (
+        experts.shape[1] <= 32 and len(routed.up.data) <= 2048
+    )
     return (
         next(filter(None, reasons), None)
-        or first(bf16(x), (shared is None, "has no shared expert"))
+        or first(
+            bf16(x),
+            (shared is None, "has no shared expert"),
+            (len({w.format for w in routed}) == 1, "the experts' weights differ in format"),
+            (not uncalibrated, "per-tensor FP8 needs the checkpoint's input_scale"),
+            (sorts, "takes at most 32 picks among 2048 experts"),
+        )
         or stacked(routed, up_first=True)
     )
 
@@ -80,7 +99,8 @@ def _kernels(target: str) -> tuple[Kernel, ...]:
             "flashinfer",
             "flashinfer:moe",
             partial(_flashinfer, target),
-            quantizes=lambda *_: "fp8" if hopper else "fp4",
+            takes_fp8=partial(_is_trtllm, target),
+            quantizes=_flashinfer_rounding,
             formats=FLASHINFER[target],
         ),
     )

@@ -27,6 +27,16 @@ def from_mx(data, exponents):
     return scaled(fp4.unpack(data.view(U8)), 2.0 ** (exponents.view(U8).float() - 127), 1, 32)
 
 
+def from_nvfp4(data, scales):
+    return scaled(fp4.unpack(data.view(U8)), scales.view(FP8), 1, 16)
+
+
+def in_nvfp4(x):
+    """Rounded as by a kernel that has already applied the global scale."""
+    scales = (x.unflatten(-1, (-1, 16)).abs().amax(-1) / 6).clamp_max(448).to(FP8)
+    return from_nvfp4(fp4.pack((x / scales.float().repeat_interleave(16, -1)).nan_to_num(0, 0, 0)), scales)
+
+
 def gathered(matrices, place):
     """Matrices whose element (row, column) lies at byte place(row, column, columns)."""
     rows, columns = matrices.shape[-2:]
@@ -34,13 +44,13 @@ def gathered(matrices, place):
     return matrices.view(U8).flatten(-2)[..., index].view(matrices.dtype)
 
 
-def experts_sum(x, ids, weights, gate, up, down):
+def experts_sum(x, ids, weights, gate, up, down, rounded=lambda hidden, expert: hidden):
     """Picks of an expert that is not here are skipped."""
     out = torch.zeros(len(x), down.shape[1])
     for e in range(len(down)):
         assert (ids == e).sum(1).max() <= 1, "a token's second pick of an expert would be lost"
         hidden = torch.nn.functional.silu(x.float() @ gate[e].T) * (x.float() @ up[e].T)
-        out += hidden @ down[e].T * (weights * (ids == e)).sum(1, keepdim=True)
+        out += rounded(hidden, e) @ down[e].T * (weights * (ids == e)).sum(1, keepdim=True)
     return out
 
 
