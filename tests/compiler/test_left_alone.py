@@ -86,7 +86,7 @@ def test_a_float_is_guarded_only_if_a_rewrite_takes_it_in():
 
 def test_a_float_that_happens_to_be_one_does_not_vanish_in_a_match():
     def run(x, gain):
-        weight = dequantize(*stored, x.dtype)
+        weight = dequantize(*stored[:4], x.dtype)
         return F.linear(x * gain, weight)
 
     stored, x = Weight.encode(torch.randn(8, 128), "fp8_block"), torch.randn(3, 128)

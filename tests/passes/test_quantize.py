@@ -18,13 +18,13 @@ FORMATS = ["fp8_block", "mxfp4", "nvfp4"]
 @pytest.mark.parametrize("product", [F.linear, lambda x, w: x @ w.T, lambda x, w: torch.einsum("nk,btk->tbn", w, x)])
 def test_dequantize_and_any_product_become_one_op(format, product):
     weight = Weight.encode(torch.randn(192, 576), format)
-    rewriting = compare(lambda x: product(x, dequantize(*weight, x.dtype)), torch.randn(2, 3, 576), tolerance=1e-3)
+    rewriting = compare(lambda x: product(x, dequantize(*weight[:4], x.dtype)), torch.randn(2, 3, 576), tolerance=1e-3)
     assert rewriting.applied("quantize") == 1 and rewriting.ops == ["quantized_linear"]
 
 
 def test_a_product_over_the_rows_is_declined():
     weight = Weight.encode(torch.randn(128, 256), "fp8_block")
-    rewriting = compare(lambda x: x @ dequantize(*weight, x.dtype), torch.randn(3, 128))
+    rewriting = compare(lambda x: x @ dequantize(*weight[:4], x.dtype), torch.randn(3, 128))
     assert rewriting.applied("quantize") == 0 and "transposed" in rewriting.reasons("quantize")
 
 
