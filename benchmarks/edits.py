@@ -19,7 +19,7 @@ import torch
 
 from dsa_compile.backends.targets import default_device
 from dsa_compile.cli.bench import blocks, timing
-from dsa_compile.model import attention, build, feed_forward, layers, transformer
+from dsa_compile.model import attention, build, feed_forward, layers, residual, transformer
 from dsa_compile.model.config import PRESETS, Config
 
 COPIES, CONTEXT, TOKENS = 4, 8192, (1, 64)
@@ -61,15 +61,7 @@ EDITS = {
             (VALUES, f"{VALUES} * self.gate_proj(x).sigmoid()"),
         ),
     ),
-    "sinks": Edit(
-        ATTENTION,
-        (
-            _field("self.sinks = nn.Parameter(torch.empty(self.heads), False)"),
-            ("shares = scores.masked_fill(unused, -torch.inf).softmax(-1).masked_fill(unused, 0)",
-             "sinks = self.sinks.float()[:, None].expand(len(x), -1, 1)\n        "
-             "shares = torch.cat([scores.masked_fill(unused, -torch.inf), sinks], -1).softmax(-1)[..., :-1]"),
-        ),
-    ),
+    "sinks": Edit(ATTENTION, (("config.learnable_sink", "True"),)),
     "soft cap": Edit(ATTENTION, ((SCORES, f"2 * torch.tanh({SCORES} / 2)"),)),
     "QK norm": Edit(
         ATTENTION,
@@ -99,10 +91,10 @@ EDITS = {
 @contextlib.contextmanager
 def edited(edit: Edit) -> Iterator[None]:
     """Inside, the model's classes are those of the edited source."""
-    modules, unused = (layers, attention, feed_forward, transformer, build), {old for old, _ in edit.text}
+    modules, unused = (layers, attention, feed_forward, residual, transformer, build), {old for old, _ in edit.text}
     classes = layers.RMSNorm, attention.Attention, feed_forward.MLP, feed_forward.Router, feed_forward.Experts
     with contextlib.ExitStack() as stack:
-        for original in (*classes, transformer.Layer):
+        for original in (*classes, residual.Sum, transformer.Layer):
             source = inspect.getsource(original)
             for old, new in edit.text:
                 unused -= {old} if old in source else set()

@@ -1,4 +1,4 @@
-"""Small checkpoints of both families, written by transformers, and transformers' own answers on them."""
+"""Small checkpoints of each family, written by transformers, and transformers' own answers on them."""
 
 import json
 import shutil
@@ -37,17 +37,23 @@ FAMILIES = {
     "deepseek": ("DeepseekV32", {"num_hidden_layers": 2, "n_group": 4, "topk_group": 2, "rope_parameters": YARN}),
     "glm": ("GlmMoeDsa", {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]}),
 }
+KIN = {  # with other attention, or another residual
+    "v3": ("DeepseekV3", FAMILIES["deepseek"][1]),
+    "hy4": ("HYV4", {"num_hidden_layers": 3, "swiglu_limit": 0.8, "rms_norm_eps": 0.01, "hc_eps": 0.02}),
+}
 _ids = torch.randint(2, 200, (3, 70), generator=torch.Generator().manual_seed(1))
 PROMPTS = [row[:length].tolist() for row, length in zip(_ids, (70, 41, 5))]  # up to six times index_topk
 
 
 def write(family, folder):
-    name, settings = FAMILIES[family]
+    name, settings = (FAMILIES | KIN)[family]
+    sizes = {key: value for key, value in SIZES.items() if family != "v3" or not key.startswith("index")}
+    sizes |= {"pad_token_id": None, "bos_token_id": 0} if family == "hy4" else {}
     torch.manual_seed(0)
-    model = getattr(transformers, f"{name}ForCausalLM")(getattr(transformers, f"{name}Config")(**SIZES, **settings))
+    model = getattr(transformers, f"{name}ForCausalLM")(getattr(transformers, f"{name}Config")(**sizes, **settings))
     for key, tensor in model.state_dict().items():
         spread = 0.2 if tensor.ndim == 1 else 1 if "embed" in key else tensor.shape[-1] ** -0.5
-        tensor.data.normal_(float(tensor.ndim == 1 and key.endswith("weight")), spread)
+        tensor.data.normal_(float(tensor.ndim == 1 and key.endswith(("weight", "scale"))), spread)
     model.save_pretrained(folder, max_shard_size="1MB" if family == "glm" else "1GB")
     return folder
 

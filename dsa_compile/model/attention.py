@@ -1,4 +1,4 @@
-"""DeepSeek Sparse Attention: the indexer picks tokens, and latent attention reads only those."""
+"""Latent attention: over all earlier tokens, or, in DeepSeek Sparse Attention, over those that an indexer picks."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..ops.storage import PagedCache
 from .config import Config
-from .layers import Angles, LayerNorm, Linear, RMSNorm, rope
+from .layers import Angles, Cut, LayerNorm, Linear, RMSNorm, frozen, rope
 
 # The latent norms ignore `rms_norm_eps`, as they do in transformers. vLLM uses it, which differs for GLM.
 INNER_EPS = 1e-6
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 
 class LayerCache(NamedTuple):
     latent: PagedCache
-    keys: PagedCache | None  # None in a layer that shares an earlier layer's indexer
+    keys: PagedCache | None  # None in a layer with no indexer of its own
 
 
 class Indexer(nn.Module):
@@ -32,12 +32,15 @@ class Indexer(nn.Module):
         super().__init__()
         self.heads, self.width, self.topk = config.index_n_heads, config.index_head_dim, config.index_topk
         self.rope_width, self.interleaved = config.qk_rope_head_dim, config.indexer_rope_interleave
+        self.rope_start = self.width - self.rope_width if config.indexer_rope_last else 0
         self.wq_b = Linear(config.q_lora_rank, self.heads * self.width)
         self.wk = Linear(config.hidden_size, self.width)
-        self.k_norm = LayerNorm(self.width, INNER_EPS)
+        self.k_norm = LayerNorm(self.width, config.indexer_norm_eps)
         self.weights_proj = Linear(config.hidden_size, self.heads)
 
     def rotate(self, x: Tensor, angles: Angles) -> Tensor:
+        if self.rope_start:
+            return torch.cat([x[..., : self.rope_start], rope(x[..., self.rope_start :], angles, self.interleaved)], -1)
         return torch.cat([rope(x[..., : self.rope_width], angles, self.interleaved), x[..., self.rope_width :]], -1)
 
     def forward(self, x: Tensor, q_latent: Tensor, angles: Angles, batch: Batch, cache: PagedCache) -> Tensor:
@@ -60,7 +63,7 @@ class Attention(nn.Module):
         super().__init__()
         self.heads, self.rank, self.scale = config.num_attention_heads, config.kv_lora_rank, config.softmax_scale
         self.nope, self.rope_width, self.value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        self.interleaved = config.rope_interleave
+        self.interleaved, self.is_sparse = config.rope_interleave, config.is_sparse
         self.q_a_proj = Linear(config.hidden_size, config.q_lora_rank, config.attention_bias)
         self.q_a_layernorm = RMSNorm(config.q_lora_rank, INNER_EPS)
         self.q_b_proj = Linear(config.q_lora_rank, self.heads * (self.nope + self.rope_width))
@@ -69,17 +72,34 @@ class Attention(nn.Module):
         self.kv_b_proj = Linear(self.rank, self.heads * (self.nope + self.value))
         self.o_proj = Linear(self.heads * self.value, config.hidden_size, config.attention_bias)
         self.indexer = Indexer(config) if has_indexer else None
+        self.linear_gate = Linear(config.hidden_size, self.heads * self.value) if config.gated_mla else None
+        self.sinks = frozen(self.heads, dtype=torch.float32) if config.learnable_sink else None
+        self.cuts: dict[str, Cut] = {}
+
+    def slots(self, topk: Tensor | None, batch: Batch, cache: PagedCache) -> Tensor:
+        """The rows that each token attends to, with -1 for unused entries."""
+        slots = cache.locate(batch.block_table, batch.requests, topk)
+        if topk is None:
+            return slots.masked_fill(torch.arange(slots.shape[1], device=slots.device) > batch.positions[:, None], -1)
+        return slots
+
+    def shares(self, scores: Tensor, unused: Tensor) -> Tensor:
+        """A head's sink is one more logit, which brings no value."""
+        scores = scores.masked_fill(unused, -torch.inf)
+        if self.sinks is None:
+            return scores.softmax(-1).masked_fill(unused, 0)
+        return torch.cat([scores, self.sinks[:, None].expand(len(scores), -1, 1)], -1).softmax(-1)[..., :-1]
 
     def forward(
         self, x: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
-    ) -> tuple[Tensor, Tensor]:
-        """Attend to `topk`, or to what the indexer picks when it is None. Returns the output and the picks."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the output and the picks. A sparse model attends to `topk`, or to the indexer's if that is None."""
         q_latent = self.q_a_layernorm(self.q_a_proj(x))
         q = self.q_b_proj(q_latent).unflatten(1, (self.heads, -1))
         latent, k_rope = self.kv_a_proj_with_mqa(x).split([self.rank, self.rope_width], -1)
         row = torch.cat([self.kv_a_layernorm(latent), rope(k_rope, angles, self.interleaved)], -1)
         cache.latent.write(batch.slots, row)
-        if topk is None:
+        if topk is None and self.is_sparse:
             assert self.indexer is not None and cache.keys is not None, "this layer needs an earlier layer's top-k"
             topk = self.indexer(x, q_latent, angles, batch, cache.keys)
 
@@ -88,10 +108,10 @@ class Attention(nn.Module):
         q_nope, q_rope = q.split([self.nope, self.rope_width], -1)
         q = torch.cat([torch.einsum("thn,hnc->thc", q_nope, to_key), rope(q_rope, angles, self.interleaved)], -1)
 
-        slots = cache.latent.locate(batch.block_table, batch.requests, topk)
-        keys = cache.latent.read(slots, x.dtype)  # [tokens, topk, rank + rope width]
-        unused = slots[:, None] < 0
+        slots = self.slots(topk, batch, cache.latent)
+        keys = cache.latent.read(slots, x.dtype)  # [tokens, rows, rank + rope width]
         scores = torch.einsum("thc,tkc->thk", q, keys).float() * self.scale
-        shares = scores.masked_fill(unused, -torch.inf).softmax(-1).masked_fill(unused, 0)
+        shares = self.shares(scores, slots[:, None] < 0)
         mixed = torch.einsum("thk,tkc->thc", shares.to(x.dtype), keys[..., : self.rank])
-        return self.o_proj(torch.einsum("thc,hvc->thv", mixed, to_value).flatten(1)), topk
+        values = torch.einsum("thc,hvc->thv", mixed, to_value).flatten(1)
+        return self.o_proj(values if self.linear_gate is None else values * self.linear_gate(x).sigmoid()), topk

@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from ..formats.arrangements import traits_of
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, Weight
+from .attention import Attention
 from .config import Config
 from .feed_forward import Experts, Router
 from .layers import Cut, LayerNorm, Linear, Matrices, frozen, tensor_names
+from .residual import HyperConnection
 from .transformer import CausalLM, Embedding
 
 # Where in the stack each projection of an expert goes: (stacked matrix, part, number of parts).
 PROJECTIONS = {"gate_proj": ("gate_up_proj", 0, 2), "up_proj": ("gate_up_proj", 1, 2), "down_proj": ("down_proj", 0, 1)}
-NEVER_QUANTIZED = ("weights_proj.weight", "eh_proj.weight", "lm_head.weight")
+NEVER_QUANTIZED = ("weights_proj.weight", "linear_gate.weight", "eh_proj.weight", "lm_head.weight")
 
 
 class Entry(NamedTuple):
@@ -71,7 +73,8 @@ def own_entries(prefix: str, module: nn.Module) -> Iterator[Entry]:
         if isinstance(module, Linear) and module.bias is not None:
             yield Entry(f"{prefix}bias", Weight(module.bias))
     else:
-        yield from (Entry(prefix + name, Weight(p)) for name, p in module.named_parameters(recurse=False))
+        cuts = module.cuts if isinstance(module, Attention) else {}
+        yield from (Entry(prefix + n, Weight(p), cuts.get(n)) for n, p in module.named_parameters(recurse=False))
 
 
 def entries(root: nn.Module, mtp_layer: int = 0) -> Iterator[Entry]:
@@ -110,12 +113,14 @@ def choose_storage(
                 elif isinstance(module, Router):  # rounding a router changes which experts win
                     narrow = name == "weight" and not is_float32(prefix + name)
                 else:
-                    narrow = not isinstance(module, LayerNorm)
+                    narrow = not isinstance(module, LayerNorm | HyperConnection | Attention)
                 if narrow:
                     module.register_parameter(name, frozen(*parameter.shape, dtype=dtype))
 
 
 def skeleton(config: Config, mtp: bool = False, layers: int | None = None) -> CausalLM:
+    if mtp and config.hc_mult:
+        raise DsaError(f"--mtp cannot run the multi-token prediction layer of {config.model_type}")
     with torch.device("meta"):
         model = CausalLM(config.first_layers(layers), mtp)
     model.stored_layers = config.num_hidden_layers
@@ -160,7 +165,7 @@ def fill_random(entry: Entry, seed: int) -> None:
         values *= values.shape[1] ** -0.5
     for (_, tensor), value in zip(entry.tensors(), Weight.encode(values, target.format)):
         assert isinstance(value, Tensor)
-        if entry.cut and tensor.ndim == 2:
+        if entry.cut and tensor.ndim:
             value = value.movedim(entry.cut.axis, 0)[entry.cut.run(tensor.shape)].movedim(0, entry.cut.axis)
         store(tensor, value)
 

@@ -126,7 +126,7 @@ class Checkpoint:
     def plan(self, dtype: torch.dtype, layers: int | None = None, mtp: bool = False) -> CausalLM:
         """The model on the meta device, once it is known that the files hold what it needs."""
         weights, config, depth = self._weights(), self.config, self.config.num_hidden_layers
-        if mtp and f"model.layers.{depth}.eh_proj.weight" not in weights:
+        if mtp and not config.hc_mult and f"model.layers.{depth}.eh_proj.weight" not in weights:
             raise DsaError(f"--mtp needs a multi-token prediction layer, but {self.folder} has no model.layers.{depth}")
         if config.tie_word_embeddings and all(DATA in weights.get(name, {}) for name in (HEAD, EMBEDDING)):
             config = dataclasses.replace(config, tie_word_embeddings=_equal(weights[HEAD], weights[EMBEDDING]))

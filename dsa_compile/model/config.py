@@ -12,6 +12,14 @@ from typing import Any, get_args, get_type_hints
 
 from ..formats.errors import DsaError
 
+DENSE = ("deepseek_v3", "kimi_k2")
+
+
+def _foreign_keys(model_type: str) -> tuple[str, ...]:
+    """The settings of parts that a family does not have."""
+    hy4 = "gated_mla", "learnable_sink", "hc_mult", "hc_magnitude", "hc_eps", "swiglu_limit"
+    return () if model_type == "hy_v4" else (*hy4, "index_topk") if model_type in DENSE else hy4
+
 
 @dataclass(frozen=True)
 class Yarn:
@@ -51,7 +59,7 @@ class Config:
     v_head_dim: int = 128
     index_n_heads: int = 64
     index_head_dim: int = 128
-    index_topk: int = 2048
+    index_topk: int = 2048  # 0 in the families with dense attention
     intermediate_size: int = 18432
     moe_intermediate_size: int = 2048
     first_k_dense_replace: int = 3
@@ -73,13 +81,20 @@ class Config:
     index_share_for_mtp_iteration: bool = False
     attention_bias: bool = False
     tie_word_embeddings: bool = False
+    gated_mla: bool = False
+    learnable_sink: bool = False
+    hc_mult: int = 0  # residual streams, or 0 for the usual single one
+    hc_magnitude: float = 2.0
+    hc_eps: float = 1e-6
+    swiglu_limit: float = 0.0  # clamps the routed experts' gate and up, if positive
     yarn: Yarn | None = None
     indexer_types: tuple[str, ...] = ()
     mlp_layer_types: tuple[str, ...] = ()
     eos_token_ids: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        may_be_zero = "first_k_dense_replace", "n_shared_experts", "index_skip_topk_offset", "num_nextn_predict_layers"
+        may_be_zero = {"first_k_dense_replace", "n_shared_experts", "index_skip_topk_offset"}
+        may_be_zero |= {"num_nextn_predict_layers", *_foreign_keys(self.model_type)}
         for name, value in vars(self).items():
             if type(value) is int and not (name not in may_be_zero) <= value < 2**31:
                 raise DsaError(f"{name} cannot be {value}")
@@ -94,7 +109,7 @@ class Config:
                 raise DsaError(
                     f"{name} needs one of {sorted(allowed)} for each of {self.num_hidden_layers} layers, got {got}"
                 )
-        if not self.has_indexer(0):
+        if self.is_sparse and not self.has_indexer(0):
             raise DsaError("layer 0 shares an indexer, but no layer comes before it")
         if self.n_routed_experts % self.n_group or self.topk_group > self.n_group:
             raise DsaError(f"cannot keep {self.topk_group} of {self.n_group} groups of {self.n_routed_experts} experts")
@@ -104,10 +119,25 @@ class Config:
             )
         if self.num_experts_per_tok > self.n_routed_experts // self.n_group * self.topk_group:
             raise DsaError(f"num_experts_per_tok {self.num_experts_per_tok} is more than the kept groups hold")
-        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > self.index_head_dim:
+        if self.qk_rope_head_dim % 2 or (self.is_sparse and self.qk_rope_head_dim > self.index_head_dim):
             raise DsaError(f"qk_rope_head_dim {self.qk_rope_head_dim} must be even and at most index_head_dim")
 
+    @property
+    def is_sparse(self) -> bool:
+        return self.index_topk > 0
+
+    @property
+    def indexer_rope_last(self) -> bool:
+        """Whether the indexer rotates the last columns of a head, and not the first."""
+        return self.model_type == "hy_v4"
+
+    @property
+    def indexer_norm_eps(self) -> float:
+        return self.rms_norm_eps if self.model_type == "hy_v4" else 1e-6
+
     def has_indexer(self, layer: int) -> bool:
+        if not self.is_sparse:
+            return False
         if self.indexer_types:
             return self.indexer_types[layer] == "full"
         return max(layer - self.index_skip_topk_offset + 1, 0) % self.index_topk_freq == 0
@@ -144,7 +174,30 @@ _GLM = Config(
     rope_theta=1e6,
     indexer_rope_interleave=True,
 )
-FAMILIES = {"deepseek_v32": Config(), "glm_moe_dsa": _GLM}
+_V3 = Config(model_type="deepseek_v3", index_topk=0, max_position_embeddings=4096)
+_HY4 = dataclasses.replace(
+    _GLM,
+    model_type="hy_v4",
+    vocab_size=120832,
+    hidden_size=2816,
+    num_hidden_layers=34,
+    num_attention_heads=32,
+    q_lora_rank=1536,
+    index_n_heads=16,
+    index_topk_freq=4,
+    intermediate_size=6912,
+    moe_intermediate_size=768,
+    first_k_dense_replace=1,
+    routed_scaling_factor=2.827,
+    max_position_embeddings=262144,
+    gated_mla=True,
+    learnable_sink=True,
+    hc_mult=4,
+    swiglu_limit=10.0,
+)
+# What each family's config.json means by leaving a key out.
+FAMILIES = {"deepseek_v32": Config(), "glm_moe_dsa": _GLM, "hy_v4": _HY4}
+FAMILIES |= {name: dataclasses.replace(_V3, model_type=name) for name in DENSE}
 PRESETS = {
     "tiny": Config(
         vocab_size=512,
@@ -180,10 +233,37 @@ PRESETS = {
     ),
 }
 PRESETS["glm-5.3"] = PRESETS["glm-5.2"]
+PRESETS["deepseek-v3"] = dataclasses.replace(PRESETS["deepseek-v3.2"], model_type="deepseek_v3", index_topk=0)
+PRESETS["kimi-k2"] = dataclasses.replace(
+    FAMILIES["kimi_k2"],
+    vocab_size=163840,
+    num_attention_heads=64,
+    first_k_dense_replace=1,
+    n_routed_experts=384,
+    n_group=1,
+    topk_group=1,
+    routed_scaling_factor=2.827,
+    max_position_embeddings=131072,
+    rope_theta=5e4,
+    num_nextn_predict_layers=0,
+    yarn=Yarn(32.0, 4096, beta_fast=1.0, mscale=1.0, mscale_all_dim=1.0),
+)
+PRESETS["hy4"] = dataclasses.replace(
+    _HY4,
+    hidden_size=6144,
+    num_hidden_layers=78,
+    num_attention_heads=64,
+    q_lora_rank=2048,
+    index_n_heads=32,
+    intermediate_size=18432,
+    moe_intermediate_size=2048,
+    max_position_embeddings=1048576,
+    rope_theta=1e7,
+)
 
 # Settings that the plain model implements in one way only.
 _FIXED = {"hidden_act": "silu", "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-_FIXED |= {"partial_rotary_factor": 1}
+_FIXED |= {"partial_rotary_factor": 1, "gating_type": "elementwise", "enable_ihc": True}
 _ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
 
 
@@ -286,6 +366,9 @@ def parse_config(raw: dict[str, Any]) -> Config:
     for key, only in _FIXED.items():
         if (value := rope.get(key, raw.get(key, only))) != only:
             raise DsaError(f"{key} is {value!r}, but only {only!r} is implemented")
+    if not family.is_sparse and raw.get("index_topk"):  # vLLM takes such a model for sparse, and transformers for dense
+        raise DsaError(f"{family.model_type} has dense attention, but index_topk is set: is it deepseek_v32?")
+    raw = {key: value for key, value in raw.items() if key not in _foreign_keys(family.model_type)}
     experts = {"n_routed_experts": raw.get("num_experts", raw.get("num_local_experts"))}
     values = _scalars(Config, experts | raw | {"rope_theta": rope["rope_theta"]})
     config = dataclasses.replace(

@@ -43,11 +43,11 @@ class Router(nn.Module):
 
 
 class Experts(Matrices):
-    def __init__(self, count: int, width: int, inner: int) -> None:
+    def __init__(self, count: int, width: int, inner: int, limit: float = 0) -> None:
         super().__init__()
         self.declare("gate_up_proj", (count, 2 * inner, width), parts=2)
         self.declare("down_proj", (count, width, inner))
-        self.count, self.held = count, range(count)
+        self.count, self.held, self.limit = count, range(count), limit
 
     def forward(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         if len(self.held) < self.count:  # another rank's expert gets weight 0, and kernels skip such picks
@@ -55,6 +55,8 @@ class Experts(Matrices):
             experts = local.clamp(0, len(self.held) - 1)
             weights = weights.masked_fill(experts != local, 0)
         gate, up = torch.einsum("td,tkid->tki", x, self.matrix("gate_up_proj", x.dtype, experts)).chunk(2, -1)
+        if self.limit > 0:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         results = torch.einsum("tki,tkdi->tkd", F.silu(gate) * up, self.matrix("down_proj", x.dtype, experts))
         return (results * weights[..., None]).sum(1).to(x.dtype)
 
@@ -64,7 +66,7 @@ class MoE(nn.Module):
         super().__init__()
         width, inner = config.hidden_size, config.moe_intermediate_size
         self.gate = Router(config)
-        self.experts = Experts(config.n_routed_experts, width, inner)
+        self.experts = Experts(config.n_routed_experts, width, inner, config.swiglu_limit)
         self.shared_experts = MLP(width, inner * config.n_shared_experts) if config.n_shared_experts else None
         self.peers = ALONE  # the ranks that bring other tokens and hold other experts
 

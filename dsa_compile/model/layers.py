@@ -29,11 +29,11 @@ def tensor_names(name: str, format: str) -> tuple[str, str, str]:
 
 
 class Cut(NamedTuple):
-    """A rank holds only run number `piece` of the rows or columns of a matrix of shape `whole`."""
+    """A rank holds only run number `piece` of the rows or columns of a tensor of shape `whole`."""
 
     axis: int
     piece: int
-    whole: tuple[int, int]
+    whole: tuple[int, ...]
 
     def run(self, shape: Sequence[int]) -> slice:
         """Where on the axis a share of this shape lies. Scales are cut like the values that they cover."""

@@ -14,7 +14,7 @@ from ..formats.fp8 import cdiv
 from ..formats.weights import PLAIN, describe
 from .attention import Attention
 from .feed_forward import MLP, Experts, MoE
-from .layers import COLUMNS, ROWS, Cut, Matrices
+from .layers import COLUMNS, ROWS, Cut, Matrices, frozen
 from .ranks import Ranks
 from .transformer import CausalLM, Layer
 
@@ -68,6 +68,11 @@ def _cut_attention(attention: Attention, ranks: Ranks) -> None:
     attention.heads = _share(attention.heads, "attention heads", ranks)
     for name, axis in (("q_b_proj", ROWS), ("kv_b_proj", ROWS), ("o_proj", COLUMNS)):
         _cut(getattr(attention, name), name, axis, ranks)
+    if attention.linear_gate is not None:
+        _cut(attention.linear_gate, "linear_gate", ROWS, ranks)
+    if attention.sinks is not None:
+        attention.cuts["sinks"] = Cut(COLUMNS, ranks.rank, tuple(attention.sinks.shape))
+        attention.sinks = frozen(attention.heads, dtype=attention.sinks.dtype)
     if ranks.rank:
         attention.o_proj.bias = None  # the sum over ranks must hold it once
 

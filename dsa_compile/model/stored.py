@@ -29,7 +29,23 @@ _UNNEEDED = re.compile(
     r"|\.weight_(zero_point(_2)?|shape)$"  # asymmetric schemes are refused by their config
     r"|\.(inv_freq|cos_cached|sin_cached)$"
     r"|layers\.\d+\.(embed_tokens|shared_head\.head)\."  # the drafter's copies
+    r"|^model\.mtp_layers\."  # Hy4's drafter
 )
+# Hy4's published names come first. transformers has others in its modules, and yet others in the files that it saves.
+RENAMED = {
+    ".hc_attn_layer.hc_pre.hc_": ".attn_hc.",
+    ".hc_mlp_layer.hc_pre.hc_": ".ffn_hc.",
+    ".hc_head.hc_head_": ".hc_head.",
+    ".learnable_sink_param": ".sinks",
+    ".hc_head.hc_": ".hc_head.",
+    ".self_attn.gate_proj.": ".self_attn.linear_gate.",
+    ".hc_pre.hc_attn_layer.hc_": ".attn_hc.",
+    ".hc_pre.hc_mlp_layer.hc_": ".ffn_hc.",
+    ".hc_pre.hc_head.hc_head_": ".hc_head.",
+    ".mlp.linear_gate.": ".mlp.gate_proj.",
+    ".shared_experts.linear_gate.": ".shared_experts.gate_proj.",
+}
+_RENAMED = re.compile("|".join(map(re.escape, RENAMED)))
 
 
 class Stored(NamedTuple):
@@ -83,7 +99,8 @@ def _halves(both: Stored, field: int) -> tuple[Stored, Stored]:
 
 def sort_out(tensor: Stored, experts: int) -> Iterator[tuple[str, int, Stored]]:
     """Each weight that a tensor holds something of: its usual name, which field that is, and the part."""
-    if stack := _STACK.fullmatch(tensor.name):
+    name = _RENAMED.sub(lambda found: RENAMED[found[0]], tensor.name)
+    if stack := _STACK.fullmatch(name):
         prefix, projections, field = stack[1], stack[2].split("_"), FIELDS[stack[3]]
         shape = tensor.shape
         if (field == DATA and len(shape) != 3) or shape[:1] not in ([], [experts]):
@@ -92,12 +109,12 @@ def sort_out(tensor: Stored, experts: int) -> Iterator[tuple[str, int, Stored]]:
             own = tensor.part(0, expert) if shape else tensor
             for projection, part in zip(projections, _halves(own, field) if projections[1:] else [own]):
                 yield f"{prefix}.{expert}.{projection}_proj.weight", field, part
-    elif matrix := _MATRIX.fullmatch(tensor.name):
+    elif matrix := _MATRIX.fullmatch(name):
         if len(tensor.shape) == 4 and tensor.shape[1::2] == [1, 1]:  # ModelOpt's FP8 block scales
             tensor = tensor.part(3, 0).part(1, 0)
         yield matrix[1], FIELDS[matrix[2]], tensor
     else:
-        yield tensor.name, DATA, tensor
+        yield name, DATA, tensor
 
 
 def add(fields: Fields, name: str, field: int, part: Stored) -> None:
@@ -114,7 +131,7 @@ def is_spare(name: str, model: CausalLM) -> bool:
         return False
     config, layer = model.config, int(found[1])
     if layer < config.num_hidden_layers:
-        return bool(found[2]) and not config.has_indexer(layer)
+        return bool(found[2]) and config.is_sparse and not config.has_indexer(layer)
     drafters = range(
         model.stored_layers + bool(model.mtp), model.stored_layers + max(1, config.num_nextn_predict_layers)
     )

@@ -12,15 +12,15 @@ from .config import Config
 from .feed_forward import MLP, MoE
 from .layers import Angles, Linear, Matrices, RMSNorm, Rotary, refuse_other_formats
 from .ranks import ALONE
+from .residual import Residual, connection
 
-State = tuple[Tensor, Tensor, Tensor]  # hidden, residual, top-k
+State = tuple[Tensor, Residual, Tensor | None]  # the last block's result, the residual, the top-k
 
 
 class Layer(nn.Module):
-    """The residual travels beside the hidden state, so each add sits next to the norm that reads it."""
-
     def __init__(self, config: Config, has_indexer: bool, has_experts: bool) -> None:
         super().__init__()
+        self.attn_hc, self.ffn_hc = connection(config), connection(config)
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config, has_indexer)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -28,18 +28,18 @@ class Layer(nn.Module):
         self.ranks = ALONE  # those that each compute a part of attention's and the MLP's sums
 
     def attend(
-        self, hidden: Tensor, residual: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
+        self, hidden: Tensor, residual: Residual, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
     ) -> State:
-        residual = hidden + residual
-        hidden, picked = self.self_attn(self.input_layernorm(residual), topk, angles, batch, cache)
+        x, residual = self.attn_hc(hidden, residual)
+        hidden, picked = self.self_attn(self.input_layernorm(x), topk, angles, batch, cache)
         return hidden, residual, picked
 
-    def feed_forward(self, hidden: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        residual = self.ranks.sum(hidden) + residual
-        return self.ranks.sum(self.mlp(self.post_attention_layernorm(residual))), residual
+    def feed_forward(self, hidden: Tensor, residual: Residual) -> tuple[Tensor, Residual]:
+        x, residual = self.ffn_hc(self.ranks.sum(hidden), residual)
+        return self.ranks.sum(self.mlp(self.post_attention_layernorm(x))), residual
 
     def forward(
-        self, hidden: Tensor, residual: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
+        self, hidden: Tensor, residual: Residual, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
     ) -> State:
         hidden, residual, picked = self.attend(hidden, residual, topk, angles, batch, cache)
         return *self.feed_forward(hidden, residual), picked
@@ -73,24 +73,25 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(
             Layer(config, config.has_indexer(i), config.has_experts(i)) for i in range(config.num_hidden_layers)
         )
+        self.hc_head = connection(config, writes=False)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(
         self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], run: Callable[..., Any] = call
     ) -> Tensor:
         """Normed hidden states. `run` calls each layer and norm, which lets a runner compile them one at a time."""
-        hidden, angles = self.embed_tokens(tokens), self.rotary(batch.positions)
-        residual, topk = torch.zeros_like(hidden), None
+        hidden, residual = self.hc_head.start(self.hc_head.spread(self.embed_tokens(tokens)))
+        angles, topk = self.rotary(batch.positions), None
         for layer, cache in zip(self.layers, caches, strict=True):
             hidden, residual, topk = run(layer, hidden, residual, None if cache.keys else topk, angles, batch, cache)
-        return run(self.norm, hidden + residual)
+        return run(self.norm, run(self.hc_head, hidden, residual)[0])
 
 
 class Drafter(Layer):
     """The checkpoint's extra layer: from a hidden state and the token after it, the next hidden state."""
 
     def __init__(self, config: Config) -> None:
-        super().__init__(config, has_indexer=True, has_experts=True)
+        super().__init__(config, has_indexer=config.is_sparse, has_experts=True)
         width, eps = config.hidden_size, config.rms_norm_eps
         self.enorm, self.hnorm = RMSNorm(width, eps), RMSNorm(width, eps)
         self.eh_proj = Linear(2 * width, width)
@@ -106,9 +107,11 @@ class Drafter(Layer):
         cache: LayerCache,
         run: Callable[..., Any] = call,
     ) -> tuple[Tensor, Tensor]:
+        """Normed hidden states, and the positions that each token picked, which are none under dense attention."""
         embedded = embedded.masked_fill(batch.positions[:, None] == 0, 0)
         hidden = self.eh_proj(torch.cat([run(self.enorm, embedded), run(self.hnorm, previous)], -1))
         hidden, residual, picked = run(self, hidden, torch.zeros_like(hidden), topk, angles, batch, cache)
+        picked = batch.positions.new_empty(len(hidden), 0) if picked is None else picked
         return run(self.shared_head["norm"], hidden + residual), picked
 
 

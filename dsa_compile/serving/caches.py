@@ -29,7 +29,8 @@ def layouts(config: Config, target: str, dtype: torch.dtype, kv_cache: str, page
 
 
 def _owns_indexer(model: CausalLM) -> list[bool]:
-    return [model.config.has_indexer(i) for i in range(model.config.num_hidden_layers)] + [True] * bool(model.mtp)
+    config = model.config
+    return [config.has_indexer(i) for i in range(config.num_hidden_layers)] + [config.is_sparse] * bool(model.mtp)
 
 
 def cache_bytes(model: CausalLM, pages: int, target: str, kv_cache: str, page_size: int) -> int:

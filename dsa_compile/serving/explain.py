@@ -15,6 +15,8 @@ from ..model.transformer import CausalLM
 from .arrange import wanted_formats
 from .caches import PAGE_SIZE, allocate_caches
 
+DENSE_CONTEXT = 2048
+
 
 @contextlib.contextmanager
 def _as_if_arranged(model: CausalLM, settings: Options) -> Iterator[set[str]]:
@@ -39,14 +41,15 @@ def explain_layers(
 ) -> Report:
     """`options` must name the target, since the model may be on the meta device."""
     config, settings = model.config, Options.parse(options)
-    pages = 4 * -(-config.index_topk // max(1, page_size))
+    pages = 4 * -(-(config.index_topk or DENSE_CONTEXT) // max(1, page_size))
     caches = allocate_caches(model, pages, kv_cache=kv_cache, page_size=page_size, target=settings.target)
     with torch.device(model.device):
-        hidden = [torch.empty(tokens, config.hidden_size, dtype=model.dtype) for _ in range(2)]
+        ends = model.model.hc_head
+        hidden = ends.start(ends.spread(torch.empty(tokens, config.hidden_size, dtype=model.dtype)))
         angles = tuple(torch.empty(tokens, config.qk_rope_head_dim // 2) for _ in range(2))
         where = [torch.empty(tokens, dtype=torch.int64) for _ in range(3)]
         batch = Batch(*where, torch.empty(2, pages, dtype=torch.int32))  # type: ignore[call-arg]
-        picks = torch.empty(tokens, config.index_topk, dtype=torch.int32)
+        picks = torch.empty(tokens, config.index_topk, dtype=torch.int32) if config.is_sparse else None
     total, seen = Report(str(settings.target)), {}
     with _as_if_arranged(model, settings) as formats:
         for i, (layer, cache) in enumerate(zip(model.model.layers, caches)):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..backends import tuning
 from ..backends.contracts import TABLE
@@ -27,9 +28,9 @@ VARIANTS = 256  # kinds of layer, times three ranges of tokens, times the models
 VENDOR_TILE = 64  # DeepGEMM chooses and builds its kernels by the number of such tiles of tokens
 
 
-def mark_step(*per_token: Tensor | None, batch: Batch) -> None:
+def mark_step(*per_token: Any, batch: Batch) -> None:
     """Tell Dynamo that the numbers of tokens, requests and pages vary."""
-    for tensor in (*per_token, *batch[:3]):
+    for tensor in tree_leaves((per_token, batch[:3])):
         if tensor is not None:
             torch_internals.mark_dynamic(tensor, 0)
     torch_internals.mark_dynamic(batch.block_table, 0, 1)

@@ -65,6 +65,7 @@ def _gathered(model: CausalLM, context: int) -> int:
     """How many values of keys or of expert weights the plain code gathers for each token."""
     config = model.config
     keys = context * (config.index_head_dim + 3 * config.index_n_heads) + 3 * config.index_topk * config.kv_lora_rank
+    keys = keys if config.is_sparse else 3 * context * (config.kv_lora_rank + config.num_attention_heads)
     return max(keys, 6 * config.num_experts_per_tok * config.moe_intermediate_size * config.hidden_size)
 
 

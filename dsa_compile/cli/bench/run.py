@@ -39,6 +39,8 @@ def cases(suite: str, model: str | None, tp: int | None, batch: int | None, cont
         if case.model not in PRESETS:
             raise DsaError(f"unknown preset {case.model!r}; known: {', '.join(PRESETS)}")
         config = PRESETS[case.model]
+        if suite != "moe" and (config.hc_mult or not config.is_sparse):
+            raise DsaError(f"the {suite} suite times sparse attention on one residual stream, which {case.model} lacks")
         if config.num_attention_heads % case.tp or (case.tp > 1 and suite in ("moe", "model")):
             raise DsaError(f"--tp {case.tp} must divide the {config.num_attention_heads} heads of an attention block")
         if suite != "moe" and case.context < (least := max(config.index_topk, case.batch // case.requests)):

@@ -4,7 +4,8 @@ import os
 
 NAME = "dsa"
 DUMMY = "dsa_dummy"  # the load format that stands for vLLM's "dummy"
-ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
+ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM", "DeepseekV3ForCausalLM", "HYV4ForCausalLM")
+DRAFTERS = ("DeepseekV32MTPModel", "DeepSeekMTPModel")  # of V3.2 and GLM, and of V3
 
 
 def register() -> None:
@@ -20,7 +21,8 @@ def register() -> None:
 
     for load_format in (NAME, DUMMY):
         register_model_loader(load_format)(Loader)
-    ModelRegistry.register_model("DeepseekV32MTPModel", f"{__name__}.drafter:DsaDrafter")  # of both families
+    for architecture in DRAFTERS:
+        ModelRegistry.register_model(architecture, f"{__name__}.drafter:DsaDrafter")
     for architecture in ARCHITECTURES:
         ModelRegistry.register_model(architecture, f"{__name__}.model:DsaForCausalLM")
         MODELS_CONFIG_MAP[architecture] = Settings

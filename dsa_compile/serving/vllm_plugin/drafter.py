@@ -42,7 +42,7 @@ class DsaDrafter(Served):
         # vLLM decides from the draft's config, which `--hf-overrides` does not reach.
         asked = getattr(speculative, "index_share_for_mtp_iteration", None)
         shares = plain.config.index_share_for_mtp_iteration if asked is None else asked
-        shares = shares and speculative.num_speculative_tokens > 1
+        shares = shares and plain.config.is_sparse and speculative.num_speculative_tokens > 1
         speculative.draft_model_config.hf_config.index_share_for_mtp_iteration = shares
         rows = max(scheduler.max_num_batched_tokens, scheduler.max_num_seqs)
         self.model = SharedPicks(rows, plain.config.index_topk, plain.device) if shares else nn.Module()

@@ -22,7 +22,7 @@ class Stage(nn.Module):
         self.first, self.last, self.tied = held.start == 0, held.stop == len(decoder.layers), model.lm_head is None
         embeds = self.first or (self.last and (self.tied or model.mtp is not None))
         self.embed_tokens = decoder.embed_tokens if embeds else None
-        self.rotary, self.norm = decoder.rotary, decoder.norm
+        self.rotary, self.hc_head, self.norm = decoder.rotary, decoder.hc_head, decoder.norm
         self.layers = nn.ModuleList(layer if i in held else nn.Module() for i, layer in enumerate(decoder.layers))
 
     def holds(self, name: str) -> bool:
@@ -36,8 +36,8 @@ class Stage(nn.Module):
     def blank(self, tokens: int) -> Handover:
         """What this stage receives, filled with zeros."""
         like = self.norm.weight
-        handover = {"hidden_states": like.new_zeros(tokens, self.config.hidden_size)}
-        if not self.config.has_indexer(self.held.start):
+        handover = {"hidden_states": self.hc_head.spread(like.new_zeros(tokens, self.config.hidden_size))}
+        if self.config.is_sparse and not self.config.has_indexer(self.held.start):
             handover["topk"] = like.new_zeros(tokens, self.config.index_topk, dtype=torch.int32)
         return handover
 
@@ -52,17 +52,17 @@ class Stage(nn.Module):
         """Normed hidden states from the last stage, and a handover from any other. A warm-up receives nothing."""
         if self.first:
             assert self.embed_tokens is not None
-            received = {"hidden_states": self.embed_tokens(tokens)}
+            received = {"hidden_states": self.hc_head.spread(self.embed_tokens(tokens))}
         received = received or self.blank(len(tokens))
-        hidden, topk, angles = received["hidden_states"], received.get("topk"), self.rotary(batch.positions)
-        residual = torch.zeros_like(hidden)
+        hidden, residual = self.hc_head.start(received["hidden_states"])
+        topk, angles = received.get("topk"), self.rotary(batch.positions)
         for i in self.held:
             given = None if caches[i].keys else topk
             hidden, residual, topk = run(self.layers[i], hidden, residual, given, angles, batch, caches[i])
         if self.last:
-            return run(self.norm, hidden + residual)
-        handover = {"hidden_states": hidden + residual}
-        if not self.config.has_indexer(self.held.stop):
+            return run(self.norm, run(self.hc_head, hidden, residual)[0])
+        handover = {"hidden_states": self.hc_head.add(hidden, residual)}
+        if self.config.is_sparse and not self.config.has_indexer(self.held.stop):
             assert topk is not None
             # vLLM has each tensor-parallel rank send a piece, so all must list their picks in the same order.
             handover["topk"] = topk if self.ranks.size == 1 else topk.sort(descending=True).values
