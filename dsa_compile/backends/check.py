@@ -14,7 +14,7 @@ from .launches import Launch, summed
 
 # The largest error of any row, relative to its length. Where values are rounded to FP8, a last-bit difference
 # before the rounding moves some of them by a whole step.
-TOLERANCE, FP8_TOLERANCE = 0.015, 0.05
+TOLERANCE, FP8_TOLERANCE, FP4_TOLERANCE = 0.015, 0.05, 0.2
 # A kernel that rounds activations by itself is held to the reference on the unrounded ones.
 ROUNDING = {"fp8": 0.15, "fp4": 0.4, None: 0.0}
 SCALE_TOLERANCE = 0.02
@@ -90,7 +90,8 @@ def _fault(launch: Launch, kernel: Kernel, args: Sequence[Any]) -> str | None:
         if copies and getattr(mine, "cache", None):
             slots = mine.slots[mine.slots >= 0]
             rows = (row.cache.read(slots, torch.float32) for row in (mine, theirs))
-            faults.append(_close("the cache", *rows, FP8_TOLERANCE if mine.cache.layout.coded else TOLERANCE))  # type: ignore
+            step = FP4_TOLERANCE if mine.cache.layout.kind == "fp4_keys" else FP8_TOLERANCE
+            faults.append(_close("the cache", *rows, step if mine.cache.layout.coded else TOLERANCE))  # type: ignore
             for row in (mine, theirs):
                 row.cache.write(slots, torch.zeros(len(slots), row.width, device=slots.device))
             same_bytes = mine.cache.data.view(torch.uint8).equal(theirs.cache.data.view(torch.uint8))

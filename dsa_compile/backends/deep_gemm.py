@@ -5,6 +5,7 @@ that are powers of two.
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from .targets import find_module
 from .triton.experts import gather_rows, weighted_sum
 from .triton.indexer import in_chunks
 from .triton.indexer import indexer as own_indexer
-from .triton.indexer_inputs import gathered_keys, key_ranges, quantized_queries
+from .triton.indexer_inputs import fp4_queries, gathered_keys, key_ranges, quantized_queries
 from .triton.quantize import quantize_activations
 from .triton.routing import group
 
@@ -93,22 +94,28 @@ def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, 
     return weighted_sum(results, extra, groups.rows, weights, tile)
 
 
-def _queries(queries: Queries, mx: bool) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Codes, their scales and the heads' weights, which hold the true scales."""
-    codes, weights = quantized_queries(queries)
-    if not mx:
-        return codes, None, weights
-    takes_floats = "logits_dtype" in inspect.signature(library.fp8_fp4_mqa_logits).parameters
-    return codes, torch.full_like(weights, MX_ONES, dtype=torch.int32), weights if takes_floats else weights.bfloat16()
+def _queries(queries: Queries, kind: str, mx: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Codes, their scales and the heads' weights. In FP8 those hold the true scales."""
+    if kind == "fp4_keys":
+        codes, scales, weights = fp4_queries(queries)
+    else:
+        codes, weights = quantized_queries(queries)
+        if not mx:
+            return codes, None, weights
+        scales = torch.full_like(weights, MX_ONES, dtype=torch.int32)
+    takes_floats = not mx or "logits_dtype" in inspect.signature(library.fp8_fp4_mqa_logits).parameters
+    return codes, scales, weights if takes_floats else weights.bfloat16()
 
 
-def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select: Select) -> tuple[Tensor, Tensor]:
+def indexer(
+    queries: Queries, cache: Pages, context: Context, k: int, *, select: Select, sm100: bool = False
+) -> tuple[Tensor, Tensor]:
     """Past a row's end the scores are uninitialised. `select` never looks there."""
     page_size, (requests, pages) = cache.layout.page_size, context.block_table.shape
-    length, mx = pages * page_size, cache.layout.kind == "fp8_keys_mx"
+    length, kind, mx = pages * page_size, cache.layout.kind, sm100 and not OLD_API
 
     def paged(rows: slice, part: Context) -> Tensor:
-        codes, scales, weights = _queries(queries.rows(rows), mx)
+        codes, scales, weights = _queries(queries.rows(rows), kind, mx)
         lengths = (part.positions[:, None] + 1).clamp(1, length).int()
         owners = torch.arange(len(codes), dtype=torch.int32, device=codes.device) if mx else None
         schedule = library.get_paged_mqa_logits_metadata(lengths, page_size, library.get_num_sms(), indices=owners)
@@ -117,7 +124,7 @@ def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select:
         return library.fp8_fp4_paged_mqa_logits(*args, indices=owners, **OLD_API).float()
 
     def dense(rows: slice, part: Context) -> Tensor:
-        codes, scales, weights = _queries(queries.rows(rows), mx)
+        codes, scales, weights = _queries(queries.rows(rows), kind, mx)
         args = (codes, scales), keys, weights, *key_ranges(part, length, k)
         return library.fp8_fp4_mqa_logits(*args, max_seqlen_k=length, **OLD_API).float()
 
@@ -129,3 +136,7 @@ def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select:
         return own_indexer(queries, cache, context, k, select=select)
     keys = gathered_keys(cache, context.block_table)
     return in_chunks(dense, context, page_size, k, select)
+
+
+# There the newer generation has kernels of another design, with MX scales and each row's request.
+sm100_indexer = functools.partial(indexer, sm100=True)

@@ -32,7 +32,7 @@ Model = Annotated[
 Weights = Annotated[str | None, Option(help="A preset's format: bf16, fp8_block (default), mxfp4 or nvfp4.")]
 Layers = Annotated[int | None, Option(help="Keep only the first N layers.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")]
-KvCache = Annotated[str, Option(help="auto or fp8.")]
+KvCache = Annotated[str, Option(help="auto or fp8. Add +fp4_keys for the indexer's keys in MXFP4.")]
 PageSize = Annotated[int, Option(help="Tokens in a cache page.")]
 Quantize = Annotated[str | None, Option(help="Quantize unquantized linears at load: fp8_block or mxfp4.")]
 Disable = Annotated[list[str] | None, Option(help="A pass to skip. May repeat.")]

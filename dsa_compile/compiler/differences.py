@@ -53,5 +53,5 @@ def input_differs(context: Context, node: Node, got: Tensor, want: Tensor, toler
     if layout and layout.coded:
         slots = torch.arange(len(got) * layout.page_size, device=got.device)
         got, want = (Pages(t, layout).read(slots, torch.float32) for t in (got, want))
-        tolerance = max(tolerance, FP8)
+        tolerance = max(tolerance, FP4 if layout.kind == "fp4_keys" else FP8)
     return differs(got, want, tolerance)

@@ -8,6 +8,7 @@
 | `fp8_keys` | a page holds all its tokens' FP8 keys, then one float32 scale a token: `data[page, t]` is not token t |
 | `fp8_keys_shuffled` | the same, with the keys in tiles of 16 tokens x 16 columns |
 | `fp8_keys_mx` | as `fp8_keys`, but a scale's four bytes each hold its exponent |
+| `fp4_keys` | a page holds all its tokens' packed FP4 keys, then four exponents a token, one for each 32 values |
 
 With `fnuz`, the values are e4m3fnuz, as on AMD's gfx942.
 """
@@ -18,11 +19,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import fp8
+from . import fp4, fp8
 from .errors import DsaError
 from .fp8 import FNUZ, FP8, FP8_MAX, GROUP, cdiv
 
-KINDS = ("plain", "fp8_plain", "fp8_latent", "fp8_keys", "fp8_keys_shuffled", "fp8_keys_mx")
+KINDS = ("plain", "fp8_plain", "fp8_latent", "fp8_keys", "fp8_keys_shuffled", "fp8_keys_mx", "fp4_keys")
 TILE = 16
 
 
@@ -41,7 +42,7 @@ class CacheLayout(NamedTuple):
 
     @property
     def holds_keys(self) -> bool:
-        return self.kind.startswith("fp8_keys")
+        return "_keys" in self.kind
 
     @property
     def shuffled(self) -> bool:
@@ -49,7 +50,7 @@ class CacheLayout(NamedTuple):
 
     @property
     def coded(self) -> int:
-        """How many of a row's values are FP8."""
+        """How many of a row's values are FP8 or FP4."""
         return 0 if self.kind == "plain" else self.width - self.tail
 
     @property
@@ -60,6 +61,8 @@ class CacheLayout(NamedTuple):
     @property
     def row_size(self) -> int:
         """The tensor's last dimension."""
+        if self.kind == "fp4_keys":
+            return self.width // 2 + 4
         return self.width if self.kind == "plain" else self.coded + 4 * self.groups + 2 * self.tail
 
     def check(self, data: Tensor | None = None) -> None:
@@ -71,7 +74,9 @@ class CacheLayout(NamedTuple):
             raise DsaError(f"layout {self} needs a multiple of 4 FP8 values and an even tail")
         if self.tail and self.kind != "fp8_latent":
             raise DsaError(f"layout {self} has no tail; only fp8_latent does")
-        if self.fnuz and self.kind in ("plain", "fp8_latent", "fp8_keys_mx"):
+        if self.kind == "fp4_keys" and self.width not in (32, 64, 96, 128):
+            raise DsaError(f"layout {self} needs a width of 32, 64, 96 or 128")
+        if self.fnuz and self.kind in ("plain", "fp8_latent", "fp8_keys_mx", "fp4_keys"):
             raise DsaError(f"layout {self.kind} has no fnuz form")
         if self.shuffled and (self.page_size % TILE or self.width % TILE):
             raise DsaError(f"layout {self} needs a page size and a width that are multiples of {TILE}")
@@ -91,10 +96,10 @@ class CacheLayout(NamedTuple):
             return [data]
         if self.kind == "fp8_latent":
             return list(data.split([self.coded, 4 * self.groups, 2 * self.tail], -1))
-        keys, scales = data.flatten(1).split([self.page_size * self.width, self.page_size * 4], -1)
+        keys, scales = data.flatten(1).split([self.page_size * (self.row_size - 4), self.page_size * 4], -1)
         if self.shuffled:
             keys = keys.unflatten(1, (-1, self.width // TILE, TILE, TILE)).transpose(2, 3)
-        return [keys if self.shuffled else keys.unflatten(1, (-1, self.width)), scales.unflatten(1, (-1, 4))]
+        return [keys if self.shuffled else keys.unflatten(1, (self.page_size, -1)), scales.unflatten(1, (-1, 4))]
 
     def place(self, field: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
         """The index of these slots in one of the `fields`."""
@@ -105,6 +110,9 @@ class CacheLayout(NamedTuple):
         """[..., width] -> the contents [..., n] of each field."""
         if self.kind == "plain":
             return [values]
+        if self.kind == "fp4_keys":  # exponents past a narrow key's end stand for 1
+            codes, exponents = fp4.quantize_vectors(values)
+            return [codes, torch.nn.functional.pad(exponents, (0, 4 - exponents.shape[-1]), value=127)]
         gain = 2 if self.fnuz else 1  # the same byte is worth half as much there
         if self.kind == "fp8_plain":
             parts = [fp8.saturate(values.float() * gain)]
@@ -124,6 +132,8 @@ class CacheLayout(NamedTuple):
     def decode(self, fields: list[Tensor], dtype: torch.dtype) -> Tensor:
         if self.kind == "plain":
             return fields[0].to(dtype)
+        if self.kind == "fp4_keys":
+            return fp4.decode_vectors(*fields).to(dtype)
         codes = fp8.from_fnuz(fields[0].view(FNUZ)) if self.fnuz else fields[0].view(FP8).float()
         if self.kind == "fp8_plain":
             return codes.to(dtype)

@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
+from .fp8 import in_groups, power_of_two_above, scale_groups
+
 FP4_MAX = 6.0
+MX_GROUP = 32
 
 
 def pack(x: Tensor) -> Tensor:
@@ -25,6 +28,18 @@ def e8m0_to_float(exponents: Tensor) -> Tensor:
     """2 ** (byte - 127). Byte 0 is a float32 subnormal and byte 255 is NaN."""
     bits = exponents.int() << 23
     return torch.where((exponents == 0) | (exponents == 255), bits | 0x400000, bits).view(torch.float32)
+
+
+def quantize_vectors(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The indexer's MXFP4: packed codes, and for each 32 values the exponent of a scale under which none saturates."""
+    groups = in_groups(x, MX_GROUP)
+    scales = power_of_two_above(groups.abs().amax(-1).clamp_min(1e-4) / FP4_MAX)
+    return pack((groups / scales[..., None]).flatten(-2)), (scales.view(torch.int32) >> 23).to(torch.uint8)
+
+
+def decode_vectors(codes: Tensor, exponents: Tensor) -> Tensor:
+    values = unpack(codes)
+    return scale_groups(values, e8m0_to_float(exponents[..., : values.shape[-1] // MX_GROUP]), MX_GROUP)
 
 
 def e8m0_for(amax: Tensor) -> Tensor:

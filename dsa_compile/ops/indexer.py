@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..formats import fp4
 from ..formats.caches import Pages, locate
 from ..formats.fp8 import quantize_vectors
 from .op import chunks, op
@@ -43,6 +44,9 @@ class Queries(NamedTuple):
         """The values that a kernel computes with when its contract quantizes them."""
         codes, scales = quantize_vectors(self.rotated())
         return Queries(codes.float() * scales, self.weights, self.scale)
+
+    def as_fp4(self) -> "Queries":
+        return Queries(fp4.decode_vectors(*fp4.quantize_vectors(self.rotated())), self.weights, self.scale)
 
 
 def _scores(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
@@ -144,8 +148,8 @@ def _indexer_in_chunks(queries: Queries, cache: Pages, context: Context, k: int)
 
 def _indexer_fault(got: Sequence[Tensor], args: Sequence[Any], rounding: str | None) -> str | None:
     queries, cache, where, _ = args
-    queries, page_size = queries.as_fp8() if rounding else queries, cache.layout.page_size
-    q = queries.rotated()
+    queries = queries.as_fp4() if rounding == "fp4" else queries.as_fp8() if rounding else queries
+    q, page_size = queries.rotated(), cache.layout.page_size
     for request in where.requests.unique():
         keys = cache.read(locate(where.block_table, request[None], None, page_size), torch.float32)
         members = (where.requests == request).nonzero()[:, 0]

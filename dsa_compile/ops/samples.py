@@ -69,6 +69,7 @@ class Maker:
     fp8_cache: bool = True
     page_size: int = 64
     dtype: torch.dtype = torch.bfloat16
+    fp4_keys: bool = False
 
     def layouts(self) -> tuple[CacheLayout, CacheLayout]:
         """Of the FP8 latent cache and keys, which depend on the target."""
@@ -101,4 +102,5 @@ class Maker:
         return self._cache(self.layouts()[0])
 
     def key_cache(self) -> Pages:
-        return self._cache(self.layouts()[1])
+        layout = self.layouts()[1]
+        return self._cache(layout._replace(kind="fp4_keys", fnuz=False) if self.fp4_keys else layout)

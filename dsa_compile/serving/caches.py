@@ -12,17 +12,21 @@ from ..model.transformer import CausalLM
 from ..ops.storage import PagedCache
 
 PAGE_SIZE = 64  # the one size that every vendor's kernels accept
+KV_CACHES = ("auto", "fp8", "auto+fp4_keys", "fp8+fp4_keys")
 
 
 def layouts(config: Config, target: str, dtype: torch.dtype, kv_cache: str, page_size: int) -> tuple[CacheLayout, ...]:
     """The layouts of the latent cache and of the indexer's keys. On a GPU, 16-bit models keep those keys in FP8."""
-    if kv_cache not in ("auto", "fp8"):
-        raise DsaError(f"unknown cache type {kv_cache!r}; known: auto, fp8")
-    if kv_cache == "fp8" and dtype.itemsize > 2:
+    if kv_cache not in KV_CACHES:
+        raise DsaError(f"unknown cache type {kv_cache!r}; known: {', '.join(KV_CACHES)}")
+    if kv_cache != "auto" and dtype.itemsize > 2:
         raise DsaError(f"an FP8 cache needs a 16-bit model: nothing is quantized in {dtype}")
     latent, keys = fp8_layouts(target, page_size).at(config, page_size)
-    fp8_keys = kv_cache == "fp8" or (target != "cpu" and dtype.itemsize == 2)
-    chosen = latent if kv_cache == "fp8" else latent.unquantized(), keys if fp8_keys else keys.unquantized()
+    if kv_cache.endswith("fp4_keys"):
+        keys = keys._replace(kind="fp4_keys", fnuz=False)
+    elif kv_cache == "auto" and (target == "cpu" or dtype.itemsize > 2):
+        keys = keys.unquantized()
+    chosen = latent if kv_cache.startswith("fp8") else latent.unquantized(), keys
     for layout in chosen:
         layout.check()
     return chosen

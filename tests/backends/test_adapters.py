@@ -107,6 +107,18 @@ def test_deep_gemm_scores_in_each_generation(monkeypatch, target, generation, pa
     check(target, "deep_gemm", "indexer", tokens=tokens, requests=requests, page_size=page_size)
 
 
+@pytest.mark.parametrize(
+    ("target", "generation", "tokens", "requests"),
+    [("sm100", "old", 3, 3), ("sm100", "sgl", 3, 3), ("sm100", "vllm", 65, 1), ("sm120", "sgl", 3, 3)],
+)
+def test_deep_gemm_scores_fp4_keys(monkeypatch, target, generation, tokens, requests):
+    pretend(monkeypatch, target, generation)
+    adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
+    monkeypatch.setattr(adapter, "DECODE_TOKENS", 4)
+    monkeypatch.setattr(adapter, "own_indexer", None)
+    check(target, "deep_gemm", "indexer", tokens=tokens, requests=requests, fp4_keys=True)
+
+
 def test_a_step_of_many_short_requests_does_not_copy_their_keys(monkeypatch):
     pretend(monkeypatch, "sm120")
     adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
@@ -172,6 +184,7 @@ def test_attention_with_gaps_and_an_empty_row(monkeypatch, target, provider, fp8
         ("gfx942", "aiter", "routed experts", "mxfp4", {}, "not mxfp4"),
         ("gfx950", "aiter", "routed experts", "fp8_block", {"arranged": False}, "arrange_weights"),
         ("gfx950", "aiter", "indexer", "fp8_block", {"page_size": 8}, "pages of 8"),
+        ("gfx950", "aiter", "indexer", "fp8_block", {"fp4_keys": True}, "not fp4_keys"),
         ("gfx950", "aiter", "values", "mxfp4", {}, "cannot write FP8|contiguous"),
     ],
 )

@@ -15,6 +15,7 @@ from dsa_compile.backends.offline import compiling_for
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.table import GPUS
 from dsa_compile.backends.targets import missing
+from dsa_compile.backends.triton.indexer_inputs import fp4_queries
 from dsa_compile.backends.tuning import size_classes
 from dsa_compile.model.config import PRESETS
 
@@ -57,6 +58,19 @@ def build_triton_kernels(target, preset, tokens, format):
 )
 def test_triton_kernels_build(case):
     in_a_compiling_process(f"build_triton_kernels(*{case})")
+
+
+def build_fp4_keys():
+    for target, tokens in (("sm90", 1), ("sm90", 4096), ("sm120", 1)):
+        samples = Samples(PRESETS["deepseek-v3.2"], tokens, 32768, META, target=target, fp4_keys=True)
+        with compiling_for(target) as built:
+            fp4_queries(samples.case("indexer")[1][0])
+        for binary in (*built, *built_for(samples, "key write", target), *built_for(samples, "indexer", target)):
+            assert binary.metadata.shared <= GPUS[target].shared_kb * 1024
+
+
+def test_kernels_for_fp4_keys_build():
+    in_a_compiling_process("build_fp4_keys()")
 
 
 def build_cuda_kernels():

@@ -68,6 +68,18 @@ def test_odd_sizes(device, case, tokens, fp8_cache, page_size, dtype):
     )
 
 
+@pytest.mark.parametrize("case", ["key write", "indexer"])
+def test_fp4_keys_at_odd_sizes(device, case):
+    check(Samples(ODD, 3, 150, device, 2, page_size=16, fp4_keys=True), case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["key write", "indexer"])
+@pytest.mark.parametrize(("preset", "tokens"), [("deepseek-v3.2", 1), ("glm-5", 16), ("deepseek-v3.2", 1024)])
+def test_fp4_keys_at_real_sizes(device, case, preset, tokens):
+    check(Samples(PRESETS[preset], tokens, 8192, device, min(tokens, 4), fp4_keys=True), case)
+
+
 @pytest.mark.parametrize("case", WEIGHTED)
 @pytest.mark.parametrize(("format", "tokens"), [("plain", 3), ("mxfp4", 1), ("mxfp4", 6), ("nvfp4", 1), ("nvfp4", 6)])
 def test_other_weight_formats(device, case, format, tokens):

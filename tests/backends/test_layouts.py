@@ -27,7 +27,11 @@ def layouts(width, *kinds):
 
 
 LATENTS = layouts(576, "plain", "fp8_plain", "fp8_latent")
-KEYS = layouts(128, "plain", "fp8_keys", "fp8_keys_shuffled", "fp8_keys_mx")
+KEYS = layouts(128, "plain", "fp8_keys", "fp8_keys_shuffled", "fp8_keys_mx", "fp4_keys")
+
+
+def rounding(layout):
+    return 0.17 if layout.kind == "fp4_keys" else 0.04
 
 
 def written(layout, writer, device):
@@ -63,7 +67,9 @@ def test_writers_give_the_layouts_bytes_and_skip_padding(device, layout):
         assert cache.data.equal(want)
     assert cache.read(slots, torch.float32).isfinite().all()
     most = (224 if layout.fnuz else 448) if layout.kind == "fp8_plain" else torch.inf  # with no scale, it saturates
-    assert row_error(cache.read(slots[[1, 3, 4]], torch.float32), values[[1, 3, 4]].clamp(-most, most)) < 0.04
+    assert row_error(cache.read(slots[[1, 3, 4]], torch.float32), values[[1, 3, 4]].clamp(-most, most)) < rounding(
+        layout
+    )
 
 
 @pytest.mark.parametrize("layout", LATENTS, ids=str)
@@ -81,7 +87,8 @@ def test_attention_reads_each_token_as_written(device, layout):
 @pytest.mark.parametrize("layout", KEYS, ids=str)
 def test_the_indexer_scores_each_token_as_written(device, layout):
     cache, rows = written(layout, "triton", device)
-    assert row_error(cache.read(torch.arange(SLOTS, device=device), torch.float32), rows) < 0.04
+    assert row_error(cache.read(torch.arange(SLOTS, device=device), torch.float32), rows) < rounding(layout)
+    rows = cache.read(torch.arange(SLOTS, device=device), torch.float32) if layout.kind == "fp4_keys" else rows
     table = torch.randperm(SLOTS // layout.page_size, device=device).int()[None]
     keys = rows.unflatten(0, (-1, layout.page_size))[table[0]].flatten(0, 1).float()
     q, weights = torch.randn(1, 32, 128, device=device).bfloat16(), torch.rand(1, 32, device=device)
@@ -106,6 +113,22 @@ def test_fnuz_and_mx_pages_are_what_their_own_types_say():
     codes, scale = CacheLayout("fp8_keys_mx", 128, 1).encode(keys)
     scales = scale.view(torch.float8_e8m0fnu).float().repeat_interleave(32)
     assert row_error(codes.view(torch.float8_e4m3fn).float() * scales, keys) < 0.05
+
+
+def test_an_fp4_page_holds_packed_keys_and_then_exponents():
+    cache, key = PagedCache.allocate(CacheLayout("fp4_keys", 128, 64), 1, torch.bfloat16, "cpu"), torch.zeros(1, 128)
+    key[0, 76:78] = torch.tensor([-4.0, 48.0])
+    cache.write(torch.tensor([35]), key)
+    page = cache.data.flatten()
+    assert len(page) == 64 * 68 and page[: 64 * 64].nonzero().tolist() == [[64 * 35 + 38]]
+    assert (page[64 * 35 + 38], page[64 * 64 + 4 * 35 + 2]) == (0x79, 127 + 3)
+
+
+@pytest.mark.parametrize("kv_cache", ["auto+fp4_keys", "fp8+fp4_keys"])
+def test_fp4_keys_are_chosen_apart_from_the_latent(kv_cache):
+    model = dsa_compile.load_model("tiny", device="meta")
+    latent, keys = dsa_compile.allocate_caches(model, 2, kv_cache=kv_cache, target="gfx942")[0]
+    assert (bool(latent.layout.coded), keys.layout.kind) == (kv_cache.startswith("fp8"), "fp4_keys")
 
 
 def test_a_writer_and_a_reader_that_disagree_fail_at_compile_time():

@@ -31,10 +31,10 @@ def _deep_gemm_moe(target: str, x: Tensor, experts: Tensor, weights: Tensor, rou
 
 def _deep_gemm_indexer(target: str, queries: Queries, cache: Pages, context: Context, k: int) -> Reason:
     layout, pages = cache.layout, (64,) if target == "sm90" else (32, 64)
-    kind = fp8_layouts(target, layout.page_size).keys
+    kinds = [fp8_layouts(target, layout.page_size).keys, *["fp4_keys"] * (target != "sm90")]
     return first(
         half(queries.q),
-        (layout.kind == kind and not layout.fnuz, f"reads the {kind} layout, not {layout}"),
+        (layout.kind in kinds and not layout.fnuz, f"reads the {' or '.join(kinds)} layout, not {layout}"),
         (layout.page_size in pages, f"needs pages of {' or '.join(map(str, pages))}, not {layout.page_size}"),
         (tuple(queries.q.shape[1:]) in ((32, 128), (64, 128)), "takes 32 or 64 heads of width 128"),
     )
@@ -88,9 +88,9 @@ def _kernels(target: str) -> tuple[Kernel, ...]:
         kernel(
             "indexer",
             "deep_gemm",
-            "deep_gemm:indexer",
+            "deep_gemm:sm100_indexer" if target == "sm100" else "deep_gemm:indexer",
             partial(_deep_gemm_indexer, target),
-            quantizes=lambda *_: "fp8",
+            quantizes=lambda queries, cache, *_: "fp4" if cache.layout.kind == "fp4_keys" else "fp8",
             selects=topk,
         ),
         kernel("sparse_mla", "flash_mla", "flash_mla:sparse_mla", partial(_flash_mla, target)),

@@ -98,7 +98,8 @@ def _triton_indexer(queries: Queries, cache: Pages, context: Context, k: int) ->
 
 
 def _fp8_keys(queries: Queries, cache: Pages, *_: Any) -> str | None:
-    return "fp8" if cache.layout.coded else None
+    """FP4 keys are unpacked, and meet 16-bit queries."""
+    return "fp8" if cache.layout.kind.startswith("fp8") else None
 
 
 def _triton_attention(q: Tensor, selected: Selected, scale: float) -> Reason:

@@ -15,6 +15,7 @@ from ...ops.op import chunks
 from .. import tuning
 from ..tuning import power_of_two
 from .common import (
+    FP4_KEYS,
     MX_KEYS,
     SHUFFLED_KEYS,
     abilities,
@@ -30,6 +31,7 @@ from .common import (
     vector_scale,
     widened,
 )
+from .fp4 import load_mxfp4
 
 SCRATCH = 1 << 27  # scores held at once: 512 MiB
 
@@ -114,11 +116,14 @@ def _scores(
         return
     if PDL and BLOCK_T == 1 and table is not None and PAGE >= 16:
         row, stop = table + tl.max(owners, 0) * table_stride, tl.minimum(longest, ahead + tl.minimum(least, 256))
-        _prefetch_keys(keys, row, ahead, stop, PAGE, WIDTH + 4 * (key_scales is not None))
+        _prefetch_keys(
+            keys, row, ahead, stop, PAGE, (WIDTH // 2 if KIND == FP4_KEYS else WIDTH) + 4 * (key_scales is not None)
+        )
     pdl_wait(PDL)
     askers = tokens if BLOCK_T == 1 else tl.minimum(first_token + lanes // BLOCK_H, count - 1)
     heads = lanes % BLOCK_H if HEADS == BLOCK_H else tl.minimum(lanes % BLOCK_H, HEADS - 1)
-    q, weights = load_queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, None if key_scales is None else keys[0])
+    SCALED: tl.constexpr = key_scales is not None and KIND != FP4_KEYS
+    q, weights = load_queries(queries, rotation, askers, heads, WIDTH, BLOCK_D, keys[0] if SCALED else None)
     q = widened(q)
     weights = tl.where(lanes % BLOCK_H < HEADS, weights, 0.0)
     request = tl.max(owners, 0)
@@ -141,13 +146,17 @@ def _scores(
                 columns = columns if WIDTH == BLOCK_D else tl.minimum(columns, WIDTH - 1)
                 page = keys[0] + (pages * keys[1] + offsets * 0)[:, None]
                 tile = tl.load(page + key_places(offsets[:, None], columns, WIDTH, KIND))
+            elif KIND == FP4_KEYS:
+                exponents = tl.load(key_scales[0] + pages * key_scales[1] + offsets)
+                rows = keys[0] + (pages * keys[1] + offsets * keys[2])[:, None]
+                tile = load_mxfp4(rows, exponents, WIDTH, BLOCK_D).to(q.dtype)
             else:
                 rows = keys[0] + (pages * keys[1] + offsets * keys[2])[:, None]
                 tile = load_columns(rows, columns, WIDTH, WIDTH == BLOCK_D)
             dots = tl.dot(widened(tile), tl.trans(q))
             weighted = tl.maximum(dots, 0.0) * weights[None, :]
             scores = tl.sum(tl.reshape(weighted, (BLOCK_S, BLOCK_T, BLOCK_H)), 2)
-            if key_scales is not None:
+            if SCALED:
                 steps = tl.load(key_scales[0] + pages * key_scales[1] + offsets)
                 if KIND == MX_KEYS:
                     steps = ((steps & 255) << 23).to(tl.float32, bitcast=True)
@@ -164,7 +173,7 @@ def query_args(queries: Queries) -> tuple[Any, ...]:
 
 def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, out: Tensor, kind: str, k: int) -> None:
     (tokens, heads, width), table = queries.q.shape, context[0]
-    settings = tuning.scores(tokens, heads, width * keys.itemsize, abilities().hopper)
+    settings = tuning.scores(tokens, heads, width * (2 if kind == "fp4_keys" else keys.itemsize), abilities().hopper)
     tiles = cdiv(tokens, settings["BLOCK_T"])
     splits = max(1, min(settings.pop("programs") // tiles, cdiv(out.shape[1], settings["BLOCK_S"])))
     launch(
@@ -205,6 +214,9 @@ def key_fields(cache: Pages) -> tuple[Tensor, Tensor | None]:
     layout = cache.layout
     if not layout.holds_keys:
         return cache.data, None
+    if layout.kind == "fp4_keys":
+        keys, exponents = layout.fields(cache.data)
+        return keys, exponents.view(torch.int32)
     keys, scales = layout._replace(kind="fp8_keys").fields(cache.data)
     return keys.view(FP8), scales.view(torch.int32 if layout.kind == "fp8_keys_mx" else torch.float32)
 

@@ -9,6 +9,7 @@ from ...formats.caches import Pages
 from ...formats.fp8 import FP8, cdiv
 from ...ops.indexer import Context, Queries
 from .common import launch, pdl_wait
+from .fp4 import to_mxfp4
 from .indexer import load_queries, query_args
 
 
@@ -38,6 +39,35 @@ def quantized_queries(queries: Queries) -> tuple[Tensor, Tensor]:
     return codes, weights
 
 
+@triton.jit
+def _prepare_fp4(
+    queries: tl.tuple,
+    rotation: tl.tuple,
+    codes: tl.tensor,
+    exponents: tl.tensor,
+    weights: tl.tensor,
+    HEADS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_wait(PDL)
+    token, heads = tl.program_id(0).to(tl.int64), tl.arange(0, HEADS)
+    rows, weight = load_queries(queries, rotation, token + tl.arange(0, 1), heads, 128, 128, None)
+    pairs, words = to_mxfp4(rows.to(tl.float32), 128)
+    at = token * HEADS + heads
+    tl.store(codes + at[:, None] * 64 + tl.arange(0, 64)[None, :], pairs)
+    tl.store(exponents + at, words)
+    tl.store(weights + at, weight)
+
+
+def fp4_queries(queries: Queries) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries of width 128 in MXFP4, their exponents as one word for each head, and float32 weights."""
+    tokens, heads, _ = queries.q.shape
+    codes = queries.q.new_empty((tokens, heads, 64), dtype=torch.uint8)
+    exponents, weights = (queries.q.new_empty((tokens, heads), dtype=dtype) for dtype in (torch.int32, torch.float32))
+    launch(_prepare_fp4, (tokens,), *query_args(queries), codes, exponents, weights, HEADS=heads, num_warps=8)
+    return codes.view(torch.int8), exponents, weights
+
+
 @triton.jit(do_not_specialize=["pages"])
 def _gather(
     cache: tl.tensor,
@@ -58,11 +88,13 @@ def _gather(
 
 
 def gathered_keys(cache: Pages, table: Tensor) -> tuple[Tensor, Tensor]:
-    """The FP8 keys [rows, width] and scales [rows] of a table's pages, one request after another."""
+    """The keys [rows, bytes] and scales [rows] of a table's pages, one request after another."""
     layout, words = cache.layout, cache.data.view(torch.int32)
-    rows, sizes = table.numel() * layout.page_size, {"PAGE": layout.page_size, "WORDS": layout.width // 4}
-    keys, scales = words.new_empty((rows, layout.width // 4)), words.new_empty(rows)
+    rows, sizes = table.numel() * layout.page_size, {"PAGE": layout.page_size, "WORDS": layout.row_size // 4 - 1}
+    keys, scales = words.new_empty((rows, sizes["WORDS"])), words.new_empty(rows)
     launch(_gather, (table.numel(),), words, table.contiguous(), keys, scales, len(words), **sizes)
+    if layout.kind == "fp4_keys":
+        return keys.view(torch.int8), scales
     return keys.view(FP8), scales if layout.kind == "fp8_keys_mx" else scales.view(torch.float32)
 
 

@@ -15,6 +15,7 @@ from ..generate import triton_function
 from ..launches import Partial
 from ..tuning import power_of_two
 from .common import (
+    FP4_KEYS,
     FP8_LATENT,
     FP8_PLAIN,
     MX_KEYS,
@@ -33,6 +34,7 @@ from .common import (
     to_fp8,
     vector_scale,
 )
+from .fp4 import to_mxfp4
 
 
 class Source(NamedTuple):
@@ -126,6 +128,12 @@ def _write(
         tl.store(row + columns, x, inside)
     elif cache[3] == FP8_PLAIN:
         tl.store(row + columns, _codes(tl.clamp(x * GAIN, -448.0, 448.0, tl.PropagateNan.ALL), cache), inside)
+    elif cache[3] == FP4_KEYS:
+        page, offset = cache[0] + slot // PAGE * PAGE * cache[6], slot % PAGE
+        codes, exponents = to_mxfp4(x[None, :], WIDTH)
+        pairs = tl.arange(0, BLOCK // 2)[None, :]
+        tl.store(page + offset * (WIDTH // 2) + pairs, codes, real & (pairs < WIDTH // 2))
+        tl.store((page + PAGE * (WIDTH // 2)).to(tl.pointer_type(tl.int32)) + offset, tl.sum(exponents, 0), real)
     elif cache[3] != FP8_LATENT:
         page, offset = cache[0] + slot // PAGE * PAGE * cache[6], slot % PAGE
         scale = vector_scale(tl.max(tl.abs(x), 0))
@@ -214,7 +222,8 @@ def _job(row: Row, results: list[Any], most: int) -> Job:
     if cache and row.slots is not None:
         data, layout = cache
         constants = KINDS.index(layout.kind), layout.page_size, layout.coded, layout.row_size, layout.fnuz
-        cache = (data.view(FP8) if layout.coded else data, row.slots.contiguous(), len(data), *map(constant, constants))
+        data = data.view(FP8) if layout.kind.startswith("fp8") else data
+        cache = (data, row.slots.contiguous(), len(data), *map(constant, constants))
     emitted, parts = dict(zip(row.emits, results)), (_part(row, GROUP, most), row.tail and _part(row.tail, 16))
     outputs = tuple(results[len(emitted) :]), emitted.get("value"), *emitted.get("fp8", (None, None))[:2]
     static = TYPES[row.dtype], row.width, row.x.shape[1] if len(row.x.shape) == 3 else 1

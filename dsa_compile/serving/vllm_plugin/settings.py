@@ -25,7 +25,8 @@ DRAFT_SETTINGS = (
 
 
 def kv_cache_of(config: VllmConfig) -> str:
-    return "fp8" if config.cache_config.cache_dtype in FP8_CACHES else "auto"
+    latent = "fp8" if config.cache_config.cache_dtype in FP8_CACHES else "auto"
+    return latent + "+fp4_keys" * (config.attention_config.indexer_kv_dtype == "mxfp4")
 
 
 def options_of(config: VllmConfig) -> Mapping[str, Any] | None:

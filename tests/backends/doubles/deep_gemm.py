@@ -6,12 +6,17 @@ import torch
 
 from . import BF16, F32, FP8, I32, U8, expect, from_mx, logits, scaled
 
-SMS = 148
+SMS, I8 = 148, torch.int8
 
 
 def _exponents(scales):
     assert not (scales.contiguous().view(I32) & 0x807FFFFF).any(), "a scale is no power of two"
     return scales
+
+
+def _vectors(q, *lead):
+    """The dtype and shape of vectors of 128 values in the queries' format."""
+    return (I8, *lead, 64) if q.dtype == I8 else (FP8, *lead, 128)
 
 
 def _operands(target, a, b, recipe_a, recipe_b, *lead):
@@ -45,10 +50,12 @@ def modules(target, generation):
             d[start:end], start = x[start:end] @ w[e].T, -(-end // 128) * 128
 
     def scores(q, weights, logits_dtype, keys_of, width):
-        heads = q[0].shape[-2]
-        assert expect(q[0], FP8, *q[0].shape[:-1], 128).shape[-2] in (32, 64) and (q[1] is not None) == mx
+        heads, has_scales = q[0].shape[-2], mx or q[0].dtype == I8
+        assert (
+            expect(q[0], *_vectors(q[0], *q[0].shape[:-1])).shape[-2] in (32, 64) and (q[1] is not None) == has_scales
+        )
         narrow = mx and generation == "sgl"
-        values = from_scales(q[0], expect(q[1], I32, *q[0].shape[:-1])) if mx else q[0]
+        values = from_scales(q[0], expect(q[1], I32, *q[0].shape[:-1])) if has_scales else q[0]
         expect(weights, BF16 if narrow else F32, len(values), heads)
         out = torch.full((len(values), width + 64), torch.nan, dtype=BF16 if narrow else logits_dtype)[:, :width]
         for row, keys in enumerate(map(keys_of, range(len(values)))):
@@ -56,12 +63,15 @@ def modules(target, generation):
         return out
 
     def from_scales(values, scales):
+        if values.dtype == I8:
+            return from_mx(values, scales[..., None].view(U8))
         if not mx:
             return values.float() * scales.view(F32)[..., None]
         return values.float() * (2.0 ** (scales[..., None].view(U8).float() - 127)).repeat_interleave(32, -1)
 
     def dense(q, kv, weights, starts, ends, max_seqlen_k, logits_dtype=F32):
-        keys = from_scales(expect(kv[0], FP8, len(kv[0]), 128), expect(kv[1], I32 if mx else F32, len(kv[0])))
+        scales = expect(kv[1], I32 if mx or q[0].dtype == I8 else F32, len(kv[0]))
+        keys = from_scales(expect(kv[0], *_vectors(q[0], len(kv[0]))), scales)
         assert 0 < (expect(ends, I32, len(q[0])) - expect(starts, I32, len(q[0]))).max() <= max_seqlen_k
         return scores(q, weights, logits_dtype, lambda row: keys[starts[row] : ends[row]], max_seqlen_k)
 
@@ -73,8 +83,9 @@ def modules(target, generation):
         (pages, size, *_), rows = cache.shape, len(lengths)
         assert schedule.equal(lengths) and q[0].shape[:2] == (rows, 1) and (indices is not None) == mx
         assert indices is None or table[expect(indices, I32, rows).long()].equal(table)
-        values, scales = expect(cache, U8, pages, size, 1, 132).flatten(1).split([128 * size, 4 * size], 1)
-        keys = from_scales(values.view(FP8).view(pages, size, 128), scales.contiguous().view(I32))
+        dtype, width = _vectors(q[0])
+        values, scales = expect(cache, U8, pages, size, 1, width + 4).flatten(1).split([width * size, 4 * size], 1)
+        keys = from_scales(values.view(dtype).view(pages, size, width), scales.contiguous().view(I32))
         expect(table, I32, rows, table.shape[1])
         return scores(q, weights, logits_dtype, lambda i: keys[table[i]].flatten(0, 1)[: lengths[i]], max_context_len)
 
