@@ -41,7 +41,9 @@ def _fused_into(args: object) -> list[str]:
     names += ["quantize_activations"] * (isinstance(args, Projection) and args.quantize)
     names += [name for arg in args for name in _fused_into(arg)]
     if isinstance(args, Row):
-        names += ["quantize_activations"] * ("fp8" in args.emits) + ["cache_write"] * bool(args.cache)
+        names += ["quantize_activations"] * any("fp8" in form for form in args.emits) + ["cache_write"] * bool(
+            args.cache
+        )
     return names
 
 

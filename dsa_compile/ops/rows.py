@@ -81,8 +81,8 @@ class Row(NamedTuple):
     """rotation(cat(formula(x, *others), tail)) for each token, and where it goes.
 
     `x` is [tokens, width] or [tokens, heads, width], and `others` broadcast against it. `emits` names the forms in
-    which the value is a result: "value" and "fp8". The formula's further results follow those, in the dtypes `kept`.
-    With `cache`, the value is also written to `slots`.
+    which the value is a result: "value", and "fp8" with a row for each head or "flat_fp8" with one for each token. The
+    formula's further results follow those, in the dtypes `kept`. With `cache`, the value is also written to `slots`.
     """
 
     x: Tensor
@@ -109,12 +109,15 @@ class Row(NamedTuple):
         """Whether runs of its columns can be computed apart."""
         return not (self.tail or self.rotation or self.cache or (self.formula and self.formula.reduces))
 
+    def _matrix(self, form: str) -> tuple[int, int]:
+        return (self.tokens, self.width) if form == "fp8" else (self.x.shape[0], self.x.shape[1] * self.width)
+
     def empty_results(self) -> list[Tensor | Activations]:
         like, shape = self.x, (*self.x.shape[:-1], self.width)
         emitted = [
-            Activations.empty(like, self.tokens, self.width, self.dtype)
-            if name == "fp8"
-            else like.new_empty(shape, dtype=self.dtype)
+            like.new_empty(shape, dtype=self.dtype)
+            if name == "value"
+            else Activations.empty(like, *self._matrix(name), self.dtype)
             for name in self.emits
         ]
         return [*emitted, *(like.new_empty(shape, dtype=dtype) for dtype in self.kept)]
@@ -132,7 +135,10 @@ class Row(NamedTuple):
         value = (self.rotation.apply(value) if self.rotation else value).to(self.dtype)
         if self.cache and self.slots is not None:
             self.cache.write(self.slots, value)
-        return [*(Activations.encode(value.flatten(0, -2)) if name == "fp8" else value for name in self.emits), *kept]
+        forms = (
+            value if name == "value" else Activations.encode(value.reshape(self._matrix(name))) for name in self.emits
+        )
+        return [*forms, *kept]
 
 
 def row_op(name: str, doc: str) -> Op:

@@ -10,7 +10,7 @@ from ..ops.linear import project_values, quantized_linear
 from ..ops.rows import in_fp8, quantize_activations
 from ..patterns.nodes import Declined, require, same, value, values
 from ..patterns.operand import Operand
-from ..patterns.rows import row_work
+from ..patterns.rows import heads_in, row_work
 from .context import Context
 
 
@@ -29,14 +29,14 @@ def _in_projection(context: Context, source: Operand) -> tuple[Activations, str]
 
 def _with_its_maths(context: Context, source: Operand, reader: Node) -> tuple[Activations, str]:
     """A norm is left to `fuse_norm`, which takes the quantization in."""
-    rewriter, like = context.rewriter, value(source.node)
-    require(source.is_whole and like.ndim and same(like.shape[-1], source.shape[-1]), "")
-    work = row_work(rewriter.aliases, source.node, reader)
+    rewriter, count = context.rewriter, heads_in(source)
+    require(count is not None, "")
+    work = row_work(rewriter.aliases, source.node, reader, count=count or 0)
     assert work.formula is not None
     require(not work.formula.reduces, "")
 
     def build() -> Activations:
-        row = work.row(rewriter.tensors, source.dtype, emits=("fp8",))
+        row = work.row(rewriter.tensors, source.dtype, emits=("flat_fp8" if count else "fp8",))
         context.require_kernel(quantize_activations, row)
         return quantize_activations(row)[0]
 

@@ -16,15 +16,17 @@ from ..patterns.capture import FLOATS, POINTWISE
 from ..patterns.nodes import name_of, require, same, value
 from ..patterns.operand import Operand
 from ..patterns.pieces import as_rows
-from ..patterns.rows import row_work
+from ..patterns.rows import heads_in, row_work
 from .context import Context
 
 
-def quantizes(reader: Node, rows: Node) -> bool:
-    """Whether `reader` does nothing but quantize these rows."""
+def quantizes(reader: Node, rows: Node, flattened: bool = False) -> bool:
+    """Whether `reader` does nothing but quantize these rows; or, if `flattened`, several of them side by side."""
     row: Any = reader.args[0] if reader.target is quantize_activations else None
-    plain = row and row.formula is None and row.dtype == value(rows).dtype
-    return bool(plain and as_rows(Operand.of(row.x)).equals(as_rows(Operand.of(rows))))
+    if not (row and row.formula is None and row.dtype == value(rows).dtype):
+        return False
+    read = as_rows(Operand.of(row.x))
+    return read.equals(as_rows(Operand.of(rows))) or (flattened and read.node is rows and bool(heads_in(read)))
 
 
 def _last_step(node: Node) -> Node:
@@ -50,12 +52,13 @@ def _roots(context: Context) -> list[Node]:
 def _fuse(context: Context, root: Node) -> None:
     rewriter, like = context.rewriter, value(root)
     require(like.is_contiguous(), "")
-    work = row_work(rewriter.aliases, root, root, keep=True, heads=True)
+    readers = accessors(root)
+    quantizer: Any = next((r for r in readers if quantizes(r, root, True) and not rewriter.aliases.writers(root)), None)
+    count = quantizer and heads_in(as_rows(Operand.of(quantizer.args[0].x)))
+    work = row_work(rewriter.aliases, root, root, keep=True, heads=True, count=count or 0)
     assert work.formula is not None
     require(work.formula.reduces and any("sqrt" in step for step in work.formula.steps), "")
-    readers = accessors(root)
-    quantizer = next((r for r in readers if quantizes(r, root) and not rewriter.aliases.writers(root)), None)
-    emits = ("value",) * (readers != [quantizer]) + ("fp8",) * bool(quantizer)
+    emits = ("value",) * (readers != [quantizer]) + ("flat_fp8" if count else "fp8",) * bool(quantizer)
     replaced = [*[root] * ("value" in emits), *filter(None, [quantizer]), *work.kept]
 
     def build() -> list[Any]:

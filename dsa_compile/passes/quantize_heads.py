@@ -17,7 +17,7 @@ from ..formats import copies
 from ..formats.weights import Weight, fp8_format_name
 from ..ops.linear import HeadRows, Projection, absorb_query, project_values
 from ..ops.rows import rope
-from ..patterns.nodes import Declined, value
+from ..patterns.nodes import Declined, arguments, value
 from .context import Context, Derived, WeightRecord
 from .quantize_weights import weight_name
 
@@ -57,14 +57,14 @@ def _rewrite(context: Context, node: Node, rows: Any, whole: Derived) -> None:
     context.weights.append(
         WeightRecord(f"{where} ({side})", stored, runs_in, refusal or "the quantize option asks for it")
     )
-    context.rewriter.rebuild(node, build, *inputs, node.args[0], *node.args[2:4])
+    context.rewriter.rebuild(node, build, *inputs, node.args[0], *map(arguments(node).get, ("tail", "rotation")))
 
 
 def quantize_heads(context: Context) -> None:
     rewriter = context.rewriter
     made = {d.inputs[0]: d for d in context.derived if getattr(d.resolve, "func", None) is copies.copy_of}
     for node in rewriter.calls(absorb_query, project_values) if context.quantize == "mxfp4" else ():
-        rows: Any = node.args[1] if node.target is absorb_query else node.args[1].rows
+        rows = arguments(node)["rows"] if node.target is absorb_query else arguments(node)["projection"].rows
         if whole := made.get(rows.weight.data):
             with context.attempt(node):
                 _rewrite(context, node, rows, whole)

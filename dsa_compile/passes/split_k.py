@@ -5,6 +5,7 @@
 A narrow GEMM fills the GPU only when it is split. A small unquantized GEMM on the same input rides in its launch.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -106,21 +107,26 @@ def _split(context: Context, node: Node) -> None:
     splits = column_splits(width, values(weight).columns, values(side.weight).rows if side else 0)
     require(splits > 1 or side, "")
     context.require_kernel(split_linear, x, weight, None, splits)
-    windows: dict[Node, tuple[int, int]] = {}
+    windows: dict[Node, tuple[int, tuple[int, ...]]] = {}
     for reader in readers:
         sources = (n for n in reader.all_input_nodes if isinstance(value(n), Tensor))
         inside = {n: part for n in sources if (part := Operand.of(n)).node is node}
         require(set(inside) <= set(_inputs(reader.args[0])), "a consumer reads it other than as its row")
         for source, part in inside.items():
-            run = same(part.shape[:-1], (tokens,)) and part.has_strides(width, 1) and part.offset < width
-            require(run and len(values(reader.args[0]).x.shape) == 2, "a consumer reads more than a run of its columns")
-            windows[source] = part.offset, part.shape[1]
+            columns = part.merged(1, len(part.dims) - 1)
+            run = same(part.shape[0], tokens) and columns.has_strides(width, 1) and part.offset < width
+            require(
+                run and len(part.dims) == len(values(reader.args[0]).x.shape),
+                "a consumer reads more than a run of its columns",
+            )
+            windows[source] = part.offset, part.shape[1:]
 
     def build(x: Any, weight: Weight) -> Any:
         extra = side and Side(side.match["x"].build(rewriter.tensors), rewriter.tensors(side.weight.data))
         parts = split_linear(x, weight, extra, splits)
         summed = side and _summed(context, Partial(parts[:, :, width:], result.dtype))
-        return [Partial(parts.narrow(2, *window), result.dtype) for window in windows.values()], summed
+        runs = (parts.narrow(2, start, math.prod(shape)).unflatten(2, shape) for start, shape in windows.values())
+        return [Partial(run, result.dtype) for run in runs], summed
 
     pieces, summed = rewriter.emit(node, build, x, weight)
     for reader in readers:

@@ -1,5 +1,6 @@
 """Reading graph nodes: values, arguments, sizes and where they came from."""
 
+import inspect
 import operator
 import re
 from pathlib import Path
@@ -105,7 +106,9 @@ def has_data_bounds(node: Node) -> bool:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An ATen call's arguments by schema name, with defaults filled in."""
+    """An ATen call's arguments by schema name, with defaults filled in; or a semantic op's, by its formula's names."""
+    if formula := getattr(op_at(node), "formula", None):
+        return dict(zip(inspect.signature(formula).parameters, node.args))
     schema = node.target._schema.arguments
     return {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), node.args)) | {**node.kwargs}
 

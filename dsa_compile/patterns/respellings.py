@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..ops.storage import dequantize
+from . import sinks
 from .aliases import accessors, laid_out_alike, storages
 from .apply import after, only_moves
 from .axes import View, hint, step_back
+from .expansions import EXPANSIONS, expanded
 from .nodes import arguments, leaves, name_of, require, same, value
 from .operand import Operand
 from .pattern import LOOKUPS
@@ -177,4 +179,7 @@ RESPELLINGS: tuple[tuple[tuple[Any, ...], Callable[[Rewriter, Node], Node | None
     ),
     ((aten.copy_.default,), _copies_side_by_side, "two assignments to neighbouring columns as one"),
     ((aten.mul.Tensor, aten.div.Tensor), _scale_first, "a scale held in a tensor, applied to the queries"),
+    ((aten.div.Tensor,), sinks.in_the_denominator, "a sink in the softmax's denominator as one more score"),
+    ((aten.logsumexp.default,), sinks.as_a_gate, "a sink that gates by the log-sum-exp as one more score"),
+    (tuple(EXPANSIONS), expanded, "a composite function in simpler ones"),
 )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..formats.fp8 import GROUP
 from ..ops.formula import Formula
 from ..ops.rows import Row
 from .aliases import Aliases, accessors
@@ -74,20 +75,21 @@ def _bound(view: View, groups: list[tuple[Axis, ...]]) -> Operand:
     return replace(operand, dims=dims[-1:] if value(view.node).ndim == 1 and not any(dims[:-1]) else dims)
 
 
-def row_work(aliases: Aliases, root: Node, to: Node, keep: bool = False, heads: bool = False) -> RowWork:
-    """Declines if there is none. With `heads`, rows may be [tokens, heads, width], where that saves a copy."""
+def row_work(
+    aliases: Aliases, root: Node, to: Node, keep: bool = False, heads: bool = False, count: int = 0
+) -> RowWork:
+    """Declines if there is none. With `heads`, rows may be [tokens, heads, width], where that saves a copy. With
+    a `count` of heads, they are.
+    """
     like = value(root)
     require(like.ndim and isinstance(like.shape[-1], int) and like.shape[-1] > 1, "")
     found, kept = _grown(aliases, root, to, keep)
     require(found.steps, "")
     lead, columns = atoms(found.root.dims[:-1]), found.root.dims[-1].axes
     groups = [lead, columns]
-    if (
-        heads
-        and lead
-        and isinstance(lead[-1].size, int)
-        and any(len(_bound(v, groups).dims[0]) > 1 for v in found.inputs)
-    ):
+    require(not count or (lead and same(lead[-1].size, count)), "")
+    copied = any(len(_bound(view, groups).dims[0]) > 1 for view in found.inputs)
+    if count or (heads and copied and isinstance(lead[-1].size, int)):
         groups = [lead[:-1], lead[-1:], columns]
     full = [i for i, view in enumerate(found.inputs) if set(atoms(view.dims)) >= {*lead, *columns}]
     require(full, "")
@@ -96,3 +98,15 @@ def row_work(aliases: Aliases, root: Node, to: Node, keep: bool = False, heads: 
     formula = found.formula(*(names[node] for node in kept)).on_inputs([order.index(i) for i in range(len(order))])
     first, *others = (found.inputs[i] for i in order)
     return RowWork([Operand.bind(first, groups), *(_bound(view, groups) for view in others)], formula, tuple(kept))
+
+
+def heads_in(rows: Operand) -> int | None:
+    """For [tokens, columns] that are to be quantized: 0 if those are the rows of their node, else how many of its rows
+    lie side by side in one. None if they are neither, or if FP8 groups would straddle them.
+    """
+    width = value(rows.node).shape[-1] if value(rows.node).ndim else 0
+    if not rows.is_whole or not isinstance(width, int) or not isinstance(rows.shape[-1], int) or not width:
+        return None
+    if width == rows.shape[-1]:
+        return 0
+    return rows.shape[-1] // width if width % GROUP == rows.shape[-1] % width == 0 else None

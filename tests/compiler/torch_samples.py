@@ -1,6 +1,6 @@
 """PyTorch's own OpInfo and ModuleInfo samples: alone, and after, between and before things that we rewrite.
 
-    python -m tests.compiler.torch_samples [--batches N --seed S] [--inductor ONE_IN_N] [--only NAME]
+    python -m tests.compiler.torch_samples [--batches N --seed S] [--inductor ONE_IN_N] [--only NAME ...]
 
 prints each batch of samples that fails, and the counts. Importing `torch.testing._internal` freezes torch's backend
 flags, so the tests run this in a process of its own.
@@ -164,7 +164,7 @@ def check(name, calls, placed, inductor):
 def schedule(settings):
     """Every op's first batch, then every op's second, so that a run which is cut short is still broad."""
     infos = [(getattr(info, "full_name", info.name), info) for info in (*op_db, *module_db)]
-    infos = [entry for entry in infos if settings.only in (None, entry[0])]
+    infos = [entry for entry in infos if not settings.only or entry[0] in settings.only]
     rng = random.Random(settings.seed)
     if settings.batches:
         chosen = ((name, batches_of(info)) for name, info in rng.sample(infos, settings.batches))
@@ -197,5 +197,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     for flag in ("--batches", "--seed", "--inductor", "--skip"):
         parser.add_argument(flag, type=int, default=0)
-    parser.add_argument("--only")
+    parser.add_argument("--only", nargs="+")
     sys.exit(main(parser.parse_args()))

@@ -71,6 +71,7 @@ class Job(NamedTuple):
     DTYPE: Any
     WIDTH: Any
     HEADS: Any
+    FLAT: Any  # the heads that share a row of `codes`
 
 
 @triton.jit
@@ -188,7 +189,8 @@ def _run(job: tl.tuple, row: tl.tensor, rows: tl.tensor, PDL: tl.constexpr) -> N
         codes, scales = to_fp8(tl.reshape(x, (BLOCK // 128, 128)), 1, job.codes)
         groups = first // 128 + tl.arange(0, BLOCK // 128)
         tl.store(job.codes + row * COUNT + columns, tl.reshape(codes, (BLOCK,)), inside)
-        tl.store(job.scales + groups * scale_stride(rows) + row, scales, groups * 128 < COUNT)
+        places = (groups + row % job.FLAT * (COUNT // 128)) * scale_stride(rows // job.FLAT) + row // job.FLAT
+        tl.store(job.scales + places, scales, groups * 128 < COUNT)
     if job.cache is not None:
         _write(job.cache, slot, x, 0, COUNT, job.WIDTH)
         if job.tail is not None:
@@ -225,8 +227,13 @@ def _job(row: Row, results: list[Any], most: int) -> Job:
         data = data.view(FP8) if layout.kind.startswith("fp8") else data
         cache = (data, row.slots.contiguous(), len(data), *map(constant, constants))
     emitted, parts = dict(zip(row.emits, results)), (_part(row, GROUP, most), row.tail and _part(row.tail, 16))
-    outputs = tuple(results[len(emitted) :]), emitted.get("value"), *emitted.get("fp8", (None, None))[:2]
-    static = TYPES[row.dtype], row.width, row.x.shape[1] if len(row.x.shape) == 3 else 1
+    outputs = (
+        tuple(results[len(emitted) :]),
+        emitted.get("value"),
+        *(emitted.get("fp8") or emitted.get("flat_fp8") or (None, None))[:2],
+    )
+    heads = row.x.shape[1] if len(row.x.shape) == 3 else 1
+    static = TYPES[row.dtype], row.width, heads, heads if "flat_fp8" in emitted else 1
     return Job._make((*parts, rotation_args(row.rotation), cache, *outputs, *map(constant, static)))
 
 

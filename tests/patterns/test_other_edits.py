@@ -1,0 +1,104 @@
+"""Edits in other spellings: sinks, composite functions, and work on each head before an FP8 GEMM."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from dsa_compile.backends.check import row_error
+from dsa_compile.cli.bench import blocks
+from dsa_compile.model.layers import Linear, RMSNorm
+from tests.helpers import Rewriting, compare
+
+N = 4  # tokens, heads and picks alike, so that no shape tells the axes apart
+
+
+def by_hand(scores, sinks, values, other=None):
+    top = torch.maximum(scores.amax(-1, keepdim=True), sinks[:, None])
+    powers = (scores - top).exp()
+    return powers / (powers.sum(-1, keepdim=True) + (sinks[:, None] - (top if other is None else other)).exp()) @ values
+
+
+SINKS = {
+    "by hand": (1, by_hand),
+    "unshifted": (1, lambda s, k, v: (e := s.exp()) / (k.exp()[:, None] + e.sum(-1, keepdim=True)) @ v),
+    "a gate before": (1, lambda s, k, v: s.softmax(-1) * (s.logsumexp(-1, True) - k[:, None]).sigmoid() @ v),
+    "a gate after": (1, lambda s, k, v: (s.softmax(-1) @ v) * (s.logsumexp(-1) - k).sigmoid()[..., None]),
+    "another shift": (0, lambda s, k, v: by_hand(s, k, v, s.mean(-1, keepdim=True))),
+    "a sum over heads": (0, lambda s, k, v: (e := s.exp()) / (k.exp()[:, None] + e.sum(1, keepdim=True)) @ v),
+    "the opposite gate": (0, lambda s, k, v: (s.softmax(-1) @ v) * (k - s.logsumexp(-1)).sigmoid()[..., None]),
+    "a transposed gate": (0, lambda s, k, v: (s.softmax(-1) @ v) * (s.logsumexp(-1).T - k).sigmoid()[..., None]),
+    "a gate on other rows": (0, lambda s, k, v: (s.softmax(-1) @ v) * (s.logsumexp(-1) - k).sigmoid()[:, None]),
+}
+
+
+@pytest.mark.parametrize("name", SINKS)
+def test_sinks(name):
+    fused, mix = SINKS[name]
+
+    def run(q, table, picks, sinks):
+        keys = table[picks]
+        return mix(torch.einsum("thc,tkc->thk", q, keys) * 0.5, sinks, keys[..., :N])
+
+    rewriting = compare(run, torch.randn(N, N, 6), torch.randn(9, 6), torch.randint(9, (N, N)), torch.randn(N))
+    assert rewriting.applied("canonicalise") == fused and rewriting.applied("sparse_mla") >= fused
+
+
+def centered(x):
+    variance, mean = torch.var_mean(x, -1, keepdim=True, correction=0)
+    return (x - mean) * (variance + 1e-3).rsqrt()
+
+
+COMPOSITES = {
+    **{f.__name__: lambda x, y, f=f: F.rms_norm(f(x), (N,)) for f in (F.mish, F.selu, F.relu6, F.hardswish)},
+    "elu": lambda x, y: F.rms_norm(F.elu(x, 0.5) + F.celu(y, 2.0) + F.logsigmoid(y), (N,)),
+    "powers": lambda x, y: F.rms_norm(x.relu() ** 1.5 + y**4, (N,)),
+    "lerp": lambda x, y: F.rms_norm(torch.lerp(x, y, 0.3).addcmul(x, y, value=2).addcdiv(x, y.exp()), (N,)),
+    "var_mean": lambda x, y: F.rms_norm(centered(x), (N,)),
+    "std": lambda x, y: F.rms_norm(x / (y.std(-1, keepdim=True) + 1), (N,)),
+    "normalize": lambda x, y: F.rms_norm(F.normalize(x, dim=-1) + y, (N,)),
+}
+
+
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_a_composite_function_is_fused_or_left_as_it_was(device, name):
+    args = torch.randn(2, N, N, device=device).mul(3).unbind()
+    report = compare(COMPOSITES[name], *args, tolerance=1e-3, target="sm90").report.to_dict()
+    assert len(report["launches"]) == 1 and report["left_to_inductor"] == []
+    if device.type == "cpu":
+        assert compare(COMPOSITES[name], *args).applied("canonicalise") == 0
+
+
+def test_a_moment_over_another_axis_stays(device):
+    rewriting = compare(
+        lambda x: F.rms_norm(x / x.std(0, keepdim=True), (N,)), torch.randn(N, N).to(device), target="sm90"
+    )
+    assert [entry["op"] for entry in rewriting.report.to_dict()["left_to_inductor"]] == ["std"]
+
+
+class PerHead(nn.Module):
+    def __init__(self, body, width):
+        super().__init__()
+        self.gate, self.norm, self.out, self.body = Linear(512, 256), RMSNorm(width, 1e-6), Linear(256, 128), body
+
+    def forward(self, x, heads):
+        return self.out(self.body(self, x, heads).flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("body", "width", "rows"),
+    [
+        (lambda m, x, heads: heads * m.gate(x).view_as(heads).sigmoid(), 128, 2),
+        (lambda m, x, heads: heads * x[:, :2, None].sigmoid(), 128, 1),
+        (lambda m, x, heads: m.norm(heads), 128, 1),
+        (lambda m, x, heads: m.norm(heads), 64, 2),  # a group of FP8 values spans two heads
+    ],
+)
+def test_work_on_each_head_shares_a_launch_with_quantization(device, body, width, rows):
+    model, rewriting = blocks.random_block(lambda: PerHead(body, width), "fp8_block", device), Rewriting(target="sm90")
+    args = torch.randn(5, 512, device=device).bfloat16(), torch.randn(5, 256 // width, width, device=device).bfloat16()
+    args[1][:, 0] *= 30  # so that a scale in another head's place shows
+    assert row_error(torch.compile(model, backend=rewriting, fullgraph=True)(*args), model(*args)) < 0.06
+    report = rewriting.report.to_dict()
+    assert [launch["name"] for launch in report["launches"]].count("triton:rows") == rows
+    assert report["left_to_inductor"] == []
