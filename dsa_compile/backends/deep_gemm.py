@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from ..formats.caches import Pages
-from ..formats.fp8 import Activations
+from ..formats.fp8 import GROUP, Activations
 from ..formats.weights import Weight
-from ..ops.experts import Mlp
+from ..ops.epilogues import Epilogue
+from ..ops.experts import Mlp, Routing
 from ..ops.indexer import Context, Queries, Select
 from .table import DECODE_TOKENS
 from .targets import find_module
@@ -67,6 +68,42 @@ def quantized_linear(x: Tensor | Activations, weight: Weight, bias: None) -> Ten
     with _few_tile_sizes(hopper):
         library.fp8_fp4_gemm_nt(d=out, **_operands(x, weight))
     return out
+
+
+def epilogue_linear(x: Tensor, ahead: Weight | None, weight: Weight, epilogue: Epilogue) -> Tensor:
+    classes, rows = library.epilogue, _in_fp8(x)
+    if ahead:
+        # The scales are as ours, transposed and padded, but each word holds the exponents of four groups of 32.
+        between = Activations.empty(x, len(x), ahead.rows, x.dtype)
+        between = between._replace(scales=between.scales.view(torch.int32))
+        to_fp8 = getattr(classes, "FP8Quantization", None) or classes.FP8CastWithClamp  # as SGLang's build names it
+        library.fp8_fp4_gemm_nt(d=between.codes, epilogue=to_fp8(between.scales.T[: len(x)]), **_operands(rows, ahead))
+        rows = between
+    operands = _operands(rows, weight)
+    if ahead:
+        operands = {"recipe_b": (GROUP, GROUP)} | operands | {"recipe_a": (1, 32)}
+    if epilogue.stochastic:
+        last = classes.BF16StochasticRounding()
+    else:
+        last = classes.Identity() if epilogue.alpha == 1 else classes.Alpha(epilogue.alpha)
+    library.fp8_fp4_gemm_nt(d=(out := x.new_empty((len(x), weight.rows))), epilogue=last, **operands)
+    return out
+
+
+def linear_route(x: Tensor, weight: Weight, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Mega Gate."""
+    experts, weights = library.bf16_mega_gate(
+        x.contiguous(),
+        weight.data,
+        routing.k,
+        use_shared_as_routed=False,
+        num_shared_experts=0,
+        routed_scaling_factor=routing.scale,
+        ep_rank=0,
+        scoring_func="sqrtsoftplus",
+        bias=None if bias is None else bias.float().contiguous(),
+    )
+    return weights, experts
 
 
 def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:

@@ -67,7 +67,8 @@ GPUS = {
         ("b100", "b200", "b300", "gb200", "gb300"),
         148,
         227,
-        BLACKWELL | {"sparse_mla": ("flash_mla", "triton")},
+        BLACKWELL
+        | {"epilogue_linear": ("deep_gemm",), "linear_route": ("deep_gemm",), "sparse_mla": ("flash_mla", "triton")},
         keys="fp8_keys_mx",
     ),
     "sm120": Target(("rtx5090", "rtxpro6000", "gb10"), 188, 99, BLACKWELL),

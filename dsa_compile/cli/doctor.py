@@ -10,6 +10,7 @@ import torch
 from ..backends import targets
 from ..backends.check import fault, raised
 from ..backends.choose import Chooser
+from ..backends.contracts import TRITON
 from ..backends.launches import Launch
 from ..backends.samples import Samples
 from ..model.config import Config
@@ -54,6 +55,8 @@ def examine(config: Config, format: str, verify: bool) -> dict[str, Any]:
         fake = dataclasses.replace(real, device=torch.device("meta"))
         for case, make in fake.cases().items():
             op = make()[0]
+            if op.name not in (*TRITON, *chooser.chains):  # a fusion that only another target's kernels have
+                continue
             if serving.setdefault(op.name, {}).get(tokens, "reference") == "reference" or case == "routed experts":
                 serving[op.name][tokens] = _serving(chooser, fake, case, op)
             checks += _verdicts(chooser, real, case, op) if verify else ()

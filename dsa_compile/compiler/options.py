@@ -35,6 +35,7 @@ class Options:
     quantize_exclude: Sequence[str] = ()
     cuda_graphs: bool = False
     deterministic: bool = False
+    stochastic_rounding: bool = False
     dump_dir: str | os.PathLike[str] | None = None
     extensions: Sequence[Pattern | Pass | Kernel | Target] = ()
 
@@ -51,7 +52,7 @@ class Options:
         kinds: dict[str, tuple[Any, str]] = dict.fromkeys(
             ("disable", "require", "quantize_exclude", "extensions"), (lists, "a list")
         )
-        kinds |= dict.fromkeys(("cuda_graphs", "deterministic"), (bool, "True or False"))
+        kinds |= dict.fromkeys(("cuda_graphs", "deterministic", "stochastic_rounding"), (bool, "True or False"))
         kinds |= {"kernels": (Mapping, "a dict"), "dump_dir": (str | os.PathLike | None, "a path")}
         for name, (kind, wanted) in kinds.items():
             if not isinstance(getattr(self, name), kind):

@@ -207,7 +207,7 @@ def _attempt(
         why = describe(error) if isinstance(error, Declined) else f"tracing the graph raised {describe(error)}"
         return None if blame_data_dependent_sizes() else _skipped(report, graph, options, why)
     _note_regions(module, report)
-    settings = options.quantize, options.quantize_exclude
+    settings = options.quantize, options.quantize_exclude, options.stochastic_rounding
     context = Context(rewriter, chooser, dict(zip(rewriter.inputs, examples)), *settings)
     context.unused_forms = set(setbacks.unused_forms)
     try:

@@ -74,6 +74,7 @@ class Context:
     examples: dict[Node, Any]  # the tensors that the first call passes
     quantize: str | None = None
     quantize_exclude: Sequence[str] = ()
+    stochastic_rounding: bool = False
     record: PassRecord = field(default_factory=lambda: PassRecord(""))
     derived: list[Derived] = field(default_factory=list)
     kernels: list[KernelRecord] = field(default_factory=list)

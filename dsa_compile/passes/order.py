@@ -8,6 +8,7 @@ from .cache_write import cache_write
 from .canonicalise import canonicalise
 from .concat_gemms import concat_gemms
 from .context import Context
+from .epilogues import epilogues
 from .fuse_attention import indexer_rope, physical_slots
 from .fuse_norm import fuse_norm
 from .gather_fp8 import gather_fp8
@@ -21,7 +22,7 @@ from .split_k import attention_combine, split_k
 
 RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, indexer)
 REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, cache_write)
-FUSE = (absorb, quantize_heads, indexer_rope, physical_slots, activation_quant, gather_fp8, fuse_norm)
+FUSE = (absorb, quantize_heads, indexer_rope, physical_slots, activation_quant, gather_fp8, fuse_norm, epilogues)
 SCHEDULE = (attention_combine, split_k, overlap, lower)  # edits to the launch plan
 PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, *SCHEDULE)
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

@@ -17,7 +17,7 @@ from ..backends.choose import is_decode
 from ..backends.launches import Partial, Side, split_linear
 from ..backends.tuning import column_splits
 from ..formats.fp8 import Activations
-from ..formats.weights import PLAIN, Weight
+from ..formats.weights import Weight
 from ..ops.experts import route
 from ..ops.linear import project_values, quantized_linear
 from ..ops.op import Op
@@ -25,28 +25,17 @@ from ..ops.rows import Row, fused_norm
 from ..patterns.aliases import accessors
 from ..patterns.nodes import op_at, require, same, value, values
 from ..patterns.operand import Operand
-from ..patterns.weights import Gemm, gemm_at
+from ..patterns.weights import Gemm, gemm_at, is_plain, router_gemm
 from .context import Context
 
 SIDE_ROWS = 128
 
 
-def _plain(gemm: Gemm | None) -> bool:
-    """A product of 16-bit rows and a whole stored matrix of their dtype, with no bias."""
-    if gemm is None or gemm.weight.format != PLAIN or "bias" in gemm.match.operands:
-        return False
-    x, weight = gemm.match["x"], gemm.match["weight"]
-    whole = weight.is_whole and same(weight.shape, value(weight.node).shape) and weight.node.op == "placeholder"
-    return whole and x.dtype == weight.dtype and same(value(gemm.node).shape, (x.shape[0], weight.shape[0]))
-
-
 def _router(context: Context, node: Node) -> None:
     """Float32 logits of 16-bit inputs need no float32 copies: the products are exact and the sums are float32."""
     logits: Any = node.args[0]
-    source = Operand.of(logits)
-    gemm = gemm_at(source.node) if source.is_whole and source.dtype == torch.float32 else None
-    require(_plain(gemm) and same(source.shape, value(source.node).shape) and context.declares(node, "sums"), "")
-    assert gemm is not None
+    gemm = router_gemm(node)
+    require(context.declares(node, "sums"), "")
     rewriter, weight = context.rewriter, values(gemm.weight)
     rewriter.aliases.require_movable(gemm.match.nodes, node)
 
@@ -76,7 +65,12 @@ def _side_gemm(context: Context, node: Node) -> Gemm | None:
     if twin is None or context.rewriter.aliases.writers(twin):
         return None
     for gemm in map(gemm_at, (reader for reader in accessors(twin) if reader > node)):
-        if gemm and _plain(gemm) and gemm.match["x"].equals(Operand.of(twin)) and gemm.match.dtype == value(twin).dtype:
+        if (
+            gemm
+            and is_plain(gemm)
+            and gemm.match["x"].equals(Operand.of(twin))
+            and gemm.match.dtype == value(twin).dtype
+        ):
             static = not context.rewriter.aliases.writers(gemm.weight.data) and value(gemm.weight.data).is_contiguous()
             if static and gemm.match["weight"].shape[0] <= SIDE_ROWS:
                 return gemm

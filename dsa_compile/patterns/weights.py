@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..formats.arrangements import traits_of, without
-from ..formats.weights import Weight, describe
+from ..formats.weights import PLAIN, Weight, describe
 from ..ops.linear import HeadRows
 from ..ops.storage import dequantize
 from .matcher import Search
@@ -51,6 +51,24 @@ def gemm_at(node: Node) -> Gemm | None:
     found = [m for m in Search(_BIASED if has_bias else _LINEAR, node).matches() if value(m["weight"].node).ndim == 2]
     best = max(reversed(found), key=rank, default=None)
     return Gemm(node, best) if best and any(rank(best)[:3]) and best["weight"].through is None else None
+
+
+def is_plain(gemm: Gemm | None) -> bool:
+    """A product of 16-bit rows and a whole stored matrix of their dtype, with no bias."""
+    if gemm is None or gemm.weight.format != PLAIN or "bias" in gemm.match.operands:
+        return False
+    x, weight = gemm.match["x"], gemm.match["weight"]
+    whole = weight.is_whole and same(weight.shape, value(weight.node).shape) and weight.node.op == "placeholder"
+    return whole and x.dtype == weight.dtype and same(value(gemm.node).shape, (x.shape[0], weight.shape[0]))
+
+
+def router_gemm(route: Node) -> Gemm:
+    """The plain product that a call of `route` takes its float32 logits from."""
+    source = Operand.of(route.args[0])  # type: ignore[arg-type]
+    gemm = gemm_at(source.node) if source.is_whole and source.dtype == torch.float32 else None
+    require(is_plain(gemm) and same(source.shape, value(source.node).shape), "")
+    assert gemm is not None
+    return gemm
 
 
 def head_rows(weight: Operand, rows_axis: int) -> HeadRows | None:

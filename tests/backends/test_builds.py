@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from dsa_compile.backends.check import contracted
+from dsa_compile.backends.contracts import TRITON
 from dsa_compile.backends.launches import load
 from dsa_compile.backends.offline import compiling_for
 from dsa_compile.backends.samples import Samples
@@ -18,8 +19,10 @@ from dsa_compile.backends.targets import missing
 from dsa_compile.backends.triton.indexer_inputs import fp4_queries
 from dsa_compile.backends.tuning import size_classes
 from dsa_compile.model.config import PRESETS
+from dsa_compile.ops.op import SAMPLES
 
 META = torch.device("meta")
+ON_TRITON = {case for case, (op, _) in SAMPLES.items() if op.name in TRITON}
 
 
 def in_a_compiling_process(call):
@@ -39,7 +42,7 @@ def built_for(samples, case, target="sm90", provider="triton"):
 def build_triton_kernels(target, preset, tokens, format):
     sizes = dataclasses.replace(PRESETS[preset], n_routed_experts=16)
     samples = Samples(sizes, tokens, 32768, META, format=format, target=target)
-    for case in samples.cases().keys() - {"routed experts"}:
+    for case in ON_TRITON - {"routed experts"}:
         assert (
             max(binary.metadata.shared for binary in built_for(samples, case, target)) <= GPUS[target].shared_kb * 1024
         ), case

@@ -7,6 +7,7 @@ import torch
 
 from dsa_compile.backends import tuning
 from dsa_compile.backends.check import fault
+from dsa_compile.backends.contracts import TRITON
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.targets import missing
 from dsa_compile.backends.triton import common
@@ -14,6 +15,7 @@ from dsa_compile.backends.triton.routing import group
 from dsa_compile.backends.triton.rows import run_rows
 from dsa_compile.formats.caches import CacheLayout, Pages
 from dsa_compile.model.config import PRESETS
+from dsa_compile.ops.op import SAMPLES
 from dsa_compile.ops.rows import Row, cache_write
 
 TINY = PRESETS["tiny"]
@@ -38,7 +40,7 @@ ODD = dataclasses.replace(
     topk_group=2,
     indexer_rope_interleave=True,
 )
-CASES = list(Samples(TINY, 1, 1, torch.device("meta")).cases())
+CASES = sorted(case for case, (op, _) in SAMPLES.items() if op.name in TRITON)
 CASES.remove("routed experts")
 WEIGHTED = ["first GEMM", "query GEMM", "absorb", "values", "output GEMM", "experts"]
 

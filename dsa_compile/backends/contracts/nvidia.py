@@ -9,10 +9,13 @@ from ...formats.caches import Pages
 from ...formats.fp8 import GROUP
 from ...formats.weights import Weight
 from ...ops.attention import Selected
-from ...ops.experts import Mlp
+from ...ops.epilogues import Epilogue
+from ...ops.experts import Mlp, Routing
+from ...ops.forms import SQRT_SOFTPLUS, alike
 from ...ops.indexer import Context, Queries, topk
+from .. import targets
 from ..targets import fp8_layouts
-from .kernel import Kernel, Reason, bf16, first, half, is_fp8, one_format, stacked, standard_rows, stored_as
+from .kernel import Kernel, Reason, bf16, first, half, is_fp8, one_format, stacked, standard_rows, static, stored_as
 
 # Blackwell's tensor cores take scales as exponents alone.
 DEEP_GEMM = {"sm90": ("fp8_block",), "sm100": ("fp8_block+pow2", "mxfp4"), "sm120": ("fp8_block+pow2",)}
@@ -22,6 +25,36 @@ FLASHINFER = {"sm90": (PER_TENSOR, BLOCKS), "sm100": (PER_TENSOR, BLOCKS, NVFP4)
 
 def _deep_gemm_linear(target: str, x: Tensor, weight: Weight, bias: Tensor | None) -> Reason:
     return stored_as(DEEP_GEMM[target], weight, 64, GROUP) or first(bf16(x), (bias is None, "has no bias"))
+
+
+def _newer_deep_gemm() -> Reason:
+    return first((not targets.deep_gemm_is_old(), "the installed DeepGEMM is of the older generation"))
+
+
+def _deep_gemm_epilogue(x: Tensor, ahead: Weight | None, weight: Weight, epilogue: Epilogue) -> Reason:
+    reasons = (_deep_gemm_linear("sm100", x, w, None) for w in (ahead, weight) if w)
+    return (
+        next(filter(None, reasons), None)
+        or first((epilogue.alpha == 1 or not epilogue.stochastic, "its epilogues do not compose"))
+        or _newer_deep_gemm()
+    )
+
+
+def _mega_gate(x: Tensor, weight: Weight, bias: Tensor | None, routing: Routing) -> Reason:
+    return (
+        first(
+            (routing.scoring and alike(routing.scoring, SQRT_SOFTPLUS), "scores only by sqrt(softplus(x))"),
+            (routing.kept_groups == routing.groups, "has no groups"),
+            (routing.normalize and routing.eps <= 1e-20, "always divides the weights by their sum"),
+            bf16(x),
+            static(*weight.data.shape),
+        )
+        or first(
+            (weight.columns % 256 == 0 and weight.data.is_contiguous(), "needs a contiguous weight, columns in 256s"),
+            (weight.rows % 4 == 0 and weight.rows <= 512 and routing.k <= 32, "takes 32 of 512 experts at most, in 4s"),
+        )
+        or _newer_deep_gemm()
+    )
 
 
 def _deep_gemm_moe(target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
@@ -106,4 +139,16 @@ def _kernels(target: str) -> tuple[Kernel, ...]:
     )
 
 
-KERNELS = tuple(kernel for target in DEEP_GEMM for kernel in _kernels(target))
+_on_sm100 = partial(Kernel, targets=("sm100",))
+KERNELS = (
+    *(kernel for target in DEEP_GEMM for kernel in _kernels(target)),
+    _on_sm100(
+        "epilogue_linear",
+        "deep_gemm",
+        "deep_gemm:epilogue_linear",
+        _deep_gemm_epilogue,
+        quantizes=lambda *_: "fp8",
+        formats=DEEP_GEMM["sm100"],
+    ),
+    _on_sm100("linear_route", "deep_gemm", "deep_gemm:linear_route", _mega_gate, inlines=True),
+)

@@ -19,14 +19,66 @@ def _vectors(q, *lead):
     return (I8, *lead, 64) if q.dtype == I8 else (FP8, *lead, 128)
 
 
+def _words(scales, rows, columns):
+    """Four exponents to a word, with the rows innermost and padded to 16 bytes."""
+    stride = expect(scales, I32, rows, columns // 128, contiguous=False).stride()
+    assert stride[0] == 1 and (stride[1] == -(-rows // 4) * 4 or columns == 128)
+    return scales
+
+
+def _epilogues(generation):
+    """Each class gives a function that stores the float32 product."""
+
+    def to_fp8(sfd):
+        def store(d, product):
+            groups = product.to(BF16).float().unflatten(1, (-1, 32))
+            exponents = (groups.abs().amax(-1).clamp_min(1e-4) / 448).log2().ceil()
+            expect(d, FP8, *product.shape).copy_((groups / exponents.exp2()[..., None]).flatten(1))
+            _words(sfd, *product.shape).copy_((exponents + 127).to(U8).view(I32))
+
+        return store
+
+    def stochastically(d, product):
+        bits = product.view(I32) + torch.randint(1 << 16, product.shape, dtype=I32)
+        expect(d, BF16, *product.shape).copy_((bits & -(1 << 16)).view(F32))
+
+    def times(alpha):
+        return lambda d, product: expect(d, BF16, *product.shape).copy_(product * alpha)
+
+    return SimpleNamespace(
+        Identity=lambda: times(1),
+        Alpha=times,
+        BF16StochasticRounding=lambda: stochastically,
+        **{"FP8CastWithClamp" if generation == "sgl" else "FP8Quantization": to_fp8},
+    )
+
+
+def _mega_gate(
+    x, weight, num_topk, use_shared_as_routed, num_shared_experts, routed_scaling_factor, ep_rank,
+    scoring_func="sqrtsoftplus", mask=None, bias=None,
+):  # fmt: skip
+    count, width = expect(weight, BF16, *weight.shape).shape
+    assert scoring_func == "sqrtsoftplus" and not use_shared_as_routed and mask is None
+    assert width % 256 == count % 4 == 0 and count <= 512 and 0 < num_topk <= min(count, 32)
+    scores = torch.nn.functional.softplus(expect(x, BF16, len(x), width).float() @ weight.float().T).sqrt()
+    experts = (scores if bias is None else scores + expect(bias, F32, count)).topk(num_topk).indices
+    weights = scores.gather(1, experts)
+    return experts, weights / (weights.sum(1, keepdim=True) + 1e-20) * routed_scaling_factor
+
+
 def _operands(target, a, b, recipe_a, recipe_b, *lead):
     (m, k), n = a[0].shape, b[0].shape[-2]
-    x = scaled(expect(a[0], FP8, m, k), _exponents(expect(a[1], F32, m, k // 128, contiguous=False)), 1, 128)
+    if a[1].dtype == I32:
+        assert (target, recipe_a) == ("sm100", (1, 32))
+        x = scaled(expect(a[0], FP8, m, k), 2.0 ** (_words(a[1], m, k).flatten().view(U8).view(m, -1) - 127.0), 1, 32)
+    else:
+        assert recipe_a in (None, (1, 128))
+        x = scaled(expect(a[0], FP8, m, k), _exponents(expect(a[1], F32, m, k // 128, contiguous=False)), 1, 128)
     if b[0].dtype == FP8:
-        assert recipe_a is recipe_b is None
+        assert recipe_b == (recipe_a and (128, 128))
         scales = _exponents(expect(b[1], F32, *lead, -(-n // 128), k // 128))
         return x, scaled(expect(b[0], FP8, *lead, n, k), scales, 128, 128)
-    assert (target, recipe_a, recipe_b) == ("sm100", (1, 128), (1, 32))
+    assert recipe_a and (target, recipe_b) == ("sm100", (1, 32))
     assert expect(b[1], I32, *lead, n, k // 128, contiguous=False).stride()[-2:] == (1, n)
     return x, from_mx(expect(b[0], torch.int8, *lead, n, k // 2), b[1].flatten().view(U8).view(*lead, n, -1))
 
@@ -34,9 +86,10 @@ def _operands(target, a, b, recipe_a, recipe_b, *lead):
 def modules(target, generation):
     mx = target == "sm100" and generation != "old"
 
-    def fp8_fp4_gemm_nt(a, b, d, c=None, recipe=None, recipe_a=None, recipe_b=None, compiled_dims=""):
+    def fp8_fp4_gemm_nt(a, b, d, c=None, recipe=None, recipe_a=None, recipe_b=None, compiled_dims="", epilogue=None):
         x, w = _operands(target, a, b, recipe_a, recipe_b)
-        expect(d, BF16, len(x), len(w)).copy_(x @ w.T)
+        assert epilogue is None or mx
+        (epilogue or _epilogues(generation).Identity())(d, x @ w.T)
 
     def m_grouped_fp8_fp4_gemm_nt_contiguous(
         a, b, d, grouped_layout, recipe=None, recipe_a=None, recipe_b=None, compiled_dims="nk",
@@ -117,6 +170,8 @@ def modules(target, generation):
         get_paged_mqa_logits_metadata=metadata,
         get_num_sms=lambda: SMS,
         get_mk_alignment_for_contiguous_layout=lambda: 128,
-        **{"fp8_mqa_logits": None} if generation == "old" else {},
+        **{"fp8_mqa_logits": None}
+        if generation == "old"
+        else {"epilogue": _epilogues(generation), "bf16_mega_gate": _mega_gate},
     )
     return {"deep_gemm": library}
