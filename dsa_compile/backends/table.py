@@ -31,6 +31,7 @@ class Target(NamedTuple):
     proven: tuple[str, ...] = ()
 
 
+NVLINK: Chains = {"all_reduce_norm": ("flashinfer@decode",), "dispatch": ("flashinfer@decode",)}
 HOPPER: Chains = {
     "quantized_linear": ("triton@decode", "deep_gemm", "triton"),
     "project_values": ("cuda@decode", "triton"),
@@ -59,7 +60,7 @@ GPUS = {
         ("h100", "h200", "h800", "h20", "gh200"),
         132,
         227,
-        HOPPER,
+        HOPPER | NVLINK,
         hopper=True,
         proven=("triton", "cuda", "deep_gemm", "flash_mla"),
     ),
@@ -68,6 +69,7 @@ GPUS = {
         148,
         227,
         BLACKWELL
+        | NVLINK
         | {"epilogue_linear": ("deep_gemm",), "linear_route": ("deep_gemm",), "sparse_mla": ("flash_mla", "triton")},
         keys="fp8_keys_mx",
     ),

@@ -38,7 +38,7 @@ def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], s
     found, trusted = {}, PROVEN.get(context.chooser.base, ())
     with torch_internals.outside_tracing():
         for launch, fakes in context.calls:
-            if launch.kernel not in KERNELS or launch.provider in trusted:
+            if launch.kernel not in KERNELS or launch.provider in trusted or launch.kernel.collective:
                 continue
             if reason := self_check.failure(launch, fakes, device):
                 found[launch.name, launch.provider] = reason
@@ -48,8 +48,14 @@ def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], s
 def rewrite_on_sound_kernels(graph: GraphModule, examples: Sequence[Any], options: Options) -> Rewritten:
     """Fusions depend on the kernels, so when one is dropped the passes run again."""
     dropped: dict[tuple[str, str], str] = {}
+    sent = None
     while True:
         result = rewrite(graph, examples, options, dropped=dropped)
+        if sent not in (None, sent := result.report._collectives):
+            raise DsaError(
+                "a kernel failed its self-check, and without it this rank would send other bytes than its peers: "
+                "on all ranks, name another in the kernels option, or disable the gather_fp8 pass"
+            )
         failures = _failures(result.context, device_of(examples)) if result.context else {}
         if not failures:
             return result

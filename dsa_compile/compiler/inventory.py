@@ -1,5 +1,6 @@
 """What a compiled graph consists of: calls of our kernels, and the ops that are left to Inductor."""
 
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -9,13 +10,27 @@ from torch.fx import Graph, Node
 from ..backends.choose import tokens_of
 from ..backends.launches import Launch
 from ..backends.targets import assuming
+from ..formats.fp8 import Activations
+from ..ops import exchange
+from ..ops.collectives import all_reduce_norm, dispatch
 from ..ops.formula import Formula
 from ..ops.indexer import scores_for
 from ..ops.linear import Projection
 from ..ops.op import Op
 from ..ops.rows import Rotation, Row
 from ..patterns.aliases import is_view, written_by
-from ..patterns.nodes import Region, leaves, module_path, name_of, size_hint, source_line, value, values
+from ..patterns.nodes import (
+    Region,
+    is_all_reduce,
+    leaves,
+    module_path,
+    name_of,
+    op_at,
+    size_hint,
+    source_line,
+    value,
+    values,
+)
 from .regions import call_name, example
 
 
@@ -29,6 +44,15 @@ class Leftover(NamedTuple):
     op: str
     where: str
     line: str
+
+
+class Collective(NamedTuple):
+    """The bytes that one rank hands in and gets back. An all-to-all moves only the rows that an expert wants."""
+
+    op: str
+    where: str
+    bytes_in: int
+    bytes_out: int
 
 
 def _fused_into(args: object) -> list[str]:
@@ -63,6 +87,33 @@ def launches(graph: Graph, target: str) -> list[Started]:
     with assuming(target):
         planned = (node for node in graph.nodes if isinstance(node.target, Launch))
         return [entry for n in planned for entry in _entries(n.target, values(n.args), module_path(n))]
+
+
+def _bytes(tensors: Any) -> int:
+    if isinstance(tensors, Activations):  # its scales travel without their padding
+        return _bytes(tensors.codes) + 4 * size_hint(tensors.codes.shape[0]) * size_hint(tensors.scales.shape[0])
+    if isinstance(tensors, Tensor):
+        return tensors.itemsize * math.prod(map(size_hint, tensors.shape))
+    return sum(map(_bytes, tensors)) if isinstance(tensors, tuple | list) else 0
+
+
+def collectives(graph: Graph) -> list[Collective]:
+    """At the sizes of the first call."""
+    found = []
+    for node in graph.nodes:
+        (space, _, name), op = name_of(node).rpartition("::"), op_at(node)
+        if op is all_reduce_norm:
+            name, moved = op.name, [values(node.args[0]).x] * 2
+        elif op is dispatch or node.target is exchange.dispatch:
+            name, moved = dispatch.name, [values(node.args[:3]), value(node)]
+        elif node.target is operator.getitem or name == "wait_tensor":
+            continue
+        elif space == "_c10d_functional" or is_all_reduce(node) or node.target is exchange.combine:
+            moved = [values(node.args[0]), value(node)]
+        else:
+            continue
+        found.append(Collective(name, module_path(node), *map(_bytes, moved)))
+    return found
 
 
 def _computes(node: Node) -> bool:

@@ -76,7 +76,12 @@ class Options:
                 _known("op", kernel.op, built_in)
         for target in self._of(Target):
             _known("base target", target.base, TABLE)
-        rows = [item for target in self._of(Target) for item in target.table.items()]
+        conditional = [entry for chains in TABLE.values() for row in chains.values() for entry in row if "@" in entry]
+        rows = [
+            (op, [e for e in row if e not in conditional])
+            for target in self._of(Target)
+            for op, row in target.table.items()
+        ]
         for op, providers in (*rows, *((op, [provider]) for op, provider in self.kernels.items())):
             _known("op", op, [*built_in, *(kernel.op for kernel in self._kernels)])
             for provider in providers:

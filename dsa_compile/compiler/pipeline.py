@@ -222,6 +222,7 @@ def _attempt(
         setbacks.unused_forms |= unused
         return None
     report._kernels, report._weights = context.kernels, context.weights
+    report._collectives = inventory.collectives(module.graph)
     report._launches, report._left = (
         inventory.launches(module.graph, chooser.base),
         inventory.left_to_inductor(module.graph),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..passes.context import KernelRecord, PassRecord, Site, WeightRecord
-from .inventory import Leftover, Started
+from .inventory import Collective, Leftover, Started
 from .page import render
 
 FORMAT_VERSION = 1
@@ -67,6 +67,7 @@ class Report:
     _graphs: list[dict[str, Any]] = field(default_factory=list)
     _launches: list[Started] = field(default_factory=list)
     _left: list[Leftover] = field(default_factory=list)
+    _collectives: list[Collective] = field(default_factory=list)
     _fallbacks: list[str] = field(default_factory=list)  # the notes that a real compile warns of
     _crashes: dict[str, str] = field(default_factory=dict)
 
@@ -95,6 +96,7 @@ class Report:
         self._weights += moved(other._weights)
         self._launches += moved(other._launches)
         self._left += moved(other._left)
+        self._collectives += moved(other._collectives)
         self._crashes |= other._crashes
         self._fallbacks += [note for note in other._fallbacks if note not in self._fallbacks]
         self._notes += [note for note in other._notes if note not in self._notes]
@@ -128,6 +130,7 @@ class Report:
             "weights": [record._asdict() for record in self._weights],
             "launches": [launch._asdict() | {"ops": list(launch.ops)} for launch in self._launches],
             "left_to_inductor": [leftover._asdict() for leftover in self._left],
+            "collectives": [collective._asdict() for collective in self._collectives],
         }
 
     def summary(self) -> str:
@@ -135,6 +138,9 @@ class Report:
         providers = _counted(launch.name.partition(":")[0] for launch in self._launches)
         lines = [f"target: {self.target}", *(f"note: {note}" for note in self._notes)]
         lines.append(f"launches: {len(self._launches)}" + f" ({providers})" * bool(providers))
+        if self._collectives:
+            kinds, sent = _counted(c.op for c in self._collectives), sum(c.bytes_in for c in self._collectives)
+            lines.append(f"collectives: {len(self._collectives)} ({kinds}), to which a rank hands {sent:,} bytes")
         lines.append(f"left to Inductor: {f'{len(self._left)} ops' if self._left else 'nothing'}")
         places = Counter(leftover.line for leftover in self._left)
         for line, _ in places.most_common(MOST_PLACES):
@@ -179,6 +185,9 @@ class Report:
         if self._weights:
             weights = folded((w.where, f"{w.stored} -> {w.runs_in}: {w.why}") for w in self._weights)
             lines += ["", *block("weights", weights)]
+        if self._collectives:
+            moved = ((c.where, f"{c.op}, {c.bytes_in:,} bytes in, {c.bytes_out:,} out") for c in self._collectives)
+            lines += ["", *block("collectives", folded(moved))]
         kernels = [
             (where, f"{op} -> {provider}" + "".join(f"\n      not {other}" for other in others.splitlines()))
             for where, op, provider, others in self._kernel_rows()

@@ -65,9 +65,12 @@ def own_entries(prefix: str, module: nn.Module) -> Iterator[Entry]:
             if parts > 1:
                 scales = (None if t is None else t[:, part] for t in weight[1:3])
                 weight = Weight(weight.data.chunk(parts, 1)[part], *scales, weight.format)  # type: ignore
-            for i, e in enumerate(module.held):
+            names = [f"{prefix}{e}" for e in module.held]
+            for i, expert in enumerate(
+                names + [prefix.removesuffix("experts.") + "shared_experts"] * module.holds_shared
+            ):
                 both = stack.expert(i) if parts > 1 and traits_of(stack.format) else None
-                yield Entry(f"{prefix}{e}.{projection}.weight", weight.expert(i), module.cuts.get(name), both)
+                yield Entry(f"{expert}.{projection}.weight", weight.expert(i), module.cuts.get(name), both)
     elif isinstance(module, Linear | Embedding):
         yield Entry(f"{prefix}weight", module.stored("weight"), module.cuts.get("weight"))
         if isinstance(module, Linear) and module.bias is not None:

@@ -15,12 +15,16 @@ from ..formats.weights import PLAIN
 from .feed_forward import Experts
 from .stored import Stored
 
-_NAME = re.compile(r"(.*\.experts\.)(?:\d+\.)?(gate_up|gate|up|down)_proj[._]input_(global_)?scale")
+_NAME = re.compile(
+    r"(.*\.)(?:shared_experts\.|experts\.(?:\d+\.)?)(gate_up|gate|up|down)_proj[._]input_(global_)?scale"
+)
 Modules = Mapping[str, nn.Module]  # by the prefix of their tensors in a checkpoint
 
 
 def _place(modules: Modules, name: str) -> tuple[Experts, str] | None:
-    if (found := _NAME.fullmatch(name)) and isinstance(module := modules.get(found[1]), Experts):
+    if (found := _NAME.fullmatch(name)) and isinstance(module := modules.get(f"{found[1]}experts."), Experts):
+        if ".shared_experts." in name and not module.holds_shared:
+            return None
         stack = "down_proj" if found[2] == "down" else "gate_up_proj"
         return None if module.formats[stack] == PLAIN else (module, f"{stack}_input_scale")
     return None

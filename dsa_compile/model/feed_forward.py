@@ -48,12 +48,17 @@ class Experts(Matrices):
         self.declare("gate_up_proj", (count, 2 * inner, width), parts=2)
         self.declare("down_proj", (count, width, inner))
         self.count, self.held, self.limit = count, range(count), limit
+        self.holds_shared = False  # as the stack's last expert, which runs where a token's first pick does
 
     def forward(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         if len(self.held) < self.count:  # another rank's expert gets weight 0, and kernels skip such picks
             local = experts - self.held.start
             experts = local.clamp(0, len(self.held) - 1)
-            weights = weights.masked_fill(experts != local, 0)
+            here = experts == local
+            weights = weights.masked_fill(~here, 0)
+            if self.holds_shared:
+                weights = torch.cat([weights, here[:, :1].to(weights.dtype)], 1)
+                experts = F.pad(experts, (0, 1), value=len(self.held))
         gate, up = torch.einsum("td,tkid->tki", x, self.matrix("gate_up_proj", x.dtype, experts)).chunk(2, -1)
         if self.limit > 0:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
@@ -70,6 +75,13 @@ class MoE(nn.Module):
         self.shared_experts = MLP(width, inner * config.n_shared_experts) if config.n_shared_experts else None
         self.peers = ALONE  # the ranks that bring other tokens and hold other experts
 
-    def forward(self, x: Tensor) -> Tensor:
-        routed = self.peers.sum_own(self.experts(*map(self.peers.gather, (x, *self.gate(x)))))
+    def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
+        """A token with slot -1 is padding, and is sent to no peer."""
+        weights, experts = self.gate(x)
+        if self.peers.size == 1:
+            routed = self.experts(x, weights, experts)
+        else:
+            experts = experts if slots is None else experts.masked_fill(slots[:, None] < 0, -1)
+            rows, weights, experts = self.peers.dispatch(x, weights, experts, len(self.experts.held))
+            routed = self.peers.combine(self.experts(rows, weights, experts), experts, len(self.experts.held))
         return routed if self.shared_experts is None else routed + self.shared_experts(x)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..formats.errors import DsaError
+from ..ops import exchange
 
 # Functional collectives by group name: they are traced into the graph, on meta tensors too, with no group started.
 _ops = torch.ops._c10d_functional
@@ -42,9 +43,22 @@ class Ranks(NamedTuple):
         rows = self.gather(torch.nn.functional.pad(own, (0, longest - len(own)))[None])
         return [bytes(row).rstrip(b"\0").decode() for row in rows.tolist()]
 
-    def sum_own(self, x: Tensor) -> Tensor:
-        """The sum over ranks of the rows that this one brought to `gather`."""
-        return x if self.size == 1 else _ops.wait_tensor(_ops.reduce_scatter_tensor(x, "sum", self.size, self.group))
+    def part(self, x: Tensor) -> Tensor:
+        """This rank's term of a sum that comes to `x`."""
+        return torch.zeros_like(x) if self.rank else x
+
+    def all_compute(self, x: Tensor) -> None:
+        """Promise that every rank computes `x` from the same inputs, so that a compiler may share the work out."""
+        if self.size > 1:
+            exchange.replicated(x, self.rank, self.size, self.group)
+
+    def dispatch(self, x: Tensor, weights: Tensor, experts: Tensor, held: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Send tokens to the ranks of their experts, of which each holds `held`. Expert -1 is on no rank."""
+        return exchange.dispatch(x, weights, experts, held, self.rank, self.size, self.group)
+
+    def combine(self, results: Tensor, experts: Tensor, held: int) -> Tensor:
+        """Send the results for what `dispatch` gave back to each token's rank, and add them up there."""
+        return exchange.combine(results, experts, held, self.rank, self.size, self.group)
 
 
 ALONE = Ranks()

@@ -5,6 +5,8 @@
 | `tensor` | cut | each one is cut | the same on every rank |
 | `expert` | cut | dealt out whole | the same on every rank |
 | `data` | whole | dealt out whole | each rank has its own |
+
+`tensor` and `data` may follow each other, with two groups that cross.
 """
 
 import torch
@@ -87,11 +89,19 @@ def _cut_experts(experts: Experts, ranks: Ranks) -> None:
     _cut(experts, "each expert's down_proj", COLUMNS, ranks, "down_proj")
 
 
+def _is_one_more_expert(shared: MLP | None, experts: Experts) -> bool:
+    """Whether a shared expert is stored and computed just as each routed one is."""
+    stacks = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "down_proj": "down_proj"}
+    pairs = [(getattr(shared, name), stack) for name, stack in stacks.items()] if shared else []
+    alike = not experts.limit and all(linear.formats["weight"] == experts.formats[stack] for linear, stack in pairs)
+    return shared is not None and alike and shared.down_proj.shapes["weight"] == experts.shapes["down_proj"][1:]
+
+
 def _deal_experts(experts: Experts, ranks: Ranks) -> None:
     count = _share(len(experts.held), "routed experts", ranks)
     experts.held = range(ranks.rank * count, (ranks.rank + 1) * count)
-    _resize(experts, "gate_up_proj", 0, count, parts=2)
-    _resize(experts, "down_proj", 0, count)
+    _resize(experts, "gate_up_proj", 0, count + experts.holds_shared, parts=2)
+    _resize(experts, "down_proj", 0, count + experts.holds_shared)
 
 
 def _shard_layer(layer: Layer, mode: str, ranks: Ranks) -> None:
@@ -102,9 +112,11 @@ def _shard_layer(layer: Layer, mode: str, ranks: Ranks) -> None:
             if isinstance(module, MLP):
                 _cut_mlp(module, where, ranks)
     if isinstance(layer.mlp, MoE):
-        (_cut_experts if mode == "tensor" else _deal_experts)(layer.mlp.experts, ranks)
         if mode == "data":
             layer.mlp.peers = ranks
+            if _is_one_more_expert(layer.mlp.shared_experts, layer.mlp.experts):
+                layer.mlp.shared_experts, layer.mlp.experts.holds_shared = None, True
+        (_cut_experts if mode == "tensor" else _deal_experts)(layer.mlp.experts, ranks)
 
 
 def shard(model: CausalLM, mode: str, ranks: Ranks) -> CausalLM:
@@ -120,7 +132,7 @@ def shard(model: CausalLM, mode: str, ranks: Ranks) -> CausalLM:
         if mode == "data":
             model.peers = ranks
         else:
-            model.ranks = model.model.embed_tokens.ranks = ranks
+            model.ranks = model.model.ranks = model.model.embed_tokens.ranks = ranks
             for module in filter(None, (model.model.embed_tokens, model.lm_head)):
                 _cut_vocabulary(module, ranks)
     return model

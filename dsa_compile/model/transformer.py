@@ -18,6 +18,8 @@ State = tuple[Tensor, Residual, Tensor | None]  # the last block's result, the r
 
 
 class Layer(nn.Module):
+    """A hidden state that enters or leaves is one rank's term of a sum, which is taken next to the norm after it."""
+
     def __init__(self, config: Config, has_indexer: bool, has_experts: bool) -> None:
         super().__init__()
         self.attn_hc, self.ffn_hc = connection(config), connection(config)
@@ -30,19 +32,22 @@ class Layer(nn.Module):
     def attend(
         self, hidden: Tensor, residual: Residual, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
     ) -> State:
-        x, residual = self.attn_hc(hidden, residual)
+        x, residual = self.attn_hc(self.ranks.sum(hidden), residual)
         hidden, picked = self.self_attn(self.input_layernorm(x), topk, angles, batch, cache)
+        if topk is None and picked is not None:
+            self.ranks.all_compute(picked)
         return hidden, residual, picked
 
-    def feed_forward(self, hidden: Tensor, residual: Residual) -> tuple[Tensor, Residual]:
+    def feed_forward(self, hidden: Tensor, residual: Residual, slots: Tensor | None = None) -> tuple[Tensor, Residual]:
         x, residual = self.ffn_hc(self.ranks.sum(hidden), residual)
-        return self.ranks.sum(self.mlp(self.post_attention_layernorm(x))), residual
+        x = self.post_attention_layernorm(x)
+        return self.mlp(x, slots) if isinstance(self.mlp, MoE) else self.mlp(x), residual
 
     def forward(
         self, hidden: Tensor, residual: Residual, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
     ) -> State:
         hidden, residual, picked = self.attend(hidden, residual, topk, angles, batch, cache)
-        return *self.feed_forward(hidden, residual), picked
+        return *self.feed_forward(hidden, residual, batch.slots), picked
 
 
 def call(module: nn.Module, *args: Any) -> Any:
@@ -75,16 +80,17 @@ class Decoder(nn.Module):
         )
         self.hc_head = connection(config, writes=False)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.ranks = ALONE
 
     def forward(
         self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], run: Callable[..., Any] = call
     ) -> Tensor:
         """Normed hidden states. `run` calls each layer and norm, which lets a runner compile them one at a time."""
         hidden, residual = self.hc_head.start(self.hc_head.spread(self.embed_tokens(tokens)))
-        angles, topk = self.rotary(batch.positions), None
+        hidden, angles, topk = self.ranks.part(hidden), self.rotary(batch.positions), None
         for layer, cache in zip(self.layers, caches, strict=True):
             hidden, residual, topk = run(layer, hidden, residual, None if cache.keys else topk, angles, batch, cache)
-        return run(self.norm, run(self.hc_head, hidden, residual)[0])
+        return run(self.norm, run(self.hc_head, self.ranks.sum(hidden), residual)[0])
 
 
 class Drafter(Layer):
@@ -110,9 +116,11 @@ class Drafter(Layer):
         """Normed hidden states, and the positions that each token picked, which are none under dense attention."""
         embedded = embedded.masked_fill(batch.positions[:, None] == 0, 0)
         hidden = self.eh_proj(torch.cat([run(self.enorm, embedded), run(self.hnorm, previous)], -1))
-        hidden, residual, picked = run(self, hidden, torch.zeros_like(hidden), topk, angles, batch, cache)
+        hidden, residual, picked = run(
+            self, self.ranks.part(hidden), torch.zeros_like(hidden), topk, angles, batch, cache
+        )
         picked = batch.positions.new_empty(len(hidden), 0) if picked is None else picked
-        return run(self.shared_head["norm"], hidden + residual), picked
+        return run(self.shared_head["norm"], self.ranks.sum(hidden) + residual), picked
 
 
 class CausalLM(nn.Module):

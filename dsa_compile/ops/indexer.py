@@ -21,7 +21,7 @@ class Context(NamedTuple):
     requests: Tensor
     positions: Tensor
 
-    def rows(self, rows: slice) -> "Context":
+    def rows(self, rows: slice | Tensor) -> "Context":
         return Context(self.block_table, self.requests[rows], self.positions[rows])
 
 
@@ -33,7 +33,7 @@ class Queries(NamedTuple):
     scale: float
     rotation: Rotation | None = None
 
-    def rows(self, rows: slice) -> "Queries":
+    def rows(self, rows: slice | Tensor) -> "Queries":
         rotation = self.rotation and self.rotation._replace(cos=self.rotation.cos[rows], sin=self.rotation.sin[rows])
         return Queries(self.q[rows], self.weights[rows], self.scale, rotation)
 

@@ -6,12 +6,12 @@ from .absorb import absorb
 from .activation_quant import activation_quant
 from .cache_write import cache_write
 from .canonicalise import canonicalise
+from .collectives import all_to_all, deal_indexer, fuse_all_reduce, gather_fp8
 from .concat_gemms import concat_gemms
 from .context import Context
 from .epilogues import epilogues
 from .fuse_attention import indexer_rope, physical_slots
 from .fuse_norm import fuse_norm
-from .gather_fp8 import gather_fp8
 from .lower import lower
 from .overlap import overlap
 from .quantize import quantize
@@ -20,9 +20,10 @@ from .quantize_weights import quantize_weights
 from .raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
 from .split_k import attention_combine, split_k
 
-RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, indexer)
+RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, indexer, all_to_all)
 REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, cache_write)
-FUSE = (absorb, quantize_heads, indexer_rope, physical_slots, activation_quant, gather_fp8, fuse_norm, epilogues)
+ATTENTION = (absorb, quantize_heads, indexer_rope, deal_indexer, physical_slots)
+FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_all_reduce, fuse_norm, epilogues)
 SCHEDULE = (attention_combine, split_k, overlap, lower)  # edits to the launch plan
 PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, *SCHEDULE)
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

@@ -18,6 +18,7 @@ from ..backends.launches import Partial, Side, split_linear
 from ..backends.tuning import column_splits
 from ..formats.fp8 import Activations
 from ..formats.weights import Weight
+from ..ops.collectives import all_reduce_norm
 from ..ops.experts import route
 from ..ops.linear import project_values, quantized_linear
 from ..ops.op import Op
@@ -54,7 +55,7 @@ def _unquantized(x: Any) -> Node | None:
     """The 16-bit result of the norm that made these FP8 activations, if it has one."""
     item = x.codes.args[0]
     norm = item.args[0] if item.target is operator.getitem else None
-    if norm is None or op_at(norm) is not fused_norm or "value" not in (emits := norm.args[0].emits):
+    if norm is None or op_at(norm) not in (fused_norm, all_reduce_norm) or "value" not in (emits := norm.args[0].emits):
         return None
     return next(result for result in norm.users if result.args[1] == emits.index("value"))
 

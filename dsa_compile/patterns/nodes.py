@@ -132,3 +132,9 @@ def source_line(node: Node) -> str:
     )
     ours = [(file, line) for file, line in frames if not file.startswith(libraries)]
     return f"{Path(ours[-1][0]).name}:{ours[-1][1]}" if ours else ""
+
+
+def is_all_reduce(node: Node) -> bool:
+    """torch's functional all-reduce, or an engine's op of the same name and arguments."""
+    named = is_aten(node) and name_of(node).endswith("::all_reduce")
+    return named and list(arguments(node))[1:] == ["reduce_op", "group_name"] and len(node.args) == 3

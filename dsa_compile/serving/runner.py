@@ -20,8 +20,8 @@ from ..formats.errors import DsaError
 from ..model.attention import Batch, LayerCache
 from ..model.layers import Angles, RMSNorm
 from ..model.transformer import CausalLM, Layer, State, call
-from ..ops.experts import moe
 from .explain import explain_layers
+from .lockstep import agreed, padded
 
 BACKENDS = ("dsa", "inductor", "eager")
 VARIANTS = 256  # kinds of layer, times three ranges of tokens, times the models in a process
@@ -69,26 +69,11 @@ def compiled(
     return run
 
 
-def _check_peers(model: CausalLM, backend: str, options: Options) -> None:
-    """The experts' kernel decides whether rows travel in FP8, and NCCL does not notice ranks that disagree."""
-    here = target_of(model.device)
-    providers = [kernel.provider for kernel in options.chooser(here, here).installed(moe.name)]
-    own = "sends rows unquantized"
-    if backend == "dsa" and providers and "gather_fp8" not in options.disable:
-        own = f"has {', '.join(providers)} for the experts on {here}"
-    first, *others = model.peers.gather_text(own, model.device)
-    for rank, other in enumerate(others, 1):
-        if other != first:
-            raise DsaError(
-                f"rank 0 {first}, but rank {rank} {other}; give every rank the same kernel libraries and options, "
-                "or disable the gather_fp8 pass on all of them"
-            )
-
-
 class Runner:
     """Flat tokens and their metadata in, logits out. The caller owns the caches and their pages.
 
-    A step never waits for the host, so it can be captured in a CUDA graph once it has run at that size.
+    A step can be captured in a CUDA graph once it has run at that size. Only data parallelism waits for the host, and
+    only outside a capture.
     """
 
     def __init__(
@@ -104,8 +89,6 @@ class Runner:
             raise DsaError(f"the model needs {depth + bool(model.mtp)} layer caches, got {len(caches)}")
         self.model, self.caches = model, list(caches)
         check_backend(backend, options)
-        if model.peers.size > 1:
-            _check_peers(model, backend, Options.parse(options))
         if options and options.get("require"):  # no one graph holds both attention and experts, so judge the model
             layout, target = caches[0].latent.layout, {"target": target_of(model.device)}
             report = explain_layers(
@@ -113,6 +96,7 @@ class Runner:
             )
             check_required(report, Options.parse(options))
             options = {name: value for name, value in options.items() if name != "require"}
+        options = agreed(model, backend, options)
         # The halves of a layer compile apart, so dense and MoE layers share the graph that takes longest to trace.
         self._attend, self._feed_forward = (compiled(f, backend, options) for f in (Layer.attend, Layer.feed_forward))
         # A norm outside the layers is eight launches in eager code. That matters only on a GPU.
@@ -141,7 +125,7 @@ class Runner:
         mark_step(hidden, residual, topk, *angles, batch=batch)
         hidden, residual, topk = self._attend(layer, hidden, residual, topk, angles, batch, cache)
         mark_step(hidden, residual, batch=batch)
-        return *self._feed_forward(layer, hidden, residual), topk
+        return *self._feed_forward(layer, hidden, residual, batch.slots), topk
 
     def _prepared(self, tokens: Tensor, batch: Batch) -> Batch:
         if any(t.shape != tokens.shape or t.ndim != 1 for t in batch[:3]) or batch.block_table.ndim != 2:
@@ -162,7 +146,11 @@ class Runner:
     def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Write the tokens to the caches and return their final hidden states."""
         caches = self.caches[: self.model.config.num_hidden_layers]
-        return self.model.model(tokens, self._prepared(tokens, batch), caches, self._run)
+
+        def step(batch: Batch, tokens: Tensor) -> Tensor:
+            return self.model.model(tokens, batch, caches, self._run)
+
+        return padded(self.model.peers, step, self._prepared(tokens, batch), tokens)
 
     @torch.no_grad()
     def step(self, tokens: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
@@ -209,8 +197,13 @@ class Runner:
 
     @torch.no_grad()
     def _draft(self, following: Tensor, hidden: Tensor, topk: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        return padded(self.model.peers, self._draft_step, self._prepared(following, batch), following, hidden, topk)
+
+    def _draft_step(
+        self, batch: Batch, following: Tensor, hidden: Tensor, topk: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         assert self.model.mtp is not None
-        decoder, batch = self.model.model, self._prepared(following, batch)
+        decoder = self.model.model
         embedded, angles = decoder.embed_tokens(following), decoder.rotary(batch.positions)
         return self.model.mtp.draft(embedded, hidden, topk, angles, batch, self.caches[-1], self._run)
 

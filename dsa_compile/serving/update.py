@@ -23,7 +23,7 @@ from ..model.stored import Fields, Stored, add, is_spare, sort_out
 from ..model.transformer import CausalLM
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
-_EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")
+_EXPERT = re.compile(r"(.*\.)(experts\.\d+|shared_experts)\.(gate|up|down)_proj\.weight")
 
 
 class _Finder:
@@ -40,13 +40,14 @@ class _Finder:
     def entry(self, name: str, given_as: str) -> Entry | None:
         """None for a weight that is rightly absent: another rank's, or a spare one."""
         name = EMBEDDING if name == HEAD and self.model.lm_head is None else name
-        expert = _EXPERT.fullmatch(name)
-        prefix = expert[1] if expert else name[: name.rfind(".") + 1]
+        expert, prefix = _EXPERT.fullmatch(name), name[: name.rfind(".") + 1]
+        prefix = f"{expert[1]}experts." if expert and prefix not in self.modules else prefix  # a part of the stack
         module = self.modules.get(prefix)
         if module is not None and name in self.listed(prefix):
             self.touched.add(module)
             return self.listed(prefix)[name]
-        elsewhere = expert and isinstance(module, Experts) and int(expert[2]) < module.count
+        number = expert[2].partition(".")[2] if expert else ""
+        elsewhere = number and isinstance(module, Experts) and int(number) < module.count
         on_rank_0 = module is not None and name.endswith("o_proj.bias") and self.model.config.attention_bias
         if elsewhere or on_rank_0 or is_spare(name, self.model):
             return None

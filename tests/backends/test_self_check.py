@@ -112,7 +112,7 @@ def test_planted_faults_are_caught_in_every_op(case):
 
 def test_the_planted_cases_cover_every_op():
     meta = Samples(PRESETS["tiny"], 40, 100, torch.device("meta"), 2).cases()
-    assert {make()[0].name for make in meta.values()} == {kernel.op for kernel in KERNELS}
+    assert {make()[0].name for make in meta.values()} == {kernel.op for kernel in KERNELS if not kernel.collective}
 
 
 def test_one_misrouted_token_among_thousands_is_caught():

@@ -106,7 +106,7 @@ def test_a_parallel_model_needs_a_process_group():
     [
         ("tensor", {}),
         ("expert", {"shared_expert": 0, "quantize": 9, "concat_gemms": 3, "activation_quant": 5}),
-        ("data", {"shared_expert": 0, "quantize": 9, "concat_gemms": 3, "activation_quant": 6, "gather_fp8": 1}),
+        ("data", {"shared_expert": 0, "gather_fp8": 1, "fuse_all_reduce": 0, "fuse_norm": 3}),
     ],
 )
 def test_every_pass_still_fires_on_a_share(mode, changes):
@@ -115,6 +115,6 @@ def test_every_pass_still_fires_on_a_share(mode, changes):
     report = explain_layers(shard(source.plan(layers=1), mode, Ranks(3, 8)), {"target": "sm90"}, tokens=4)
     want = {"rms_norm": 4, "rope": 4, "routing": 1, "moe": 1, "sparse_mla": 1, "indexer": 1, "shared_expert": 1}
     want |= {"quantize": 6, "concat_gemms": 2, "cache_write": 2, "absorb": 2, "indexer_rope": 1, "physical_slots": 1}
-    want |= {"activation_quant": 4, "gather_fp8": 0, "fuse_norm": 3} | changes
+    want |= {"activation_quant": 4, "gather_fp8": 0, "fuse_all_reduce": 2, "fuse_norm": 1} | changes
     assert {name: report.applied(name) for name in want} == want
     assert "reference" not in {kernel["provider"] for kernel in report.to_dict()["kernels"]}

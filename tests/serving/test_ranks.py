@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -76,22 +75,9 @@ def gathered_in_fp8(ranks):
     return found
 
 
-def with_unequal_libraries(ranks):
-    """Rank 1 has Triton alone. Returns the refusal, once the way out that it names has worked."""
-    model = share_of("data", ranks)
-    caches = dsa_compile.allocate_caches(model, 2)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dsa_compile.serving.runner.target_of", lambda device: "sm90")
-        patch.setattr("dsa_compile.backends.choose.missing", lambda name: ranks.rank and name != "triton")
-        with pytest.raises(dsa_compile.DsaError) as refusal:
-            dsa_compile.Runner(model, caches)
-        dsa_compile.Runner(model, caches, options={"disable": ["gather_fp8"]})
-    return str(refusal.value)
-
-
 @torch.no_grad()
 def on_each_rank(ranks):
-    found = {"fp8": gathered_in_fp8(ranks), "refusal": with_unequal_libraries(ranks)}
+    found = {"fp8": gathered_in_fp8(ranks)}
     for mode in MODES:
         model = share_of(mode, ranks)
         with in_runner(rewriting := Rewriting()):
@@ -120,15 +106,13 @@ def test_two_ranks_give_the_tokens_of_one_in_every_mode(monkeypatch):
         (got, drafted), traced, counts = first[mode]
         assert got.tokens == drafted.tokens == want.tokens and counts == [1, 1, 1], mode
         torch.testing.assert_close(got.logprobs, want.logprobs, rtol=0, atol=1e-3)
-        by_peers = ["all_gather_into_tensor"] * 3 + ["reduce_scatter_tensor"]
-        assert traced == (by_peers if mode == "data" else ["all_reduce"] * 2)
+        assert traced == ([] if mode == "data" else ["all_reduce"])
     alone = in_turns(share_of("tensor", ALONE))
     assert len(set(map(len, alone.tokens))) > 1 and "prompt 2 are not finite" in first["overflow"]
     for got in first["tensor in turns"], first["data in turns"]:
         assert got.tokens == alone.tokens
         torch.testing.assert_close(got.prompt_logprobs, alone.prompt_logprobs, rtol=0, atol=1e-3)
     assert first["fp8"] == [(1, 0, True)] * 3
-    assert re.search("deep_gemm, .* for the experts on sm90, but rank 1 has triton for", first["refusal"])
 
 
 def start(*args, launcher=()):

@@ -26,7 +26,7 @@ def with_mtp(folders, tmp_path):
     [
         ({"enable_lora": True}, "does not support LoRA"),
         ({"pipeline_parallel_size": 2, "additional_config": {"dsa": {"require": ["moe"]}}}, "require option with pipe"),
-        ({"data_parallel_size": 2}, "vLLM's data parallelism"),
+        ({"data_parallel_size": 2, "enable_dbo": True}, "microbatching"),
         ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "piecewise CUDA graphs"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
         ({"load_format": "pt"}, "--load-format pt"),

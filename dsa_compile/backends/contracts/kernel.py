@@ -54,6 +54,7 @@ class Kernel(NamedTuple):
     groups: bool = False
     early: bool = False
     launches: Callable[..., Sequence[str]] | None = None
+    collective: bool = False  # it checks itself at its first call, when all ranks are there
 
     def arrangements(self, format: str) -> list[str]:
         return [wanted for wanted in self.formats if base_of(wanted) == format] or [format]

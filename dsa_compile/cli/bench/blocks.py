@@ -14,6 +14,7 @@ from ...model import build
 from ...model.attention import Attention, Batch, LayerCache
 from ...model.config import PRESETS, Config
 from ...model.layers import RMSNorm, Rotary
+from ...model.ranks import ALONE
 from ...model.residual import Sum
 from ...model.transformer import Layer
 from ...ops.samples import fill
@@ -43,6 +44,7 @@ class AttentionBlock(nn.Module):
         self.attn_hc = Sum()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config, has_indexer=True)
+        self.ranks = ALONE
 
     forward = Layer.attend
 

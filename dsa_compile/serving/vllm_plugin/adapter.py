@@ -14,6 +14,7 @@ from ...model.attention import Batch, LayerCache
 from ...model.transformer import CausalLM
 from ...ops.storage import PagedCache
 from ..caches import allocate_caches
+from ..lockstep import padded
 from ..runner import Runner
 from .metadata import Metadata, alias, translate
 from .stage import Handover, Stage
@@ -68,8 +69,11 @@ class Adapter:
         stage = self.model.model
         assert isinstance(stage, Stage)
         runner.caches[0] = runner.caches[stage.held.start]  # a runner checks the slots against its first cache
-        received = {name: alias(tensor) for name, tensor in received.items()}
-        return stage(tokens, runner._prepared(tokens, batch), runner.caches, runner._run, received)
+
+        def step(batch: Batch, tokens: Tensor, *handed: Tensor) -> Any:
+            return stage(tokens, batch, runner.caches, runner._run, dict(zip(received, handed)))
+
+        return padded(self.model.peers, step, runner._prepared(tokens, batch), tokens, *map(alias, received.values()))
 
     def draft(
         self, tokens: Tensor, positions: Tensor, hidden: Tensor, topk: Tensor | None, metadata: Metadata | None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed import get_pp_group
 from vllm.distributed.utils import get_pp_indices
 from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import SupportsPP
@@ -17,13 +17,12 @@ from vllm.utils.torch_utils import set_default_torch_dtype, set_torch_threads_fo
 from ...backends.targets import default_device
 from ...formats.copies import refresh
 from ...formats.errors import DsaError
-from ...model.sharding import shard
 from ..arrange import arrange_weights
 from ..update import update_weights
 from . import NAME
 from .adapter import Adapter
 from .attention import Cache, declare_caches
-from .collectives import VllmRanks
+from .collectives import shard_as_configured
 from .loader import source_of
 from .settings import drafts_with_mtp, kv_cache_of, options_of
 from .stage import Stage, cut_to_stage, held_by
@@ -72,9 +71,8 @@ class DsaForCausalLM(Served):
 
     def load(self) -> None:
         """Read this rank's share, compile it, and tell vLLM which caches it needs."""
-        config, group, stages = self.vllm_config, get_tp_group(), get_pp_group()
+        config, stages = self.vllm_config, get_pp_group()
         self.source = source = source_of(config.model_config, config.load_config)
-        mode = "expert" if config.parallel_config.enable_expert_parallel else "tensor"
         layers = range(*get_pp_indices(source.config.num_hidden_layers, stages.rank_in_group, stages.world_size))
         if not layers:
             raise DsaError(
@@ -82,7 +80,7 @@ class DsaForCausalLM(Served):
             )
         with set_default_torch_dtype(torch.float32):  # under vLLM's default, a float32 router would be narrowed
             model = source.plan(config.model_config.dtype, mtp=drafts_with_mtp(config))
-            shard(model, mode, VllmRanks(group.rank_in_group, group.world_size))
+            shard_as_configured(model, config)
             if stages.world_size > 1:
                 cut_to_stage(model, layers)
             source.load(model, default_device())

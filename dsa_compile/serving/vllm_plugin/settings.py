@@ -62,7 +62,9 @@ def _lacking(config: VllmConfig) -> list[str]:
         "LoRA": config.lora_config,
         "the require option with pipeline parallelism": parallel.pipeline_parallel_size > 1
         and (options_of(config) or {}).get("require"),
-        "vLLM's data parallelism": parallel.data_parallel_size > 1,
+        "elastic expert parallelism": parallel.enable_elastic_ep,
+        "microbatching": parallel.enable_dbo or getattr(parallel, "ubatch_size", 0) > 1,
+        "fault tolerance": getattr(parallel, "enable_fault_tolerance", False),
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         "expert load balancing": parallel.enable_eplb,
         "piecewise CUDA graphs": mode is not None and mode.has_piecewise_cudagraphs(),

@@ -55,10 +55,11 @@ class Stage(nn.Module):
             received = {"hidden_states": self.hc_head.spread(self.embed_tokens(tokens))}
         received = received or self.blank(len(tokens))
         hidden, residual = self.hc_head.start(received["hidden_states"])
-        topk, angles = received.get("topk"), self.rotary(batch.positions)
+        hidden, topk, angles = self.ranks.part(hidden), received.get("topk"), self.rotary(batch.positions)
         for i in self.held:
             given = None if caches[i].keys else topk
             hidden, residual, topk = run(self.layers[i], hidden, residual, given, angles, batch, caches[i])
+        hidden = self.ranks.sum(hidden)
         if self.last:
             return run(self.norm, run(self.hc_head, hidden, residual)[0])
         handover = {"hidden_states": self.hc_head.add(hidden, residual)}
