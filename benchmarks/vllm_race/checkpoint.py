@@ -18,16 +18,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dsa_compile.model import build
-from dsa_compile.model.config import Config
+from dsa_compile.model.config import Config, foreign_keys
 
 VERSION = 1
 ARCHITECTURES = {"deepseek_v32": "DeepseekV32ForCausalLM", "glm_moe_dsa": "GlmMoeDsaForCausalLM"}
+ARCHITECTURES |= {"deepseek_v3": "DeepseekV3ForCausalLM"}
 EMBEDDING, CODE = 2.0, 8.0  # the spread of an embedding's values, and the height of its code
 SUCCESSOR = 12.0  # the next token's logit if the layers added nothing; other logits have a spread of 1
 
 
 def config_json(config: Config) -> dict[str, Any]:
     raw = {key: value for key, value in vars(config).items() if isinstance(value, int | float | str)}
+    raw = {key: value for key, value in raw.items() if key not in foreign_keys(config.model_type)}
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": raw.pop("rope_theta")}
     if config.yarn:
         yarn = dataclasses.asdict(config.yarn)

@@ -23,6 +23,10 @@ def shapes(config: Config, ours: bool) -> list[Matrix]:
     index_queries = config.index_n_heads * config.index_head_dim
     dense, shared = config.intermediate_size, config.moe_intermediate_size
     found = [(width, heads * config.v_head_dim), (2 * dense, width), (width, dense)]
+    if not config.is_sparse:
+        expanded = heads * (config.qk_nope_head_dim + config.v_head_dim)
+        found += [(expanded, config.kv_lora_rank), (2 * shared, width), (width, shared)] * (not ours)
+        return [(*shape, ours) for shape in (*found, (latents, width), (queries, rank))]
     if ours:
         found += [(latents + config.index_head_dim, width), (queries + index_queries, rank)]
     else:

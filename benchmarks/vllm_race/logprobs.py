@@ -52,6 +52,8 @@ def logprobs(driver: Driver, case: Case) -> dict[str, Any]:
     faults = {}
     result = _scored(driver, case)
     for name, fault in FAULTS.items() if driver.ours else ():
+        if "indexer" in fault[0] and not driver.setup.config.is_sparse:
+            continue
         with torch.inference_mode(), _planted(driver.model, *fault):
             faults[name] = _scored(driver, case)
     return result | {"index_topk": driver.setup.config.index_topk, "faults": faults}

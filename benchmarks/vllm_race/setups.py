@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dsa_compile.model.config import PRESETS, Config
 
-MODELS = ("deepseek-v3.2", "glm-5.2", "tiny")
+MODELS = ("deepseek-v3.2", "glm-5.2", "deepseek-v3", "tiny")
 ENGINES = ("dsa-fp8", "dsa-auto", "vllm-auto", "vllm-fp8")  # whose model, and which --kv-cache-dtype
 DRAFTS = 3
 

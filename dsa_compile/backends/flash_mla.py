@@ -1,4 +1,4 @@
-"""FlashMLA's sparse attention kernels for Hopper."""
+"""FlashMLA's sparse and dense attention kernels for Hopper."""
 
 import importlib
 import inspect
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.attention import Selected
+from ..ops.dense import Visible
 from .targets import find_module
 from .triton.attention import as_bfloat16
 
@@ -51,3 +52,19 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float) -> Tensor:
         **LEGACY,
     )
     return out[:, 0, :heads]
+
+
+def dense_mla(q: Tensor, visible: Visible, scale: float) -> Tensor:
+    """Each token is a request of its own. The schedule depends on the lengths, so the device makes one each call."""
+    (table, requests, positions), (data, layout) = visible.context, visible.cache
+    lengths = (positions + 1).clamp(0, table.shape[1] * layout.page_size).int()
+    out, _ = library.flash_mla_with_kvcache(
+        q.contiguous()[:, None],
+        data[:, :, None],
+        table.int()[requests],
+        lengths,
+        visible.value_width,
+        library.get_mla_metadata()[0],
+        softmax_scale=scale,
+    )
+    return out[:, 0]

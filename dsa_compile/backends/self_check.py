@@ -18,6 +18,7 @@ from ..formats.caches import Pages
 from ..formats.fp8 import Activations, cdiv
 from ..formats.weights import PLAIN, Weight
 from ..ops.attention import Selected
+from ..ops.dense import Visible
 from ..ops.experts import Mlp
 from ..ops.indexer import Context, topk
 from ..ops.rows import Rotation, Row
@@ -74,6 +75,8 @@ class _Inputs:
                 table = torch.stack([torch.randperm(self.pages, device=self.device) for _ in range(2)])
                 requests = self.integers(arg.requests, 0, 2).sort().values
                 return Context(table.to(arg.block_table.dtype), requests, self.integers(arg.positions, ROWS // 2, ROWS))
+            case Visible():
+                return _Inputs(self.device, arg.cache.layout.page_size).each(arg)
             case Selected():
                 return self.each(arg._replace(slots=None))._replace(slots=self.integers(arg.slots, -1, ROWS))  # type: ignore
             case Row() if arg.slots is not None:

@@ -38,6 +38,8 @@ HOPPER: Chains = {
     "indexer": ("triton@decode", "deep_gemm", "triton"),
     "topk": ("cuda", "triton"),
     "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),
+    "dense_mla": ("cuda@few_heads", "flash_mla", "cuda", "triton"),
+    "expanded_mla": ("flash_attn", "cuda", "triton"),
     "moe": ("cuda@decode", "triton@decode", "triton@narrow", "deep_gemm", "flashinfer", "triton"),
 }
 BLACKWELL: Chains = {

@@ -24,6 +24,7 @@ MODULES = {
     "cuda": ("cuda.bindings",),
     "deep_gemm": ("deep_gemm", "vllm.third_party.deep_gemm"),
     "flash_mla": ("flash_mla", "vllm.third_party.flashmla"),
+    "flash_attn": ("vllm.vllm_flash_attn",),
     "flashinfer": ("flashinfer",),
     "aiter": ("aiter",),
 }
@@ -31,6 +32,7 @@ MODULES = {
 NEEDED = {
     "deep_gemm": ("*.py", "fp8_fp4_mqa_logits"),
     "flash_mla": ("*.py", "flash_mla_sparse_fwd"),
+    "flash_attn": ("*.py", "_vllm_fa3_C"),
     "flashinfer": ("fused_moe/*.py", "use_fused_finalize"),
     "aiter": ("*.py", "mla_decode_fwd"),
 }

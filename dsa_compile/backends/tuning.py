@@ -43,6 +43,7 @@ BUCKETS = (
 )
 COARSE = 1, 4, 16, 32, 64, 512, 4096  # an entry for one of these also serves the buckets since the one before
 SORTED_AT_ONCE = 2048  # picks of experts; more take a launch that counts them first
+LONG_RUN = 128  # tokens of one request, from which it pays to expand its context for them
 used: dict[str, Settings] = {}  # what kernels have asked for, which tells the tuner what to vary
 
 
@@ -171,6 +172,30 @@ def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
     # With more stages, fewer blocks fit on an SM, so those that start early beside the top-k spread over the card.
     default["STAGES"] = 3 if layout == "plain" else 4 if 32 < blocks * splits <= processors() and tokens > 1 else 2
     return _tuned(default, "cuda_attention", tokens, heads, layout)
+
+
+def cuda_dense_attention(tokens: int, heads: int, layout: str) -> Settings:
+    """For attention.cu. A context may be far longer than a top-k, so a lone request is split further."""
+    blocks = bucket(tokens) * cdiv(heads, 16)
+    splits = (
+        64 if blocks <= 2 else 32 if blocks <= 8 else _attention_splits(blocks, processors()) if tokens <= 512 else 1
+    )
+    default = {"splits": splits, "ROWS": 16 if layout == "plain" else 32, "STAGES": 3 if layout == "plain" else 2}
+    if blocks * splits <= processors():  # a block has an SM's shared memory to itself
+        default |= {"ROWS": 32, "STAGES": 4}
+    return _tuned(default, "cuda_dense_attention", tokens, heads, layout)
+
+
+def expansion(hopper: bool) -> Settings:
+    return {"BLOCK_T": 128 if hopper else 64, "BLOCK_N": 128, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3}
+
+
+def expanded_attention(tokens: int, width: int, hopper: bool) -> Settings:
+    """`width` is that of a key and a value together."""
+    default = {"BLOCK_T": 64, "BLOCK_K": 32 if width <= 320 else 16, "num_warps": 4, "num_stages": 2}
+    if hopper and width <= 320:
+        default = {"BLOCK_T": 128, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3}
+    return _tuned(default, "expanded_attention", tokens, width)
 
 
 def cuda_experts(tokens: int, inner: int, width: int) -> Settings:

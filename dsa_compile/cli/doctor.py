@@ -47,11 +47,11 @@ def examine(config: Config, format: str, verify: bool) -> dict[str, Any]:
     libraries = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
     libraries |= {name: targets.missing(name) or str(targets.version(name)) for name in targets.MODULES}
     few = min(config.n_routed_experts, 2 * max(config.n_group, config.num_experts_per_tok))
-    sizes = dataclasses.replace(config, n_routed_experts=few)
+    sizes = dataclasses.replace(config, n_routed_experts=few, index_topk=config.index_topk or 2048)
     serving: dict[str, dict[int, str]] = {}
     checks: list[dict[str, Any]] = []
     for tokens in TOKENS:
-        real = Samples(sizes, tokens, 4 * config.index_topk, device, min(tokens, 16), format, target=chooser.target)
+        real = Samples(sizes, tokens, 4 * sizes.index_topk, device, min(tokens, 16), format, target=chooser.target)
         fake = dataclasses.replace(real, device=torch.device("meta"))
         for case, make in fake.cases().items():
             op = make()[0]

@@ -15,7 +15,7 @@ from ..formats.errors import DsaError
 DENSE = ("deepseek_v3", "kimi_k2")
 
 
-def _foreign_keys(model_type: str) -> tuple[str, ...]:
+def foreign_keys(model_type: str) -> tuple[str, ...]:
     """The settings of parts that a family does not have."""
     hy4 = "gated_mla", "learnable_sink", "hc_mult", "hc_magnitude", "hc_eps", "swiglu_limit"
     return () if model_type == "hy_v4" else (*hy4, "index_topk") if model_type in DENSE else hy4
@@ -94,7 +94,7 @@ class Config:
 
     def __post_init__(self) -> None:
         may_be_zero = {"first_k_dense_replace", "n_shared_experts", "index_skip_topk_offset"}
-        may_be_zero |= {"num_nextn_predict_layers", *_foreign_keys(self.model_type)}
+        may_be_zero |= {"num_nextn_predict_layers", *foreign_keys(self.model_type)}
         for name, value in vars(self).items():
             if type(value) is int and not (name not in may_be_zero) <= value < 2**31:
                 raise DsaError(f"{name} cannot be {value}")
@@ -368,7 +368,7 @@ def parse_config(raw: dict[str, Any]) -> Config:
             raise DsaError(f"{key} is {value!r}, but only {only!r} is implemented")
     if not family.is_sparse and raw.get("index_topk"):  # vLLM takes such a model for sparse, and transformers for dense
         raise DsaError(f"{family.model_type} has dense attention, but index_topk is set: is it deepseek_v32?")
-    raw = {key: value for key, value in raw.items() if key not in _foreign_keys(family.model_type)}
+    raw = {key: value for key, value in raw.items() if key not in foreign_keys(family.model_type)}
     experts = {"n_routed_experts": raw.get("num_experts", raw.get("num_local_experts"))}
     values = _scalars(Config, experts | raw | {"rope_theta": rope["rope_theta"]})
     config = dataclasses.replace(

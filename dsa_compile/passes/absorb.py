@@ -1,7 +1,7 @@
 """Fuse the per-head GEMMs on both sides of attention, reading their weight as it is stored.
 
 cat(q_nope @ W[:, :n], rope(q_rope))    ->    absorb_query(q_nope, W, q_rope)
-sparse_mla(...) @ W[:, n:].T            ->    project_values(sparse_mla(...), W)
+sparse_mla(...) @ W[:, n:].T            ->    project_values(sparse_mla(...), W), and so for dense_mla
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..ops.attention import sparse_mla
+from ..ops.dense import dense_mla
 from ..ops.linear import HeadRows, Projection, absorb_query, project_values
 from ..patterns.apply import after, substitute
 from ..patterns.matcher import Match, Search
@@ -77,7 +78,7 @@ def _values(context: Context, attention: Node) -> None:
 
 
 def absorb(context: Context) -> None:
-    for attention in context.rewriter.calls(sparse_mla):
+    for attention in context.rewriter.calls(sparse_mla, dense_mla):
         for side in (_query, _values):
             with context.attempt(attention):
                 side(context, attention)

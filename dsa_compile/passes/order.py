@@ -9,6 +9,7 @@ from .canonicalise import canonicalise
 from .collectives import all_to_all, deal_indexer, fuse_all_reduce, gather_fp8
 from .concat_gemms import concat_gemms
 from .context import Context
+from .dense import dense_mla, expand_prefill
 from .epilogues import epilogues
 from .fuse_attention import indexer_rope, physical_slots
 from .fuse_norm import fuse_norm
@@ -20,9 +21,9 @@ from .quantize_weights import quantize_weights
 from .raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
 from .split_k import attention_combine, split_k
 
-RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, indexer, all_to_all)
+RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, dense_mla, indexer, all_to_all)
 REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, cache_write)
-ATTENTION = (absorb, quantize_heads, indexer_rope, deal_indexer, physical_slots)
+ATTENTION = (absorb, quantize_heads, expand_prefill, indexer_rope, deal_indexer, physical_slots)
 FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_all_reduce, fuse_norm, epilogues)
 SCHEDULE = (attention_combine, split_k, overlap, lower)  # edits to the launch plan
 PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, *SCHEDULE)

@@ -42,7 +42,8 @@ def built_for(samples, case, target="sm90", provider="triton"):
 def build_triton_kernels(target, preset, tokens, format):
     sizes = dataclasses.replace(PRESETS[preset], n_routed_experts=16)
     samples = Samples(sizes, tokens, 32768, META, format=format, target=target)
-    for case in ON_TRITON - {"routed experts"}:
+    expands = tokens > 256 and format == "fp8_block" and target in ("sm90", "sm120")  # it has seven kernels to build
+    for case in ON_TRITON - {"routed experts", *["expanded attention"] * (not expands)}:
         assert (
             max(binary.metadata.shared for binary in built_for(samples, case, target)) <= GPUS[target].shared_kb * 1024
         ), case
@@ -81,6 +82,7 @@ def build_cuda_kernels():
         *(("top-k", 1, 16, {"target": target}) for target in ("sm90", "sm120")),
         ("attention > values", 1, 16, {}),
         ("attention", 4096, 128, {}),
+        ("dense attention > values", 1, 16, {}),
         ("attention", 32, 16, {"fp8_cache": False}),
         *(("attention > values", 2, heads, {"rank": 384}) for heads in (16, 64)),
         ("experts", 1, 16, {}),

@@ -42,6 +42,7 @@ ODD = dataclasses.replace(
 )
 CASES = sorted(case for case, (op, _) in SAMPLES.items() if op.name in TRITON)
 CASES.remove("routed experts")
+CASES.remove("expanded attention")  # these steps have no long run; test_dense.py has them
 WEIGHTED = ["first GEMM", "query GEMM", "absorb", "values", "output GEMM", "experts"]
 
 

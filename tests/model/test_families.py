@@ -34,7 +34,7 @@ def test_the_plain_model(kin, family, page_size, chunk):
 
 
 @pytest.mark.parametrize(
-    ("family", "expected"), [("v3", {"sparse_mla": 1, "indexer": 0}), ("hy4", {"sparse_mla": 2, "indexer": 1})]
+    ("family", "expected"), [("v3", {"dense_mla": 1, "indexer": 0}), ("hy4", {"sparse_mla": 2, "indexer": 1})]
 )
 def test_the_rewritten_model(kin, family, expected):
     folder, want = kin[family]

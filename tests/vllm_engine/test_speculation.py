@@ -40,11 +40,14 @@ def generated(model, prompts, new=NEW, **settings):
     return dsa_compile.generate(model, prompts, max_new_tokens=new, ignore_eos=True, backend="eager", **settings)
 
 
-@pytest.mark.parametrize("shares", [False, True], ids=["deepseek", "glm-sharing-the-top-k"])
-def test_mtp(start, rewriting, tmp_path, monkeypatch, shares):
-    glm = {"model_type": "glm_moe_dsa", "yarn": None, "index_topk_freq": 2, "index_skip_topk_offset": 1}
-    glm |= {"indexer_rope_interleave": True, "index_share_for_mtp_iteration": True}
-    model = written(tmp_path, monkeypatch, **glm if shares else {})
+GLM = {"model_type": "glm_moe_dsa", "yarn": None, "index_topk_freq": 2, "index_skip_topk_offset": 1}
+GLM |= {"indexer_rope_interleave": True, "index_share_for_mtp_iteration": True}
+FAMILIES = {"deepseek": {}, "glm-sharing-the-top-k": GLM, "dense": {"model_type": "deepseek_v3", "index_topk": 0}}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_mtp(start, rewriting, tmp_path, monkeypatch, family):
+    model = written(tmp_path, monkeypatch, **FAMILIES[family])
     llm = start(tmp_path, speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS})
     compiled, steps = len(rewriting.graphs), by_step(llm, PROMPTS)
     assert len(rewriting.graphs) == compiled, "a request waited for the compiler"

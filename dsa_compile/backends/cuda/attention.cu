@@ -1,6 +1,7 @@
-// Sparse latent attention for few heads. A block takes 16 heads of one token through
+// Latent attention for few heads. A block takes 16 heads of one token through
 // every `splits`-th tile of its selected rows. The build defines ROWS (16 or 32 in a tile), STAGES (tiles in shared memory)
-// and, for latent.cuh, RANK and FP8.
+// and, for latent.cuh, RANK and FP8. With PAGE, the page size, attention is dense: a token's rows are its request's up
+// to its position, and `slots` is the block table, `count` pages wide. Unless FILLS, a token with none is left unwritten.
 //
 // Rows stay in shared memory as they are stored. Each warp owns 128 latent columns, which is one FP8 group, and 16 of
 // the RoPE columns. Its queries and sums stay in registers, and warps exchange only their parts of the scores. FP8
@@ -144,39 +145,55 @@ DEVICE void add_values(float (&sums)[16][4], const float (&probs)[TILES][4], con
 // `out` is [tokens, heads, splits, RANK], each split normalised by itself; `lse` holds log2 of their sums.
 extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     const u16* q, const u8* cache, const int* slots, const void* sinks, u16* out, float* lse,
-    int heads, int count, float scale) {
+    int heads, int count, float scale, const i64* requests, const i64* positions) {
   DYNAMIC_SHARED(memory);
   Shared& s = *(Shared*)memory;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int blocks = (heads + HEADS - 1) / HEADS, head = blockIdx.x % blocks * HEADS + g, split = blockIdx.y, splits = gridDim.y;
   const i64 token = blockIdx.x / blocks;
-  const auto slot_at = [&](int tile, int row) {
-    const int pick = (tile * splits + split) * ROWS + row;
-    return pick < count ? __ldcg(slots + token * count + pick) : -1;
-  };
-  const auto own_slot = [&](int tile) { return slot_at(tile, OWN * warp + lane % OWN); };
   if (lane < STAGES) mbarrier_init(s.mbarriers[lane][warp]);
   __syncwarp();
   pdl_wait();
 
+#ifdef PAGE
+  const i64 last = __ldcg(positions + token);
+  slots += __ldcg(requests + token) * count;
+  count = last < 0 ? 0 : last < (i64)count * PAGE ? (int)last + 1 : count * PAGE;
+  if (!FILLS && count == 0) return;
+  constexpr u32 EACH = PAGE;
+#else
+  slots += token * count;
+  constexpr u32 EACH = 1;
+#endif
+  // An entry of `slots` stands for EACH rows. It is loaded a tile ahead, and no arithmetic waits for it until then.
+  const auto pick_at = [&](int tile, int row) { return (tile * splits + split) * ROWS + row; };
+  const auto entry_at = [&](int tile, int row) { return pick_at(tile, row) < count ? __ldcg(slots + pick_at(tile, row) / EACH) : -1; };
+  const int own_row = OWN * warp + lane % OWN;
+  const auto own_slot = [&](int tile, int entry) { return (int)(entry * EACH + pick_at(tile, own_row) % EACH); };
+
   int ahead[STAGES];
 #pragma unroll
-  for (int i = 0; i < STAGES; i++) ahead[i] = own_slot(i);
+  for (int i = 0; i < STAGES; i++) ahead[i] = entry_at(i, own_row);
   Queries queries(q + (token * heads + min(head, heads - 1)) * WIDTH, q + (token * heads + min(head + 8, heads - 1)) * WIDTH, warp, t);
 #pragma unroll
-  for (int i = 0; i < STAGES - 1; i++) fetch(s, i, cache, ahead[i], warp, lane);
-  int next_slot = ahead[STAGES - 1];
+  for (int i = 0; i < STAGES - 1; i++) fetch(s, i, cache, own_slot(i, ahead[i]), warp, lane);
+  int next_entry = ahead[STAGES - 1];
 
+#ifdef PAGE
+  if (FP8) queries.to_float16();
+  const int tiles = ((count + ROWS - 1) / ROWS + splits - 1 - split) / splits;
+#else
   // A context shorter than the top-k leaves the last tiles empty.
   u32 length = 0;
 #pragma unroll 8
   for (int i = threadIdx.x; i / ROWS * splits * ROWS < count; i += THREADS)
-    if (slot_at(i / ROWS, i % ROWS) >= 0) length = i / ROWS + 1;
+    if (entry_at(i / ROWS, i % ROWS) >= 0) length = i / ROWS + 1;
   length = __reduce_max_sync(~0u, length);
   if (lane == 0) s.lengths[warp] = length;
   if (FP8) queries.to_float16();
   __syncthreads();
   const int tiles = max(max(s.lengths[0], s.lengths[1]), max(s.lengths[2], s.lengths[3]));
+#endif
 
   // The sums count in units of `top` / GAIN, where `top` is the largest FP8 scale so far.
   float sums[16][4] = {}, row_maxes[2], row_sums[2], top = FP8 ? 1e-30f : GAIN;
@@ -185,8 +202,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
   for (int tile = 0, stage = 0; tile < tiles; tile++, stage = (stage + 1) % STAGES) {
     mbarrier_wait(s.mbarriers[stage][warp], tile / STAGES);
     __syncthreads();
-    if (tile + STAGES - 1 < tiles) fetch(s, (stage + STAGES - 1) % STAGES, cache, next_slot, warp, lane);
-    next_slot = own_slot(tile + STAGES);
+    if (tile + STAGES - 1 < tiles) fetch(s, (stage + STAGES - 1) % STAGES, cache, own_slot(tile + STAGES - 1, next_entry), warp, lane);
+    next_entry = entry_at(tile + STAGES, own_row);
 
     float scores[TILES][4] = {}, scales[TILES][2], largest = top;
 #pragma unroll

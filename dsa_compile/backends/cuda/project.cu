@@ -33,7 +33,7 @@ DEVICE uint4 combined(const uint4 (&parts)[OWN], const float (&logs)[OWN]) {
   return packed(sums);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 ? 2 : 1) project(
+extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 32 ? 2 : 1) project(
     const u16* latent, const float* lse, const u8* weight, const float* scale, u8* out, float* out_scales,
     i64 token_stride, i64 head_stride, i64 scale_stride, int tokens, int heads, int share, int start, int size) {
   DYNAMIC_SHARED(memory);

@@ -1,6 +1,7 @@
-"""Sparse latent attention. Each program takes some heads of one token through one split of its selected rows."""
+"""Latent attention. Each program takes some heads of one token through one split of its rows."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -10,6 +11,7 @@ from torch import Tensor
 from ...formats.caches import Pages
 from ...formats.fp8 import FP8, cdiv
 from ...ops.attention import Selected
+from ...ops.dense import Visible
 from ...ops.formula import IDENTITY
 from .. import tuning
 from ..generate import triton_function
@@ -48,13 +50,14 @@ def _latents(
     return _as(rows, DTYPE)
 
 
-@triton.jit(do_not_specialize=["count", "per_split"])
+@triton.jit(do_not_specialize=["count", "per_split", "stride"])
 def _attend(
     q: tl.tuple,
     latent: tl.tuple,
     scales: tl.tuple,
     tail: tl.tuple,
-    selection: tl.tuple,
+    selection: tl.tensor,
+    context: tl.tuple,
     bias: tl.tuple,
     sinks: tl.tensor,
     out: tl.tensor,
@@ -62,6 +65,8 @@ def _attend(
     scale: tl.tensor,
     count: tl.tensor,
     per_split: tl.tensor,
+    stride: tl.tensor,
+    PAGE: tl.constexpr,
     SCORE_MOD: tl.constexpr,
     HEADS: tl.constexpr,
     VALUE: tl.constexpr,
@@ -73,6 +78,7 @@ def _attend(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """`selection` has each token's slots. With a `context` of requests and positions, it is the block table."""
     TILES: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     DTYPE: tl.constexpr = q[0].dtype.element_ty
     pdl_wait(PDL)
@@ -91,9 +97,19 @@ def _attend(
         row_max = tl.maximum(row_max, tl.load(sinks + tl.minimum(heads, HEADS - 1)).to(tl.float32) * LOG2_E)
         row_max = tl.where(split == 0, row_max, -1e38)
         row_sum = tl.where(row_max > -1e38, 1.0, 0.0)
+    if context is None:
+        selection += token * stride
+    else:
+        selection += tl.load(context[0] + token).to(tl.int64) * stride
+        count = tl.minimum(tl.maximum(tl.load(context[1] + token) + 1, 0), count).to(tl.int32)
+        per_split = tl.cdiv(tl.cdiv(count, BLOCK_K), tl.num_programs(1)) * BLOCK_K
     for first in tl.range(0, per_split, BLOCK_K, num_stages=STAGES):
         picks = split * per_split + first + tl.arange(0, BLOCK_K)
-        slots = tl.load(selection[0] + token * selection[1] + picks, picks < count, -1).to(tl.int64)
+        if context is None:
+            slots = tl.load(selection + picks, picks < count, -1).to(tl.int64)
+        else:
+            pages = tl.load(selection + picks // PAGE, picks < count, 0).to(tl.int64)
+            slots = tl.where(picks < count, pages * PAGE + picks % PAGE, -1)
         scores = tl.zeros((BLOCK_H, BLOCK_K), tl.float32)
         rows = ()
         for g in tl.static_range(GROUPS):
@@ -133,12 +149,14 @@ def _tables(cache: Pages, tail: Pages | None, value_width: int) -> list[tuple[Te
     return [None if part is None or part.shape[1] == 0 else (part, part.stride(0)) for part in parts]
 
 
-def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = True) -> Tensor | SplitKV:
+def _run(q: Tensor, selected: Selected, scale: float, combine: bool, context: Any = None) -> Tensor | SplitKV:
     q, slots, width = dense_rows(q), dense_rows(selected.slots), selected.value_width
-    (tokens, heads, full), count = q.shape, slots.shape[1]
+    page_size = selected.cache.layout.page_size if context else 1
+    (tokens, heads, full), count = q.shape, slots.shape[1] * page_size
     settings = tuning.attention(tokens, heads, abilities().hopper)
-    per_split = cdiv(cdiv(count, settings["BLOCK_K"]), settings.pop("splits")) * settings["BLOCK_K"]
-    splits = cdiv(count, per_split)
+    per_split = cdiv(cdiv(count, settings["BLOCK_K"]), settings["splits"]) * settings["BLOCK_K"]
+    most = settings.pop("splits")
+    splits = most if context else cdiv(count, per_split)
     out = q.new_empty((tokens, heads, splits, width))
     lse = q.new_empty((tokens, heads, splits), dtype=torch.float32)
     bias = None if selected.bias is None else dense_rows(selected.bias)
@@ -149,7 +167,8 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = T
         (tokens * cdiv(heads, settings["BLOCK_H"]), splits),
         (q, *q.stride()[:2]),
         *_tables(selected.cache, selected.tail, width),
-        (slots, slots.stride(0)),
+        slots,
+        context,
         None if bias is None else (bias, bias.stride(0)),
         None if sinks is None else sinks.contiguous(),
         out,
@@ -157,6 +176,8 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = T
         scale * gain,
         count,
         per_split,
+        slots.stride(0),
+        PAGE=page_size,
         SCORE_MOD=triton_function(score_mod),
         HEADS=heads,
         VALUE=width,
@@ -167,6 +188,19 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = T
         **settings,
     )
     return combine_splits(SplitKV(out, lse)) if combine else SplitKV(out, lse)
+
+
+def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = True) -> Tensor | SplitKV:
+    return _run(q, selected, scale, combine)
+
+
+def dense_mla(
+    q: Tensor, visible: Visible, scale: float, *, combine: bool = True, fills: bool = True
+) -> Tensor | SplitKV:
+    """A token that sees no row gets zeros, even if `fills` is False, which says that nothing reads them."""
+    table, *where = visible.context
+    selected = Selected(visible.cache, table, visible.value_width, softmax=visible.softmax)
+    return _run(q, selected, scale, combine, tuple(t.contiguous() for t in where))
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -1,4 +1,4 @@
-"""FlashMLA from before it dropped the V3.2 cache, on sm100."""
+"""FlashMLA from before it dropped the V3.2 cache, on sm100, and its dense kernel for sm90."""
 
 from types import SimpleNamespace
 
@@ -19,10 +19,23 @@ def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk
     return _attend(expect(q, BF16, *q.shape[:2], 576), rows, picks, sm_scale), None, None
 
 
+def _dense(q, k_cache, block_table, lengths, scale):
+    expect(k_cache, BF16, len(k_cache), 64, 1, 576), expect(block_table, I32, len(q), block_table.shape[1])
+    out = expect(q, BF16, len(q), 1, q.shape[2], 576)[..., :512].clone()
+    for i, length in enumerate(expect(lengths, I32, len(q)).tolist()):
+        keys = k_cache[block_table[i]].view(-1, 576)[:length].float()
+        out[i] = (q[i].float() @ keys.T * scale).softmax(-1) @ keys[:, :512]
+    return out
+
+
 def flash_mla_with_kvcache(
     q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None,
     softmax_scale=576**-0.5, causal=False, is_fp8_kvcache=False, indices=None,
 ):  # fmt: skip
+    if indices is None:  # a schedule holds for the lengths that it was made from
+        assert not is_fp8_kvcache and head_dim_v == 512
+        assert tile_scheduler_metadata.setdefault("lengths", cache_seqlens).equal(cache_seqlens)
+        return _dense(q, k_cache, block_table, cache_seqlens, softmax_scale), None
     assert is_fp8_kvcache and head_dim_v == 512 and tile_scheduler_metadata.setdefault("shape", q.shape) == q.shape
     codes, scales, rope = expect(k_cache, U8, len(k_cache), 64, 1, 656).view(-1, 656).split([512, 16, 128], 1)
     exponents = (scales.view(I32) & 0x7F800000).view(F32)  # the mantissas are dropped in silence
