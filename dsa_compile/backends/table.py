@@ -48,6 +48,12 @@ BLACKWELL: Chains = {
     "topk": ("cuda", "triton"),
     "moe": ("deep_gemm", "flashinfer", "triton"),
 }
+SM100: Chains = {
+    "epilogue_linear": ("deep_gemm",),
+    "linear_route": ("deep_gemm",),
+    "sparse_mla": ("flash_mla", "triton"),
+    "moe": ("deep_gemm", "flashinfer", "mega_moe", "triton"),
+}
 AMD: Chains = {
     "quantized_linear": ("aiter", "triton"),
     "project_values": ("aiter", "triton"),
@@ -70,9 +76,7 @@ GPUS = {
         ("b100", "b200", "b300", "gb200", "gb300"),
         148,
         227,
-        BLACKWELL
-        | NVLINK
-        | {"epilogue_linear": ("deep_gemm",), "linear_route": ("deep_gemm",), "sparse_mla": ("flash_mla", "triton")},
+        BLACKWELL | NVLINK | SM100,
         keys="fp8_keys_mx",
     ),
     "sm120": Target(("rtx5090", "rtxpro6000", "gb10"), 188, 99, BLACKWELL),

@@ -23,6 +23,7 @@ MODULES = {
     "triton": ("triton",),
     "cuda": ("cuda.bindings",),
     "deep_gemm": ("deep_gemm", "vllm.third_party.deep_gemm"),
+    "mega_moe": ("deep_gemm", "vllm.third_party.deep_gemm"),
     "flash_mla": ("flash_mla", "vllm.third_party.flashmla"),
     "flash_attn": ("vllm.vllm_flash_attn",),
     "flashinfer": ("flashinfer",),
@@ -31,6 +32,7 @@ MODULES = {
 # A name in each library's source. The PyPI packages deep-gemm and flash-mla predate it, and aiter is another library.
 NEEDED = {
     "deep_gemm": ("*.py", "fp8_fp4_mqa_logits"),
+    "mega_moe": ("mega/*.py", "fp4_fp4_mega_moe"),
     "flash_mla": ("*.py", "flash_mla_sparse_fwd"),
     "flash_attn": ("*.py", "_vllm_fa3_C"),
     "flashinfer": ("fused_moe/*.py", "use_fused_finalize"),
@@ -106,7 +108,7 @@ def missing(provider: str) -> str | None:
         return f"{MODULES[provider][0]} is not installed"
     if provider in NEEDED and not _mentions(provider, *NEEDED[provider]):
         return f"the installed {module} is too old, or another library: it has no {NEEDED[provider][1]}"
-    return _nvcc_objection() if provider == "deep_gemm" else None
+    return _nvcc_objection() if provider in ("deep_gemm", "mega_moe") else None
 
 
 def _nvcc_objection() -> str | None:

@@ -16,7 +16,7 @@ from ..passes.context import Context
 from ..passes.extensions import Kernel, Pass, Pattern, Target
 from ..passes.order import ESSENTIAL, PASSES
 
-PROVIDERS = ("deep_gemm", "flash_mla", "flashinfer", "aiter", "cuda", "triton", "reference")
+PROVIDERS = ("deep_gemm", "mega_moe", "flash_mla", "flashinfer", "aiter", "cuda", "triton", "reference")
 
 
 def _known(kind: str, name: Any, known: Collection[str]) -> None:

@@ -10,6 +10,8 @@ a shape or a dtype.
 | `up_first` | a stack of gate and up holds up first |
 | `shuffled` | values, and MXFP4 scales, lie in the tiles that AITER's expert kernels read |
 | `swizzled` | NVFP4 scales lie in the tiles that Blackwell's tensor cores read |
+| `utccp` | FP4 scales lie in words of four, rows innermost, in the order of Blackwell's copy to tensor memory |
+| `interleaved` | a stack of gate and up holds eight rows of each in turn, so neither half means anything alone |
 """
 
 from typing import NamedTuple
@@ -17,13 +19,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .errors import DsaError
+
 DATA, SCALE, TENSOR_SCALE = range(3)
 PROMISES = {
     "pow2": "scales that are powers of two",
     "one_scale": "one tensor scale for gate and up",
     "per_tensor": "one scale for each matrix",
 }
-TILED = ("shuffled", "swizzled")
+TILED = ("shuffled", "swizzled", "utccp", "interleaved")
 TRAITS = (*PROMISES, "fnuz", "up_first", *TILED)
 
 
@@ -61,12 +65,37 @@ def without(trait: str, format: str) -> str:
     return format.replace(f"+{trait}", "")
 
 
+def unstacked(format: str) -> str:
+    """For a matrix that is no stack of gate and up."""
+    return without("interleaved", without("up_first", format))
+
+
 def tiling_of(format: str, field: int, tensor: Tensor) -> Tiling | None:
     found = (_TILINGS.get((trait, field)) for trait in traits_of(format))
     return next(filter(None, found), None) if tensor.itemsize == 1 else None
 
 
+def _for_utccp(scales: Tensor, undo: bool) -> Tensor:
+    """Unlike a `Tiling`, this puts the columns outside the bands of rows."""
+    rows, words = scales.shape[-2], scales.shape[-1] // 4
+    axes = (words, rows // 128, 32, 4) if undo else (rows // 128, 4, 32, words)
+    order = (0, 2, 4, 3, 1, 5) if undo else (0, 4, 1, 3, 2, 5)
+    return scales.reshape(-1, *axes, 4).permute(order).reshape(scales.shape)
+
+
+def _interleaved(format: str, field: int, stack: Tensor, undo: bool) -> Tensor:
+    """Scales are tiled across the whole stack, after its rows have moved."""
+    rows, rest = stack.flatten(-3, -2) if field == SCALE else stack, without("interleaved", format)
+    rows = tiled(rest, field, rows, undo) if undo else rows
+    rows = rows.unflatten(-2, (-1, 2, 8) if undo else (2, -1, 8)).transpose(-4, -3).flatten(-4, -2)
+    return (rows if undo else tiled(rest, field, rows)).reshape(stack.shape)
+
+
 def tiled(format: str, field: int, tensor: Tensor, undo: bool = False) -> Tensor:
+    if "interleaved" in traits_of(format):
+        raise DsaError(f"gate and up in {format} can only be decoded together")
+    if "utccp" in traits_of(format) and field == SCALE:
+        return _for_utccp(tensor, undo)
     tiling = tiling_of(format, field, tensor)
     return tiling.apply(tensor, undo) if tiling else tensor
 
@@ -79,6 +108,8 @@ def rearranged(format: str, field: int, tensor: Tensor, undo: bool = False) -> T
         tensor = tensor.masked_fill(tensor == 0x80, 0)
     if "up_first" in traits:
         tensor = tensor.roll(tensor.shape[-2] // 2, -2) if field == DATA else tensor.flip(-3 if field == SCALE else -1)
+    if "interleaved" in traits:
+        return (tensor if field == TENSOR_SCALE else _interleaved(format, field, tensor, undo)).view(dtype)
     return tiled(format, field, tensor, undo).view(dtype)
 
 

@@ -12,6 +12,7 @@ from ..formats.weights import Weight
 from .formula import SIGMOID, SWIGLU, Formula
 from .op import chunks, op
 from .samples import Maker, gate_and_up
+from .storage import dequantize
 
 
 class Routing(NamedTuple):
@@ -84,8 +85,16 @@ class Mlp(NamedTuple):
     def expert(self, index: int) -> "Mlp":
         return Mlp(*(weight.expert(index) for weight in self))
 
+    def decode(self, dtype: torch.dtype) -> list[Tensor]:
+        gate, up, down = self[:3]
+        if "interleaved" not in traits_of(gate.format):
+            return [weight.decode(dtype) for weight in (gate, up, down)]
+        scales = (None if a is None else torch.stack([a, b], gate.data.ndim - 2) for a, b in zip(gate[1:3], up[1:3]))
+        both = dequantize(torch.cat([gate.data, up.data], -2), *scales, gate.format, dtype)
+        return [*both.chunk(2, -2), down.decode(dtype)]
+
     def apply(self, x: Tensor, quantize_hidden: bool, activation: Formula) -> Tensor:
-        gate, up, down = (weight.decode(x.dtype) for weight in self)
+        gate, up, down = self.decode(x.dtype)
         hidden = activation.apply(x @ gate.T, x @ up.T)[0].to(x.dtype)
         return (Activations.encode(hidden).decode() if quantize_hidden else hidden) @ down.T
 
@@ -148,7 +157,7 @@ def moe(
     Kernels skip a pick of weight 0. `activation` is passed only when it is not SwiGLU.
     """
     values, lossy = values_of(x), isinstance(x, Activations)
-    gate, up, down = (weight.decode(values.dtype)[experts] for weight in routed)
+    gate, up, down = (matrix[experts] for matrix in routed.decode(values.dtype))
     hidden = activation.apply(*(torch.einsum("td,tkid->tki", values, w) for w in (gate, up)))[0].to(values.dtype)
     if lossy:
         hidden = Activations.encode(hidden.flatten(0, 1)).decode().view_as(hidden)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats.arrangements import traits_of, without
+from ..formats.arrangements import traits_of, unstacked, without
 from ..formats.caches import CacheLayout, Pages
 from ..formats.fp4 import FP4_MAX
 from ..formats.fp8 import FP8_MAX, cdiv
@@ -39,7 +39,7 @@ def random_weight(shape: Sequence[int], format: str, dtype: torch.dtype, device:
         gains = 0.5 + torch.rand(spec.scale_shape(count, columns), device=device)
         gains = gains.repeat_interleave(spec.block_rows, 0)[:count]
         values = values * gains.repeat_interleave(spec.block_columns, 1)[:, :columns]
-    return Weight.encode(values, format)
+    return Weight.encode(values, without("interleaved", format))  # any rows will do for a stack's halves
 
 
 def calibrated(weight: Weight) -> Weight:
@@ -79,7 +79,8 @@ class Maker:
         return torch.randn(shape, device=self.device, dtype=dtype or self.dtype)
 
     def weight(self, *shape: int, format: str | None = None) -> Weight:
-        weight = random_weight(shape, without("up_first", format or self.format), self.dtype, self.device)
+        format = without("up_first", format or self.format) if len(shape) == 4 else unstacked(format or self.format)
+        weight = random_weight(shape, format, self.dtype, self.device)
         return calibrated(weight) if "per_tensor" in weight.format or weight.format.startswith("nvfp4+") else weight
 
     @functools.cached_property

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..formats import caches
-from ..formats.arrangements import traits_of
+from ..formats.arrangements import DATA, SCALE, base_of, rearranged, traits_of
 from ..formats.caches import CacheLayout, Pages, parse_layout
 from ..formats.weights import Weight
 
@@ -21,6 +21,9 @@ def _dequantize(
     dtype: torch.dtype,
     input_scale: Tensor | None = None,  # only passed on, to a kernel that quantizes the activations
 ) -> Tensor:
+    if "interleaved" in traits_of(format):
+        data, scale = rearranged(format, DATA, data, undo=True), rearranged(format, SCALE, scale, undo=True)
+        format = base_of(format)
     if scale.ndim > data.ndim:  # the rows stack several projections, each with scales of its own
         parts = data.unflatten(-2, (scale.shape[-3], -1))
         values = Weight(parts, scale, tensor_scale, format).decode(dtype)

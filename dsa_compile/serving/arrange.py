@@ -12,13 +12,15 @@ from ..backends.contracts.kernel import Kernel
 from ..backends.launches import Launch
 from ..backends.targets import default_device, target_of
 from ..compiler.options import Options
-from ..formats.arrangements import broken_promise, rearranged, traits_of, without
+from ..formats.arrangements import broken_promise, rearranged, traits_of, unstacked, without
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, Weight
 from ..model.feed_forward import Experts
 from ..model.layers import Matrices, tensor_names
 from ..model.transformer import CausalLM
 from ..ops.experts import Mlp, moe
+from ..ops.forms import Swiglu
+from ..ops.formula import formulas_in
 from ..ops.linear import quantized_linear
 from ..ops.samples import gate_and_up
 
@@ -43,7 +45,8 @@ def _experts_call(module: Experts, formats: Formats, model: CausalLM) -> tuple[A
     halves = gate_and_up(both._replace(data=both.data.unflatten(1, (2, -1))), "up_first" in formats["gate_up_proj"])
     with torch.device("meta"):
         x = torch.empty(picks[0], both.columns, dtype=model.dtype)
-        return x, torch.empty(picks, dtype=torch.int64), torch.empty(picks), Mlp(*halves, fake("down_proj")), None
+        args = x, torch.empty(picks, dtype=torch.int64), torch.empty(picks), Mlp(*halves, fake("down_proj")), None
+    return (*args, Swiglu(limit=module.limit).formula()) if module.limit > 0 else args
 
 
 def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: CausalLM, failed: set[Any]) -> bool:
@@ -53,7 +56,7 @@ def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: CausalLM,
     if not isinstance(module, Experts):
         return True
     args, case = _experts_call(module, formats, model), (kernel.provider, *formats.values())
-    if case in failed or kernel.refuses(*args):
+    if case in failed or (formulas_in(args) and not kernel.inlines) or kernel.refuses(*args):
         return False
     # Our own kernels cannot read every arrangement, so a vendor's must prove itself before the bytes move.
     moves = formats != module.formats and model.device.type != "meta"
@@ -65,7 +68,7 @@ def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: CausalLM,
 
 def _choices(kernel: Kernel, module: Matrices) -> Iterator[Formats]:
     for formats in zip(*map(kernel.arrangements, module.formats.values())):
-        yield {n: f if n == "gate_up_proj" else without("up_first", f) for n, f in zip(module.formats, formats)}
+        yield {n: f if n == "gate_up_proj" else unstacked(f) for n, f in zip(module.formats, formats)}
 
 
 def wanted_formats(model: CausalLM, options: Options) -> dict[Matrices, Formats]:

@@ -17,6 +17,7 @@ from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.table import GPUS
 from dsa_compile.backends.targets import missing
 from dsa_compile.backends.triton.indexer_inputs import fp4_queries
+from dsa_compile.backends.triton.quantize import quantize_nvfp4
 from dsa_compile.backends.tuning import size_classes
 from dsa_compile.model.config import PRESETS
 from dsa_compile.ops.op import SAMPLES
@@ -65,10 +66,12 @@ def test_triton_kernels_build(case):
 
 
 def build_fp4_keys():
-    for target, tokens in (("sm90", 1), ("sm90", 4096), ("sm120", 1)):
+    for target, tokens in (("sm90", 4096), ("sm100", 1)):
         samples = Samples(PRESETS["deepseek-v3.2"], tokens, 32768, META, target=target, fp4_keys=True)
         with compiling_for(target) as built:
             fp4_queries(samples.case("indexer")[1][0])
+            x = samples.normal(tokens, 7168)
+            quantize_nvfp4(x, x.new_empty((), dtype=torch.float32), x[:, :1792].contiguous(), x[:, :224].contiguous())
         for binary in (*built, *built_for(samples, "key write", target), *built_for(samples, "indexer", target)):
             assert binary.metadata.shared <= GPUS[target].shared_kb * 1024
 

@@ -4,14 +4,15 @@ from functools import partial
 
 from torch import Tensor
 
-from ...formats.arrangements import traits_of
+from ...formats.arrangements import traits_of, unstacked
 from ...formats.caches import Pages
 from ...formats.fp8 import GROUP
 from ...formats.weights import Weight
 from ...ops.attention import Selected
 from ...ops.epilogues import Epilogue
 from ...ops.experts import Mlp, Routing
-from ...ops.forms import SQRT_SOFTPLUS, alike
+from ...ops.forms import SQRT_SOFTPLUS, Swiglu, alike
+from ...ops.formula import SWIGLU, Formula
 from ...ops.indexer import Context, Queries, topk
 from .. import targets
 from ..targets import fp8_layouts
@@ -21,6 +22,7 @@ from .kernel import Kernel, Reason, bf16, first, half, is_fp8, one_format, stack
 DEEP_GEMM = {"sm90": ("fp8_block",), "sm100": ("fp8_block+pow2", "mxfp4"), "sm120": ("fp8_block+pow2",)}
 PER_TENSOR, BLOCKS, NVFP4 = "fp8_block+per_tensor+up_first", "fp8_block+up_first", "nvfp4+one_scale+up_first+swizzled"
 FLASHINFER = {"sm90": (PER_TENSOR, BLOCKS), "sm100": (PER_TENSOR, BLOCKS, NVFP4), "sm120": (PER_TENSOR, NVFP4)}
+MEGA_MOE = "mxfp4+interleaved+utccp", "nvfp4+interleaved+utccp"
 
 
 def _deep_gemm_linear(target: str, x: Tensor, weight: Weight, bias: Tensor | None) -> Reason:
@@ -60,6 +62,26 @@ def _mega_gate(x: Tensor, weight: Weight, bias: Tensor | None, routing: Routing)
 def _deep_gemm_moe(target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
     reasons = (_deep_gemm_linear(target, x, weight, None) for weight in (*routed, *(shared or ())))
     return next(filter(None, reasons), None) or one_format(routed, shared) or stacked(routed, up_first=False)
+
+
+def _mega_moe(
+    x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, activation: Formula = SWIGLU
+) -> Reason:
+    swiglu, nvfp4 = Swiglu.of(activation), routed.gate.base == "nvfp4"
+    inner = 256 if nvfp4 else GROUP
+    return (
+        stored_as(MEGA_MOE, routed.gate, inner, 256)
+        or stored_as(tuple(map(unstacked, MEGA_MOE)), routed.down, 256, inner)
+        or one_format(routed, None)
+        or first(
+            bf16(x),
+            (shared is None, "has no shared expert in FP4"),
+            (swiglu, "has only SwiGLU, with alpha, beta and a clamp"),
+            (not (nvfp4 and swiglu) or swiglu[:2] == (1, 0), "has no alpha or beta in NVFP4"),  # type: ignore[index]
+            (experts.shape[1] <= 32 and len(routed.gate.data) <= 512, "takes at most 32 picks among 512 experts"),
+        )
+        or stacked(routed, up_first=False)
+    )
 
 
 def _deep_gemm_indexer(target: str, queries: Queries, cache: Pages, context: Context, k: int) -> Reason:
@@ -149,6 +171,15 @@ KERNELS = (
         _deep_gemm_epilogue,
         quantizes=lambda *_: "fp8",
         formats=DEEP_GEMM["sm100"],
+    ),
+    _on_sm100(
+        "moe",
+        "mega_moe",
+        "mega_moe:moe",
+        _mega_moe,
+        quantizes=lambda x, experts, weights, routed, *_: "fp4" if routed.gate.base == "nvfp4" else "fp8",
+        formats=MEGA_MOE,
+        inlines=True,
     ),
     _on_sm100("linear_route", "deep_gemm", "deep_gemm:linear_route", _mega_gate, inlines=True),
 )

@@ -1,11 +1,13 @@
-"""FP8 rows between a vendor's GEMMs, where some are padding and scales may have to be powers of two."""
+"""Quantized rows for a vendor's GEMMs. Some may be padding, and scales may have to be powers of two."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...formats.fp8 import GROUP, Activations, cdiv
-from .common import dense_rows, launch, pdl_wait, scale_stride, to_fp8
+from ...formats.fp8 import FP8, GROUP, Activations, cdiv
+from .common import dense_rows, launch, narrowed, pdl_wait, scale_stride, to_fp8, widened
+from .fp4 import packed
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -50,3 +52,34 @@ def quantize_activations(
     constants = {"WIDTH": width, "BLOCK_T": block, "POWER_OF_TWO": power_of_two}
     launch(_quantize, grid, x, gate, out.codes, out.scales, used, tokens, *strides, **constants)
     return out
+
+
+@triton.jit
+def _nvfp4(
+    x: tl.tensor,
+    step: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    x_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_wait(PDL)
+    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + row * x_stride + groups[:, None] * 16 + tl.arange(0, 16)[None, :]).to(tl.float32) / tl.load(
+        step
+    )
+    scale = narrowed(tl.clamp(tl.max(tl.abs(values), 1) / 6, 0.001953125, 448.0), scales)
+    at = row * (WIDTH // 16) + groups
+    tl.store(scales + at, scale)
+    tl.store(
+        codes + at[:, None] * 8 + tl.arange(0, 8)[None, :], packed(values / widened(scale).to(tl.float32)[:, None])
+    )
+
+
+def quantize_nvfp4(x: Tensor, step: Tensor, codes: Tensor, scales: Tensor) -> None:
+    """Rows in 256s, divided by `step`, into contiguous packed `codes` and one FP8 scale for each 16 values."""
+    (tokens, width), x = x.shape, dense_rows(x)
+    block, outputs = 64 if width % 1024 == 0 else 16, (codes.view(torch.uint8), scales.view(FP8))
+    launch(_nvfp4, (tokens, width // 16 // block), x, step, *outputs, x.stride(0), WIDTH=width, BLOCK=block)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from . import BF16, F32, FP8, I32, U8, expect, from_mx, logits, scaled
+from . import BF16, F32, FP8, I32, U8, expect, from_mx, logits, mega_moe, scaled
 
 SMS, I8 = 148, torch.int8
 
@@ -174,4 +174,5 @@ def modules(target, generation):
         if generation == "old"
         else {"epilogue": _epilogues(generation), "bf16_mega_gate": _mega_gate},
     )
+    vars(library).update(mega_moe.NAMES if (target, generation) == ("sm100", "vllm") else {})
     return {"deep_gemm": library}

@@ -11,7 +11,7 @@ from dsa_compile.serving import arrange, caches
 
 from . import aiter, deep_gemm, flash_mla, flashinfer
 
-ADAPTERS = [f"dsa_compile.backends.{name}" for name in ("aiter", "deep_gemm", "flash_mla", "flashinfer")]
+ADAPTERS = [f"dsa_compile.backends.{name}" for name in ("aiter", "deep_gemm", "flash_mla", "flashinfer", "mega_moe")]
 needs_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="the doubles run beside Triton's interpreter")
 
 
@@ -26,6 +26,7 @@ def pretend(monkeypatch, target, generation="vllm"):
         monkeypatch.setitem(sys.modules, name, None)
         del sys.modules[name]
     installed = {"triton", *(name.partition(".")[0] for name in modules)}
+    installed |= {"mega_moe"} if hasattr(modules.get("deep_gemm"), "SymmBuffer") else set()
     monkeypatch.setattr(choose, "missing", lambda provider: None if provider in installed else "absent")
     monkeypatch.setattr(targets, "find_module", lambda provider: provider)
     monkeypatch.setattr(targets, "version", lambda provider: generation)
