@@ -77,7 +77,8 @@ def test_scales_are_never_rounded_to_fit_a_kernel(monkeypatch):
     for model in (free, fitting):
         dsa_compile.arrange_weights(model)
     report = explain_layers(free, {"target": "sm100"}).to_dict()
-    assert {k["provider"] for k in report["kernels"] if k["op"] in ("moe", "quantized_linear")} == {"triton"}
+    served = {(k["op"], k["provider"]) for k in report["kernels"] if k["op"] in ("moe", "quantized_linear")}
+    assert served == {("moe", "flashinfer"), ("quantized_linear", "triton")}
     with pytest.raises(DsaError, match="do not have scales that are powers of two"):
         fitting.load_state_dict(free.state_dict())
 
