@@ -105,12 +105,12 @@ def test_a_parallel_model_needs_a_process_group():
     ("mode", "changes"),
     [
         ("tensor", {}),
-        ("expert", {"shared_expert": 0, "quantize": 9, "concat_gemms": 3, "activation_quant": 5}),
+        ("expert", {}),
         ("data", {"shared_expert": 0, "gather_fp8": 1, "fuse_all_reduce": 0, "fuse_norm": 3}),
     ],
 )
 def test_every_pass_still_fires_on_a_share(mode, changes):
-    """A shared expert that is cut otherwise than the routed ones, or sees other tokens, runs as its own GEMMs."""
+    """In `data` the shared expert is in the stack already."""
     source = Source("glm-5", dataclasses.replace(PRESETS["glm-5"], first_k_dense_replace=0), None)
     report = explain_layers(shard(source.plan(layers=1), mode, Ranks(3, 8)), {"target": "sm90"}, tokens=4)
     want = {"rms_norm": 4, "rope": 4, "routing": 1, "moe": 1, "sparse_mla": 1, "indexer": 1, "shared_expert": 1}

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ...formats.arrangements import base_of, without
-from ...formats.fp8 import Activations
+from ...formats.fp8 import GROUP, Activations
 from ...formats.weights import Weight
 from ...ops.attention import Selected
 from ...ops.experts import Mlp
 from ...ops.op import Op
+from ..table import NARROW_EXPERTS
 
 HALVES = (torch.bfloat16, torch.float16)
 Reason = str | None
@@ -124,10 +125,12 @@ def stacked(routed: Mlp, up_first: bool) -> Reason:
 
 
 def one_format(routed: Mlp, shared: Mlp | None) -> Reason:
-    weights = (*routed, *(shared or ()))
+    """Beside wide experts, the shared one may be cut over ranks, between blocks."""
+    weights, inner, own = (*routed, *(shared or ())), routed.gate.rows, (shared or routed).gate.rows
+    fits = own == inner or (own % GROUP == 0 and max(own, NARROW_EXPERTS) < inner)
     return first(
         (len({(w.base, w.data.dtype) for w in weights}) == 1, "the experts' weights differ in format"),
-        (not shared or shared.gate.data.shape == routed.gate.data.shape[1:], "the shared expert has another size"),
+        (fits, "the shared expert has another size"),
     )
 
 

@@ -165,6 +165,7 @@ def _cuda_moe(
         or _in_cuda(activation)
         or first(
             (fp8 or (isinstance(x.shape[0], int) and x.shape[0] == 1), "takes one token on FP4 weights"),
+            (fp8 or not shared or shared.gate.rows == routed.gate.rows, "the shared expert has another size"),
             (all(w.rows % 64 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 64s and columns in 128s"),
             (max(w.columns for w in routed) <= 16384, "takes at most 16384 columns"),
             (all(scale.stride(-2) == scale.shape[-1] for scale in scales), "the scales have gaps"),

@@ -50,6 +50,7 @@ def _fp8(
     (tokens, k), (count, inner, width), rows = experts.shape, routed.gate.data.shape, routed.down.rows
     picks, other, device = k + bool(shared), shared or routed, experts.device
     defines = settings | {"WIDTH": width, "INNER": inner, "PICKS": picks, "ACTIVATION": body}
+    defines |= {"SHARED_INNER": other.gate.rows}
     up, down = (runtime().function("fp8_experts.cu", f"experts_{name}", device, **defines) for name in ("up", "down"))
     hidden, out = (experts.new_empty(shape, dtype=torch.bfloat16) for shape in ((tokens, picks, inner), (tokens, rows)))
     inputs = aligned(x.codes), x.scales.contiguous(), experts, weights

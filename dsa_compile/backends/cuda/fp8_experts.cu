@@ -2,7 +2,7 @@
 // the blocks of two picks of one expert run together, so the second finds the weights in L2.
 // The build defines WIDTH and INNER (the columns of gate and up, and of down), PICKS (a token's, with the shared
 // expert last), UP_DEPTH and DOWN_DEPTH (how many steps ahead a warp loads), DOWN_TILES, and ACTIVATION, the
-// body of a function of a gate value x0 and an up value x1.
+// body of a function of a gate value x0 and an up value x1. SHARED_INNER is the shared expert's INNER, and no larger.
 
 #include "common.cuh"
 
@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, UP_DEPTH <= 3 ? 3 : 2) 
   u32 own[ROUNDS];
 #pragma unroll
   for (int round = 0; round < ROUNDS; round++) own[round] = __ldcg(codes + (token * GROUPS + group_of(round)) * 32 + lane);
-  if (pick.weight == 0.f) return;
+  if (pick.weight == 0.f || (SHARED_INNER < INNER && blockIdx.x % PICKS == k && row >= SHARED_INNER)) return;
   const u8* gates = gate.data + pick.expert * gate.data_stride + (i64)row * WIDTH;
   const u8* ups = up.data + pick.expert * up.data_stride + (i64)row * WIDTH;
   Step ring[UP_DEPTH];
@@ -116,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, UP_DEPTH <= 3 ? 3 : 2) 
   }
 }
 
-constexpr int INNER_GROUPS = INNER / 128, DOWN_STEPS = DOWN_TILES * INNER_GROUPS, DOWN_ROWS = 16 * DOWN_TILES;
+constexpr int INNER_GROUPS = INNER / 128, DOWN_ROWS = 16 * DOWN_TILES;
 
 struct DownShared {
   uint4 inputs[PICKS][INNER_GROUPS][16];
@@ -130,28 +130,29 @@ extern "C" __global__ void __launch_bounds__(32 * PICKS, DOWN_DEPTH <= 2 && PICK
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int token = blockIdx.x, first = DOWN_ROWS * blockIdx.y;
   if (warp == k) down = shared_down;
+  const int inner = warp == k ? SHARED_INNER : INNER, groups = inner / 128, steps = DOWN_TILES * groups;
 
   // Only `hidden` comes from the kernel ahead, which let this one start once all else was complete.
   const Pick pick(experts, weights, token, warp, k, count);
   const bool live = pick.weight != 0.f;
-  const u8* data = down.data + pick.expert * down.data_stride + (i64)(first + g) * INNER;
+  const u8* data = down.data + pick.expert * down.data_stride + (i64)(first + g) * inner;
   Step ring[DOWN_DEPTH];
   const auto load = [&](Step& step, u32 i) {
-    const u8* upper = data + i / INNER_GROUPS * 16 * INNER + i % INNER_GROUPS * 128;
-    step.load(upper, upper + 8 * INNER, t);
+    const u8* upper = data + i / groups * 16 * inner + i % groups * 128;
+    step.load(upper, upper + 8 * inner, t);
   };
   float scale = 0.f;  // lane i holds that of group i
   if (live) {
 #pragma unroll
-    for (int i = 0; i < DOWN_DEPTH && i < DOWN_STEPS; i++) load(ring[i], i);
-    scale = __ldcg(down.scale + pick.expert * down.scale_stride + first / 128 * INNER_GROUPS + min(lane, INNER_GROUPS - 1));
+    for (int i = 0; i < DOWN_DEPTH && i < steps; i++) load(ring[i], i);
+    scale = __ldcg(down.scale + pick.expert * down.scale_stride + first / 128 * groups + min(lane, groups - 1));
   }
   pdl_wait();
 
   if (live) {
     float own_step = 0.f;
 #pragma unroll 4
-    for (int group = 0; group < INNER_GROUPS; group++) {
+    for (int group = 0; group < groups; group++) {
       const uint2 pairs = __ldcg(hidden + (((i64)token * PICKS + warp) * INNER_GROUPS + group) * 32 + lane);
       float step;
       ((uint2*)s.inputs[warp][group])[lane] = fp8_to_f16(quantize_group(pairs, step));
@@ -160,12 +161,12 @@ extern "C" __global__ void __launch_bounds__(32 * PICKS, DOWN_DEPTH <= 2 && PICK
     __syncwarp();
     scale *= own_step * pick.weight;
     float2 total = make_float2(0.f, 0.f);
-    stream(ring, DOWN_STEPS, load, [&](const Step& step, u32 i) {
-      const float2 part = step.times(s.inputs[warp][i % INNER_GROUPS], t);
-      const float factor = __shfl_sync(~0u, scale, i % INNER_GROUPS);
+    stream(ring, steps, load, [&](const Step& step, u32 i) {
+      const float2 part = step.times(s.inputs[warp][i % groups], t);
+      const float factor = __shfl_sync(~0u, scale, i % groups);
       total.x += part.x * factor, total.y += part.y * factor;
-      if ((i + 1) % INNER_GROUPS) return;
-      if (t == 0) s.sums[warp][i / INNER_GROUPS * 16 + g] = total.x, s.sums[warp][i / INNER_GROUPS * 16 + 8 + g] = total.y;
+      if ((i + 1) % groups) return;
+      if (t == 0) s.sums[warp][i / groups * 16 + g] = total.x, s.sums[warp][i / groups * 16 + 8 + g] = total.y;
       total = make_float2(0.f, 0.f);
     });
   } else {

@@ -54,7 +54,11 @@ def _weight_of(both: tl.tuple, expert: tl.tensor, is_shared: tl.tensor) -> tl.tu
         scale = _pointer(routed[1], strides[1], shared[1], expert, is_shared)
     if routed[2] is not None:
         tensor_scale = _pointer(routed[2], strides[2], shared[2], expert, is_shared)
-    return data, scale, tensor_scale, routed[3], routed[4]
+    if shared[3] is not None:  # its rows are shorter
+        row, scale_row = tl.where(is_shared, shared[3], routed[3]), tl.where(is_shared, shared[4], routed[4])
+        return data, scale, tensor_scale, row, scale_row
+    else:
+        return data, scale, tensor_scale, routed[3], routed[4]
 
 
 @triton.jit
@@ -100,12 +104,17 @@ def _up(
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
+    CUT: tl.constexpr = 0,
 ) -> None:
+    """CUT is the shared expert's number of hidden values, if it has fewer."""
     PARTS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
     FLIPPED: tl.constexpr = FORMAT == "fp8_block" and BLOCK_T >= 64
     pdl_wait(PDL)
     tile, first_row = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * BLOCK_N
     expert, chosen, real = _work(layout, tile, tiles, tokens, K, EXPERTS, BLOCK_T)
+    if CUT:
+        tl.static_assert(CUT % BLOCK_N == 0)
+        expert = tl.where((tile >= tiles) & (first_row >= CUT), -1, expert)
     if expert >= 0:
         rows = first_row + tl.arange(0, BLOCK_N)
         safe = tl.minimum(rows, ROWS - 1)
@@ -146,6 +155,7 @@ def _down(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
     STEPS: tl.constexpr = 0,
+    CUT: tl.constexpr = 0,
 ) -> None:
     """With STEPS, the hidden rows are narrow: they are quantized here, and held while so many tiles of rows pass."""
     SPAN: tl.constexpr = BLOCK_N * max(STEPS, 1)
@@ -173,7 +183,9 @@ def _down(
                     x, factors = held[i]
                     total = multiply_block(total, weight, safe, first_row, x, factors, i, COLUMNS, FORMAT, FLIPPED)
             else:
-                for block in tl.range(0, BLOCKS, num_stages=STAGES):
+                for block in tl.range(
+                    0, tl.where(tile >= tiles, CUT // 128, BLOCKS) if CUT else BLOCKS, num_stages=STAGES
+                ):
                     x, factors = activation_block(hidden, places, real, capacity, block, COLUMNS)
                     total = multiply_block(total, weight, safe, first_row, x, factors, block, COLUMNS, FORMAT, FLIPPED)
             if FLIPPED:
@@ -219,7 +231,8 @@ def weighted_sum(results: Tensor, shared: Tensor | None, rows: Tensor | None, we
 
 def _both(routed: Weight, shared: Weight | None) -> tuple[Any, ...]:
     strides = tuple(0 if t is None else t.stride(0) for t in routed[:3])
-    return weight_args(routed), strides, shared[:3] if shared else (None,) * 3
+    other = weight_args(shared)[: 3 if shared.columns == routed.columns else 5] if shared else ()
+    return weight_args(routed), strides, (*other, *[None] * (5 - len(other)))
 
 
 def moe(
@@ -248,6 +261,7 @@ def moe(
         hidden = Activations.empty(like, capacity, inner, x.dtype)
     results = like.new_empty((capacity, width), dtype=x.dtype)
     sizes, constants = (tokens, tiles, capacity), {"K": k, "EXPERTS": count, "FORMAT": format}
+    constants |= {"CUT": shared.gate.rows} if shared and shared.gate.rows < inner else {}
     launch(
         _up,
         (all_tiles * cdiv(inner, first["BLOCK_N"]),),
