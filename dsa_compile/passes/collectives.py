@@ -35,12 +35,16 @@ def all_to_all(context: Context) -> None:
         context.rewriter.rebuild(node, dispatch, *node.args[:3], exchange.Deal._make(node.args[3:]))
 
 
+def share_of(rows: Tensor, rank: int, size: int) -> Tensor:
+    """The indices of a rank's run. Where the rows do not divide, the last one repeats."""
+    share = cdiv(rows.shape[0], size)
+    return (torch.arange(share, device=rows.device) + rank * share).clamp_max(rows.shape[0] - 1)
+
+
 def _dealt(queries: Any, cache: Any, where: Any, k: int, rank: int, size: int, group: str) -> Tensor:
-    tokens = queries.q.shape[0]
-    share = cdiv(tokens, size)
-    own = (torch.arange(share, device=queries.q.device) + rank * share).clamp_max(tokens - 1)  # the last may repeat
+    own = share_of(queries.q, rank, size)
     picks = indexer(queries.rows(own), cache, where.rows(own), k)[0]
-    return wait(all_gather(picks, size, group)).narrow(0, 0, tokens)
+    return wait(all_gather(picks, size, group)).narrow(0, 0, queries.q.shape[0])
 
 
 def deal_indexer(context: Context) -> None:

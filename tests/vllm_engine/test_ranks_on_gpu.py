@@ -1,4 +1,4 @@
-"""Two and four ranks of vLLM on one card, started as by torchrun. Each test starts its own."""
+"""Two and four ranks of vLLM on one card. Each test starts its own."""
 
 import dataclasses
 
@@ -11,7 +11,8 @@ pytestmark = pytest.mark.gpu
 # vLLM's own all-reduce kernels ask for peer access between different cards, so its NCCL communicator serves.
 ENVIRONMENT = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
 ENVIRONMENT |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
-ENVIRONMENT |= {"VLLM_DEEP_GEMM_WARMUP": "skip"}
+ENVIRONMENT |= {"VLLM_DEEP_GEMM_WARMUP": "skip", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+WORKER = "tests.vllm_engine.worker.OnOneCard"  # a pipeline needs an engine that starts its own workers
 CAPTURED = [1, 2, 4, 288]  # the longest prompt's first chunk has no graph, and the last prompt has one
 
 
@@ -25,7 +26,6 @@ def served(folder, settings):
         str(folder),
         load_format="dummy",
         skip_tokenizer_init=True,
-        distributed_executor_backend="external_launcher",
         disable_custom_all_reduce=True,
         max_model_len=512,
         max_num_seqs=4,
@@ -34,9 +34,9 @@ def served(folder, settings):
         kv_cache_memory_bytes=32 << 20,
         compilation_config={"cudagraph_mode": "FULL", sizes: CAPTURED},
         additional_config={"dsa": one_card.OPTIONS},
-        **settings,
+        **{"distributed_executor_backend": "external_launcher"} | settings,
     )
-    (module,) = llm.apply_model(lambda model: type(model).__module__)
+    module, *_ = llm.apply_model(lambda model: type(model).__module__)
     assert module.startswith("dsa_compile"), f"vLLM loaded {module}: is dsa_compile installed beside it?"
     parallel, replays, found = llm.llm_engine.vllm_config.parallel_config, one_card.count_replays(), []
     params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, detokenize=False, logprobs=0)
@@ -45,6 +45,8 @@ def served(folder, settings):
         for prompt, done in zip(own, llm.generate([{"prompt_token_ids": p} for p in own], params, use_tqdm=False)):
             tokens, steps = list(done.outputs[0].token_ids), done.outputs[0].logprobs
             found.append((prompt, tokens, [step[token].logprob for token, step in zip(tokens, steps, strict=True)]))
+    if "worker_cls" in settings:
+        return found, min(llm.collective_rpc("count_replays"))
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     from vllm.distributed import get_world_group
@@ -60,7 +62,7 @@ def served(folder, settings):
         (4, {"tensor_parallel_size": 4, "enable_expert_parallel": True}),
         (2, {"data_parallel_size": 2}),
         (4, {"data_parallel_size": 2, "tensor_parallel_size": 2}),
-        (2, {"pipeline_parallel_size": 2}),
+        (1, {"pipeline_parallel_size": 2, "distributed_executor_backend": "mp", "worker_cls": WORKER}),
     ],
     ids=["tp2", "ep4", "dp2", "dp2-tp2", "pp2"],
 )
