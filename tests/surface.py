@@ -8,12 +8,16 @@ import io
 import json
 import tempfile
 from pathlib import Path
+from unittest import mock
 
+import torch
 import typer
 from tokenizers import Tokenizer, models
 
 import dsa_compile
 from dsa_compile.backends.contracts import TABLE
+from dsa_compile.cli import doctor
+from dsa_compile.cli.bench import blocks, run, suites, timing, whole_model
 from dsa_compile.cli.main import Suite, app
 from dsa_compile.compiler.options import Options
 from dsa_compile.compiler.verify import Verification
@@ -78,6 +82,24 @@ def _paths(value, path=""):
     return {path}.union(*(_paths(item, f"{path}.{key}") for key, item in value.items()))
 
 
+@contextlib.contextmanager
+def _as_on_a_gpu():
+    """`bench` and `doctor --verify` make their own rows, but nothing is compiled, timed or judged."""
+    cuda = dict.fromkeys(("reset_peak_memory_stats", "max_memory_allocated", "memory_allocated"), lambda: 0)
+    times = dict.fromkeys(("microseconds", "launch_count", "bandwidth"), lambda *_, **__: 1)
+    eager, hopper = (lambda function, *_: function), doctor.Chooser.of("sm90")
+    with (
+        mock.patch.multiple(torch.cuda, mem_get_info=lambda: (1 << 60, 0), **cuda),
+        mock.patch.multiple(timing, launches=lambda *_: [timing.Launch("kernel", 1.0)], **times),
+        mock.patch.object(run, "torch", **{"cuda.get_device_name.return_value": "GPU"}),
+        mock.patch.multiple(suites, compiled=eager, missing=lambda _: "absent", row_error=lambda *_: 0.0),
+        mock.patch.object(whole_model, "compiled", eager),
+        mock.patch.object(blocks, "attention_errors", return_value=(0.0, 1.0)),
+        mock.patch.multiple(doctor, Chooser=mock.Mock(of=lambda _: hopper), fault=lambda *_: None, TOKENS=(1,)),
+    ):
+        yield
+
+
 def _json():
     with tempfile.TemporaryDirectory() as name:
         checkpoints.write("deepseek", Path(name))
@@ -88,8 +110,14 @@ def _json():
             f"generate tiny {quick} --mtp 1",
             "explain tiny --layers 1 --target sm90 --quantize fp8_block",
             "doctor tiny",
+            "doctor tiny --verify",
+            *(f"bench {suite} --model tiny --batch 2 --context 64 --layers 1 --profile" for suite in Suite),
         ):
-            with contextlib.redirect_stdout(io.StringIO()) as out:
+            needs_a_gpu = line.startswith("bench") or "--verify" in line
+            with (
+                contextlib.redirect_stdout(io.StringIO()) as out,
+                (_as_on_a_gpu if needs_a_gpu else contextlib.nullcontext)(),
+            ):
                 app([name if word == "FOLDER" else word for word in line.split()] + ["--json"], standalone_mode=False)
             yield f"dsa-compile {line} --json", {"offers": sorted(_paths(json.loads(out.getvalue())) - {""})}
 

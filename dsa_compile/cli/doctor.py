@@ -13,6 +13,7 @@ from ..backends.choose import Chooser
 from ..backends.contracts import TRITON
 from ..backends.launches import Launch
 from ..backends.samples import Samples
+from ..compiler import store
 from ..model.config import Config
 from ..ops.indexer import scores_for
 from ..ops.op import Op
@@ -65,4 +66,5 @@ def examine(config: Config, format: str, verify: bool) -> dict[str, Any]:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "libraries": libraries,
         "kernels": serving,
+        "cache": {"path": str(store.root()), "bytes": store.size()},
     } | ({"checks": checks} if verify else {})

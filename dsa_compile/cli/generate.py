@@ -1,6 +1,7 @@
 """`dsa-compile generate`."""
 
 import functools
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +10,13 @@ from typing import Any, cast
 import torch
 from rich.console import Console
 from rich.progress import track
+from rich.status import Status
 
 from ..backends.targets import default_device, target_of
+from ..compiler import progress
 from ..formats.errors import DsaError
 from ..model.build import require_memory, weight_bytes
+from ..model.checkpoint import Progress
 from ..model.ranks import Ranks
 from ..model.sharding import shard
 from ..model.source import Source
@@ -21,6 +25,7 @@ from ..serving.arrange import arrange_weights
 from ..serving.caches import cache_bytes
 from ..serving.explain import explain_layers
 from ..serving.generate import complete
+from ..serving.preload import load_and_compile
 from ..serving.settings import Settings
 from .launch import local_ranks, run_on_ranks, standard_output, world_size
 from .prompts import Codec, Prompt
@@ -34,6 +39,10 @@ def parse_dtype(name: str | None) -> torch.dtype | None:
     if name not in (None, "auto", *DTYPES):
         raise DsaError(f"unknown dtype {name!r}; known: auto, {', '.join(DTYPES)}")
     return DTYPES.get(name or "auto")
+
+
+def _show_step(status: Status, record: logging.LogRecord) -> None:
+    status.update(getattr(record, "begins", "generating"))
 
 
 @dataclass
@@ -63,12 +72,18 @@ class Job:
             options = {**(settings.options or {}), "target": target_of(device)}
             report = explain_layers(model, options, len(prompts[:: model.peers.size]), *caching)
             notes.print(f"{report.summary()}\n", markup=False, highlight=False, soft_wrap=True)
-        return self.source.load(model, device, lambda items: track(items, "loading", console=notes, transient=True))
+
+        def load(watch: Progress) -> CausalLM:
+            return self.source.load(
+                model, device, lambda items: watch(track(items, "loading", console=notes, transient=True))
+            )
+
+        return load_and_compile(model, load, device, prompts, settings)
 
     def on_rank(self, prompts: Sequence[Sequence[int]], output: Output, ranks: Ranks) -> dict[str, Any]:
         settings, notes = self.settings, Console(stderr=True, quiet=ranks.rank > 0)
         model, start = self.load(prompts, ranks, notes), time.perf_counter()
-        with notes.status("compiling and generating") as status:
+        with notes.status("generating") as status, progress.heard_by(functools.partial(_show_step, status)):
             if self.stream and ranks.rank == 0:
                 output.stream_to(standard_output(), status.stop)
             if settings.backend == "dsa":

@@ -245,6 +245,7 @@ def doctor(
     else:
         print(f"target: {found['target']} ({found['device']})")
         print(*(f"{name}: {version}" for name, version in found["libraries"].items()), sep="\n")
+        print(f"cache: {printable(found['cache']['path'])} ({found['cache']['bytes'] / 1e6:.1f} MB)")
         table = Table("op", *(f"{n} token{'s' * (n > 1)}" for n in TOKENS))
         for op, providers in found["kernels"].items():
             table.add_row(op, *providers.values())

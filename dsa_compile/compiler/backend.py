@@ -1,7 +1,7 @@
 """`torch.compile(backend="dsa")`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,23 +14,38 @@ from ..backends.targets import target_of
 from ..formats.errors import DsaError
 from ..passes.context import Context
 from . import regions, torch_internals
-from .emit import emit
+from .direct import Direct, needs_no_compiler
+from .emit import CallSite, call_sites, emit
 from .options import Options
 from .pipeline import Rewritten, check_required, describe, device_of, logger, must_propagate, rewrite
 
 
-def with_derived_inputs(function: Callable[..., Any], context: Context) -> Callable[..., Any]:
-    """Wrap a rewritten graph so that it takes the original's arguments, and finds packed weights from them."""
+class Compiled(NamedTuple):
+    graph: Callable[..., Any]  # takes the original's inputs, and then the derived ones
+    derived: Sequence[tuple[Callable[..., Any], list[int]]] = ()  # how to find those, and from which inputs
+    sites: Sequence[CallSite] = ()
+    setbacks: Sequence[str] = ()  # what the compile has warned of
+
+    def function(self) -> Callable[..., Any]:
+        """It takes the original's arguments, and finds packed weights from them."""
+        graph, steps = self.graph, self.derived
+
+        def call(*args: Any) -> Any:
+            inputs = list(args)
+            for resolve, sources in steps:
+                inputs += resolve(*[inputs[i] for i in sources])
+            return graph(*inputs)
+
+        return call if steps else graph
+
+
+def _derivations(context: Context) -> list[tuple[Callable[..., Any], list[int]]]:
     position = {node: i for i, node in enumerate(context.rewriter.inputs)}
-    steps = [(derived.resolve, [position[source] for source in derived.sources]) for derived in context.derived]
+    return [(derived.resolve, [position[source] for source in derived.sources]) for derived in context.derived]
 
-    def call(*args: Any) -> Any:
-        inputs = list(args)
-        for resolve, sources in steps:
-            inputs += resolve(*[inputs[i] for i in sources])
-        return function(*inputs)
 
-    return call if steps else function
+def with_derived_inputs(function: Callable[..., Any], context: Context) -> Callable[..., Any]:
+    return Compiled(function, _derivations(context)).function()
 
 
 def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], str]:
@@ -45,9 +60,11 @@ def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], s
     return found
 
 
-def rewrite_on_sound_kernels(graph: GraphModule, examples: Sequence[Any], options: Options) -> Rewritten:
-    """Fusions depend on the kernels, so when one is dropped the passes run again."""
-    dropped: dict[tuple[str, str], str] = {}
+def rewrite_on_sound_kernels(
+    graph: GraphModule, examples: Sequence[Any], options: Options, dropped: dict[tuple[str, str], str] | None = None
+) -> Rewritten:
+    """Fusions depend on the kernels, so when one is dropped the passes run again. `dropped` collects those."""
+    dropped = {} if dropped is None else dropped
     sent = None
     while True:
         result = rewrite(graph, examples, options, dropped=dropped)
@@ -112,23 +129,36 @@ def compile_rewritten(
         return None
 
 
-def backend(
-    graph: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
-) -> Callable[..., Any]:
+def compile_graph(
+    graph: GraphModule, examples: Sequence[Any], mode: str | None, options: Mapping[str, Any] | None, direct: bool
+) -> Compiled:
+    """With `direct`, a graph that leaves nothing to Inductor does not go there."""
     settings, here = Options.parse(options), target_of(device_of(examples))
     patches = inductor_settings(graph, settings, mode)
     if settings.chooser(here, here).base != here:
         raise DsaError(f"cannot run target {settings.target} on inputs that are on {here}; only explain takes another")
-    result = rewrite_on_sound_kernels(graph, examples, settings)
-    check_required(result.report, settings)
-    compiled = compile_rewritten(result, graph, patches, settings)
-    if compiled and result.context:
-        compiled = with_derived_inputs(compiled, result.context)
+    dropped: dict[tuple[str, str], str] = {}
+    module, context, report = result = rewrite_on_sound_kernels(graph, examples, settings, dropped)
+    check_required(report, settings)
+    function: Callable[..., Any] | None
+    if direct and module and context and context.changed and needs_no_compiler(module):
+        function = Direct.of(emit(module))
     else:
-        compiled = torch_internals.stock_inductor(graph, examples, patches)
-    if result.report._fallbacks:  # last, since Inductor may have Dynamo start over
-        logger.warning("dsa: %s", "; ".join(result.report._fallbacks))
-    return compiled
+        function = compile_rewritten(result, graph, patches, settings)
+    if function and module and context:
+        compiled = Compiled(function, _derivations(context), call_sites(emit(module)))
+    else:
+        compiled = Compiled(torch_internals.stock_inductor(graph, examples, patches))
+    if report._fallbacks:  # last, since Inductor may have Dynamo start over
+        logger.warning("dsa: %s", "; ".join(report._fallbacks))
+    failed = [f"the {provider} kernel for {op} failed its self-check" for op, provider in dropped]
+    return compiled._replace(setbacks=[*report._fallbacks, *failed])
+
+
+def backend(
+    graph: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    return compile_graph(graph, examples, mode, options, direct=False).function()
 
 
 backend.reset = torch_internals.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from ..backends.launches import Launch
 from ..formats.errors import DsaError
 from ..ops.op import Op
 from ..patterns.aliases import written_by
-from ..patterns.nodes import leaves, value
+from ..patterns.nodes import leaves, require, value
 
 LIBRARY = torch.library.Library("dsa_kernel", "FRAGMENT")
 
@@ -38,7 +39,7 @@ class Slot:
         return f"{'wrs'[self.group]}{self.index}"
 
 
-def _filler(template: Any) -> Callable[[Sequence[Sequence[Any]]], Any]:
+def filler(template: Any) -> Callable[[Sequence[Sequence[Any]]], Any]:
     """A function from the custom op's lists to `template` with its slots filled. Constant parts are not visited."""
     if isinstance(template, Slot):
         return lambda groups: groups[template.group][template.index]
@@ -46,22 +47,36 @@ def _filler(template: Any) -> Callable[[Sequence[Sequence[Any]]], Any]:
         return lambda groups: template
     make = getattr(type(template), "_make", type(template))
     if isinstance(template, dict):
-        fillers = {key: _filler(part) for key, part in template.items()}
+        fillers = {key: filler(part) for key, part in template.items()}
         return lambda groups: {key: fill(groups) for key, fill in fillers.items()}
     if isinstance(template, slice):
-        bounds = _filler((template.start, template.stop, template.step))
+        bounds = filler((template.start, template.stop, template.step))
         return lambda groups: slice(*bounds(groups))
-    parts = list(map(_filler, template))
+    parts = list(map(filler, template))
     return lambda groups: make([fill(groups) for fill in parts])
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
+    """All that a compiled graph needs of one of its calls, in any process."""
+
+    key: str
     launch: Launch
+    template: Any  # the op's arguments, with slots
+    results: int
+    mutates: bool
+
+
+class Call(NamedTuple):
+    site: CallSite
     run: Callable[..., Any]
     arguments: Callable[[Sequence[Sequence[Any]]], Any]
 
 
 _CALLS: dict[str, Call] = {}
+# While set, it is given each call and the custom op's lists in place of the kernel, and returns the results.
+STAND_IN: ContextVar[Callable[[Call, Sequence[Sequence[Any]]], list[Tensor]] | None] = ContextVar(
+    "stand_in", default=None
+)
 
 
 @functools.cache
@@ -76,6 +91,16 @@ def _results(results: Any, count: int) -> Any:
     return None if count == 0 else results[0] if count == 1 else tuple(results)
 
 
+def invoke(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str) -> Any:
+    call = _CALLS[key]
+    if stand_in := STAND_IN.get():
+        return _results(stand_in(call, (written, read, sizes)), call.site.results)
+    results = call.run(*call.arguments((written, read, sizes)))
+    results = [results] if isinstance(results, Tensor) else leaves(results, Tensor)
+    inputs = {t.untyped_storage().data_ptr() for t in read} if call.site.launch.kernel is None else ()
+    return _results([(t.clone() if t.data_ptr() in inputs else t).contiguous() for t in results], call.site.results)
+
+
 @functools.cache
 def _custom_op(name: str, count: int, mutates: bool) -> Any:
     overload = f"{'writes' if mutates else 'gives'}{count}"
@@ -83,17 +108,11 @@ def _custom_op(name: str, count: int, mutates: bool) -> Any:
     written = "Tensor(a!)[]" if mutates else "Tensor[]"
     LIBRARY.define(f"{name}_{overload}({written} written, Tensor[] read, SymInt[] sizes, str call) -> {returns}")
 
-    def run(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str) -> Any:
-        call = _CALLS[key]
-        results = leaves(call.run(*call.arguments((written, read, sizes))), Tensor)
-        inputs = {t.untyped_storage().data_ptr() for t in read} if call.launch.kernel is None else ()
-        return _results([(t.clone() if t.data_ptr() in inputs else t).contiguous() for t in results], count)
-
     def shapes(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str) -> Any:
-        results = leaves(_CALLS[key].launch.shapes(*_CALLS[key].arguments((written, read, sizes))), Tensor)
+        results = leaves(_CALLS[key].site.launch.shapes(*_CALLS[key].arguments((written, read, sizes))), Tensor)
         return _results([t.new_empty(t.shape) for t in results], count)
 
-    LIBRARY.impl(f"{name}_{overload}", run, "CompositeExplicitAutograd")
+    LIBRARY.impl(f"{name}_{overload}", invoke, "CompositeExplicitAutograd")
     torch.library.register_fake(f"dsa_kernel::{name}_{overload}", shapes, lib=LIBRARY)
     return getattr(torch.ops.dsa_kernel, f"{name}_{overload}").default
 
@@ -122,15 +141,26 @@ def kernel_of(launch: Launch) -> Callable[..., Any]:
     return run
 
 
-def _register(node: Node, args: Any) -> str:
+def _is_free(key: str, launch: Launch) -> bool:
+    """Two kernels of users' may have one name."""
+    return key not in _CALLS or _CALLS[key].site.launch == launch
+
+
+def restore(site: CallSite) -> Any:
+    """Make a call site known to this process. Gives its custom op."""
+    require(_is_free(site.key, site.launch), "another kernel of the same name is in use")
+    if site.key not in _CALLS:
+        _CALLS[site.key] = Call(site, kernel_of(site.launch), filler(site.template))
+    return _custom_op(re.sub(r"\W", "_", site.launch.name), site.results, site.mutates)
+
+
+def _site(node: Node, args: Any, mutates: bool) -> CallSite:
     launch = node.target if isinstance(node.target, Launch) else Launch(node.target)
     results = [(t.dtype, t.ndim) for t in leaves(value(node), Tensor)]
     key = f"{launch} {launch.name}{args} -> {results} {_ops_version()}".replace("torch.", "").replace("'", "")
-    while key in _CALLS and _CALLS[key].launch != launch:  # two user kernels of one name
+    while not _is_free(key, launch):
         key += "*"
-    if key not in _CALLS:
-        _CALLS[key] = Call(launch, kernel_of(launch), _filler(args))
-    return key
+    return CallSite(key, launch, args, len(results), mutates)
 
 
 def _emit_call(graph: Graph, node: Node, new: dict[Node, Any]) -> Any:
@@ -138,12 +168,19 @@ def _emit_call(graph: Graph, node: Node, new: dict[Node, Any]) -> Any:
     others = [source for source in node.all_input_nodes if source not in written]
     groups = written, *([n for n in others if isinstance(value(n), Tensor) == wanted] for wanted in (True, False))
     slots = {source: Slot(g, i) for g, group in enumerate(groups) for i, source in enumerate(group)}
-    count = len(leaves(value(node), Tensor))
-    target = _custom_op(re.sub(r"\W", "_", node.target.name), count, bool(written))
-    key = _register(node, map_arg(node.args, slots.__getitem__))
-    call = graph.call_function(target, (*([new[n] for n in group] for group in groups), key))
+    site = _site(node, map_arg(node.args, slots.__getitem__), bool(written))
+    call = graph.call_function(restore(site), (*([new[n] for n in group] for group in groups), site.key))
+    count = site.results
     items = iter([call] if count == 1 else [graph.call_function(operator.getitem, (call, i)) for i in range(count)])
     return map_aggregate(value(node), lambda leaf: next(items) if isinstance(leaf, Tensor) else leaf)
+
+
+def calls_a_kernel(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == LIBRARY.ns
+
+
+def call_sites(emitted: GraphModule) -> list[CallSite]:
+    return [_CALLS[node.args[-1]].site for node in emitted.graph.nodes if calls_a_kernel(node)]
 
 
 def emit(module: GraphModule) -> GraphModule:

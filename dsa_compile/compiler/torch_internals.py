@@ -1,7 +1,9 @@
 """The private parts of Dynamo and Inductor that the backend needs, in one place."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.traceback import preserve_node_meta
 
 from ..formats.errors import DsaError
-from ..patterns.nodes import attribute_path, leaves
+from ..patterns.nodes import attribute_path, leaves, require
 
 TESTED = "2.11 to 2.16"
 
@@ -22,7 +24,8 @@ try:
     from torch._logging import trace_structured
     from torch._subclasses import FakeTensor
     from torch.fx.experimental import proxy_tensor
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_nested_int
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols, is_nested_int
+    from torch.utils._device import DeviceContext
     from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 except ImportError as error:
     raise DsaError(f"torch {torch.__version__} lacks an API that we use ({error}); supported: {TESTED}") from error
@@ -189,6 +192,12 @@ def mark_dynamic(tensor: Tensor, *dims: int) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
+def mark_rows(tensor: Tensor) -> None:
+    """Any number of rows of this one shape, whatever other shapes Dynamo has seen in the same place."""
+    for dim in range(tensor.ndim):
+        (torch._dynamo.mark_static if dim else mark_dynamic)(tensor, dim)
+
+
 def allow_variants(count: int, dynamic: bool = False) -> Any:
     """Past its limit of variants of one function, Dynamo would run eagerly with only a warning.
 
@@ -197,6 +206,97 @@ def allow_variants(count: int, dynamic: bool = False) -> Any:
     config = torch._dynamo.config
     limits = {key: max(count, getattr(config, key)) for key in ("recompile_limit", "accumulated_recompile_limit")}
     return config.patch(limits | ({"fake_tensor_cache_enabled": False} if dynamic else {}))
+
+
+def guard_strictly() -> Any:
+    """Dynamo would not notice a module's new hook, and would make a tensor of a float that it has seen change."""
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True)
+
+
+def forget(function: Callable[..., Any]) -> None:
+    torch._dynamo.reset_code(function.__code__)
+
+
+def keeps_address(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_dynamo_static_input_type")
+
+
+def state_is_plain() -> bool:
+    """Whether `global_state` tells all, and torch's caches are on."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    unusual = torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled()
+    unusual = unusual or torch._C._are_functorch_transforms_active() or torch.compiler.config.force_disable_caches
+    return not unusual and all(isinstance(mode, DeviceContext) for mode in modes)
+
+
+def global_state() -> tuple[Any, ...]:
+    devices = [mode.device for mode in torch.overrides._get_current_function_mode_stack() if hasattr(mode, "device")]
+    precision = torch._C._get_fp32_precision_getter("cuda", "matmul")
+    return torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), precision, *devices
+
+
+def ambient_code() -> tuple[Any, ...]:
+    """What any trace may run, though no code names it."""
+    module = torch.nn.modules.module
+    return Tensor, module._global_forward_hooks, module._global_forward_pre_hooks
+
+
+def inductor_config() -> dict[str, Any]:
+    from torch._inductor import config
+
+    return config.save_config_portable()
+
+
+def size_guards(dynamo_graph: GraphModule, tensors: Mapping[str, Tensor]) -> tuple[str, dict[int, str]]:
+    """At the end of a compile: the condition on these tensors' sizes under which the graph holds, and each of its
+    inputs that is a size. Both are expressions in the tensors' names.
+    """
+    seen = TracingContext.get().tensor_to_context
+    fakes = {name: fake(tensor) for name, tensor in tensors.items() if tensor in seen}
+    conditions, homes = [], {}
+    for name, tensor in fakes.items():
+        sizes = {f"{name}.size({dim})": size for dim, size in enumerate(tensor.shape)}
+        sizes |= {f"{name}.stride({dim})": size for dim, size in enumerate(tensor.stride())}
+        unused = {f"{name}.stride({dim})" for dim, size in enumerate(tensors[name].shape) if size == 1}
+        for text, size in sizes.items():
+            if text not in unused and (isinstance(size, int) or size.node.expr.is_number):
+                conditions.append(f"{text} == {int(size)}")
+        for text, size in (sizes | {f"{name}.storage_offset()": tensor.storage_offset()}).items():
+            if not isinstance(size, int):
+                homes.setdefault(size.node.expr, text)
+    names, dynamic = list(fakes), fake_mode().shape_env.produce_guards_expression(list(fakes.values()))
+    conditions.append(re.sub(r"L\['t(\d+)'\]", lambda found: names[int(found[1])], dynamic or "True"))
+    values = (node.meta["example_value"] for node in dynamo_graph.graph.find_nodes(op="placeholder"))
+    inputs = {i: value.node.expr for i, value in enumerate(values) if isinstance(value, torch.SymInt)}
+    require(all(size in homes for size in inputs.values() if not size.is_number), "an integer in it is dynamic")
+    return f"bool({' and '.join(conditions)})", {i: homes.get(size, str(size)) for i, size in inputs.items()}
+
+
+def size_function(expression: str) -> Callable[[Sequence[Tensor]], Any]:
+    """For the expressions of `size_guards`, where the tensors are items of `t`."""
+    return eval(f"lambda t: {expression}", dict(SYMPY_INTERP))
+
+
+def serializable() -> Any:
+    """Inside, Inductor gives functions that `serialized` takes."""
+    names = "bundled_autograd_cache", "force_autograd_cache", "bypass_autograd_cache_key"
+    return torch._functorch.config.patch(dict.fromkeys(names, True))
+
+
+def serialized(compiled: Any) -> bytes:
+    with serializable():
+        entry = getattr(compiled, "serialize", None) and compiled.serialize()
+    require(entry, "torch cannot serialize its graph")
+    # Such a graph holds only under guards on storages that Dynamo keeps to itself.
+    merges = any(getattr(wrapper, "needs_post_compile", False) for wrapper in entry.dispatch_wrappers)
+    require(not merges, "it writes to an input that shares memory with another")
+    return pickle.dumps(entry)
+
+
+def deserialized(data: bytes) -> Callable[..., Any]:
+    from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+
+    return deserialize_bundled_cache_entry(pickle.loads(data))
 
 
 def run_once(

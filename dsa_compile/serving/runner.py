@@ -12,14 +12,18 @@ from ..backends import tuning
 from ..backends.contracts import TABLE
 from ..backends.table import DECODE_TOKENS
 from ..backends.targets import target_of
-from ..compiler import torch_internals
-from ..compiler.backend import backend as dsa_backend
+from ..compiler import progress, torch_internals
+from ..compiler.cache import Cached, passed_before
+from ..compiler.cache import keeping_backend as dsa_backend
 from ..compiler.options import Options
 from ..compiler.pipeline import check_required
+from ..compiler.rehearsal import rehearsal
 from ..formats.errors import DsaError
 from ..model.attention import Batch, LayerCache
 from ..model.layers import Angles, RMSNorm
 from ..model.transformer import CausalLM, Layer, State, call
+from ..ops.storage import PagedCache
+from ..patterns.nodes import leaves
 from .explain import explain_layers
 from .lockstep import agreed, padded
 
@@ -36,6 +40,26 @@ def mark_step(*per_token: Any, batch: Batch) -> None:
     torch_internals.mark_dynamic(batch.block_table, 0, 1)
 
 
+def _mark_arguments(*args: Any) -> None:
+    """Every tensor of a step has a row for each token, request or page."""
+    for arg in args:
+        table = arg.block_table if isinstance(arg, Batch) else None
+        for item in leaves(arg, Tensor | PagedCache):
+            if item is table:
+                torch_internals.mark_dynamic(item, 0, 1)
+            else:
+                torch_internals.mark_rows(item if isinstance(item, Tensor) else item.data)
+
+
+def builds_kernels(device: torch.device, backend: str) -> bool:
+    return backend == "dsa" and device.type == "cuda" and bool(TABLE.get(target_of(device)))
+
+
+def kind_of(layer: nn.Module) -> tuple[Any, ...]:
+    """Layers of one kind launch the same kernels."""
+    return tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters())
+
+
 def check_backend(backend: str, options: Mapping[str, Any] | None) -> None:
     if backend not in BACKENDS:
         raise DsaError(f"unknown backend {backend!r}; known: {', '.join(BACKENDS)}")
@@ -49,8 +73,12 @@ def check_backend(backend: str, options: Mapping[str, Any] | None) -> None:
 
 
 def compiled(
-    function: Callable[..., Any], backend: str, options: Mapping[str, Any] | None = None
+    function: Callable[..., Any],
+    backend: str,
+    options: Mapping[str, Any] | None = None,
+    mark: Callable[..., None] = lambda *_: None,
 ) -> Callable[..., Any]:
+    """`mark` is given the arguments before Dynamo is, to say which sizes vary."""
     check_backend(backend, options)
     if backend == "eager":
         return function
@@ -58,15 +86,29 @@ def compiled(
     optimised = torch.compile(function, backend=chosen, fullgraph=True, options=dict(options) if options else None)
 
     def run(*args: Any) -> Any:
+        mark(*args)
         try:
-            with torch_internals.allow_variants(VARIANTS, dynamic=True):
+            with torch_internals.allow_variants(VARIANTS, dynamic=True), torch_internals.guard_strictly():
                 return optimised(*args)
         except Exception as error:
             if isinstance(cause := torch_internals.root_cause(error), DsaError):
                 raise cause from None
             raise
 
-    return run
+    dumps = Options.parse(options).dump_dir is not None  # which only a run of the passes can
+    return Cached(function, run, chosen, options) if backend == "dsa" and not dumps else run
+
+
+def _check_required(model: CausalLM, cache: LayerCache, options: Mapping[str, Any]) -> None:
+    """No one graph holds both attention and experts, so the model is judged."""
+    layout, target = cache.latent.layout, {"target": target_of(model.device)}
+
+    def check() -> None:
+        report = explain_layers(model, target | dict(options), 1, "fp8" if layout.coded else "auto", layout.page_size)
+        check_required(report, Options.parse(options))
+
+    with torch.no_grad():
+        passed_before(check, [*model.model.layers, layout], options)
 
 
 class Runner:
@@ -89,19 +131,18 @@ class Runner:
             raise DsaError(f"the model needs {depth + bool(model.mtp)} layer caches, got {len(caches)}")
         self.model, self.caches = model, list(caches)
         check_backend(backend, options)
-        if options and options.get("require"):  # no one graph holds both attention and experts, so judge the model
-            layout, target = caches[0].latent.layout, {"target": target_of(model.device)}
-            report = explain_layers(
-                model, target | dict(options), 1, "fp8" if layout.coded else "auto", layout.page_size
-            )
-            check_required(report, Options.parse(options))
+        if options and options.get("require"):
+            _check_required(model, caches[0], options)
             options = {name: value for name, value in options.items() if name != "require"}
         options = agreed(model, backend, options)
         # The halves of a layer compile apart, so dense and MoE layers share the graph that takes longest to trace.
-        self._attend, self._feed_forward = (compiled(f, backend, options) for f in (Layer.attend, Layer.feed_forward))
+        self._attend = compiled(Layer.attend, backend, options, _mark_arguments)
+        self._feed_forward = compiled(Layer.feed_forward, backend, options, _mark_arguments)
         # A norm outside the layers is eight launches in eager code. That matters only on a GPU.
         self._has_kernels = bool(TABLE.get(target_of(model.device)))
-        self._norm = compiled(RMSNorm.forward, backend, options) if self._has_kernels else call
+        self._builds_kernels = builds_kernels(model.device, backend)
+        self._has_prefilled = False
+        self._norm = compiled(RMSNorm.forward, backend, options, _mark_arguments) if self._has_kernels else call
 
     def _run(self, module: nn.Module, *args: Any) -> Any:
         if isinstance(module, Layer):
@@ -109,7 +150,6 @@ class Runner:
         if not isinstance(module, RMSNorm):
             return module(*args)
         rows = args[0] if args[0]._base is None else args[0].clone()  # Dynamo would compile again for a view
-        torch_internals.mark_dynamic(rows, 0)
         return self._norm(module, rows)
 
     def _run_layer(
@@ -122,9 +162,7 @@ class Runner:
         batch: Batch,
         cache: LayerCache,
     ) -> State:
-        mark_step(hidden, residual, topk, *angles, batch=batch)
         hidden, residual, topk = self._attend(layer, hidden, residual, topk, angles, batch, cache)
-        mark_step(hidden, residual, batch=batch)
         return *self._feed_forward(layer, hidden, residual, batch.slots), topk
 
     def _prepared(self, tokens: Tensor, batch: Batch) -> Batch:
@@ -159,10 +197,10 @@ class Runner:
         return self.model.logits(hidden if rows is None else hidden[rows])
 
     @torch.no_grad()
-    def _pad_step(self, size: int, requests: int) -> None:
-        """Run padding through one layer of each kind."""
+    def _pad_step(self, size: int, requests: int, pages: int = 1) -> None:
+        """Run padding through one layer of each kind, with a block table of `requests` by `pages`."""
         tokens, positions, owners = (torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3))
-        batch = self._prepared(tokens, Batch(positions, owners, tokens - 1, tokens.new_zeros(requests, 1)))
+        batch = self._prepared(tokens, Batch(positions, owners, tokens - 1, tokens.new_zeros(requests, pages)))
         results: dict[Any, Any] = {}
 
         def run(module: nn.Module, *args: Any) -> Any:
@@ -172,13 +210,21 @@ class Runner:
 
         self.model.model(tokens, batch, self.caches[: self.model.config.num_hidden_layers], run)
 
+    def _rehearse(self, steps: Iterable[tuple[int, ...]]) -> None:
+        """Compile the graphs of these `_pad_step`s, while threads build their kernels. All ranks do so together."""
+        if self._builds_kernels:
+            with rehearsal(self.model.device):
+                for step in dict.fromkeys(steps):
+                    self._pad_step(*step)
+
     @functools.cached_property
     def _kinds(self) -> dict[Any, Any]:
-        layers = self.model.model.layers
-        return {layer: tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters()) for layer in layers}
+        return {layer: kind_of(layer) for layer in self.model.model.layers}
 
     def warm_up(self, sizes: Iterable[int]) -> None:
         """Compile all that steps of these token counts need, on padding alone, so no cache changes."""
+        sizes = list(sizes)
+        self._rehearse((size, 1) for size in sizes)
         for size in sizes:
             tokens, positions, requests = (
                 torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3)
@@ -187,13 +233,17 @@ class Runner:
 
     def warm_up_all(self, max_tokens: int) -> None:
         """Compile every graph and build every kernel that a step of up to `max_tokens` tokens can need."""
-        self.warm_up(size for size in (1, 2, DECODE_TOKENS + 1) if size <= max_tokens)
+        # The indexer has kernels for few long requests, and for many.
+        classes = [(size, requests) for size in tuning.size_classes(max_tokens) for requests in (1, size)]
+        ranges = [size for size in (1, 2, DECODE_TOKENS + 1) if size <= max_tokens]
+        self._rehearse(classes)
+        self.warm_up(ranges)
         if self._has_kernels:
-            for size in tuning.size_classes(max_tokens):
-                for requests in (1, size):  # the indexer has kernels for few long requests, and for many
-                    self._pad_step(size, requests)
-            for size in range(DECODE_TOKENS + VENDOR_TILE, max_tokens + VENDOR_TILE, VENDOR_TILE):
-                self._pad_step(min(size, max_tokens), 1)
+            tiles = range(DECODE_TOKENS + VENDOR_TILE, max_tokens + VENDOR_TILE, VENDOR_TILE)
+            # Largest first: the allocator cuts small blocks from large ones, but never joins small ones.
+            for step in sorted({*classes, *((min(size, max_tokens), 1) for size in tiles)}, reverse=True):
+                self._pad_step(*step)
+            torch.cuda.empty_cache()
 
     @torch.no_grad()
     def _draft(self, following: Tensor, hidden: Tensor, topk: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -216,9 +266,11 @@ def graphed(step: Callable[[], None]) -> Callable[[], None]:
         if graphs:
             graphs[0].replay()
             return
-        step()
+        with progress.step("running a decode step"):
+            step()
         graphs.append(torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graphs[0], capture_error_mode="thread_local"):  # NCCL's watchdog thread polls events
+        capture = torch.cuda.graph(graphs[0], capture_error_mode="thread_local")  # NCCL's watchdog thread polls events
+        with progress.step("capturing a decode step"), capture:
             step()
 
     return run

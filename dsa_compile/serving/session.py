@@ -7,11 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..compiler import progress
 from ..model.attention import Batch
 from .runner import Runner
 from .sampling import COLDEST, Draw, sample
 
 SCORED_ROWS = 256  # of a prompt's logits at a time
+
+
+def first_steps(tokens: int, chunk: int, drafts: int, new: int, requests: int, pages: int) -> list[tuple[int, ...]]:
+    """The tokens, and the block table's shape, of each step that a batch starts with."""
+    sizes = min(tokens, chunk), tokens % chunk, requests * (drafts + 1) * (new > 1)
+    return [(size, requests, pages) for size in sizes if size]
 
 
 class Session:
@@ -78,6 +85,12 @@ class Session:
                 batch = self.batch(self.position + i - 1, self.requests)
                 hidden, _ = self.runner._draft(self.pending[:, i], hidden, reuse, batch)
 
+    def _rehearse(self, tokens: int, chunk: int) -> None:
+        """Before a runner's first prefill, get its chunks' kernels and the decode step's built side by side."""
+        if not self.runner._has_prefilled:
+            self.runner._has_prefilled = True
+            self.runner._rehearse(first_steps(tokens, chunk, self.depth, self.new, *self.table.shape))
+
     def prefill(self, prompts: Sequence[Sequence[int]], chunk: int, score: bool = False) -> list[list[float]]:
         """With `score`, gives the log-probability of each prompt's tokens after the first."""
         device, lengths = self.table.device, [len(prompt) for prompt in prompts]
@@ -89,10 +102,12 @@ class Session:
         padding = 0, int(self.runner.model.peers.gather(tokens.new_tensor([len(tokens)])).max()) - len(tokens)
         slots = F.pad(self.batch(positions, requests).slots, padding, value=-1)
         tokens, positions, requests = (F.pad(t, padding) for t in (tokens, positions, requests))
+        self._rehearse(len(tokens), chunk)
         for start in range(0, len(tokens), chunk):
             part = slice(start, start + chunk)
             batch = Batch(positions[part].clone(), requests[part].clone(), slots[part].clone(), self.table)
-            hidden = self.runner.hidden(tokens[part], batch)
+            with progress.step("running the prompts"):
+                hidden = self.runner.hidden(tokens[part], batch)
             last = [end - 1 - start for end in ends if start < end <= start + chunk]
             following = tokens.roll(-1)[part]
             if last:

@@ -46,10 +46,14 @@ def cached_build(file: str, architecture: str, **defines: int | str) -> bytes:
     return Path(cache.get_file(name) or cache.put(build(file, architecture, **defines), name)).read_bytes()
 
 
+def architecture_of(device: torch.device) -> str:
+    architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    return "sm_90a" if architecture == "sm_90" else architecture
+
+
 @functools.cache
 def function(file: str, name: str, device: torch.device, shared_bytes: int = 0, **defines: int | str) -> Any:
-    architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-    binary = cached_build(file, "sm_90a" if architecture == "sm_90" else architecture, **defines)
+    binary = cached_build(file, architecture_of(device), **defines)
     kernel = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(binary)), name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(driver.cuFuncSetAttribute(kernel, limit, shared_bytes))

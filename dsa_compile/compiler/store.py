@@ -1,0 +1,75 @@
+"""The folder of compiled graphs. A key names a subfolder, which has a file for each variant."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+logger = logging.getLogger("dsa_compile")
+FORMAT_VERSION = 1
+HEADER = f"dsa_compile graph, format {FORMAT_VERSION}\n".encode()
+
+
+def root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsa_compile")
+
+
+def size() -> int:
+    total = 0
+    for file in root().rglob("*"):
+        with contextlib.suppress(OSError):  # another process's draft has been renamed
+            total += file.stat().st_size * file.is_file()
+    return total
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("dsa: %s, so every start compiles again", message)
+
+
+def _is_private(folder: Path) -> bool:
+    """Entries are code, so nobody else may have been able to write them."""
+    status = folder.stat()
+    if os.name != "posix" or (status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022):
+        return True
+    _warn_once(f"another user can write to {folder}")
+    return False
+
+
+def _sealed(key: str, content: bytes) -> bytes:
+    return HEADER + hashlib.sha256(key.encode() + content).digest()
+
+
+def read(key: str) -> Iterator[bytes]:
+    """The whole entries of this format. Any other file is passed over, and `write` replaces it."""
+    graphs, start = root() / "graphs", len(_sealed(key, b""))
+    try:
+        files = sorted((graphs / key).glob("*.bin")) if _is_private(graphs) else []
+    except OSError:
+        return
+    for file in files:
+        try:
+            data = file.read_bytes()
+        except OSError:
+            continue
+        if data[:start] == _sealed(key, data[start:]):
+            yield data[start:]
+
+
+def write(key: str, variant: str, content: bytes) -> None:
+    """A reader sees the whole entry or none. Writers of one variant bring the same code, so any of them may win."""
+    graphs = root() / "graphs"
+    try:
+        graphs.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(graphs):
+            return
+        (graphs / key).mkdir(mode=0o700, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=graphs) as drafts:
+            (draft := Path(drafts, "draft")).write_bytes(_sealed(key, content) + content)
+            draft.replace(graphs / key / f"{variant}.bin")
+    except OSError as error:
+        _warn_once(f"{graphs} cannot be written to ({error.strerror})")
