@@ -16,7 +16,6 @@ from ..backends.targets import default_device, target_of
 from ..compiler import progress
 from ..formats.errors import DsaError
 from ..model.build import require_memory, weight_bytes
-from ..model.checkpoint import Progress
 from ..model.ranks import Ranks
 from ..model.sharding import shard
 from ..model.source import Source
@@ -25,7 +24,7 @@ from ..serving.arrange import arrange_weights
 from ..serving.caches import cache_bytes
 from ..serving.explain import explain_layers
 from ..serving.generate import complete
-from ..serving.preload import load_and_compile
+from ..serving.preload import Watch, load_and_compile
 from ..serving.settings import Settings
 from .launch import local_ranks, run_on_ranks, standard_output, world_size
 from .prompts import Codec, Prompt
@@ -73,7 +72,7 @@ class Job:
             report = explain_layers(model, options, len(prompts[:: model.peers.size]), *caching)
             notes.print(f"{report.summary()}\n", markup=False, highlight=False, soft_wrap=True)
 
-        def load(watch: Progress) -> CausalLM:
+        def load(watch: Watch) -> CausalLM:
             return self.source.load(
                 model, device, lambda items: watch(track(items, "loading", console=notes, transient=True))
             )

@@ -45,7 +45,8 @@ class Direct:
         steps = [
             Step(
                 invoke if calls_a_kernel(node) else node.target,
-                *map_arg((node.args, node.kwargs), slots.__getitem__),
+                map_arg(node.args, slots.__getitem__),
+                map_arg(node.kwargs, slots.__getitem__),
                 [slots[source].index for source in node.all_input_nodes if last_reader[source] is node],
             )
             for node in calls

@@ -16,7 +16,8 @@ def step(text: str) -> Iterator[None]:
     """Its record at the end has the `seconds` that no step inside it accounts for."""
     logger.debug("%s", text, extra={"begins": text})
     outer, start = _INNER.get(), time.perf_counter()
-    token = _INNER.set(inner := [])
+    inner: list[float] = []
+    token = _INNER.set(inner)
     try:
         yield
     finally:

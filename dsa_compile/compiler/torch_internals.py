@@ -253,7 +253,8 @@ def size_guards(dynamo_graph: GraphModule, tensors: Mapping[str, Tensor]) -> tup
     """
     seen = TracingContext.get().tensor_to_context
     fakes = {name: fake(tensor) for name, tensor in tensors.items() if tensor in seen}
-    conditions, homes = [], {}
+    conditions: list[str] = []
+    homes: dict[Any, str] = {}  # a place to read each symbol from
     for name, tensor in fakes.items():
         sizes = {f"{name}.size({dim})": size for dim, size in enumerate(tensor.shape)}
         sizes |= {f"{name}.stride({dim})": size for dim, size in enumerate(tensor.stride())}
@@ -285,7 +286,7 @@ def serializable() -> Any:
 
 def serialized(compiled: Any) -> bytes:
     with serializable():
-        entry = getattr(compiled, "serialize", None) and compiled.serialize()
+        entry: Any = getattr(compiled, "serialize", None) and compiled.serialize()
     require(entry, "torch cannot serialize its graph")
     # Such a graph holds only under guards on storages that Dynamo keeps to itself.
     merges = any(getattr(wrapper, "needs_post_compile", False) for wrapper in entry.dispatch_wrappers)

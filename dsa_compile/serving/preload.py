@@ -4,14 +4,14 @@ import copy
 import gc
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
 from ..compiler.options import Options
 from ..model import build
-from ..model.checkpoint import Progress
 from ..model.transformer import CausalLM
 from . import runner
 from .arrange import wanted_formats
@@ -19,6 +19,7 @@ from .caches import allocate_caches
 from .session import first_steps
 from .settings import Settings
 
+Watch = Callable[[Iterable[Any]], Iterable[Any]]
 CHUNK = 4096  # tokens of a prefill step on a GPU
 HEADROOM = 2 << 30  # bytes, for the stand-in's activations and for what the loader converts
 
@@ -40,7 +41,7 @@ def _rehearse(model: CausalLM, prompts: Sequence[Sequence[int]], settings: Setti
     tokens, table = max(sum(map(len, share)) for share in shares), (len(shares[0]), max(map(settings.pages, prompts)))
     steps = first_steps(tokens, settings.prefill_chunk or CHUNK, settings.mtp, settings.max_new_tokens, *table)
     for parameter in model.parameters():
-        parameter.untyped_storage().fill_(0)
+        parameter.detach().zero_()
     caches = allocate_caches(model, 2, kv_cache=settings.kv_cache, page_size=settings.page_size)
     options = {name: value for name, value in (settings.options or {}).items() if name != "require"}
     runner.Runner(model, caches, options=options)._rehearse(steps)
@@ -48,7 +49,7 @@ def _rehearse(model: CausalLM, prompts: Sequence[Sequence[int]], settings: Setti
 
 def load_and_compile(
     plan: CausalLM,
-    load: Callable[[Progress], CausalLM],
+    load: Callable[[Watch], CausalLM],
     device: torch.device,
     prompts: Sequence[Sequence[int]],
     settings: Settings,

@@ -45,7 +45,7 @@ def _mark_arguments(*args: Any) -> None:
     for arg in args:
         table = arg.block_table if isinstance(arg, Batch) else None
         for item in leaves(arg, Tensor | PagedCache):
-            if item is table:
+            if isinstance(item, Tensor) and item is table:
                 torch_internals.mark_dynamic(item, 0, 1)
             else:
                 torch_internals.mark_rows(item if isinstance(item, Tensor) else item.data)

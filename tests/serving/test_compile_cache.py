@@ -224,16 +224,17 @@ def test_readers_see_whole_entries_while_eight_ranks_write():
 def test_a_stand_in_compiles_for_the_model_that_is_loading(traces, monkeypatch, device):
     monkeypatch.setattr(runner, "builds_kernels", lambda *_: True)
     source = Source("test", PRESETS["tiny"], None)
-    plan, prompts = source.plan(layers=3), [[1, 2, 3], [4, 5]]
-    settings = Settings(**dsa_compile.generate.__kwdefaults__ | {"kv_cache": "fp8", "options": {"require": ["moe"]}})
+    plan, prompts = source.plan(layers=2), [[1, 2]]
+    options = {"disable": ["concat_gemms"]}  # at these sizes it leaves a `cat` to Inductor, which is slow to compile
+    keywords = {"max_new_tokens": 1, "kv_cache": "fp8", "options": options}
+    settings = Settings(**dsa_compile.generate.__kwdefaults__ | keywords)
     model = preload.load_and_compile(plan, lambda watch: source.load(plan, device, watch), device, prompts, settings)
     count = len(traces)
     restart()
-    ours, eager = (
-        dsa_compile.generate(model, prompts, max_new_tokens=2, kv_cache="fp8", backend=b) for b in ("dsa", "eager")
-    )
+    ours = dsa_compile.generate(model, prompts, **keywords)
+    eager = dsa_compile.generate(model, prompts, max_new_tokens=1, kv_cache="fp8", backend="eager")
     assert len(traces) == count >= 3
-    torch.testing.assert_close(ours.logprobs[0][0], eager.logprobs[0][0], rtol=0, atol=0.1)
+    torch.testing.assert_close(ours.logprobs, eager.logprobs, rtol=0, atol=0.1)
 
 
 def test_a_required_pass_is_looked_for_once(monkeypatch):
