@@ -89,7 +89,8 @@ class Mlp(NamedTuple):
         gate, up, down = self[:3]
         if "interleaved" not in traits_of(gate.format):
             return [weight.decode(dtype) for weight in (gate, up, down)]
-        scales = (None if a is None else torch.stack([a, b], gate.data.ndim - 2) for a, b in zip(gate[1:3], up[1:3]))
+        pairs: Any = zip(gate[1:3], up[1:3])
+        scales = (None if pair[0] is None else torch.stack(pair, gate.data.ndim - 2) for pair in pairs)
         both = dequantize(torch.cat([gate.data, up.data], -2), *scales, gate.format, dtype)
         return [*both.chunk(2, -2), down.decode(dtype)]
 

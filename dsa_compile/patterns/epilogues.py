@@ -40,7 +40,7 @@ def _scaling(node: Node) -> tuple[Node, float] | None:
 
 def _gemm_ahead(node: Node) -> Any:
     """The GEMM whose result is this one's input, and nothing else's."""
-    source = Operand.of(node.args[0])  # type: ignore[arg-type]
+    source = Operand.of(node.args[0])
     ahead = source.node
     whole = source.result_of(quantized_linear) and same(source.shape, value(ahead).shape)
     plain = whole and isinstance(ahead.args[0], Node) and ahead.args[2] is None

@@ -64,7 +64,7 @@ def is_plain(gemm: Gemm | None) -> bool:
 
 def router_gemm(route: Node) -> Gemm:
     """The plain product that a call of `route` takes its float32 logits from."""
-    source = Operand.of(route.args[0])  # type: ignore[arg-type]
+    source = Operand.of(route.args[0])
     gemm = gemm_at(source.node) if source.is_whole and source.dtype == torch.float32 else None
     require(is_plain(gemm) and same(source.shape, value(source.node).shape), "")
     assert gemm is not None

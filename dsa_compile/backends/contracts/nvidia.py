@@ -77,7 +77,7 @@ def _mega_moe(
             bf16(x),
             (shared is None, "has no shared expert in FP4"),
             (swiglu, "has only SwiGLU, with alpha, beta and a clamp"),
-            (not (nvfp4 and swiglu) or swiglu[:2] == (1, 0), "has no alpha or beta in NVFP4"),  # type: ignore[index]
+            (not (nvfp4 and swiglu) or swiglu[:2] == (1, 0), "has no alpha or beta in NVFP4"),
             (experts.shape[1] <= 32 and len(routed.gate.data) <= 512, "takes at most 32 picks among 512 experts"),
         )
         or stacked(routed, up_first=False)
