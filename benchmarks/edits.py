@@ -118,7 +118,10 @@ def block_of(edit: Edit, kind: str, config: Config, device: torch.device) -> Any
         return layer
 
     with edited(edit):
-        return blocks.random_block(make, "fp8_block", device)
+        block = blocks.random_block(make, "fp8_block", device)
+    if kind == "experts":  # a random bias favours some experts, so that an edit without it would read more of them
+        block.mlp.gate.e_score_correction_bias.zero_()
+    return block
 
 
 def inputs_of(edit: Edit, kind: str, config: Config, tokens: int, context: int, device: torch.device) -> Any:

@@ -146,11 +146,16 @@ def _is_free(key: str, launch: Launch) -> bool:
     return key not in _CALLS or _CALLS[key].site.launch == launch
 
 
-def restore(site: CallSite) -> Any:
-    """Make a call site known to this process. Gives its custom op."""
+def restore(site: CallSite) -> None:
+    """Make a call site known to this process."""
     require(_is_free(site.key, site.launch), "another kernel of the same name is in use")
     if site.key not in _CALLS:
         _CALLS[site.key] = Call(site, kernel_of(site.launch), filler(site.template))
+
+
+def custom_op(site: CallSite) -> Any:
+    """Defining the first one takes torch a few tenths of a second, which a graph run without Inductor can spare."""
+    restore(site)
     return _custom_op(re.sub(r"\W", "_", site.launch.name), site.results, site.mutates)
 
 
@@ -169,7 +174,7 @@ def _emit_call(graph: Graph, node: Node, new: dict[Node, Any]) -> Any:
     groups = written, *([n for n in others if isinstance(value(n), Tensor) == wanted] for wanted in (True, False))
     slots = {source: Slot(g, i) for g, group in enumerate(groups) for i, source in enumerate(group)}
     site = _site(node, map_arg(node.args, slots.__getitem__), bool(written))
-    call = graph.call_function(restore(site), (*([new[n] for n in group] for group in groups), site.key))
+    call = graph.call_function(custom_op(site), (*([new[n] for n in group] for group in groups), site.key))
     count = site.results
     items = iter([call] if count == 1 else [graph.call_function(operator.getitem, (call, i)) for i in range(count)])
     return map_aggregate(value(node), lambda leaf: next(items) if isinstance(leaf, Tensor) else leaf)

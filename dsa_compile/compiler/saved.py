@@ -16,7 +16,7 @@ from ..ops.op import Op
 from . import torch_internals
 from .backend import Compiled
 from .direct import Direct
-from .emit import restore
+from .emit import custom_op, restore
 
 # By the digest of the bytes and the ids of the objects that they refer to, which each item keeps alive.
 _LOADED: dict[tuple[Any, ...], tuple[Callable[..., Any], Sequence[Any]]] = {}
@@ -81,7 +81,7 @@ def loads(data: bytes, extensions: Sequence[Any]) -> Callable[..., Any]:
     if (key := _key(data, extensions)) not in _LOADED:
         graph, derived, sites = _Unpickler(data, extensions).load()
         for site in sites:
-            restore(site)
+            restore(site) if isinstance(graph, Direct) else custom_op(site)
         graph = graph if isinstance(graph, Direct) else torch_internals.deserialized(graph)
         _LOADED[key] = Compiled(graph, derived).function(), extensions
     return _LOADED[key][0]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..formats.fp8 import GROUP, Activations, rows_of, values_of
 from ..formats.weights import Weight
+from .formula import Formula
 from .op import op
 from .rows import Rotation, random_rotation
 from .samples import Maker
@@ -50,10 +51,15 @@ def absorb_query(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotat
 
 
 class Projection(NamedTuple):
-    """From the latent space to each head's values: [tokens, heads * size], in FP8 when `quantize` is set."""
+    """From the latent space to each head's values: [tokens, heads * size], in FP8 when `quantize` is set.
+
+    Before that, the `epilogue` is applied to the values and `others` of their shape, as an output gate is.
+    """
 
     rows: HeadRows
     quantize: bool = False
+    epilogue: Formula | None = None
+    others: tuple[Tensor, ...] = ()
 
     def empty(self, latent: Tensor) -> Tensor | Activations:
         shape = latent.shape[0], self.rows.heads * self.rows.size
@@ -61,6 +67,7 @@ class Projection(NamedTuple):
 
     def apply(self, latent: Tensor) -> Tensor | Activations:
         values = torch.einsum("thc,hvc->thv", latent, self.rows.decode(latent.dtype)).flatten(1)
+        values = self.epilogue.apply(values, *self.others)[0].to(values.dtype) if self.epilogue else values
         return Activations.encode(values) if self.quantize else values
 
 

@@ -1,55 +1,65 @@
 """Give each kernel the activations that its contract asks for: FP8, made once, by the op that produces them."""
 
+import contextlib
+import itertools
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
 from ..formats.fp8 import Activations
 from ..ops.experts import moe
-from ..ops.linear import project_values, quantized_linear
+from ..ops.linear import Projection, project_values, quantized_linear
 from ..ops.rows import in_fp8, quantize_activations
 from ..patterns.nodes import Declined, require, same, value, values
 from ..patterns.operand import Operand
-from ..patterns.rows import heads_in, row_work
+from ..patterns.rows import RowWork, heads_in, row_work
 from .context import Context
 
 
-def _in_projection(context: Context, source: Operand) -> tuple[Activations, str]:
-    """The value GEMM writes FP8 itself, if nobody wants its 16-bit result."""
-    node: Any = source.node
-    require(source.result_of(project_values) and same(source.shape, value(node).shape), "")
-    reader = node
-    while len(reader.users) == 1 and Operand.of(reader).node is node:
-        reader = next(iter(reader.users))
-    require(reader.target in (quantized_linear, moe), "")
-    args = *node.args[:-1], node.args[-1]._replace(quantize=True)
-    context.require_kernel(node.target, *args)
-    return context.rewriter.emit(node, node.target, *args), "by the value GEMM"
+def _as_epilogue(context: Context, source: Operand, work: RowWork, reader: Node) -> Activations:
+    """The value GEMM does the work and writes FP8 itself, if nobody wants its 16-bit result."""
+    rewriter, inputs = context.rewriter, [x.merged(1, len(x.dims) - 1) for x in work.inputs]
+    order = sorted(range(len(inputs)), key=lambda i: not inputs[i].result_of(project_values))
+    made, *others = (inputs[i] for i in order)
+    require(made.result_of(project_values) and made.dtype == source.dtype, "")
+    require(all(same(x.shape, value(made.node).shape) and len(x.dims[1]) == 1 for x in (made, source, *others)), "")
+    last = made.node
+    while len(last.users) == 1 and last < reader:
+        last = next(iter(last.users))
+    require(last is reader, "")
+    rewriter.aliases.require_movable([made.node], reader)
+    formula = work.formula and work.formula.on_inputs([order.index(i) for i in range(len(order))])
+
+    def build(latent: Tensor, projection: Projection) -> Any:
+        args = latent, Projection(projection.rows, True, formula, tuple(x.build(rewriter.tensors) for x in others))
+        context.require_kernel(project_values, *args)
+        return project_values(*args)
+
+    return rewriter.emit(reader, build, *made.node.args, origin=made.node)
 
 
-def _with_its_maths(context: Context, source: Operand, reader: Node) -> tuple[Activations, str]:
-    """A norm is left to `fuse_norm`, which takes the quantization in."""
-    rewriter, count = context.rewriter, heads_in(source)
-    require(count is not None, "")
-    work = row_work(rewriter.aliases, source.node, reader, count=count or 0)
-    assert work.formula is not None
-    require(not work.formula.reduces, "")
-
+def _as_rows(context: Context, source: Operand, work: RowWork, reader: Node) -> Activations:
     def build() -> Activations:
-        row = work.row(rewriter.tensors, source.dtype, emits=("flat_fp8" if count else "fp8",))
+        row = work.row(context.rewriter.tensors, source.dtype, emits=("flat_fp8" if heads_in(source) else "fp8",))
         context.require_kernel(quantize_activations, row)
         return quantize_activations(row)[0]
 
-    return rewriter.emit(reader, build), f"together with {' + '.join(work.formula.ops)}"
+    require(work.formula, "")
+    return context.rewriter.emit(reader, build)
 
 
 def _quantized(context: Context, source: Operand, reader: Node) -> tuple[Activations, str]:
-    for fold in (lambda: _in_projection(context, source), lambda: _with_its_maths(context, source, reader)):
-        try:
-            require(source.dtype == value(reader.args[0]).dtype, "")
-            return fold()
-        except Declined:
-            continue
+    """Pointwise work is taken in. A norm is left to `fuse_norm`, which takes the quantization in."""
+    works, count = [RowWork([source])], heads_in(source)
+    with contextlib.suppress(Declined):
+        require(count is not None, "")
+        works.insert(0, row_work(context.rewriter.aliases, source.node, reader, count=count or 0))
+    for work, (fold, how) in itertools.product(works, ((_as_epilogue, "by the value GEMM, "), (_as_rows, ""))):
+        with contextlib.suppress(Declined):
+            require(source.dtype == value(reader.args[0]).dtype and not (work.formula and work.formula.reduces), "")
+            how += f"together with {' + '.join(work.formula.ops)}" if work.formula else ""
+            return fold(context, source, work, reader), how.rstrip(", ")
     return context.rewriter.emit(reader, in_fp8, reader.args[0]), "once"
 
 

@@ -10,7 +10,7 @@ from ..patterns.aliases import accessors, is_view, storages, written_by
 from ..patterns.nodes import Declined, op_at, require, same, value, values
 from .context import Context
 
-MOST_ROWS = 4
+MOST_ROWS = 5
 
 
 def _late_views(node: Node, to: Node) -> list[Node]:

@@ -87,46 +87,51 @@ def _with_inputs(row: Any, new: dict[Node, Partial]) -> Row:
     return row._replace(x=x, others=tuple(others), tail=row.tail and _with_inputs(row.tail, new))
 
 
-def _summed(context: Context, parts: Any) -> Tensor:
-    launch = context.chooser.choose(fused_norm, [row := Row(parts, parts.dtype, emits=("value",))], strict=False)
+def _summed(context: Context, parts: Tensor, dtype: torch.dtype) -> Tensor:
+    row = Row(Partial(parts, dtype), dtype, emits=("value",))  # type: ignore[arg-type]
+    launch = context.chooser.choose(fused_norm, [row], strict=False)
     require(launch.kernel and launch.kernel.sums, "")
     return launch(row)[0]
 
 
 def _split(context: Context, node: Node) -> None:
+    """Kernels that cannot sum, and the side GEMM's readers, get their columns from one more row computation."""
     rewriter, (x, weight, bias), result = context.rewriter, node.args, value(node)
     readers, (tokens, width) = accessors(node), result.shape
-    summing = all(context.declares(reader, "sums") and isinstance(reader.args[0], Row) for reader in readers)
-    require(bias is None and summing and context.declares(node, "splits") and is_decode(tokens), "")
+    rows = {r: r.args[0] for r in readers if context.declares(r, "sums") and isinstance(r.args[0], Row)}
+    rides = any(len(value(row.x).shape) == 2 for row in rows.values() if isinstance(row.x, Node))
+    require(all(r in rows or (rides and context.declares(r, "run")) for r in readers), "")
+    require(bias is None and context.declares(node, "splits") and is_decode(tokens), "")
     side = _side_gemm(context, node)
     splits = column_splits(width, values(weight).columns, values(side.weight).rows if side else 0)
     require(splits > 1 or side, "")
     context.require_kernel(split_linear, x, weight, None, splits)
-    windows: dict[Node, tuple[int, tuple[int, ...]]] = {}
-    for reader in readers:
-        sources = (n for n in reader.all_input_nodes if isinstance(value(n), Tensor))
-        inside = {n: part for n in sources if (part := Operand.of(n)).node is node}
-        require(set(inside) <= set(_inputs(reader.args[0])), "a consumer reads it other than as its row")
-        for source, part in inside.items():
-            columns = part.merged(1, len(part.dims) - 1)
-            run = same(part.shape[0], tokens) and columns.has_strides(width, 1) and part.offset < width
-            require(
-                run and len(part.dims) == len(values(reader.args[0]).x.shape),
-                "a consumer reads more than a run of its columns",
-            )
-            windows[source] = part.offset, part.shape[1:]
+    sources = [(r, n) for r in readers for n in r.all_input_nodes if isinstance(value(n), Tensor)]
+    windows = {(reader, n): part for reader, n in sources if (part := Operand.of(n)).node is node}
+    for (reader, source), part in windows.items():
+        columns, row = part.merged(1, len(part.dims) - 1), rows.get(reader)
+        run = same(part.shape[0], tokens) and columns.has_strides(width, 1) and part.offset < width
+        as_row = not row or (source in _inputs(row) and len(part.dims) == len(values(row).x.shape))
+        require(run and as_row, "a consumer reads it other than as a run of columns for each of its rows")
 
     def build(x: Any, weight: Weight) -> Any:
         extra = side and Side(side.match["x"].build(rewriter.tensors), rewriter.tensors(side.weight.data))
-        parts = split_linear(x, weight, extra, splits)
-        summed = side and _summed(context, Partial(parts[:, :, width:], result.dtype))
-        runs = (parts.narrow(2, start, math.prod(shape)).unflatten(2, shape) for start, shape in windows.values())
-        return [Partial(run, result.dtype) for run in runs], summed
+        parts, pieces = split_linear(x, weight, extra, splits), list[Any]()
+        for (reader, source), part in windows.items():
+            run, shape = parts.narrow(2, part.offset, math.prod(part.shape[1:])), part.shape[1:]
+            if reader in rows:
+                pieces.append(Partial(run.unflatten(2, shape), result.dtype))
+            else:
+                pieces.append(_summed(context, run, result.dtype).unflatten(1, shape).to(value(source).dtype))
+        return pieces, side and _summed(context, parts[:, :, width:], result.dtype)
 
     pieces, summed = rewriter.emit(node, build, x, weight)
-    for reader in readers:
-        context.schedule(reader, [_with_inputs(reader.args[0], dict(zip(windows, pieces)))])
-    rewriter.prune_from(*windows)
+    for (reader, source), piece in zip(windows, pieces):
+        if reader in rows:
+            context.schedule(reader, [_with_inputs(reader.args[0], {source: piece})])
+        else:
+            reader.replace_input_with(source, piece)
+    rewriter.prune_from(*(source for _, source in windows))
     if side:
         rewriter.replace(side.node, summed)
     context.applied(node, f"{splits} splits, summed by their consumers" + ", with a side GEMM" * bool(side))

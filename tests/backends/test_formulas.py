@@ -93,3 +93,13 @@ def test_a_vendor_is_not_given_a_formula():
     chooser = dataclasses.replace(Chooser.of("sm90"), here=False)
     choice = chooser.choose(op, (*args, GATED))
     assert choice.provider == "triton" and "only the usual form" in dict(choice.rejected)["deep_gemm"]
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+def test_the_value_gemm_has_an_epilogue(device):
+    launch, (latent, projection) = Samples(dataclasses.replace(SIZES, v_head_dim=128), 11, 64, device).launch(
+        "values", "cuda"
+    )
+    gate = torch.randn(11, 8 + projection.rows.heads * 128, device=device).bfloat16()[:, 8:]
+    args = latent, projection._replace(epilogue=Formula(("sigmoid x1", "mul x0 v0"), ("v1",)), others=(gate,))
+    assert launch.kernel.refuses(*args) is None and fault(launch, args) is None

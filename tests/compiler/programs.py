@@ -311,7 +311,7 @@ def _accepting_chooser(options, here, machine):
         **{name: {"sums": True} for name in ("route", "quantize_activations", "row_group")},
         **{name: {"sums": True, "groups": True} for name in ("fused_norm", "cache_write")},
     }
-    kernels = [Kernel(name, "triton", _copying(op), **traits.get(name, {})) for name, op in found.items()]
+    kernels = [Kernel(name, "triton", _copying(op), inlines=True, **traits.get(name, {})) for name, op in found.items()]
     return Chooser("cpu", "cpu", dict.fromkeys(found, ("triton",)), extra=kernels)
 
 

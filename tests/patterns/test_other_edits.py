@@ -1,13 +1,20 @@
 """Edits in other spellings: sinks, composite functions, and work on each head before an FP8 GEMM."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import dsa_compile
+from benchmarks.edits import EDITS, block_and_inputs, rank_of
 from dsa_compile.backends.check import row_error
 from dsa_compile.cli.bench import blocks
+from dsa_compile.compiler.options import Options
+from dsa_compile.model.config import PRESETS
 from dsa_compile.model.layers import Linear, RMSNorm
+from tests.compiler.programs import _accepting_chooser
 from tests.helpers import Rewriting, compare
 
 N = 4  # tokens, heads and picks alike, so that no shape tells the axes apart
@@ -102,3 +109,18 @@ def test_work_on_each_head_shares_a_launch_with_quantization(device, body, width
     report = rewriting.report.to_dict()
     assert [launch["name"] for launch in report["launches"]].count("triton:rows") == rows
     assert report["left_to_inductor"] == []
+
+
+def test_an_output_gate_joins_the_value_gemms_epilogue(monkeypatch, device):
+    edit, real = EDITS["output gate"], rank_of("deepseek-v3.2", 8)
+    block, args = block_and_inputs(edit, "attention", real, 1, 8192, torch.device("meta"))
+    launches = dsa_compile.explain(block, *args, options={"target": "sm90"}).to_dict()["launches"]
+    assert len(launches) == 10 and launches[-2]["ops"] == ["project_values", "quantize_activations", "sigmoid", "mul"]
+
+    monkeypatch.setattr(Options, "chooser", _accepting_chooser)
+    monkeypatch.setattr("tests.compiler.programs.LOSSY_ROWS", 512)
+    small = dataclasses.replace(PRESETS["tiny"], hidden_size=512, index_topk=64)
+    block, args = block_and_inputs(edit, "attention", small, 2, 64, device)
+    got = torch.compile(block, backend=(rewriting := Rewriting()), fullgraph=True)(*args)
+    assert "by the value GEMM, together with sigmoid + mul" in str(rewriting.report) and rewriting.applied("split_k")
+    assert row_error(got[0], blocks.in_float32(block)(args[0].float(), args[1].float(), *args[2:])[0]) < 0.1

@@ -77,7 +77,9 @@ def _triton_heads(x: Tensor, rows: HeadRows, *_: Any) -> Reason:
 
 def _triton_projection(x: Tensor, projection: Projection) -> Reason:
     splits_groups = projection.quantize and projection.rows.size % GROUP
-    return _triton_heads(x, projection.rows) or first((not splits_groups, f"heads are not in groups of {GROUP}"))
+    return _triton_heads(x, projection.rows) or first(
+        (not splits_groups, f"heads are not in groups of {GROUP}"), (not projection.epilogue, "has no epilogue")
+    )
 
 
 def _triton_scores(q: Tensor, *_: Any) -> Reason:
@@ -115,16 +117,24 @@ def _triton_attention(q: Tensor, selected: Selected, scale: float) -> Reason:
 
 
 def _cuda_projection(x: Tensor, projection: Projection) -> Reason:
-    weight = projection.rows.weight
-    return first(
-        bf16(x),
-        (is_fp8(weight), f"takes fp8_block weights, not {weight.format}"),
-        (weight.scale is not None and weight.scale.dtype == torch.float32, "needs float32 scales"),
-        (
-            weight.columns in RANKS and projection.rows.size % GROUP == 0,
-            f"takes up to 512 columns to heads, in {GROUP}s",
-        ),
-    ) or _readable(weight)
+    weight, others = projection.rows.weight, projection.others
+    return (
+        first(
+            bf16(x),
+            (is_fp8(weight), f"takes fp8_block weights, not {weight.format}"),
+            (weight.scale is not None and weight.scale.dtype == torch.float32, "needs float32 scales"),
+            (
+                weight.columns in RANKS and projection.rows.size % GROUP == 0,
+                f"takes up to 512 columns to heads, in {GROUP}s",
+            ),
+            (
+                len(others) <= 1 and all(x.dtype == torch.bfloat16 for x in others),
+                "its epilogue reads one bfloat16 tensor",
+            ),
+        )
+        or _readable(weight)
+        or _in_cuda(projection.epilogue or IDENTITY)
+    )
 
 
 def _cuda_attention(q: Tensor, selected: Selected, scale: float) -> Reason:

@@ -22,24 +22,32 @@ THREADS, WIDE_ROWS = 256, 64
 SHARED = 227 * 1024  # all that a block can have
 
 
+def _in_words(x: Tensor) -> Tensor:
+    """With rows that can be read 16 bytes at a time."""
+    readable = x.stride(-1) == 1 and not any(n % 8 for n in x.stride()[:-1]) and x.data_ptr() % 16 == 0
+    return x if readable else x.clone(memory_format=torch.contiguous_format)
+
+
 def _project(latent: Tensor, lse: Tensor | None, projection: Projection) -> Tensor | Activations:
     (tokens, heads, splits, rank), (weight, _, start, size) = latent.shape, projection.rows
     assert weight.scale is not None
     out, blocks = projection.empty(latent), heads * size // 128
     each = tuning.cuda_project(tokens, blocks)["TOKENS"]
     early = all(isinstance(t, torch.nn.Parameter) for t in weight[:2])  # no kernel of this step writes those
-    defines = {
+    other = next(map(_in_words, projection.others), None)
+    defines: dict[str, int | str] = {
         "RANK": rank,
         "TOKENS": each,
         "SPLITS": splits,
         "QUANTIZE": int(projection.quantize),
         "EARLY": int(early),
     }
+    defines |= {"EPILOGUE": cuda_body(projection.epilogue)} if projection.epilogue else {}
     kernel = runtime().function("project.cu", "project", latent.device, each * (max(rank, 256) + 8) * 2, **defines)
     outputs = out[:2] if isinstance(out, Activations) else (out, None)
-    strides = map(c_longlong, (*latent.stride()[:2], weight.scale.stride(0)))
+    strides = map(c_longlong, (*latent.stride()[:2], weight.scale.stride(0), 0 if other is None else other.stride(0)))
     inputs, sizes = (
-        (latent, lse, aligned(weight.data), weight.scale),
+        (latent, lse, aligned(weight.data), weight.scale, other),
         (tokens, heads, weight.rows // heads, start, size),
     )
     launch(kernel, (blocks, cdiv(tokens, each)), THREADS, *inputs, *outputs, *strides, *sizes)
@@ -49,8 +57,7 @@ def _project(latent: Tensor, lse: Tensor | None, projection: Projection) -> Tens
 def project_values(latent: Tensor | SplitKV, projection: Projection) -> Tensor | Activations:
     if isinstance(latent, SplitKV):
         return _project(*latent, projection)
-    readable = latent.stride(2) == 1 and latent.stride(0) % 8 == latent.stride(1) % 8 == latent.data_ptr() % 16 == 0
-    return _project((latent if readable else aligned(latent))[:, :, None], None, projection)
+    return _project(_in_words(latent)[:, :, None], None, projection)
 
 
 def _defines(rows: Selected | Visible) -> tuple[dict[str, int | str], Tensor | None]:

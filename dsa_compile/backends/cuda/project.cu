@@ -1,6 +1,7 @@
 // Combine attention's splits and take the result out of the latent space, on FP8 block weights. A block makes
 // 128 values of one head, which is one FP8 group, for TOKENS tokens.
 // The build defines RANK, TOKENS, SPLITS, QUANTIZE and EARLY (the weights may be read before the kernel ahead has ended).
+// It may define EPILOGUE, the body of a function of a value x0 and of x1 from `other`.
 
 #include "common.cuh"
 
@@ -34,8 +35,8 @@ DEVICE uint4 combined(const uint4 (&parts)[OWN], const float (&logs)[OWN]) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 32 ? 2 : 1) project(
-    const u16* latent, const float* lse, const u8* weight, const float* scale, u8* out, float* out_scales,
-    i64 token_stride, i64 head_stride, i64 scale_stride, int tokens, int heads, int share, int start, int size) {
+    const u16* latent, const float* lse, const u8* weight, const float* scale, const u16* other, u8* out, float* out_scales,
+    i64 token_stride, i64 head_stride, i64 scale_stride, i64 other_stride, int tokens, int heads, int share, int start, int size) {
   DYNAMIC_SHARED(memory);
   const auto mixed = (u16(*)[PITCH])memory;
   const auto results = (float(*)[132])memory;
@@ -55,6 +56,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 3
     for (int j = 0; j < LATENT / 128; j++) scales[half][j] = __ldcg(scale + row / 128 * scale_stride + j);
   }
   if (EARLY) pdl_wait();
+#ifdef EPILOGUE
+  const auto epilogue = [](float x0, float x1) -> float { EPILOGUE };
+  uint2 others[TILES] = {};
+#pragma unroll
+  for (int n = 0; n < TILES; n++) {
+    const i64 token = min(first_token + min(8 * n + warp, TOKENS - 1), tokens - 1);
+    if (other) others[n] = __ldcg((const uint2*)(other + token * other_stride) + blockIdx.x * 32 + lane);
+  }
+#endif
 
 #pragma unroll 1
   for (int done = 0; done < ITEMS; done += BATCH) {
@@ -110,7 +120,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 3
     const int local = min(8 * n + warp, TOKENS - 1);
     const bool real = 8 * n + warp < TOKENS && first_token + local < tokens;
     const float4 v = ((const float4*)results[local])[lane];
-    const uint2 rounded = make_uint2(to_bf16(v.x, v.y), to_bf16(v.z, v.w));
+    uint2 rounded = make_uint2(to_bf16(v.x, v.y), to_bf16(v.z, v.w));
+#ifdef EPILOGUE
+    const auto both = [&](u32 a, u32 b) { return to_bf16(epilogue(low_bf16(a), low_bf16(b)), epilogue(high_bf16(a), high_bf16(b))); };
+    rounded = make_uint2(both(rounded.x, others[n].x), both(rounded.y, others[n].y));
+#endif
     const i64 token = first_token + local, at = (token * gridDim.x + blockIdx.x) * 32 + lane;
     if (QUANTIZE) {
       float step;
