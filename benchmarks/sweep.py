@@ -6,6 +6,7 @@ python benchmarks/sweep.py --model deepseek-v3.2 --tp 8 --context 8192 --most 51
 import argparse
 import functools
 import itertools
+from collections.abc import Callable
 
 import torch
 
@@ -25,7 +26,7 @@ def first_tokens(count: int, block: blocks.AttentionBlock, inputs: tuple) -> tup
     return block, hidden, residual, None, angles, batch, cache
 
 
-def calls_by_size(model: str, tp: int, context: int, most: int) -> dict[int, list[timing.Call]]:
+def calls_by_size(model: str, tp: int, context: int, most: int) -> Callable[[int], list[timing.Call]]:
     case, device = blocks.Case(model, tp, most, context, most), default_device()
     make, forward = (
         functools.partial(blocks.AttentionBlock, case.config),
@@ -35,7 +36,7 @@ def calls_by_size(model: str, tp: int, context: int, most: int) -> dict[int, lis
         (blocks.random_block(make, "fp8_block", device, seed), blocks.attention_inputs(case, device, fp8=True))
         for seed in range(COPIES)
     ]
-    return {n: [functools.partial(forward, *first_tokens(n, *copy)) for copy in copies] for n in range(1, most + 1)}
+    return lambda n: [functools.partial(forward, *first_tokens(n, *copy)) for copy in copies]
 
 
 def report(times: dict[int, float]) -> None:
@@ -52,7 +53,8 @@ def main() -> None:
     parser.add_argument("--model", default="deepseek-v3.2")
     for name, default in (("--tp", 8), ("--context", 8192), ("--most", 512)):
         parser.add_argument(name, type=int, default=default)
-    report({n: timing.microseconds(calls, 7) for n, calls in calls_by_size(**vars(parser.parse_args())).items()})
+    calls = calls_by_size(**vars(args := parser.parse_args()))
+    report({n: timing.microseconds(calls(n), 7) for n in range(1, args.most + 1)})
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 """Add patterns, passes, kernels and targets to one compile: `options={"extensions": [...]}`."""
 
-from .passes.extensions import Kernel, Pass, Pattern, Target, op
+from .compiler.extensions import Kernel, Pass, Pattern, Target, op
 
 __all__ = ["Kernel", "Pass", "Pattern", "Target", "op"]

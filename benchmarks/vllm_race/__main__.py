@@ -29,7 +29,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
 }
-BESIDE_WEIGHTS = 25e9  # the most that an engine has held beside them: cache, graphs, and blocks freed in its warm-up
+BESIDE_WEIGHTS = 14e9  # the most that an engine holds beside them: its cache, graphs and activations
 
 
 def parse() -> argparse.Namespace:

@@ -100,6 +100,8 @@ class Chooser:
         rejected: dict[str, str] = {}
         for entry in (forced,) if forced else self.chain(op.name):
             provider = entry.partition("@")[0]
+            if (kernel := self._kernels.get((op.name, provider))) and kernel.foreign != op.is_foreign:
+                continue
             if (reason := self._refusal(op.name, entry, args)) is None:
                 rejected.pop(provider, None)
                 return Launch(op, self._kernels[op.name, provider], tuple(rejected.items()))

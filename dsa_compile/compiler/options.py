@@ -13,8 +13,8 @@ from ..backends.choose import Chooser
 from ..backends.contracts import TABLE
 from ..formats.errors import DsaError
 from ..passes.context import Context
-from ..passes.extensions import Kernel, Pass, Pattern, Target
-from ..passes.order import ESSENTIAL, PASSES
+from ..passes.order import ESSENTIAL, NEWER, PASSES
+from .extensions import Kernel, Pass, Pattern, Target
 
 PROVIDERS = ("deep_gemm", "mega_moe", "flash_mla", "flashinfer", "aiter", "cuda", "triton", "reference")
 
@@ -94,7 +94,13 @@ class Options:
     def _kernels(self) -> list[contracts.Kernel]:
         """A provider declares that it can split or group by having a kernel for that form of launch."""
         kernels = [
-            contracts.Kernel(getattr(k.op, "name", k.op), k.provider, k.run, *filter(None, [k.refuses]))
+            contracts.Kernel(
+                getattr(k.op, "name", k.op),
+                k.provider,
+                k.run,
+                *filter(None, [k.refuses]),
+                foreign=getattr(k.op, "is_foreign", False),
+            )
             for k in self._of(Kernel)
         ]
         forms = {(kernel.op, kernel.provider) for kernel in kernels}
@@ -108,7 +114,8 @@ class Options:
 
     @functools.cached_property
     def passes(self) -> dict[str, Callable[[Context], None]]:
-        steps: list[tuple[str, Callable[[Context], None]]] = [(step.__name__, step) for step in PASSES]
+        taken = {extension.name for extension in self._of(Pattern | Pass)}
+        steps = [("dsa." * (step in NEWER and step.__name__ in taken) + step.__name__, step) for step in PASSES]
         added: dict[str, int] = {}
         for extension in self._of(Pattern | Pass):
             names = [name for name, _ in steps]

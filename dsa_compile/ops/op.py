@@ -51,6 +51,10 @@ class Op:
         self.writes = writes or (lambda *_: [])
         self.coarse, self.compare, self.valid = coarse, compare, valid
 
+    @property
+    def is_foreign(self) -> bool:
+        return self.__module__.partition(".")[0] != __name__.partition(".")[0]
+
     def sample(self, case: str) -> Callable[[Function], Function]:
         """Names a function that makes this op's arguments. The tests, `doctor --verify` and the tuner run each case."""
         return lambda make: SAMPLES.setdefault(case, (self, make))[1]

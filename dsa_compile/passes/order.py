@@ -27,4 +27,6 @@ ATTENTION = (absorb, quantize_heads, expand_prefill, indexer_rope, deal_indexer,
 FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_all_reduce, fuse_norm, epilogues)
 SCHEDULE = (attention_combine, split_k, overlap, lower)  # edits to the launch plan
 PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, *SCHEDULE)
+# An extension may already have had one of these names. Ours then runs as `dsa.NAME`.
+NEWER = (dense_mla, all_to_all, expand_prefill, deal_indexer, fuse_all_reduce, epilogues)
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

@@ -29,6 +29,8 @@ from dsa_compile.backends.launches import Launch
 from dsa_compile.compiler import backend
 from dsa_compile.compiler.differences import error
 from dsa_compile.compiler.options import Options
+from dsa_compile.ops import exchange  # noqa: F401
+from dsa_compile.ops.collectives import all_reduce_norm
 from dsa_compile.ops.op import SAMPLES
 from dsa_compile.ops.storage import dequantize
 from tests.compiler.recording import compile_recorded
@@ -90,6 +92,13 @@ REWRITTEN = [
     "_q = rotated(torch.stack([A, B], 1), cos, sin); _k = paged.read(paged.locate(table, requests), torch.float32); "
     "_s = (torch.einsum('thd,tsd->ths', _q, _k).relu() * sin[:, :2, None]).sum(1); "
     "coarse = paged.locate(table, requests, best(_s, slots[:, None])).sort().values",
+    "_k = paged.read(paged.locate(table, requests), torch.float32); _q = torch.stack([A, B], 1); "
+    "_s = (torch.einsum('thd,tsd->ths', _q, _k).relu() * sin[:, :2, None]).sum(1); "
+    "_e = best(_s, slots[:, None]); exchange.replicated(_e, 0, 1, '0'); coarse = _e.sort().values",
+    "_w = m.heads.unflatten(0, (2, 32)); _q = torch.einsum('thn,hnc->thc', A.unflatten(1, (2, 16)), _w[:, :16]); "
+    "new = torch.einsum('thc,hvc->thv', causal(_q, paged, table, requests, slots), _w[:, 16:]).flatten(1)",
+    "_s = summed(A) + B; new = F.rms_norm(_s, (32,), m.linears[N].bias, 1e-3); new = _s",
+    "new = exchange.dispatch(A, cos[:, :2], picks, 6, 0, 1, '0')[0]",
 ]
 AROUND = [
     "new = A[:]",
@@ -169,6 +178,17 @@ def gathered(x):
     return collectives.wait_tensor(collectives.all_gather_into_tensor(x, 1, "0"))
 
 
+def summed(x):
+    return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_reduce(x, "sum", "0"))
+
+
+def causal(q, paged, table, requests, last):
+    slots = paged.locate(table, requests).masked_fill(torch.arange(12) > last[:, None], -1)
+    keys, unused = paged.read(slots, torch.float32), slots[:, None] < 0
+    scores = (torch.einsum("thc,tkc->thk", q, keys) * 0.2).masked_fill(unused, -torch.inf)
+    return torch.einsum("thk,tkc->thc", scores.softmax(-1).masked_fill(unused, 0), keys)
+
+
 def rotated(x, cos, sin):
     a, b, cos, sin = *x.chunk(2, -1), cos[:, None], sin[:, None]
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
@@ -220,7 +240,7 @@ class Program:
         exec(self.source, scope)
         self.function, self.sharing, self.update = scope["run"], rng.choice(SHARING), rng.choice(UPDATES)
         self.updated, self.with_kernels = rng.randrange(4), turn % 5 not in (2, 4)
-        self.dynamic = rng.random() < 0.02
+        self.dynamic, self.decodes = rng.random() < 0.02, (turn + step) % 4 > 0
         self.options = {"quantize": [None, "mxfp4", None, None, "fp8_block", None][turn % 6]}
 
     @property
@@ -229,7 +249,7 @@ class Program:
         return "vmap" in self.source or self.dynamic or (self.sharing.endswith("weight") and "frozen" in self.update)
 
     def __str__(self):
-        settings = f"{self.options}, kernels: {self.with_kernels}, dynamic: {self.dynamic}"
+        settings = f"{self.options}, kernels: {self.with_kernels}, dynamic: {self.dynamic}, decode: {self.decodes}"
         return f"seed {self.seed}: {settings}\nbefore: {self.sharing}\nbetween calls: {self.update}\n{self.source}"
 
     def arguments(self):
@@ -301,7 +321,7 @@ def agree(got, want):
 
 def _accepting_chooser(options, here, machine):
     """A target whose one provider takes every call and runs the reference, so that all fusions fire at any size."""
-    found = {op.name: op for op, _ in SAMPLES.values()}
+    found = {op.name: op for op, _ in (*SAMPLES.values(), (all_reduce_norm, None))}
     traits = {
         "quantized_linear": {"takes_fp8": lambda x, weight, bias: weight.rows == LOSSY_ROWS, "splits": True},
         "project_values": {"quantizes": lambda x, projection: "fp4", "sums": True},
@@ -359,6 +379,8 @@ def check(seed, route="dynamo"):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(backend, "rewrite", keeping_reports))
+        if not program.decodes:
+            stack.enter_context(mock.patch("dsa_compile.backends.choose.DECODE_TOKENS", 3))
         if program.with_kernels:
             stack.enter_context(mock.patch.object(Options, "chooser", _accepting_chooser))
         try:

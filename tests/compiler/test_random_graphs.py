@@ -9,7 +9,8 @@ import pytest
 from dsa_compile.compiler.options import Options
 from tests.compiler import programs
 
-SEEDS = range(int(os.environ.get("DSA_FUZZ_SEEDS", 140)))
+USUAL = 4 * len(programs.REWRITTEN)
+SEEDS = range(int(os.environ.get("DSA_FUZZ_SEEDS", USUAL)))
 
 
 def test_random_programs_equal_eager_and_every_pass_fires_in_them():
@@ -23,7 +24,7 @@ def test_random_programs_equal_eager_and_every_pass_fires_in_them():
             fired |= passes if verdict == "equal" else set()
             unproven += verdict != "equal"
     assert unproven <= len(SEEDS) // 100
-    assert len(SEEDS) < 140 or set(Options().passes) - fired == {"lower"}
+    assert len(SEEDS) < USUAL or set(Options().passes) - fired == {"lower"}
 
 
 def test_a_slice_of_torchs_own_samples():

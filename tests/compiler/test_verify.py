@@ -221,3 +221,13 @@ def test_a_pattern_captures_bounds_reciprocals_and_both_halves_of_a_topk(formula
 def test_a_pattern_that_would_miss_its_own_formula_is_refused(formula, reason):
     with pytest.raises(DsaError, match=reason):
         Pattern("mine", formula, {"a": "t d"}, formula)
+
+
+def test_an_extension_may_have_the_name_of_a_newer_pass_or_op(device):
+    @op
+    def dense_mla(x):
+        return x * 2
+
+    pattern = Pattern("dense_mla", lambda x: x.tanh() + x, {"x": "n"}, lambda x: dense_mla(x.tanh() + x) / 2)
+    rewriting = compare(lambda x: x + x.tanh(), torch.randn(4, device=device), target="sm90", extensions=[pattern])
+    assert (rewriting.applied("dense_mla"), rewriting.applied("dsa.dense_mla"), rewriting.ops) == (1, 0, [])

@@ -27,6 +27,7 @@ class Kernel(NamedTuple):
     its first argument as FP8 `Activations`; `quantizes` gives "fp8" or "fp4" if it rounds activations by itself.
     `formats` are the ones that it wants weights arranged in, best first. A contract with `targets` holds only there.
     Only a kernel that `inlines` is offered experts, routing or attention with a `Formula` of the model's own.
+    A `foreign` one serves an op of a user's, whose name may also be that of one of ours.
 
     The scheduler reads the rest:
 
@@ -54,6 +55,7 @@ class Kernel(NamedTuple):
     sums: bool = False
     groups: bool = False
     early: bool = False
+    foreign: bool = False
     launches: Callable[..., Sequence[str]] | None = None
     collective: bool = False  # it checks itself at its first call, when all ranks are there
 

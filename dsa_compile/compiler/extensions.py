@@ -10,11 +10,11 @@ from torch.fx import Graph
 
 from ..formats.errors import DsaError
 from ..ops.op import Op
+from ..passes.context import Context, Site
 from ..patterns import pattern
 from ..patterns.apply import Family, only_moves
 from ..patterns.matcher import own_miss
 from ..patterns.nodes import require, value
-from .context import Context, Site
 
 
 @dataclass(frozen=True)
