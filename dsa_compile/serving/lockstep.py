@@ -14,6 +14,7 @@ from ..backends.contracts import KERNELS
 from ..backends.launches import Launch
 from ..backends.table import PROVEN
 from ..backends.targets import target_of
+from ..compiler.extensions import Target
 from ..compiler.options import Options
 from ..formats.errors import DsaError
 from ..model.attention import Batch
@@ -21,7 +22,6 @@ from ..model.feed_forward import Experts
 from ..model.ranks import Ranks
 from ..model.transformer import CausalLM
 from ..ops.experts import moe
-from ..passes.extensions import Target
 from .arrange import _experts_call
 
 SHAPE_THE_WIRE = {"moe", "indexer", "rms_norm", "all_to_all", "deal_indexer", "gather_fp8", "fuse_all_reduce"}
