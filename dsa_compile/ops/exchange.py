@@ -23,8 +23,7 @@ class Deal(NamedTuple):
     group: str
 
     def _gathered(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        raw = [t.contiguous().view(torch.uint8) for t in tensors]  # gloo has no FP8, and takes one dtype at a time
-        parts = c10d.all_gather_into_tensor_coalesced(raw, self.size, self.group)
+        parts = c10d.all_gather_into_tensor_coalesced(list(map(_as_bytes, tensors)), self.size, self.group)
         return [c10d.wait_tensor(part).view(t.dtype) for part, t in zip(parts, tensors)]
 
     def _routes(self, experts: Tensor) -> tuple[Tensor, Tensor, list[int], list[int]]:
@@ -44,8 +43,7 @@ class Deal(NamedTuple):
             return self._gathered([*rows, weights, experts])
         weights, experts = self._gathered([weights, experts])
         leaving, arriving, sent, received = self._routes(experts)
-        raw = (t.contiguous().view(torch.uint8) for t in rows)
-        moved = (self._moved(t[leaving], sent, received) for t in raw)
+        moved = (self._moved(_as_bytes(t)[leaving], sent, received) for t in rows)
         placed = (t.new_zeros(len(experts), t.shape[1]).index_put_((arriving,), t) for t in moved)
         return [*(t.view(like.dtype) for t, like in zip(placed, rows)), weights, experts]
 
@@ -62,6 +60,11 @@ class Deal(NamedTuple):
         for owners, part in zip(leaving.split(sent), back.split(sent)):  # rank by rank, so every run adds alike
             total.index_add_(0, owners, part.to(total.dtype))
         return total.to(results.dtype)
+
+
+def _as_bytes(rows: Tensor) -> Tensor:
+    """gloo has no FP8, and takes one dtype at a time. A single column may have any stride and count as contiguous."""
+    return rows.contiguous().as_strided(rows.shape, (rows.shape[1], 1)).view(torch.uint8)
 
 
 def _sends_all(like: Tensor, tokens: int) -> bool:

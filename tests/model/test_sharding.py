@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from dsa_compile import DsaError, load_model
-from dsa_compile.model import build, checkpoint
+from dsa_compile.model import build, calibration, checkpoint
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import MODES, shard
 from dsa_compile.model.source import Source
+from dsa_compile.model.stored import Stored
 from dsa_compile.serving.explain import explain_layers
 from tests import checkpoints
 
@@ -94,6 +95,20 @@ def test_two_ranks_each_hold_about_half_of_a_real_model(mode):
 def test_what_does_not_divide_is_refused(mode, size, message):
     with pytest.raises(DsaError, match=message):
         shard(Source.open("deepseek-v3.2").plan(layers=4), mode, Ranks(0, size))
+
+
+def test_the_activation_scale_of_a_stack_covers_a_shared_expert_in_it():
+    plan = Source("tiny", PRESETS["tiny"], None, "fp8_block").plan(layers=2)
+    modules = dict(build.modules(plan, 2))
+    names = [f"model.layers.1.mlp.{expert}.down_proj.input_scale" for expert in ("experts.0", "shared_experts")]
+    calibration.declare(modules, names)
+    for size, largest in ((1, 2.0), (2, 3.0)):
+        experts = shard(plan, "data", Ranks(0, size)).model.layers[1].mlp.experts
+        scales = calibration.Calibration(modules)
+        for name, scale in zip(names, (2.0, 3.0)):
+            scales.note(Stored.of(name, torch.tensor(scale)))
+        scales.write(replace=True)
+        assert experts.down_proj_input_scale == largest
 
 
 def test_a_parallel_model_needs_a_process_group():

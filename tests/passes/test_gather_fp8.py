@@ -10,6 +10,7 @@ from dsa_compile.model.config import PRESETS
 from dsa_compile.model.feed_forward import MoE
 from dsa_compile.model.layers import Linear
 from dsa_compile.model.ranks import Ranks
+from tests.helpers import Rewriting
 
 META, PEERS = torch.device("meta"), Ranks(0, 2)
 
@@ -45,6 +46,14 @@ def test_rows_travel_in_fp8_only_to_a_kernel_that_takes_it(format, options, appl
     block = random_block(lambda: MoE(PRESETS["tiny"]), format, META)
     block.peers = PEERS
     assert explained(block, **options)[:2] == (applied, "")
+
+
+def test_a_failed_self_check_may_not_change_what_travels(monkeypatch):
+    block = random_block(lambda: Gathering(lambda m, x: m.a(PEERS.gather(x))), "fp8_block", torch.device("cpu"))
+    monkeypatch.setattr("dsa_compile.compiler.backend._failures", lambda *_: {("quantized_linear", "triton"): "off"})
+    compiled = torch.compile(block, backend=Rewriting(self_check=True, target="sm90"))
+    with pytest.warns(RuntimeWarning), pytest.raises(Exception, match="would send other bytes than its peers"):
+        compiled(torch.zeros(3, 256).bfloat16())
 
 
 def test_a_local_reader_shares_the_quantization():

@@ -16,7 +16,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import checkpoints
+from tests import checkpoints, one_card
+from tests.helpers import Rewriting, in_runner
+from tests.vllm_engine import test_ranks_on_gpu
 
 BIN, NEW, CHUNK = Path(sys.executable).parent, 8, 48
 _ids = torch.randint(2, 200, (9, 200), generator=torch.Generator().manual_seed(2)).tolist()
@@ -100,6 +102,18 @@ def test_a_pipeline_stage_that_begins_on_a_shared_indexer(start, folders, monkey
     done = llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], params, use_tqdm=False)
     got = [list(request.outputs[0].token_ids) for request in done]
     assert got == generated(folders["glm"], "--dtype float32 --backend eager")
+
+
+def served_without_inductor(*args):
+    with in_runner(Rewriting()):
+        return test_ranks_on_gpu.served(*args)
+
+
+def test_data_parallel_ranks_with_unequal_work_follow_one_rank(tmp_path):
+    folder, environment = one_card.write_config(tmp_path / "model"), test_ranks_on_gpu.ENVIRONMENT
+    results = one_card.run(2, tmp_path, served_without_inductor, folder, {"data_parallel_size": 2}, **environment)
+    assert [[len(prompt) for prompt, *_ in requests] for requests, _ in results] == [[421, 281], [9]]
+    one_card.assert_follows_one_rank(folder, *map(list, zip(*results[0][0], *results[1][0])))
 
 
 def test_an_fp8_cache(folders, tmp_path):
