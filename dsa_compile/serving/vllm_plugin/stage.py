@@ -54,6 +54,7 @@ class Stage(nn.Module):
             assert self.embed_tokens is not None
             received = {"hidden_states": self.hc_head.spread(self.embed_tokens(tokens))}
         received = received or self.blank(len(tokens))
+        residual: Any  # of the kind that the connection takes
         hidden, residual = self.hc_head.start(received["hidden_states"])
         hidden, topk, angles = self.ranks.part(hidden), received.get("topk"), self.rotary(batch.positions)
         for i in self.held:
