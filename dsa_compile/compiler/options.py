@@ -16,7 +16,7 @@ from ..passes.context import Context
 from ..passes.order import ESSENTIAL, NEWER, PASSES
 from .extensions import Kernel, Pass, Pattern, Target
 
-PROVIDERS = ("deep_gemm", "mega_moe", "flash_mla", "flashinfer", "aiter", "cuda", "triton", "reference")
+PROVIDERS = ("deep_gemm", "mega_moe", "flash_mla", "flash_attn", "flashinfer", "aiter", "cuda", "triton", "reference")
 
 
 def _known(kind: str, name: Any, known: Collection[str]) -> None:
