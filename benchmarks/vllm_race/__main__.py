@@ -42,7 +42,12 @@ def parse() -> argparse.Namespace:
     add("--model", choices=MODELS, default=MODELS[0], help="tiny runs the plugin's engines on a CPU too")
     add("--layers", type=int, help="default: 8")
     add("--tp", type=int, help="take the widths of one of this many ranks; default: 8")
-    add("--engines", type=names, default="vllm-auto,vllm-fp8,dsa-fp8", help="default: %(default)s; also dsa-auto")
+    add(
+        "--engines",
+        type=names,
+        default="vllm-auto,vllm-fp8,dsa-fp8",
+        help="default: %(default)s; also dsa-auto, dsa-fp8-regrouped",
+    )
     add("--cases", type=names, help="kinds or names, such as prefill,loaded,decode-128x2048; default: all")
     add("--profile", type=names, default=[], help="cases whose kernels to list as well")
     add("--checkpoints", type=Path, help="keep the checkpoint under this folder, or use the one that is there")

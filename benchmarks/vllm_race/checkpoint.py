@@ -19,10 +19,12 @@ from torch import Tensor
 
 from dsa_compile.model import build
 from dsa_compile.model.config import Config, foreign_keys
+from dsa_compile.model.stored import PUBLISHED
 
 VERSION = 1
 ARCHITECTURES = {"deepseek_v32": "DeepseekV32ForCausalLM", "glm_moe_dsa": "GlmMoeDsaForCausalLM"}
-ARCHITECTURES |= {"deepseek_v3": "DeepseekV3ForCausalLM"}
+ARCHITECTURES |= {"deepseek_v3": "DeepseekV3ForCausalLM", "hy_v4": "HYV4ForCausalLM"}
+UNQUANTIZED = ["lm_head", "*linear_gate*", "*weights_proj*"]  # in an MXFP8 checkpoint
 EMBEDDING, CODE = 2.0, 8.0  # the spread of an embedding's values, and the height of its code
 SUCCESSOR = 12.0  # the next token's logit if the layers added nothing; other logits have a spread of 1
 
@@ -36,7 +38,20 @@ def config_json(config: Config) -> dict[str, Any]:
         rope |= {"rope_type": "yarn"} | {k: v for k, v in yarn.items() if k not in ("attention_factor", "truncate")}
     if config.index_topk_freq > 1:
         raw["indexer_types"] = ["full" if config.has_indexer(i) else "shared" for i in range(config.num_hidden_layers)]
-    quantization = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
+    quantization: dict[str, Any] = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "scale_fmt": "ue8m0",
+    }
+    quantization = quantization | {"weight_block_size": [128, 128]}
+    if config.hc_mult:
+        layers = range(config.num_hidden_layers)
+        raw["layer_types"] = ["deepseek_sparse_attention" for _ in layers]
+        raw["mlp_layer_types"] = ["sparse" if config.has_experts(i) else "dense" for i in layers]
+        raw["pad_token_id"] = None
+        declared = {"quant_algo": "MXFP8", "kv_cache_quant_algo": None, "exclude_modules": UNQUANTIZED}
+        quantization = {"quant_method": "modelopt", "quantization": declared}
     return raw | {
         "architectures": [ARCHITECTURES[config.model_type]],
         "dtype": "bfloat16",
@@ -48,7 +63,7 @@ def config_json(config: Config) -> dict[str, Any]:
         "bos_token_id": 0,
         "eos_token_id": 1,
         "rope_parameters": rope,
-        "quantization_config": quantization | {"weight_block_size": [128, 128]},
+        "quantization_config": quantization,
         "race_checkpoint_version": VERSION,
     }
 
@@ -87,15 +102,20 @@ def _stored(entry: build.Entry, config: Config, embedding: Tensor) -> dict[str, 
     (name, like), *scales = entry.tensors()
     values = _values(name, tuple(like.shape), config, embedding)
     if not scales:
+        for published, ours in PUBLISHED.items():
+            name = name.replace(ours, published)
         return {name: values.to(like.dtype).cpu()}
     scale = 2.0 ** round(math.log2(like.shape[1] ** -0.5 / 64))  # no library needs to round a power of two
     codes = (values / scale).clamp(-448, 448).to(like.dtype).cpu()
-    return {name: codes, scales[0][0]: torch.full(scales[0][1].shape, scale, device="cpu")}
+    ((scale_name, scale_like),) = scales
+    stored = 127 + round(math.log2(scale)) if scale_like.dtype == torch.uint8 else scale
+    return {name: codes, scale_name: torch.full(scale_like.shape, stored, dtype=scale_like.dtype, device="cpu")}
 
 
 def plan(config: Config) -> torch.nn.Module:
-    model = build.skeleton(config, mtp=True)
-    build.choose_storage(model, torch.bfloat16, build.preset_format("fp8_block"), mtp_layer=config.num_hidden_layers)
+    model = build.skeleton(config, mtp=not config.hc_mult)
+    format_of = build.preset_format("mxfp8" if config.hc_mult else "fp8_block")
+    build.choose_storage(model, torch.bfloat16, format_of, mtp_layer=config.num_hidden_layers)
     return model
 
 

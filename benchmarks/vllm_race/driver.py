@@ -25,7 +25,7 @@ class Driver:
     def __init__(self, folder: Path, setup: Setup, job: Job) -> None:
         """Every setting that is not named here, those of CUDA graphs included, is the engine's default."""
         self.setup, self.ours, self.ids = setup, job.ours, map(str, itertools.count(1 << 30))
-        sizes, cache = setup.sizes, job.engine.partition("-")[2]
+        sizes, cache = setup.sizes, job.engine.split("-")[1]
         self.llm = LLM(
             str(folder),
             skip_tokenizer_init=True,
@@ -36,6 +36,7 @@ class Driver:
             gpu_memory_utilization=0.02,  # only checked against the free memory, once the cache's size is given
             kv_cache_memory_bytes=_cache_bytes(setup, job, cache),
             speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS} if job.speculative else None,
+            model_loader_extra_config={"weights": "fp8_block"} if job.engine.endswith("regrouped") else {},
         )
         self.engine = self.llm.llm_engine
         (self.model,) = self.llm.apply_model(lambda model: model)

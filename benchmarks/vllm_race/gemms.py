@@ -23,6 +23,9 @@ def shapes(config: Config, ours: bool) -> list[Matrix]:
     index_queries = config.index_n_heads * config.index_head_dim
     dense, shared = config.intermediate_size, config.moe_intermediate_size
     found = [(width, heads * config.v_head_dim), (2 * dense, width), (width, dense)]
+    if config.hc_mult:  # MXFP8, which only the plugin may regroup for DeepGEMM
+        found += [(latents + config.index_head_dim, width), (queries + index_queries, rank), (latents, width)]
+        return [(*shape, True) for shape in (*found, (queries, rank), (2 * shared, width), (width, shared)) if ours]
     if not config.is_sparse:
         expanded = heads * (config.qk_nope_head_dim + config.v_head_dim)
         found += [(expanded, config.kv_lora_rank), (2 * shared, width), (width, shared)] * (not ours)

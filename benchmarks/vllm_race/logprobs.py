@@ -16,6 +16,9 @@ FAULTS = {
     "indexers keep the worst keys": ("indexer.weights_proj.weight", -1.0),
     "one layer's routed experts doubled": ("layers.1.mlp.experts.down_proj_scale_inv", 2.0),
 }
+STREAM_FAULTS = dict(list(FAULTS.items())[:1]) | {
+    "one layer's output gates negated": ("1.self_attn.linear_gate.weight", -1.0)
+}
 
 
 @contextlib.contextmanager
@@ -51,7 +54,7 @@ def _scored(driver: Driver, case: Case) -> dict[str, list[Any]]:
 def logprobs(driver: Driver, case: Case) -> dict[str, Any]:
     faults = {}
     result = _scored(driver, case)
-    for name, fault in FAULTS.items() if driver.ours else ():
+    for name, fault in (STREAM_FAULTS if driver.setup.config.hc_mult else FAULTS).items() if driver.ours else ():
         if "indexer" in fault[0] and not driver.setup.config.is_sparse:
             continue
         with torch.inference_mode(), _planted(driver.model, *fault):

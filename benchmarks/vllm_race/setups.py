@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from dsa_compile.model.config import PRESETS, Config
 
-MODELS = ("deepseek-v3.2", "glm-5.2", "deepseek-v3", "tiny")
+MODELS = ("deepseek-v3.2", "glm-5.2", "deepseek-v3", "hy4", "tiny")
 ENGINES = ("dsa-fp8", "dsa-auto", "vllm-auto", "vllm-fp8")  # whose model, and which --kv-cache-dtype
+ENGINES += ("dsa-fp8-regrouped",)  # holds Hy4's MXFP8 weights as fp8_block
 DRAFTS = 3
 
 
@@ -72,6 +73,8 @@ class Setup:
 
     @property
     def sizes(self) -> Sizes:
+        if PRESETS[self.model].hc_mult:  # the plugin does not run Hy4's drafter
+            return FULL._replace(cases=tuple(case for case in FULL.cases if case.kind != "speculative"))
         return TINY if self.model == "tiny" else FULL
 
     @property

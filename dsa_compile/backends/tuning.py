@@ -198,6 +198,13 @@ def expanded_attention(tokens: int, width: int, hopper: bool) -> Settings:
     return _tuned(default, "expanded_attention", tokens, width)
 
 
+def stream_gates(tokens: int, streams: int, width: int) -> Settings:
+    block = 16 if tokens <= 512 else 32
+    splits = max(1, min(cdiv(width, 128), 64, 8 * processors() // cdiv(bucket(tokens), block)))
+    default = {"BLOCK_T": block, "BLOCK_C": 128, "splits": splits, "num_warps": block // 4, "num_stages": 1}
+    return _tuned(default, "stream_gates", tokens, streams, width)
+
+
 def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
     """GROUPED sends the step to the Triton kernels, which read an expert once for all of its tokens."""
     default = {

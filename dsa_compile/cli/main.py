@@ -29,7 +29,7 @@ app = typer.Typer(
 Model = Annotated[
     str, Argument(help="A checkpoint folder, a hub name, or a preset: tiny, deepseek-v3.2, glm-5, glm-5.2, glm-5.3.")
 ]
-Weights = Annotated[str | None, Option(help="A preset's format: bf16, fp8_block (default), mxfp4 or nvfp4.")]
+Weights = Annotated[str | None, Option(help="A preset's format: bf16, fp8_block, mxfp8, mxfp4 or nvfp4.")]
 Layers = Annotated[int | None, Option(help="Keep only the first N layers.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")]
 KvCache = Annotated[str, Option(help="auto or fp8. Add +fp4_keys for the indexer's keys in MXFP4.")]

@@ -35,6 +35,7 @@ class Format(NamedTuple):
 
 FORMATS = {
     "fp8_block": Format(FP8, 1, torch.float32, 128, 128),
+    "mxfp8": Format(FP8, 1, torch.uint8, 1, 32),
     "mxfp4": Format(torch.uint8, 2, torch.uint8, 1, 32),
     "nvfp4": Format(torch.uint8, 2, FP8, 1, 16, has_tensor_scale=True),
 }
@@ -123,7 +124,10 @@ class Weight(NamedTuple):
         groups = in_groups(values, spec.block_columns)
         amax = groups.abs().amax(-1)
         tensor_scale = None
-        if spec.data_dtype == FP8:
+        if (spec.data_dtype, spec.scale_dtype) == (FP8, torch.uint8):
+            step = power_of_two_above(amax.clamp_min(1e-30) / FP8_MAX)
+            scale = (step.view(torch.int32) >> 23).to(torch.uint8)
+        elif spec.data_dtype == FP8:
             amax = F.pad(amax, (0, 0, 0, -rows % spec.block_rows)).unflatten(-2, (-1, spec.block_rows)).amax(-2)
             amax = amax.amax((-2, -1), keepdim=True).expand_as(amax) if "per_tensor" in traits_of(name) else amax
             scale = amax.clamp_min(1e-10) / FP8_MAX

@@ -68,6 +68,11 @@ class Checkpoint:
         self.raw_config = overridden(raw, overrides or {})
         self.config = parse_config(self.raw_config)
         self.scheme = read_scheme(folder, self.raw_config)
+        self.regroups = False
+
+    def held(self, format: str) -> str:
+        """The format in which the model holds a matrix that is stored in this one."""
+        return convert.REGROUPED[1] if self.regroups and format == convert.REGROUPED[0] else format
 
     @property
     def dtype(self) -> torch.dtype:
@@ -134,7 +139,7 @@ class Checkpoint:
         entries = list(build.entries(model, depth))
         if missing := [entry.name for entry in entries if DATA not in weights.get(entry.name, {})]:
             raise DsaError(f"{self.folder} is missing {some(missing)}")
-        formats = {entry.name: self._format(entry, weights[entry.name]) for entry in entries}
+        formats = {entry.name: self.held(self._format(entry, weights[entry.name])) for entry in entries}
         self._check_unused(weights, set(formats), model)
         build.choose_storage(
             model, dtype, formats.__getitem__, lambda n: weights[n][DATA].dtype == torch.float32, depth

@@ -18,6 +18,7 @@ from .stored import Fields, Stored
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 PACKED = (torch.uint8, torch.int8)
+REGROUPED = ("mxfp8", "fp8_block")  # a checkpoint in the first may be held in the second, which has faster kernels
 
 
 def _expected(entry: Entry, format: str) -> list[tuple[Sequence[torch.dtype], list[list[int]]]]:
@@ -26,6 +27,8 @@ def _expected(entry: Entry, format: str) -> list[tuple[Sequence[torch.dtype], li
         return [(FLOATS, [list(entry.shape)])]
     spec, (rows, columns), single = describe(format), entry.shape, [[], [1], [1, 1]]
     data, scale = [list(spec.data_shape(rows, columns))], [list(spec.scale_shape(rows, columns))]
+    if format == "mxfp8":
+        return [([FP8], data), (E8M0, scale)]
     if spec.data_dtype == FP8:  # one scale for the tensor, or for each row, is repeated for each block
         return [([FP8], data), (FLOATS + E8M0, scale + single + [[rows], [rows, 1]] * (spec.block_rows == 1))]
     if spec.has_tensor_scale:
@@ -84,8 +87,8 @@ def _read(entry: Entry, given: Fields, format: str, own: bool) -> Weight:
     if scale.shape != list(grid := spec.scale_shape(*entry.shape)):
         scale = Stored.of(scale.name, scale.read().reshape(-1, 1).expand(grid))
     if own:
-        assert entry.weight.scale is not None
-        data, scale = _share(entry, data, entry.weight.data.shape), _share(entry, scale, entry.weight.scale.shape)
+        size = entry.weight.rows, entry.weight.columns
+        data, scale = _share(entry, data, spec.data_shape(*size)), _share(entry, scale, spec.scale_shape(*size))
     scales = scale.read()
     scales = scales.view(torch.uint8) if scales.dtype in E8M0 else scales
     values = e8m0_to_float(scales) if scales.dtype == torch.uint8 else scales.float()
@@ -112,12 +115,19 @@ def convert(entry: Entry, given: Fields, format: str, pow2: bool = False, peak: 
     held = entry.weight
     if format == held.base != PLAIN:
         return _read(entry, given, format, own=True)
-    whole = values_of(entry, given, format)
     if held.format == PLAIN:
-        return Weight(_share(entry, whole, held.data.shape).read())
-    values = _share(entry, whole, (held.rows, held.columns)).read().to(held.data.device)
+        return Weight(_share(entry, values_of(entry, given, format), held.data.shape).read())
+    if (format, held.base) == REGROUPED:  # under scales that are powers of two, a code changes only if it underflows
+        data, scale, *_ = _read(entry, given, format, own=True)
+        assert scale is not None
+        values, pow2 = (
+            Weight(*(t.to(held.data.device) for t in (data, scale)), None, format).decode(torch.float32),
+            True,
+        )
+    else:
+        values = _share(entry, values_of(entry, given, format), (held.rows, held.columns)).read().to(held.data.device)
     if not values.isfinite().all():
-        raise DsaError(f"{whole.name} holds a NaN or an infinity")
+        raise DsaError(f"{given[DATA].name} holds a NaN or an infinity")
     if len(values) < held.rows:
         values = F.pad(values, (0, 0, 0, held.rows - len(values)))
     return Weight.encode(values, held.base + "+pow2" * pow2, peak)

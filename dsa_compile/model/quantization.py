@@ -131,7 +131,7 @@ def _modelopt_format(settings: Settings) -> str:
         case "FP8_PB_WO" | "FP8_BLOCK_SCALES", _:
             return _blocks([group or 128] * 2, "group_size")
         case "MXFP8", None | 32:
-            return fp8_format_name(1, 32)
+            return "mxfp8"
         case "FP8_PER_CHANNEL_PER_TOKEN", _:
             return PER_ROW
         case "FP8", _:

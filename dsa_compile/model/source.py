@@ -14,7 +14,7 @@ from ..formats.weights import FORMATS, PLAIN
 from . import build
 from .checkpoint import Checkpoint, Progress
 from .config import PRESETS, Config
-from .convert import FLOATS
+from .convert import FLOATS, REGROUPED
 from .ranks import Ranks
 from .sharding import shard
 from .transformer import CausalLM
@@ -50,15 +50,18 @@ class Source:
                 raise DsaError(f"overrides replace keys of config.json, and the preset {name} has none")
             if weights not in (None, "bf16", *FORMATS):
                 raise DsaError(f"unknown weight format {weights!r}; known: bf16, {', '.join(FORMATS)}")
-            return Source(name, PRESETS[name], None, weights or "fp8_block", random=True)
-        if weights:
-            raise DsaError("--weights sets a preset's format; a checkpoint brings its own")
+            return Source(
+                name, PRESETS[name], None, weights or ("mxfp8" if name == "hy4" else "fp8_block"), random=True
+            )
         folder = Path(name).expanduser()
         if not folder.is_dir():
             if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
                 raise DsaError(f"{name} is neither a folder, a hub name nor a preset ({', '.join(PRESETS)})")
             folder = _download(name, METADATA)
         checkpoint = Checkpoint(folder, overrides)
+        checkpoint.regroups = weights == REGROUPED[1] and REGROUPED[0] in checkpoint.scheme.formats
+        if weights and not checkpoint.regroups:
+            raise DsaError("--weights sets a preset's format; a checkpoint brings its own, but MXFP8 may be fp8_block")
         return Source(name, checkpoint.config, checkpoint)
 
     def with_random_weights(self) -> "Source":
@@ -68,9 +71,8 @@ class Source:
     def _declared(self, name: str) -> str:
         if self.checkpoint is None:
             return build.preset_format(self.preset_format)(name)
-        return (
-            PLAIN if name.endswith(build.NEVER_QUANTIZED) else self.checkpoint.scheme.declared(name.rpartition(".")[0])
-        )
+        declared = self.checkpoint.scheme.declared(name.rpartition(".")[0])
+        return PLAIN if name.endswith(build.NEVER_QUANTIZED) else self.checkpoint.held(declared)
 
     def plan(self, dtype: torch.dtype | None = None, layers: int | None = None, mtp: bool = False) -> CausalLM:
         """The model on the meta device."""

@@ -31,12 +31,14 @@ _UNNEEDED = re.compile(
     r"|layers\.\d+\.(embed_tokens|shared_head\.head)\."  # the drafter's copies
     r"|^model\.mtp_layers\."  # Hy4's drafter
 )
-# Hy4's published names come first. transformers has others in its modules, and yet others in the files that it saves.
-RENAMED = {
+# Hy4's names, and ours for them. transformers has others in its modules, and yet others in the files that it saves.
+PUBLISHED = {
     ".hc_attn_layer.hc_pre.hc_": ".attn_hc.",
     ".hc_mlp_layer.hc_pre.hc_": ".ffn_hc.",
     ".hc_head.hc_head_": ".hc_head.",
     ".learnable_sink_param": ".sinks",
+}
+RENAMED = PUBLISHED | {
     ".hc_head.hc_": ".hc_head.",
     ".self_attn.gate_proj.": ".self_attn.linear_gate.",
     ".hc_pre.hc_attn_layer.hc_": ".attn_hc.",

@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from ..formats.caches import parse_layout
 from ..ops.indexer import indexer
+from ..ops.slots import cache_slots
 from ..ops.storage import locate
 from ..patterns.nodes import require, same, value
 from ..patterns.operand import Operand
@@ -35,11 +36,20 @@ def _same_input(a: Node, b: Node) -> bool:
 
 
 def physical_slots(context: Context) -> None:
-    """locate(indexer(...)) -> the slots that the indexer's top-k emits beside the positions."""
+    """locate(indexer(...)) -> the slots that the indexer's top-k emits beside the positions.
+
+    Picks that come from an earlier layer get a kernel of their own.
+    """
     rewriter = context.rewriter
     for node in rewriter.calls(locate):
         table, requests, positions, layout = node.args
         picks: Any = positions and Operand.of(positions)
+        if picks and picks.node.op == "placeholder" and len(picks.shape) == 2:
+            with context.attempt(node):
+                args = positions, table, requests, parse_layout(layout).page_size
+                context.require_kernel(cache_slots, *args)
+                context.applied(node, "a kernel locates an earlier layer's picks")
+                rewriter.replace(node, rewriter.emit(node, cache_slots, *args))
         if not picks or not picks.result_of(operator.getitem) or picks.node.args[1] != 0:
             continue
         source = picks.node.args[0]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from .absorb import absorb
 from .activation_quant import activation_quant
+from .between import fuse_pointwise, plain_gemms
 from .cache_write import cache_write
 from .canonicalise import canonicalise
 from .collectives import all_to_all, deal_indexer, fuse_all_reduce, gather_fp8
@@ -20,11 +21,12 @@ from .quantize_heads import quantize_heads
 from .quantize_weights import quantize_weights
 from .raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
 from .split_k import attention_combine, split_k
+from .streams import stream_gates
 
-RAISE = (canonicalise, rms_norm, rope, routing, moe, sparse_mla, dense_mla, indexer, all_to_all)
-REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, cache_write)
+RAISE = (canonicalise, stream_gates, rms_norm, rope, routing, moe, sparse_mla, dense_mla, indexer, all_to_all)
+REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, plain_gemms, cache_write)
 ATTENTION = (absorb, quantize_heads, expand_prefill, indexer_rope, deal_indexer, physical_slots)
-FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_all_reduce, fuse_norm, epilogues)
+FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_all_reduce, fuse_norm, epilogues, fuse_pointwise)
 SCHEDULE = (attention_combine, split_k, overlap, lower)  # edits to the launch plan
 PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, *SCHEDULE)
 # An extension may already have had one of these names. Ours then runs as `dsa.NAME`.

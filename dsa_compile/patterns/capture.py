@@ -15,7 +15,7 @@ from .nodes import Declined, arguments, is_aten, name_of, require, same, value
 from .terms import spread
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
-MOST_NODES, MOST_INPUTS = 32, 8
+MOST_NODES, MOST_INPUTS = 32, 12
 Term = str | float
 
 

@@ -21,6 +21,7 @@ from ..compiler.rehearsal import rehearsal
 from ..formats.errors import DsaError
 from ..model.attention import Batch, LayerCache
 from ..model.layers import Angles, RMSNorm
+from ..model.residual import HyperConnection
 from ..model.transformer import CausalLM, Layer, State, call
 from ..ops.storage import PagedCache
 from ..patterns.nodes import leaves
@@ -143,10 +144,15 @@ class Runner:
         self._builds_kernels = builds_kernels(model.device, backend)
         self._has_prefilled = False
         self._norm = compiled(RMSNorm.forward, backend, options, _mark_arguments) if self._has_kernels else call
+        self._collapse = (
+            compiled(HyperConnection.forward, backend, options, _mark_arguments) if self._has_kernels else call
+        )
 
     def _run(self, module: nn.Module, *args: Any) -> Any:
         if isinstance(module, Layer):
             return self._run_layer(module, *args)
+        if isinstance(module, HyperConnection):
+            return self._collapse(module, *args)
         if not isinstance(module, RMSNorm):
             return module(*args)
         rows = args[0] if args[0]._base is None else args[0].clone()  # Dynamo would compile again for a view

@@ -57,6 +57,7 @@ def build_triton_kernels(target, preset, tokens, format):
         *((target, "glm-5", 4096, "fp8_block") for target in GPUS),
         ("sm90", "glm-5", 4096, "plain"),
         ("sm90", "glm-5", 64, "nvfp4"),
+        ("sm90", "hy4", 64, "mxfp8"),
         ("sm80", "glm-5", 64, "nvfp4"),
     ],
     ids=str,

@@ -89,6 +89,18 @@ def test_other_weight_formats(device, case, format, tokens):
     check(Samples(ODD, tokens, 64, device, format=format), case)
 
 
+@pytest.mark.parametrize(
+    ("case", "format"),
+    [
+        *((case, "mxfp8") for case in ("absorb", "values", "experts")),
+        ("absorb", "fp8_block_1x128"),
+        ("output GEMM", "fp8_block_48x256"),
+    ],
+)
+def test_fp8_in_other_blocks(device, case, format):
+    check(Samples(ODD, 1, 64, device, format=format), case)
+
+
 @pytest.mark.parametrize("case", ["absorb", "values"])
 @pytest.mark.parametrize(
     ("format", "value_width"), [("fp8_block", 96), ("fp8_block", 256), ("plain", 256), ("nvfp4", 256)]

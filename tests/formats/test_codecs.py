@@ -23,6 +23,15 @@ def test_mxfp4_is_torchaos():
     assert ours.decode(torch.float32).equal(mx.to_dtype(data, scale, torch.float4_e2m1fn_x2, 32, torch.float32))
 
 
+def test_mxfp8_is_torchaos():
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+    values, fp8 = spread_values(), torch.float8_e4m3fn
+    ours, (scale, data) = Weight.encode(values, "mxfp8"), mx.to_mx(values, fp8, 32, mx.ScaleCalculationMode.RCEIL)
+    assert ours.data.view(torch.uint8).equal(data.view(torch.uint8))
+    assert ours.scale.equal(scale.view(torch.uint8).view(64, 4))
+    assert ours.decode(torch.float32).equal(mx.to_dtype(data, scale, fp8, 32, torch.float32))
+
+
 def test_nvfp4_is_torchaos():
     nv = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
     values = torch.randn(64, 128) * torch.logspace(-1, 1, 64)[:, None]

@@ -8,6 +8,7 @@ import transformers
 
 import dsa_compile
 from dsa_compile import DsaError
+from dsa_compile.formats.weights import Weight
 from dsa_compile.model import build
 from dsa_compile.model.config import PRESETS, parse_config
 from dsa_compile.model.ranks import Ranks
@@ -79,6 +80,26 @@ def test_a_rank_of_hy4_holds_its_heads_gates_and_sinks(kin):
     )
     assert share.sinks.equal(whole.sinks[2:])
     assert share.linear_gate.weight.equal(whole.linear_gate.weight.chunk(2)[1])
+
+
+def test_mxfp8_is_held_as_stored_or_regrouped(kin, tmp_path):
+    folder, name = kin["hy4"][0], "model.layers.0.self_attn.o_proj.weight"
+    tensors = checkpoints.tensors_of(folder)
+    weight = Weight.encode(tensors[name] * 2.0 ** torch.randint(4, (160, 1)), "mxfp8")
+    tensors |= {name: weight.data, f"{name}_scale": weight.scale}
+    checkpoints.variant(
+        folder, tmp_path, tensors, quantization_config={"quant_method": "modelopt", "quant_algo": "MXFP8"}
+    )
+    stored, regrouped = (
+        dsa_compile.load_model(tmp_path, weights=weights).model.layers[0].self_attn.o_proj.stored("weight")
+        for weights in (None, "fp8_block")
+    )
+    assert (stored.format, regrouped.format) == ("mxfp8", "fp8_block") and stored.scale.equal(weight.scale)
+    want, got = weight.decode(torch.float32), regrouped.decode(torch.float32)
+    normal = want.abs() >= regrouped.scale.max() * 2**-6  # e4m3's subnormals start below
+    assert got[normal].equal(want[normal]) and (got - want).abs().max() <= regrouped.scale.max() * 2**-10
+    with pytest.raises(DsaError, match="a checkpoint brings its own"):
+        dsa_compile.load_model(folder, weights="fp8_block")
 
 
 @pytest.mark.parametrize(

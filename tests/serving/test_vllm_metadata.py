@@ -174,6 +174,23 @@ def test_pipeline_stages_hold_each_weight_once_and_give_the_whole_models_results
         torch.testing.assert_close(stages[-1].model.logits(passed), want)
 
 
+@pytest.mark.parametrize(
+    "family", [{"model_type": "deepseek_v3", "index_topk": 0}, {"model_type": "hy_v4", "hc_mult": 3}]
+)
+def test_pipeline_stages_of_other_families(monkeypatch, family):
+    monkeypatch.setattr("dsa_compile.serving.runner.compiled", lambda function, *_: function)
+    source, cpu = Source("tiny", dataclasses.replace(PRESETS["tiny"], **family), None, "bf16"), torch.device("cpu")
+    tokens, positions, passed = torch.randint(512, (9,)), torch.arange(9), {}
+    metadata = Metadata(torch.tensor([0, 9]), torch.tensor([9]), torch.full((1, 4), 3), positions + 3 * PAGE, 9)
+    for span in (range(1), range(1, 3)):
+        cut_to_stage(model := source.plan(torch.float32), span)
+        blank = {name: t.shape for name, t in source.load(model, cpu).model.blank(9).items()}
+        assert span.start == 0 or {name: t.shape for name, t in passed.items()} == blank
+        passed = bound(model, span).stage(None if span.start else tokens, positions, passed, metadata)
+    whole = bound(source.load(source.plan(torch.float32), cpu), range(3))
+    torch.testing.assert_close(passed, whole.hidden(tokens, positions, metadata))
+
+
 @pytest.mark.parametrize("listed", [None, "", "other,dsa_other"])
 def test_the_plugin_leaves_vllm_alone_unless_it_is_listed(monkeypatch, listed):
     monkeypatch.setitem(sys.modules, "vllm", None)  # any import of it now fails

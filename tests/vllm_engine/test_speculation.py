@@ -18,7 +18,7 @@ def written(folder, monkeypatch, **changes):
     """The head leans to the next token id, but so little that some drafts hold and some do not."""
     monkeypatch.setattr(checkpoint, "SUCCESSOR", 4.5)
     checkpoint.write(folder, dataclasses.replace(PRESETS["tiny"], num_hidden_layers=2, **changes))
-    return dsa_compile.load_model(folder, dtype=torch.float32, mtp=True)
+    return dsa_compile.load_model(folder, dtype=torch.float32, mtp="hc_mult" not in changes)
 
 
 def by_step(llm, prompts):
@@ -60,8 +60,19 @@ def test_mtp(start, rewriting, tmp_path, monkeypatch, family):
         assert sum(held) / (DRAFTS * len(held)) == pytest.approx(want)
 
 
-def test_ngram(start, tmp_path, monkeypatch):
-    model = written(tmp_path, monkeypatch)
+HY4 = {
+    "model_type": "hy_v4",
+    "hc_mult": 4,
+    "gated_mla": True,
+    "learnable_sink": True,
+    "swiglu_limit": 1.0,
+    "yarn": None,
+}
+
+
+@pytest.mark.parametrize("family", [{}, HY4], ids=["deepseek", "hy4"])
+def test_ngram(start, tmp_path, monkeypatch, family):
+    model = written(tmp_path, monkeypatch, **family)
     prompts = [[*range(100, 140), *range(100, 104)], PROMPTS[1]]  # the model often goes on counting
     llm = start(tmp_path, speculative_config={"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2})
     steps = by_step(llm, prompts)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...formats.arrangements import TILED, traits_of
 from ...formats.caches import Pages
 from ...formats.fp8 import GROUP, cdiv
-from ...formats.weights import FORMATS, PLAIN, Weight, describe
+from ...formats.weights import PLAIN, Weight, describe
 from ...ops.attention import Selected
 from ...ops.experts import Mlp, Routing
 from ...ops.formula import IDENTITY, SWIGLU, Formula
@@ -41,7 +41,8 @@ def _readable(weight: Weight) -> Reason:
     return first(
         static(*weight.data.shape),
         (
-            weight.base in (PLAIN, *FORMATS) and set(TILED).isdisjoint(traits_of(weight.format)),
+            (weight.base == PLAIN or describe(weight.base).block_columns.bit_count() == 1)
+            and set(TILED).isdisjoint(traits_of(weight.format)),
             f"cannot read {weight.format}",
         ),
         (whole_groups, f"{weight.columns} columns end inside a group of {weight.format}"),
@@ -248,6 +249,7 @@ KERNELS = (
     _own("indexer", "triton.indexer:indexer", _triton_indexer, "scores", quantizes=_fp8_keys, selects=topk),
     _own("index_scores", "triton.indexer:index_scores", _triton_dense_scores, lambda *_: ["arange", "div", "scores"]),
     _own("topk", "cuda.topk:topk", launches="select_top_k"),
+    _own("cache_slots", "triton.slots:cache_slots", lambda positions, *_: first(static(positions.shape[1])), "slots"),
     _own("topk", "triton.topk:topk", launches="topk"),
     _own("sparse_mla", "triton.attention:sparse_mla", _triton_attention, _triton_attention_launches, splits=True),
     _own("sparse_mla", "cuda.attention:sparse_mla", _cuda_attention, _cuda_attention_launches, splits=True),

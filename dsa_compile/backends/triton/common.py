@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...formats.caches import KINDS
 from ...formats.fp8 import FP8, Activations
-from ...formats.weights import Weight
+from ...formats.weights import Weight, describe
 from ...ops.rows import Rotation
 
 PORTABLE = {"num_stages": 2, "STAGES": 2, "UNROLL": 1, "num_warps": 8}
@@ -228,6 +228,17 @@ def _fp4_value(nibbles: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _from_e8m0(exponents: tl.tensor) -> tl.tensor:
+    return tl.maximum(exponents.to(tl.int32) << 23, 0x400000).to(tl.float32, bitcast=True)
+
+
+@triton.constexpr_function
+def _block_size(format: str, axis: int) -> int:
+    spec = describe(format)
+    return (spec.block_rows, spec.block_columns)[axis]
+
+
+@triton.jit
 def load_columns(pointers: tl.tensor, columns: tl.tensor, LIMIT: tl.constexpr, EVEN: tl.constexpr) -> tl.tensor:
     """A tile with zeros from column LIMIT on. EVEN promises that there are no such columns."""
     if EVEN:
@@ -260,15 +271,19 @@ def weight_tile(
             groups = start // 128 + tl.arange(0, BLOCK // 128)[None, :]
             scales = load_columns(scale + (rows // 128 * scale_row)[:, None], groups, (COLUMNS + 127) // 128, EVEN)
             return values * _spread(scales.to(tl.float32), 128)
+    elif FORMAT != "mxfp4" and FORMAT != "nvfp4":  # FP8 in other blocks, whose scales meet 16-bit activations
+        SPAN: tl.constexpr = min(_block_size(FORMAT, 1), BLOCK)
+        values = widened(load_columns(base, start + tl.arange(0, BLOCK)[None, :], COLUMNS, EVEN)).to(tl.float32)
+        groups = start // _block_size(FORMAT, 1) + tl.arange(0, BLOCK // SPAN)[None, :]
+        own = scale + (rows // _block_size(FORMAT, 0)).to(tl.int64)[:, None] * scale_row
+        scales = load_columns(own, groups, (COLUMNS - 1) // _block_size(FORMAT, 1) + 1, EVEN)
+        return values * _spread(_from_e8m0(scales) if FORMAT == "mxfp8" else scales.to(tl.float32), SPAN)
     else:
         SIZE: tl.constexpr = 32 if FORMAT == "mxfp4" else 16
         pairs = load_columns(base, start // 2 + tl.arange(0, BLOCK // 2)[None, :], COLUMNS // 2, EVEN).to(tl.int32)
         groups = start // SIZE + tl.arange(0, BLOCK // SIZE)[None, :]
         scales = load_columns(scale + rows.to(tl.int64)[:, None] * scale_row, groups, COLUMNS // SIZE, EVEN)
-        if FORMAT == "mxfp4":
-            scales = tl.maximum(scales.to(tl.int32) << 23, 0x400000).to(tl.float32, bitcast=True)
-        else:
-            scales = widened(scales).to(tl.float32) * tl.load(tensor_scale)
+        scales = _from_e8m0(scales) if FORMAT == "mxfp4" else widened(scales).to(tl.float32) * tl.load(tensor_scale)
         return tl.interleave(_fp4_value(pairs), _fp4_value(pairs >> 4)) * _spread(scales, SIZE)
 
 

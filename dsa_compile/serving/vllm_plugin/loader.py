@@ -21,7 +21,9 @@ def _open(model: ModelConfig, load: LoadConfig, weights: bool) -> Source:
         # Given both at once, vLLM takes only the first that matches.
         for pattern in ("*.json", "*.safetensors") if weights else ("*.json",):
             folder = download_weights_from_hf(model.model, load.download_dir, [pattern], model.revision)
-    return Source.open(Path(folder).absolute(), overrides=model.hf_overrides)
+    if unknown := sorted(set(extra := load.model_loader_extra_config or {}) - {"weights"}):
+        raise DsaError(f"unknown key {unknown[0]!r} in --model-loader-extra-config; known: weights")
+    return Source.open(Path(folder).absolute(), extra.get("weights"), model.hf_overrides)
 
 
 def source_of(model: ModelConfig, load: LoadConfig) -> Source:

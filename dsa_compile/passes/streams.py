@@ -1,0 +1,75 @@
+"""Read several residual streams once, to update them and to find their gates.
+
+streams = f(streams, ...); gates = sigmoid(linear(norm(streams)))    ->    gates, streams = stream_gates(row)
+"""
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..ops import streams as ops
+from ..ops.rows import Row
+from ..patterns.aliases import is_view
+from ..patterns.apply import substitute
+from ..patterns.matcher import first_match
+from ..patterns.nodes import require, same, value
+from ..patterns.operand import Operand
+from ..patterns.pattern import Match
+from ..patterns.rows import row_work
+from ..patterns.streams import GATES
+from .context import Context
+
+
+def _raise(context: Context, sigmoid: Node) -> None:
+    def rewrite(m: Match) -> Tensor:
+        require(m.dtype == m.working_dtype("x", "weight") == torch.float32, "the gates are not computed in float32")
+        x = m.tensor("x")
+        args = Row(x[:, None], x.dtype), ops.Gating(*map(m.tensor, ("weight", "scale", "bias")), m.scalars["eps"])
+        context.require_kernel(ops.stream_gates, *args)
+        return ops.stream_gates(*args)[0]
+
+    if match := first_match(GATES, sigmoid):
+        substitute(context.rewriter, match, rewrite, sigmoid)
+        context.applied(sigmoid, "gates of residual streams")
+
+
+def _only_feeds(view: Node, node: Node) -> bool:
+    return view is node or (view < node and is_view(view) and all(_only_feeds(user, node) for user in view.users))
+
+
+def _take_update(context: Context, node: Node) -> None:
+    """The pointwise code that makes the streams."""
+    rewriter, (plain, gating) = context.rewriter, node.args
+    assert isinstance(plain, Row)
+    source = Operand.of(plain.x)  # type: ignore[arg-type]
+    root, like, tokens = source.node, value(source.node), source.shape[0]
+    whole = source.is_whole and like.is_contiguous() and like.ndim == 3 and same(like.shape[0], tokens)
+    require(whole and like.dtype == plain.dtype and not rewriter.aliases.writers(root), "")
+    earlier = [user for user in root.users if user < node]
+    require(all(_only_feeds(user, node) for user in earlier), "the new streams are read before their gates")
+    work = row_work(rewriter.aliases, root, node, heads=True)
+    assert work.formula is not None
+    require(not work.formula.reduces, "")
+
+    def build(gating: ops.Gating) -> list[Tensor]:
+        row = work.row(rewriter.tensors, like.dtype, emits=("value",))
+        if same(tokens, 1) and len(row.x.shape) == 2:  # its rows are the streams
+            row = row._replace(x=row.x[None])
+        require(same(row.x.shape, like.shape), "")
+        context.require_kernel(ops.stream_gates, row, gating)
+        return ops.stream_gates(row, gating)
+
+    gates, total = rewriter.emit(node, build, gating)
+    rewriter.replace(node, [gates])
+    rewriter.replace(root, total)
+
+
+def stream_gates(context: Context) -> None:
+    if not context.chooser.chain(ops.stream_gates.name):
+        return
+    for sigmoid in context.rewriter.calls(torch.ops.aten.sigmoid.default):
+        with context.attempt(sigmoid):
+            _raise(context, sigmoid)
+    for node in context.rewriter.calls(ops.stream_gates):
+        with context.attempt(node):
+            _take_update(context, node)

@@ -1,0 +1,104 @@
+"""A hyper-connection's gates and update become one op, and the code between Hy4's GEMMs stays on our kernels."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dsa_compile.backends.check import row_error
+from dsa_compile.cli.bench.blocks import in_float32, random_block
+from dsa_compile.model.config import PRESETS
+from dsa_compile.model.layers import Linear
+from dsa_compile.model.residual import HyperConnection, Streams
+from dsa_compile.model.source import Source
+from dsa_compile.model.transformer import Layer
+from dsa_compile.serving.explain import explain_layers
+from tests.helpers import Rewriting
+
+SMALL = dataclasses.replace(
+    PRESETS["tiny"], model_type="hy_v4", hc_mult=3, hc_eps=0.1, gated_mla=True, learnable_sink=True, swiglu_limit=0.5
+)
+
+
+def rewritten(function, *args):
+    rewriting = Rewriting(target="sm90")
+    return torch.compile(function, backend=rewriting, fullgraph=True)(*args), rewriting
+
+
+def left(rewriting):
+    return [entry["op"] for entry in rewriting.report.to_dict()["left_to_inductor"]]
+
+
+def state(tokens, device):
+    hidden, values = (torch.randn(tokens, *n, 256, device=device).bfloat16() for n in ((), (3,)))
+    return hidden, Streams(values, torch.rand(tokens, 2, 3, device=device))
+
+
+@pytest.mark.parametrize(("tokens", "writes"), [(1, True), (3, True), (2, False)])
+def test_a_hyper_connection_is_one_op(device, tokens, writes):
+    block, args = random_block(lambda: HyperConnection(SMALL, writes), "bf16", device), state(tokens, device)
+    (got, streams), rewriting = rewritten(block, *args)
+    want, wanted = block(*args)
+    assert rewriting.applied("stream_gates") == 1 and rewriting.ops == ["stream_gates"]
+    assert row_error(got, want) < 0.01 and row_error(streams.values, wanted.values) < 0.01
+    torch.testing.assert_close(streams.gates, wanted.gates, rtol=0, atol=2e-3)
+
+
+def inverse_rms(x):
+    return torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)
+
+
+MIXES = {
+    "norm first": (1, lambda x, weight, other: (x * inverse_rms(x)) @ weight.T),
+    "matmul": (1, lambda x, weight, other: inverse_rms(x) * (x @ weight.T)),
+    "another tensor's norm": (0, lambda x, weight, other: F.linear(x, weight) * inverse_rms(other)),
+    "a norm of the product": (0, lambda x, weight, other: F.linear(x, weight) * inverse_rms(F.linear(x, weight))),
+}
+
+
+@pytest.mark.parametrize("spelling", MIXES)
+def test_other_spellings_match_and_look_alikes_do_not(device, spelling):
+    count, mixes = MIXES[spelling]
+
+    def gates(x, other, weight, scale, bias):
+        return torch.sigmoid(bias + scale[:, None] * mixes(x.float(), weight, other.float()).view(-1, 2, 3))
+
+    with torch.device(device):
+        args = *torch.randn(2, 5, 96).bfloat16(), torch.randn(6, 96) / 10, torch.randn(2), torch.randn(2, 3)
+    got, rewriting = rewritten(gates, *args)
+    assert rewriting.applied("stream_gates") == count
+    torch.testing.assert_close(got, gates(*args), rtol=0, atol=1e-3)
+
+
+def test_hy4_s_experts_on_mxfp8(device):
+    layer, args = random_block(lambda: Layer(SMALL, False, True), "mxfp8", device), state(2, device)
+    layer.forward = layer.feed_forward
+    layer.mlp.gate.e_score_correction_bias[:2] = 9  # no rounding changes the routing
+    (got, _), rewriting = rewritten(layer, *args)
+    assert rewriting.applied("fuse_pointwise") == 2 and left(rewriting) == []
+    wide = args[0].float(), args[1]._replace(values=args[1].values.float())
+    assert row_error(got, in_float32(layer)(*wide)[0]) < 0.03
+
+
+GATES = {
+    "sigmoid": ((1, 1), lambda x, quantized, plain: quantized(x) * plain(x).sigmoid()),
+    "as a quotient": ((1, 1), lambda x, quantized, plain: quantized(x) / (1 + torch.exp(-(x @ plain.weight.T)))),
+    "another input": ((0, 0), lambda x, quantized, plain: quantized(x) * plain(x.flip(1)).sigmoid()),
+}
+
+
+@pytest.mark.parametrize("spelling", GATES)
+def test_an_unquantized_gate_beside_a_quantized_gemm(device, spelling):
+    (counts, gated), x = GATES[spelling], torch.randn(2, 256, device=device).bfloat16()
+    linears = [random_block(lambda: Linear(256, 160), format, device, len(format)) for format in ("mxfp8", "bf16")]
+    got, rewriting = rewritten(gated, x, *linears)
+    assert (rewriting.applied("plain_gemms"), rewriting.applied("fuse_pointwise")) == counts
+    assert row_error(got, gated(x, *linears)) < 0.02
+
+
+@pytest.mark.parametrize("weights", [None, "fp8_block"])
+def test_nothing_of_hy4_is_left_at_real_widths(weights):
+    report = explain_layers(Source.open("hy4", weights).plan(layers=3), {"target": "sm90"})
+    assert report.to_dict()["left_to_inductor"] == []
+    assert "reference" not in {kernel["provider"] for kernel in report.to_dict()["kernels"]}

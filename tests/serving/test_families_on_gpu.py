@@ -1,0 +1,42 @@
+"""Dense attention and Hy4 at one rank's real widths, against the plain model."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import dsa_compile
+from dsa_compile.model.config import PRESETS
+from dsa_compile.model.source import Source
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("preset", "weights", "kv_cache"),
+    [
+        ("deepseek-v3", "fp8_block", "auto"),
+        ("kimi-k2", "fp8_block", "fp8"),
+        ("hy4", "mxfp8", "auto"),
+        ("hy4", "fp8_block", "fp8"),
+    ],
+)
+def test_generation_follows_the_plain_model(device, preset, weights, kv_cache):
+    """Every expert is picked, so that rounding cannot change the routing."""
+    whole = PRESETS[preset]
+    cut = {
+        name: getattr(whole, name) // 8
+        for name in ("num_attention_heads", "intermediate_size", "moe_intermediate_size")
+    }
+    few = {"n_routed_experts": 8, "n_group": 1, "topk_group": 1, "vocab_size": 8192, "first_k_dense_replace": 1}
+    source = Source(preset, dataclasses.replace(whole, **cut, **few), None, weights)
+    model = source.load(source.plan(layers=3), device)
+    prompts = [torch.randint(8192, (n,)).tolist() for n in (500, 40)]
+    got = dsa_compile.generate(model, prompts, max_new_tokens=6, ignore_eos=True, kv_cache=kv_cache, prefill_chunk=300)
+    for prompt, tokens, logprobs in zip(prompts, got.tokens, got.logprobs):
+        ids, pages = torch.tensor(prompt + tokens[:-1], device=device), torch.arange(32, device=device)[None]
+        runner = dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 32), backend="eager")
+        steps = torch.arange(len(ids), device=device).split(32)
+        logits = torch.cat([runner.step(ids[at], dsa_compile.Batch(at, at * 0, at, pages)) for at in steps])
+        want = logits[-6:].float().log_softmax(-1)[range(6), tokens]
+        assert (want - torch.tensor(logprobs, device=device)).abs().max() < 0.35
