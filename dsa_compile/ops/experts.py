@@ -18,7 +18,8 @@ from .storage import dequantize
 class Routing(NamedTuple):
     """Keep the `kept_groups` groups with the best two-expert sums, then the `k` best experts in them.
 
-    `scoring` turns a token's logits into scores. Without it they are sigmoids, and there is a bias.
+    `scoring` turns a token's logits into scores. Without it they are sigmoids, and there is a bias. `weighting`
+    turns the row of the chosen experts' scores into their weights, before any normalisation.
     """
 
     k: int
@@ -28,6 +29,7 @@ class Routing(NamedTuple):
     normalize: bool
     eps: float
     scoring: Formula | None = None
+    weighting: Formula | None = None
 
 
 def _route_shapes(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -63,6 +65,7 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
         choice = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
     experts = choice.topk(routing.k).indices
     weights = scores.gather(1, experts)
+    weights = routing.weighting.apply(weights)[0] if routing.weighting else weights
     if routing.normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + routing.eps)
     return weights * routing.scale, experts
@@ -73,6 +76,14 @@ def _route_sample(make: Maker) -> tuple[Any, ...]:
     s = make.sizes
     logits, bias = (make.normal(*shape, s.n_routed_experts, dtype=torch.float32) for shape in ((make.tokens,), ()))
     return logits, bias / 10, Routing(s.num_experts_per_tok, s.n_group, s.topk_group, 2.5, True, 1e-20)
+
+
+class Biases(NamedTuple):
+    """What is added to the result of each of the routed experts' products, [experts, rows]."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
 
 
 class Mlp(NamedTuple):
@@ -94,10 +105,15 @@ class Mlp(NamedTuple):
         both = dequantize(torch.cat([gate.data, up.data], -2), *scales, gate.format, dtype)
         return [*both.chunk(2, -2), down.decode(dtype)]
 
-    def apply(self, x: Tensor, quantize_hidden: bool, activation: Formula) -> Tensor:
-        gate, up, down = self.decode(x.dtype)
-        hidden = activation.apply(x @ gate.T, x @ up.T)[0].to(x.dtype)
-        return (Activations.encode(hidden).decode() if quantize_hidden else hidden) @ down.T
+    def apply(self, x: Tensor, quantize_hidden: bool, activation: Formula, biases: Sequence[Tensor] = ()) -> Tensor:
+        matrices = self.decode(x.dtype)
+
+        def product(rows: Tensor, i: int) -> Tensor:
+            out = rows @ matrices[i].T
+            return out + biases[i] if biases else out
+
+        hidden = activation.apply(product(x, 0), product(x, 1))[0].to(x.dtype)
+        return product(Activations.encode(hidden).decode() if quantize_hidden else hidden, 2)
 
 
 def live_picks(experts: Tensor, weights: Tensor, count: int) -> Tensor:
@@ -116,20 +132,25 @@ def _by_expert(
     routed: Mlp,
     shared: Mlp | None,
     activation: Formula = SWIGLU,
+    biases: Biases | None = None,
 ) -> Tensor:
     values, lossy, count = values_of(x), isinstance(x, Activations), routed.gate.data.shape[0]
+
+    def expert(e: int, rows: Tensor) -> Tensor:
+        return routed.expert(e).apply(rows, lossy, activation, [bias[e] for bias in biases or ()])
+
     out = values.new_zeros((len(values), routed.down.rows), dtype=torch.promote_types(x.dtype, torch.float32))
     experts = torch.where(experts < 0, experts + count, experts)
     if values.is_cuda and torch.cuda.is_current_stream_capturing():  # no reading the routing back: run every expert
         for e in range(count):
             chosen = experts == e
-            share = routed.expert(e).apply(values, lossy, activation) * (weights * chosen).sum(1, keepdim=True)
+            share = expert(e, values) * (weights * chosen).sum(1, keepdim=True)
             out += share.masked_fill(~chosen.any(1, keepdim=True), 0)
     else:
         for e in experts.unique().tolist():
             tokens, picks = ((experts == e) & (weights != 0)).nonzero(as_tuple=True)
             for rows in chunks(len(tokens), routed.gate.rows + routed.gate.columns):
-                result = routed.expert(e).apply(values[tokens[rows]], lossy, activation).to(out.dtype)
+                result = expert(e, values[tokens[rows]]).to(out.dtype)
                 out.index_add_(0, tokens[rows], result * weights[tokens[rows], picks[rows], None].to(out.dtype))
     if shared:
         out += shared.apply(values, lossy, activation)
@@ -152,17 +173,20 @@ def moe(
     routed: Mlp,
     shared: Mlp | None,
     activation: Formula = SWIGLU,
+    biases: Biases | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts, plus the shared one. FP8 input makes the hidden rows FP8 too.
 
-    Kernels skip a pick of weight 0. `activation` is passed only when it is not SwiGLU.
+    Kernels skip a pick of weight 0. `activation` is passed only when it is not SwiGLU, or before `biases`.
     """
     values, lossy = values_of(x), isinstance(x, Activations)
     gate, up, down = (matrix[experts] for matrix in routed.decode(values.dtype))
-    hidden = activation.apply(*(torch.einsum("td,tkid->tki", values, w) for w in (gate, up)))[0].to(values.dtype)
+    *first, last = (bias[experts] for bias in biases) if biases else (0, 0, 0)
+    inner = (torch.einsum("td,tkid->tki", values, weight) + bias for weight, bias in zip((gate, up), first))
+    hidden = activation.apply(*inner)[0].to(values.dtype)
     if lossy:
         hidden = Activations.encode(hidden.flatten(0, 1)).decode().view_as(hidden)
-    out = (torch.einsum("tki,tkdi->tkd", hidden, down) * weights[..., None]).sum(1)
+    out = ((torch.einsum("tki,tkdi->tkd", hidden, down) + last) * weights[..., None]).sum(1)
     return (out + shared.apply(values, lossy, activation) if shared else out).to(x.dtype)
 
 

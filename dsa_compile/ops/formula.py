@@ -80,6 +80,7 @@ class Steps(list[str]):
 IDENTITY = Formula()
 SWIGLU = Formula(("sigmoid x0", "mul x0 v0", "mul v1 x1"), ("v2",), ("silu", "mul"))
 SIGMOID = Formula(("sigmoid x0",), ("v0",), ("sigmoid",))
+SOFTMAX = Formula(("amax x0", "sub x0 v0", "exp v1", "sum v2", "div v2 v3"), ("v4",), ("softmax",))
 
 
 def formulas_in(args: Any) -> list[Formula]:

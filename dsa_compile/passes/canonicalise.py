@@ -14,9 +14,9 @@ from ..formats.errors import DsaError
 from ..ops.storage import read_rows, write_rows
 from ..patterns.aliases import accessors, is_view, laid_out_alike, storages, written_by
 from ..patterns.axes import VIEWS
-from ..patterns.nodes import Declined, arguments, is_aten, name_of, value, values
+from ..patterns.nodes import Declined, arguments, is_aten, name_of, same, value, values
 from ..patterns.respellings import RESPELLINGS
-from ..patterns.rewriter import has_effect
+from ..patterns.rewriter import has_effect, restrided
 from .context import Context
 
 aten = torch.ops.aten
@@ -36,6 +36,29 @@ def _drop_identity(context: Context, node: Node) -> bool:
     return True
 
 
+def _drop_idle_dropout(context: Context, node: Node) -> bool:
+    """It counts as random even so, which would keep its input alive after a rewrite."""
+    given = arguments(node) if node.target is aten.dropout.default else None
+    if not given or (given["train"] and given["p"] != 0):
+        return False
+    context.rewriter.rebuild(node, lambda x: restrided(x, value(node)), given["input"])
+    return True
+
+
+def _is_temporary(target: Node, write: Node) -> bool:
+    """Whether an op of this graph made `target`'s memory, and nothing sees `write` except through its result."""
+    memory, names, pending = storages(target), {target}, [target]
+    while pending:
+        node = pending.pop()
+        call = node.all_input_nodes[0] if node.target is operator.getitem else node
+        if call.op != "call_function" or written_by(call) or not is_aten(call):
+            return False
+        near = {n for n in (*node.users, *node.all_input_nodes) if n is not write and storages(n) & memory} - names
+        names |= near
+        pending += near
+    return all(user in names or user <= write for node in names for user in node.users)
+
+
 def _out_of_place(context: Context, node: Node) -> bool:
     """x.op_(...) -> x.op(...), when `x` is a temporary that nothing else looks at afterwards."""
     name, target = name_of(node), node.args[0]
@@ -43,18 +66,16 @@ def _out_of_place(context: Context, node: Node) -> bool:
         return False
     pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
     assert isinstance(target, Node)
-    if pure is None or target.op != "call_function" or is_view(target) or written_by(target):
+    if pure is None or not _is_temporary(target, node):
         return False
     mine, theirs = ([(a.name, a.type) for a in op._schema.arguments] for op in (node.target, pure))
     if mine != theirs:  # `polygamma` has its arguments in another order
         return False
-    if target.target is operator.getitem or any(user > node or is_view(user) for user in target.users):
-        return False
     with context.rewriter.fake_mode:
         result = pure(*values(node.args), **values(node.kwargs))
-    if not laid_out_alike(result, value(node)):
-        return False
     memory, later = value(node).untyped_storage(), context.rewriter.aliases.writers(node)
+    if not laid_out_alike(result, value(node)) or not same(result.untyped_storage().nbytes(), memory.nbytes()):
+        return False
     context.rewriter.retarget(node, pure)
     node.meta["val"] = result
     context.rewriter.follow(node, memory, later)
@@ -85,12 +106,15 @@ def canonicalise(context: Context) -> None:
     rewriter = context.rewriter
     _check_layouts(context)
     autocasts = rewriter.calls(torch.amp._enter_autocast)  # there, an op and its in-place form may differ in dtype
+    for node in rewriter.calls(aten.copy_.default):
+        if not node.users and same(value(node).numel(), 0):
+            rewriter.erase(node)
     for node in list(rewriter.graph.nodes):
         if node.op != "call_function" or node._erased:
             continue
         if name_of(node) == "_assert_tensor_metadata":
             rewriter.graph.erase_node(node)
-        elif _drop_identity(context, node):
+        elif _drop_identity(context, node) or _drop_idle_dropout(context, node):
             continue
         elif is_aten(node) and written_by(node) and storages(node) and not autocasts and _out_of_place(context, node):
             context.applied(node, f"{name_of(node)}_ out of place")

@@ -12,11 +12,11 @@ from ..ops.storage import read_rows
 from ..patterns import attention, experts, norms, sketches
 from ..patterns import indexer as indexer_patterns
 from ..patterns import routing as routers
-from ..patterns.masked_attention import absorb_masked_attention
+from ..patterns.masked_attention import MASKED_ATTENTION
 from ..patterns.nodes import require, value
 from ..patterns.pattern import Match
 from ..patterns.pieces import per_head, pieces, rotated
-from ..patterns.sorted_experts import SORTED_EXPERTS, raise_gathered_back
+from ..patterns.sorted_experts import SORTED_EXPERTS, raise_added_back
 from .context import Context
 
 aten = torch.ops.aten
@@ -67,9 +67,9 @@ def moe(context: Context) -> None:
     """sum over k of weight * down[e](activation(gate[e] x, up[e] x)) -> moe(x)."""
     context.apply(experts.EXPERTS, "routed experts")
     context.apply(SORTED_EXPERTS, "experts on rows sorted for grouped GEMMs")
-    for total in context.rewriter.calls(aten.sum.dim_IntList):
+    for total in context.rewriter.calls(aten.scatter_add.default, aten.index_add.default):
         with context.attempt(total):
-            raise_gathered_back(context.rewriter, total)
+            raise_added_back(context.rewriter, total)
             context.applied(total, "experts on rows sorted for grouped GEMMs")
     context.note_near_misses(sketches.EXPERTS, "routed experts")
 
@@ -87,15 +87,8 @@ def shared_expert(context: Context) -> None:
 
 def sparse_mla(context: Context) -> None:
     """softmax(q . rows[picks]) . rows[picks] -> sparse_mla(q, rows, picks)."""
-    for node in context.rewriter.calls(aten.scaled_dot_product_attention.default):
-        with context.attempt(node):
-            absorb_masked_attention(context.rewriter, node)
-            context.applied(node, "dense attention under a top-k mask, absorbed into the latent space")
-    masked = list(context.record.declined)
+    context.apply(MASKED_ATTENTION, "dense attention under a top-k mask, as attention over the picked rows")
     context.apply(attention.SPARSE_MLA, "attention over selected rows")
-    # Where the mask came from a top-k, that reason is the one that helps.
-    explained = {site[:2] for site in masked}
-    context.record.declined = [site for site in context.record.declined if site in masked or site[:2] not in explained]
     context.note_near_misses(sketches.ATTENTION, "attention over selected rows")
 
 

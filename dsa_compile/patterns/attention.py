@@ -22,17 +22,20 @@ _IS_NEGATIVE = Pattern(lambda index: index < 0, {"index": "int: n"})
 _NOT_NEGATIVE = Pattern(lambda index: index >= 0, {"index": "int: n"})
 
 
-def _formula(masking: str, split: bool, form: str) -> Callable[..., Tensor]:
+def formula_of(masking: str, split: bool, form: str, dense: bool = False) -> Callable[..., Tensor]:
+    """`dense` attention has no `rows`, and each head may have keys of its own."""
+
     def formula(  # type: ignore[no-untyped-def]
-        q, keys, values, rows, scale: float, tail_scale: float, inner: float, outer: float, fill: float,
-        q_tail=None, tail=None, hidden=None, bias=None, sinks=None,
+        q, keys, values, scale: float, tail_scale: float, inner: float, outer: float, fill: float,
+        rows=None, q_tail=None, tail=None, hidden=None, bias=None, sinks=None,
     ) -> Tensor:  # fmt: skip
         def picked(table: Tensor) -> Tensor:
-            return table[torch.arange(len(table))[:, None, None], rows]
+            return table if dense else table[torch.arange(len(table))[:, None, None], rows]
 
-        scores = torch.einsum("bthc,btkc->bthk", q, picked(keys)) * scale
+        row = "bkh" if dense else "btk"
+        scores = torch.einsum(f"bthc,{row}c->bthk", q, picked(keys)) * scale
         if split:
-            scores = (scores + torch.einsum("bthr,btkr->bthk", q_tail, picked(tail)) * tail_scale) * inner
+            scores = (scores + torch.einsum(f"bthr,{row}r->bthk", q_tail, picked(tail)) * tail_scale) * inner
         if form != "usual":
             scores, outer = hole(scores), 1.0
         if masking == "bias":
@@ -45,7 +48,7 @@ def _formula(masking: str, split: bool, form: str) -> Callable[..., Tensor]:
             shares = scores.softmax(-1)
         if masking == "zeroed":
             shares = shares.masked_fill(hidden[:, :, None], 0)
-        return torch.einsum("bthk,btkv->bthv", shares, picked(values))
+        return torch.einsum(f"bthk,{row}v->bthv", shares, picked(values))
 
     return formula
 
@@ -66,23 +69,36 @@ def _hides_negative_rows(hidden: Operand, rows: Operand) -> bool:
     )
 
 
-def _rewrite(m: Match, masking: str) -> Tensor:
-    scalars, keys, tail = m.scalars, m["keys"], m.operands.get("tail")
-    outer, fill = scalars.get("outer", 1.0), scalars.get("fill", -math.inf)
+def scale_of(m: Match, fill: float) -> float:
+    """The scores' scale, given what the mask makes of a hidden one."""
+    scale, outer = m.scalars["scale"], m.scalars.get("outer", 1.0)
     require(outer > 0 and fill * outer <= -1e4, f"masked scores become {fill * outer:g}, which does not hide them")
-    require(
-        math.isclose(scalars.get("tail_scale", scalars["scale"]), scalars["scale"]), "the two scores are scaled apart"
-    )
-    width = m["values"].shape[2]
-    leading = len(keys.dims[2]) == 1 and replace(keys, dims=(*keys.dims[:2], ((keys.dims[2][0][0], width),)))
-    shared = leading and width <= keys.shape[2] and leading.equals(m["values"])
-    require(shared, "the values are not the leading columns of the keys")
-    # The op computes in float32 whatever it is given, so the queries need only keep their values.
-    queries = ["q", "q_tail"] if tail else ["q"]
-    dtype = m.dtype if all(holds(m.dtype, m[name].dtype) for name in queries) else m.working_dtype(*queries)
-    q = m.tensor(m["q"].merged(0, 1), dtype)
+    require(math.isclose(m.scalars.get("tail_scale", scale), scale), "the two scores are scaled apart")
+    return scale * m.scalars.get("inner", 1.0) * outer
+
+
+def leads(values: Operand, keys: Operand) -> bool:
+    """Whether the values are the leading columns of the keys."""
+    width, (*rows, columns) = values.shape[-1], keys.dims
+    fits = len(columns) == 1 and width <= keys.shape[-1]
+    return bool(fits) and replace(keys, dims=(*rows, ((columns[0][0], width),))).equals(values)
+
+
+def queries_of(m: Match) -> Tensor:
+    """[tokens, heads, width]. The op computes in float32 whatever it is given, so they need only keep their values."""
+    names = [name for name in ("q", "q_tail") if name in m.operands]
+    dtype = m.dtype if all(holds(m.dtype, m[name].dtype) for name in names) else m.working_dtype(*names)
+    parts = [m.tensor(m[name].merged(0, 1), dtype) for name in names]
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+
+def _rewrite(m: Match, masking: str) -> Tensor:
+    keys, tail, width = m["keys"], m.operands.get("tail"), m["values"].shape[2]
+    outer, fill = m.scalars.get("outer", 1.0), m.scalars.get("fill", -math.inf)
+    scale = scale_of(m, fill)
+    require(leads(m["values"], keys), "the values are not the leading columns of the keys")
+    q = queries_of(m)
     if tail:
-        q = torch.cat([q, m.tensor(m["q_tail"].merged(0, 1), dtype)], -1)
         keys, tail = (whole, None) if (whole := keys.beside(tail)) else (keys, tail)
     paged = keys.through == "rows"
     require(not tail or (tail.through == "rows") == paged, "half of each key is paged")
@@ -117,7 +133,7 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         bias,
         Softmax(m.holes[0], sinks) if m.holes else None,
     )
-    out = sparse_mla(q, selected, scalars["scale"] * scalars.get("inner", 1.0) * outer)
+    out = sparse_mla(q, selected, scale)
     return out if zeros or empty is None else out.masked_fill(empty[..., None], math.nan)
 
 
@@ -126,7 +142,7 @@ def _pattern(form: str, split: bool, masking: str) -> Pattern:
     shapes |= {"q_tail": "b t h r", "tail": "b n r"} if split else {}
     shapes |= {"none": {}, "bias": {"bias": "b t k"}}.get(masking, {"hidden": "bool: b t k"})
     shapes |= {"sinks": "h"} if form == "sinks" else {}
-    return Pattern(_formula(masking, split, form), shapes, lambda m: _rewrite(m, masking), broadcast=("hidden", "bias"))
+    return Pattern(formula_of(masking, split, form), shapes, lambda m: _rewrite(m, masking), ("hidden", "bias"))
 
 
 def _roots(softmax: Node) -> list[Node]:

@@ -65,6 +65,15 @@ class Index(NamedTuple):
     def axes(self) -> tuple[Axis, ...]:
         return tuple(axis for axis, _ in self.terms)
 
+    @property
+    def is_prefix(self) -> bool:
+        """Whether it counts up from 0 in steps of 1."""
+        return same([self.offset, *(stride for _, stride in self.terms)], [0, *row_major([a.size for a in self.axes])])
+
+    def is_like(self, other: "Index") -> bool:
+        strides = ([stride for _, stride in index.terms] for index in (self, other))
+        return self.axes == other.axes and same(self.offset, other.offset) and same(*strides)
+
     def covers(self, size: Size) -> bool:
         """Whether it runs over a whole dimension of `size`."""
         return same(self.offset, 0) and same(math.prod(axis.size for axis in self.axes), size)

@@ -83,13 +83,8 @@ POINTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
-def _alike(a: Index, b: Index) -> bool:
-    pairs = zip(a.terms, b.terms)
-    return same(a.offset, b.offset) and a.axes == b.axes and all(same(x[1], y[1]) for x, y in pairs)
-
-
 def _same_place(a: View, b: View) -> bool:
-    return a.node is b.node and all(map(_alike, a.dims, b.dims))
+    return a.node is b.node and all(map(Index.is_like, a.dims, b.dims))
 
 
 class Capture:
@@ -196,7 +191,7 @@ class Capture:
         return self.read(View(x, (*lead, self.root.dims[-1])))
 
     def _norm(self, view: View, x: Any, weight: Any, bias: Any, eps: Any, centered: bool) -> str:
-        require(self.width and view.dims and _alike(view.dims[-1], self.root.dims[-1]), "")
+        require(self.width and view.dims and view.dims[-1].is_like(self.root.dims[-1]), "")
         row = self._row(x, view.dims[:-1])
         weight, bias, eps = (self._argument(arg, view.dims) for arg in (weight, bias, eps))
         return self.steps.norm(row, value(x).shape[-1], eps, centered, weight, bias)
@@ -209,7 +204,7 @@ class Capture:
         require(value(view.node).dtype in (value(x).dtype, torch.float32), "")
         row, width = self._row(x, view.dims[: rank - 1]), value(x).shape[-1]
         if name.endswith("softmax"):
-            require(_alike(view.dims[-1], self.root.dims[-1]), "")
+            require(view.dims[-1].is_like(self.root.dims[-1]), "")
             powers = s("exp", s("sub", row, s("amax", row)))
             return s("div", powers, s("sum", powers))
         if name != "var":

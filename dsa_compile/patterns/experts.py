@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.experts import Mlp, moe
+from ..ops.experts import Biases, Mlp, moe
+from ..ops.formula import SWIGLU, Formula
 from .apply import Family, after
 from .nodes import require, same
 from .operand import Operand
@@ -34,6 +35,23 @@ def _experts(activation: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Te
     return formula
 
 
+def _biased_experts(activation: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def formula(  # type: ignore[no-untyped-def]
+        x, experts, weights, gate, up, down, gate_bias, up_bias, down_bias, scale: float
+    ) -> Tensor:
+        pairs = (gate, gate_bias), (up, up_bias)
+        hidden = activation(*(torch.einsum("td,tkid->tki", x, w[experts]) + bias[experts] for w, bias in pairs))
+        results = torch.einsum("tki,tkoi->tko", hidden, down[experts]) + down_bias[experts]
+        return torch.einsum("tko,tk->to", results, weights) * scale
+
+    return formula
+
+
+def own_form(holes: list[Formula], biases: list[Tensor]) -> list[Any]:
+    """The last arguments of `moe`, which the usual form leaves out."""
+    return [*(holes or [SWIGLU]), Biases(*biases)] if biases else [*holes]
+
+
 def _mlp(m: Match) -> Mlp:
     return Mlp(*(expert_weight(m.tensor_of, m[name]) for name in ("gate", "up", "down")))
 
@@ -42,14 +60,16 @@ def _as_moe(m: Match) -> Tensor:
     require(all(m[name].through is None for name in ("gate", "up", "down")), "the experts come from a cache")
     require(all(formula.steps for formula in m.holes), "")
     weights = m.tensor("weights") if m.scalars["scale"] == 1 else m.tensor("weights") * m.scalars["scale"]
-    return moe(
-        m.tensor("x", m.working_dtype("x", "gate", "up", "down")), m.tensor("experts"), weights, _mlp(m), None, *m.holes
-    )
+    x = m.tensor("x", m.working_dtype("x", "gate", "up", "down"))
+    biases = [m.tensor(name) for name in _BIASES if name in m.operands]
+    return moe(x, m.tensor("experts"), weights, _mlp(m), None, *own_form(m.holes, biases))
 
 
 _SHAPES = {"x": "t d", "experts": "int: t k", "weights": "t k", "gate": "e i d", "up": "e i d", "down": "e o i"}
+_BIASES = {"gate_bias": "e i", "up_bias": "e i", "down_bias": "e o"}
 EXPERTS = Family(
-    [Pattern(_experts(activation), _SHAPES, _as_moe) for activation in ACTIVATIONS],
+    [Pattern(_experts(activation), _SHAPES, _as_moe) for activation in ACTIVATIONS]
+    + [Pattern(_biased_experts(activation), _SHAPES | _BIASES, _as_moe) for activation in ACTIVATIONS],
     anchors={"silu", "sigmoid", "gelu", "relu", "leaky_relu", "softplus", "tanh", "erf"},
     roots=after(7),
     sketched=True,
@@ -69,6 +89,7 @@ def fold_shared(accept: Callable[[Match, tuple[Any, ...]], None]) -> Family:
     def rewrite(m: Match) -> Tensor:
         routed: Any = m["routed"].node
         require(m["routed"].result_of(moe) and routed.args[4] is None, "")
+        require(len(routed.args) < 7, "the routed experts have biases")
         require(Operand.of(routed.args[0]).equals(m["x"]), "the shared expert reads another input")
         require(
             len(routed.users) == 1 and same(m["routed"].shape, routed.meta["val"].shape), "the routed sum is used too"

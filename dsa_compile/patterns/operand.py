@@ -86,6 +86,19 @@ class Operand:
         count = math.prod(shape_behind(self.node, self.through))
         return same(self.offset, 0) and (same(runs, ((1, count),)) if runs else same(count, 1))
 
+    def as_view(self) -> tuple[View, list[Index]] | None:
+        """The inverse of `bind`: positions in the node, and an index for each of the window's own dimensions."""
+        groups = [[(Axis(size), stride) for stride, size in runs] for runs in self.dims]
+        flat = Index(tuple(run for group in groups for run in group if not same(run[1], 0)), self.offset)
+        dims = unravel(flat, shape_behind(self.node, self.through))
+        own = [[axis for axis, _ in group] for group in groups]
+        indices = [Index(tuple(zip(axes, row_major([axis.size for axis in axes])))) for axes in own]
+        return None if dims is None else (View(self.node, dims, self.through), indices)
+
+    def without(self, dim: int) -> "Operand":
+        """Its first entry along `dim`."""
+        return replace(self, dims=(*self.dims[:dim], *self.dims[dim + 1 :]))
+
     def result_of(self, target: Any) -> bool:
         return self.node.target is target and self.through is None and self.is_whole
 

@@ -7,8 +7,10 @@ import torch
 from torch.fx import Node
 
 from ..ops.rows import Rotation, rope
-from .nodes import arguments, same, value
+from .axes import Index, View, walk_back
+from .nodes import arguments, name_of, same, value
 from .operand import Operand
+from .terms.forms import put
 
 
 def pieces(node: Node) -> list[Operand]:
@@ -19,6 +21,21 @@ def pieces(node: Node) -> list[Operand]:
         if given["dim"] % len(shape) == len(shape) - 1 and same(shape[-1], whole.shape[-1]):
             return [Operand.of(part) for part in given["tensors"]]
     return [whole]
+
+
+def parts_along(operand: Operand, dim: int) -> list[Operand]:
+    """The windows that were concatenated along a dimension of an operand; just itself if none were."""
+    if name_of(operand.node) not in ("cat", "concat", "concatenate") or not (found := operand.as_view()):
+        return [operand]
+    (view, indices), given, shape = found, arguments(operand.node), value(operand.node).shape
+    along, parts = view.dims[given["dim"]], []
+    if along.axes != indices[dim].axes or not along.covers(shape[given["dim"]]):
+        return [operand]
+    for part in (part for part in given["tensors"] if not same(value(part).numel(), 0)):
+        over = Index.over(value(part).shape[given["dim"]])
+        source = walk_back(View(part, put(view.dims, given["dim"], over), view.through))
+        parts.append(Operand.bind(source, [index.axes for index in put(indices, dim, over)]))
+    return parts or [operand]
 
 
 def _produced_by(op: Any, operand: Operand) -> bool:

@@ -61,18 +61,21 @@ def _filled_by_copies(rewriter: Rewriter, node: Node) -> Node | None:
     """out = empty(...); out[..., :n].copy_(a); out[..., n:].copy_(b) -> cat([a, b], -1)."""
     like, readers = value(node), accessors(node)
     copies = sorted(rewriter.aliases.writers(node))
-    if len(copies) < 2 or readers[: len(copies)] != copies or not like.is_contiguous() or not like.ndim:
+    if not copies or readers[: len(copies)] != copies or not like.is_contiguous() or not like.ndim:
         return None
-    if any(copy.target is not aten.copy_.default or copy.users or len(copy.args[0].users) > 1 for copy in copies):
+    if any(copy.target is not aten.copy_.default or copy.users for copy in copies):
+        return None
+    slices = [copy.args[0] for copy in copies if copy.args[0] is not node]
+    if any(len(target.users) > 1 for target in slices):
         return None
     windows = [Operand.of(copy.args[0]) for copy in copies]
-    if any(len(window.dims) != like.ndim or copy.args[0] is node for window, copy in zip(windows, copies)):
+    if any(len(window.dims) != like.ndim for window in windows):
         return None
     whole = functools.reduce(lambda left, right: left and left.beside(right), windows)  # type: ignore
     if (
         not whole
         or not whole.equals(Operand.of(node))
-        or any(user < copies[-1] and user not in (c.args[0] for c in copies) for user in node.users)
+        or any(user < copies[-1] and user not in slices for user in node.users)
     ):
         return None
     parts = [copy.args[1] for copy in copies]
@@ -80,15 +83,12 @@ def _filled_by_copies(rewriter: Rewriter, node: Node) -> Node | None:
         return None
 
     def build(*parts: Tensor) -> Tensor:
-        return torch.cat(
-            [p.to(like.device, like.dtype).expand(w.shape) for p, w in zip(parts, windows)], -1
-        ).contiguous()
+        fitted = [p.to(like.device, like.dtype).expand(w.shape) for p, w in zip(parts, windows)]
+        return torch.cat(fitted, -1).contiguous()
 
     new = rewriter.emit(copies[-1], build, *parts)
-    for copy in copies:
-        target = copy.args[0]
-        rewriter.graph.erase_node(copy)
-        rewriter.graph.erase_node(target)
+    for written in (*copies, *slices):
+        rewriter.graph.erase_node(written)
     rewriter.replace(node, new)
     return new
 

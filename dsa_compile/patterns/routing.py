@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..ops.experts import Routing, route
-from ..ops.formula import SIGMOID, Formula
+from ..ops.formula import IDENTITY, SIGMOID, SOFTMAX, Formula
 from .apply import Family, after
 from .axes import View
-from .capture import Capture
-from .nodes import require, same, value
+from .capture import FLOATS, Capture
+from .nodes import Size, require, same, value
 from .operand import Operand
 from .pattern import Match, Pattern
 
@@ -55,12 +55,18 @@ def _scoring(m: Match) -> tuple[Operand, Formula]:
     return logits, found.formula()
 
 
+def _picks_experts(count: Size, k: int) -> bool:
+    return isinstance(count, int) and count <= MOST_EXPERTS and k <= MOST_PICKS
+
+
 def _pattern(normalization: tuple[bool, bool], grouped: bool, picks: str) -> Pattern:
     biased = picks in BIASED
 
     def rewrite(m: Match) -> tuple[Tensor, Tensor]:
-        made = m.passes("sigmoid") if picks == "sigmoid" else [m["scores"].node]
-        in_float32 = all(value(node).dtype == torch.float32 for node in (*made, *m.passes("add")))
+        # Captured scores keep their roundings. The sums that are ranked do not, and close ones decide the choice.
+        last = max(m.passes("topk"))
+        ranked = [n for name in ("sigmoid", "add", "sum") for n in m.passes(name) if n < last]
+        in_float32 = all(value(node).dtype == torch.float32 for node in ranked)
         require(in_float32 and m["scores"].dtype != torch.float64, "the router does not work in float32")
         logits, scoring = (m["scores"].merged(1, 2), SIGMOID) if picks == "sigmoid" else _scoring(m)
         best = m.results[1][0].node.all_input_nodes[0]
@@ -68,11 +74,7 @@ def _pattern(normalization: tuple[bool, bool], grouped: bool, picks: str) -> Pat
         groups, count = m["scores"].shape[1] if grouped else 1, logits.shape[1]
         k, kept = int(m.scalars["k"]), int(m.scalars.get("kept", 1))
         usual = biased and scoring.steps == SIGMOID.steps
-        require(
-            usual
-            or (isinstance(count, int) and count <= MOST_EXPERTS and k <= min(MOST_PICKS, count // groups * kept)),
-            "",
-        )
+        require(usual or (_picks_experts(count, k) and k <= count // groups * kept), "")
         bias = m.tensor(m["bias"].merged(0, 1), torch.float32) if biased else None
         sizes = k, groups, kept, m.scalars["scale"], normalization[0], m.scalars.get("eps", 0.0)
         return route(m.tensor(logits, torch.float32), bias, Routing(*sizes, None if usual else scoring))
@@ -87,10 +89,26 @@ def _patterns(*picks: str) -> list[Pattern]:
     return [_pattern(*form, pick) for pick in picks for form in itertools.product(normalizations, (True, False))]
 
 
+def _of_top_logits(function: Callable[[Tensor], Tensor], weighting: Formula) -> Pattern:
+    def formula(logits: Tensor, k: int, scale: float) -> tuple[Tensor, Tensor]:
+        best, experts = logits.topk(k)
+        return function(best) * scale, experts
+
+    def rewrite(m: Match) -> tuple[Tensor, Tensor]:
+        k = int(m.scalars["k"])
+        require(_picks_experts(m["logits"].shape[1], k), "")
+        require(torch.float64 not in (m["logits"].dtype, m.dtype), "the router works in float64")
+        routing = Routing(k, 1, 1, m.scalars["scale"], False, 0.0, IDENTITY, weighting)
+        return route(m.tensor("logits", torch.float32), None, routing)
+
+    return Pattern(formula, {"logits": "t e"}, rewrite)
+
+
 def _after_both_results(topk: Node) -> list[Node]:
-    return after(5)(topk) if len(topk.users) == 2 and value(topk.args[0]).dtype == torch.float32 else []
+    return after(5)(topk) if len(topk.users) == 2 and value(topk.args[0]).dtype in FLOATS else []
 
 
+_TOP_LOGITS = _of_top_logits(lambda best: best.softmax(-1), SOFTMAX), _of_top_logits(torch.sigmoid, SIGMOID)
 # Sigmoid has patterns of its own, which also match where it is computed twice.
 GATHERED = Family(_patterns(*BIASED, "gathered"), {"gather", "take_along_dim"}, after(4), sketched=True)
-TOP_VALUES = Family(_patterns("values"), {"topk"}, _after_both_results, sketched=True)
+TOP_VALUES = Family([*_TOP_LOGITS, *_patterns("values")], {"topk"}, _after_both_results, sketched=True)

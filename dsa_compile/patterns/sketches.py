@@ -33,7 +33,6 @@ NAMES = {"silu": "SiLU", "gelu": "GELU", "relu": "ReLU", "_softmax": "softmax", 
 class Landmarks(NamedTuple):
     first: list[Node]
     last: Node
-    reason: tuple[Node, str] | None = None  # one that the landmarks themselves give
 
 
 class Sketch(NamedTuple):
@@ -77,7 +76,7 @@ def _attention(softmax: Node) -> Landmarks | None:
     scatter = _nearest(earlier, lambda n: name_of(n) in ("scatter", "scatter_") and value(n).ndim > 1)
     if scatter is None or any(_is_product(n) for n in _between([scatter], softmax) - {softmax}):
         return None
-    return Landmarks([scores], values, (scatter, "attention is dense, under a mask that is scattered from the picks"))
+    return Landmarks([scores], values)
 
 
 def _router(scoring: Node) -> Landmarks | None:
@@ -90,9 +89,7 @@ def _router(scoring: Node) -> Landmarks | None:
         return ranks_experts(node) and same(value(node.args[0].args[0]).numel(), value(scoring).numel())
 
     if ranks_experts(source := Operand.of(scoring.args[0]).node):
-        return Landmarks(
-            [source], scoring, (scoring, f"the experts' weights are a {_said(scoring)} of the top-k logits")
-        )
+        return Landmarks([source], scoring) if len(source.all_input_nodes[0].users) == 2 else None
     ranking = max(filter(ranks_these, after(9)(scoring)), default=None)
     if ranking is None or any(_is_product(node) for node in _between([scoring], ranking)):
         return None
@@ -106,9 +103,7 @@ def _experts(activation: Node) -> Landmarks | None:
     gate, down = _nearest(before(4)(activation), _is_product), _nearest(after(5)(activation), _is_product, last=True)
     if gate is None or down is None or not is_experts(gate) or not is_experts(down):
         return None
-    first = [node for node in before(6)(down) if node is not down and is_experts(node)]
-    three = name_of(gate) in GROUPED and len(first) > 1
-    return Landmarks(first, down, (gate, "gate and up are separate grouped GEMMs") if three else None)
+    return Landmarks([node for node in before(6)(down) if node is not down and is_experts(node)], down)
 
 
 ATTENTION = Sketch(
@@ -150,8 +145,6 @@ def _between(first: Collection[Node], last: Node) -> set[Node]:
 
 def _difference(sketch: Sketch, function: Node, found: Landmarks) -> tuple[Node, str]:
     ahead, behind, beside = sketch.words
-    if found.reason:
-        return found.reason
     inside = _between(found.first, found.last) - {*found.first, function, found.last}
     for node in sorted(inside, key=lambda node: (name_of(node) in POINTWISE, node)):  # a hole takes most such code
         if only_moves(node) or name_of(node) in (*sketch.usual, *CREATORS) or not leaves(value(node), Tensor):

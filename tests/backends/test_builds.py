@@ -81,6 +81,19 @@ def test_kernels_for_fp4_keys_build():
     in_a_compiling_process("build_fp4_keys()")
 
 
+def build_biased_experts():
+    from dsa_compile.backends.triton.experts import moe
+    from tests.backends.test_formulas import biased_experts
+
+    with compiling_for("sm90") as built:
+        moe(*biased_experts("interleaved", 1, 576, 576, "cpu"))
+    assert max(binary.metadata.shared for binary in built) <= GPUS["sm90"].shared_kb * 1024
+
+
+def test_experts_with_biases_build():
+    in_a_compiling_process("build_biased_experts()")
+
+
 def build_cuda_kernels():
     for case, tokens, heads, options in [
         *(("top-k", 1, 16, {"target": target}) for target in ("sm90", "sm120")),

@@ -13,9 +13,11 @@ from dsa_compile.backends.generate import CUDA
 from dsa_compile.backends.launches import Launch
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.triton.rows import run_rows
+from dsa_compile.formats.weights import Weight
 from dsa_compile.model.config import PRESETS
 from dsa_compile.ops.attention import Softmax
-from dsa_compile.ops.formula import FUNCTIONS, Formula
+from dsa_compile.ops.experts import Biases, Mlp, moe
+from dsa_compile.ops.formula import FUNCTIONS, IDENTITY, SOFTMAX, Formula
 from dsa_compile.ops.rows import Row
 
 SIZES = dataclasses.replace(
@@ -82,10 +84,28 @@ def test_attention_with_a_soft_cap_and_sinks(device, monkeypatch, provider, tile
 
 @pytest.mark.parametrize("biased", [False, True])
 def test_routing_with_another_scoring_function(device, biased):
-    softmax = Formula(("amax x0", "sub x0 v0", "exp v1", "sum v2", "div v2 v3"), ("v4",))
     sizes = dataclasses.replace(PRESETS["tiny"], n_routed_experts=12, n_group=3, topk_group=2, num_experts_per_tok=3)
     op, (logits, bias, routing) = Samples(sizes, 5, 64, device).cases()["routing"]()
-    check(op, "triton", (logits, bias if biased else None, routing._replace(scoring=softmax)))
+    check(op, "triton", (logits, bias if biased else None, routing._replace(scoring=SOFTMAX)))
+    check(op, "triton", (logits, None, routing._replace(scoring=IDENTITY, weighting=SOFTMAX, normalize=False)))
+
+
+def biased_experts(order, tokens, inner, width, device):
+    """The arguments of `moe`, on four experts whose weights are stored as [in, out] unless `order` is "rows"."""
+    shapes = (tokens, width), (4, width, 2 * inner), (4, inner, width), (4, 2 * inner), (4, width)
+    x, both, down, early, late = ((torch.randn(shape, device=device) / 4).bfloat16() for shape in shapes)
+    halves = (slice(inner), slice(inner, None)) if order == "columns" else (slice(0, None, 2), slice(1, None, 2))
+    both, down = (stack.mT.contiguous() if order == "rows" else stack.mT for stack in (both, down))
+    routed = Mlp(*(Weight(both[:, half]) for half in halves), Weight(down))
+    weights, ids = torch.rand(tokens, 4, device=device).topk(2)
+    return x, ids, weights, routed, None, GATED, Biases(*(early[:, half] for half in halves), late)
+
+
+@pytest.mark.parametrize(
+    ("order", "tokens", "inner"), [("interleaved", 1, 40), ("interleaved", 3, 520), ("columns", 3, 40), ("rows", 1, 40)]
+)
+def test_experts_with_biases_in_any_order_in_memory(device, order, tokens, inner):
+    check(moe, "triton", biased_experts(order, tokens, inner, 136, device))
 
 
 def test_a_vendor_is_not_given_a_formula():

@@ -46,7 +46,7 @@ def attend(change=lambda s: s, then=lambda p: p):
 
 def attend_under_a_mask(q, keys, ranks):
     allowed = torch.full_like(ranks, -torch.inf).scatter(-1, ranks.topk(4).indices, 0.0)
-    return (q @ keys.T + allowed[:, None]).softmax(-1) @ keys
+    return ((q @ keys.T).cumsum(-1) + allowed[:, None]).softmax(-1) @ keys
 
 
 def experts(activate):
@@ -68,13 +68,16 @@ NEAR_MISSES = {
         attend(lambda s: torch.cat([s, s.new_zeros(3, 2, 2)], -1), lambda p: p[..., :-2]),
     ),
     "the attention weights are clamped after softmax": ("sparse_mla", attend(then=lambda p: p.clamp(max=0.5))),
-    "attention is dense, under a mask that is scattered from the picks": (
+    "the scores are passed through cumsum before softmax": (
         "sparse_mla",
         (attend_under_a_mask, torch.randn(3, 2, 8), torch.randn(20, 8), torch.randn(3, 20)),
     ),
     "the gate is passed through cumsum before SiLU": ("moe", experts(lambda g, u: F.silu(g.cumsum(-1)) * u)),
     "the up projection is passed through sin": ("moe", experts(lambda g, u: F.silu(g.clamp(max=7)) * u.sin())),
-    "the experts' weights are a softmax of the top-k logits": ("routing", router(lambda x: x.topk(2)[0].softmax(-1))),
+    "the router's scores are passed through cumsum after softmax": (
+        "routing",
+        router(lambda x: x.softmax(-1).cumsum(-1).topk(2)[1]),
+    ),
 }
 
 

@@ -3,6 +3,7 @@ import torch
 import transformers
 from packaging.version import Version
 
+from benchmarks.stock_layers import decode_step
 from tests.helpers import Rewriting, compare
 
 
@@ -51,7 +52,7 @@ def test_an_expansion_that_is_not_linear_is_declined():
 
 @pytest.mark.parametrize(
     ("implementation", "activation", "count"),
-    [("grouped_mm", "silu", 1), ("batched_mm", "silu", 1), ("grouped_mm", "gelu", 1), ("grouped_mm", "mish", 0)],
+    [("grouped_mm", "silu", 1), ("batched_mm", "silu", 1), ("grouped_mm", "gelu", 1), ("grouped_mm", "mish", 1)],
 )
 def test_transformers_experts(folders, implementation, activation, count):
     settings = {"experts_implementation": implementation, "hidden_act": activation, "dtype": torch.float32}
@@ -60,15 +61,58 @@ def test_transformers_experts(folders, implementation, activation, count):
     assert rewriting.applied("moe") == count
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
-def test_softmax_routers_and_their_experts(family):
+SMALL = {"hidden_size": 64, "moe_intermediate_size": 32, "num_attention_heads": 4, "q_lora_rank": 32}
+SMALL |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "index_n_heads": 16, "index_head_dim": 32, "index_topk": 8}
+SMALL |= {"initializer_range": 0.2, "swiglu_limit": 1.0}
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "v_head_dim": 24}
+LATENT |= {"mlp_layer_types": ["sparse"], "n_group": 1, "topk_group": 1}
+SPARSE_LAYERS = {
+    "deepseek_v32": LATENT | {"qk_rope_head_dim": 8, "attn_implementation": "eager"},
+    "hy_v4": LATENT | {"qk_rope_head_dim": 8},
+    "glm5_next_text": LATENT | {"layer_types": ["indexed_attention"], "index_kpool": 4, "hc_sinkhorn_iters": 2},
+    "deepseek_v4": {"head_dim": 64, "o_groups": 2, "o_lora_rank": 16, "sliding_window": 6, "index_topk": 3}
+    | {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"], "hc_sinkhorn_iters": 2},
+}
+
+
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="older ones cache expanded keys")
+@pytest.mark.parametrize("family", SPARSE_LAYERS)
+def test_a_decoder_layer_has_every_part_rewritten(family):
+    step, rewriting = decode_step(family, SMALL | SPARSE_LAYERS[family], 2, 48, "cpu", torch.float32), Rewriting()
+    got = step.from_the_start(torch.compile(step.layer, backend=rewriting, fullgraph=True))
+    torch.testing.assert_close(got, step.from_the_start(step.layer), rtol=1e-4, atol=1e-4)
+    for name in ("indexer", "sparse_mla", "routing", "moe"):
+        assert rewriting.applied(name) == 1, rewriting.reasons(name)
+    scattered = [node for node in rewriting.graphs[0].nodes if node.target is torch.ops.aten.scatter.value]
+    assert not scattered  # nothing of the dense attention is left
+
+
+@pytest.mark.parametrize(
+    ("family", "implementation", "dtype"),
+    [
+        ("qwen3_moe", "grouped_mm", torch.float32),
+        ("mixtral", "grouped_mm", torch.float32),
+        ("gpt_oss", "grouped_mm", torch.float32),
+        ("gpt_oss", "batched_mm", torch.float32),
+        ("gpt_oss", "grouped_mm", torch.bfloat16),
+        ("deepseek_v4", "grouped_mm", torch.bfloat16),
+    ],
+)
+def test_other_routers_and_their_experts(family, implementation, dtype):
     sizes = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32, "num_local_experts": 8}
+    if family == "deepseek_v4":
+        sizes = SPARSE_LAYERS[family] | {"hidden_size": 64, "moe_intermediate_size": 32, "n_routed_experts": 8}
     config = transformers.AutoConfig.for_model(
         family, num_hidden_layers=1, vocab_size=8, num_experts_per_tok=2, initializer_range=0.2, **sizes
     )
-    block = transformers.AutoModelForCausalLM.from_config(config).eval().model.layers[0].mlp
-    rewriting = compare(block, torch.randn(2, 3, 64))
-    assert rewriting.applied("routing") == rewriting.applied("moe") == 1
+    model = transformers.AutoModel.from_config(config, dtype=dtype, experts_implementation=implementation)
+    block = model.eval().layers[0].mlp
+    for bias in (parameter for name, parameter in block.named_parameters() if name.endswith("bias")):
+        bias.normal_()
+    rewriting = compare(block, torch.randn(2, 3, 64, dtype=dtype), tolerance=1e-4 if dtype == torch.float32 else 0.1)
+    assert rewriting.applied("routing") == 1, rewriting.reasons("routing")
+    assert rewriting.applied("moe") == 1, rewriting.reasons("moe")
+    assert not any("div" in str(node.target) for node in rewriting.graphs[0].nodes)
 
 
 def gathered_back(x, ids, weights, gate_up, down, masked=True, first_foreign=4, invert=True, sort_weights=True):

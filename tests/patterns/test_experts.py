@@ -68,6 +68,27 @@ def as_transformers(logits, bias, group_score=lambda g: g.topk(2, dim=-1)[0].sum
     return weights * 2.5, ids
 
 
+def in_place(logits, bias):
+    """Every step that can work in place does, and the mask is of the groups that are dropped."""
+    affinities = logits.sigmoid()
+    grouped = (affinities + bias).view(len(logits), 8, -1)
+    kept = grouped.topk(2)[0].sum(-1).topk(4)[1]
+    dropped = grouped.new_ones(len(logits), 8, dtype=torch.bool).scatter_(1, kept, False)
+    ids = grouped.masked_fill_(dropped[..., None], -torch.inf).flatten(1).topk(8)[1]
+    shares = affinities.gather(1, ids)
+    shares /= shares.sum(-1, keepdim=True)
+    shares *= 2.5
+    return shares, ids
+
+
+def top_logits(weigh):
+    def router(logits, bias):
+        best, ids = (logits * 100 + bias).topk(4)  # a softmax over all would leave ties at 0
+        return weigh(best), ids
+
+    return router
+
+
 def ungrouped(logits, bias):
     ids = (bias + torch.sigmoid(logits)).topk(8).indices
     return torch.sigmoid(logits).take_along_dim(ids, -1), ids
@@ -84,6 +105,10 @@ def biased_weights(logits, bias):
     [
         (as_transformers, 1),
         (ungrouped, 1),
+        (in_place, 1),
+        (top_logits(lambda best: best.softmax(-1) * 2), 1),
+        (top_logits(torch.sigmoid), 1),
+        (top_logits(lambda best: best.softmax(0)), 0),
         (biased_weights, 0),
         (lambda *a: as_transformers(*a, lambda g: g.amax(-1)), 0),
     ],
@@ -91,3 +116,58 @@ def biased_weights(logits, bias):
 def test_routing_picks_eagers_experts_among_close_biases(router, count):
     rewriting = compare(router, torch.randn(9, 256), 6.8 + 0.3 * torch.rand(256))
     assert rewriting.applied("routing") == count, rewriting.reasons("routing")
+
+
+def test_an_in_place_op_on_a_view_still_reaches_its_base():
+    def run(x):
+        base, (best, ids) = x.sigmoid(), x.softmax(-1).topk(2)
+        base.view(-1).mul_(2)
+        first = best[:, 0]
+        best /= best.sum(-1, keepdim=True)
+        return base + 1, first * 3, best, ids
+
+    compare(lambda x, weight: (run(x), F.rms_norm(x, (16,), weight)), torch.randn(3, 16), torch.randn(16))
+
+
+def three_gemms(x, ids, shares, gate, up, down, base, scale="after", back="scatter_add", slip=None):
+    """Sorted experts as training code has them. `slip` names one thing that is subtly different."""
+    k, flat = ids.shape[1], ids.flatten()
+    order = flat.argsort(stable=True, descending=slip == "descending")
+    ends = torch.histc(flat.float(), len(gate), 0, len(gate)).cumsum(0, dtype=torch.int32)
+    tokens = (order // k)[:, None].expand(-1, x.shape[1])
+    factors = shares.flatten()[order.flip(0) if slip == "weights" else order][:, None]
+    rows = x.gather(0, tokens)
+    rows = (rows.float() * factors).to(x.dtype) if scale == "before" else rows
+    hidden = F.silu(torch._grouped_mm(rows, gate.mT, ends))
+    hidden = hidden * torch._grouped_mm(rows * 2 if slip == "rows" else rows, up.mT, ends)
+    results = torch._grouped_mm(hidden, down.mT, ends)
+    if back == "assignment":
+        unsorted = torch.zeros_like(results)
+        unsorted[order] = results
+        return torch.bmm(shares[:, None], unsorted.view(len(x), k, -1).float()).to(x.dtype)[:, 0]
+    results = (results.float() * factors).to(x.dtype) if scale == "after" else results
+    if back == "index_add":
+        return torch.zeros_like(x).index_add_(0, order // k, results)
+    return base.scatter_add(0, (order % len(x))[:, None].expand_as(tokens) if slip == "tokens" else tokens, results)
+
+
+@pytest.mark.parametrize(
+    ("how", "tokens", "reason"),
+    [
+        ({}, 6, ""),
+        ({}, 1, ""),
+        ({"scale": "before"}, 6, ""),
+        ({"back": "index_add"}, 6, ""),
+        ({"back": "assignment"}, 6, ""),
+        ({"slip": "descending"}, 6, "not grouped by their experts"),
+        ({"slip": "weights"}, 6, "not sorted as the rows"),
+        ({"slip": "rows"}, 6, "read different rows"),
+        ({"slip": "tokens"}, 6, "remainder"),
+    ],
+)
+def test_experts_as_three_grouped_gemms(how, tokens, reason):
+    shapes = (tokens, 32), (4, 16, 32), (4, 16, 32), (4, 32, 16), (tokens, 32)
+    x, *rest = ((torch.randn(shape) / 3).bfloat16() for shape in shapes)
+    shares, ids = torch.rand(tokens, 4).topk(2)
+    rewriting = compare(lambda *args: three_gemms(*args, **how), x, ids, shares, *rest, tolerance=0.02)
+    assert rewriting.applied("moe") == (not reason) and reason in rewriting.reasons("moe"), rewriting.reasons("moe")

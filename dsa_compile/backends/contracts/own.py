@@ -10,7 +10,7 @@ from ...formats.caches import Pages
 from ...formats.fp8 import GROUP, cdiv
 from ...formats.weights import PLAIN, Weight, describe
 from ...ops.attention import Selected
-from ...ops.experts import Mlp, Routing
+from ...ops.experts import Biases, Mlp, Routing
 from ...ops.formula import IDENTITY, SWIGLU, Formula
 from ...ops.indexer import Context, Queries, topk
 from ...ops.linear import HeadRows, Projection
@@ -36,7 +36,7 @@ from .kernel import (
 RANKS = (128, 256, 384, 512)  # the latent widths of the CUDA kernels
 
 
-def _readable(weight: Weight) -> Reason:
+def _readable(weight: Weight, any_strides: bool = False) -> Reason:
     whole_groups = not weight.base.endswith("fp4") or weight.columns % describe(weight.format).block_columns == 0
     return first(
         static(*weight.data.shape),
@@ -47,7 +47,7 @@ def _readable(weight: Weight) -> Reason:
         ),
         (whole_groups, f"{weight.columns} columns end inside a group of {weight.format}"),
         (weight.format != PLAIN or weight.data.dtype in HALVES, f"cannot read {weight.data.dtype} weights"),
-        (weight.data.stride(-1) == 1, "the weight's rows are not contiguous"),
+        (any_strides or weight.data.stride(-1) == 1, "the weight's rows are not contiguous"),
         (weight.scale is None or weight.scale.stride(-1) == 1, "the scales' rows are not contiguous"),
     )
 
@@ -148,15 +148,17 @@ def _triton_route(logits: Tensor, bias: Tensor, routing: Routing) -> Reason:
     return first(static(logits.shape[-1])) or first((logits.shape[-1] <= 4096, "takes at most 4096 experts"))
 
 
-def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *_: Any) -> Reason:
-    unreadable = next(filter(None, map(_readable, (*routed, *(shared or ())))), None)
-    packed_rows = all(w.data.stride(-2) == w.data.shape[-1] for w in (*routed, *(shared or ())))
+def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *own: Any) -> Reason:
+    any_strides = routed.gate.format == PLAIN and not shared
+    unreadable = next(filter(None, (_readable(w, any_strides) for w in (*routed, *(shared or ())))), None)
+    packed_rows = any_strides or all(w.data.stride(-2) == w.data.shape[-1] for w in (*routed, *(shared or ())))
     return (
         first(half(x), static(experts.shape[1]))
         or unreadable
         or one_format(routed, shared)
         or first(
             (packed_rows, "the weights' rows are not packed"),
+            (not (shared and any(own[1:])), "has no biases beside a shared expert"),
             (
                 routed.gate.format != PLAIN or routed.gate.data.dtype == x.dtype,
                 "weights and activations differ in dtype",
@@ -166,12 +168,19 @@ def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared
 
 
 def _cuda_moe(
-    x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, activation: Formula = SWIGLU
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+    biases: Biases | None = None,
 ) -> Reason:
     matrices, fp8 = (*routed, *(shared or ())), is_fp8(routed.gate)
     scales = [w.scale for w in matrices if w.scale is not None]
     return (
         first((fp8 or routed.gate.base.endswith("fp4"), f"takes FP8 or FP4 weights, not {routed.gate.format}"), bf16(x))
+        or first((biases is None, "has no biases"))
         or _triton_moe(x, experts, weights, routed, shared)
         or _in_cuda(activation)
         or first(

@@ -11,8 +11,8 @@ from torch import Tensor
 from triton.language.target_info import is_hip
 
 from ...formats.fp8 import GROUP, Activations, cdiv, rows_of
-from ...formats.weights import Weight
-from ...ops.experts import Mlp
+from ...formats.weights import PLAIN, Weight
+from ...ops.experts import Biases, Mlp
 from ...ops.formula import SWIGLU, Formula
 from .. import tuning
 from ..generate import triton_function
@@ -62,6 +62,32 @@ def _weight_of(both: tl.tuple, expert: tl.tensor, is_shared: tl.tensor) -> tl.tu
 
 
 @triton.jit
+def _multiply_strided(
+    total: tl.tensor,
+    weight: tl.tuple,
+    rows: tl.tensor,
+    x: tl.tensor,
+    block: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """`multiply_block` for a plain weight stored as [in, out]. Clamping the rows would hide that they are adjacent."""
+    columns = block * 128 + tl.arange(0, 128)[None, :]
+    places = weight[0] + rows.to(tl.int64)[:, None] * weight[3] + columns.to(tl.int64) * weight[4]
+    return tl.dot(tl.load(places, (rows < ROWS)[:, None] & (columns < COLUMNS), 0.0), tl.trans(x), total)
+
+
+@triton.jit
+def _plus_bias(
+    total: tl.tensor, bias: tl.tuple, expert: tl.tensor, rows: tl.tensor, FLIPPED: tl.constexpr = False
+) -> tl.tensor:
+    if bias is not None:
+        values = tl.load(bias[0] + expert * bias[1] + rows * bias[2]).to(tl.float32)
+        total += values[None, :] if FLIPPED else values[:, None]
+    return total
+
+
+@triton.jit
 def _work(
     layout: tl.tuple,
     tile: tl.tensor,
@@ -88,6 +114,8 @@ def _up(
     x: tl.tuple,
     gate: tl.tuple,
     up: tl.tuple,
+    gate_bias: tl.tuple,
+    up_bias: tl.tuple,
     layout: tl.tuple,
     out: tl.tuple,
     tokens: tl.tensor,
@@ -121,10 +149,22 @@ def _up(
         gates, ups = _weight_of(gate, expert, tile >= tiles), _weight_of(up, expert, tile >= tiles)
         opening = tl.zeros((BLOCK_T, BLOCK_N) if FLIPPED else (BLOCK_N, BLOCK_T), tl.float32)
         passing = tl.zeros_like(opening)
+        if FORMAT == "interleaved":  # one product gives both, so that every load is contiguous
+            pairs, both = 2 * first_row + tl.arange(0, 2 * BLOCK_N), tl.zeros((2 * BLOCK_N, BLOCK_T), tl.float32)
         for block in tl.range(0, (COLUMNS + 127) // 128, num_stages=STAGES):
-            values, scales = activation_block(x, chosen, real, tokens, block, COLUMNS)
-            opening = multiply_block(opening, gates, safe, first_row, values, scales, block, COLUMNS, FORMAT, FLIPPED)
-            passing = multiply_block(passing, ups, safe, first_row, values, scales, block, COLUMNS, FORMAT, FLIPPED)
+            part, gains = activation_block(x, chosen, real, tokens, block, COLUMNS)
+            if FORMAT == "interleaved":
+                both = _multiply_strided(both, gates, pairs, part, block, 2 * ROWS, COLUMNS)
+            elif FORMAT == "strided":
+                opening = _multiply_strided(opening, gates, rows, part, block, ROWS, COLUMNS)
+                passing = _multiply_strided(passing, ups, rows, part, block, ROWS, COLUMNS)
+            else:
+                opening = multiply_block(opening, gates, safe, first_row, part, gains, block, COLUMNS, FORMAT, FLIPPED)
+                passing = multiply_block(passing, ups, safe, first_row, part, gains, block, COLUMNS, FORMAT, FLIPPED)
+        if FORMAT == "interleaved":
+            opening, passing = tl.split(tl.permute(tl.reshape(both, (BLOCK_N, 2, BLOCK_T)), (0, 2, 1)))
+        opening = _plus_bias(opening, gate_bias, expert, safe, FLIPPED)
+        passing = _plus_bias(passing, up_bias, expert, safe, FLIPPED)
         hidden = ACTIVATION((opening, passing), True)[0].to(DTYPE)
         if FLIPPED:
             hidden = tl.trans(hidden)
@@ -140,6 +180,7 @@ def _up(
 def _down(
     hidden: tl.tuple,
     down: tl.tuple,
+    bias: tl.tuple,
     layout: tl.tuple,
     out: tl.tensor,
     tokens: tl.tensor,
@@ -181,15 +222,22 @@ def _down(
             if STEPS:
                 for i in tl.static_range(BLOCKS):
                     x, factors = held[i]
-                    total = multiply_block(total, weight, safe, first_row, x, factors, i, COLUMNS, FORMAT, FLIPPED)
+                    if FORMAT == "strided":
+                        total = _multiply_strided(total, weight, rows, x, i, ROWS, COLUMNS)
+                    else:
+                        total = multiply_block(total, weight, safe, first_row, x, factors, i, COLUMNS, FORMAT, FLIPPED)
             else:
-                for block in tl.range(
+                for j in tl.range(
                     0, tl.where(tile >= tiles, CUT // 128, BLOCKS) if CUT else BLOCKS, num_stages=STAGES
                 ):
-                    x, factors = activation_block(hidden, places, real, capacity, block, COLUMNS)
-                    total = multiply_block(total, weight, safe, first_row, x, factors, block, COLUMNS, FORMAT, FLIPPED)
+                    x, factors = activation_block(hidden, places, real, capacity, j, COLUMNS)
+                    if FORMAT == "strided":
+                        total = _multiply_strided(total, weight, rows, x, j, ROWS, COLUMNS)
+                    else:
+                        total = multiply_block(total, weight, safe, first_row, x, factors, j, COLUMNS, FORMAT, FLIPPED)
             if FLIPPED:
                 total = tl.trans(total)
+            total = _plus_bias(total, bias, expert, safe)
             where = places.to(tl.int64)[None, :] * ROWS + rows[:, None]
             tl.store(out + where, total, real[None, :] & (rows < ROWS)[:, None])
 
@@ -229,10 +277,21 @@ def weighted_sum(results: Tensor, shared: Tensor | None, rows: Tensor | None, we
     return out
 
 
-def _both(routed: Weight, shared: Weight | None) -> tuple[Any, ...]:
-    strides = tuple(0 if t is None else t.stride(0) for t in routed[:3])
+def _order(*weights: Weight) -> str:
+    """The FORMAT in which a stage reads its weights."""
+    first, last = weights[0].data, weights[-1].data
+    if weights[0].format != PLAIN or first.stride(-1) == last.stride(-1) == 1:
+        return weights[0].base
+    alternate = first.stride() == last.stride() and first.stride(-2) == 2
+    return "interleaved" if alternate and last.data_ptr() - first.data_ptr() == first.itemsize else "strided"
+
+
+def _both(routed: Weight, shared: Weight | None, order: str) -> tuple[Any, ...]:
+    args, strides = weight_args(routed), tuple(0 if t is None else t.stride(0) for t in routed[:3])
+    if order in ("strided", "interleaved"):
+        args = *args[:3], 1 if order == "interleaved" else args[3], routed.data.stride(-1)
     other = weight_args(shared)[: 3 if shared.columns == routed.columns else 5] if shared else ()
-    return weight_args(routed), strides, (*other, *[None] * (5 - len(other)))
+    return args, strides, (*other, *[None] * (5 - len(other)))
 
 
 def moe(
@@ -242,9 +301,12 @@ def moe(
     routed: Mlp,
     shared: Mlp | None,
     activation: Formula = SWIGLU,
+    biases: Biases | None = None,
 ) -> Tensor:
     (tokens, k), count, like = experts.shape, len(routed.gate.data), rows_of(x)
-    gate, up, down = (_both(weight, other) for weight, other in zip(routed, shared or (None,) * 3))
+    orders = [_order(routed.gate, routed.up)] * 2 + [_order(routed.down)]
+    gate, up, down = map(_both, routed, shared or (None,) * 3, orders)
+    *early, late = ((bias, *bias.stride()) for bias in biases) if biases else (None,) * 3
     inner, width, format = routed.gate.rows, routed.down.rows, routed.gate.base
     if narrow := inner <= NARROW_EXPERTS:
         first, second = tuning.narrow_experts(tokens, k / count, inner, width, format, abilities().hopper)
@@ -260,14 +322,15 @@ def moe(
     if isinstance(x, Activations) and not narrow:
         hidden = Activations.empty(like, capacity, inner, x.dtype)
     results = like.new_empty((capacity, width), dtype=x.dtype)
-    sizes, constants = (tokens, tiles, capacity), {"K": k, "EXPERTS": count, "FORMAT": format}
+    sizes, constants = (tokens, tiles, capacity), {"K": k, "EXPERTS": count}
     constants |= {"CUT": shared.gate.rows} if shared and shared.gate.rows < inner else {}
     launch(
         _up,
         (all_tiles * cdiv(inner, first["BLOCK_N"]),),
-        *(activation_args(x), gate, up, layout, activation_args(hidden), *sizes),
+        *(activation_args(x), gate, up, *early, layout, activation_args(hidden), *sizes),
         ROWS=inner,
         COLUMNS=routed.gate.columns,
+        FORMAT=orders[0],
         DTYPE=TYPES[x.dtype],
         ACTIVATION=triton_function(activation),
         STAGES=first["num_stages"],
@@ -276,9 +339,10 @@ def moe(
     launch(
         _down,
         (all_tiles * cdiv(width, second["BLOCK_N"] * second.get("STEPS", 1)),),
-        *(activation_args(hidden), down, layout, results, *sizes),
+        *(activation_args(hidden), down, late, layout, results, *sizes),
         ROWS=width,
         COLUMNS=inner,
+        FORMAT=orders[2],
         STAGES=second["num_stages"],
         **constants | second,
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...formats.fp8 import cdiv
 from ...ops.experts import Routing
-from ...ops.formula import SIGMOID
+from ...ops.formula import IDENTITY, SIGMOID
 from ..generate import triton_function
 from ..launches import Partial
 from ..tuning import SORTED_AT_ONCE, bucket, power_of_two
@@ -32,6 +32,7 @@ def _route(
     split_stride: tl.tensor,
     token_stride: tl.tensor,
     SCORING: tl.constexpr,
+    WEIGHTING: tl.constexpr,
     SPLITS: tl.constexpr,
     GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -69,6 +70,7 @@ def _route(
     for i in range(K):
         winner = real & (index == _best(keys, index))
         keys, place = tl.where(winner, GONE, keys), tl.where(winner, i, place)
+    scores = WEIGHTING((scores,), place >= 0)[0]
     if NORMALIZE:
         scores /= tl.sum(tl.where(place >= 0, scores, 0.0)) + EPS
     tl.store(weights + token * K + place, scores * SCALE, place >= 0)
@@ -89,6 +91,7 @@ def route(given: Tensor | Partial, bias: Tensor | None, routing: Routing) -> tup
         experts,
         *logits.stride()[:2],
         SCORING=triton_function(routing.scoring or SIGMOID),
+        WEIGHTING=triton_function(routing.weighting or IDENTITY),
         SPLITS=splits,
         GROUPS=groups,
         SIZE=count // groups,

@@ -34,11 +34,7 @@ def _div(v: View, a: dict[str, Any]) -> Term | None:
     if a.get("rounding_mode") or below == 0.0:
         return None
     if name_of(a["self"]) == "exp" and (dim := _reduces(a["other"], a["self"], "sum")) is not None:
-        exponent = a["self"].args[0]
-        shifted = name_of(exponent) == "sub" and _reduces(exponent.args[1], exponent.args[0], "amax", "max") == dim
-        return _softmax(
-            v, {"self": exponent.args[0] if shifted and arguments(exponent)["alpha"] == 1 else exponent, "dim": dim}
-        )
+        return _softmax(v, {"self": a["self"].args[0], "dim": dim})
     return times(spread(a["self"], v.dims), 1 / below if isinstance(below, float) else _inverse(below))
 
 
@@ -228,7 +224,7 @@ def _clamp(v: View, a: dict[str, Any]) -> Term | None:
 
 @rule(*CREATORS)
 def _constant(v: View, a: dict[str, Any]) -> Term | None:
-    fill = a.get("fill_value", a.get("s", 0))
+    fill = a.get("fill_value", a.get("s", "ones" in name_of(v.node)))
     return float(fill) if isinstance(fill, int | float) else None
 
 
@@ -254,12 +250,14 @@ def _softmax_of(scores: Callable[[Index], Any], index: Index, size: Size) -> App
 
 @rule("softmax", "_softmax")
 def _softmax(v: View, a: dict[str, Any]) -> Term | None:
-    dim = a["dim"]
+    x, dim = a["self"], a["dim"]
     if not v.dims:
         return None
+    if name_of(x) == "sub" and arguments(x)["alpha"] == 1:  # less its maximum, which changes nothing
+        x = x.args[0] if _reduces(x.args[1], x.args[0], "amax", "max") == dim % len(v.dims) else x
     if not v.dims[dim].covers(size := value(v.node).shape[dim]):
-        return _softmax_with_sink(v, a["self"], dim, size - 1)
-    return _softmax_of(lambda over: View(a["self"], put(v.dims, dim, over)), v.dims[dim], size)
+        return _softmax_with_sink(v, x, dim, size - 1)
+    return _softmax_of(lambda over: View(x, put(v.dims, dim, over)), v.dims[dim], size)
 
 
 def _softmax_with_sink(v: View, joined: Node, dim: int, size: Size) -> Term | None:

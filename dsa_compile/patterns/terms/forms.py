@@ -35,6 +35,7 @@ Term = View | Product | Apply | float
 Rule = Callable[[View, dict[str, Any]], Term | None]
 RULES: dict[str, Rule] = {}
 CREATORS = {"zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full", "scalar_tensor"}
+CREATORS |= {"ones", "ones_like", "new_ones"}
 LENGTHS = ("linalg_vector_norm", "linalg_norm", "norm")
 COMMUTATIVE = {"add", "eq", "ne", "maximum", "minimum", "bitwise_and", "bitwise_or"}
 

@@ -21,6 +21,11 @@ def _compare(v: View, a: dict[str, Any]) -> Term | None:
     return greater if name in ("gt", "lt") else negated(greater)
 
 
+@rule("__and__", "__or__")
+def _bitwise(v: View, a: dict[str, Any]) -> Term | None:
+    return Apply(f"bitwise_{name_of(v.node).strip('_')}", (spread(a["self"], v.dims), spread(a["other"], v.dims)))
+
+
 @rule("arange")
 def _arange(v: View, a: dict[str, Any]) -> Term | None:
     counts = a.get("start", 0) == 0 and a.get("step", 1) == 1 and v.dims[0].covers(value(v.node).shape[0])
@@ -39,17 +44,20 @@ def _topk(v: View, a: dict[str, Any]) -> Term | None:
 
 @rule("scatter")
 def _scatter(v: View, a: dict[str, Any]) -> Term | None:
-    """A mask that is set at some indices."""
-    dim, picks = a["dim"], value(a["index"]).shape
-    blank = read(walk_back(View(a["self"], v.dims)))
+    """A mask that has one number at some indices and another elsewhere. Its last columns may be cut off."""
+    dim, picks, like = a["dim"], value(a["index"]).shape, value(v.node)
+    blank, mark = read(walk_back(View(a["self"], v.dims))), spread(a.get("value"), ())
     if not v.dims or len(picks) != len(v.dims) or a.get("reduce"):
         return None
-    if blank != 0.0 or a.get("value") != 1 or not v.dims[dim].covers(value(v.node).shape[dim]):
+    if not isinstance(blank, float) or not isinstance(mark, float) or not v.dims[dim].is_prefix:
         return None
-    if not all(same(n, m) or d == dim % len(picks) for d, (n, m) in enumerate(zip(picks, value(v.node).shape))):
+    if not all(same(n, m) or d == dim % len(picks) for d, (n, m) in enumerate(zip(picks, like.shape))):
         return None
     over = Index.over(picks[dim])
-    return Apply("marks", (View(a["index"], put(v.dims, dim, over)),), (("sets", v.dims[dim]), ("reads", over)))
+    marks = Apply("marks", (View(a["index"], put(v.dims, dim, over)),), (("sets", v.dims[dim]), ("reads", over)))
+    if (blank, mark) == (1, 0) and like.dtype == torch.bool:
+        return negated(marks)
+    return marks if (blank, mark) == (0, 1) else Apply("where", (marks, mark, blank))
 
 
 @rule("to", "_to_copy")
