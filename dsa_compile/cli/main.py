@@ -26,9 +26,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[
-    str, Argument(help="A checkpoint folder, a hub name, or a preset: tiny, deepseek-v3.2, glm-5, glm-5.2, glm-5.3.")
-]
+PRESETS = "tiny, deepseek-v3.2, glm-5, glm-5.2, glm-5.3, deepseek-v3, kimi-k2, hy4"
+Model = Annotated[str, Argument(help=f"A checkpoint folder, a hub name, or a preset: {PRESETS}.")]
 Weights = Annotated[str | None, Option(help="A preset's format: bf16, fp8_block, mxfp8, mxfp4 or nvfp4.")]
 Layers = Annotated[int | None, Option(help="Keep only the first N layers.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")]

@@ -30,5 +30,6 @@ FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_all_reduce, fuse_norm, ep
 SCHEDULE = (attention_combine, split_k, overlap, lower)  # edits to the launch plan
 PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, *SCHEDULE)
 # An extension may already have had one of these names. Ours then runs as `dsa.NAME`.
-NEWER = (dense_mla, all_to_all, expand_prefill, deal_indexer, fuse_all_reduce, epilogues)
+NEWER = {stream_gates, dense_mla, all_to_all, plain_gemms, expand_prefill, deal_indexer, fuse_all_reduce}
+NEWER |= {epilogues, fuse_pointwise}
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...formats.caches import KINDS
 from ...formats.fp8 import FP8, Activations
-from ...formats.weights import Weight, describe
+from ...formats.weights import Weight
 from ...ops.rows import Rotation
 
 PORTABLE = {"num_stages": 2, "STAGES": 2, "UNROLL": 1, "num_warps": 8}
@@ -234,8 +234,8 @@ def _from_e8m0(exponents: tl.tensor) -> tl.tensor:
 
 @triton.constexpr_function
 def _block_size(format: str, axis: int) -> int:
-    spec = describe(format)
-    return (spec.block_rows, spec.block_columns)[axis]
+    """Read from the name, since Triton lets a kernel reach no ordinary function."""
+    return int(("1x32" if format == "mxfp8" else format.rpartition("_")[2]).split("x")[axis])
 
 
 @triton.jit

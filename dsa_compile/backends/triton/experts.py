@@ -227,9 +227,7 @@ def _down(
                     else:
                         total = multiply_block(total, weight, safe, first_row, x, factors, i, COLUMNS, FORMAT, FLIPPED)
             else:
-                for j in tl.range(
-                    0, tl.where(tile >= tiles, CUT // 128, BLOCKS) if CUT else BLOCKS, num_stages=STAGES
-                ):
+                for j in tl.range(0, tl.where(tile >= tiles, CUT // 128, BLOCKS) if CUT else BLOCKS, num_stages=STAGES):
                     x, factors = activation_block(hidden, places, real, capacity, j, COLUMNS)
                     if FORMAT == "strided":
                         total = _multiply_strided(total, weight, rows, x, j, ROWS, COLUMNS)
