@@ -15,7 +15,20 @@ from ...ops.experts import Mlp
 from ...ops.indexer import Context, Queries, topk
 from ...ops.linear import Projection
 from ..targets import fp8_layouts
-from .kernel import Kernel, Reason, bf16, first, fp8_weight, half, one_format, stacked, standard_rows, static, stored_as
+from .kernel import (
+    Kernel,
+    Reason,
+    bf16,
+    first,
+    fp8_weight,
+    half,
+    one_format,
+    stacked,
+    standard_rows,
+    static,
+    stored_as,
+    swiglu_alone,
+)
 
 DENSE = {"gfx942": ("fp8_block+fnuz",), "gfx950": ("fp8_block", "mxfp4")}
 EXPERTS = {target: tuple(f"{format}+shuffled" for format in formats) for target, formats in DENSE.items()}
@@ -25,11 +38,14 @@ def _linear(target: str, x: Tensor, weight: Weight, bias: Tensor | None) -> Reas
     return stored_as(DENSE[target], weight, 16, GROUP) or first(half(x), (bias is None, "has no bias"))
 
 
-def _moe(target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+def _moe(
+    target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *own: Any
+) -> Reason:
     step = 256 if routed.gate.base == "mxfp4" else GROUP  # AITER would pad the scales of any other size
     reasons = (stored_as(EXPERTS[target], weight, step, step) for weight in routed)
     return (
-        next(filter(None, reasons), None)
+        swiglu_alone(own)
+        or next(filter(None, reasons), None)
         or first(bf16(x), (shared is None, "has no shared expert"))
         or one_format(routed, None)
         or stacked(routed, up_first=False)

@@ -126,6 +126,11 @@ def stacked(routed: Mlp, up_first: bool) -> Reason:
     )
 
 
+def swiglu_alone(own: Sequence[Any]) -> Reason:
+    """`own` are the last arguments of `moe`, which the usual form leaves out."""
+    return first((not any(own[1:]), "has no biases"), (not own, "has only plain SwiGLU"))
+
+
 def one_format(routed: Mlp, shared: Mlp | None) -> Reason:
     """Beside wide experts, the shared one may be cut over ranks, between blocks."""
     weights, inner, own = (*routed, *(shared or ())), routed.gate.rows, (shared or routed).gate.rows

@@ -1,6 +1,7 @@
 """The contracts of DeepGEMM, FlashMLA and FlashInfer."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -10,13 +11,26 @@ from ...formats.fp8 import GROUP
 from ...formats.weights import Weight
 from ...ops.attention import Selected
 from ...ops.epilogues import Epilogue
-from ...ops.experts import Mlp, Routing
+from ...ops.experts import Biases, Mlp, Routing
 from ...ops.forms import SQRT_SOFTPLUS, Swiglu, alike
 from ...ops.formula import SWIGLU, Formula
 from ...ops.indexer import Context, Queries, topk
 from .. import targets
 from ..targets import fp8_layouts
-from .kernel import Kernel, Reason, bf16, first, half, is_fp8, one_format, stacked, standard_rows, static, stored_as
+from .kernel import (
+    Kernel,
+    Reason,
+    bf16,
+    first,
+    half,
+    is_fp8,
+    one_format,
+    stacked,
+    standard_rows,
+    static,
+    stored_as,
+    swiglu_alone,
+)
 
 # Blackwell's tensor cores take scales as exponents alone.
 DEEP_GEMM = {"sm90": ("fp8_block",), "sm100": ("fp8_block+pow2", "mxfp4"), "sm120": ("fp8_block+pow2",)}
@@ -59,13 +73,26 @@ def _mega_gate(x: Tensor, weight: Weight, bias: Tensor | None, routing: Routing)
     )
 
 
-def _deep_gemm_moe(target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+def _deep_gemm_moe(
+    target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *own: Any
+) -> Reason:
     reasons = (_deep_gemm_linear(target, x, weight, None) for weight in (*routed, *(shared or ())))
-    return next(filter(None, reasons), None) or one_format(routed, shared) or stacked(routed, up_first=False)
+    return (
+        swiglu_alone(own)
+        or next(filter(None, reasons), None)
+        or one_format(routed, shared)
+        or stacked(routed, up_first=False)
+    )
 
 
 def _mega_moe(
-    x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, activation: Formula = SWIGLU
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+    biases: Biases | None = None,
 ) -> Reason:
     swiglu, nvfp4 = Swiglu.of(activation), routed.gate.base == "nvfp4"
     inner = 256 if nvfp4 else GROUP
@@ -76,6 +103,7 @@ def _mega_moe(
         or first(
             bf16(x),
             (shared is None, "has no shared expert in FP4"),
+            (biases is None, "has no biases"),
             (swiglu, "has only SwiGLU, with alpha, beta and a clamp"),
             (not (nvfp4 and swiglu) or swiglu[:2] == (1, 0), "has no alpha or beta in NVFP4"),
             (experts.shape[1] <= 32 and len(routed.gate.data) <= 512, "takes at most 32 picks among 512 experts"),
@@ -112,14 +140,17 @@ def _flashinfer_rounding(x: Tensor, experts: Tensor, weights: Tensor, routed: Ml
     return "fp8" if is_fp8(routed.gate) else "fp4"
 
 
-def _flashinfer(target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+def _flashinfer(
+    target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *own: Any
+) -> Reason:
     reasons = (stored_as(FLASHINFER[target], weight, GROUP, GROUP) for weight in routed)
     uncalibrated = "per_tensor" in traits_of(routed.gate.format) and any(w.input_scale is None for w in routed)
     sorts = not _is_trtllm(target, x, experts, weights, routed) or (
         experts.shape[1] <= 32 and len(routed.up.data) <= 2048
     )
     return (
-        next(filter(None, reasons), None)
+        swiglu_alone(own)
+        or next(filter(None, reasons), None)
         or first(
             bf16(x),
             (shared is None, "has no shared expert"),
