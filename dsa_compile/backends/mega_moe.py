@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats.weights import Weight
+from ..formats.weights import PLAIN, Weight
 from ..ops.experts import Mlp, live_picks
 from ..ops.forms import Swiglu
 from ..ops.formula import SWIGLU, Formula
@@ -20,6 +20,7 @@ from .deep_gemm import library
 from .triton.quantize import quantize_activations, quantize_nvfp4
 
 CAPACITY = 3840  # tokens in a launch: two of the library's units
+MMA_TYPES = {"mxfp4": "fp8xfp4", "nvfp4": "fp4xfp4", PLAIN: "bf16xbf16"}
 ALONE = SimpleNamespace(size=lambda: 1, rank=lambda: 0, barrier=lambda: None)  # all that it asks of a process group
 
 
@@ -30,8 +31,9 @@ def _buffer(device: torch.device, experts: int, picks: int, width: int, inner: i
         return library.SymmBuffer(ALONE, experts, CAPACITY, picks, width, inner, mma_type=kind)
 
 
-def _operand(weight: Weight) -> tuple[Tensor, Tensor]:
-    assert weight.scale is not None
+def _operand(weight: Weight) -> Tensor | tuple[Tensor, Tensor]:
+    if weight.scale is None:
+        return weight.data
     return weight.data.view(torch.int8), weight.scale.view(torch.int32).view(len(weight.data), -1, weight.rows).mT
 
 
@@ -46,24 +48,27 @@ def _nvfp4_scales(routed: Mlp, like: Tensor) -> tuple[Tensor, dict[str, Tensor]]
 def moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: None, activation: Formula = SWIGLU) -> Tensor:
     first, second, swiglu = routed.gate.followed_by(routed.up), routed.down, Swiglu.of(activation)
     assert swiglu is not None
-    count, nvfp4, weights = len(first.data), first.base == "nvfp4", weights.float()
-    buffer = _buffer(x.device, count, experts.shape[1], second.rows, second.columns, "fp4xfp4" if nvfp4 else "fp8xfp4")
+    count, base, weights = len(first.data), first.base, weights.float()
+    buffer = _buffer(x.device, count, experts.shape[1], second.rows, second.columns, MMA_TYPES[base])
     picks, out = live_picks(experts, weights, count), x.new_empty((len(x), second.rows))
     picks, limit = picks.masked_fill(picks == count, -1), swiglu.limit if swiglu.limit < math.inf else None
-    if nvfp4:
+    if base == "nvfp4":
         step, scales = _nvfp4_scales(routed, weights)
         run = functools.partial(library.fp4_fp4_mega_moe, **scales)
     else:
-        run = functools.partial(library.fp8_fp4_mega_moe, activation_alpha=swiglu.alpha, activation_beta=swiglu.beta)
+        kernel = library.bf16_mega_moe if base == PLAIN else library.fp8_fp4_mega_moe
+        run = functools.partial(kernel, activation_alpha=swiglu.alpha, activation_beta=swiglu.beta)
     for rows in chunks(len(x), 1, CAPACITY):
         tokens = rows.stop - rows.start
-        codes, exponents = buffer.x[:tokens], buffer.x_sf[:tokens].view(torch.uint8)
-        if nvfp4:
-            quantize_nvfp4(x[rows], step, codes, exponents)
+        if base == PLAIN:
+            buffer.x[:tokens] = x[rows]
+        elif base == "nvfp4":
+            quantize_nvfp4(x[rows], step, buffer.x[:tokens], buffer.x_sf[:tokens].view(torch.uint8))
         else:  # it takes an exponent for each 32 values, and ours cover 128
             coded = quantize_activations(x[rows], None, power_of_two=True)
-            codes.copy_(coded.codes)
-            exponents.unflatten(1, (-1, 4)).copy_(coded.scales.T[:tokens, :, None].view(torch.int32) >> 23)
+            buffer.x[:tokens] = coded.codes
+            exponents = buffer.x_sf[:tokens].view(torch.uint8).unflatten(1, (-1, 4))
+            exponents.copy_(coded.scales.T[:tokens, :, None].view(torch.int32) >> 23)
         buffer.topk_idx[:tokens], buffer.topk_weights[:tokens] = picks[rows], weights[rows]
         run(out[rows], _operand(first), _operand(second), buffer, activation_clamp=limit)
     return out

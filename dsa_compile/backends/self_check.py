@@ -54,7 +54,7 @@ class _Inputs:
         return torch.randint(low, high, list(map(_size, like.shape)), device=self.device, dtype=like.dtype)
 
     def weight(self, like: Weight, *lead: int) -> Weight:
-        dtype = like.data.dtype if like.format == PLAIN else torch.float32
+        dtype = like.data.dtype if like.base == PLAIN else torch.float32
         weight = random_weight((*lead, like.rows, like.columns), like.format, dtype, self.device)
         return weight if like.input_scale is None else calibrated(weight)
 

@@ -80,7 +80,7 @@ class Weight(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return self.data.shape[-1] * (1 if self.format == PLAIN else describe(self.format).values_per_byte)
+        return self.data.shape[-1] * (1 if self.base == PLAIN else describe(self.format).values_per_byte)
 
     def expert(self, index: int) -> "Weight":
         data, scale, tensor_scale = (None if t is None else t[index] for t in self[:3])
@@ -97,11 +97,12 @@ class Weight(NamedTuple):
                 return ahead.as_strided((count, 2 * rows, columns), ahead.stride())
             return torch.cat([ahead, behind], 1)
 
-        return self._replace(data=joined(self.data, other.data), scale=joined(self.scale, other.scale))
+        scale = None if self.scale is None else joined(self.scale, other.scale)
+        return self._replace(data=joined(self.data, other.data), scale=scale)
 
     def decode(self, dtype: torch.dtype) -> Tensor:
         if self.scale is None:
-            return self.data.to(dtype)
+            return tiled(self.format, DATA, self.data, undo=True).to(dtype)
         spec = describe(self.format)
         data, scale = tiled(self.format, DATA, self.data, undo=True), tiled(self.format, SCALE, self.scale, undo=True)
         values = fp4.unpack(data) if spec.values_per_byte == 2 else data

@@ -26,7 +26,7 @@ def _place(modules: Modules, name: str) -> tuple[Experts, str] | None:
         if ".shared_experts." in name and not module.holds_shared:
             return None
         stack = "down_proj" if found[2] == "down" else "gate_up_proj"
-        return None if module.formats[stack] == PLAIN else (module, f"{stack}_input_scale")
+        return None if module.stored(stack).base == PLAIN else (module, f"{stack}_input_scale")
     return None
 
 

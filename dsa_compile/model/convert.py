@@ -115,7 +115,7 @@ def convert(entry: Entry, given: Fields, format: str, pow2: bool = False, peak: 
     held = entry.weight
     if format == held.base != PLAIN:
         return _read(entry, given, format, own=True)
-    if held.format == PLAIN:
+    if held.base == PLAIN:
         return Weight(_share(entry, values_of(entry, given, format), held.data.shape).read())
     if (format, held.base) == REGROUPED:  # under scales that are powers of two, a code changes only if it underflows
         data, scale, *_ = _read(entry, given, format, own=True)

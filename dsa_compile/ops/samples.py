@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats.arrangements import traits_of, unstacked, without
+from ..formats.arrangements import base_of, traits_of, unstacked, without
 from ..formats.caches import CacheLayout, Pages
 from ..formats.fp4 import FP4_MAX
 from ..formats.fp8 import FP8_MAX, cdiv
@@ -34,7 +34,7 @@ def random_weight(shape: Sequence[int], format: str, dtype: torch.dtype, device:
         parts = zip(*(random_weight(shape[1:], format, dtype, device)[:3] for _ in range(lead[0])))
         return Weight(*(None if part[0] is None else torch.stack(part) for part in parts), format)  # type: ignore
     values = torch.randn(count, columns, dtype=dtype, device=device) * columns**-0.5
-    if format != PLAIN:  # blocks of different size show up a misplaced scale
+    if base_of(format) != PLAIN:  # blocks of different size show up a misplaced scale
         spec = describe(format)
         gains = 0.5 + torch.rand(spec.scale_shape(count, columns), device=device)
         gains = gains.repeat_interleave(spec.block_rows, 0)[:count]

@@ -15,16 +15,17 @@ LIBRARY = torch.library.Library("dsa", "FRAGMENT")
 
 def _dequantize(
     data: Tensor,
-    scale: Tensor,
+    scale: Tensor | None,  # None for plain values that are only arranged
     tensor_scale: Tensor | None,
     format: str,
     dtype: torch.dtype,
     input_scale: Tensor | None = None,  # only passed on, to a kernel that quantizes the activations
 ) -> Tensor:
     if "interleaved" in traits_of(format):
-        data, scale = rearranged(format, DATA, data, undo=True), rearranged(format, SCALE, scale, undo=True)
+        data = rearranged(format, DATA, data, undo=True)
+        scale = None if scale is None else rearranged(format, SCALE, scale, undo=True)
         format = base_of(format)
-    if scale.ndim > data.ndim:  # the rows stack several projections, each with scales of its own
+    if scale is not None and scale.ndim > data.ndim:  # the rows stack several projections, each with scales of its own
         parts = data.unflatten(-2, (scale.shape[-3], -1))
         values = Weight(parts, scale, tensor_scale, format).decode(dtype)
         return (values.flip(-3) if "up_first" in traits_of(format) else values).flatten(-3, -2)
@@ -54,7 +55,7 @@ def _write_rows(data: Tensor, slots: Tensor, values: Tensor, layout: str) -> Non
 
 
 LIBRARY.define(
-    "dequantize(Tensor data, Tensor scale, Tensor? tensor_scale, str format, ScalarType dtype, "
+    "dequantize(Tensor data, Tensor? scale, Tensor? tensor_scale, str format, ScalarType dtype, "
     "Tensor? input_scale=None) -> Tensor"
 )
 LIBRARY.define("locate(Tensor block_table, Tensor requests, Tensor? positions, str layout) -> Tensor")

@@ -94,8 +94,11 @@ def expert_weight(tensors: Callable[[Any], Any], operand: Operand) -> Weight:
     strides = (total * width,) * len(lead) + (width, 1)
     fits = same(operand.shape, (*lead, rows, width)) and operand.has_strides(*strides)
     require(fits and operand.offset % (rows * columns) == 0, "a quantized weight is used transposed or in part")
-    part, stacked = operand.offset // (rows * columns), weight.scale.ndim > weight.data.ndim
-    if stacked:
+    part = operand.offset // (rows * columns)
+    scales: tuple[Any, Any]
+    if weight.scale is None:
+        scales = None, None
+    elif weight.scale.ndim > weight.data.ndim:
         require(weight.scale.shape[-3] * rows == total, "a weight is not cut where its scales are")
         if "up_first" in traits_of(weight.format):
             part, weight = total // rows - 1 - part, weight._replace(format=without("up_first", weight.format))

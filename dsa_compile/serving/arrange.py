@@ -1,4 +1,4 @@
-"""Put a model's quantized weights, in place, into the order that the vendors' kernels read."""
+"""Put a model's weights, in place, into the order that the vendors' kernels read."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -71,13 +71,20 @@ def _choices(kernel: Kernel, module: Matrices) -> Iterator[Formats]:
         yield {n: f if n == "gate_up_proj" else unstacked(f) for n, f in zip(module.formats, formats)}
 
 
+def _may_move(module: Matrices, options: Options) -> bool:
+    """Of plain weights only experts do, and not if the compiler is to make quantized copies of them."""
+    formats = module.formats.values()
+    wanted = PLAIN not in formats or (isinstance(module, Experts) and not options.quantize)
+    return wanted and not any(map(traits_of, formats))
+
+
 def wanted_formats(model: CausalLM, options: Options) -> dict[Matrices, Formats]:
     """The modules that the first kernel to serve them wants arranged otherwise."""
     chooser: Chooser = options.chooser(target_of(model.device), target_of(default_device()))
     changes: dict[Matrices, Formats] = {}
     failed: set[Any] = set()
     for module in model.modules():
-        if not isinstance(module, Matrices) or any(f == PLAIN or traits_of(f) for f in module.formats.values()):
+        if not isinstance(module, Matrices) or not _may_move(module, options):
             continue
         kernels = chooser.installed((moe if isinstance(module, Experts) else quantized_linear).name)
         for kernel, formats in ((k, choice) for k in kernels for choice in _choices(k, module)):

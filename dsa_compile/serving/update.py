@@ -115,9 +115,9 @@ def _is_finite(tensor: Tensor) -> bool:
 
 def _converted(group: list[tuple[Entry, Fields]]) -> list[tuple[Entry, Weight]]:
     held = group[0][0].weight
-    known = [held.base] * (held.format != PLAIN) + list(FORMATS)
+    known = [held.base] * (held.base != PLAIN) + list(FORMATS)
     group_in = [(entry, given, convert.format_of(entry, given, known)) for entry, given in group]
-    quantized = held.format != PLAIN and any(format != held.base for *_, format in group_in)
+    quantized = held.base != PLAIN and any(format != held.base for *_, format in group_in)
     # Scales that are powers of two stay so: a checkpoint that was dequantized for training then comes back exactly.
     pow2 = quantized and held.data.dtype == FP8 and not broken_promise("+pow2", SCALE, held.scale)  # type: ignore[arg-type]
     peak = None

@@ -10,13 +10,17 @@ import torch.nn.functional as F
 
 import dsa_compile
 from dsa_compile.backends.check import fault, row_error
+from dsa_compile.backends.contracts import KERNELS
 from dsa_compile.backends.launches import Launch
+from dsa_compile.backends.samples import Samples
+from dsa_compile.formats.weights import Weight
 from dsa_compile.ops.forms import Swiglu
 from dsa_compile.ops.formula import Formula
+from tests.backends.doubles import mega_moe as double
 from tests.backends.doubles.machine import needs_interpreter, pretend
 from tests.backends.test_adapters import call
 from tests.helpers import Rewriting
-from tests.serving.test_arrange import CONFIG, model_in, providers
+from tests.serving.test_arrange import CONFIG, logits, model_in, providers
 
 pytestmark = needs_interpreter
 
@@ -42,14 +46,97 @@ def test_clamped_experts_are_arranged_for_the_one_kernel_that_has_a_clamp(monkey
     assert row_error(compiled(*args), experts(*args)) < tolerance < row_error(experts(*args), want)
 
 
-def test_alpha_and_beta_and_more_tokens_than_a_launch_takes(monkeypatch):
+def bf16_model(monkeypatch, config=CONFIG, **options):
+    """Arranged on sm100, with a copy from before."""
+    pretend(monkeypatch, "sm100")
+    monkeypatch.setattr("dsa_compile.backends.self_check.EXPERTS", 4)
+    plain = copy.deepcopy(model := model_in("bf16", config))
+    dsa_compile.arrange_weights(model, options)
+    return model, plain
+
+
+def same_state(model, other):
+    state = other.state_dict()
+    return all(tensor.equal(state[name]) for name, tensor in model.state_dict().items())
+
+
+def test_bf16_experts_are_interleaved_in_place_and_keep_their_values(monkeypatch):
+    model, plain = bf16_model(monkeypatch)
+    dsa_compile.arrange_weights(model)
+    held, given = (each.model.layers[0].mlp.experts for each in (model, plain))
+    assert held.formats == {"gate_up_proj": "plain+interleaved", "down_proj": "plain"}
+    for start, source in ((0, 0), (8, 256), (16, 8), (504, 504)):
+        assert held.gate_up_proj[:, start : start + 8].equal(given.gate_up_proj[:, source : source + 8])
+    assert logits(model).equal(want := logits(plain)) and same_state(model, plain)
+    with pytest.raises(dsa_compile.DsaError, match="only be decoded together"):
+        held.stored("gate_up_proj").decode(torch.float32)
+
+    rewriting = Rewriting()
+    assert row_error(logits(model, rewriting), want) < 0.05 and providers(rewriting)["moe"] == "mega_moe"
+    rewriting = Rewriting()
+    assert row_error(logits(model, rewriting, kernels={"moe": "reference"}), want) < 0.05
+
+
+def test_compiled_bf16_experts_follow_new_weights(monkeypatch):
+    model, plain = bf16_model(monkeypatch, dataclasses.replace(CONFIG, swiglu_limit=0.5))
+    held, given = (each.model.layers[0].mlp.experts for each in (model, plain))
+    args, rewriting = (torch.randn(3, 256).bfloat16(), *torch.rand(3, 4).topk(2)), Rewriting()
+    compiled, before = torch.compile(held, backend=rewriting), copy.deepcopy(plain.state_dict())
+    assert row_error(compiled(*args), want := given(*args)) < 0.015 and providers(rewriting) == {"moe": "mega_moe"}
+
+    prefix, in_fp8 = "model.layers.0.mlp.experts", Weight.encode(torch.randn(256, 256) / 16, "fp8_block")
+    new = {f"{prefix}.{e}.up_proj.weight": torch.randn(256, 256) / 16 for e in range(4)}
+    new |= {f"{prefix}.1.gate_proj.weight": in_fp8.data, f"{prefix}.1.gate_proj.weight_scale_inv": in_fp8.scale}
+    for each in (model, plain):
+        dsa_compile.update_weights(each, new | {f"{prefix}.1.gate_proj.input_scale": torch.ones(())})
+    assert same_state(model, plain)
+    assert row_error(compiled(*args), given(*args)) < 0.015 < row_error(given(*args), want)
+    model.load_state_dict(before)
+    assert held(*args).equal(want) and row_error(compiled(*args), want) < 0.015
+
+
+@pytest.mark.parametrize("options", [{"quantize": "fp8_block"}, {"kernels": {"moe": "triton"}}])
+def test_bf16_experts_stay_as_they_are_for_another_kernel(monkeypatch, options):
+    model, plain = bf16_model(monkeypatch, **options)
+    assert all(mine.equal(theirs) for mine, theirs in zip(model.parameters(), plain.parameters()))
+
+
+def test_no_bf16_row_moves_for_a_kernel_that_fails_its_self_check(monkeypatch):
+    right = double.bf16_mega_moe
+    monkeypatch.setitem(double.NAMES, "bf16_mega_moe", lambda y, l1, *args, **kw: right(y, l1.roll(8, 1), *args, **kw))
+    with pytest.warns(RuntimeWarning, match="the mega_moe kernel for moe is dropped, as a row"):
+        model, plain = bf16_model(monkeypatch)
+    assert all(mine.equal(theirs) for mine, theirs in zip(model.parameters(), plain.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "change", "reason"),
+    [
+        ({}, lambda w: w._replace(format="plain"), "arrange_weights"),
+        ({}, lambda w: w._replace(data=w.data.half()), "differ in dtype"),
+        ({}, lambda w: w._replace(data=w.data.mT), "not contiguous"),
+        ({}, lambda w: w._replace(data=w.data.clone()), "in one tensor"),
+        ({"moe_intermediate_size": 192}, lambda w: w, "rows in 128s"),
+        ({"moe_intermediate_size": 4224}, lambda w: w, "at most 4096"),
+        ({"hidden_size": 4352}, lambda w: w, "in 512s"),
+    ],
+)
+def test_bf16_experts_that_it_cannot_read_are_refused(sizes, change, reason):
+    (kernel,) = (kernel for kernel in KERNELS if kernel.provider == "mega_moe")
+    samples = Samples(dataclasses.replace(CONFIG, **sizes), 4, 64, torch.device("meta"), format="plain+interleaved")
+    *inputs, routed, _ = samples.case("routed experts")[1]
+    assert reason in kernel.refuses(*inputs, routed._make(map(change, routed)), None)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "plain"])
+def test_alpha_and_beta_and_more_tokens_than_a_launch_takes(monkeypatch, format):
     pretend(monkeypatch, "sm100")
     monkeypatch.setattr(importlib.import_module("dsa_compile.backends.mega_moe"), "CAPACITY", 3)
-    op, kernel, args = call("sm100", "mega_moe", "routed experts", "mxfp4", tokens=5)
+    op, kernel, args = call("sm100", "mega_moe", "routed experts", format, tokens=5)
     activation = Swiglu(1.702, 1.0, 1.5).formula()
     assert kernel.refuses(*args, activation) is None and fault(Launch(op, kernel), (*args, activation)) is None
     assert "alpha or beta" in kernel.refuses(*call("sm100", "mega_moe", "routed experts", "nvfp4")[2], activation)
-    assert "arrange_weights" in kernel.refuses(*call("sm100", "mega_moe", "routed experts", "mxfp4", arranged=False)[2])
+    assert "arrange_weights" in kernel.refuses(*call("sm100", "mega_moe", "routed experts", format, arranged=False)[2])
 
 
 def gpt_oss(gate, up):

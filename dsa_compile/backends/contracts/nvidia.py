@@ -8,7 +8,7 @@ from torch import Tensor
 from ...formats.arrangements import traits_of, unstacked
 from ...formats.caches import Pages
 from ...formats.fp8 import GROUP
-from ...formats.weights import Weight
+from ...formats.weights import PLAIN, Weight
 from ...ops.attention import Selected
 from ...ops.epilogues import Epilogue
 from ...ops.experts import Biases, Mlp, Routing
@@ -36,7 +36,7 @@ from .kernel import (
 DEEP_GEMM = {"sm90": ("fp8_block",), "sm100": ("fp8_block+pow2", "mxfp4"), "sm120": ("fp8_block+pow2",)}
 PER_TENSOR, BLOCKS, NVFP4 = "fp8_block+per_tensor+up_first", "fp8_block+up_first", "nvfp4+one_scale+up_first+swizzled"
 FLASHINFER = {"sm90": (PER_TENSOR, BLOCKS), "sm100": (PER_TENSOR, BLOCKS, NVFP4), "sm120": (PER_TENSOR, NVFP4)}
-MEGA_MOE = "mxfp4+interleaved+utccp", "nvfp4+interleaved+utccp"
+MEGA_MOE = "mxfp4+interleaved+utccp", "nvfp4+interleaved+utccp", "plain+interleaved"
 
 
 def _deep_gemm_linear(target: str, x: Tensor, weight: Weight, bias: Tensor | None) -> Reason:
@@ -102,11 +102,14 @@ def _mega_moe(
         or one_format(routed, None)
         or first(
             bf16(x),
-            (shared is None, "has no shared expert in FP4"),
+            (routed.gate.base != PLAIN or routed.gate.data.dtype == x.dtype, "weights and activations differ in dtype"),
+            (shared is None, "runs only the routed experts"),
             (biases is None, "has no biases"),
             (swiglu, "has only SwiGLU, with alpha, beta and a clamp"),
             (not (nvfp4 and swiglu) or swiglu[:2] == (1, 0), "has no alpha or beta in NVFP4"),
             (experts.shape[1] <= 32 and len(routed.gate.data) <= 512, "takes at most 32 picks among 512 experts"),
+            (routed.gate.rows <= 4096, "takes experts of at most 4096 hidden values"),
+            (routed.down.rows <= 4096 or routed.down.rows % 512 == 0, "needs a width above 4096 in 512s"),
         )
         or stacked(routed, up_first=False)
     )
@@ -208,7 +211,7 @@ KERNELS = (
         "mega_moe",
         "mega_moe:moe",
         _mega_moe,
-        quantizes=lambda x, experts, weights, routed, *_: "fp4" if routed.gate.base == "nvfp4" else "fp8",
+        quantizes=lambda x, experts, weights, routed, *_: {"mxfp4": "fp8", "nvfp4": "fp4"}.get(routed.gate.base),
         formats=MEGA_MOE,
         inlines=True,
     ),

@@ -13,12 +13,15 @@ class SymmBuffer:
         num_shared_experts=0, mma_type="fp8xfp4",
     ):  # fmt: skip
         assert (group.size(), group.rank(), num_shared_experts) == (1, 0, 0) and num_experts <= 512 and num_topk <= 32
-        assert hidden % 256 == intermediate_hidden % {"fp8xfp4": 128, "fp4xfp4": 256}[mma_type] == 0
+        assert hidden % 256 == intermediate_hidden % {"fp8xfp4": 128, "fp4xfp4": 256, "bf16xbf16": 128}[mma_type] == 0
+        assert intermediate_hidden <= 4096 and (hidden <= 4096 or hidden % 512 == 0)
         group.barrier()
         tokens, packed = -(-num_max_tokens_per_rank // 1920) * 1920, mma_type == "fp4xfp4"
         self.sizes, self.mma_type = (num_experts, hidden, intermediate_hidden), mma_type
         self.x = torch.zeros(tokens, hidden // 2, dtype=U8) if packed else torch.zeros(tokens, hidden, dtype=FP8)
         self.x_sf = torch.zeros(tokens, hidden // (64 if packed else 128), dtype=I32)
+        if mma_type == "bf16xbf16":
+            self.x, self.x_sf = torch.zeros(tokens, hidden, dtype=BF16), None
         self.topk_idx, self.topk_weights = (torch.zeros(tokens, num_topk, dtype=t) for t in (torch.int64, F32))
 
 
@@ -69,4 +72,15 @@ def fp4_fp4_mega_moe(y, l1_weights, l2_weights, sym_buffer, *, activation_clamp=
     _experts(y, x, first, second, sym_buffer, activation_clamp, rounded=rounded)
 
 
-NAMES = {item.__name__: item for item in (SymmBuffer, fp8_fp4_mega_moe, fp4_fp4_mega_moe)}
+def bf16_mega_moe(
+    y, l1_weights, l2_weights, sym_buffer, *, activation_clamp=None, activation_alpha=1.0, activation_beta=0.0
+):
+    (count, width, inner), x = sym_buffer.sizes, sym_buffer.x[: len(y)].float()
+    assert sym_buffer.mma_type == "bf16xbf16"
+    first = expect(l1_weights, BF16, count, 2 * inner, width).float()
+    second = expect(l2_weights, BF16, count, width, inner).float()
+    form = activation_clamp, activation_alpha, activation_beta
+    _experts(y, x, first, second, sym_buffer, *form, rounded=lambda hidden, e: hidden.bfloat16().float())
+
+
+NAMES = {item.__name__: item for item in (SymmBuffer, fp8_fp4_mega_moe, fp4_fp4_mega_moe, bf16_mega_moe)}
