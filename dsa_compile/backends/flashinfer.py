@@ -84,6 +84,7 @@ def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, 
         output_dtype=out.dtype,
         quant_scales=scales,
         output=out,
+        ep_size=2,  # skipped picks name a second rank's expert. Only then may FP8 blocks be left with no row at all
         use_deepseek_fp8_block_scale=blocks,
         use_fused_finalize=False,  # the fused sum uses atomics, so its results would not repeat
     )

@@ -87,6 +87,13 @@ def test_nvfp4_activations_far_from_1_need_their_calibration(monkeypatch, size):
     assert good is None and bad
 
 
+@pytest.mark.parametrize("format", ["fp8_block", PER_TENSOR])
+def test_flashinfer_takes_a_step_in_which_no_token_picks_this_ranks_experts(monkeypatch, format):
+    pretend(monkeypatch, "sm90")
+    _, kernel, (x, ids, weights, routed, _) = call("sm90", "flashinfer", "routed experts", format)
+    assert not load(kernel)(x, ids, weights * 0, routed, None).any()
+
+
 def test_trtllm_takes_a_rank_with_fewer_experts_than_a_token_picks(monkeypatch):
     pretend(monkeypatch, "sm100")
     op, kernel, (x, ids, weights, routed, _) = call("sm100", "flashinfer", "routed experts")

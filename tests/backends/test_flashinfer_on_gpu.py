@@ -45,3 +45,10 @@ def test_a_cuda_graph_follows_new_picks_and_a_token_with_none_gets_zeros(device,
     args[2][5] = 0
     graph.replay()
     assert replayed.equal(run(*args)) and replayed[4].any() and not replayed[5].any()
+
+
+@pytest.mark.parametrize("format", [BLOCKS, PER_TENSOR, NVFP4])
+def test_a_step_in_which_no_token_picks_this_ranks_experts_gives_zeros(device, format):
+    launch, args = sample(device, format, "deepseek-v3.2", 1).launch("routed experts", "flashinfer")
+    args[2].zero_()
+    assert not launch.bind()(*contracted(launch.kernel, args)).any()

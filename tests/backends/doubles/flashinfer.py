@@ -34,7 +34,7 @@ def _of_expert(scales, count):
 def modules(target):
     def cutlass_fused_moe(
         input, token_selected_experts, token_final_scales, fc1_expert_weights, fc2_expert_weights, output_dtype,
-        quant_scales, *, output=None, use_deepseek_fp8_block_scale=False, use_fused_finalize=None,
+        quant_scales, *, output=None, ep_size=1, use_deepseek_fp8_block_scale=False, use_fused_finalize=None,
     ):  # fmt: skip
         """Rounds activations only where the caller's scales decide how well that goes."""
         first, second, count = fc1_expert_weights, fc2_expert_weights, len(fc1_expert_weights)
@@ -60,6 +60,7 @@ def modules(target):
             rounded = lambda hidden, e: in_nvfp4(hidden * _of_expert(quant_scales[3], count)[e])  # noqa: E731
         (up, gate), shape = first.chunk(2, 1), (len(input), token_final_scales.shape[1])
         picks = expect(token_selected_experts, I32, *shape), expect(token_final_scales, F32, *shape)
+        assert picks[0].min() >= 0 and picks[0].max() < count * ep_size
         assert output_dtype == BF16 and expect(input, input.dtype, len(input), gate.shape[2]).size() == output.shape
         return [expect(output, BF16, *x.shape).copy_(experts_sum(x, *picks, gate, up, second, rounded))]
 
