@@ -91,7 +91,7 @@ def _values(name: str, shape: tuple[int, ...], config: Config, embedding: Tensor
         values[:experts] = 0
     if "eh_proj" in name:
         return values / 2 + torch.eye(*shape) * EMBEDDING
-    if name.endswith("gate.weight"):  # each layer reads the code in another order, which keeps the groups whole
+    if name.endswith(".gate.weight"):  # each layer reads the code in another order, which keeps the groups whole
         inner = torch.rand(config.n_group, experts // config.n_group).argsort(1)
         order = (torch.randperm(config.n_group)[:, None] * inner.shape[1] + inner).flatten()
         return values / 8 + torch.eye(*shape)[order]

@@ -94,12 +94,8 @@ class Options:
     def _kernels(self) -> list[contracts.Kernel]:
         """A provider declares that it can split or group by having a kernel for that form of launch."""
         kernels = [
-            contracts.Kernel(
-                getattr(k.op, "name", k.op),
-                k.provider,
-                k.run,
-                *filter(None, [k.refuses]),
-                foreign=getattr(k.op, "is_foreign", False),
+            contracts.Kernel(getattr(k.op, "name", k.op), k.provider, k.run, *filter(None, [k.refuses]))._replace(
+                foreign=getattr(k.op, "is_foreign", False)
             )
             for k in self._of(Kernel)
         ]

@@ -120,10 +120,8 @@ def convert(entry: Entry, given: Fields, format: str, pow2: bool = False, peak: 
     if (format, held.base) == REGROUPED:  # under scales that are powers of two, a code changes only if it underflows
         data, scale, *_ = _read(entry, given, format, own=True)
         assert scale is not None
-        values, pow2 = (
-            Weight(*(t.to(held.data.device) for t in (data, scale)), None, format).decode(torch.float32),
-            True,
-        )
+        stored = Weight(data.to(held.data.device), scale.to(held.data.device), None, format)
+        values, pow2 = stored.decode(torch.float32), True
     else:
         values = _share(entry, values_of(entry, given, format), (held.rows, held.columns)).read().to(held.data.device)
     if not values.isfinite().all():

@@ -181,12 +181,12 @@ def moe(
     """
     values, lossy = values_of(x), isinstance(x, Activations)
     gate, up, down = (matrix[experts] for matrix in routed.decode(values.dtype))
-    *first, last = (bias[experts] for bias in biases) if biases else (0, 0, 0)
-    inner = (torch.einsum("td,tkid->tki", values, weight) + bias for weight, bias in zip((gate, up), first))
+    added: list[Tensor | int] = [bias[experts] for bias in biases] if biases else [0, 0, 0]
+    inner = (torch.einsum("td,tkid->tki", values, weight) + bias for weight, bias in zip((gate, up), added))
     hidden = activation.apply(*inner)[0].to(values.dtype)
     if lossy:
         hidden = Activations.encode(hidden.flatten(0, 1)).decode().view_as(hidden)
-    out = ((torch.einsum("tki,tkdi->tkd", hidden, down) + last) * weights[..., None]).sum(1)
+    out = ((torch.einsum("tki,tkdi->tkd", hidden, down) + added[2]) * weights[..., None]).sum(1)
     return (out + shared.apply(values, lossy, activation) if shared else out).to(x.dtype)
 
 

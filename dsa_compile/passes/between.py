@@ -31,7 +31,7 @@ def plain_gemms(context: Context) -> None:
         require(is_decode(args[0].shape[0]), "")
         return quantized_linear(*args)
 
-    inputs = [Operand.of(node.args[0]) for node in context.rewriter.calls(quantized_linear)]  # type: ignore[arg-type]
+    inputs = [Operand.of(node.args[0]) for node in context.rewriter.calls(quantized_linear)]
     for node in sorted({reader for x in inputs for reader in accessors(x.node)}):
         gemm = gemm_at(node)
         if gemm and is_plain(gemm) and gemm.match.dtype == gemm.match["x"].dtype and value(node).shape[1] > SIDE_ROWS:

@@ -23,7 +23,8 @@ def _raise(context: Context, node: Node) -> None:
     rewriter.aliases.require_movable(match.nodes, node)
 
     def build(q: Tensor, selected: Any, scale: float) -> Tensor:
-        where = Where(*rewriter.tensors(match["slots"].node.args[:2]), match["last"].build(rewriter.tensors))
+        table, requests = rewriter.tensors(match["slots"].node.args[:2])
+        where = Where(table, requests, match["last"].build(rewriter.tensors))
         return dense.dense_mla(q, dense.Visible(selected.cache, where, selected.value_width, selected.softmax), scale)
 
     context.applied(node, "attention over each token's whole context")

@@ -23,8 +23,8 @@ from .context import Context
 def _raise(context: Context, sigmoid: Node) -> None:
     def rewrite(m: Match) -> Tensor:
         require(m.dtype == m.working_dtype("x", "weight") == torch.float32, "the gates are not computed in float32")
-        x = m.tensor("x")
-        args = Row(x[:, None], x.dtype), ops.Gating(*map(m.tensor, ("weight", "scale", "bias")), m.scalars["eps"])
+        x, weight, scale, bias = map(m.tensor, ("x", "weight", "scale", "bias"))
+        args = Row(x[:, None], x.dtype), ops.Gating(weight, scale, bias, m.scalars["eps"])
         context.require_kernel(ops.stream_gates, *args)
         return ops.stream_gates(*args)[0]
 
@@ -41,7 +41,7 @@ def _take_update(context: Context, node: Node) -> None:
     """The pointwise code that makes the streams."""
     rewriter, (plain, gating) = context.rewriter, node.args
     assert isinstance(plain, Row)
-    source = Operand.of(plain.x)  # type: ignore[arg-type]
+    source = Operand.of(plain.x)
     root, like, tokens = source.node, value(source.node), source.shape[0]
     whole = source.is_whole and like.is_contiguous() and like.ndim == 3 and same(like.shape[0], tokens)
     require(whole and like.dtype == plain.dtype and not rewriter.aliases.writers(root), "")

@@ -163,7 +163,7 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     # SDPA, and the mean of all values under a finite fill.
     sinks = m.tensor("sinks") if "sinks" in m.operands else None
     zeros = sinks is not None or masking == "zeroed" or any(run.inside == 0 and not run.padded for run in runs)
-    zeros = zeros or (fill == -math.inf and m.passes("scaled_dot_product_attention"))
+    zeros = zeros or (fill == -math.inf and bool(m.passes("scaled_dot_product_attention")))
     if masking == "bias" and math.isfinite(fill) and not zeros:
         swamps = bias is None and fill <= max(-1e9, torch.finfo(m["bias"].dtype).min)
         require(swamps, f"the mask adds {fill:g} and not -inf, so a row that sees no pick would attend to other keys")

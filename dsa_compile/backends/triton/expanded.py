@@ -255,8 +255,8 @@ def expanded_mla(
 
     whole, latent_q = (q.new_empty((tokens, heads, width + extra)) for width in (nope, rank))
     sizes = {"NOPE": nope, "TAIL": extra, "RANK": rank, "BLOCK_TAIL": power_of_two(extra, 16)}
-    args = _strided(q), _strided(tail), rotation_args(rotation), runs.places, whole, latent_q
-    launch(_queries, (tokens, cdiv(heads, 16)), *args, HEADS=heads, BLOCK_NOPE=power_of_two(nope, 16), **sizes)
+    parts = _strided(q), _strided(tail), rotation_args(rotation), runs.places, whole, latent_q
+    launch(_queries, (tokens, cdiv(heads, 16)), *parts, HEADS=heads, BLOCK_NOPE=power_of_two(nope, 16), **sizes)
 
     rows, out = room + SPARE_ROWS, q.new_empty((tokens, heads, values.size))
     turn = cdiv(heads, cdiv(heads * rows * (nope + extra + values.size) * q.itemsize, WORKSPACE))

@@ -46,9 +46,10 @@ def _mix(
     total, power = tl.zeros((BLOCK_T, BLOCK_G), tl.float32), tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
     for first in range(start, WIDTH, tl.num_programs(1) * BLOCK_C):
         columns = first + tl.arange(0, BLOCK_C)[None, :]
-        inside, tiles = real & (columns < WIDTH), ()
+        inside = real & (columns < WIDTH)
+        tiles = ()  # type: tuple
         for stream in tl.static_range(STREAMS):  # every load comes before the first store, so that they overlap
-            inputs = ()
+            inputs = ()  # type: tuple
             for i in tl.static_range(len(sources)):
                 row = sources[i][0] + chosen[:, None] * sources[i][1] + stream * sources[i][2]
                 if sources[i][3]:
@@ -110,7 +111,7 @@ def stream_gates(row: Row, gating: Gating) -> list[Tensor]:
     shapes = (tokens, *gating.bias.shape), (tokens, splits, sizes["BLOCK_G"]), (tokens, splits)
     gates, *sums = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
     total = x.new_empty(x.shape, dtype=row.dtype) if row.emits else None
-    weight, *affine = (t.contiguous() for t in gating[:3])  # type: ignore[union-attr]
+    weight, *affine = (t.contiguous() for t in gating[:3])
     launch(
         _mix,
         (cdiv(tokens, settings["BLOCK_T"]), splits),
