@@ -9,6 +9,7 @@ from typing import Any
 from ..ops.formula import Formula, is_name
 
 SHARED = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "gt": "{0} > {1}", "ge": "{0} >= {1}"}
+LINES = ("row", 1), ("column", 0)
 # Near zero, the short forms of tanh and log1p would lose their relative precision, so series serve there.
 TRITON = SHARED | {
     **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "sqrt", "rsqrt", "sigmoid", "erf")},
@@ -21,6 +22,13 @@ TRITON = SHARED | {
     "log1p": "tl.where(tl.abs({0}) < 0.03125, {0} * (1 - {0} * (6 - {0} * (4 - {0} * 3)) / 12), tl.log(1 + {0}))",
     "sum": "tl.sum(tl.where(inside, {0}, 0.0))",
     "amax": "tl.max(tl.where(inside, {0}, -float('inf')))",
+    **{f"{line}_sum": f"tl.sum(tl.where(inside, {{0}}, 0.0), {axis}, keep_dims=True)" for line, axis in LINES},
+    # tl.max passes over NaN, so the line's NaNs are added.
+    **{
+        f"{line}_amax": f"tl.max(tl.where(inside, {{0}}, -float('inf')), {axis}, keep_dims=True) "
+        f"+ tl.sum(tl.where(inside & ({{0}} != {{0}}), {{0}}, 0.0), {axis}, keep_dims=True)"
+        for line, axis in LINES
+    },
 }
 CUDA = SHARED | {
     **{name: f"{name}f({{0}})" for name in ("log", "log1p", "sqrt", "tanh", "erf")},

@@ -15,8 +15,12 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "float16": lambda x: x.half().to(x.dtype),
     "sum": lambda x: x.sum(-1, keepdim=True),
     "amax": lambda x: x.amax(-1, keepdim=True),
+    "row_sum": lambda x: x.sum(-1, keepdim=True),  # these four are for kernels that hold a matrix, not one row
+    "row_amax": lambda x: x.amax(-1, keepdim=True),
+    "column_sum": lambda x: x.sum(-2, keepdim=True),
+    "column_amax": lambda x: x.amax(-2, keepdim=True),
 }
-REDUCTIONS = ("sum", "amax")
+REDUCTIONS = ("sum", "amax", "row_sum", "row_amax", "column_sum", "column_amax")
 
 
 def is_name(word: str) -> bool:
@@ -24,7 +28,7 @@ def is_name(word: str) -> bool:
 
 
 class Formula(NamedTuple):
-    """Pointwise maths and reductions along the last axis, in float32.
+    """Pointwise maths and reductions, in float32.
 
     A step is a function and its arguments, as in "mul x0 v1". An argument is input i ("xi"), the result of step i
     ("vi") or a number. `ops` names the graph's ops that the steps came from, for the report.

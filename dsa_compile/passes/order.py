@@ -21,9 +21,10 @@ from .quantize_heads import quantize_heads
 from .quantize_weights import quantize_weights
 from .raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
 from .split_k import attention_combine, split_k
-from .streams import stream_gates
+from .streams import small_matrices, stream_gates
 
-RAISE = (canonicalise, stream_gates, rms_norm, rope, routing, moe, sparse_mla, dense_mla, indexer, all_to_all)
+STREAMS = (stream_gates, small_matrices)
+RAISE = (canonicalise, *STREAMS, rms_norm, rope, routing, moe, sparse_mla, dense_mla, indexer, all_to_all)
 REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, plain_gemms, cache_write)
 ATTENTION = (absorb, quantize_heads, expand_prefill, indexer_rope, deal_indexer, physical_slots)
 FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_all_reduce, fuse_norm, epilogues, fuse_pointwise)
@@ -31,5 +32,5 @@ SCHEDULE = (attention_combine, split_k, overlap, lower)  # edits to the launch p
 PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, *SCHEDULE)
 # An extension may already have had one of these names. Ours then runs as `dsa.NAME`.
 NEWER = {stream_gates, dense_mla, all_to_all, plain_gemms, expand_prefill, deal_indexer, fuse_all_reduce}
-NEWER |= {epilogues, fuse_pointwise}
+NEWER |= {epilogues, fuse_pointwise, small_matrices}
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

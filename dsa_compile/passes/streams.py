@@ -1,28 +1,33 @@
-"""Read several residual streams once, to update them and to find their gates.
-
-streams = f(streams, ...); gates = sigmoid(linear(norm(streams)))    ->    gates, streams = stream_gates(row)
-"""
+"""The code between residual streams: their gates, and the small matrices that mix them."""
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from ..ops import streams as ops
+from ..ops.matrices import matrix_formula
 from ..ops.rows import Row
-from ..patterns.aliases import is_view
+from ..patterns.aliases import accessors, is_view
 from ..patterns.apply import substitute
 from ..patterns.matcher import first_match
-from ..patterns.nodes import require, same, value
+from ..patterns.matrices import matrix_work
+from ..patterns.nodes import name_of, require, same, value
 from ..patterns.operand import Operand
 from ..patterns.pattern import Match
+from ..patterns.rewriter import restrided
 from ..patterns.rows import row_work
 from ..patterns.streams import GATES
 from .context import Context
+
+GEMMS = ("linear", "mm", "matmul", "bmm", "einsum")
 
 
 def _raise(context: Context, sigmoid: Node) -> None:
     def rewrite(m: Match) -> Tensor:
         require(m.dtype == m.working_dtype("x", "weight") == torch.float32, "the gates are not computed in float32")
+        product = min((node for node in m.nodes if name_of(node) in GEMMS), default=m.root)
+        readers = {reader for node in m.nodes if product <= node < m.root for reader in accessors(node)}
+        require(readers <= m.nodes, "the streams' projection serves more than these gates, so it would run twice")
         x, weight, scale, bias = map(m.tensor, ("x", "weight", "scale", "bias"))
         args = Row(x[:, None], x.dtype), ops.Gating(weight, scale, bias, m.scalars["eps"])
         context.require_kernel(ops.stream_gates, *args)
@@ -65,6 +70,7 @@ def _take_update(context: Context, node: Node) -> None:
 
 
 def stream_gates(context: Context) -> None:
+    """streams = f(streams, ...); gates = sigmoid(linear(norm(streams))) -> gates, streams = stream_gates(row)."""
     if not context.chooser.chain(ops.stream_gates.name):
         return
     for sigmoid in context.rewriter.calls(torch.ops.aten.sigmoid.default):
@@ -73,3 +79,25 @@ def stream_gates(context: Context) -> None:
     for node in context.rewriter.calls(ops.stream_gates):
         with context.attempt(node):
             _take_update(context, node)
+
+
+def _as_matrices(context: Context, root: Node) -> None:
+    rewriter, like = context.rewriter, value(root)
+    work = matrix_work(rewriter.aliases, root)
+
+    def build(*inputs: Tensor) -> Tensor:
+        args = tuple(x.expand(like.shape).reshape(-1, *like.shape[-2:]) for x in inputs), work.formula
+        context.require_kernel(matrix_formula, *args)
+        return restrided(matrix_formula(*args).view(like.shape), like)
+
+    result = rewriter.emit(root, build, *work.inputs)
+    context.applied(root, f"{len(work.nodes)} ops on small matrices")
+    rewriter.replace(root, result)
+
+
+def small_matrices(context: Context) -> None:
+    """Code that reduces small matrices along rows and columns in turn, as Sinkhorn's does -> one launch."""
+    for node in reversed(list(context.rewriter.graph.nodes)) if context.chooser.chain(matrix_formula.name) else ():
+        if not node._erased:
+            with context.attempt(node):
+                _as_matrices(context, node)

@@ -39,7 +39,7 @@ def using(function):
     return Formula((f"{function} {arguments}", "mul v0 x1"), ("v1",))
 
 
-@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if not name.startswith(("row_", "column_"))])
 def test_every_function_in_triton(device, function):
     x, y = torch.randn(2, 3, 200, device=device) * torch.logspace(-4, 1, 200, device=device)
     x[1, 5], y[2, 7], y[0, :9] = torch.nan, torch.nan, x[0, :9]

@@ -60,6 +60,8 @@ REWRITTEN = [
     "_s = torch.einsum('thd,sd->ths', A.unflatten(1, (8, 4)), cache[:, :4]); _t = _s > 0; "
     "_r = torch.where(_t, _s, 0.0); "
     "new = (_r * cos[:, :8, None]).sum(1).topk(4).values.repeat(1, 8)",
+    "_m = (A.unflatten(1, (2, 4, 4)) + cos[0, :4]).softmax(-1); _m = _m / _m.sum(-2, keepdim=True); "
+    "_m = _m / _m.sum(-1, keepdim=True); new = (_m / _m.sum(-2, keepdim=True)).flatten(1)",
     "cache[slots] = A",
     "_old = cache[slots]; cache[slots] = A + 1; new = _old",
     "_rows = cache.view(-1, 16); _rows[slots] = A[:, 16:] + 1",

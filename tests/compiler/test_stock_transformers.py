@@ -4,6 +4,7 @@ import transformers
 from packaging.version import Version
 
 from benchmarks.stock_layers import decode_step
+from dsa_compile.backends.check import row_error
 from tests.helpers import Rewriting, compare
 
 
@@ -85,6 +86,17 @@ def test_a_decoder_layer_has_every_part_rewritten(family):
         assert rewriting.applied(name) == 1, rewriting.reasons(name)
     scattered = [node for node in rewriting.graphs[0].nodes if node.target is torch.ops.aten.scatter.value]
     assert not scattered  # nothing of the dense attention is left
+
+
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="older ones cache expanded keys")
+def test_a_v4_layer_on_our_kernels(device):
+    """Every key and expert is picked, so that rounding cannot change a choice."""
+    sizes = SMALL | SPARSE_LAYERS["deepseek_v4"] | {"hc_sinkhorn_iters": 20, "initializer_range": 0.1}
+    sizes |= {"index_topk": 12, "n_routed_experts": 2}
+    step, rewriting = decode_step("deepseek_v4", sizes, 1, 48, device, torch.bfloat16), Rewriting(target="sm90")
+    got = step.from_the_start(torch.compile(step.layer, backend=rewriting, fullgraph=True))
+    assert row_error(got, step.from_the_start(step.layer)) < 0.03 and rewriting.applied("small_matrices") == 2
+    assert {"sparse_mla", "route", "moe"} <= {*rewriting.ops}
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,17 @@ def test_other_spellings_match_and_look_alikes_do_not(device, spelling):
     torch.testing.assert_close(got, gates(*args), rtol=0, atol=1e-3)
 
 
+def test_a_projection_that_serves_more_than_the_gates_is_not_repeated(device):
+    def gates(x, weight, scale, bias):
+        some, others = F.linear(x.float() * inverse_rms(x.float()), weight).split([3, 5], -1)
+        return torch.sigmoid(some * scale + bias), others.softmax(-1)
+
+    with torch.device(device):
+        args = torch.randn(5, 96).bfloat16(), torch.randn(8, 96), torch.randn(()), torch.randn(3)
+    _, rewriting = rewritten(gates, *args)
+    assert rewriting.applied("stream_gates") == 0 and "would run twice" in rewriting.reasons("stream_gates")
+
+
 def test_hy4_s_experts_on_mxfp8(device):
     layer, args = random_block(lambda: Layer(SMALL, False, True), "mxfp8", device), state(2, device)
     layer.forward = layer.feed_forward

@@ -1,4 +1,4 @@
-"""The contract of the kernel for a hyper-connection's gates."""
+"""The contracts of the kernels for a hyper-connection's gates and its mixing matrix."""
 
 import torch
 
@@ -16,4 +16,7 @@ def _refuses(row: Row, gating: Gating) -> Reason:
     )
 
 
-KERNELS = (_own("stream_gates", "triton.streams:stream_gates", _refuses, lambda *_: ["mix", "gates"]),)
+KERNELS = (
+    _own("stream_gates", "triton.streams:stream_gates", _refuses, lambda *_: ["mix", "gates"]),
+    _own("matrix_formula", "triton.matrices:matrix_formula", launches="matrices"),
+)

@@ -1,0 +1,27 @@
+"""Code on each token's small matrix, such as the Sinkhorn iterations that mix residual streams."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .formula import Formula, Steps
+from .op import op
+from .samples import Maker
+
+
+@op(shapes=lambda inputs, formula: inputs[0].new_empty(inputs[0].shape, dtype=torch.float32))
+def matrix_formula(inputs: tuple[Tensor, ...], formula: Formula) -> Tensor:
+    """The inputs and the float32 result are all [matrices, rows, columns]."""
+    return formula.apply(*inputs)[0].expand_as(inputs[0]).contiguous()
+
+
+@matrix_formula.sample("small matrices")
+def _sample(make: Maker) -> tuple[Any, ...]:
+    steps = Steps()
+    x = steps("add", "x0", "x1")
+    x = steps("exp", steps("sub", x, steps("column_amax", steps("sub", x, steps("row_amax", x)))))
+    for reduction in ("row_sum", "column_sum") * 2:
+        x = steps("div", x, steps("add", steps(reduction, x), 1e-6))
+    logits, bias = make.normal(make.tokens, 3, 8)[..., :5], make.normal(3, 1, dtype=torch.float32)
+    return (logits, bias.expand_as(logits)), Formula(tuple(steps), (x,))
