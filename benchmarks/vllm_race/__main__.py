@@ -46,7 +46,7 @@ def parse() -> argparse.Namespace:
         "--engines",
         type=names,
         default="vllm-auto,vllm-fp8,dsa-fp8",
-        help="default: %(default)s; also dsa-auto, dsa-fp8-regrouped",
+        help="default: %(default)s; also dsa-auto, dsa-fp8-mxfp8",
     )
     add("--cases", type=names, help="kinds or names, such as prefill,loaded,decode-128x2048; default: all")
     add("--profile", type=names, default=[], help="cases whose kernels to list as well")

@@ -36,7 +36,7 @@ class Driver:
             gpu_memory_utilization=0.02,  # only checked against the free memory, once the cache's size is given
             kv_cache_memory_bytes=_cache_bytes(setup, job, cache),
             speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS} if job.speculative else None,
-            model_loader_extra_config={"weights": "fp8_block"} if job.engine.endswith("regrouped") else {},
+            model_loader_extra_config={"weights": "mxfp8"} if job.engine.endswith("mxfp8") else {},
         )
         self.engine = self.llm.llm_engine
         (self.model,) = self.llm.apply_model(lambda model: model)

@@ -8,7 +8,7 @@ from dsa_compile.model.config import PRESETS, Config
 
 MODELS = ("deepseek-v3.2", "glm-5.2", "deepseek-v3", "hy4", "tiny")
 ENGINES = ("dsa-fp8", "dsa-auto", "vllm-auto", "vllm-fp8")  # whose model, and which --kv-cache-dtype
-ENGINES += ("dsa-fp8-regrouped",)  # holds Hy4's MXFP8 weights as fp8_block
+ENGINES += ("dsa-fp8-mxfp8",)  # keeps Hy4's weights as they are stored
 DRAFTS = 3
 
 

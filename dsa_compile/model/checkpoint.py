@@ -70,6 +70,10 @@ class Checkpoint:
         self.scheme = read_scheme(folder, self.raw_config)
         self.regroups = False
 
+    @property
+    def can_regroup(self) -> bool:
+        return convert.REGROUPED[0] in self.scheme.formats
+
     def held(self, format: str) -> str:
         """The format in which the model holds a matrix that is stored in this one."""
         return convert.REGROUPED[1] if self.regroups and format == convert.REGROUPED[0] else format

@@ -59,8 +59,8 @@ class Source:
                 raise DsaError(f"{name} is neither a folder, a hub name nor a preset ({', '.join(PRESETS)})")
             folder = _download(name, METADATA)
         checkpoint = Checkpoint(folder, overrides)
-        checkpoint.regroups = weights == REGROUPED[1] and REGROUPED[0] in checkpoint.scheme.formats
-        if weights and not checkpoint.regroups:
+        checkpoint.regroups = weights == REGROUPED[1]
+        if weights and not (weights in REGROUPED and checkpoint.can_regroup):
             raise DsaError("--weights sets a preset's format; a checkpoint brings its own, but MXFP8 may be fp8_block")
         return Source(name, checkpoint.config, checkpoint)
 

@@ -6,13 +6,21 @@ from typing import Any
 
 from torch import Tensor
 from vllm.config import LoadConfig, ModelConfig
+from vllm.logger import init_logger
 from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
 
+from ...backends.targets import default_device
 from ...formats.errors import DsaError
 from ...model.checkpoint import Checkpoint
 from ...model.source import Source
-from . import DUMMY
+from . import DUMMY, NAME
+
+logger = init_logger(f"vllm.plugins.{NAME}")
+REGROUPING = (
+    "MXFP8 weights are held as fp8_block, for the FP8 GEMMs. "
+    """--model-loader-extra-config '{"weights": "mxfp8"}' keeps them as stored, with 16-bit activations."""
+)
 
 
 def _open(model: ModelConfig, load: LoadConfig, weights: bool) -> Source:
@@ -23,7 +31,16 @@ def _open(model: ModelConfig, load: LoadConfig, weights: bool) -> Source:
             folder = download_weights_from_hf(model.model, load.download_dir, [pattern], model.revision)
     if unknown := sorted(set(extra := load.model_loader_extra_config or {}) - {"weights"}):
         raise DsaError(f"unknown key {unknown[0]!r} in --model-loader-extra-config; known: weights")
-    return Source.open(Path(folder).absolute(), extra.get("weights"), model.hf_overrides)
+    source = Source.open(Path(folder).absolute(), extra.get("weights"), model.hf_overrides)
+    if (
+        not extra.get("weights")
+        and default_device().type == "cuda"
+        and source.checkpoint
+        and source.checkpoint.can_regroup
+    ):
+        source.checkpoint.regroups = True
+        logger.info_once(REGROUPING)
+    return source
 
 
 def source_of(model: ModelConfig, load: LoadConfig) -> Source:
