@@ -10,8 +10,9 @@ import argparse
 import copy
 import functools
 import json
+import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -78,14 +79,19 @@ def decode_step(family: str, sizes: dict[str, Any], batch: int, context: int, de
 
 
 def measure(family: str, context: int, experts: list[str], launches: bool) -> dict[str, Any]:
-    """Inductor gets each of transformers' ways to run the experts, and the speed-up is over its best."""
+    """Inductor gets each of transformers' ways to run the experts, and the speed-up is over its best.
+
+    The error against eager is the median over several inputs, since rounding changes a choice of experts for some.
+    """
     step = decode_step(family, MODELS[family], 1, context, "cuda", torch.bfloat16)
-    want, times = step.from_the_start(step.layer), {}
+    others = [replace(step, args=(step.args[0].roll(i, -1), *step.args[1:])) for i in range(9)]
+    wanted, times = [other.from_the_start(step.layer) for other in others], {}
     for backend, implementation in [("dsa", experts[0]), *(("inductor", name) for name in experts)]:
         torch._dynamo.reset()
         step.model.set_experts_implementation(implementation)
         compiled = torch.compile(step.layer, backend=backend, fullgraph=True, dynamic=False)
-        error, call = row_error(step.from_the_start(compiled), want), functools.partial(step, compiled)
+        error = statistics.median(row_error(s.from_the_start(compiled), want) for s, want in zip(others, wanted))
+        call = functools.partial(others[0], compiled)
         times[backend, implementation] = us = timing.microseconds([call] * 2)
         count = timing.launch_count([call])
         print(f"{family} {backend} {implementation}: {us:.1f} us, {count} launches, error {error:.3f}", flush=True)
