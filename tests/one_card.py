@@ -36,7 +36,7 @@ CONFIG = dataclasses.replace(
     PRESETS["tiny"],
     model_type="glm_moe_dsa",
     num_hidden_layers=2,
-    num_attention_heads=8,
+    num_attention_heads=16,
     first_k_dense_replace=0,
     intermediate_size=512,
     moe_intermediate_size=512,

@@ -16,6 +16,10 @@ WORKER = "tests.vllm_engine.worker.OnOneCard"  # a pipeline needs an engine that
 CAPTURED = [1, 2, 4, 288]  # the longest prompt's first chunk has no graph, and the last prompt has one
 
 
+def module_of(model):
+    return type(model).__module__
+
+
 def served(folder, settings):
     from vllm import LLM, SamplingParams
     from vllm.config import CompilationConfig
@@ -36,7 +40,7 @@ def served(folder, settings):
         additional_config={"dsa": one_card.OPTIONS},
         **{"distributed_executor_backend": "external_launcher"} | settings,
     )
-    module, *_ = llm.apply_model(lambda model: type(model).__module__)
+    module, *_ = llm.apply_model(module_of)
     assert module.startswith("dsa_compile"), f"vLLM loaded {module}: is dsa_compile installed beside it?"
     parallel, replays, found = llm.llm_engine.vllm_config.parallel_config, one_card.count_replays(), []
     params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, detokenize=False, logprobs=0)
