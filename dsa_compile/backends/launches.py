@@ -132,6 +132,9 @@ def _rows_of_partial_sums(make: Maker) -> tuple[Any, ...]:
     return tuple(row_jobs(make, split))
 
 
+SIDE_ROWS = 128  # the most that a `Side`'s weight has
+
+
 class Side(NamedTuple):
     """A small unquantized GEMM that rides in another's launch."""
 

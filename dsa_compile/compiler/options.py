@@ -13,8 +13,8 @@ from ..backends.choose import Chooser
 from ..backends.contracts import TABLE
 from ..formats.errors import DsaError
 from ..passes.context import Context
-from ..passes.order import ESSENTIAL, NEWER, PASSES
 from .extensions import Kernel, Pass, Pattern, Target
+from .order import ESSENTIAL, NEWER, PASSES
 
 PROVIDERS = ("deep_gemm", "mega_moe", "flash_mla", "flash_attn", "flashinfer", "aiter", "cuda", "triton", "reference")
 

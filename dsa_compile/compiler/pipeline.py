@@ -22,12 +22,12 @@ from ..backends.targets import default_device, target_of
 from ..formats.errors import DsaError
 from ..ops.formula import formulas_in
 from ..passes.context import Context, PassRecord, Site
-from ..passes.order import ESSENTIAL
 from ..patterns.nodes import Declined, Region
 from ..patterns.rewriter import Rewriter
 from . import inventory, regions, torch_internals
 from .listing import listing
 from .options import Options
+from .order import ESSENTIAL
 from .report import Report
 from .retrace import to_aten
 

@@ -1,1 +1,1 @@
-"""Graph rewrites, one to a file, and their order."""
+"""Graph rewrites and fusion."""

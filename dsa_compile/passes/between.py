@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..backends.choose import is_decode
+from ..backends.launches import SIDE_ROWS
 from ..formats.weights import Weight
 from ..ops.linear import quantized_linear
 from ..ops.op import Op
@@ -19,7 +20,6 @@ from ..patterns.pattern import Match
 from ..patterns.rows import row_work
 from ..patterns.weights import gemm_at, is_plain
 from .context import Context
-from .split_k import SIDE_ROWS
 
 
 def plain_gemms(context: Context) -> None:

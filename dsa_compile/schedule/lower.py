@@ -12,10 +12,10 @@ from ..formats.fp8 import Activations
 from ..ops.indexer import scores_for
 from ..ops.op import Op
 from ..ops.rows import cache_write, snapshot
+from ..passes.context import Context, KernelRecord
 from ..patterns.aliases import accessors, storages, written_by
 from ..patterns.nodes import is_aten, module_path, source_line, value, values
 from ..patterns.rewriter import restrided
-from .context import Context, KernelRecord
 
 
 def _snapshot(context: Context, source: Node, before: Node) -> Node:

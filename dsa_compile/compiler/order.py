@@ -2,26 +2,26 @@
 
 from collections.abc import Callable
 
-from .absorb import absorb
-from .activation_quant import activation_quant
-from .between import fuse_pointwise, plain_gemms
-from .cache_write import cache_write
-from .canonicalise import canonicalise
-from .collectives import all_to_all, deal_indexer, fuse_all_reduce, gather_fp8
-from .concat_gemms import concat_gemms
-from .context import Context
-from .dense import dense_mla, expand_prefill
-from .epilogues import epilogues
-from .fuse_attention import indexer_rope, physical_slots
-from .fuse_norm import fuse_norm
-from .lower import lower
-from .overlap import overlap
-from .quantize import quantize
-from .quantize_heads import quantize_heads
-from .quantize_weights import quantize_weights
-from .raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
-from .split_k import attention_combine, split_k
-from .streams import small_matrices, stream_gates
+from ..passes.absorb import absorb
+from ..passes.activation_quant import activation_quant
+from ..passes.between import fuse_pointwise, plain_gemms
+from ..passes.cache_write import cache_write
+from ..passes.canonicalise import canonicalise
+from ..passes.collectives import all_to_all, deal_indexer, fuse_all_reduce, gather_fp8
+from ..passes.concat_gemms import concat_gemms
+from ..passes.context import Context
+from ..passes.dense import dense_mla, expand_prefill
+from ..passes.epilogues import epilogues
+from ..passes.fuse_attention import indexer_rope, physical_slots
+from ..passes.fuse_norm import fuse_norm
+from ..passes.quantize import quantize
+from ..passes.quantize_heads import quantize_heads
+from ..passes.quantize_weights import quantize_weights
+from ..passes.raising import indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
+from ..passes.streams import small_matrices, stream_gates
+from ..schedule.lower import lower
+from ..schedule.overlap import overlap
+from ..schedule.split_k import attention_combine, split_k
 
 STREAMS = (stream_gates, small_matrices)
 RAISE = (canonicalise, *STREAMS, rms_norm, rope, routing, moe, sparse_mla, dense_mla, indexer, all_to_all)

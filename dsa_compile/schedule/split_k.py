@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..backends.choose import is_decode
-from ..backends.launches import Partial, Side, split_linear
+from ..backends.launches import SIDE_ROWS, Partial, Side, split_linear
 from ..backends.tuning import column_splits
 from ..formats.fp8 import Activations
 from ..formats.weights import Weight
@@ -23,13 +23,11 @@ from ..ops.experts import route
 from ..ops.linear import project_values, quantized_linear
 from ..ops.op import Op
 from ..ops.rows import Row, fused_norm
+from ..passes.context import Context
 from ..patterns.aliases import accessors
 from ..patterns.nodes import op_at, require, same, value, values
 from ..patterns.operand import Operand
 from ..patterns.weights import Gemm, gemm_at, is_plain, router_gemm
-from .context import Context
-
-SIDE_ROWS = 128
 
 
 def _router(context: Context, node: Node) -> None:

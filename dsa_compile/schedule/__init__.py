@@ -1,0 +1,1 @@
+"""The passes that decide the launch plan, from what each kernel declares."""
