@@ -11,6 +11,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import inspect
 import operator
 import re
 import sys
@@ -46,6 +47,17 @@ def _is_a_librarys(item: type | FunctionType) -> bool:
     """A function goes by its globals, since `functools.wraps` gives a patch the name of what it replaces."""
     home = item.__globals__.get("__name__") if isinstance(item, FunctionType) else item.__module__
     return str(home).partition(".")[0] in LIBRARIES
+
+
+@functools.cache
+def _may_call(kind: type, name: str) -> bool:
+    """Whether a library knows this method of its class. If not, it was added, and only code that names it calls it."""
+    if name.startswith("__") or any(hasattr(base, name) for base in kind.__bases__):
+        return True
+    try:
+        return name in re.findall(r"\w+", inspect.getsource(sys.modules[kind.__module__]))
+    except (KeyError, OSError, TypeError):
+        return True
 
 
 def _spelling(code: CodeType) -> tuple[list[str], list[str]]:
@@ -218,11 +230,20 @@ class CodeOutline(Outline):
 
     def _finish(self) -> None:
         self.parts: dict[str, set[str]] = collections.defaultdict(set)
+        self._named: set[str] = set()
+        self._added: list[tuple[type, str]] = []  # methods put into a library's class, until some code names them
         for item in self.code:  # it grows
             start, self._described = len(self._words), set()  # a part must not depend on those before it
             self._class(item) if isinstance(item, type) else self._function(item)
             if not _is_a_librarys(item) or len(self._words) > start:
                 self.parts[_name(item)].add(digest(word for word in self._words[start:] if word[:1] != "@"))
+            for kind, name in [added for added in self._added if added[1] in self._named]:
+                self._added.remove((kind, name))
+                self._patch(kind, name)
+
+    def _patch(self, kind: type, name: str) -> None:
+        self._words.append(name)
+        self._item(vars(kind), name)
 
     def _class(self, kind: type) -> None:
         self._visit(kind.__bases__)
@@ -232,8 +253,7 @@ class CodeOutline(Outline):
             return self._entries(vars(kind), UNREAD)
         for name, value in list(vars(kind).items()):  # of a library's class, only what was patched in
             if isinstance(value, FunctionType) and not _is_a_librarys(value):
-                self._words.append(name)
-                self._item(vars(kind), name)
+                self._patch(kind, name) if _may_call(kind, name) else self._added.append((kind, name))
             elif name == "forward":
                 self._note(self._items, vars(kind), name, value)
 
@@ -244,6 +264,7 @@ class CodeOutline(Outline):
             return
         words, names = _spelling(function.__code__)
         self._words += words
+        self._named.update(names)
         self._note(self._attributes, function, "__code__", function.__code__)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):

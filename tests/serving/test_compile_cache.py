@@ -16,6 +16,7 @@ from dsa_compile import extend
 from dsa_compile.backends import self_check, table
 from dsa_compile.backends.targets import default_device
 from dsa_compile.compiler import backend, cache, cache_key, emit, pipeline, saved, store
+from dsa_compile.compiler.outline import CodeOutline
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.source import Source
 from dsa_compile.serving import preload, runner
@@ -127,6 +128,18 @@ def test_an_edited_model_is_traced_again(traces, monkeypatch, edit):
     EDITS[edit](module, monkeypatch)
     agrees(function, module)
     assert len(traces) == len(entries()) == 2
+
+
+@pytest.mark.parametrize(("name", "called"), [("doubled", True), ("_call_impl", True), ("smart_apply", False)])
+def test_a_method_put_into_torch_s_module_counts_where_it_may_be_called(monkeypatch, name, called):
+    """transformers adds the last, and through it the outline would take in all of that library."""
+
+    def outline(method):
+        monkeypatch.setattr(nn.Module, name, method, raising=False)
+        return CodeOutline(Norm, lambda module, x: module.doubled(x))
+
+    first, second = outline(lambda self, x: 2 * x), outline(lambda self, x: 3 * x)
+    assert (first.digest != second.digest) == called != first.holds()
 
 
 def _kernel(gain):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import dsa_compile
+from dsa_compile.formats.weights import Weight
 from dsa_compile.model.source import Source
 from tests import checkpoints
 
@@ -74,6 +75,21 @@ def test_dummy_weights_need_only_the_config_and_real_ones_can_follow(start, fold
     assert served(llm) == generated(Source.open(tmp_path).with_random_weights())
     reload(llm, weights_path=str(folders["glm"]))
     assert served(llm) == generated(folders["glm"])
+
+
+@pytest.mark.parametrize(("extra", "held"), [({}, "fp8_block"), ({"weights": "mxfp8"}, "mxfp8")])
+def test_mxfp8_is_regrouped_for_a_gpu_unless_kept_and_reloads_so(start, monkeypatch, folders, tmp_path, extra, held):
+    monkeypatch.setattr("dsa_compile.serving.vllm_plugin.loader.default_device", lambda: torch.device("cuda"))
+    name, tensors = "model.layers.0.self_attn.o_proj.weight", checkpoints.tensors_of(folders["deepseek"])
+    declared, made = {"quant_method": "modelopt", "quant_algo": "MXFP8"}, []
+    for i, matrix in enumerate((tensors[name], tensors[name].flip(0))):
+        weight = Weight.encode(matrix, "mxfp8")
+        packed = tensors | {name: weight.data, f"{name}_scale": weight.scale}
+        made.append(checkpoints.variant(folders["deepseek"], tmp_path / str(i), packed, quantization_config=declared))
+    llm = start(made[0], model_loader_extra_config=extra)
+    assert llm.apply_model(lambda model: model.model.layers[0].self_attn.o_proj.stored("weight").format) == [held]
+    reload(llm, weights_path=str(made[1]))
+    assert served(llm) == generated(Source.open(made[1], held)) != generated(Source.open(made[0], held))
 
 
 def test_hf_overrides_reach_the_model(start, folders, tmp_path):

@@ -32,12 +32,8 @@ def _open(model: ModelConfig, load: LoadConfig, weights: bool) -> Source:
     if unknown := sorted(set(extra := load.model_loader_extra_config or {}) - {"weights"}):
         raise DsaError(f"unknown key {unknown[0]!r} in --model-loader-extra-config; known: weights")
     source = Source.open(Path(folder).absolute(), extra.get("weights"), model.hf_overrides)
-    if (
-        not extra.get("weights")
-        and default_device().type == "cuda"
-        and source.checkpoint
-        and source.checkpoint.can_regroup
-    ):
+    regroups = not extra.get("weights") and default_device().type == "cuda"
+    if regroups and source.checkpoint and source.checkpoint.can_regroup:
         source.checkpoint.regroups = True
         logger.info_once(REGROUPING)
     return source
