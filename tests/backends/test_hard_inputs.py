@@ -99,6 +99,22 @@ def test_cuda_top_k_holds_as_much_of_each_row_as_it_has(device, monkeypatch, clu
 
 
 @pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize("threads", [256, 1024])
+def test_cuda_top_k_gathers_the_best_of_a_long_row_once_they_are_few(device, monkeypatch, threads):
+    """The rows have few keys left after the first pass, after the second or the third, or never."""
+    monkeypatch.setattr(tuning, "topk", lambda *_: {"cluster": 1, "THREADS": threads})
+    n, k = 64 * threads, 2 * threads
+    rows = [torch.randn(n), torch.arange(n).float(), 1 + torch.rand(n) / 8, torch.randint(20, (n,)).float()]
+    rows += [(0x3F800000 + torch.randint(512, (n,)).int()).view(torch.float32), torch.ones(n)]
+    rows += [(torch.arange(n) < kept).float() for kept in (k, 8 * threads, 8 * threads + 1)]
+    scores, run = torch.stack(rows).to(device), kernel_for(topk, "cuda")
+    where = context_for([n - 37 * i for i in range(len(rows))], n, device)
+    picks, slots = run(scores, where, 64, k)
+    assert selection_fault(picks, slots, scores, where, 64, slack=0) is None
+    assert picks.equal(run(scores, where, 64, k)[0])
+
+
+@pytest.mark.usefixtures("cuda_kernels")
 def test_attention_follows_fp8_scales_and_queries_of_any_size(device):
     cache = Samples(PRESETS["deepseek-v3.2"], 1, 256, device).latent_cache()
     slots, values = torch.arange(256, device=device), torch.randn(256, 576, device=device)

@@ -1,14 +1,21 @@
 // An exact top-k by radix selection. A cluster of CLUSTER blocks shares each row and keeps it in registers, up to 32 keys
-// a thread; a longer row is read again for each pass. The work follows each row's own length, however wide the scores
-// are, and a short row is left to one block. Results are placed by prefix sums, so they repeat bit for bit.
+// a thread. A longer row is read again for each pass; a lone block stops that once few keys are left, and gathers those.
+// The work follows each row's own length, however wide the scores are, and a short row is left to one block. Results
+// are placed by prefix sums, so they repeat bit for bit.
 // The build defines CLUSTER, THREADS, PAGE (the page size) and INDEX, the integer type of the requests and positions.
 
 #include "common.cuh"
 
 constexpr int BINS = 2048, PASSES = 3, SHARE = BINS / THREADS, SPAN = CLUSTER * THREADS;
+constexpr int FEW = 8;  // gathered keys a thread
+
+enum Keys { HELD, LONG, GATHERED };
 
 struct Shared {
-  u32 own[BINS + 1], totals[PASSES][BINS + 1], sums[2][32], found[3], counts[CLUSTER][2];
+  union {
+    u32 histograms[1 + PASSES][BINS + 1], places[FEW * THREADS];
+  };
+  u32 sums[2][32], found[3], counts[CLUSTER][2];
 };
 
 // The sum of `value` over the threads before this one. `sums` must not be in use since the last barrier.
@@ -33,6 +40,8 @@ template <int BLOCKS> DEVICE int position(int item, int rank) { return (rank * T
 DEVICE int slot_of(const int* pages, u32 at) { return pages[at / PAGE] * PAGE + (int)(at % PAGE); }
 
 // Scores as unsigned keys in the same order. Key 0 is kept for positions past the end, so they are never taken.
+DEVICE u32 key_of(u32 score) { return max(score ^ (((int)score >> 31) | 0x80000000u), 1u); }
+
 template <int BLOCKS, int ITEMS>
 DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int end) {
   const int first = position<BLOCKS>(round * ITEMS, rank);
@@ -42,37 +51,65 @@ DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int 
   for (int i = 0; i < ITEMS / 4; i++)
     bits[i] = offset<BLOCKS>(4 * i) < end ? __ldcg((const uint4*)(row + offset<BLOCKS>(4 * i))) : make_uint4(0, 0, 0, 0);
 #pragma unroll
-  for (int i = 0; i < ITEMS; i++) {
-    const u32 one = word(bits[i / 4], i % 4);
-    keys[i] = offset<BLOCKS>(i) < end ? max(one ^ (((int)one >> 31) | 0x80000000u), 1u) : 0u;
-  }
+  for (int i = 0; i < ITEMS; i++) keys[i] = offset<BLOCKS>(i) < end ? key_of(word(bits[i / 4], i % 4)) : 0u;
 }
 
-// A row longer than k, of which each thread of BLOCKS blocks holds ITEMS keys. A LONG one has several rounds.
-template <int BLOCKS, int ITEMS, bool LONG = false>
+// Lists in `places` the positions whose keys reach `least`, and gives their number.
+template <int ITEMS>
+DEVICE int gather(Shared& shared, const float* row, int rounds, int end, u32 least) {
+  u32 keys[ITEMS], count = 0;
+  for (int round = 0; round < rounds; round++) {
+    load<1>(keys, row, round, 0, end);
+    u32 items = 0, *sums = shared.sums[round % 2];
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) items |= (u32)(keys[i] >= least) << i;
+    for (u32 next = count + sum_before((u32)__popc(items), sums); items; items &= items - 1)
+      shared.places[next++] = position<1>(round * ITEMS + __ffs(items) - 1, 0);
+    count += __reduce_add_sync(~0u, threadIdx.x % 32 < THREADS / 32 ? sums[threadIdx.x % 32] : 0);
+  }
+  __syncthreads();
+  return count;
+}
+
+// A row of k keys or more, of which each thread of BLOCKS blocks holds ITEMS. A LONG one has several rounds, and a
+// GATHERED one is the first `end` of `places`.
+template <int BLOCKS, int ITEMS, Keys KEYS = HELD>
 DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* picks, int* slots, int end, int k) {
-  auto& [own, totals, sums, found, counts] = shared;
+  u32 *own = shared.histograms[0], *found = shared.found;
+  const auto totals = shared.histograms + 1;
+  auto& sums = shared.sums;
+  auto& counts = shared.counts;
   const int thread = threadIdx.x, rank = blockIdx.x % BLOCKS;
+  u32 keys[ITEMS], places[ITEMS];
+  if (KEYS == GATHERED) {
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) places[i] = i * THREADS + thread < end ? shared.places[i * THREADS + thread] : 0;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) keys[i] = i * THREADS + thread < end ? key_of(__ldcg((const u32*)row + places[i])) : 0;
+    __syncthreads();
+  }
   for (int bin = thread; bin < BINS; bin += THREADS) own[bin] = totals[0][bin] = totals[1][bin] = totals[2][bin] = 0;
   __syncthreads();
   if (BLOCKS > 1) cluster_arrive();
-  u32 keys[ITEMS];
-  pdl_wait();
-  if (!LONG) load<BLOCKS>(keys, row, 0, rank, end);
-  if (BLOCKS > 1) cluster_wait();
-  for (int page = thread * 32; page * PAGE < end; page += THREADS * 32) prefetch(pages + page);
+  if (KEYS != GATHERED) {
+    pdl_wait();
+    if (KEYS == HELD) load<BLOCKS>(keys, row, 0, rank, end);
+    if (BLOCKS > 1) cluster_wait();
+    for (int page = thread * 32; page * PAGE < end; page += THREADS * 32) prefetch(pages + page);
+  }
 
   // Keys above `cut` are taken, and `ties` of those that equal it. Each pass finds the bits of it from `shift` up.
-  const int rounds = LONG ? (end + BLOCKS * THREADS * ITEMS - 1) / (BLOCKS * THREADS * ITEMS) : 1;
+  const int rounds = KEYS == LONG ? (end + BLOCKS * THREADS * ITEMS - 1) / (BLOCKS * THREADS * ITEMS) : 1;
   u32 cut = 0, ties = k;
   int shift = 32;
+  bool few = false;
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) {
     const int bits = pass < 2 ? 11 : 10;
     shift -= bits;
     u32* histogram = BLOCKS > 1 ? own : totals[pass];
     for (int round = 0; round < rounds; round++) {
-      if (LONG) load<BLOCKS>(keys, row, round, rank, end);
+      if (KEYS == LONG) load<BLOCKS>(keys, row, round, rank, end);
 #pragma unroll
       for (int i = 0; i < ITEMS; i++) {
         const u32 bin = (keys[i] >> shift) - (cut << bits);
@@ -101,15 +138,22 @@ DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* 
       if (above < ties && ties <= above + sizes[i]) found[0] = highest - i, found[1] = above, found[2] = sizes[i];
     __syncthreads();
     cut = (cut << bits) + found[0], ties -= found[1];
+    if (KEYS == LONG && BLOCKS == 1 && (few = k - ties + found[2] <= FEW * THREADS)) break;
     if (found[2] == ties) {  // the whole bin is taken, so its order does not matter
       cut = (cut << shift) - 1, ties = 0;
       break;
     }
   }
+  if constexpr (KEYS == LONG && BLOCKS == 1) {
+    if (few) {
+      const int count = gather<ITEMS>(shared, row, rounds, end, max(cut << shift, 1u));
+      return select_row<1, FEW, GATHERED>(shared, row, pages, picks, slots, count, k);
+    }
+  }
 
   u32 greater = 0, equal = 0, greater_items = 0, equal_items = 0;
   const auto classify = [&](int round) {
-    if (LONG) load<BLOCKS>(keys, row, round, rank, end);
+    if (KEYS == LONG) load<BLOCKS>(keys, row, round, rank, end);
     greater_items = equal_items = 0;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) greater_items |= (u32)(keys[i] > cut) << i;
@@ -135,9 +179,12 @@ DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* 
     for (int block = 0; block < rank; block++) next_greater += counts[block][0], next_equal += counts[block][1];
   }
   for (int round = 0; round < rounds; round++) {
-    if (LONG) classify(round);
+    if (KEYS == LONG) classify(round);
     for (u32 items = greater_items | (next_equal < ties ? equal_items : 0); items; items &= items - 1) {
-      const int item = __ffs(items) - 1, at = position<BLOCKS>(round * ITEMS + item, rank);
+      const int item = __ffs(items) - 1;
+      int at = position<BLOCKS>(round * ITEMS + item, rank);
+#pragma unroll
+      for (int i = 0; KEYS == GATHERED && i < ITEMS; i++) at = i == item ? places[i] : at;  // they stay in registers
       const u32 place = greater_items >> item & 1 ? next_greater++ : k - ties + next_equal++;
       if (place < k) picks[place] = at, slots[place] = slot_of(pages, at);
     }
@@ -175,6 +222,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top
   } else if (end <= 32 * SPAN) {
     select_row<CLUSTER, 32>(shared, row, pages, picks, slots, end, k);
   } else {
-    select_row<CLUSTER, 24, true>(shared, row, pages, picks, slots, end, k);
+    select_row<CLUSTER, 24, LONG>(shared, row, pages, picks, slots, end, k);
   }
 }
