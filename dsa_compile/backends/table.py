@@ -70,7 +70,7 @@ GPUS = {
         227,
         HOPPER | NVLINK,
         hopper=True,
-        proven=("triton", "cuda", "deep_gemm", "flash_mla"),
+        proven=("triton", "cuda", "deep_gemm", "flash_mla", "flash_attn"),
     ),
     "sm100": Target(
         ("b100", "b200", "b300", "gb200", "gb300"),
