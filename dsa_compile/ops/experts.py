@@ -16,7 +16,7 @@ from .storage import dequantize
 
 
 class Routing(NamedTuple):
-    """Keep the `kept_groups` groups with the best two-expert sums, then the `k` best experts in them.
+    """Keep the `kept_groups` groups whose best `ranked_by` scores have the largest sum, then the `k` best experts.
 
     `scoring` turns a token's logits into scores. Without it they are sigmoids, and there is a bias. `weighting`
     turns the row of the chosen experts' scores into their weights, before any normalisation.
@@ -30,6 +30,7 @@ class Routing(NamedTuple):
     eps: float
     scoring: Formula | None = None
     weighting: Formula | None = None
+    ranked_by: int = 2
 
 
 def _route_shapes(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -60,7 +61,7 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
     choice = scores if bias is None else scores + bias
     if routing.kept_groups < routing.groups:
         grouped = choice.unflatten(1, (routing.groups, -1))
-        ranks = grouped.topk(2).values.sum(-1)
+        ranks = grouped.topk(routing.ranked_by).values.sum(-1)
         kept = torch.zeros_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(routing.kept_groups).indices, True)
         choice = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
     experts = choice.topk(routing.k).indices

@@ -1,6 +1,7 @@
 """Routing: scores made by any function of a token's logits, the best groups, the best experts, and their weights."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,13 +23,15 @@ BIASED = "sigmoid", "biased"
 
 
 def _router(picks: str, grouped: bool, normalized: bool, guarded: bool) -> Callable[..., Any]:
-    def formula(scores: Tensor, k: int, kept: int, scale: float, eps: float, bias: Any = None) -> tuple[Tensor, Tensor]:
+    def formula(
+        scores: Tensor, k: int, kept: int, ranked_by: int, fill: float, scale: float, eps: float, bias: Any = None
+    ) -> tuple[Tensor, Tensor]:
         scores = scores.sigmoid() if picks == "sigmoid" else scores
         choice = scores + bias if picks in BIASED else scores
         if grouped:
-            ranks = choice.topk(2).values.sum(-1)
+            ranks = choice.topk(ranked_by).values.sum(-1)
             chosen = torch.zeros_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(kept).indices, True)
-            choice, scores = choice.masked_fill(~chosen[..., None], -torch.inf).flatten(1), scores.flatten(1)
+            choice, scores = choice.masked_fill(~chosen[..., None], fill).flatten(1), scores.flatten(1)
         weights, experts = choice.topk(k)
         weights = weights if picks == "values" else scores.gather(1, experts)
         if normalized:
@@ -55,6 +58,10 @@ def _scoring(m: Match) -> tuple[Operand, Formula]:
     return logits, found.formula()
 
 
+def _never_negative(scoring: Formula) -> bool:
+    return scoring.steps == SOFTMAX.steps or scoring.steps[-1].split()[0] in ("sigmoid", "exp", "sqrt")
+
+
 def _picks_experts(count: Size, k: int) -> bool:
     return isinstance(count, int) and count <= MOST_EXPERTS and k <= MOST_PICKS
 
@@ -75,9 +82,15 @@ def _pattern(normalization: tuple[bool, bool], grouped: bool, picks: str) -> Pat
         k, kept = int(m.scalars["k"]), int(m.scalars.get("kept", 1))
         usual = biased and scoring.steps == SIGMOID.steps
         require(usual or (_picks_experts(count, k) and k <= count // groups * kept), "")
+        ranked_by, fill = int(m.scalars.get("ranked_by", 2)), m.scalars.get("fill", -math.inf)
+        require(0 < ranked_by <= MOST_PICKS, f"groups are ranked by {ranked_by} of their experts")
+        require(
+            fill == -math.inf or (fill <= 0 and not biased and _never_negative(scoring)),
+            f"a dropped group's experts score {fill:g}, so they can still be chosen",
+        )
         bias = m.tensor(m["bias"].merged(0, 1), torch.float32) if biased else None
         sizes = k, groups, kept, m.scalars["scale"], normalization[0], m.scalars.get("eps", 0.0)
-        return route(m.tensor(logits, torch.float32), bias, Routing(*sizes, None if usual else scoring))
+        return route(m.tensor(logits, torch.float32), bias, Routing(*sizes, None if usual else scoring, None, ranked_by))
 
     axes = "g e" if grouped else "e"
     shapes = {"scores": f"t {axes}"} | ({"bias": axes} if biased else {})

@@ -87,6 +87,8 @@ def test_routing_with_another_scoring_function(device, biased):
     sizes = dataclasses.replace(PRESETS["tiny"], n_routed_experts=12, n_group=3, topk_group=2, num_experts_per_tok=3)
     op, (logits, bias, routing) = Samples(sizes, 5, 64, device).cases()["routing"]()
     check(op, "triton", (logits, bias if biased else None, routing._replace(scoring=SOFTMAX)))
+    for ranked_by in (1, 3):
+        check(op, "triton", (logits, bias if biased else None, routing._replace(scoring=SOFTMAX, ranked_by=ranked_by)))
     check(op, "triton", (logits, None, routing._replace(scoring=IDENTITY, weighting=SOFTMAX, normalize=False)))
 
 

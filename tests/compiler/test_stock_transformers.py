@@ -104,6 +104,7 @@ def test_a_v4_layer_on_our_kernels(device):
     [
         ("qwen3_moe", "grouped_mm", torch.float32),
         ("mixtral", "grouped_mm", torch.float32),
+        ("deepseek_v2", "grouped_mm", torch.float32),
         ("gpt_oss", "grouped_mm", torch.float32),
         ("gpt_oss", "batched_mm", torch.float32),
         ("gpt_oss", "grouped_mm", torch.bfloat16),
@@ -112,6 +113,9 @@ def test_a_v4_layer_on_our_kernels(device):
 )
 def test_other_routers_and_their_experts(family, implementation, dtype):
     sizes = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32, "num_local_experts": 8}
+    if family == "deepseek_v2":
+        sizes = SMALL | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
+        del sizes["num_experts_per_tok"], sizes["initializer_range"]
     if family == "deepseek_v4":
         sizes = SPARSE_LAYERS[family] | {"hidden_size": 64, "moe_intermediate_size": 32, "n_routed_experts": 8}
     config = transformers.AutoConfig.for_model(

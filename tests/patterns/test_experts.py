@@ -55,13 +55,13 @@ def test_the_shared_expert_folds_only_on_the_same_input(same_input):
     assert same_input or "another input" in rewriting.reasons("shared_expert")
 
 
-def as_transformers(logits, bias, group_score=lambda g: g.topk(2, dim=-1)[0].sum(dim=-1)):
+def as_transformers(logits, bias, group_score=lambda g: g.topk(2, dim=-1)[0].sum(dim=-1), fill=-torch.inf):
     scores = logits.sigmoid()
     choice = scores + bias
     ranks = group_score(choice.view(-1, 8, 32))
     mask = torch.zeros_like(ranks)
     mask.scatter_(1, torch.topk(ranks, k=4, dim=-1, sorted=False)[1], 1)
-    choice = choice.masked_fill(~mask.unsqueeze(-1).expand(-1, 8, 32).reshape(-1, 256).bool(), -torch.inf)
+    choice = choice.masked_fill(~mask.unsqueeze(-1).expand(-1, 8, 32).reshape(-1, 256).bool(), fill)
     ids = torch.topk(choice, k=8, dim=-1)[1]
     weights = scores.gather(1, ids)
     weights /= weights.sum(dim=-1, keepdim=True) + 1e-20
@@ -79,6 +79,15 @@ def in_place(logits, bias):
     shares /= shares.sum(-1, keepdim=True)
     shares *= 2.5
     return shares, ids
+
+
+def by_best_of_group(score, fill):
+    def router(logits, bias):
+        grouped = score(logits).view(-1, 8, 32)
+        kept = torch.zeros(len(logits), 8, dtype=torch.bool).scatter(1, grouped.amax(-1).topk(3).indices, True)
+        return tuple(grouped.masked_fill(~kept[..., None], fill).flatten(1).topk(6))
+
+    return router
 
 
 def top_logits(weigh):
@@ -110,7 +119,18 @@ def biased_weights(logits, bias):
         (top_logits(torch.sigmoid), 1),
         (top_logits(lambda best: best.softmax(0)), 0),
         (biased_weights, 0),
-        (lambda *a: as_transformers(*a, lambda g: g.amax(-1)), 0),
+        (lambda *a: as_transformers(*a, lambda g: g.amax(-1)), 1),
+        (lambda *a: as_transformers(*a, lambda g: g.max(2, keepdim=True).values[..., 0]), 1),
+        (lambda *a: as_transformers(*a, lambda g: g.topk(3).values.sum(-1)), 1),
+        (lambda *a: as_transformers(*a, lambda g: g.amin(-1)), 0),
+        (lambda *a: as_transformers(*a, lambda g: g.max(-1).indices + g.amax(-1)), 0),
+        (lambda *a: as_transformers(*a, lambda g: g.view(-1, 32, 8).amax(1)), 0),
+        (lambda logits, bias: as_transformers(logits, bias - 7.9, fill=0.0), 0),
+        (by_best_of_group(lambda x: x.softmax(-1), 0.0), 1),
+        (by_best_of_group(lambda x: F.softplus(x).sqrt(), -1.0), 1),
+        (by_best_of_group(lambda x: x.sigmoid() - 0.5, -torch.inf), 1),
+        (by_best_of_group(lambda x: x.sigmoid() - 0.5, 0.0), 0),
+        (by_best_of_group(lambda x: x.softmax(-1), 1e-6), 0),
     ],
 )
 def test_routing_picks_eagers_experts_among_close_biases(router, count):

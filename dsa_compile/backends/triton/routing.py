@@ -37,6 +37,7 @@ def _route(
     GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     KEPT: tl.constexpr,
+    RANKED_BY: tl.constexpr,
     K: tl.constexpr,
     SCALE: tl.constexpr,
     NORMALIZE: tl.constexpr,
@@ -58,9 +59,13 @@ def _route(
     scores = SCORING((total,), real)[0]
     choice = tl.where(real, scores if bias is None else scores + tl.load(bias + index, real, 0.0), -float("inf"))
     if KEPT < GROUPS:
-        best = tl.max(choice, 1)
-        at = tl.min(tl.where(choice == best[:, None], members, BLOCK_E), 1)
-        ranks = best + tl.max(tl.where(members == at[:, None], -float("inf"), choice), 1)
+        rest, best = choice, tl.max(choice, 1)
+        ranks = best
+        for _ in tl.static_range(1, RANKED_BY):
+            at = tl.min(tl.where(rest == best[:, None], members, BLOCK_E), 1)
+            rest = tl.where(members == at[:, None], -float("inf"), rest)
+            best = tl.max(rest, 1)
+            ranks += best
         ranks = tl.where(groups < GROUPS, tl.maximum(ordered(ranks), GONE + 1), GONE)
         for _ in range(KEPT):
             ranks = tl.where(groups == _best(ranks, groups), GONE, ranks)
@@ -96,6 +101,7 @@ def route(given: Tensor | Partial, bias: Tensor | None, routing: Routing) -> tup
         GROUPS=groups,
         SIZE=count // groups,
         KEPT=routing.kept_groups,
+        RANKED_BY=routing.ranked_by,
         K=k,
         SCALE=routing.scale,
         NORMALIZE=routing.normalize,

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from ..axes import Index, View, unravel, walk_back
-from ..nodes import name_of, same, value
+from ..nodes import leaves, name_of, same, value
 from ..operand import shape_behind
 from .forms import Apply, Term, is_integer, negated, plus, put, read, rule, spread, times
 
@@ -40,6 +40,20 @@ def _topk(v: View, a: dict[str, Any]) -> Term | None:
     over = Index.over(value(a["self"]).shape[dim])
     op = f"{'top' if a['largest'] else 'bottom'}-k {'indices' if v.node.args[1] else 'values'}"
     return Apply(op, (View(a["self"], put(v.dims, dim, over)), float(k)), (("ranks", over), ("yields", v.dims[dim])))
+
+
+@rule("amax", "max")
+def _largest(v: View, a: dict[str, Any]) -> Term | None:
+    """Along a dimension, it is a top-k of one."""
+    if "other" in a:
+        return Apply("max", (spread(a["self"], v.dims), spread(a["other"], v.dims)))
+    shape, dims = value(a["self"]).shape, leaves(a.get("dim"), int)
+    if not shape or len(dims) != 1 or (name_of(v.node) == "max" and v.node.args[1]):
+        return None
+    dim = dims[0] % len(shape)
+    over = Index.over(shape[dim])
+    source = View(a["self"], (*v.dims[:dim], over, *v.dims[dim + bool(a["keepdim"]) :]))
+    return Apply("top-k values", (source, 1.0), (("ranks", over), ("yields", Index())))
 
 
 @rule("scatter")
