@@ -52,6 +52,7 @@ VALUES = 'torch.einsum("thc,hvc->thv", mixed, to_value).flatten(1)'
 SCORES = 'torch.einsum("thc,tkc->thk", q, keys).float() * self.scale'
 QUERY = "self.q_b_proj(q_latent).unflatten(1, (self.heads, -1))"
 NORMED = "wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * self.weight"
+ABSORBED_NORM, HEAT = "q = nn.functional.rms_norm(q, q.shape[-1:], eps=1e-6)\n        ", "self.heat[:, None]"
 ATTENTION, EVERY_BLOCK = ("attention",), ("attention", "experts", "dense")
 EDITS = {
     "output gate": Edit(
@@ -72,6 +73,10 @@ EDITS = {
             ("rope(k_rope,", "rope(self.k_norm(k_rope),"),
         ),
     ),
+    "norm on absorbed queries": Edit(ATTENTION, (("slots = self.slots(", f"{ABSORBED_NORM}slots = self.slots("),)),
+    "head temperatures": Edit(
+        ATTENTION, (_field("self.heat = frozen(self.heads, dtype=torch.float32)"), (SCORES, f"{SCORES} * {HEAT}"))
+    ),
     "rank 256": Edit(ATTENTION, config=(("kv_lora_rank", 256),)),
     "rank 384": Edit(ATTENTION, config=(("kv_lora_rank", 384),)),
     "12 heads": Edit(ATTENTION, config=(("num_attention_heads", 12),)),
@@ -82,6 +87,8 @@ EDITS = {
     "softmax routing, groups": _scoring("{}.softmax(-1)", bias=False, groups=True),
     "sqrt-softplus routing": _scoring("F.softplus({}).sqrt()", bias=True, groups=False),
     "sqrt-softplus routing, groups": _scoring("F.softplus({}).sqrt()", bias=True, groups=True),
+    "groups by their best": Edit(("experts",), (("grouped.topk(2).values.sum(-1)", "grouped.amax(-1)"),)),
+    "dynamic tanh": Edit(EVERY_BLOCK, ((NORMED, "torch.tanh(0.5 * wide) * self.weight"),)),
     "LayerNorm": Edit(EVERY_BLOCK, ((NORMED, "F.layer_norm(wide, self.weight.shape, self.weight.float())"),)),
     "1 + w": Edit(EVERY_BLOCK, ((NORMED, NORMED.replace("self.weight", "(1 + self.weight.float())")),)),
     "scaled residual": Edit(EVERY_BLOCK, ((" + residual\n", " * 0.25 + residual\n"),)),

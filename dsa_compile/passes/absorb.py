@@ -4,6 +4,7 @@ cat(q_nope @ W[:, :n], rope(q_rope))    ->    absorb_query(q_nope, W, q_rope)
 sparse_mla(...) @ W[:, n:].T            ->    project_values(sparse_mla(...), W), and so for dense_mla
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,9 +16,10 @@ from ..ops.dense import dense_mla
 from ..ops.linear import HeadRows, Projection, absorb_query, project_values
 from ..patterns.apply import after, substitute
 from ..patterns.matcher import Match, Search
-from ..patterns.nodes import require, same, value
+from ..patterns.nodes import Declined, require, same, value
 from ..patterns.operand import Operand
 from ..patterns.pieces import per_head, pieces, rotated
+from ..patterns.rows import row_work
 from ..patterns.weights import PER_HEAD, head_rows
 from .context import Context
 
@@ -30,8 +32,7 @@ def _per_head_products(node: Node, like: Any, rows_axis: int) -> Iterator[tuple[
             yield match, rows
 
 
-def _query_weight(attention: Node) -> tuple[Match, HeadRows] | None:
-    q: Any = attention.args[0]
+def _query_weight(q: Node) -> tuple[Match, HeadRows] | None:
     latent, *rest = pieces(q)
     if len(rest) > 1 or latent.through or latent.node.op != "call_function":
         return None
@@ -39,9 +40,20 @@ def _query_weight(attention: Node) -> tuple[Match, HeadRows] | None:
     return next((found for found in _per_head_products(latent.node, value(q), 1) if found[0].flat.equals(flat)), None)
 
 
+def _before_row_work(context: Context, q: Node) -> Node:
+    """The queries as they were before row-wise code, such as a norm or a scale for each head."""
+    last = Operand.of(q).node
+    with contextlib.suppress(Declined):
+        first = row_work(context.rewriter.aliases, last, last).inputs[0].node
+        if same(value(first).shape, value(q).shape) and value(first).is_contiguous():
+            return first
+    return q
+
+
 def _query(context: Context, attention: Node) -> None:
-    q: Any = attention.args[0]
-    found, rewriter, dtype = _query_weight(attention), context.rewriter, value(q).dtype
+    q = _before_row_work(context, attention.all_input_nodes[0])
+    reader = attention if q is attention.args[0] else q
+    found, rewriter, dtype = _query_weight(q), context.rewriter, value(q).dtype
     require(found and found[0].dtype == dtype, "")
     assert found is not None
     (match, rows), rest = found, pieces(q)[1:]
@@ -50,7 +62,7 @@ def _query(context: Context, attention: Node) -> None:
         tail, rotation = per_head(rest[0], Operand.of(q)), None
         require(tail, "")
     taken = [*match.nodes, Operand.of(q).node, *([rest[0].node] if rotation else [])]
-    rewriter.aliases.require_movable(taken, attention)
+    rewriter.aliases.require_movable(taken, reader)
 
     def build() -> Tensor:
         x, end = (part and part.build(rewriter.tensors).to(dtype) for part in (match["x"], tail))
@@ -58,8 +70,12 @@ def _query(context: Context, attention: Node) -> None:
         context.require_kernel(absorb_query, *args)
         return absorb_query(*args)
 
-    attention.update_arg(0, rewriter.emit(attention, build, origin=match.root))
-    rewriter.prune_from(q)
+    absorbed = rewriter.emit(reader, build, origin=match.root)
+    if reader is attention:
+        attention.update_arg(0, absorbed)
+        rewriter.prune_from(q)
+    else:
+        rewriter.replace(q, absorbed)
     context.applied(match.root, f"query GEMM on {rows.weight.format} weights" + " + RoPE" * bool(rotation))
 
 

@@ -11,7 +11,9 @@ from ..formats.fp8 import Activations
 from ..ops.experts import moe
 from ..ops.linear import Projection, project_values, quantized_linear
 from ..ops.rows import in_fp8, quantize_activations
-from ..patterns.nodes import Declined, require, same, value, values
+from ..patterns.aliases import accessors
+from ..patterns.capture import POINTWISE
+from ..patterns.nodes import Declined, name_of, require, same, value, values
 from ..patterns.operand import Operand
 from ..patterns.rows import RowWork, heads_in, row_work
 from .context import Context
@@ -46,11 +48,13 @@ def _as_rows(context: Context, source: Operand, work: RowWork, reader: Node) -> 
         return quantize_activations(row)[0]
 
     require(work.formula, "")
+    whole = not any(name_of(x.node) in POINTWISE for x in work.inputs)
+    require(whole and all(r.target in (quantized_linear, moe) for r in accessors(source.node)), "")
     return context.rewriter.emit(reader, build)
 
 
 def _quantized(context: Context, source: Operand, reader: Node) -> tuple[Activations, str]:
-    """Pointwise work is taken in. A norm is left to `fuse_norm`, which takes the quantization in."""
+    """Pointwise work is taken in. Norms, and work that others read too, take the quantization in later."""
     works, count = [RowWork([source])], heads_in(source)
     with contextlib.suppress(Declined):
         require(count is not None, "")

@@ -2,24 +2,25 @@
 and could not add up a split GEMM's parts.
 """
 
+import operator
+
 from torch import Tensor
-from torch.fx import Node
 
 from ..backends.choose import is_decode
 from ..backends.launches import SIDE_ROWS
 from ..formats.weights import Weight
 from ..ops.linear import quantized_linear
-from ..ops.op import Op
-from ..ops.rows import fused_norm
+from ..ops.rows import fused_norm, quantize_activations
 from ..patterns.aliases import accessors
 from ..patterns.apply import substitute
 from ..patterns.capture import FLOATS, POINTWISE
-from ..patterns.nodes import name_of, require, same, value
+from ..patterns.nodes import name_of, require, value
 from ..patterns.operand import Operand
 from ..patterns.pattern import Match
-from ..patterns.rows import row_work
+from ..patterns.rows import RowWork
 from ..patterns.weights import gemm_at, is_plain
 from .context import Context
+from .fuse_norm import as_one_launch, is_kernel, quantizes, read_by_kernels
 
 
 def plain_gemms(context: Context) -> None:
@@ -40,32 +41,33 @@ def plain_gemms(context: Context) -> None:
                 context.applied(node, "an unquantized GEMM beside quantized ones")
 
 
-def _as_row(context: Context, root: Node) -> None:
-    rewriter, like = context.rewriter, value(root)
-    work = row_work(rewriter.aliases, root, root)
-    assert work.formula is not None
-    makers = [x.node.target for x in work.inputs]
-    between = quantized_linear in makers and all(isinstance(maker, Op) and not maker.inline for maker in makers)
-    require(between and not work.formula.reduces, "")
+def _joins_results(work: RowWork) -> bool:
+    makers = [x.node for x in work.inputs]
+    between = any(node.target is quantized_linear for node in makers) and all(map(is_kernel, makers))
+    return between and not (work.kept or (work.formula and work.formula.reduces))
 
-    def build() -> Tensor:
-        row = work.row(rewriter.tensors, like.dtype, emits=("value",))
-        context.require_kernel(fused_norm, row)
-        result = fused_norm(row)[0]
-        return result if same(result.shape, like.shape) else result.view(like.shape)
 
-    result = rewriter.emit(root, build)
-    context.applied(root, " + ".join(work.formula.ops))
-    rewriter.replace(root, result)
+def _spares_inductor(work: RowWork) -> bool:
+    """Where Inductor makes one of the inputs, its kernel can as well do the rest."""
+    makers = (x.node.all_input_nodes[0] if x.node.target is operator.getitem else x.node for x in work.inputs)
+    return all(node.op == "placeholder" or is_kernel(node) for node in makers)
 
 
 def fuse_pointwise(context: Context) -> None:
-    """Pointwise code that joins a quantized GEMM's result with other results of our kernels -> one row kernel."""
-    if not (context.chooser.chain(fused_norm.name) and context.rewriter.calls(quantized_linear)):
+    """Row-wise code that a kernel of ours reads, or that joins a quantized GEMM's result with others -> one kernel."""
+    rewriter = context.rewriter
+    if not (context.chooser.chain(fused_norm.name) and rewriter.calls(quantized_linear, quantize_activations)):
         return
-    for node in [node for node in context.rewriter.graph.nodes if name_of(node) in POINTWISE]:
-        like = None if node._erased else value(node)
-        if isinstance(like, Tensor) and like.dtype in FLOATS and like.is_contiguous() and len(node.all_input_nodes) > 1:
-            with context.attempt(node):
-                require(not any(name_of(reader) in POINTWISE for reader in accessors(node)), "")
-                _as_row(context, node)
+    read = read_by_kernels(context)
+    for node in reversed([node for node in rewriter.graph.nodes if node in read or name_of(node) in POINTWISE]):
+        if node._erased or not isinstance(value(node), Tensor) or value(node).dtype not in FLOATS:
+            continue
+        readers = accessors(node)
+        with context.attempt(node):
+            if any(quantizes(reader, node, flattened=True) for reader in readers):
+                as_one_launch(context, node, lambda _: True)
+            elif node in read:
+                as_one_launch(context, node, _spares_inductor)
+            elif len(node.all_input_nodes) > 1 and not any(name_of(reader) in POINTWISE for reader in readers):
+                as_one_launch(context, node, _joins_results)
+    context.record.sites.reverse()

@@ -3,6 +3,7 @@
 total = x + residual; y = norm(total); q = quantize(y)    ->    y, q, total = fused_norm(x, residual)
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from ..patterns.capture import FLOATS, POINTWISE
 from ..patterns.nodes import name_of, require, same, value
 from ..patterns.operand import Operand
 from ..patterns.pieces import as_rows
-from ..patterns.rows import heads_in, row_work
+from ..patterns.rows import RowWork, heads_in, row_work
 from .context import Context
 
 
@@ -40,16 +41,19 @@ def _last_step(node: Node) -> Node:
     return last
 
 
-def _roots(context: Context) -> list[Node]:
-    """Where a norm may end. One that no pattern raised is left to Inductor, unless a kernel of ours reads it."""
-    norms, nodes = context.rewriter.calls(norm), context.rewriter.graph.nodes
-    read = (x for n in nodes if isinstance(n.target, Op) and not n.target.inline for x in n.all_input_nodes)
+def is_kernel(node: Node) -> bool:
+    return isinstance(node.target, Op) and not node.target.inline
+
+
+def read_by_kernels(context: Context) -> set[Node]:
+    """The last nodes of the row-wise work whose results our kernels read."""
+    read = (x for node in context.rewriter.graph.nodes if is_kernel(node) for x in node.all_input_nodes)
     made = (Operand.of(x).node for x in read if isinstance(value(x), Tensor) and value(x).dtype in FLOATS)
-    ends = (node for node in made if name_of(node) in (*POINTWISE, *CASTS, "layer_norm"))
-    return sorted({*norms, *map(_last_step, norms), *ends}, reverse=True)
+    return {node for node in made if name_of(node) in (*POINTWISE, *CASTS, "layer_norm")}
 
 
-def _fuse(context: Context, root: Node) -> None:
+def as_one_launch(context: Context, root: Node, wanted: Callable[[RowWork], bool]) -> None:
+    """The row-wise work behind `root`, with the quantization that reads it."""
     rewriter, like = context.rewriter, value(root)
     require(like.is_contiguous(), "")
     readers = accessors(root)
@@ -57,7 +61,7 @@ def _fuse(context: Context, root: Node) -> None:
     count = quantizer and heads_in(as_rows(Operand.of(quantizer.args[0].x)))
     work = row_work(rewriter.aliases, root, root, keep=True, heads=True, count=count or 0)
     assert work.formula is not None
-    require(work.formula.reduces and any("sqrt" in step for step in work.formula.steps), "")
+    require(wanted(work), "")
     emits = ("value",) * (readers != [quantizer]) + ("flat_fp8" if count else "fp8",) * bool(quantizer)
     replaced = [*[root] * ("value" in emits), *filter(None, [quantizer]), *work.kept]
 
@@ -77,9 +81,17 @@ def _fuse(context: Context, root: Node) -> None:
             rewriter.replace(old, new)
 
 
+def _is_norm(work: RowWork) -> bool:
+    return bool(work.formula and work.formula.reduces and any("sqrt" in step for step in work.formula.steps))
+
+
 def fuse_norm(context: Context) -> None:
-    for root in _roots(context) if context.chooser.chain(fused_norm.name) else ():
+    """A norm that no pattern raised is left to Inductor, unless a kernel of ours reads it."""
+    if not context.chooser.chain(fused_norm.name):
+        return
+    norms = context.rewriter.calls(norm)
+    for root in sorted({*norms, *map(_last_step, norms), *read_by_kernels(context)}, reverse=True):
         if not root._erased:
             with context.attempt(root):
-                _fuse(context, root)
+                as_one_launch(context, root, _is_norm)
     context.record.sites.reverse()

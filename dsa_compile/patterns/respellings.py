@@ -13,14 +13,13 @@ from torch.fx import Node
 
 from ..ops.storage import dequantize
 from . import sinks
-from .aliases import accessors, laid_out_alike, storages
-from .apply import after, only_moves
-from .axes import View, hint, step_back
+from .aliases import accessors, storages
+from .axes import View, step_back
 from .expansions import EXPANSIONS, expanded
-from .nodes import arguments, leaves, name_of, require, same, value
+from .nodes import leaves, name_of, require, same, value
 from .operand import Operand
-from .pattern import LOOKUPS
 from .rewriter import Rewriter, restrided
+from .scales import scale_first
 
 aten = torch.ops.aten
 
@@ -133,42 +132,6 @@ def _copies_side_by_side(rewriter: Rewriter, second: Node) -> Node | None:
     return Operand.of(new).node
 
 
-def _products_behind(node: Node) -> list[Node]:
-    """The products of two activations that a value is the sum of, if nothing else reads them."""
-    if len(node.users) != 1 or not isinstance(value(node), Tensor):
-        return []
-    if name_of(node) in ("einsum", "matmul", "bmm"):
-        return [node] * (len(node.all_input_nodes) == 2)
-    if name_of(node) == "add" and len(node.all_input_nodes) == 2 and arguments(node)["alpha"] == 1:
-        parts = list(map(_products_behind, node.all_input_nodes))
-        return parts[0] + parts[1] if all(parts) else []
-    return _products_behind(node.all_input_nodes[0]) if only_moves(node) and value(node).is_floating_point() else []
-
-
-def _scale_first(rewriter: Rewriter, node: Node) -> Node | None:
-    """(q @ k) * s -> (q * s) @ k, for scores whose scale is held in a tensor."""
-    if len(node.all_input_nodes) != 2 or not all(isinstance(value(n), Tensor) for n in node.all_input_nodes):
-        return None
-    scores, scale = node.args
-    if node.target is aten.mul.Tensor and same(value(scores).numel(), 1):
-        scores, scale = scale, scores
-    if not same(value(scale).numel(), 1) or not laid_out_alike(value(scores), value(node)):
-        return None
-    products = _products_behind(scores)
-    if not products or not any(name_of(n) in ("softmax", "exp", "relu", "clamp", "where") for n in after(3)(node)):
-        return None
-    if scale > min(products) or any(rewriter.aliases.writers(n) for n in (scale, scores, node, *products)):
-        return None
-    for product in products:
-        q = min(
-            product.all_input_nodes,
-            key=lambda n: (name_of(Operand.of(n).node) in (*LOOKUPS, "dsa::read_rows"), hint(value(n).numel())),
-        )
-        product.replace_input_with(q, rewriter.emit(product, lambda q, s: node.target(q, s.reshape(())), q, scale))
-    rewriter.replace(node, scores)
-    return products[0]
-
-
 RESPELLINGS: tuple[tuple[tuple[Any, ...], Callable[[Rewriter, Node], Node | None], str], ...] = (
     ((aten.index.Tensor,), _by_flat_row, "a lookup by page and offset as one by row"),
     ((dequantize,), _dequantize_first, "dequantize before the expert lookup"),
@@ -178,7 +141,7 @@ RESPELLINGS: tuple[tuple[tuple[Any, ...], Callable[[Rewriter, Node], Node | None
         "a tensor filled by copies as a concatenation",
     ),
     ((aten.copy_.default,), _copies_side_by_side, "two assignments to neighbouring columns as one"),
-    ((aten.mul.Tensor, aten.div.Tensor), _scale_first, "a scale held in a tensor, applied to the queries"),
+    ((aten.mul.Tensor, aten.div.Tensor), scale_first, "a scale held in a tensor, applied to the queries"),
     ((aten.div.Tensor,), sinks.in_the_denominator, "a sink in the softmax's denominator as one more score"),
     ((aten.logsumexp.default,), sinks.as_a_gate, "a sink that gates by the log-sum-exp as one more score"),
     (tuple(EXPANSIONS), expanded, "a composite function in simpler ones"),

@@ -90,7 +90,8 @@ def _pattern(normalization: tuple[bool, bool], grouped: bool, picks: str) -> Pat
         )
         bias = m.tensor(m["bias"].merged(0, 1), torch.float32) if biased else None
         sizes = k, groups, kept, m.scalars["scale"], normalization[0], m.scalars.get("eps", 0.0)
-        return route(m.tensor(logits, torch.float32), bias, Routing(*sizes, None if usual else scoring, None, ranked_by))
+        routing = Routing(*sizes, None if usual else scoring, ranked_by=ranked_by)
+        return route(m.tensor(logits, torch.float32), bias, routing)
 
     axes = "g e" if grouped else "e"
     shapes = {"scores": f"t {axes}"} | ({"bias": axes} if biased else {})

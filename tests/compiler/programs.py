@@ -89,6 +89,11 @@ REWRITTEN = [
     "_q = torch.einsum('thn,hnc->thc', A.unflatten(1, (2, 16)), _w[:, :16]); "
     "_s = torch.einsum('thc,tkc->thk', _q, _k) * 0.2; _o = torch.einsum('thk,tkc->thc', _s.softmax(-1), _k); "
     "new = torch.einsum('thc,hvc->thv', _o, _w[:, 16:]).flatten(1)",
+    "_k = cache[picks]; _w = m.heads.unflatten(0, (2, 32)); "
+    "_q = torch.einsum('thn,hnc->thc', A.unflatten(1, (2, 16)), _w[:, :16]).contiguous(); _r = _q.tanh(); "
+    "_s = torch.einsum('thc,tkc->thk', _r, _k); _g = B[:, :2, None].tanh(); _p = (_s * _g).softmax(-1); "
+    "new = torch.einsum('thk,tkc->thc', _p, _k).sum(1)",
+    "_t = A + B; _x = _t.tanh(); coarse = lossy(m, _x); new = _t",
     "_s = torch.einsum('thd,sd->ths', A.unflatten(1, (8, 4)), cache[:, :4]).relu(); "
     "new = (_s * cos[:, :8, None]).sum(1).topk(4).values.repeat(1, 8)",
     "_q = rotated(torch.stack([A, B], 1), cos, sin); _k = paged.read(paged.locate(table, requests), torch.float32); "

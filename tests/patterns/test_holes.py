@@ -15,6 +15,7 @@ from tests.compiler.test_report import attend, experts
 from tests.helpers import Rewriting, compare
 
 CASES = [(name, edit.blocks[0]) for name, edit in EDITS.items()] + [("gelu", "dense"), ("1 + w", "experts")]
+CASES += [("dynamic tanh", "experts"), ("dynamic tanh", "dense")]
 LAUNCHES = {"attention": 10, "experts": 5, "dense": 4}  # as the report counts them, unedited
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import dsa_compile
 from benchmarks.edits import EDITS, block_and_inputs, rank_of
@@ -49,6 +50,35 @@ def test_sinks(name):
 
     rewriting = compare(run, torch.randn(N, N, 6), torch.randn(9, 6), torch.randint(9, (N, N)), torch.randn(N))
     assert rewriting.applied("canonicalise") == fused and rewriting.applied("sparse_mla") >= fused
+
+
+def two_products(q, keys):
+    return q[..., :N] @ keys[..., :N].mT + torch.einsum("thc,tkc->thk", q[..., N:], keys[..., N:])
+
+
+SCALES = {
+    "each head": (1, lambda q, k, s: q @ k.mT * s[:, None]),
+    "each token": (1, lambda q, k, s: s[:, None, None] * (q @ k.mT)),
+    "made after the scores": (1, lambda q, k, s: (q @ k.mT * 0.5) / s.exp().view(N, 1)),
+    "transposed": (1, lambda q, k, s: (k @ q.mT).mT * s[:, None]),
+    "two products": (1, lambda q, k, s: two_products(q, k) * (s[:, None] * s)[..., None]),
+    "each key": (0, lambda q, k, s: q @ k.mT * s),
+    "each key, transposed": (0, lambda q, k, s: (k @ q.mT * s[:, None]).mT),
+    "a divisor of the scale": (0, lambda q, k, s: s[:, None] / (q @ k.mT).exp()),
+    "half of the heads": (0, lambda q, k, s: (h := (q.repeat(1, 2, 1) @ k.mT).chunk(2, 1))[0] * s[0] * 1 + h[1]),
+}
+
+
+@pytest.mark.parametrize("name", SCALES)
+def test_a_scale_moves_to_the_queries_unless_it_varies_with_the_keys(name):
+    fused, score = SCALES[name]
+
+    def run(q, table, picks, scales):
+        keys = table[picks]
+        return score(q, keys, scales).softmax(-1) @ keys[..., :N]
+
+    rewriting = compare(run, torch.randn(N, N, 6), torch.randn(9, 6), torch.randint(9, (N, N)), torch.randn(N))
+    assert rewriting.applied("sparse_mla") == rewriting.applied("canonicalise") == fused
 
 
 def centered(x):
@@ -109,6 +139,28 @@ def test_work_on_each_head_shares_a_launch_with_quantization(device, body, width
     report = rewriting.report.to_dict()
     assert [launch["name"] for launch in report["launches"]].count("triton:rows") == rows
     assert report["left_to_inductor"] == []
+
+
+BETWEEN = {
+    "on a GEMM's result": (1, lambda x, first, second: second(first(x).tanh() * 2)),
+    "read twice": (1, lambda x, first, second: (second(y := F.gelu(first(x))), y)),
+    "with a value kept on the way": (1, lambda x, first, second: (second((y := first(x) + x).tanh()), y)),
+    "on what Inductor makes": (0, lambda x, first, second: second(first(x).flip(1).tanh())),
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN)
+def test_pointwise_code_between_two_gemms_is_one_launch(device, name):
+    (ours, run), x = BETWEEN[name], torch.randn(3, 256, device=device).bfloat16()
+    linears = [blocks.random_block(lambda: Linear(256, 256), "fp8_block", device, seed) for seed in (1, 2)]
+    got = torch.compile(run, backend=(rewriting := Rewriting(target="sm90")), fullgraph=True)(x, *linears)
+    for mine, theirs in zip(tree_leaves(got), tree_leaves(run(x, *linears)), strict=True):
+        assert row_error(mine, theirs) < 0.08
+    report = rewriting.report.to_dict()
+    assert len(report["launches"]) == 4 and [entry["op"] for entry in report["left_to_inductor"]] == ["flip"] * (
+        not ours
+    )
+    assert rewriting.applied("fuse_pointwise") == isinstance(got, tuple)
 
 
 def test_an_output_gate_joins_the_value_gemms_epilogue(monkeypatch, device):
