@@ -9,7 +9,7 @@ import pytest
 from dsa_compile.compiler.options import Options
 from tests.compiler import programs
 
-USUAL = 4 * len(programs.REWRITTEN)
+USUAL = 6 * len(programs.REWRITTEN)
 SEEDS = range(int(os.environ.get("DSA_FUZZ_SEEDS", USUAL)))
 
 
