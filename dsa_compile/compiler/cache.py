@@ -48,13 +48,15 @@ _TRACED_UNDER: dict[Any, dict[str, Any]] = {}
 
 def keeping_backend(graph: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None) -> Any:
     """The dsa backend, for a `Cached` function."""
-    with torch_internals.serializable():
+    inlined = {name for name in torch_internals.inlined_ops(graph) if not name.startswith(("dsa::", "vllm::"))}
+    with torch_internals.decomposing_afresh() if inlined else torch_internals.serializable():
         compiled = compile_graph(graph, examples, None, options, direct=True)
     function, watched = compiled.function(), _WATCHED.get()
     kept: _Graph | str
     try:
         require(watched, "it was traced for a call that is not cached")
         require(not compiled.setbacks, "; ".join(compiled.setbacks))
+        require(not inlined, f"no key covers the code behind {', '.join(sorted(inlined))}")
         assert watched is not None
         loose, starts = watched.arguments.loose, watched.arguments.starts
         spans = enumerate(zip(starts, [*starts[1:], len(loose)]))

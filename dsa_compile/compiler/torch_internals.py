@@ -278,6 +278,27 @@ def size_function(expression: str) -> Callable[[Sequence[Tensor]], Any]:
     return eval(f"lambda t: {expression}", dict(SYMPY_INTERP))
 
 
+def inlined_ops(dynamo_graph: GraphModule) -> list[str]:
+    """The ops from outside torch whose bodies are compiled into a graph: composite ones, and Triton ones."""
+    from torch._library.simple_registry import find_torch_dispatch_rule
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    graphs = [module.graph for module in dynamo_graph.modules() if isinstance(module, GraphModule)]
+    ops: list[Any] = [node.target for graph in graphs for node in graph.nodes]
+    ops += [getattr(op, name) for op in ops if isinstance(op, torch._ops.OpOverloadPacket) for name in op.overloads()]
+    return [
+        op.name()
+        for op in ops
+        if isinstance(op, torch._ops.OpOverload) and not re.fullmatch(r"aten|prims|_?c10d.*", op.namespace)
+        if op._can_decompose() or find_torch_dispatch_rule(op, FunctionalTensorMode)
+    ]
+
+
+def decomposing_afresh() -> Any:
+    """AOTAutograd's cache knows an op by its name, so it would serve an edited one's old body."""
+    return torch._functorch.config.patch(enable_autograd_cache=False)
+
+
 def serializable() -> Any:
     """Inside, Inductor gives functions that `serialized` takes."""
     names = "bundled_autograd_cache", "force_autograd_cache", "bypass_autograd_cache_key"

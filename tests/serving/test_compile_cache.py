@@ -193,6 +193,34 @@ def test_what_a_graph_alone_cannot_repeat_goes_on_through_dynamo(traces):
     assert entries() == []
 
 
+def _composite(name, body):
+    library = torch.library.Library("edited", "FRAGMENT")
+    library.define(f"{name}(Tensor x) -> Tensor")
+    library.impl(name, body, "CompositeImplicitAutograd")
+    return library._destroy
+
+
+def _inlined_like_triton(name, body):
+    @torch.library.triton_op(f"edited::{name}", mutates_args=())
+    def _(x: torch.Tensor) -> torch.Tensor:
+        return body(x)
+
+
+def _opaque(name, body):
+    torch.library.custom_op(f"edited::{name}", body, mutates_args=(), schema="(Tensor x) -> Tensor").register_fake(body)
+
+
+@pytest.mark.parametrize(("define", "kept"), [(_composite, 0), (_inlined_like_triton, 0), (_opaque, 1)])
+def test_an_edit_to_an_op_of_the_users_is_followed(define, kept):
+    x, name = torch.randn(3, 128, device=DEVICE), f"op{define.__name__}"
+    for body in (squared, torch.neg):
+        restart()
+        undo = define(name, body)
+        torch.testing.assert_close(compiled(lambda x: getattr(torch.ops.edited, name)(x))(x), body(x))
+        assert len(entries()) == kept
+        undo and undo()
+
+
 @pytest.mark.parametrize(
     "damage",
     [lambda data: data[:-9], lambda data: data[:-1] + b"?", lambda data: data.replace(b"format 1", b"format 0")],
