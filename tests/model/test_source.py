@@ -31,4 +31,6 @@ def test_random_weights_need_only_the_config(folders, tmp_path):
     first, second = (generate(m, [[3, 4, 5]], max_new_tokens=3, mtp=1, backend="eager") for m in (model, again))
     assert first == second and all(-20 < p < 0 for p in first.logprobs[0])
     share = source.load(shard(source.plan(), "data", Ranks(1, 2)), CPU).model.layers[1].mlp.experts
-    assert share.down_proj.float().equal(model.model.layers[1].mlp.experts.down_proj[4:].float())
+    whole = model.model.layers[1].mlp
+    want = torch.cat([whole.experts.down_proj[4:].float(), whole.shared_experts.down_proj.weight[None].float()])
+    assert share.holds_shared and share.down_proj.float().equal(want)
