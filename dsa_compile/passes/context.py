@@ -81,6 +81,7 @@ class Context:
     calls: list[tuple[Launch, Any]] = field(default_factory=list)  # each with its fake arguments
     weights: list[WeightRecord] = field(default_factory=list)
     settled: set[Node] = field(default_factory=set)  # the nodes that the running pass has matched or given a reason for
+    reasons: dict[tuple[str, Node], tuple[PassRecord, Site]] = field(default_factory=dict)  # by pass and node
     hints: dict[Node, str] = field(default_factory=dict)  # where its patterns stopped, in case a site resembles them
     changed: bool = False  # whether anything but canonical forms was rewritten
     forms: dict[str, Node] = field(default_factory=dict)  # by respelled node, the one that a rewrite must take in
@@ -93,8 +94,15 @@ class Context:
     def declined(self, nodes: Node | Sequence[Node], reason: str) -> None:
         if reason and (site := Site.at(nodes, reason)) not in self.record.declined:
             self.record.declined.append(site)
+        if reason and isinstance(nodes, Node):
+            self.reasons[self.record.name, nodes] = self.record, site
         if reason:
             self.settled.update([nodes] if isinstance(nodes, Node) else nodes)
+
+    def made_up_for(self, earlier_pass: str, node: Node) -> None:
+        """What that pass declined to do for a node has now been done, so it is no near miss."""
+        if (found := self.reasons.pop((earlier_pass, node), None)) and found not in self.reasons.values():
+            found[0].declined.remove(found[1])
 
     @contextmanager
     def attempt(self, nodes: Node | Sequence[Node]) -> Iterator[None]:

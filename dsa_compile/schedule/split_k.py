@@ -131,6 +131,7 @@ def _split(context: Context, node: Node) -> None:
             reader.replace_input_with(source, piece)
     rewriter.prune_from(*(source for _, source in windows))
     if side:
+        context.made_up_for("concat_gemms", side.node)
         rewriter.replace(side.node, summed)
     context.applied(node, f"{splits} splits, summed by their consumers" + ", with a side GEMM" * bool(side))
 

@@ -90,6 +90,12 @@ def test_a_near_miss_has_a_reason_in_the_users_terms(reason):
     assert f"near miss: {name} in (top): {reason}, at test_report.py:" in report.summary()
 
 
+@pytest.mark.parametrize("disabled", [[], ["split_k"]])
+def test_a_gemm_that_joins_anothers_launch_later_is_no_near_miss(disabled):
+    report = explain_layers(Source.open("glm-5.2").plan(layers=1), {"target": "sm90", "disable": disabled})
+    assert ("near miss: concat_gemms in layers.0.self_attn.indexer.weights_proj" in report.summary()) == bool(disabled)
+
+
 @pytest.mark.parametrize(
     "function",
     [
