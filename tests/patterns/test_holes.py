@@ -30,6 +30,9 @@ def test_an_edit_stays_fused_at_real_widths(name, kind):
 def test_an_edit_keeps_its_numbers(device, name, kind):
     config = dataclasses.replace(PRESETS["tiny"], index_topk=64)
     block, args = block_and_inputs(EDITS[name], kind, config, 2, 64, device)
+    if name == "1 + w":  # such weights lie near 0; doubled norms would sharpen the softmax, and FP8's error with it
+        for norm in (module for module in block.modules() if type(module).__name__ == "RMSNorm"):
+            norm.weight.sub_(1)
     got = torch.compile(block, backend=Rewriting(target="sm90"), fullgraph=True)(*args)
     want = in_float32(block)(args[0].float(), args[1].float(), *args[2:])
     assert max(row_error(got[i], want[i]) for i in (0, 1)) < 0.1
