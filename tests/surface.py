@@ -114,11 +114,12 @@ def _json():
             *(f"bench {suite} --model tiny --batch 2 --context 64 --layers 1 --profile" for suite in Suite),
         ):
             needs_a_gpu = line.startswith("bench") or "--verify" in line
+            flags = ["--json", *["--disable", "split_k"] * line.startswith("explain")]  # so that a site is declined
             with (
                 contextlib.redirect_stdout(io.StringIO()) as out,
                 (_as_on_a_gpu if needs_a_gpu else contextlib.nullcontext)(),
             ):
-                app([name if word == "FOLDER" else word for word in line.split()] + ["--json"], standalone_mode=False)
+                app([name if word == "FOLDER" else word for word in line.split()] + flags, standalone_mode=False)
             yield f"dsa-compile {line} --json", {"offers": sorted(_paths(json.loads(out.getvalue())) - {""})}
 
 
