@@ -19,8 +19,8 @@ from ..patterns.operand import Operand
 from ..patterns.pattern import Match
 from ..patterns.rows import RowWork
 from ..patterns.weights import gemm_at, is_plain
-from .context import Context
-from .fuse_norm import as_one_launch, is_kernel, quantizes, read_by_kernels
+from .context import Context, is_kernel
+from .fuse_norm import as_one_launch, quantizes, read_by_kernels
 
 
 def plain_gemms(context: Context) -> None:

@@ -20,6 +20,10 @@ from ..patterns.rewriter import Rewriter
 from ..patterns.sketches import Sketch, near_misses
 
 
+def is_kernel(node: Node) -> bool:
+    return isinstance(node.target, Op) and not node.target.inline
+
+
 class Site(NamedTuple):
     where: str
     line: str
@@ -92,12 +96,13 @@ class Context:
         self.changed |= self.record.name != "canonicalise"
 
     def declined(self, nodes: Node | Sequence[Node], reason: str) -> None:
-        if reason and (site := Site.at(nodes, reason)) not in self.record.declined:
+        if not reason:
+            return
+        if (site := Site.at(nodes, reason)) not in self.record.declined:
             self.record.declined.append(site)
-        if reason and isinstance(nodes, Node):
+        if isinstance(nodes, Node):
             self.reasons[self.record.name, nodes] = self.record, site
-        if reason:
-            self.settled.update([nodes] if isinstance(nodes, Node) else nodes)
+        self.settled.update([nodes] if isinstance(nodes, Node) else nodes)
 
     def made_up_for(self, earlier_pass: str, node: Node) -> None:
         """What that pass declined to do for a node has now been done, so it is no near miss."""

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from ..ops.op import Op
 from ..ops.rows import fused_norm, norm, quantize_activations
 from ..patterns.aliases import accessors
 from ..patterns.axes import CASTS, holds
@@ -18,7 +17,7 @@ from ..patterns.nodes import name_of, require, same, value
 from ..patterns.operand import Operand
 from ..patterns.pieces import as_rows
 from ..patterns.rows import RowWork, heads_in, row_work
-from .context import Context
+from .context import Context, is_kernel
 
 
 def quantizes(reader: Node, rows: Node, flattened: bool = False) -> bool:
@@ -39,10 +38,6 @@ def _last_step(node: Node) -> Node:
             break
         last = last if name_of(node) in CASTS and holds(value(node).dtype, before.dtype) else node
     return last
-
-
-def is_kernel(node: Node) -> bool:
-    return isinstance(node.target, Op) and not node.target.inline
 
 
 def read_by_kernels(context: Context) -> set[Node]:

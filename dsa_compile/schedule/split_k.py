@@ -21,9 +21,8 @@ from ..formats.weights import Weight
 from ..ops.collectives import all_reduce_norm
 from ..ops.experts import route
 from ..ops.linear import project_values, quantized_linear
-from ..ops.op import Op
 from ..ops.rows import Row, fused_norm
-from ..passes.context import Context
+from ..passes.context import Context, is_kernel
 from ..patterns.aliases import accessors
 from ..patterns.nodes import op_at, require, same, value, values
 from ..patterns.operand import Operand
@@ -146,7 +145,7 @@ def attention_combine(context: Context) -> None:
     """Split-KV attention's splits are combined in the value GEMM's prologue."""
     for node in context.calls_of(project_values):
         attention: Any = node.args[0]
-        if isinstance(attention.target, Op) and not attention.target.inline and len(attention.users) == 1:
+        if is_kernel(attention) and len(attention.users) == 1:
             with context.attempt(node):
                 source, reader = context.launch(attention), context.launch(node)
                 require(context.declares(attention, "splits"), f"{source.provider} cannot combine its splits elsewhere")
