@@ -68,16 +68,16 @@ def decode(driver: Driver, case: Case, rehearsal: bool) -> dict[str, Any]:
             raise RuntimeError(f"a step decoded {len(got)} of {case.requests} requests")
         tokens.extend(got.values())
 
-    for _ in range(2):
+    for _ in range(2 * steps):
         start = time.perf_counter()
-        for _ in range(steps):
-            step()
-        times.append((time.perf_counter() - start) / steps)
+        step()
+        times.append(round((time.perf_counter() - start) * 1e6))
     for _ in range(steps):
         with _timed_replays() as events:
             step()
         replays.append(events)
-    result = {"step_us": min(times) * 1e6, "tokens_a_step": statistics.mean(tokens)}
+    best = min(map(statistics.fmean, (times[:steps], times[steps:])))
+    result: dict[str, Any] = {"step_us": best, "steps_us": times, "tokens_a_step": statistics.mean(tokens)}
     if all(replays):
         torch.cuda.synchronize()
         totals = (sum(before.elapsed_time(after) for before, after in events) for events in replays)

@@ -1,6 +1,8 @@
-"""The kernels of one step, in the order in which they ran."""
+"""The kernels of one step, in the order in which they ran, and the host's slowest functions."""
 
+import cProfile
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,17 +39,31 @@ def one_layer(names: list[str], layers: int) -> tuple[int, int]:
     return places[middle], places[middle + 1]
 
 
+def on_the_host(step: Callable[[], Any]) -> list[tuple[str, int]]:
+    """Microseconds a step in each function, without those that it calls."""
+    with cProfile.Profile() as profiler:
+        for _ in range(STEPS):
+            step()
+    slowest = sorted(profiler.getstats(), key=lambda entry: -entry.inlinetime)[:15]
+    return [(getattr(e.code, "co_qualname", str(e.code)), round(e.inlinetime / STEPS * 1e6)) for e in slowest]
+
+
 def kernels(driver: Driver, case: Case) -> dict[str, Any]:
     gpu, prefill = torch.cuda.is_available(), case.kind == "prefill"
+
+    def step() -> None:
+        driver.generate([driver.prompt(next(SEEDS), case.tokens)], 1) if prefill else driver.step()
+
     if not prefill:
-        start_decoding(driver, case, STEPS)
+        start_decoding(driver, case, 2 * STEPS)
+    host = on_the_host(step)
     torch.cuda.synchronize() if gpu else None
     with profile(activities=[ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU]) as profiler:
         for _ in range(STEPS):
-            driver.generate([driver.prompt(next(SEEDS), case.tokens)], 1) if prefill else driver.step()
+            step()
         torch.cuda.synchronize() if gpu else None
     device = torch.autograd.DeviceType.CUDA if gpu else torch.autograd.DeviceType.CPU
     events = (event for event in profiler.events() if event.device_type == device and event.cpu_parent is None)
     rows = in_order([(event.time_range.start, event.time_range.end, event.name) for event in events])
     rows = rows[len(rows) - len(rows) // STEPS :]
-    return {"step": rows, "layer": one_layer([name for name, *_ in rows], driver.setup.layers)}
+    return {"step": rows, "layer": one_layer([name for name, *_ in rows], driver.setup.layers), "host": host}

@@ -90,6 +90,8 @@ def _kernels(race: Race) -> Iterator[str]:
                     [f"whole step, {totals.total():.0f} us in {len(rows)} launches", "launches", "us"],
                     [[f"`{kernel}`", str(counts[kernel]), f"{time:.0f}"] for kernel, time in totals.most_common(20)],
                 )
+                host = [[f"`{function}`", str(us)] for function, us in found.get("host", ())]
+                yield _table(["on the host, under cProfile", "us a step"], host)
 
 
 def _failures(race: Race) -> Iterator[str]:
