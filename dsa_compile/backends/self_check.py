@@ -25,7 +25,8 @@ from ..ops.rows import Rotation, Row
 from ..ops.samples import calibrated, fill, gate_and_up, random_weight
 from . import targets
 from .check import fault, raised
-from .launches import Launch
+from .contracts import Kernel
+from .launches import Launch, load
 
 FORMAT_VERSION = 1
 ROWS, EXPERTS = 8192, 16  # caches and stacks of experts are cut down to these sizes
@@ -136,6 +137,15 @@ def _remembered(file: Path, check: Callable[[], str | None]) -> str | None:
 
 def warn_dropped(op: str, provider: str, reason: str) -> None:
     warnings.warn(f"dsa: the {provider} kernel for {op} is dropped, as {reason}", RuntimeWarning, stacklevel=1)
+
+
+def import_failure(kernel: Kernel) -> str | None:
+    """All that is asked of a proven kernel. An installed library may be broken, or built for another torch."""
+    try:
+        load(kernel)
+    except Exception as error:
+        return raised(error)
+    return None
 
 
 def failure(launch: Launch, fakes: Sequence[Any], device: torch.device) -> str | None:

@@ -53,9 +53,13 @@ def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], s
     found, trusted = {}, PROVEN.get(context.chooser.base, ())
     with torch_internals.outside_tracing():
         for launch, fakes in context.calls:
-            if launch.kernel not in KERNELS or launch.provider in trusted or launch.kernel.collective:
+            if launch.kernel not in KERNELS or launch.kernel.collective:
                 continue
-            if reason := self_check.failure(launch, fakes, device):
+            if launch.provider in trusted:
+                reason = context.chooser.here and self_check.import_failure(launch.kernel)
+            else:
+                reason = self_check.failure(launch, fakes, device)
+            if reason:
                 found[launch.name, launch.provider] = reason
     return found
 

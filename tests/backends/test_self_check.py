@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
-from dsa_compile.backends import self_check
+from dsa_compile.backends import choose, self_check
 from dsa_compile.backends.check import fault, row_error
 from dsa_compile.backends.contracts import KERNELS, Kernel
 from dsa_compile.backends.launches import Launch
@@ -63,6 +65,17 @@ def test_a_failing_kernel_is_dropped_by_name_and_the_next_serves(device, monkeyp
         got, (kernel,) = compiled(module, x)
     assert row_error(got, module(x)) < 0.01
     assert kernel["provider"] == "reference" and "self-check" in kernel["rejected"][0]["reason"]
+
+
+def test_a_proven_kernel_whose_library_does_not_import_is_dropped(device, monkeypatch):
+    monkeypatch.setattr("dsa_compile.compiler.backend.PROVEN", {"sm90": ("triton", "deep_gemm")})
+    monkeypatch.setattr("tests.helpers.only_triton", lambda: mock.patch.object(choose, "missing", return_value=None))
+    monkeypatch.setitem(sys.modules, "dsa_compile.backends.deep_gemm", None)
+    module = blocks.random_block(lambda: Linear(256, 128), "fp8_block", device)
+    x = torch.randn(260, 256, device=device).bfloat16()
+    with pytest.warns(RuntimeWarning, match="the deep_gemm kernel for quantized_linear is dropped.*ModuleNotFound"):
+        got, kernels = compiled(module, x)
+    assert row_error(got, module(x)) < 0.06 and kernels[-1]["provider"] == "triton"
 
 
 def one_row_from_another(x):
