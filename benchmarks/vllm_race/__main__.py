@@ -23,6 +23,7 @@ ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine runs in the process that times it
     "VLLM_DEEP_GEMM_WARMUP": "skip",  # the rehearsal builds the kernels that the cases need
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # all sampling is greedy
+    "OMP_NUM_THREADS": "1",  # as vLLM has it while serving; here also while the engines load side by side
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -85,7 +86,7 @@ def race(args: argparse.Namespace, checkpoints: Path) -> bool:
     card = torch.cuda.get_device_properties(0) if gpu else None
     title = f"{setup.model}, {setup.layers} layers, one rank of tp {setup.tp}, on {card.name if card else 'a CPU'}"
     fitting = int(card.total_memory // (weight_bytes(checkpoint.plan(config)) + BESIDE_WEIGHTS)) if card else 1
-    shared = {"DG_JIT_CACHE_DIR": str(Path.home() / ".cache/vllm/deep_gemm"), "OMP_NUM_THREADS": "4"}
+    shared = {"DG_JIT_CACHE_DIR": str(Path.home() / ".cache/vllm/deep_gemm")}
     shared = {name: os.environ.get(name, value) for name, value in shared.items()} | ENVIRONMENT
     engines = [
         Task(job.name, engine.run, (folder, setup, job, profiled), shared | {"VLLM_PLUGINS": "dsa" * job.ours}, True)
