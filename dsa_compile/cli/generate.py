@@ -24,7 +24,7 @@ from ..serving.arrange import arrange_weights
 from ..serving.caches import cache_bytes
 from ..serving.explain import explain_layers
 from ..serving.generate import complete
-from ..serving.preload import Watch, load_and_compile
+from ..serving.preload import Watch, for_prompts, load_and_compile
 from ..serving.settings import Settings
 from .launch import local_ranks, run_on_ranks, standard_output, world_size
 from .prompts import Codec, Prompt
@@ -77,7 +77,7 @@ class Job:
                 model, device, lambda items: watch(track(items, "loading", console=notes, transient=True))
             )
 
-        return load_and_compile(model, load, device, prompts, settings)
+        return load_and_compile(model, load, device, for_prompts(prompts, settings), settings.options, settings.backend)
 
     def on_rank(self, prompts: Sequence[Sequence[int]], output: Output, ranks: Ranks) -> dict[str, Any]:
         settings, notes = self.settings, Console(stderr=True, quiet=ranks.rank > 0)

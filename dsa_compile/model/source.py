@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,14 @@ def _download(name: str, patterns: list[str]) -> Path:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub client's errors share no base class with its HTTP library's
         raise DsaError(f"{name} is no folder, and the hub did not supply it: {str(error).splitlines()[0]}") from None
+
+
+def _start_triton() -> None:
+    """Before Triton can look up any kernel, it hashes its own library of 400 MB and loads its driver."""
+    from triton.runtime import cache, driver
+
+    cache.triton_key()
+    _ = driver.active
 
 
 @dataclass
@@ -93,12 +102,15 @@ class Source:
     def load(self, model: CausalLM, device: torch.device, progress: Progress = iter) -> CausalLM:
         if device.type == "meta":
             return model.to(device)
-        if self.checkpoint is None or self.random:
-            build.allocate(model, device)
-            for entry in progress(list(build.entries(model, self.config.num_hidden_layers))):
-                build.fill_random(entry, seed=0)
-        else:
-            self.checkpoint.load(model, device, progress)
+        with ThreadPoolExecutor(1) as pool:
+            if device.type == "cuda":
+                pool.submit(_start_triton)  # if that fails, so will the first kernel, which says why
+            if self.checkpoint is None or self.random:
+                build.allocate(model, device)
+                for entry in progress(list(build.entries(model, self.config.num_hidden_layers))):
+                    build.fill_random(entry, seed=0)
+            else:
+                self.checkpoint.load(model, device, progress)
         return model
 
 

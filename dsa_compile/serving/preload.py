@@ -4,7 +4,7 @@ import copy
 import gc
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,49 +20,56 @@ from .session import first_steps
 from .settings import Settings
 
 Watch = Callable[[Iterable[Any]], Iterable[Any]]
+Rehearse = Callable[[CausalLM, Mapping[str, Any]], None]  # takes the stand-in and the options
 CHUNK = 4096  # tokens of a prefill step on a GPU
 HEADROOM = 2 << 30  # bytes, for the stand-in's activations and for what the loader converts
 
 
-def _stand_in(plan: CausalLM, settings: Settings) -> CausalLM:
+def _stand_in(plan: CausalLM, options: Options) -> CausalLM:
     """On the meta device, in the formats that `arrange_weights` will give the model."""
     model = copy.deepcopy(plan)
     model.lm_head = model.mtp = None
     layers, first = model.model.layers, {}  # type: ignore[var-annotated]
     for i, layer in enumerate(layers):
         layers[i] = first.setdefault(runner.kind_of(layer), layer)
-    for module, formats in wanted_formats(model, Options.parse(settings.options)).items():
+    for module, formats in wanted_formats(model, options).items():
         module.formats = formats
     return model
 
 
-def _rehearse(model: CausalLM, prompts: Sequence[Sequence[int]], settings: Settings) -> None:
-    shares = [prompts[rank :: model.peers.size] for rank in range(model.peers.size)]
-    tokens, table = max(sum(map(len, share)) for share in shares), (len(shares[0]), max(map(settings.pages, prompts)))
-    steps = first_steps(tokens, settings.prefill_chunk or CHUNK, settings.mtp, settings.max_new_tokens, *table)
-    for parameter in model.parameters():
-        parameter.detach().zero_()
-    caches = allocate_caches(model, 2, kv_cache=settings.kv_cache, page_size=settings.page_size)
-    options = {name: value for name, value in (settings.options or {}).items() if name != "require"}
-    runner.Runner(model, caches, options=options)._rehearse(steps)
+def for_prompts(prompts: Sequence[Sequence[int]], settings: Settings) -> Rehearse:
+    """The steps that `generate` starts with."""
+
+    def rehearse(model: CausalLM, options: Mapping[str, Any]) -> None:
+        shares = [prompts[rank :: model.peers.size] for rank in range(model.peers.size)]
+        tokens, pages = max(sum(map(len, share)) for share in shares), max(map(settings.pages, prompts))
+        chunk = settings.prefill_chunk or CHUNK
+        steps = first_steps(tokens, chunk, settings.mtp, settings.max_new_tokens, len(shares[0]), pages)
+        caches = allocate_caches(model, 2, kv_cache=settings.kv_cache, page_size=settings.page_size)
+        runner.Runner(model, caches, options=options)._rehearse(steps)
+
+    return rehearse
 
 
 def load_and_compile(
     plan: CausalLM,
     load: Callable[[Watch], CausalLM],
     device: torch.device,
-    prompts: Sequence[Sequence[int]],
-    settings: Settings,
+    rehearse: Rehearse,
+    options: Mapping[str, Any] | None = None,
+    backend: str = "dsa",
 ) -> CausalLM:
     """`load` fills `plan`, and passes its work through the function that it is given. All ranks call this together."""
-    if not runner.builds_kernels(device, settings.backend) or Options.parse(settings.options).dump_dir:
+    if not runner.builds_kernels(device, backend) or Options.parse(options).dump_dir:
         return load(iter)
-    stand_in = _stand_in(plan, settings)
+    stand_in = _stand_in(plan, Options.parse(options))
     needed = build.weight_bytes(plan) + build.weight_bytes(stand_in) + HEADROOM
     fits = torch.tensor([needed <= build.free_memory(device)], dtype=torch.int32, device=device)
     if not plan.peers.gather(plan.ranks.gather(fits)).all():
         return load(iter)
     build.allocate(stand_in, device)
+    for parameter in stand_in.parameters():
+        parameter.detach().zero_()
     failed = threading.Event()
 
     def fill() -> CausalLM:
@@ -72,12 +79,12 @@ def load_and_compile(
     with ThreadPoolExecutor(1) as pool:
         try:
             loading = pool.submit(fill)
-            _rehearse(stand_in, prompts, settings)
+            rehearse(stand_in, {name: value for name, value in (options or {}).items() if name != "require"})
             model = loading.result()
         except BaseException:  # Ctrl-C too must not wait for the rest of the checkpoint
             failed.set()
             raise
-    del stand_in
+    del stand_in, parameter
     gc.collect()
     torch.cuda.empty_cache()
     return model

@@ -61,6 +61,11 @@ def kind_of(layer: nn.Module) -> tuple[Any, ...]:
     return tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters())
 
 
+def every_class(max_tokens: int) -> list[tuple[int, int]]:
+    """Tokens and requests of steps that launch all our kernels. The indexer has some for few requests, and for many."""
+    return [(size, requests) for size in tuning.size_classes(max_tokens) for requests in (1, size)]
+
+
 def check_backend(backend: str, options: Mapping[str, Any] | None) -> None:
     if backend not in BACKENDS:
         raise DsaError(f"unknown backend {backend!r}; known: {', '.join(BACKENDS)}")
@@ -239,8 +244,7 @@ class Runner:
 
     def warm_up_all(self, max_tokens: int) -> None:
         """Compile every graph and build every kernel that a step of up to `max_tokens` tokens can need."""
-        # The indexer has kernels for few long requests, and for many.
-        classes = [(size, requests) for size in tuning.size_classes(max_tokens) for requests in (1, size)]
+        classes = every_class(max_tokens)
         ranges = [size for size in (1, 2, DECODE_TOKENS + 1) if size <= max_tokens]
         self._rehearse(classes)
         self.warm_up(ranges)
@@ -264,6 +268,27 @@ class Runner:
         return self.model.mtp.draft(embedded, hidden, topk, angles, batch, self.caches[-1], self._run)
 
 
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def _captured(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """`torch.cuda.graph` would always empty the allocator's cache, which is slow once weights have been packed."""
+    torch.cuda.synchronize()
+    if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved() - torch.cuda.memory_allocated():
+        torch.cuda.empty_cache()  # a graph's pool cannot take cached blocks
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog thread polls events
+        try:
+            step()
+        finally:
+            graph.capture_end()
+    return graph
+
+
 def graphed(step: Callable[[], None]) -> Callable[[], None]:
     """A step on fixed buffers. Its first call runs it and so compiles it; later calls replay a CUDA graph."""
     graphs: list[torch.cuda.CUDAGraph] = []
@@ -274,9 +299,7 @@ def graphed(step: Callable[[], None]) -> Callable[[], None]:
             return
         with progress.step("running a decode step"):
             step()
-        graphs.append(torch.cuda.CUDAGraph())
-        capture = torch.cuda.graph(graphs[0], capture_error_mode="thread_local")  # NCCL's watchdog thread polls events
-        with progress.step("capturing a decode step"), capture:
-            step()
+        with progress.step("capturing a decode step"):
+            graphs.append(_captured(step))
 
     return run

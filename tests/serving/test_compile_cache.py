@@ -269,7 +269,8 @@ def test_a_stand_in_compiles_for_the_model_that_is_loading(traces, monkeypatch, 
     options = {"disable": ["concat_gemms"]}  # at these sizes it leaves a `cat` to Inductor, which is slow to compile
     keywords = {"max_new_tokens": 1, "kv_cache": "fp8", "options": options}
     settings = Settings(**dsa_compile.generate.__kwdefaults__ | keywords)
-    model = preload.load_and_compile(plan, lambda watch: source.load(plan, device, watch), device, prompts, settings)
+    steps = preload.for_prompts(prompts, settings)
+    model = preload.load_and_compile(plan, lambda watch: source.load(plan, device, watch), device, steps, options)
     count = len(traces)
     restart()
     ours = dsa_compile.generate(model, prompts, **keywords)

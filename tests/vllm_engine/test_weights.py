@@ -1,11 +1,14 @@
 """Loading, overriding and replacing the weights of a running engine."""
 
+import contextlib
+
 import pytest
 import torch
 
 import dsa_compile
 from dsa_compile.formats.weights import Weight
 from dsa_compile.model.source import Source
+from dsa_compile.serving import runner
 from tests import checkpoints
 
 NEW = 4
@@ -102,3 +105,14 @@ def test_a_float32_router_stays_so_in_a_bfloat16_model(start, folders):
     held = parameters(start(folders["deepseek"], dtype="bfloat16"))
     assert held["model.layers.1.mlp.gate.weight"].dtype == torch.float32
     assert held["lm_head.weight"].dtype == torch.bfloat16
+
+
+def test_graphs_are_compiled_while_the_weights_load(start, rewriting, folders, monkeypatch):
+    from dsa_compile.serving.vllm_plugin import model
+
+    counts, arrange = [], model.arrange_weights
+    monkeypatch.setattr(runner, "builds_kernels", lambda *_: True)
+    monkeypatch.setattr(runner, "rehearsal", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(model, "arrange_weights", lambda *args: counts.append(len(rewriting.graphs)) or arrange(*args))
+    assert served(start(folders["deepseek"])) == generated(folders["deepseek"])
+    assert counts == [len(rewriting.graphs)] != [0]

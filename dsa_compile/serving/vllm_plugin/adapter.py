@@ -15,7 +15,7 @@ from ...model.transformer import CausalLM
 from ...ops.storage import PagedCache
 from ..caches import allocate_caches
 from ..lockstep import padded
-from ..runner import Runner
+from ..runner import Runner, every_class
 from .metadata import Metadata, alias, translate
 from .stage import Handover, Stage
 
@@ -81,6 +81,10 @@ class Adapter:
         """The drafter's hidden states and its picks. Given `topk`, it attends to those and runs no indexer."""
         runner, tokens, batch = self._step(tokens, positions, metadata)
         return runner._draft(tokens, alias(hidden), topk if topk is None else alias(topk), batch)
+
+    def rehearse(self, max_tokens: int) -> None:
+        """The part of `warm_up` that needs no weights' values."""
+        self.dry_runner._rehearse(every_class(max_tokens))
 
     def warm_up(self, max_tokens: int) -> None:
         """Compile and build all that a step can need, so that no request waits for it."""

@@ -1,7 +1,9 @@
 """The model classes that vLLM loads."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +19,9 @@ from vllm.utils.torch_utils import set_default_torch_dtype, set_torch_threads_fo
 from ...backends.targets import default_device
 from ...formats.copies import refresh
 from ...formats.errors import DsaError
+from ...model.transformer import CausalLM
 from ..arrange import arrange_weights
+from ..preload import load_and_compile
 from ..update import update_weights
 from . import NAME
 from .adapter import Adapter
@@ -69,6 +73,26 @@ class DsaForCausalLM(Served):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config)
 
+    def _adapter(self, model: CausalLM, options: Mapping[str, Any] | None) -> Adapter:
+        config = self.vllm_config
+        sizes = config.cache_config.block_size, config.model_config.max_model_len
+        return Adapter(model, kv_cache_of(config), *sizes, options)
+
+    def _fill(self, model: CausalLM) -> None:
+        """Read the weights, and compile meanwhile."""
+        config, device = self.vllm_config, default_device()
+
+        def rehearse(stand_in: CausalLM, options: Mapping[str, Any]) -> None:
+            adapter = self._adapter(stand_in, options)
+            with as_in_steps():
+                adapter.rehearse(config.scheduler_config.max_num_batched_tokens)
+
+        load = functools.partial(self.source.load, model, device)
+        if config.model_config.enable_cumem_allocator:  # sleep empties its pool, which takes only this thread's
+            load()
+        else:
+            load_and_compile(model, load, device, rehearse, options_of(config))
+
     def load(self) -> None:
         """Read this rank's share, compile it, and tell vLLM which caches it needs."""
         config, stages = self.vllm_config, get_pp_group()
@@ -83,14 +107,15 @@ class DsaForCausalLM(Served):
             shard_as_configured(model, config)
             if stages.world_size > 1:
                 cut_to_stage(model, layers)
-            source.load(model, default_device())
+            self._fill(model)
             arrange_weights(model, options_of(config))
-            sizes = config.cache_config.block_size, config.model_config.max_model_len
-            self.adapter = Adapter(model, kv_cache_of(config), *sizes, options_of(config))
+            self.adapter = self._adapter(model, options_of(config))
         self.model, self.lm_head, self.mtp = model.model, model.lm_head, model.mtp  # so names are the checkpoint's
         logger.info("Compiling %s with the dsa backend", source.name)
+        start = time.perf_counter()
         with as_in_steps():
             self.adapter.warm_up(config.scheduler_config.max_num_batched_tokens)
+        logger.info("Every step's kernels are ready %.1f s after the weights", time.perf_counter() - start)
         self.caches = declare_caches(config, self.adapter, layers)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
