@@ -27,6 +27,7 @@ class Rewriting:
                 module, context, report = self.rewrite(graph, examples, settings)
         else:
             module, context, report = self.rewrite(graph, examples, settings)
+        assert not report._crashes, report._crashes
         self.report._merge(report)
         self.graphs.append(module.graph if module else graph.graph)
         if not (context and context.changed):

@@ -88,7 +88,7 @@ def row_work(
     lead, columns = atoms(found.root.dims[:-1]), found.root.dims[-1].axes
     groups = [lead, columns]
     require(not count or (lead and same(lead[-1].size, count)), "")
-    copied = any(len(_bound(view, groups).dims[0]) > 1 for view in found.inputs)
+    copied = any(len(runs) > 1 for view in found.inputs for runs in _bound(view, groups).dims[:-1])
     if count or (heads and copied and isinstance(lead[-1].size, int)):
         groups = [lead[:-1], lead[-1:], columns]
     full = [i for i, view in enumerate(found.inputs) if set(atoms(view.dims)) >= {*lead, *columns}]
