@@ -51,7 +51,7 @@ def test_a_drafter_from_another_checkpoint_is_refused(folders, with_mtp):
         configured(folders["deepseek"], speculative_config=MTP | {"model": str(with_mtp)})
 
 
-def graphs_for(budget=8192, requests=256, drafts=0, **settings):
+def graphs_for(budget=8192, requests=256, drafts=0, family="deepseek_v32", **settings):
     """A CPU engine ends up with no graphs, so this looks at what the plugin asks for."""
     from vllm.config import CompilationConfig
 
@@ -60,7 +60,7 @@ def graphs_for(budget=8192, requests=256, drafts=0, **settings):
     config = SimpleNamespace(
         compilation_config=CompilationConfig(**settings),
         scheduler_config=SimpleNamespace(max_num_batched_tokens=budget, max_num_seqs=requests),
-        model_config=SimpleNamespace(max_model_len=4096),
+        model_config=SimpleNamespace(max_model_len=4096, hf_config=SimpleNamespace(model_type=family)),
         speculative_config=SimpleNamespace(num_speculative_tokens=drafts) if drafts else None,
         optimization_level=2,
     )
@@ -74,6 +74,7 @@ def test_every_step_up_to_2048_tokens_has_a_graph_with_little_padding():
     mode, sizes = graphs_for()
     assert (mode, sizes[0], sizes[-1], len(sizes)) == ("FULL", 1, 2048, 72)
     assert max((size - before - 1) / size for before, size in itertools.pairwise(sizes)) < 1 / 9
+    assert graphs_for(budget=16384, family="deepseek_v3")[1][-2:] == [7680, 8192]
     assert graphs_for(budget=300)[1][-2:] == [288, 300]
     assert 100 * 3 in graphs_for(requests=100, drafts=2)[1]
 

@@ -4,7 +4,11 @@ from collections.abc import Iterable
 
 from vllm.config import CUDAGraphMode, VllmConfig
 
-MOST_TOKENS = 2048  # a larger step keeps the GPU busy for longer than Python takes to launch it
+from ...model.config import DENSE
+
+# Graphs of larger steps take more memory and save less. Dense attention gives the GPU half the work for a prompt's
+# token, so Python holds it up for longer.
+MOST_TOKENS, MOST_DENSE_TOKENS = 2048, 8192
 SIZE_SETTINGS = (
     "cudagraph_capture_sizes",
     "max_cudagraph_capture_size",
@@ -34,7 +38,8 @@ def set_defaults(config: VllmConfig) -> None:
     requests = getattr(compilation, "decode_cudagraph_capture_request_sizes", None) or []
     each = 1 + (config.speculative_config.num_speculative_tokens if config.speculative_config else 0)
     most = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * config.model_config.max_model_len)
-    sizes = capture_sizes(min(MOST_TOKENS, most), (count * each for count in (*requests, scheduler.max_num_seqs)))
+    most = min(most, MOST_DENSE_TOKENS if config.model_config.hf_config.model_type in DENSE else MOST_TOKENS)
+    sizes = capture_sizes(most, (count * each for count in (*requests, scheduler.max_num_seqs)))
     if hasattr(compilation, "prefill_cudagraph_capture_token_sizes"):  # vLLM 0.35 deprecates the other name
         compilation.prefill_cudagraph_capture_token_sizes = sizes
     else:
