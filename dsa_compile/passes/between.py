@@ -5,13 +5,14 @@ and could not add up a split GEMM's parts.
 import operator
 
 from torch import Tensor
+from torch.fx import Node
 
 from ..backends.choose import is_decode
 from ..backends.launches import SIDE_ROWS
 from ..formats.weights import Weight
 from ..ops.linear import quantized_linear
 from ..ops.rows import fused_norm, quantize_activations
-from ..patterns.aliases import accessors
+from ..patterns.aliases import accessors, is_view
 from ..patterns.apply import substitute
 from ..patterns.capture import FLOATS, POINTWISE
 from ..patterns.nodes import name_of, require, value
@@ -21,6 +22,8 @@ from ..patterns.rows import RowWork
 from ..patterns.weights import gemm_at, is_plain
 from .context import Context, is_kernel
 from .fuse_norm import as_one_launch, quantizes, read_by_kernels
+
+COPYING, GEMMS = ("clone", "contiguous", "flatten", "reshape"), ("mm", "linear")
 
 
 def plain_gemms(context: Context) -> None:
@@ -48,9 +51,20 @@ def _joins_results(work: RowWork) -> bool:
 
 
 def _spares_inductor(work: RowWork) -> bool:
-    """Where Inductor makes one of the inputs, its kernel can as well do the rest."""
+    """Where Inductor makes one of the inputs, its kernel can as well do the rest. It leaves a GEMM to cuBLAS."""
     makers = (x.node.all_input_nodes[0] if x.node.target is operator.getitem else x.node for x in work.inputs)
-    return all(node.op == "placeholder" or is_kernel(node) for node in makers)
+    return all(node.op == "placeholder" or is_kernel(node) or name_of(node) in GEMMS for node in makers)
+
+
+def _skip_round_trip(context: Context, copy: Node) -> None:
+    """A kernel's result is laid out as the code that it replaces had it, and the model may copy it straight back."""
+    source, rewriter, chain = Operand.of(copy), context.rewriter, [copy]
+    require(is_kernel(source.node) and source.result_of(source.node.target) and source.dtype == value(copy).dtype, "")
+    require(value(copy).is_contiguous() and value(source.node).is_contiguous(), "")
+    while chain[-1] is not source.node:
+        chain.append(chain[-1].all_input_nodes[0])
+    require(not any(map(rewriter.aliases.writers, chain)) and all(r.op != "output" for r in accessors(copy)), "")
+    rewriter.rebuild(copy, lambda x: x.view(value(copy).shape), source.node)
 
 
 def fuse_pointwise(context: Context) -> None:
@@ -58,6 +72,10 @@ def fuse_pointwise(context: Context) -> None:
     rewriter = context.rewriter
     if not (context.chooser.chain(fused_norm.name) and rewriter.calls(quantized_linear, quantize_activations)):
         return
+    for node in reversed([n for n in rewriter.graph.nodes if name_of(n) in COPYING and not is_view(n)]):
+        if not node._erased:
+            with context.attempt(node):
+                _skip_round_trip(context, node)
     read = read_by_kernels(context)
     for node in reversed([node for node in rewriter.graph.nodes if node in read or name_of(node) in POINTWISE]):
         if node._erased or not isinstance(value(node), Tensor) or value(node).dtype not in FLOATS:

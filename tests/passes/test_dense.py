@@ -61,4 +61,10 @@ def test_the_form_follows_the_step_s_size(tokens, options, wanted):
     report = explain_layers(Source.open("kimi-k2").plan(layers=1), {"target": "sm90"} | options, tokens)
     kernels = {kernel["op"]: kernel["provider"] for kernel in report.to_dict()["kernels"]}
     assert kernels.keys() & {"absorb_query", "sparse_mla", "dense_mla", "expanded_mla", "project_values"} == wanted
-    assert "reference" not in kernels.values()
+    assert "reference" not in kernels.values() and report.to_dict()["left_to_inductor"] == []
+
+
+@pytest.mark.parametrize("weights", ["mxfp8", "fp8_block"])
+def test_a_gated_prefill_leaves_only_unquantized_gemms(weights):
+    report = explain_layers(Source.open("hy4", weights).plan(layers=3), {"target": "sm90"}, 300)
+    assert {entry["op"] for entry in report.to_dict()["left_to_inductor"]} == {"mm", "linear"}

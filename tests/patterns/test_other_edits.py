@@ -163,6 +163,37 @@ def test_pointwise_code_between_two_gemms_is_one_launch(device, name):
     assert rewriting.applied("fuse_pointwise") == isinstance(got, tuple)
 
 
+def there_and_back(y):
+    return y.view(len(y), 2, -1).transpose(0, 1).contiguous().transpose(0, 1)
+
+
+ROUND_TRIPS = {
+    "flatten": (0, lambda y, second: second(there_and_back(y).flatten(1))),
+    "contiguous": (0, lambda y, second: second(there_and_back(y).contiguous().view(y.shape))),
+    "in another order": (1, lambda y, second: second(there_and_back(y).transpose(1, 2).flatten(1))),
+    "returned beside its source": (1, lambda y, second: (second(z := there_and_back(y).flatten(1)), y, z)),
+}
+
+
+@pytest.mark.parametrize("name", ROUND_TRIPS)
+def test_a_copy_back_to_a_kernel_s_own_layout_is_skipped(device, name):
+    (copies, run), x = ROUND_TRIPS[name], torch.randn(3, 256, device=device).bfloat16()
+    first, second = (blocks.random_block(lambda: Linear(256, 256), "fp8_block", device, seed) for seed in (1, 2))
+    got = torch.compile(lambda x: run(first(x), second), backend=(rewriting := Rewriting(target="sm90")))(x)
+    for mine, theirs in zip(tree_leaves(got), tree_leaves(run(first(x), second)), strict=True):
+        assert row_error(mine, theirs) < 0.08
+    assert len({t.data_ptr() for t in tree_leaves(got)}) == len(tree_leaves(got))
+    assert bool(rewriting.report.to_dict()["left_to_inductor"]) == copies
+
+
+def test_one_row_times_a_vector_whose_values_repeat(device):
+    def run(x, w):
+        return F.rms_norm(x * w[:, None].expand(-1, 2).flatten(), (8,))
+
+    args = torch.randn(1, 8, device=device), torch.randn(4, device=device)
+    assert compare(run, *args, tolerance=1e-3, target="sm90").applied("fuse_norm") == 1
+
+
 def test_an_output_gate_joins_the_value_gemms_epilogue(monkeypatch, device):
     edit, real = EDITS["output gate"], rank_of("deepseek-v3.2", 8)
     block, args = block_and_inputs(edit, "attention", real, 1, 8192, torch.device("meta"))
