@@ -30,6 +30,7 @@ from .lockstep import agreed, padded
 
 BACKENDS = ("dsa", "inductor", "eager")
 VARIANTS = 256  # kinds of layer, times three ranges of tokens, times the models in a process
+WARM_UP_CACHE = 6 << 30  # bytes that the allocator may hold unused
 VENDOR_TILE = 64  # DeepGEMM chooses and builds its kernels by the number of such tiles of tokens
 
 
@@ -64,6 +65,11 @@ def kind_of(layer: nn.Module) -> tuple[Any, ...]:
 def every_class(max_tokens: int) -> list[tuple[int, int]]:
     """Tokens and requests of steps that launch all our kernels. The indexer has some for few requests, and for many."""
     return [(size, requests) for size in tuning.size_classes(max_tokens) for requests in (1, size)]
+
+
+def _empty_cache_above(size: int) -> None:
+    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > size:
+        torch.cuda.empty_cache()
 
 
 def check_backend(backend: str, options: Mapping[str, Any] | None) -> None:
@@ -251,8 +257,10 @@ class Runner:
         if self._has_kernels:
             tiles = range(DECODE_TOKENS + VENDOR_TILE, max_tokens + VENDOR_TILE, VENDOR_TILE)
             # Largest first: the allocator cuts small blocks from large ones, but never joins small ones.
+            # While vLLM loads a model it forbids the cutting too, and each size would leave its own blocks.
             for step in sorted({*classes, *((min(size, max_tokens), 1) for size in tiles)}, reverse=True):
                 self._pad_step(*step)
+                _empty_cache_above(WARM_UP_CACHE)
             torch.cuda.empty_cache()
 
     @torch.no_grad()
@@ -277,8 +285,7 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 def _captured(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
     """`torch.cuda.graph` would always empty the allocator's cache, which is slow once weights have been packed."""
     torch.cuda.synchronize()
-    if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved() - torch.cuda.memory_allocated():
-        torch.cuda.empty_cache()  # a graph's pool cannot take cached blocks
+    _empty_cache_above(torch.cuda.mem_get_info()[0])  # a graph's pool cannot take cached blocks
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
         graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog thread polls events
