@@ -40,7 +40,7 @@ HOPPER: Chains = {
     "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),
     "dense_mla": ("cuda@few_heads", "flash_mla", "cuda", "triton"),
     "expanded_mla": ("flash_attn", "cuda", "triton"),
-    "moe": ("cuda@decode", "triton@decode", "triton@narrow", "deep_gemm", "flashinfer", "triton"),
+    "moe": ("cuda@decode", "triton@decode", "triton@narrow", "deep_gemm", "triton", "flashinfer"),
 }
 BLACKWELL: Chains = {
     "quantized_linear": ("deep_gemm", "triton"),
