@@ -38,7 +38,8 @@ class Run(NamedTuple):
         picks = self.picks.build(tensor_of).long()
         if not self.distinct:
             picks = picks.sort(-1).values
-            picks = picks.masked_fill(torch.nn.functional.pad(picks[..., 1:] == picks[..., :-1], (1, 0)), -1)
+            later = picks[..., 1:]  # `pad` would make every size static
+            picks = torch.cat([picks[..., :1], later.masked_fill(later == picks[..., :-1], -1)], -1)
         return picks.masked_fill(picks >= width, -1) if self.padded else picks
 
 

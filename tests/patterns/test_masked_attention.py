@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import compare
+from tests.helpers import Rewriting, compare
 
 INF, LEAST = -torch.inf, torch.finfo(torch.float32).min
 
@@ -65,6 +65,18 @@ def test_the_lengths_may_be_dynamic():
 
     args = torch.randn(3, 2, 8), torch.randn(20, 8), torch.randn(3, 20)
     assert compare(run, *args, dynamic=True).applied("sparse_mla") == 1
+
+
+def test_picks_that_may_repeat_leave_the_tokens_dynamic():
+    def run(q, keys, picks):
+        return (q @ keys.T + torch.full((len(picks), 20), INF).scatter(-1, picks, 0)[:, None]).softmax(-1) @ keys
+
+    compiled = torch.compile(run, backend=(rewriting := Rewriting()))
+    for tokens in (3, 7):
+        q, picks = torch.randn(tokens, 2, 8), torch.randint(20, (tokens, 4))
+        torch._dynamo.mark_dynamic(q, 0), torch._dynamo.mark_dynamic(picks, 0)
+        torch.testing.assert_close(compiled(q, keys := torch.randn(20, 8), picks), run(q, keys, picks))
+    assert rewriting.applied("sparse_mla") == 1
 
 
 def with_weights(q, q_rope, latents, ropes, picks, extra):
