@@ -7,13 +7,15 @@ import torch
 from torch.fx import Node
 
 from ..ops import rows
+from ..ops.attention import sparse_mla as sparse_mla_op
 from ..ops.experts import moe as moe_op
 from ..ops.storage import read_rows
 from ..patterns import attention, experts, norms, sketches
 from ..patterns import indexer as indexer_patterns
 from ..patterns import routing as routers
+from ..patterns.grouped_attention import grouped, is_repeat
 from ..patterns.masked_attention import MASKED_ATTENTION
-from ..patterns.nodes import require, value
+from ..patterns.nodes import require, value, values
 from ..patterns.pattern import Match
 from ..patterns.pieces import per_head, pieces, rotated
 from ..patterns.sorted_experts import SORTED_EXPERTS, raise_added_back
@@ -90,6 +92,16 @@ def sparse_mla(context: Context) -> None:
     context.apply(MASKED_ATTENTION, "dense attention under a top-k mask, as attention over the picked rows")
     context.apply(attention.SPARSE_MLA, "attention over selected rows")
     context.note_near_misses(sketches.ATTENTION, "attention over selected rows")
+
+
+def grouped_attention(context: Context) -> None:
+    """attention(q, repeat(k), repeat(v)) -> sparse_mla with a token for each group of heads, on few queries."""
+
+    def accept(*args: Any) -> None:
+        require(context.chooser.objection(sparse_mla_op, values(args)) is None, "")
+
+    if context.chooser.chain(sparse_mla_op.name) and any(map(is_repeat, context.rewriter.graph.nodes)):
+        context.apply(grouped(accept), "each group of heads reads its keys and values where they lie")
 
 
 def indexer(context: Context) -> None:

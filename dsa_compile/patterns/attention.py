@@ -53,11 +53,15 @@ def formula_of(masking: str, split: bool, form: str, dense: bool = False) -> Cal
     return formula
 
 
+def plain_pages(rows: Tensor) -> Pages:
+    return Pages(rows[:, None], CacheLayout("plain", rows.shape[1], 1))
+
+
 def _pages(m: Match, table: Operand) -> Pages:
     if table.through == "rows":
         require(table.is_whole, "only some columns of the cache are used as keys")
         return Pages(m.tensor_of(table.node.args[0]), parse_layout(str(table.node.args[2])))
-    return Pages(m.tensor(table.merged(0, 1))[:, None], CacheLayout("plain", table.shape[2], 1))
+    return plain_pages(m.tensor(table.merged(0, 1)))
 
 
 def _hides_negative_rows(hidden: Operand, rows: Operand) -> bool:

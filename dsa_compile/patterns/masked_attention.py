@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..formats.caches import CacheLayout, Pages
 from ..ops.attention import Selected, Softmax, sparse_mla
 from .apply import Family, after, before
-from .attention import SPARSE_MLA, formula_of, leads, queries_of, scale_of
+from .attention import SPARSE_MLA, formula_of, leads, plain_pages, queries_of, scale_of
 from .axes import hint, holds
 from .masks import Run, runs_of
 from .nodes import Size, divides, known, name_of, require, same, value
@@ -144,8 +143,11 @@ def _require_cheaper(m: Match, gemm: Gemm | None, runs: list[Run]) -> None:
         pending += users
 
 
-def _as_pages(rows: Tensor) -> Pages:
-    return Pages(rows[:, None], CacheLayout("plain", rows.shape[1], 1))
+def levelled(q: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A row of `bias` [tokens, k] that is all near the least float gives equal shares. Also gives the rows of -inf."""
+    peak = bias.amax(-1, keepdim=True)
+    swamped = (peak < -1e30) & (peak > -math.inf)
+    return q.masked_fill(swamped[..., None], 0), torch.where(swamped, bias - peak, bias), peak[..., None] == -math.inf
 
 
 def _rewrite(m: Match, masking: str) -> Tensor:
@@ -168,10 +170,9 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         swamps = bias is None and fill <= max(-1e9, torch.finfo(m["bias"].dtype).min)
         require(swamps, f"the mask adds {fill:g} and not -inf, so a row that sees no pick would attend to other keys")
     q, empty = queries_of(m), (columns < 0).all(-1).flatten()[:, None, None]
-    if bias is not None and sinks is None:  # a row that is all near the least float gives equal shares
-        peak = bias.masked_fill(columns < 0, -math.inf).amax(-1, keepdim=True)
-        empty, swamped = (peak == -math.inf).flatten()[:, None, None], (peak < -1e30) & (peak > -math.inf)
-        q, bias = q.masked_fill(swamped.flatten()[:, None, None], 0), torch.where(swamped, bias - peak, bias)
+    bias = None if bias is None else bias.masked_fill(columns < 0, -math.inf).flatten(0, 1)
+    if bias is not None and sinks is None:
+        q, bias, empty = levelled(q, bias)
 
     if tables.expansion:
         weight = m.tensor(tables.expansion, q.dtype).unflatten(0, (q.shape[1], -1))
@@ -181,8 +182,8 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         q = torch.cat([absorbed, q[..., size:]], -1) if len(tables.parts) > 1 else absorbed
     (rows, *tail), slots = _flat(m, tables, columns)
     softmax = Softmax(m.holes[0], sinks) if m.holes else None
-    bias = None if bias is None else bias.flatten(0, 1)
-    selected = Selected(_as_pages(rows), slots, tables.value_width, _as_pages(*tail) if tail else None, bias, softmax)
+    rest = plain_pages(*tail) if tail else None
+    selected = Selected(plain_pages(rows), slots, tables.value_width, rest, bias, softmax)
     out = sparse_mla(q, selected, scale)
     if not zeros and math.isfinite(fill):
         batch, tokens = columns.shape[:2]

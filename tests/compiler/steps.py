@@ -75,6 +75,9 @@ REWRITTEN = [
     "_x = A.bfloat16(); _w = dequantize(m.square, m.square_scales, None, 'fp8_block', torch.bfloat16); "
     "coarse = F.linear(_x, _w); coarse = F.linear(_x, m.tall)",
     "_s = summed(A) + B; new = F.rms_norm(_s, (32,), m.linears[N].bias, 1e-3); new = _s",
+    "_k = cache[:8].view(2, 1, 4, 32).expand(2, 2, 4, 32).reshape(4, 4, 32); _q = A[:, None]; "
+    "_v = cache[4:12].view(2, 1, 4, 32).expand(2, 2, 4, 32).reshape(4, 4, 32); "
+    "new = F.scaled_dot_product_attention(_q, _k, _v, cos[0, :4] > -0.5)[:, 0]",
     "new = exchange.dispatch(A, cos[:, :2], picks, 6, 0, 1, '0')[0]",
 ]
 AROUND = [

@@ -99,6 +99,16 @@ def test_a_v4_layer_on_our_kernels(device):
     assert {"sparse_mla", "route", "moe"} <= {*rewriting.ops}
 
 
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="older ones name the cache otherwise")
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_qwen_layer_reads_its_grouped_keys_in_the_cache(device, attention):
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "num_experts": 2}
+    sizes |= {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "initializer_range": 0.1}
+    step = decode_step("qwen3_moe", sizes | {"attn_implementation": attention}, 2, 48, device, torch.bfloat16)
+    got = step.from_the_start(torch.compile(step.layer, backend=(rewriting := Rewriting(target="sm90"))))
+    assert row_error(got, step.from_the_start(step.layer)) < 0.03 and rewriting.applied("grouped_attention") == 1
+
+
 @pytest.mark.parametrize(
     ("family", "implementation", "dtype"),
     [

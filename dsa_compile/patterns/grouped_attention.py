@@ -1,0 +1,87 @@
+"""Grouped-query attention on few queries, without the copy of its keys and values for each head.
+
+A group's heads share their rows, as all heads do in latent attention. So each group is one token of that op:
+
+attention(q, repeat(k), repeat(v), mask)    ->    sparse_mla(cat(0, q), the unmasked rows of v and k)
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..ops.attention import Selected, sparse_mla
+from .aliases import is_view
+from .apply import Family, after
+from .attention import SPARSE_MLA, plain_pages
+from .axes import hint, holds
+from .masked_attention import levelled
+from .nodes import name_of, require, same, value
+from .operand import Operand
+from .pattern import Match, Pattern
+
+MOST_QUERIES = 64  # of one group: its heads, times the tokens that have the same mask
+Accept = Callable[..., None]  # takes the op's arguments, and may decline
+
+
+def is_repeat(node: Node) -> bool:
+    """Whether a node copies values out several times over."""
+    if node.op != "call_function" or not isinstance(value(node), Tensor) or is_view(node):
+        return False
+    moves = name_of(node) in ("reshape", "flatten", "clone", "contiguous")
+    return name_of(node) == "repeat" or (moves and name_of(node.all_input_nodes[0]) == "expand")
+
+
+def _formula(masking: str) -> Callable[..., Tensor]:
+    def formula(q, keys, values, scale: float, fill: float, hidden=None, bias=None) -> Tensor:  # type: ignore[no-untyped-def]
+        scores = torch.einsum("bhc,bnc->bhn", q, keys) * scale
+        if masking != "none":
+            scores = scores + bias[:, None] if masking == "bias" else scores.masked_fill(hidden[:, None], fill)
+        return torch.einsum("bhn,bnv->bhv", scores.softmax(-1), values)
+
+    return formula
+
+
+def _rewrite(m: Match, accept: Accept) -> Tensor:
+    keys, values, fill = m["keys"], m["values"], m.scalars.get("fill", -math.inf)
+    (groups, count, _), heads, width = keys.shape, hint(m["q"].shape[1]), values.shape[2]
+    require(same(heads, m["q"].shape[1]) and 1 < heads <= MOST_QUERIES and hint(count) and hint(groups), "")
+    repeats = [node for node in m.nodes if is_repeat(node)]
+    require(all(any(Operand.of(node).node is table.node for node in repeats) for table in (keys, values)), "")
+    # The copies must go, and so must the attention weights.
+    inner = [node for node in m.nodes if is_repeat(node) or "softmax" in name_of(node) or name_of(node) == "exp"]
+    while inner:
+        users = [user for user in inner.pop().users if user is not m.root]
+        require(m.nodes.issuperset(users), "")
+        inner += users
+    require(keys.dtype == values.dtype == m.dtype and holds(m.dtype, m["q"].dtype) and fill <= -1e4, "")
+
+    q = m.tensor("q", m.dtype).reshape(groups, heads, keys.shape[2])
+    q = torch.cat([torch.zeros(groups, heads, width, dtype=q.dtype, device=q.device), q], -1)
+    slots = torch.arange(groups * count, dtype=torch.int32, device=q.device).view(groups, count)
+    bias = empty = None
+    if "bias" in m.operands:
+        q, bias, empty = levelled(q, m.tensor("bias", torch.float32))
+    elif "hidden" in m.operands:
+        hidden = m.tensor("hidden")
+        empty = hidden.all(-1)[:, None, None]
+        if math.isfinite(fill):  # a row that sees nothing gives equal shares
+            q, hidden, empty = q.masked_fill(empty, 0), hidden & ~empty[:, 0], None
+        slots = slots.masked_fill(hidden, -1)
+    rows, tail = (plain_pages(m.tensor(table.merged(0, 1))) for table in (values, keys))
+    args: Any = q, Selected(rows, slots, width, tail, bias), m.scalars["scale"]
+    accept(*args)
+    out = sparse_mla(*args)
+    return out if empty is None or m.passes("scaled_dot_product_attention") else out.masked_fill(empty, math.nan)
+
+
+def grouped(accept: Accept) -> Family:
+    def pattern(masking: str, mask: dict[str, str]) -> Pattern:
+        shapes = {"q": "b h c", "keys": "b n c", "values": "b n v"} | mask
+        return Pattern(_formula(masking), shapes, lambda m: _rewrite(m, accept), tuple(mask))
+
+    forms = {"masked": {"hidden": "bool: b n"}, "bias": {"bias": "b n"}, "none": {}}
+    return Family([pattern(*form) for form in forms.items()], SPARSE_MLA.anchors, after(4), sketched=True)
