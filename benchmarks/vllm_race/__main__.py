@@ -86,8 +86,8 @@ def race(args: argparse.Namespace, checkpoints: Path) -> bool:
     card = torch.cuda.get_device_properties(0) if gpu else None
     title = f"{setup.model}, {setup.layers} layers, one rank of tp {setup.tp}, on {card.name if card else 'a CPU'}"
     fitting = int(card.total_memory // (weight_bytes(checkpoint.plan(config)) + BESIDE_WEIGHTS)) if card else 1
-    shared = {"DG_JIT_CACHE_DIR": str(Path.home() / ".cache/vllm/deep_gemm")}
-    shared = {name: os.environ.get(name, value) for name, value in shared.items()} | ENVIRONMENT
+    built = os.environ.get("DG_JIT_CACHE_DIR", str(Path.home() / ".cache/vllm/deep_gemm"))
+    shared = ENVIRONMENT | {"DG_JIT_CACHE_DIR": built}
     engines = [
         Task(job.name, engine.run, (folder, setup, job, profiled), shared | {"VLLM_PLUGINS": "dsa" * job.ours}, True)
         for job in jobs

@@ -12,7 +12,7 @@ from ..backends.launches import SIDE_ROWS
 from ..formats.weights import Weight
 from ..ops.linear import quantized_linear
 from ..ops.rows import fused_norm, quantize_activations
-from ..patterns.aliases import accessors, is_view
+from ..patterns.aliases import accessors, is_copy
 from ..patterns.apply import substitute
 from ..patterns.capture import FLOATS, POINTWISE
 from ..patterns.nodes import name_of, require, value
@@ -23,7 +23,7 @@ from ..patterns.weights import gemm_at, is_plain
 from .context import Context, is_kernel
 from .fuse_norm import as_one_launch, quantizes, read_by_kernels
 
-COPYING, GEMMS = ("clone", "contiguous", "flatten", "reshape"), ("mm", "linear")
+GEMMS = "mm", "linear"
 
 
 def plain_gemms(context: Context) -> None:
@@ -72,7 +72,7 @@ def fuse_pointwise(context: Context) -> None:
     rewriter = context.rewriter
     if not (context.chooser.chain(fused_norm.name) and rewriter.calls(quantized_linear, quantize_activations)):
         return
-    for node in reversed([n for n in rewriter.graph.nodes if name_of(n) in COPYING and not is_view(n)]):
+    for node in reversed(list(filter(is_copy, rewriter.graph.nodes))):
         if not node._erased:
             with context.attempt(node):
                 _skip_round_trip(context, node)

@@ -84,6 +84,11 @@ def is_view(node: Node) -> bool:
     return shares and not written_by(node)
 
 
+def is_copy(node: Node) -> bool:
+    """Whether a node only lays its input's values out in new memory."""
+    return name_of(node) in ("clone", "contiguous", "flatten", "reshape") and not is_view(node)
+
+
 def accessors(node: Node) -> list[Node]:
     """Every node that reads or writes the memory behind `node`, through any view of it."""
     memory, names, pending = storages(node), {node}, [node]

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..ops.attention import Selected, sparse_mla
-from .aliases import is_view
+from .aliases import is_copy
 from .apply import Family, after
 from .attention import SPARSE_MLA, plain_pages
 from .axes import hint, holds
 from .masked_attention import levelled
-from .nodes import name_of, require, same, value
+from .nodes import name_of, require, same
 from .operand import Operand
 from .pattern import Match, Pattern
 
@@ -29,10 +29,7 @@ Accept = Callable[..., None]  # takes the op's arguments, and may decline
 
 def is_repeat(node: Node) -> bool:
     """Whether a node copies values out several times over."""
-    if node.op != "call_function" or not isinstance(value(node), Tensor) or is_view(node):
-        return False
-    moves = name_of(node) in ("reshape", "flatten", "clone", "contiguous")
-    return name_of(node) == "repeat" or (moves and name_of(node.all_input_nodes[0]) == "expand")
+    return name_of(node) == "repeat" or (is_copy(node) and name_of(node.all_input_nodes[0]) == "expand")
 
 
 def _formula(masking: str) -> Callable[..., Tensor]:
@@ -51,12 +48,8 @@ def _rewrite(m: Match, accept: Accept) -> Tensor:
     require(same(heads, m["q"].shape[1]) and 1 < heads <= MOST_QUERIES and hint(count) and hint(groups), "")
     repeats = [node for node in m.nodes if is_repeat(node)]
     require(all(any(Operand.of(node).node is table.node for node in repeats) for table in (keys, values)), "")
-    # The copies must go, and so must the attention weights.
-    inner = [node for node in m.nodes if is_repeat(node) or "softmax" in name_of(node) or name_of(node) == "exp"]
-    while inner:
-        users = [user for user in inner.pop().users if user is not m.root]
-        require(m.nodes.issuperset(users), "")
-        inner += users
+    weights = [node for node in m.nodes if "softmax" in name_of(node) or name_of(node) == "exp"]
+    require(m.encloses(repeats + weights), "")  # or they would be computed anyway
     require(keys.dtype == values.dtype == m.dtype and holds(m.dtype, m["q"].dtype) and fill <= -1e4, "")
 
     q = m.tensor("q", m.dtype).reshape(groups, heads, keys.shape[2])

@@ -136,11 +136,8 @@ def _require_cheaper(m: Match, gemm: Gemm | None, runs: list[Run]) -> None:
         total, rank = map(hint, gemm.match["weight"].shape)
         cheaper = t * k * 2 * rank * heads < s * total * (rank + t)
     require(cheaper or known(tokens == 1), f"for {t} tokens and {s} keys, dense attention costs less than gathering")
-    pending = m.passes("softmax") + m.passes("_softmax")
-    while pending:
-        users = [user for user in pending.pop().users if user is not m.root]
-        require(m.nodes.issuperset(users), "the attention weights are used too, so the dense scores are needed anyway")
-        pending += users
+    weights = m.passes("softmax") + m.passes("_softmax")
+    require(m.encloses(weights), "the attention weights are used too, so the dense scores are needed anyway")
 
 
 def levelled(q: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -170,9 +167,9 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         swamps = bias is None and fill <= max(-1e9, torch.finfo(m["bias"].dtype).min)
         require(swamps, f"the mask adds {fill:g} and not -inf, so a row that sees no pick would attend to other keys")
     q, empty = queries_of(m), (columns < 0).all(-1).flatten()[:, None, None]
-    bias = None if bias is None else bias.masked_fill(columns < 0, -math.inf).flatten(0, 1)
+    bias = None if bias is None else bias.flatten(0, 1)
     if bias is not None and sinks is None:
-        q, bias, empty = levelled(q, bias)
+        q, bias, empty = levelled(q, bias.masked_fill(columns.flatten(0, 1) < 0, -math.inf))
 
     if tables.expansion:
         weight = m.tensor(tables.expansion, q.dtype).unflatten(0, (q.shape[1], -1))

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -98,6 +98,16 @@ class Match:
         """The root's values along one dimension, in the order of the pattern's axes."""
         view, axes = self.results[0]
         return Operand.bind(view, [axes])
+
+    def encloses(self, nodes: Iterable[Node]) -> bool:
+        """Whether nothing outside the match reads these nodes, or what is made of them on the way to the root."""
+        pending = list(nodes)
+        while pending:
+            users = [user for user in pending.pop().users if user is not self.root]
+            if not self.nodes.issuperset(users):
+                return False
+            pending += users
+        return True
 
     def passes(self, name: str) -> list[Node]:
         """The matched nodes of an ATen op."""

@@ -37,6 +37,12 @@ def _stand_in(plan: CausalLM, options: Options) -> CausalLM:
     return model
 
 
+def _fill_with_zeros(model: CausalLM, device: torch.device) -> None:
+    build.allocate(model, device)
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+
+
 def for_prompts(prompts: Sequence[Sequence[int]], settings: Settings) -> Rehearse:
     """The steps that `generate` starts with."""
 
@@ -60,16 +66,15 @@ def load_and_compile(
     backend: str = "dsa",
 ) -> CausalLM:
     """`load` fills `plan`, and passes its work through the function that it is given. All ranks call this together."""
-    if not runner.builds_kernels(device, backend) or Options.parse(options).dump_dir:
+    parsed = Options.parse(options)
+    if not runner.builds_kernels(device, backend) or parsed.dump_dir:
         return load(iter)
-    stand_in = _stand_in(plan, Options.parse(options))
+    stand_in = _stand_in(plan, parsed)
     needed = build.weight_bytes(plan) + build.weight_bytes(stand_in) + HEADROOM
     fits = torch.tensor([needed <= build.free_memory(device)], dtype=torch.int32, device=device)
     if not plan.peers.gather(plan.ranks.gather(fits)).all():
         return load(iter)
-    build.allocate(stand_in, device)
-    for parameter in stand_in.parameters():
-        parameter.detach().zero_()
+    _fill_with_zeros(stand_in, device)
     failed = threading.Event()
 
     def fill() -> CausalLM:
@@ -84,7 +89,7 @@ def load_and_compile(
         except BaseException:  # Ctrl-C too must not wait for the rest of the checkpoint
             failed.set()
             raise
-    del stand_in, parameter
+    del stand_in
     gc.collect()
     torch.cuda.empty_cache()
     return model
