@@ -186,6 +186,22 @@ def test_a_copy_back_to_a_kernel_s_own_layout_is_skipped(device, name):
     assert bool(rewriting.report.to_dict()["left_to_inductor"]) == copies
 
 
+@pytest.mark.parametrize("written", [False, True])
+def test_plain_code_reads_a_kernel_s_result_in_place_unless_its_copy_is_written(device, written):
+    linear = blocks.random_block(lambda: Linear(256, 256), "fp8_block", device)
+
+    def run(x):
+        copy = there_and_back(y := linear(x)).flatten(1)
+        if written:
+            copy[0] = 0
+        return copy.flip(0), y.flip(1)
+
+    x, rewriting = torch.randn(3, 256, device=device).bfloat16(), Rewriting(target="sm90")
+    for mine, theirs in zip(torch.compile(run, backend=rewriting, fullgraph=True)(x), run(x), strict=True):
+        assert row_error(mine[:2], theirs[:2]) < 0.08
+    assert ({entry["op"] for entry in rewriting.report.to_dict()["left_to_inductor"]} == {"flip"}) != written
+
+
 def test_one_row_times_a_vector_whose_values_repeat(device):
     def run(x, w):
         return F.rms_norm(x * w[:, None].expand(-1, 2).flatten(), (8,))
