@@ -142,9 +142,13 @@ def scores(tokens: int, heads: int, key_bytes: int, hopper: bool) -> Settings:
     return _tuned(default | {"num_stages": 5}, "scores", tokens, heads, key_bytes)
 
 
-def attention(tokens: int, heads: int, hopper: bool) -> Settings:
-    block = power_of_two(heads, 16, 64 if hopper else 16)
-    splits = max(1, min(16, processors() // (bucket(tokens) * cdiv(heads, block))))
+def attention(tokens: int, heads: int, width: int, hopper: bool) -> Settings:
+    """`width` is a whole row's. Grouped-query attention has narrow rows, so its tiles are longer and two fit an SM."""
+    if hopper and heads <= 16 and width <= 256:
+        rows, splits = 128 if width <= 128 else 64, max(1, min(64, 2 * processors() // bucket(tokens)))
+        return {"BLOCK_H": 16, "BLOCK_K": rows, "splits": splits, "num_warps": 4, "num_stages": 3}
+    block = power_of_two(heads, 16, 64 if hopper and tokens > 1 else 16)
+    splits = max(1, min(32 if hopper and tokens == 1 else 16, processors() // (bucket(tokens) * cdiv(heads, block))))
     return {"BLOCK_H": block, "BLOCK_K": 32, "splits": splits, "num_warps": 8, "num_stages": 3}
 
 

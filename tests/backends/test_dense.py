@@ -85,7 +85,7 @@ def test_each_token_sees_its_own_length(device, cuda_kernels, provider, fp8_cach
 @pytest.mark.parametrize("fp8_cache", [False, True])
 def test_long_runs_are_expanded_beside_absorbed_tokens(device, monkeypatch, fp8_cache):
     monkeypatch.setattr(tuning, "LONG_RUN", 4)
-    monkeypatch.setattr(tuning, "attention", lambda *_, tuned=tuning.attention: tuned(4096, 3, False))
+    monkeypatch.setattr(tuning, "attention", lambda *_, tuned=tuning.attention: tuned(4096, 3, 576, False))
     monkeypatch.setattr(expanded, "WORKSPACE", 1 << 19)  # two heads, and then the third
     sizes = dataclasses.replace(PRESETS["tiny"], num_attention_heads=3, qk_nope_head_dim=48, v_head_dim=80)
     check(sizes, device, "expanded attention", "triton", fp8_cache=fp8_cache)

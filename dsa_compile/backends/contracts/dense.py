@@ -61,7 +61,7 @@ def _expands(absorbed: Any, *widths: int) -> Any:
 
 
 def _triton_launches(tokens: int, q: Tensor, *_: Any) -> list[str]:
-    return ["attend", *["combine"] * (tuning.attention(tokens, q.shape[1], current().hopper)["splits"] > 1)]
+    return ["attend", *["combine"] * (tuning.attention(tokens, q.shape[1], q.shape[2], current().hopper)["splits"] > 1)]
 
 
 def _cuda_launches(tokens: int, q: Tensor, visible: Visible, *_: Any) -> list[str]:

@@ -212,7 +212,7 @@ def _attention_launches(settings: tuning.Settings, rows: int, selected: Selected
 
 
 def _triton_attention_launches(tokens: int, q: Tensor, selected: Selected, scale: float) -> list[str]:
-    settings = tuning.attention(tokens, q.shape[1], current().hopper)
+    settings = tuning.attention(tokens, q.shape[1], q.shape[2], current().hopper)
     return _attention_launches(settings, settings["BLOCK_K"], selected)
 
 

@@ -153,7 +153,7 @@ def _run(q: Tensor, selected: Selected, scale: float, combine: bool, context: An
     q, slots, width = dense_rows(q), dense_rows(selected.slots), selected.value_width
     page_size = selected.cache.layout.page_size if context else 1
     (tokens, heads, full), count = q.shape, slots.shape[1] * page_size
-    settings = tuning.attention(tokens, heads, abilities().hopper)
+    settings = tuning.attention(tokens, heads, full, abilities().hopper)
     per_split = cdiv(cdiv(count, settings["BLOCK_K"]), settings["splits"]) * settings["BLOCK_K"]
     most = settings.pop("splits")
     splits = most if context else cdiv(count, per_split)
