@@ -37,6 +37,7 @@ HOPPER: Chains = {
     "project_values": ("cuda@decode", "triton"),
     "indexer": ("triton@decode", "deep_gemm", "triton"),
     "topk": ("cuda", "triton"),
+    "dense_topk": ("cuda", "triton"),
     "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),
     "dense_mla": ("cuda@few_heads", "flash_mla", "cuda", "triton"),
     "expanded_mla": ("flash_attn", "cuda", "triton"),
@@ -46,6 +47,7 @@ BLACKWELL: Chains = {
     "quantized_linear": ("deep_gemm", "triton"),
     "indexer": ("deep_gemm", "triton"),
     "topk": ("cuda", "triton"),
+    "dense_topk": ("cuda", "triton"),
     "moe": ("deep_gemm", "flashinfer", "triton"),
 }
 SM100: Chains = {

@@ -17,7 +17,7 @@ from ..passes.fuse_norm import fuse_norm
 from ..passes.quantize import quantize
 from ..passes.quantize_heads import quantize_heads
 from ..passes.quantize_weights import quantize_weights
-from ..passes.raising import grouped_attention, indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla
+from ..passes.raising import grouped_attention, indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla, top_k
 from ..passes.streams import small_matrices, stream_gates
 from ..schedule.lower import lower
 from ..schedule.overlap import overlap
@@ -25,7 +25,7 @@ from ..schedule.split_k import attention_combine, split_k
 
 STREAMS = (stream_gates, small_matrices)
 SOFTMAX = (sparse_mla, dense_mla, grouped_attention)
-RAISE = (canonicalise, *STREAMS, rms_norm, rope, routing, moe, *SOFTMAX, indexer, all_to_all)
+RAISE = (canonicalise, *STREAMS, rms_norm, rope, routing, moe, *SOFTMAX, indexer, top_k, all_to_all)
 REWRITE = (quantize_weights, shared_expert, quantize, concat_gemms, plain_gemms, cache_write)
 ATTENTION = (absorb, quantize_heads, expand_prefill, indexer_rope, deal_indexer, physical_slots)
 FUSE = (*ATTENTION, activation_quant, gather_fp8, fuse_all_reduce, fuse_norm, epilogues, fuse_pointwise)
@@ -33,5 +33,5 @@ SCHEDULE = (attention_combine, split_k, overlap, lower)  # edits to the launch p
 PASSES: tuple[Callable[[Context], None], ...] = (*RAISE, *REWRITE, *FUSE, *SCHEDULE)
 # An extension may already have had one of these names. Ours then runs as `dsa.NAME`.
 NEWER = {stream_gates, dense_mla, all_to_all, plain_gemms, expand_prefill, deal_indexer, fuse_all_reduce}
-NEWER |= {epilogues, fuse_pointwise, small_matrices, grouped_attention}
+NEWER |= {epilogues, fuse_pointwise, small_matrices, grouped_attention, top_k}
 ESSENTIAL = ("activation_quant", "lower")  # kernels' contracts depend on these

@@ -114,6 +114,20 @@ def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tens
     return best, locate(context.block_table, context.requests, best, page_size)
 
 
+def _dense_fault(picks: Tensor, args: Sequence[Any], rounding: str | None) -> str | None:
+    (scores, k), picks = args, picks.long()
+    if ((picks < 0) | (picks >= scores.shape[1])).any() or (picks.sort().values.diff() == 0).any():
+        return "a pick is out of range or repeated"
+    right = scores.gather(1, picks).sort(descending=True).values.equal(scores.topk(k).values)
+    return None if right else "a better score was left out"
+
+
+@op(shapes=lambda scores, k: _selection_shapes(scores, k)[0], compare=_dense_fault)
+def dense_topk(scores: Tensor, k: int) -> Tensor:
+    """The columns [tokens, k] of each row's best scores, in any order."""
+    return scores.topk(k, sorted=False).indices.int()
+
+
 def scores_for(queries: Queries, cache: Pages, context: Context, k: int) -> tuple[Any, ...]:
     """The arguments of the `topk` inside an `indexer`, with scores that have a shape and no memory."""
     shape = queries.q.shape[0], context.block_table.shape[1] * cache.layout.page_size
@@ -194,3 +208,8 @@ def _dense_sample(make: Maker) -> tuple[Any, ...]:
 def random_selection(make: Maker) -> tuple[Any, ...]:
     scores = make.normal(make.tokens, make.where[0].shape[1] * make.page_size, dtype=torch.float32)
     return scores, Context(*make.where), make.page_size, make.sizes.index_topk
+
+
+@dense_topk.sample("dense top-k")
+def _dense_selection(make: Maker) -> tuple[Any, ...]:
+    return make.normal(make.tokens, make.context, dtype=torch.float32), min(make.sizes.index_topk, make.context)

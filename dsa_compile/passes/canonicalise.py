@@ -17,6 +17,7 @@ from ..patterns.axes import VIEWS
 from ..patterns.nodes import Declined, arguments, is_aten, name_of, same, value, values
 from ..patterns.respellings import RESPELLINGS
 from ..patterns.rewriter import has_effect, restrided
+from ..patterns.top_k import order_is_unread
 from .context import Context
 
 aten = torch.ops.aten
@@ -126,3 +127,4 @@ def canonicalise(context: Context) -> None:
                 if not node._erased and node.name not in context.unused_forms and (new := respell(rewriter, node)):
                     context.forms[node.name] = new
                     context.applied(node, text)
+    context.unordered = set(filter(order_is_unread, rewriter.calls(aten.topk.default)))

@@ -90,6 +90,7 @@ class Context:
     changed: bool = False  # whether anything but canonical forms was rewritten
     forms: dict[str, Node] = field(default_factory=dict)  # by respelled node, the one that a rewrite must take in
     unused_forms: Collection[str] = ()  # those that an earlier run of the passes had no use for
+    unordered: Collection[Node] = ()  # the top-k calls whose order nothing read, before any rewrite
 
     def applied(self, nodes: Node | Sequence[Node], text: str, lossy: bool = False) -> None:
         self.record.sites.append(Site.at(nodes, text, lossy))

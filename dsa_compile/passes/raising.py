@@ -9,16 +9,20 @@ from torch.fx import Node
 from ..ops import rows
 from ..ops.attention import sparse_mla as sparse_mla_op
 from ..ops.experts import moe as moe_op
+from ..ops.indexer import dense_topk, index_scores
 from ..ops.storage import read_rows
 from ..patterns import attention, experts, norms, sketches
 from ..patterns import indexer as indexer_patterns
 from ..patterns import routing as routers
+from ..patterns.capture import FLOATS
 from ..patterns.grouped_attention import grouped, is_repeat
 from ..patterns.masked_attention import MASKED_ATTENTION
-from ..patterns.nodes import require, value, values
+from ..patterns.nodes import arguments, require, value, values
 from ..patterns.pattern import Match
 from ..patterns.pieces import per_head, pieces, rotated
+from ..patterns.rewriter import restrided
 from ..patterns.sorted_experts import SORTED_EXPERTS, raise_added_back
+from ..patterns.top_k import along_rows, rankings_of, rows_of, unordered
 from .context import Context
 
 aten = torch.ops.aten
@@ -109,3 +113,23 @@ def indexer(context: Context) -> None:
     if context.rewriter.calls(read_rows):
         context.apply(indexer_patterns.PAGED, "scores and top-k on the paged cache")
     context.apply(indexer_patterns.SCORES, "scores on contiguous keys")
+
+
+def _raise_top_k(context: Context, node: Node) -> None:
+    scores, k, _, largest, _ = arguments(node).values()
+    require(largest and along_rows(node) and value(scores).dtype in FLOATS, "")
+    require(node in context.unordered, "the picks make more than a mask, so their order counts: pass sorted=False")
+    require(isinstance(k, int) and k > 0, "k is dynamic or zero")
+    with context.rewriter.fake_mode:
+        objection = context.chooser.objection(dense_topk, (rows_of(value(scores)), k))
+    require(objection is None, f"no kernel takes it ({objection})")
+    context.applied(node, "top-k of an indexer's scores, in any order")
+    context.rewriter.rebuild(node, lambda x: tuple(map(restrided, unordered(x, k), value(node))), scores)
+
+
+def top_k(context: Context) -> None:
+    """topk(mask(index_scores(q, keys))) -> dense_topk, with a kernel."""
+    for scores in context.rewriter.calls(index_scores) if context.chooser.chain(dense_topk.name) else ():
+        for node in rankings_of(scores):
+            with context.attempt(node):
+                _raise_top_k(context, node)

@@ -97,6 +97,7 @@ def test_experts_with_biases_build():
 def build_cuda_kernels():
     for case, tokens, heads, options in [
         *(("top-k", 1, 16, {"target": target}) for target in ("sm90", "sm120")),
+        ("dense top-k", 1, 16, {}),
         ("attention > values", 1, 16, {}),
         ("attention", 4096, 128, {}),
         ("dense attention > values", 1, 16, {}),

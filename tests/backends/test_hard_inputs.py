@@ -14,7 +14,7 @@ from dsa_compile.formats.fp8 import values_of
 from dsa_compile.model.config import PRESETS
 from dsa_compile.ops.attention import Selected, sparse_mla
 from dsa_compile.ops.experts import Routing, route
-from dsa_compile.ops.indexer import Context, Queries, selection_fault, topk
+from dsa_compile.ops.indexer import Context, Queries, dense_topk, selection_fault, topk
 from dsa_compile.ops.rows import Row, cache_write
 
 K = 2048
@@ -112,6 +112,15 @@ def test_cuda_top_k_gathers_the_best_of_a_long_row_once_they_are_few(device, mon
     picks, slots = run(scores, where, 64, k)
     assert selection_fault(picks, slots, scores, where, 64, slack=0) is None
     assert picks.equal(run(scores, where, 64, k)[0])
+
+
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize("provider", ["triton", "cuda"])
+@pytest.mark.parametrize(("length", "k"), [(37, 37), (1001, 1), (5003, 512), (17000, 2048)])
+def test_dense_top_k_tells_the_least_float_from_minus_infinity(device, provider, length, k):
+    least = torch.where(torch.rand(length) < 0.9, -torch.inf, torch.finfo(torch.float32).min)
+    scores = torch.stack([torch.randn(length), torch.randint(5, (length,)).float(), least]).to(device)
+    assert dense_topk.compare(kernel_for(dense_topk, provider)(scores, k), (scores, k), None) is None
 
 
 @pytest.mark.usefixtures("cuda_kernels")

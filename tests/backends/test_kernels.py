@@ -132,7 +132,7 @@ def test_software_fp8_is_bit_exact(device, monkeypatch):
 
 SERVED = {
     "triton": CASES,
-    "cuda": ["top-k", "attention", "attention > values", "values"],
+    "cuda": ["top-k", "dense top-k", "attention", "attention > values", "values"],
     "deep_gemm": ["query GEMM", "output GEMM", "indexer", "experts"],
     "flash_mla": ["attention"],
 }

@@ -93,7 +93,7 @@ FAULTS = {
 }
 NOISE = {None: 0.0, "fp8": 0.04, "fp4": 0.15}  # of a kernel that rounds activations by itself
 CASES = Samples(PRESETS["tiny"], 40, 100, torch.device("cpu"), 2).cases()
-SELECTING = ("indexer", "slots", "top-k")  # they give no values, and a scale does not change what they pick
+SELECTING = ("indexer", "slots", "top-k", "dense top-k")  # a scale does not change what they pick
 
 
 def planted(op, spoil, rounding):

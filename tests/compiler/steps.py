@@ -60,6 +60,9 @@ REWRITTEN = [
     "_t = A + B; _x = _t.tanh(); coarse = lossy(m, _x); new = _t",
     "_s = torch.einsum('thd,sd->ths', A.unflatten(1, (8, 4)), cache[:, :4]).relu(); "
     "new = (_s * cos[:, :8, None]).sum(1).topk(4).values.repeat(1, 8)",
+    "_s = torch.einsum('thd,sd->ths', A.unflatten(1, (8, 4)), cache[:, :4]).relu(); "
+    "_t = (_s * cos[:, :8, None]).sum(1); _e = _t.topk(4).indices; _m = torch.zeros(4, 12).scatter(1, _e, 1.0); "
+    "new = (_m * _t).sum(1, keepdim=True).repeat(1, 32)",
     "_q = rotated(torch.stack([A, B], 1), cos, sin); _k = paged.read(paged.locate(table, requests), torch.float32); "
     "_s = (torch.einsum('thd,tsd->ths', _q, _k).relu() * sin[:, :2, None]).sum(1); "
     "coarse = paged.locate(table, requests, best(_s, slots[:, None])).sort().values",

@@ -5,6 +5,7 @@ from packaging.version import Version
 
 from benchmarks.stock_layers import decode_step
 from dsa_compile.backends.check import row_error
+from dsa_compile.compiler import backend
 from tests.helpers import Rewriting, compare
 
 
@@ -96,7 +97,7 @@ def test_a_v4_layer_on_our_kernels(device):
     step, rewriting = decode_step("deepseek_v4", sizes, 1, 48, device, torch.bfloat16), Rewriting(target="sm90")
     got = step.from_the_start(torch.compile(step.layer, backend=rewriting, fullgraph=True))
     assert row_error(got, step.from_the_start(step.layer)) < 0.03 and rewriting.applied("small_matrices") == 2
-    assert {"sparse_mla", "route", "moe"} <= {*rewriting.ops}
+    assert {"index_scores", "dense_topk", "sparse_mla", "route", "moe"} <= {*rewriting.ops}
 
 
 @pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="older ones name the cache otherwise")
@@ -107,6 +108,37 @@ def test_a_qwen_layer_reads_its_grouped_keys_in_the_cache(device, attention):
     step = decode_step("qwen3_moe", sizes | {"attn_implementation": attention}, 2, 48, device, torch.bfloat16)
     got = step.from_the_start(torch.compile(step.layer, backend=(rewriting := Rewriting(target="sm90"))))
     assert row_error(got, step.from_the_start(step.layer)) < 0.03 and rewriting.applied("grouped_attention") == 1
+
+
+GROUPED = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+GROUPED |= {"head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
+WHOLE = {name: SMALL | sizes for name, sizes in SPARSE_LAYERS.items() if name != "glm5_next_text"}
+WHOLE |= {"glm_moe_dsa": WHOLE["hy_v4"], "mixtral": GROUPED, "gpt_oss": GROUPED}
+WHOLE |= {"qwen3_moe": GROUPED | {"moe_intermediate_size": 64, "num_experts": 4}}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="older ones cache expanded keys")
+@pytest.mark.parametrize("family", WHOLE)
+def test_the_documented_recipe_on_a_whole_model(device, monkeypatch, family):
+    """Both runs are led along the same tokens. Rounding changes a pick in some steps, so the median is compared."""
+    sizes = {name: 2 * size if isinstance(size, list) else size for name, size in WHOLE[family].items()}
+    sizes |= {"vocab_size": 256, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.05}
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=2, **sizes)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    ids, results, rewrite = torch.randint(3, 256, (2, 56), device=device), [], backend.rewrite
+    monkeypatch.setattr(backend, "rewrite", lambda *args, **more: results.append(rewrite(*args, **more)) or results[-1])
+
+    def logits(**how):
+        how |= {"prefix_allowed_tokens_fn": lambda row, so_far: [int(ids[row, len(so_far)])], "max_new_tokens": 16}
+        how |= {"cache_implementation": "static", "output_logits": True, "return_dict_in_generate": True}
+        return torch.cat(model.generate(ids[:, :40], **how).logits[1:])
+
+    want, got = logits(disable_compile=True), logits(compile_config=transformers.CompileConfig(backend="dsa"))
+    assert ((got - want).norm(dim=1) / want.norm(dim=1)).median() < 0.03
+    parts = ["routing", "moe", *["indexer", "top_k", "sparse_mla"] * ("index_topk" in sizes)]
+    assert {name: results[-1].report.applied(name) for name in parts} == dict.fromkeys(parts, 2)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 // The work follows each row's own length, however wide the scores are, and a short row is left to one block. Results
 // are placed by prefix sums, so they repeat bit for bit.
 // The build defines CLUSTER, THREADS, PAGE (the page size) and INDEX, the integer type of the requests and positions.
+// With PAGE 0 there are no requests, positions or pages: whole rows are ranked, and a pick is its own slot.
 
 #include "common.cuh"
 
@@ -37,7 +38,11 @@ DEVICE T sum_before(T value, T* sums) {
 template <int BLOCKS> DEVICE int offset(u32 item) { return item / 4 * (BLOCKS * THREADS * 4) + item % 4; }
 template <int BLOCKS> DEVICE int position(int item, int rank) { return (rank * THREADS + threadIdx.x) * 4 + offset<BLOCKS>(item); }
 
+#if PAGE
 DEVICE int slot_of(const int* pages, u32 at) { return pages[at / PAGE] * PAGE + (int)(at % PAGE); }
+#else
+DEVICE int slot_of(const int*, u32 at) { return at; }
+#endif
 
 // Scores as unsigned keys in the same order. Key 0 is kept for positions past the end, so they are never taken.
 DEVICE u32 key_of(u32 score) { return max(score ^ (((int)score >> 31) | 0x80000000u), 1u); }
@@ -95,7 +100,7 @@ DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* 
     pdl_wait();
     if (KEYS == HELD) load<BLOCKS>(keys, row, 0, rank, end);
     if (BLOCKS > 1) cluster_wait();
-    for (int page = thread * 32; page * PAGE < end; page += THREADS * 32) prefetch(pages + page);
+    for (int page = thread * 32; PAGE && page * PAGE < end; page += THREADS * 32) prefetch(pages + page);
   }
 
   // Keys above `cut` are taken, and `ties` of those that equal it. Each pass finds the bits of it from `shift` up.
@@ -197,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top
   SHARED(Shared, shared);
   const i64 token = blockIdx.x / CLUSTER;
   // Only the scores come from the kernel ahead.
-  const i64 last = __ldcg(positions + token), request = __ldcg(requests + token);
+  const i64 last = PAGE ? __ldcg(positions + token) : length - 1, request = PAGE ? __ldcg(requests + token) : 0;
   const float* row = scores + token * stride;
   const int rank = blockIdx.x % CLUSTER, end = (int)max(0ll, min((i64)length, last + 1));
   const int* pages = table + request * table_stride;

@@ -94,14 +94,17 @@ def _scores(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """BLOCK_T tokens share each tile of keys. Without a table, request r's keys are all of page r.
+    """BLOCK_T tokens share each tile of keys. Without a table, request r has page r and `table_stride` tokens.
 
     A token that sees at most KEPT keys gets no scores, since the top-k keeps them all.
     """
     # No kernel that lets this one start early writes a block table, requests or positions.
     first_token, lanes = tl.program_id(0).to(tl.int64) * BLOCK_T, tl.arange(0, BLOCK_T * BLOCK_H)
     tokens = first_token + tl.arange(0, BLOCK_T)
-    owners = tl.load(requests + tokens, tokens < count, -1, cache_modifier=".cg")
+    if table is None:
+        owners = tl.where(tokens < count, tokens // table_stride, -1)
+    else:
+        owners = tl.load(requests + tokens, tokens < count, -1, cache_modifier=".cg")
     ends = tl.full((BLOCK_T,), 0, tl.int32) + length
     if positions is not None:
         ends = tl.minimum(ends, tl.load(positions + tokens, tokens < count, 0, cache_modifier=".cg").to(tl.int32) + 1)
@@ -171,8 +174,10 @@ def query_args(queries: Queries) -> tuple[Any, ...]:
     return (q, *q.stride()[:2], weights, weights.stride(0), queries.scale), rotation_args(queries.rotation)
 
 
-def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, out: Tensor, kind: str, k: int) -> None:
-    (tokens, heads, width), table = queries.q.shape, context[0]
+def _run(
+    queries: Queries, keys: Tensor, scales: Tensor | None, context: Context | None, out: Tensor, kind: str, k: int
+) -> None:
+    tokens, heads, width = queries.q.shape
     settings = tuning.scores(tokens, heads, width * (2 if kind == "fp4_keys" else keys.itemsize), abilities().hopper)
     tiles = cdiv(tokens, settings["BLOCK_T"])
     splits = max(1, min(settings.pop("programs") // tiles, cdiv(out.shape[1], settings["BLOCK_S"])))
@@ -182,16 +187,16 @@ def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, ou
         *query_args(queries),
         (keys, *keys.stride()[:2]),
         None if scales is None else (scales, scales.stride(0)),
-        *context,
+        *(context or (None, None, None)),
         out,
         out.stride(0),
-        0 if table is None else table.stride(0),
+        context.block_table.stride(0) if context else tokens // max(1, len(keys)),
         tokens,
         out.shape[1],
         KEPT=k,
         HEADS=heads,
         WIDTH=width,
-        PAGE=0 if table is None else keys.shape[1],
+        PAGE=keys.shape[1] if context else 0,
         KIND=KINDS.index(kind),
         BLOCK_H=power_of_two(heads, 16),
         BLOCK_D=power_of_two(width, 32),
@@ -203,9 +208,8 @@ def _run(queries: Queries, keys: Tensor, scales: Tensor | None, context: Any, ou
 def index_scores(q: Tensor, weights: Tensor, keys: Tensor, scale: float) -> Tensor:
     batch, tokens = q.shape[:2]
     out = q.new_empty((batch, tokens, keys.shape[1]), dtype=torch.float32)
-    requests = torch.arange(batch * tokens, device=q.device) // tokens
     queries = Queries(q.flatten(0, 1), weights.flatten(0, 1), scale)
-    _run(queries, dense_rows(keys), None, (None, requests, None), out.flatten(0, 1), "plain", 0)
+    _run(queries, dense_rows(keys), None, None, out.flatten(0, 1), "plain", 0)
     return out
 
 

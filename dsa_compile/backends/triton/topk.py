@@ -37,10 +37,13 @@ def _topk(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Without a table, whole rows are ranked and there are no slots."""
     pdl_wait(PDL)
     token, lanes, bins = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, 256)
-    row, pages = scores + token * stride, table + tl.load(requests + token) * table_stride
-    end = tl.maximum(tl.minimum(tl.load(positions + token) + 1, length), 0).to(tl.int32)
+    row, end = scores + token * stride, length
+    if table is not None:
+        pages = table + tl.load(requests + token) * table_stride
+        end = tl.maximum(tl.minimum(tl.load(positions + token) + 1, length), 0).to(tl.int32)
     # Every key above `cut` is taken, and the first `ties` of those equal to it.
     cut, ties = tl.zeros((), tl.uint32), tl.minimum(end, K)
     if end > K:
@@ -61,12 +64,14 @@ def _topk(
         chosen = (at < end) & ((keys > cut) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties)))
         place = token * K + taken + tl.cumsum(chosen.to(tl.int32), 0) - 1
         tl.store(picks + place, at, chosen)
-        tl.store(slots + place, tl.load(pages + at // PAGE, chosen, 0) * PAGE + at % PAGE, chosen)
+        if table is not None:
+            tl.store(slots + place, tl.load(pages + at // PAGE, chosen, 0) * PAGE + at % PAGE, chosen)
         taken += tl.sum(chosen.to(tl.int32), 0)
         ties -= tl.sum(tied, 0)
-    for first in range(taken, K, BLOCK):
-        tl.store(picks + token * K + first + lanes, -1, first + lanes < K)
-        tl.store(slots + token * K + first + lanes, -1, first + lanes < K)
+    if table is not None:
+        for first in range(taken, K, BLOCK):
+            tl.store(picks + token * K + first + lanes, -1, first + lanes < K)
+            tl.store(slots + token * K + first + lanes, -1, first + lanes < K)
 
 
 def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tensor, Tensor]:
@@ -76,3 +81,10 @@ def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tens
     sizes = scores.stride(0), table.stride(0), length
     launch(_topk, (tokens,), scores, *where, picks, slots, *sizes, PAGE=page_size, K=k, BLOCK=4096, num_warps=16)
     return picks, slots
+
+
+def dense_topk(scores: Tensor, k: int) -> Tensor:
+    scores, (tokens, length) = dense_rows(scores), scores.shape
+    picks, sizes = scores.new_empty((tokens, k), dtype=torch.int32), (scores.stride(0), 0, length)
+    launch(_topk, (tokens,), scores, None, None, None, picks, None, *sizes, PAGE=0, K=k, BLOCK=4096, num_warps=16)
+    return picks
