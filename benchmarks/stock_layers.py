@@ -83,7 +83,11 @@ def measure(family: str, context: int, experts: list[str], launches: bool) -> di
 
     The error against eager is the median over several inputs, since rounding changes a choice of experts for some.
     """
+    torch.manual_seed(0)
     step = decode_step(family, MODELS[family], 1, context, "cuda", torch.bfloat16)
+    for name, bias in step.layer.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # without margins, bfloat16 scores tie for most inputs
+            bias.copy_(torch.randperm(len(bias)))
     others = [replace(step, args=(step.args[0].roll(i, -1), *step.args[1:])) for i in range(9)]
     wanted, times = [other.from_the_start(step.layer) for other in others], {}
     for backend, implementation in [("dsa", experts[0]), *(("inductor", name) for name in experts)]:
