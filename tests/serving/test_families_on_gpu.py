@@ -1,4 +1,4 @@
-"""Dense attention and Hy4 at one rank's real widths, against the plain model."""
+"""GLM-5.3, dense attention and Hy4 at one rank's real widths, against the plain model."""
 
 import dataclasses
 
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("preset", "weights", "kv_cache"),
     [
+        ("glm-5.3", "fp8_block", "fp8"),
         ("deepseek-v3", "fp8_block", "auto"),
         ("kimi-k2", "fp8_block", "fp8"),
         ("hy4", "mxfp8", "auto"),
