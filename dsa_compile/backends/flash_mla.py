@@ -1,5 +1,6 @@
 """FlashMLA's sparse and dense attention kernels for Hopper."""
 
+import functools
 import importlib
 import inspect
 from typing import Any
@@ -18,6 +19,8 @@ if not hasattr(library, "flash_mla_sparse_fwd"):  # vLLM's copy exports nothing
     library = importlib.import_module(f"{library.__name__}.flash_mla_interface")
 # One fork keeps the Hopper kernels behind this keyword.
 LEGACY = {"use_legacy": True} if "use_legacy" in inspect.signature(library.flash_mla_sparse_fwd).parameters else {}
+_prefill = functools.partial(library.flash_mla_sparse_fwd, **LEGACY)
+_decode = functools.partial(library.flash_mla_with_kvcache, **LEGACY)
 # The bf16 kernel is faster than the FP8 one. Expanding the cache for it pays below this many rows a token, and the
 # copy is held to 600 MB.
 ROWS_PER_TOKEN, MOST_ROWS = 256, 1 << 19
@@ -38,8 +41,8 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float) -> Tensor:
     slots, rows = selected.slots.contiguous()[:, None], cache.data.shape[0] * cache.layout.page_size
     if cache.layout.kind == "plain" or rows <= min(MOST_ROWS, ROWS_PER_TOKEN * tokens):
         keys = cache.data if cache.layout.kind == "plain" else as_bfloat16(cache, selected.slots)
-        return library.flash_mla_sparse_fwd(q, keys.view(rows, 1, -1), slots, scale, **LEGACY)[0][:, :heads]
-    out, _ = library.flash_mla_with_kvcache(
+        return _prefill(q, keys.view(rows, 1, -1), slots, scale)[0][:, :heads]
+    out, _ = _decode(
         q[:, None],
         cache.data[:, :, None],
         None,
@@ -49,7 +52,6 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float) -> Tensor:
         softmax_scale=scale,
         is_fp8_kvcache=True,
         indices=slots,
-        **LEGACY,
     )
     return out[:, 0, :heads]
 
@@ -58,7 +60,7 @@ def dense_mla(q: Tensor, visible: Visible, scale: float) -> Tensor:
     """Each token is a request of its own. The schedule depends on the lengths, so the device makes one each call."""
     (table, requests, positions), (data, layout) = visible.context, visible.cache
     lengths = (positions + 1).clamp(0, table.shape[1] * layout.page_size).int()
-    out, _ = library.flash_mla_with_kvcache(
+    out, _ = _decode(
         q.contiguous()[:, None],
         data[:, :, None],
         table.int()[requests],

@@ -92,15 +92,18 @@ def test_long_runs_are_expanded_beside_absorbed_tokens(device, monkeypatch, fp8_
 
 
 @needs_interpreter
-@pytest.mark.parametrize(("provider", "case"), [("flash_attn", "expanded attention"), ("flash_mla", "dense attention")])
-def test_adapters_on_doubles(device, cuda_kernels, monkeypatch, provider, case):
+@pytest.mark.parametrize(
+    ("provider", "case", "fork"),
+    [("flash_attn", "expanded attention", False), *(("flash_mla", "dense attention", fork) for fork in (False, True))],
+)
+def test_adapters_on_doubles(device, cuda_kernels, monkeypatch, provider, case, fork):
     monkeypatch.setattr(tuning, "LONG_RUN", 4)
     monkeypatch.setattr(
         tuning, "_tuned", lambda default, *_: default | {"splits": 1} if "splits" in default else default
     )
     monkeypatch.setattr(targets, "find_module", lambda provider: provider)
     for name, module in (
-        flash_attn.modules() | flash_mla.modules() | {f"dsa_compile.backends.{provider}": None}
+        flash_attn.modules() | flash_mla.modules(fork) | {f"dsa_compile.backends.{provider}": None}
     ).items():
         monkeypatch.setitem(sys.modules, name, module)
     del sys.modules[f"dsa_compile.backends.{provider}"]  # it is imported afresh, and forgotten afterwards

@@ -44,6 +44,15 @@ def flash_mla_with_kvcache(
     return _attend(expect(q, BF16, len(q), 1, q.shape[2], 576)[:, 0], rows, picks, softmax_scale)[:, None], None
 
 
-def modules():
-    calls = {function.__name__: function for function in (flash_mla_sparse_fwd, flash_mla_with_kvcache)}
+def _behind_a_keyword(function):
+    def call(*args, use_legacy=False, **more):
+        assert use_legacy, "the current kernels have no dense decode and no V3.2 cache"
+        return function(*args, **more)
+
+    return call
+
+
+def modules(fork=False):
+    """The `fork` is the wheel sgl-flash-mla."""
+    calls = {f.__name__: _behind_a_keyword(f) if fork else f for f in (flash_mla_sparse_fwd, flash_mla_with_kvcache)}
     return {"flash_mla": SimpleNamespace(get_mla_metadata=lambda: ({}, None), **calls)}
