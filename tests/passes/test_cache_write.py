@@ -22,22 +22,22 @@ def key_row(x, angles):
 
 @pytest.mark.parametrize("target", ["cpu", "sm90"])
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_norm_rope_and_quantization_fuse_into_the_write(layout, target):
+def test_norm_rope_and_quantization_fuse_into_the_write(device, layout, target):
     def write(cache, slots, x, cos, sin):
         cache.write(slots, (key_row if layout.width == 128 else latent_row)(x, (cos, sin)))
 
-    caches, angles = [PagedCache.allocate(layout, 3, torch.float32, "cpu") for _ in range(2)], torch.randn(4, 32)
-    args, rewriting = (
-        (torch.tensor([5, -1, 47, 16]), torch.randn(4, layout.width), angles.cos(), angles.sin()),
-        Rewriting(target=target),
-    )
+    place = device if target == "sm90" else torch.device("cpu")
+    with place:
+        caches, angles = [PagedCache.allocate(layout, 3, torch.float32, place) for _ in range(2)], torch.randn(4, 32)
+        args = torch.tensor([5, -1, 47, 16]), torch.randn(4, layout.width), angles.cos(), angles.sin()
+    rewriting = Rewriting(target=target)
     write(caches[0], *args)
     torch.compile(write, backend=rewriting, fullgraph=True)(caches[1], *args)
     assert rewriting.applied("cache_write") == 1 and rewriting.ops == ["cache_write"]
     assert {
         node.target for node in rewriting.graphs[0].nodes if "mul" in str(node.target) or "norm" in str(node.target)
     } == set()
-    want, got = (cache.read(torch.arange(48), torch.float32) for cache in caches)
+    want, got = (cache.read(torch.arange(48, device=place), torch.float32) for cache in caches)
     assert (got - want).norm() < 1e-3 * want.norm() and got.any(1).sum() == 3
 
 
