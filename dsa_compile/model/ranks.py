@@ -21,12 +21,14 @@ class Ranks(NamedTuple):
     group: str = ""
 
     @staticmethod
-    def of(group: "dist.ProcessGroup | None" = None) -> "Ranks":
-        """A started process group; the default one for None."""
+    def of(group: "dist.ProcessGroup | None" = None, device_type: str = "cpu") -> "Ranks":
+        """A started process group, the default one for None, that can serve tensors on such a device."""
         if not dist.is_initialized():
             raise DsaError("a parallel model needs a process group: call torch.distributed.init_process_group first")
         group = group or dist.group.WORLD
         assert group is not None
+        if device_type == "cuda" and group.size() > 1 and "cuda:gloo" in dist.get_backend_config(group):
+            raise DsaError("gloo cannot gather tensors on a GPU: start the process group with the backend nccl")
         return Ranks(group.rank(), group.size(), group.group_name)
 
     def sum(self, x: Tensor) -> Tensor:

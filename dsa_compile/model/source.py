@@ -140,5 +140,5 @@ def load_model(
     source = Source.open(name, weights)
     model = source.plan(dtype, layers, mtp)
     if parallel or group:
-        shard(model, parallel or "tensor", Ranks.of(group))
+        shard(model, parallel or "tensor", Ranks.of(group, device.type))
     return source.load(model, device)

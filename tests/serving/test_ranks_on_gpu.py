@@ -9,9 +9,7 @@ import torch.distributed as dist
 import dsa_compile
 from dsa_compile.backends.targets import default_device
 from dsa_compile.cli.launch import run_on_ranks, world_size
-from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import shard
-from dsa_compile.serving import scheduler
 from dsa_compile.serving.runner import graphed
 from tests import one_card
 
@@ -61,12 +59,12 @@ def generated(ranks, folder, mode):
     return dsa_compile.generate(model, one_card.PROMPTS, max_new_tokens=12, **settings), len(replays)
 
 
-def generated_over_gloo(folder, mode):
+def loaded_over_gloo():
     dist.init_process_group("gloo", rank=int(os.environ["RANK"]))
-    scheduler.captures = lambda model: False  # gloo goes through the host
-    result = generated(Ranks.of(), folder, mode)
+    with pytest.raises(dsa_compile.DsaError) as refusal:
+        dsa_compile.load_model("tiny", device="cuda", parallel="tensor")
     dist.barrier()
-    return result
+    return str(refusal.value)
 
 
 def checked_replays(folder, results):
@@ -83,6 +81,5 @@ def test_generate_over_nccl_replays_cuda_graphs(tmp_path, mode, size):
     assert checked_replays(folder, one_card.run(size, tmp_path, as_the_command_does, generated, folder, mode)) >= 8
 
 
-def test_generate_over_gloo(tmp_path):
-    folder = one_card.write_config(tmp_path / "model")
-    assert checked_replays(folder, one_card.run(2, tmp_path, generated_over_gloo, folder, "tensor")) == 0
+def test_gloo_is_refused_before_its_gather_crashes_the_process(tmp_path):
+    assert all("with the backend nccl" in message for message in one_card.run(2, tmp_path, loaded_over_gloo))
