@@ -34,6 +34,12 @@ def device():
 
 
 @pytest.fixture
+def every_library(monkeypatch):
+    """Plans for a target as on another machine, where each vendor's library counts as installed."""
+    monkeypatch.setattr("dsa_compile.backends.choose.missing", lambda provider: None)
+
+
+@pytest.fixture
 def cuda_kernels(monkeypatch):
     """Without a GPU, run the CUDA C++ kernels in emulation."""
     if not HAS_GPU:

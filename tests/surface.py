@@ -85,7 +85,7 @@ def _paths(value, path=""):
 @contextlib.contextmanager
 def _as_on_a_gpu():
     """`bench` and `doctor --verify` make their own rows, but nothing is compiled, timed or judged."""
-    cuda = dict.fromkeys(("reset_peak_memory_stats", "max_memory_allocated", "memory_allocated"), lambda: 0)
+    cuda = dict.fromkeys(("reset_peak_memory_stats", "max_memory_allocated", "memory_allocated"), lambda *_: 0)
     times = dict.fromkeys(("microseconds", "launch_count", "bandwidth"), lambda *_, **__: 1)
     eager, hopper = (lambda function, *_: function), doctor.Chooser.of("sm90")
     with (

@@ -124,9 +124,8 @@ def test_a_parallel_model_needs_a_process_group():
         ("data", {"shared_expert": 0, "gather_fp8": 1, "fuse_all_reduce": 0, "fuse_norm": 3}),
     ],
 )
-def test_every_pass_still_fires_on_a_share(monkeypatch, mode, changes):
+def test_every_pass_still_fires_on_a_share(every_library, mode, changes):
     """In `data` the shared expert is in the stack already."""
-    monkeypatch.setattr("dsa_compile.backends.choose.missing", lambda provider: None)  # also on a real sm90
     source = Source("glm-5", dataclasses.replace(PRESETS["glm-5"], first_k_dense_replace=0), None)
     report = explain_layers(shard(source.plan(layers=1), mode, Ranks(3, 8)), {"target": "sm90"}, tokens=4)
     want = {"rms_norm": 4, "rope": 4, "routing": 1, "moe": 1, "sparse_mla": 1, "indexer": 1, "shared_expert": 1}

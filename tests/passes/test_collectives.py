@@ -15,6 +15,7 @@ from dsa_compile.model.source import Source
 from dsa_compile.serving.explain import explain_layers
 
 RANKS = Ranks(1, 2)
+pytestmark = pytest.mark.usefixtures("every_library")
 
 
 def outcome(report, name):
