@@ -89,7 +89,7 @@ def _as_on_a_gpu():
     times = dict.fromkeys(("microseconds", "launch_count", "bandwidth"), lambda *_, **__: 1)
     eager, hopper = (lambda function, *_: function), doctor.Chooser.of("sm90")
     with (
-        mock.patch.multiple(torch.cuda, mem_get_info=lambda: (1 << 60, 0), **cuda),
+        mock.patch.multiple(torch.cuda, mem_get_info=lambda *_: (1 << 60, 0), **cuda),
         mock.patch.multiple(timing, launches=lambda *_: [timing.Launch("kernel", 1.0)], **times),
         mock.patch.object(run, "torch", **{"cuda.get_device_name.return_value": "GPU"}),
         mock.patch.multiple(suites, compiled=eager, missing=lambda _: "absent", row_error=lambda *_: 0.0),
