@@ -118,6 +118,8 @@ def _json():
             with (
                 contextlib.redirect_stdout(io.StringIO()) as out,
                 (_as_on_a_gpu if needs_a_gpu else contextlib.nullcontext)(),
+                # So that `explain` notes that sm90 is another machine, also on one.
+                mock.patch("dsa_compile.compiler.pipeline.default_device", return_value=torch.device("cpu")),
             ):
                 app([name if word == "FOLDER" else word for word in line.split()] + flags, standalone_mode=False)
             yield f"dsa-compile {line} --json", {"offers": sorted(_paths(json.loads(out.getvalue())) - {""})}
