@@ -116,9 +116,10 @@ def indexer(context: Context) -> None:
 
 
 def _raise_top_k(context: Context, node: Node) -> None:
-    scores, k, _, largest, _ = arguments(node).values()
+    scores, k, _, largest, in_order = arguments(node).values()
     require(largest and along_rows(node) and value(scores).dtype in FLOATS, "")
-    require(node in context.unordered, "the picks make more than a mask, so their order counts: pass sorted=False")
+    any_order = not in_order or node in context.unordered
+    require(any_order, "the picks make more than a mask, so their order counts: pass sorted=False")
     require(isinstance(k, int) and k > 0, "k is dynamic or zero")
     with context.rewriter.fake_mode:
         objection = context.chooser.objection(dense_topk, (rows_of(value(scores)), k))

@@ -43,9 +43,7 @@ def _moves_with(node: Node, picks: set[Node], like: Tensor) -> bool:
 
 
 def order_is_unread(topk: Node) -> bool:
-    """Whether the call asks for no order, or its results reach nothing but the places that a mask marks."""
-    if not arguments(topk)["sorted"]:
-        return True
+    """Whether its results reach nothing but the places that a mask marks."""
     picks, like = set(topk.users), value(topk)[1]
     if not (like.ndim and known(like.shape[-1] > 0)) or any(item.target is not operator.getitem for item in picks):
         return False

@@ -132,6 +132,11 @@ def test_a_top_k_of_nothing(shape, k):
     assert compare(lambda x: x.topk(k).indices + 1, torch.randn(shape)).ops == []
 
 
+@pytest.mark.usefixtures("any_kernel")
+def test_an_unsorted_one_needs_no_canonical_forms():
+    assert compare(ranking(SPELLINGS["unsorted"][0]), *inputs(), disable=["canonicalise"]).applied("top_k") == 1
+
+
 def test_without_a_kernel_it_stays():
     assert compare(ranking(without_hidden), *inputs()).ops == ["index_scores"]
 
