@@ -143,7 +143,7 @@ def scores(tokens: int, heads: int, key_bytes: int, hopper: bool) -> Settings:
 
 
 def attention(tokens: int, heads: int, width: int, hopper: bool) -> Settings:
-    """`width` is a whole row's. Grouped-query attention has narrow rows, so its tiles are longer and two fit an SM."""
+    """`width` is a whole row's. Grouped-query attention has narrow rows, so it takes longer tiles and more splits."""
     if hopper and heads <= 16 and width <= 256:
         rows, splits = 128 if width <= 128 else 64, max(1, min(64, 2 * processors() // bucket(tokens)))
         return {"BLOCK_H": 16, "BLOCK_K": rows, "splits": splits, "num_warps": 4, "num_stages": 3}

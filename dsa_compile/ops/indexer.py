@@ -115,11 +115,10 @@ def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tens
 
 
 def _dense_fault(picks: Tensor, args: Sequence[Any], rounding: str | None) -> str | None:
-    (scores, k), picks = args, picks.long()
-    if ((picks < 0) | (picks >= scores.shape[1])).any() or (picks.sort().values.diff() == 0).any():
-        return "a pick is out of range or repeated"
-    right = scores.gather(1, picks).sort(descending=True).values.equal(scores.topk(k).values)
-    return None if right else "a better score was left out"
+    """Every row is all of one page, so a pick is its own slot."""
+    (tokens, length), zeros = args[0].shape, picks.new_zeros
+    whole = Context(zeros(1, 1), zeros(tokens), zeros(tokens) + length - 1)
+    return selection_fault(picks, picks, args[0], whole, length, slack=0)
 
 
 @op(shapes=lambda scores, k: _selection_shapes(scores, k)[0], compare=_dense_fault)

@@ -17,12 +17,12 @@ from ..patterns import routing as routers
 from ..patterns.capture import FLOATS
 from ..patterns.grouped_attention import grouped, is_repeat
 from ..patterns.masked_attention import MASKED_ATTENTION
-from ..patterns.nodes import arguments, require, value, values
+from ..patterns.nodes import along_rows, arguments, require, value, values
 from ..patterns.pattern import Match
 from ..patterns.pieces import per_head, pieces, rotated
 from ..patterns.rewriter import restrided
 from ..patterns.sorted_experts import SORTED_EXPERTS, raise_added_back
-from ..patterns.top_k import along_rows, rankings_of, rows_of, unordered
+from ..patterns.top_k import rankings_of
 from .context import Context
 
 aten = torch.ops.aten
@@ -121,11 +121,15 @@ def _raise_top_k(context: Context, node: Node) -> None:
     any_order = not in_order or node in context.unordered
     require(any_order, "the picks make more than a mask, so their order counts: pass sorted=False")
     require(isinstance(k, int) and k > 0, "k is dynamic or zero")
-    with context.rewriter.fake_mode:
-        objection = context.chooser.objection(dense_topk, (rows_of(value(scores)), k))
-    require(objection is None, f"no kernel takes it ({objection})")
+
+    def build(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        flat = x.float().reshape(-1, x.shape[-1])
+        context.require_kernel(dense_topk, flat, k)
+        picks = dense_topk(flat, k).long().reshape(*x.shape[:-1], k)
+        return tuple(map(restrided, (x.gather(-1, picks), picks), value(node)))
+
+    context.rewriter.rebuild(node, build, scores)
     context.applied(node, "top-k of an indexer's scores, in any order")
-    context.rewriter.rebuild(node, lambda x: tuple(map(restrided, unordered(x, k), value(node))), scores)
 
 
 def top_k(context: Context) -> None:

@@ -18,8 +18,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .nodes import Size, divides, has_data_bounds, is_aten, known, name_of, same, value
 
-VIEWS = {"view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
-VIEWS |= {"permute", "transpose", "t", "mT", "numpy_T", "movedim", "swapaxes", "expand", "expand_as", "broadcast_to"}
+RESHAPES = {"view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
+VIEWS = RESHAPES | {"expand", "expand_as", "broadcast_to"}
+VIEWS |= {"permute", "transpose", "t", "mT", "numpy_T", "movedim", "swapaxes"}
 VIEWS |= {"slice", "narrow", "select", "split", "split_with_sizes", "chunk", "tensor_split", "unbind"}
 COPIES = {"alias", "detach", "clone", "contiguous"}
 CASTS = {"to", "_to_copy", "type_as"}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .axes import CASTS, Index, View, walk_back
-from .nodes import Size, arguments, is_aten, known, name_of, same, value
+from .nodes import Size, along_rows, arguments, is_aten, known, name_of, same, value
 from .operand import Operand
 from .pieces import parts_along
 from .terms import Apply, Product, read
@@ -50,7 +50,7 @@ def _differ(picks: Operand, width: Size, nodes: set[Node]) -> bool:
         return False
     if name_of(node) == "topk":
         nodes.add(topk := node.all_input_nodes[0])
-        return arguments(topk)["dim"] % len(shape) == len(shape) - 1 and node.args[1] == 1
+        return along_rows(topk) and node.args[1] == 1
     if name_of(node) not in ("where", "masked_fill") or not is_aten(node):
         return False
 

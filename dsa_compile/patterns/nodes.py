@@ -113,6 +113,11 @@ def arguments(node: Node) -> dict[str, Any]:
     return {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), node.args)) | {**node.kwargs}
 
 
+def along_rows(node: Node) -> bool:
+    """Whether a call's `dim` is its input's last."""
+    return arguments(node)["dim"] in (-1, value(node.all_input_nodes[0]).ndim - 1)
+
+
 def attribute_path(source: str) -> str:
     """Dynamo's expression for a module or tensor, as a dotted path from the compiled object."""
     path = re.sub(r"(?:\._(?:modules|parameters|buffers))?\['?([^]']*)'?\]", r".\1", source)

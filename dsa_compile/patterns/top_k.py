@@ -6,19 +6,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..ops.indexer import dense_topk
 from .apply import after
-from .axes import CASTS, COPIES
-from .nodes import arguments, divides, is_aten, known, name_of, same, value
+from .axes import CASTS, COPIES, RESHAPES
+from .nodes import along_rows, divides, is_aten, known, name_of, same, value
 from .rewriter import has_effect
 
 aten = torch.ops.aten
-RESHAPES = {"view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 ELEMENTWISE = {"where", "masked_fill", "__and__", "__or__"} | CASTS | COPIES  # those that may lack torch's tag
-
-
-def along_rows(node: Node) -> bool:
-    return arguments(node)["dim"] in (-1, value(node.all_input_nodes[0]).ndim - 1)
 
 
 def _ignores_order(node: Node, picks: set[Node]) -> bool:
@@ -62,13 +56,3 @@ def rankings_of(scores: Node) -> list[Node]:
     """The top-k calls a few steps after the scores."""
     items = (node for node in after(6)(scores) if name_of(node) == "topk")
     return sorted({item.all_input_nodes[0] for item in items})
-
-
-def rows_of(scores: Tensor) -> Tensor:
-    return scores.float().reshape(-1, scores.shape[-1])
-
-
-def unordered(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """What `scores.topk(k, sorted=False)` gives."""
-    picks = dense_topk(rows_of(scores), k).long().reshape(*scores.shape[:-1], k)
-    return scores.gather(-1, picks), picks

@@ -5,8 +5,6 @@ import torch
 import torch.nn.functional as F
 
 from dsa_compile.backends.check import row_error
-from dsa_compile.compiler.options import Options
-from tests.compiler.programs import _accepting_chooser
 from tests.helpers import Rewriting, compare
 
 LEAST = torch.finfo(torch.float32).min
@@ -29,11 +27,6 @@ def inputs(tokens=1, width=8, count=20):
     seen = torch.rand(3, 1, tokens, count) > 0.3
     seen[1] = False
     return torch.randn(3, 6, tokens, width), torch.randn(3, 2, count, width), torch.randn(3, 2, count, 2 * width), seen
-
-
-@pytest.fixture
-def any_kernel(monkeypatch):
-    monkeypatch.setattr(Options, "chooser", _accepting_chooser)
 
 
 SPELLINGS = {

@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from dsa_compile.compiler.options import Options
-from tests.compiler.programs import _accepting_chooser
 from tests.helpers import Rewriting, compare
 
 K = 6
@@ -45,11 +43,6 @@ def past_padding(scores):
     """Ranks among real tokens become positions, as in transformers."""
     picks, counts = scores.topk(K).indices, (torch.arange(40) % 7 > 0).cumsum(0).repeat(2, 1)
     return marked(torch.searchsorted(counts, picks.flatten(1), right=True).reshape_as(picks))
-
-
-@pytest.fixture
-def any_kernel(monkeypatch):
-    monkeypatch.setattr(Options, "chooser", _accepting_chooser)
 
 
 SPELLINGS = {
@@ -135,6 +128,11 @@ def test_a_top_k_of_nothing(shape, k):
 @pytest.mark.usefixtures("any_kernel")
 def test_an_unsorted_one_needs_no_canonical_forms():
     assert compare(ranking(SPELLINGS["unsorted"][0]), *inputs(), disable=["canonicalise"]).applied("top_k") == 1
+
+
+def test_it_stays_when_the_reference_is_asked_for():
+    rewriting = compare(ranking(without_hidden), *inputs(), target="sm90", kernels={"dense_topk": "reference"})
+    assert rewriting.ops == ["index_scores"] and "no kernel takes" in rewriting.reasons("top_k")
 
 
 def test_without_a_kernel_it_stays():
