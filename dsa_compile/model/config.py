@@ -13,6 +13,7 @@ from typing import Any, get_args, get_type_hints
 from ..formats.errors import DsaError
 
 DENSE = ("deepseek_v3", "kimi_k2")
+HEAD_DTYPES = ("model", "float32", "bfloat16", "float16")
 
 
 def foreign_keys(model_type: str) -> tuple[str, ...]:
@@ -81,6 +82,7 @@ class Config:
     index_share_for_mtp_iteration: bool = False
     attention_bias: bool = False
     tie_word_embeddings: bool = False
+    head_dtype: str = "model"  # of the logits. The head's weight stays in the model's dtype
     gated_mla: bool = False
     learnable_sink: bool = False
     hc_mult: int = 0  # residual streams, or 0 for the usual single one
@@ -98,6 +100,8 @@ class Config:
         for name, value in vars(self).items():
             if type(value) is int and not (name not in may_be_zero) <= value < 2**31:
                 raise DsaError(f"{name} cannot be {value}")
+        if self.head_dtype not in HEAD_DTYPES:
+            raise DsaError(f"unknown head_dtype {self.head_dtype!r}; known: {', '.join(HEAD_DTYPES)}")
         if self.rope_theta <= 1:
             raise DsaError(f"rope_theta must be more than 1, got {self.rope_theta}")
         if self.rms_norm_eps < 0:
@@ -190,6 +194,7 @@ _HY4 = dataclasses.replace(
     first_k_dense_replace=1,
     routed_scaling_factor=2.827,
     max_position_embeddings=262144,
+    head_dtype="float32",
     gated_mla=True,
     learnable_sink=True,
     hc_mult=4,
@@ -355,6 +360,13 @@ def _indexer_types(raw: dict[str, Any]) -> tuple[str, ...]:
     return tuple("full" if letter == "F" else "shared" for letter in pattern)
 
 
+def _head_dtype(raw: dict[str, Any], family: Config) -> str:
+    """With vLLM's other names for a dtype, and Hy4's switch for its default."""
+    default = family.head_dtype if raw.get("enable_lm_head_fp32", True) else "model"
+    name = str(raw.get("head_dtype", default)).lower().removeprefix("torch.")
+    return {"float": "float32", "half": "float16"}.get(name, name)
+
+
 def parse_config(raw: dict[str, Any]) -> Config:
     family = FAMILIES.get(str(raw.get("model_type")))
     if family is None:
@@ -374,6 +386,7 @@ def parse_config(raw: dict[str, Any]) -> Config:
     config = dataclasses.replace(
         family,
         **values,
+        head_dtype=_head_dtype(raw, family),
         indexer_types=_indexer_types(raw),
         mlp_layer_types=_listed(raw, "mlp_layer_types"),
         eos_token_ids=_listed(raw, "eos_token_id"),

@@ -104,6 +104,26 @@ class Linear(Matrices):
         return F.linear(x, self.matrix("weight", x.dtype), self.bias)
 
 
+def logits_of(hidden: Tensor, weight: Tensor, head_dtype: str) -> Tensor:
+    """The head's product, in the dtype that `Config.head_dtype` names."""
+    dtype = hidden.dtype if head_dtype == "model" else getattr(torch, head_dtype)
+    if dtype == hidden.dtype:
+        return F.linear(hidden, weight)
+    if dtype == torch.float32 and hidden.is_cuda and hidden.itemsize == 2:  # needs no float32 copy of the weight
+        logits = torch.mm(hidden.reshape(-1, hidden.shape[-1]), weight.T, out_dtype=dtype)
+        return logits.view(*hidden.shape[:-1], len(weight))
+    return F.linear(hidden.to(dtype), weight.to(dtype))
+
+
+class Head(Linear):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.hidden_size, config.vocab_size)
+        self.head_dtype = config.head_dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return logits_of(x, self.matrix("weight", x.dtype), self.head_dtype)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .attention import Attention, Batch, LayerCache
 from .config import Config
 from .feed_forward import MLP, MoE
-from .layers import Angles, Linear, Matrices, RMSNorm, Rotary, refuse_other_formats
+from .layers import Angles, Head, Linear, Matrices, RMSNorm, Rotary, logits_of, refuse_other_formats
 from .ranks import ALONE
 from .residual import Residual, connection
 
@@ -128,7 +128,7 @@ class CausalLM(nn.Module):
         super().__init__()
         self.config = config
         self.model = Decoder(config)
-        self.lm_head = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size)
+        self.lm_head = None if config.tie_word_embeddings else Head(config)
         self.mtp = Drafter(config) if mtp else None
         self.ranks = ALONE  # those that run the same tokens, each with a share of the vocabulary
         self.peers = ALONE  # those that run other tokens, in step with this one
@@ -144,7 +144,10 @@ class CausalLM(nn.Module):
         return self.model.norm.weight.device
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(hidden, self.model.embed_tokens.weight) if self.lm_head is None else self.lm_head(hidden)
+        if self.lm_head is None:
+            logits = logits_of(hidden, self.model.embed_tokens.weight, self.config.head_dtype)
+        else:
+            logits = self.lm_head(hidden)
         if self.ranks.size == 1:
             return logits
         return self.ranks.gather(logits[None]).transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
