@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..ops.storage import PagedCache
 from .config import Config
-from .layers import Angles, Cut, LayerNorm, Linear, RMSNorm, frozen, rope
+from .layers import Angles, Cut, FixedDtypes, LayerNorm, Linear, RMSNorm, frozen, rope
 
 # The latent norms ignore `rms_norm_eps`, as they do in transformers. vLLM uses it, which differs for GLM.
 INNER_EPS = 1e-6
@@ -56,7 +56,7 @@ class Indexer(nn.Module):
         return best.masked_fill(best > last, -1).int()
 
 
-class Attention(nn.Module):
+class Attention(FixedDtypes):
     """Multi-head latent attention in its absorbed form: `kv_b_proj` acts on queries and results, never on the cache."""
 
     def __init__(self, config: Config, has_indexer: bool) -> None:

@@ -14,8 +14,7 @@ from ..formats.weights import PLAIN, Weight
 from .attention import Attention
 from .config import Config
 from .feed_forward import Experts, Router
-from .layers import Cut, LayerNorm, Linear, Matrices, frozen, tensor_names
-from .residual import HyperConnection
+from .layers import Cut, FixedDtypes, Linear, frozen, tensor_names
 from .transformer import CausalLM, Embedding
 
 # Where in the stack each projection of an expert goes: (stacked matrix, part, number of parts).
@@ -36,11 +35,15 @@ class Entry(NamedTuple):
         return ((name, tensor) for name, tensor in zip(names, self.weight[:3]) if isinstance(tensor, Tensor))
 
     @property
+    def own_shape(self) -> tuple[int, ...]:
+        """Of the values that this rank holds."""
+        weight = self.weight
+        return (weight.rows, weight.columns) if weight.data.ndim == 2 else tuple(weight.data.shape)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """Of the values, before any cut."""
-        weight = self.weight
-        own = (weight.rows, weight.columns) if weight.data.ndim == 2 else tuple(weight.data.shape)
-        return self.cut.whole if self.cut else own
+        return self.cut.whole if self.cut else self.own_shape
 
 
 def store(target: Tensor, value: Tensor) -> None:
@@ -58,19 +61,30 @@ def modules(root: nn.Module, mtp_layer: int) -> Iterator[tuple[str, nn.Module]]:
         yield (f"{stored}." if stored else ""), module
 
 
+def _unstacked(stack: Weight) -> list[Weight]:
+    """Each expert's matrix."""
+    fields = [
+        [None] * len(stack.data) if t is None else t.unbind() for t in (stack.data, stack.scale, stack.tensor_scale)
+    ]
+    return [Weight(data, scale, tensor_scale, stack.format) for data, scale, tensor_scale in zip(*fields)]  # type: ignore[arg-type]
+
+
+def _expert_entries(prefix: str, module: Experts) -> Iterator[Entry]:
+    experts = [f"{prefix}{e}" for e in module.held]
+    experts += [prefix.removesuffix("experts.") + "shared_experts"] * module.holds_shared
+    for projection, (name, part, parts) in PROJECTIONS.items():
+        own = stack = module.stored(name)
+        if parts > 1:
+            scales = (None if t is None else t[:, part] for t in stack[1:3])
+            own = Weight(stack.data.chunk(parts, 1)[part], *scales, stack.format)  # type: ignore
+        together = _unstacked(stack) if parts > 1 and traits_of(stack.format) else [None] * len(experts)
+        for expert, weight, both in zip(experts, _unstacked(own), together):
+            yield Entry(f"{expert}.{projection}.weight", weight, module.cuts.get(name), both)
+
+
 def own_entries(prefix: str, module: nn.Module) -> Iterator[Entry]:
     if isinstance(module, Experts):
-        for projection, (name, part, parts) in PROJECTIONS.items():
-            weight = stack = module.stored(name)
-            if parts > 1:
-                scales = (None if t is None else t[:, part] for t in weight[1:3])
-                weight = Weight(weight.data.chunk(parts, 1)[part], *scales, weight.format)  # type: ignore
-            names = [f"{prefix}{e}" for e in module.held]
-            for i, expert in enumerate(
-                names + [prefix.removesuffix("experts.") + "shared_experts"] * module.holds_shared
-            ):
-                both = stack.expert(i) if parts > 1 and traits_of(stack.format) else None
-                yield Entry(f"{expert}.{projection}.weight", weight.expert(i), module.cuts.get(name), both)
+        yield from _expert_entries(prefix, module)
     elif isinstance(module, Linear | Embedding):
         yield Entry(f"{prefix}weight", module.stored("weight"), module.cuts.get("weight"))
         if isinstance(module, Linear) and module.bias is not None:
@@ -111,12 +125,10 @@ def choose_storage(
             elif isinstance(module, Experts):
                 _declare_experts(module, prefix, format_of)
             for name, parameter in list(module.named_parameters(recurse=False)):
-                if isinstance(module, Matrices):
-                    narrow = name == "bias" or module.formats.get(name) == PLAIN
-                elif isinstance(module, Router):  # rounding a router changes which experts win
+                if isinstance(module, Router):
                     narrow = name == "weight" and not is_float32(prefix + name)
                 else:
-                    narrow = not isinstance(module, LayerNorm | HyperConnection | Attention)
+                    narrow = not isinstance(module, FixedDtypes) or module.has_model_dtype(name)
                 if narrow:
                     module.register_parameter(name, frozen(*parameter.shape, dtype=dtype))
 

@@ -22,6 +22,8 @@ Modules = Mapping[str, nn.Module]  # by the prefix of their tensors in a checkpo
 
 
 def _place(modules: Modules, name: str) -> tuple[Experts, str] | None:
+    if "input_" not in name:  # most names, for which this is much quicker than the pattern
+        return None
     if (found := _NAME.fullmatch(name)) and isinstance(module := modules.get(f"{found[1]}experts."), Experts):
         if ".shared_experts." in name and not module.holds_shared:
             return None

@@ -1,31 +1,28 @@
 """Load a Hugging Face folder. Every header is checked before any weight is read, and only safetensors are opened."""
 
 import dataclasses
-import functools
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from ..formats.arrangements import DATA
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN
-from . import build, calibration, convert
+from . import build, calibration, convert, loading
 from .config import overridden, parse_config, read_json
 from .quantization import read_scheme
+from .safetensors_file import Files
 from .stored import Fields, Stored, add, is_spare, some, sort_out
 from .transformer import CausalLM
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu, "U8": torch.uint8, "I8": torch.int8}
-Progress = Callable[[Sequence[Any]], Iterable[Any]]
 
 
 def _shards(folder: Path) -> tuple[list[str], dict[str, str]]:
@@ -58,6 +55,17 @@ def _equal(first: Fields, second: Fields) -> bool:
     return len(a.shape) == 2 and all(a.part(0, run).read().equal(b.part(0, run).read()) for run in runs)
 
 
+class Contents(NamedTuple):
+    """What the headers say."""
+
+    files: Files
+    weights: dict[str, Fields]
+    formats: dict[str, str]  # in which the weights that the model needs are stored
+
+
+_CONTENTS: weakref.WeakKeyDictionary[CausalLM, Contents] = weakref.WeakKeyDictionary()  # from a plan until it is loaded
+
+
 class Checkpoint:
     def __init__(self, folder: Path, overrides: Mapping[str, Any] | None = None) -> None:
         self.folder = folder
@@ -83,35 +91,24 @@ class Checkpoint:
         name = str(self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")).removeprefix("torch.")
         return {"float32": torch.float32, "float16": torch.float16}.get(name, torch.bfloat16)
 
-    def _tensors(self) -> Iterator[Stored]:
+    def tensors(self, files: Files) -> Iterator[Stored]:
         """Every tensor, from the headers alone. The index chooses among copies."""
         shards, chosen = _shards(self.folder)
-        opened = functools.lru_cache(4)(lambda shard: safe_open(self.folder / shard, "pt"))
         copies: dict[str, dict[str, Stored]] = {}
-
-        def source(shard: str, name: str) -> Any:
-            return opened(shard).get_slice(name)
-
         for shard in shards:
             if not (self.folder / shard).is_file():
                 raise DsaError(f"shard {shard} is missing from {self.folder}")
-            try:
-                for name in opened(shard).keys():  # noqa: SIM118
-                    header, read = source(shard, name), functools.partial(source, shard, name)
-                    dtype, where = header.get_dtype(), tuple(map(range, header.get_shape()))
-                    copies.setdefault(name, {})[shard] = Stored(name, DTYPES.get(dtype, dtype), read, where)
-            except (SafetensorError, OSError) as error:
-                raise DsaError(f"{self.folder / shard} is truncated or damaged: {error}") from None
+            for name, tensor in files.tensors(self.folder / shard):
+                copies.setdefault(name, {})[shard] = Stored.of(name, tensor)
         for name, found in copies.items():
             first, *others = found
             if others and str(chosen.get(name)) not in found:
                 raise DsaError(f"{name} is in both {first} and {others[0]}, and no {INDEX} chooses between them")
             yield found[chosen[name] if others else first]
 
-    def _weights(self) -> dict[str, Fields]:
-        """In the order of the files."""
+    def _weights(self, files: Files) -> dict[str, Fields]:
         weights: dict[str, Fields] = {}
-        for tensor in self._tensors():
+        for tensor in self.tensors(files):
             for name, field, part in sort_out(tensor, self.config.n_routed_experts):
                 add(weights.setdefault(name, {}), name, field, part)
         if self.config.tie_word_embeddings and DATA in weights.get(HEAD, {}):
@@ -134,7 +131,8 @@ class Checkpoint:
 
     def plan(self, dtype: torch.dtype, layers: int | None = None, mtp: bool = False) -> CausalLM:
         """The model on the meta device, once it is known that the files hold what it needs."""
-        weights, config, depth = self._weights(), self.config, self.config.num_hidden_layers
+        files = Files()
+        weights, config, depth = self._weights(files), self.config, self.config.num_hidden_layers
         if mtp and not config.hc_mult and f"model.layers.{depth}.eh_proj.weight" not in weights:
             raise DsaError(f"--mtp needs a multi-token prediction layer, but {self.folder} has no model.layers.{depth}")
         if config.tie_word_embeddings and all(DATA in weights.get(name, {}) for name in (HEAD, EMBEDDING)):
@@ -143,7 +141,8 @@ class Checkpoint:
         entries = list(build.entries(model, depth))
         if missing := [entry.name for entry in entries if DATA not in weights.get(entry.name, {})]:
             raise DsaError(f"{self.folder} is missing {some(missing)}")
-        formats = {entry.name: self.held(self._format(entry, weights[entry.name])) for entry in entries}
+        stored = {entry.name: self._format(entry, weights[entry.name]) for entry in entries}
+        formats = {name: self.held(format) for name, format in stored.items()}
         self._check_unused(weights, set(formats), model)
         build.choose_storage(
             model, dtype, formats.__getitem__, lambda n: weights[n][DATA].dtype == torch.float32, depth
@@ -152,19 +151,18 @@ class Checkpoint:
         if wider := [e.name for e in build.entries(model, depth) if e.weight.format == PLAIN != formats[e.name]]:
             reason = "embeddings, routers and a layer's routed experts in mixed formats are held unquantized"
             warnings.warn(f"dequantizing {some(wider)} to {dtype}: {reason}", stacklevel=2)
+        _CONTENTS[model] = Contents(files, weights, stored)
         return model
 
-    def load(self, model: CausalLM, device: torch.device, progress: Progress = iter) -> None:
-        """Allocate a planned model and fill it one weight at a time. A rank reads only its share."""
+    def load(self, model: CausalLM, device: torch.device, progress: loading.Progress = iter) -> None:
+        """Allocate a model from `plan` and fill it. A rank reads only its share."""
+        files, weights, formats = _CONTENTS.pop(model)
+        files.check_unchanged()
         build.allocate(model, device)
-        weights = self._weights()
-        entries = {entry.name: entry for entry in build.entries(model, self.config.num_hidden_layers)}
-        if missing := [name for name in entries if DATA not in weights.get(name, {})]:
-            raise DsaError(f"{self.folder} is missing {some(missing)}")
-        for entry in progress([entries[name] for name in weights if name in entries]):
-            given = weights[entry.name]
-            convert.write(entry, convert.convert(entry, given, self._format(entry, given)))
+        entries = build.entries(model, self.config.num_hidden_layers)
+        loading.fill(((entry, weights[entry.name], formats[entry.name]) for entry in entries), device, progress)
         scales = calibration.Calibration(dict(build.modules(model, self.config.num_hidden_layers)))
         for part in (part for given in weights.values() for part in given.values()):
             scales.note(part)
         scales.write(replace=True)
+        files.check_unchanged()

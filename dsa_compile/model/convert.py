@@ -81,51 +81,67 @@ def _share(entry: Entry, whole: Stored, shape: Sequence[int]) -> Stored:
     return whole.part(entry.cut.axis, entry.cut.run(shape)) if entry.cut else whole
 
 
-def _read(entry: Entry, given: Fields, format: str, own: bool) -> Weight:
-    """All of a quantized matrix or the rank's `own` share, with scales in the format's dtype and shape."""
-    spec, data, scale, tensor_scale = describe(format), given[DATA], given[SCALE], None
+def stored_share(entry: Entry, given: Fields, format: str, whole: bool = False) -> list[Stored]:
+    """The rank's share of each field, or the `whole` of it. Scales have the format's shape, and multiply."""
+    if format == PLAIN:
+        return [given[DATA] if whole else _share(entry, given[DATA], entry.own_shape)]
+    spec, data, scale = describe(format), given[DATA], given[SCALE]
     if scale.shape != list(grid := spec.scale_shape(*entry.shape)):
         scale = Stored.of(scale.name, scale.read().reshape(-1, 1).expand(grid))
-    if own:
-        size = entry.weight.rows, entry.weight.columns
+    if entry.cut and not whole:
+        size = entry.own_shape
         data, scale = _share(entry, data, spec.data_shape(*size)), _share(entry, scale, spec.scale_shape(*size))
-    scales = scale.read()
+    if (tensor_scale := given.get(TENSOR_SCALE)) is None:
+        return [data, scale]
+    if "_global_" in tensor_scale.name:
+        tensor_scale = Stored.of(tensor_scale.name, 1 / tensor_scale.read().float())
+    return [data, scale, tensor_scale]
+
+
+def checked_scales(scales: Tensor, dtype: torch.dtype, owners: Sequence[tuple[str, int]]) -> Tensor:
+    """Stored scales in the `dtype` that holds them. `owners` name the tensors that they come from, with their sizes."""
     scales = scales.view(torch.uint8) if scales.dtype in E8M0 else scales
     values = e8m0_to_float(scales) if scales.dtype == torch.uint8 else scales.float()
-    checked = {scale.name: values}
-    if (stored := given.get(TENSOR_SCALE)) is not None:
-        tensor_scale = stored.read().float().reshape(())
-        tensor_scale = checked[stored.name] = 1 / tensor_scale if "_global_" in stored.name else tensor_scale
-    for name, tensor in checked.items():
-        if not tensor.isfinite().all():
-            raise DsaError(f"{name} holds a NaN or infinite scale")
-    scales = values if spec.scale_dtype == torch.float32 else scales
-    return Weight(data.read().view(spec.data_dtype), scales, tensor_scale, format)
+    if not (finite := values.isfinite()).all():
+        names, sizes = zip(*owners)
+        name = next(name for name, own in zip(names, finite.flatten().split(sizes)) if not own.all())
+        raise DsaError(f"{name} holds a NaN or infinite scale")
+    return values if dtype == torch.float32 else scales
+
+
+def _read_codes(entry: Entry, given: Fields, format: str, whole: bool = False) -> Weight:
+    spec, (data, *parts) = describe(format), stored_share(entry, given, format, whole)
+    codes, scales = data.read().view(spec.data_dtype), []
+    for part, dtype in zip(parts, (spec.scale_dtype, torch.float32)):
+        stored = part.read()
+        scales.append(checked_scales(stored, dtype, [(part.name, stored.numel())]).to(codes.device))
+    return Weight(codes, scales[0], scales[1].reshape(()) if scales[1:] else None, format)
 
 
 def values_of(entry: Entry, given: Fields, format: str) -> Stored:
     """The whole weight as floats."""
     if format == PLAIN:
         return given[DATA]
-    return Stored.of(given[DATA].name, _read(entry, given, format, own=False).decode(torch.float32))
+    return Stored.of(given[DATA].name, _read_codes(entry, given, format, whole=True).decode(torch.float32))
 
 
-def convert(entry: Entry, given: Fields, format: str, pow2: bool = False, peak: Tensor | None = None) -> Weight:
-    """The share, in a checkpoint's order. `pow2` and `peak` steer the scales if it has to be quantized."""
+def read_share(entry: Entry, given: Fields, format: str) -> Weight:
+    """The share as it is stored, or as floats if it has to be converted and the stored scales may not cut with it."""
+    if format == entry.weight.base != PLAIN or (format, entry.weight.base) == REGROUPED:
+        return _read_codes(entry, given, format)
+    return Weight(_share(entry, values_of(entry, given, format), entry.own_shape).read())
+
+
+def as_held(entry: Entry, share: Weight, pow2: bool = False, peak: Tensor | None = None) -> Weight:
+    """A share in the model's format and a checkpoint's order. `pow2` and `peak` steer the scales if it is quantized."""
     held = entry.weight
-    if format == held.base != PLAIN:
-        return _read(entry, given, format, own=True)
-    if held.base == PLAIN:
-        return Weight(_share(entry, values_of(entry, given, format), held.data.shape).read())
-    if (format, held.base) == REGROUPED:  # under scales that are powers of two, a code changes only if it underflows
-        data, scale, *_ = _read(entry, given, format, own=True)
-        assert scale is not None
-        stored = Weight(data.to(held.data.device), scale.to(held.data.device), None, format)
-        values, pow2 = stored.decode(torch.float32), True
-    else:
-        values = _share(entry, values_of(entry, given, format), (held.rows, held.columns)).read().to(held.data.device)
+    if share.format == held.base:
+        return share
+    values = share.data.to(held.data.device)
+    if share.scale is not None:  # regrouped under scales that are powers of two, a code changes only if it underflows
+        values, pow2 = Weight(values, share.scale.to(values.device), None, share.format).decode(torch.float32), True
     if not values.isfinite().all():
-        raise DsaError(f"{given[DATA].name} holds a NaN or an infinity")
+        raise DsaError(f"{entry.name} holds a NaN or an infinity")
     if len(values) < held.rows:
         values = F.pad(values, (0, 0, 0, held.rows - len(values)))
     return Weight.encode(values, held.base + "+pow2" * pow2, peak)

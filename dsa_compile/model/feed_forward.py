@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import Config
-from .layers import Linear, Matrices, frozen
+from .layers import FixedDtypes, Linear, Matrices, frozen
 from .ranks import ALONE
 
 
@@ -18,13 +18,17 @@ class MLP(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Router(nn.Module):
+class Router(FixedDtypes):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.k, self.groups, self.kept_groups = config.num_experts_per_tok, config.n_group, config.topk_group
         self.normalize, self.scale = config.norm_topk_prob, config.routed_scaling_factor
         self.weight = frozen(config.n_routed_experts, config.hidden_size)
         self.e_score_correction_bias = frozen(config.n_routed_experts, dtype=torch.float32)
+
+    def has_model_dtype(self, name: str) -> bool:
+        """Rounding a float32 router changes which experts win."""
+        return name == "weight" and self.weight.dtype != torch.float32
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Weights and experts, [tokens, k]. The bias steers the choice and never the weights."""

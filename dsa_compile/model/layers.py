@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..formats.arrangements import base_of
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, Weight, describe
 from ..ops.storage import dequantize
@@ -53,7 +54,26 @@ def refuse_other_formats(root: nn.Module, state: Mapping[str, Any], prefix: str,
             raise DsaError(f"{key} is held as {held.dtype} and given as {given.dtype}: {CONVERTS}")
 
 
-class Matrices(nn.Module):
+class FixedDtypes(nn.Module):
+    """A module with tensors that `to(dtype)`, `half()` and their like move, but never cast."""
+
+    def has_model_dtype(self, name: str) -> bool:
+        """Whether a tensor of this module's own is cast after all."""
+        return False
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        own = (*self.named_parameters(recurse=False), *self.named_buffers(recurse=False))
+        fixed = {id(tensor) for name, tensor in own if not self.has_model_dtype(name)}
+
+        def without_cast(tensor: Tensor) -> Tensor:
+            if id(tensor) in fixed and (sample := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(sample.device)
+            return fn(tensor)
+
+        return super()._apply(without_cast, recurse)
+
+
+class Matrices(FixedDtypes):
     """A module whose matrices may be stored quantized."""
 
     def __init__(self) -> None:
@@ -79,6 +99,9 @@ class Matrices(nn.Module):
         self.register_parameter(scale_name, scale)
         if spec.has_tensor_scale:
             self.register_parameter(tensor_scale_name, frozen(*lead, dtype=torch.float32))
+
+    def has_model_dtype(self, name: str) -> bool:
+        return name == "bias" or base_of(self.formats.get(name, "")) == PLAIN
 
     def stored(self, name: str) -> Weight:
         format = self.formats[name]
@@ -134,7 +157,7 @@ class RMSNorm(nn.Module):
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * self.weight).to(x.dtype)
 
 
-class LayerNorm(nn.Module):
+class LayerNorm(FixedDtypes):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight, self.bias = frozen(width, dtype=torch.float32), frozen(width, dtype=torch.float32)
@@ -152,7 +175,7 @@ def rope(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
     return (torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)).to(x.dtype)
 
 
-class Rotary(nn.Module):
+class Rotary(FixedDtypes):
     """Positions to angles, with YaRN's stretch of the slow frequencies when the config has it."""
 
     frequencies: Tensor
@@ -178,10 +201,9 @@ class Rotary(nn.Module):
             if yarn.mscale and yarn.mscale_all_dim:
                 self.gain = yarn.magnitude(yarn.mscale) / yarn.magnitude(yarn.mscale_all_dim)
             self.gain = yarn.attention_factor or self.gain
-        # Held as bits, so that `model.to(torch.bfloat16)` cannot round them.
-        self.register_buffer("frequencies", frequencies.view(torch.int32), persistent=False)
+        self.register_buffer("frequencies", frequencies, persistent=False)
 
     def forward(self, positions: Tensor) -> Angles:
-        angles = positions[:, None] * self.frequencies.view(torch.float32)
+        angles = positions[:, None] * self.frequencies
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)

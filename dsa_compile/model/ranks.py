@@ -42,6 +42,8 @@ class Ranks(NamedTuple):
         """Every rank's text, in rank order. It waits for the host."""
         own = torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
         longest = int(self.gather(torch.tensor([len(own)], device=device)).max())
+        if not longest:
+            return [""] * self.size
         rows = self.gather(torch.nn.functional.pad(own, (0, longest - len(own)))[None])
         return [bytes(row).rstrip(b"\0").decode() for row in rows.tolist()]
 

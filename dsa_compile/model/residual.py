@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import Config
-from .layers import frozen
+from .layers import FixedDtypes, frozen
 
 
 class Streams(NamedTuple):
@@ -40,7 +40,7 @@ class Sum(nn.Module):
         return total, total
 
 
-class HyperConnection(nn.Module):
+class HyperConnection(FixedDtypes):
     """Hy4's several streams. Gates that depend on all of them say how much a block reads from and writes to each."""
 
     def __init__(self, config: Config, writes: bool) -> None:

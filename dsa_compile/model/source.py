@@ -13,9 +13,10 @@ import torch
 from ..formats.errors import DsaError
 from ..formats.weights import FORMATS, PLAIN
 from . import build
-from .checkpoint import Checkpoint, Progress
+from .checkpoint import Checkpoint
 from .config import PRESETS, Config
 from .convert import FLOATS, REGROUPED
+from .loading import Progress
 from .ranks import Ranks
 from .sharding import shard
 from .transformer import CausalLM

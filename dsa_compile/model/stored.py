@@ -8,14 +8,16 @@
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..formats.arrangements import DATA, SCALE, TENSOR_SCALE
 from ..formats.errors import DsaError
+from .safetensors_file import FileTensor
 from .transformer import CausalLM
 
 FIELDS = {"": DATA, "_packed": DATA, "_scale": SCALE, "_scale_inv": SCALE}
@@ -54,14 +56,23 @@ class Stored(NamedTuple):
     """A part of a tensor. Nothing is read before `read`, and then no more than the part."""
 
     name: str
-    dtype: torch.dtype | str  # safetensors' name, for a type that no format uses
-    source: Callable[[], Any]  # gives the tensor, or a safetensors slice
+    source: Tensor | FileTensor
     where: tuple[int | range, ...]
     halved: bool = False  # these are the first or the last rows of one grid of scales for gate and up
 
     @staticmethod
-    def of(name: str, tensor: Tensor) -> "Stored":
-        return Stored(name, tensor.dtype, lambda: tensor, tuple(map(range, tensor.shape)))
+    def of(name: str, tensor: Tensor | FileTensor) -> "Stored":
+        return Stored(name, tensor, tuple(map(range, tensor.shape)))
+
+    @property
+    def dtype(self) -> torch.dtype | str:
+        return self.source.dtype
+
+    @property
+    def itemsize(self) -> int:
+        dtype = self.source.dtype
+        assert isinstance(dtype, torch.dtype)
+        return dtype.itemsize
 
     @property
     def shape(self) -> list[int]:
@@ -71,14 +82,26 @@ class Stored(NamedTuple):
         where: list[Any] = list(self.where)
         at = [i for i, run in enumerate(where) if isinstance(run, range)][axis]
         where[at] = where[at][which]
-        return self._replace(where=tuple(where))
+        return Stored(self.name, self.source, tuple(where), self.halved)
 
     def read(self) -> Tensor:
-        if 0 in self.shape:
-            assert isinstance(self.dtype, torch.dtype)
-            return torch.empty(self.shape, dtype=self.dtype)
-        index = tuple(slice(run.start, run.stop) if isinstance(run, range) else run for run in self.where)
-        return self.source()[index or ...]
+        """A view, if the tensor is in memory."""
+        if isinstance(self.source, Tensor):
+            index = tuple(slice(run.start, run.stop) if isinstance(run, range) else run for run in self.where)
+            return self.source[index]
+        if not isinstance(self.dtype, torch.dtype):
+            raise DsaError(f"{self.name} has dtype {self.dtype}, which belongs to no known quantization")
+        values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        if values.numel():
+            self.read_into(values.view(-1).view(torch.uint8).numpy())
+        return values
+
+    def read_into(self, buffer: np.ndarray) -> None:
+        """Fill a flat array of bytes."""
+        if isinstance(self.source, Tensor):
+            torch.from_numpy(buffer).view(self.source.dtype).view(self.shape).copy_(self.read())
+        else:
+            self.source.read_into(buffer, self.where)
 
 
 Fields = dict[int, Stored]  # by DATA, SCALE and TENSOR_SCALE

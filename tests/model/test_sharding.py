@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from dsa_compile import DsaError, load_model
-from dsa_compile.model import build, calibration, checkpoint
+from dsa_compile.model import build, calibration
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.ranks import Ranks
+from dsa_compile.model.safetensors_file import FileTensor
 from dsa_compile.model.sharding import MODES, shard
 from dsa_compile.model.source import Source
 from dsa_compile.model.stored import Stored
@@ -54,25 +55,15 @@ def test_a_vocabulary_may_leave_ranks_with_no_row():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_rank_reads_only_what_it_holds(folders, monkeypatch, mode):
-    read, opened = [], checkpoint.safe_open
+    read, read_into = [], FileTensor.read_into
 
-    class Counting:
-        def __init__(self, inner):
-            self.inner = inner
-
-        def __getattr__(self, name):
-            return getattr(self.inner, name)
-
-        def get_slice(self, name):
-            return Counting(self.inner.get_slice(name))
-
-        def __getitem__(self, index):
-            read.append(self.inner[index].nbytes)
-            return self.inner[index]
+    def counting(tensor, buffer, where):
+        read.append(buffer.nbytes)
+        read_into(tensor, buffer, where)
 
     source = Source.open(folders["glm"])
     model, whole = shard(source.plan(), mode, Ranks(0, 2)), build.weight_bytes(source.plan())
-    monkeypatch.setattr(checkpoint, "safe_open", lambda *args: Counting(opened(*args)))
+    monkeypatch.setattr(FileTensor, "read_into", counting)
     assert build.weight_bytes(source.load(model, CPU)) == sum(read) < 0.8 * whole
 
 

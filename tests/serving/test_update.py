@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from dsa_compile.model.layers import tensor_names
 from dsa_compile.model.ranks import ALONE, Ranks
 from dsa_compile.model.sharding import shard
 from dsa_compile.model.source import Source
+from dsa_compile.serving import update
 from dsa_compile.serving.runner import graphed
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
@@ -118,7 +120,7 @@ def test_an_arranged_model_stays_arranged(trained, format):
             update_weights(model, named(model_in("fp8_block")))
     if "one_scale" in format:
         assert experts.gate_up_proj_scale_2[:, 0].equal(experts.gate_up_proj_scale_2[:, 1])
-        with pytest.raises(DsaError, match="give both in one call"):
+        with pytest.raises(DsaError, match="give both in one update"):
             update_weights(model, {GATE: trained[GATE]})
         with pytest.raises(DsaError, match="do not have one tensor scale"):
             update_weights(model, named(model_in("nvfp4")))
@@ -156,7 +158,7 @@ def test_a_refusal_writes_nothing(trained, given_as):
         (GATE, trained[GATE][1:], r"has shape \[255, 256\], but the config implies \[256, 256\]"),
         (GATE, trained[GATE] / 0, "holds a NaN or an infinity"),
         ("lm_head.weight", torch.full((203, 256), 1e39, dtype=torch.float64), "infinity as torch.bfloat16"),
-        (GATE, codes, "give its values and its scales in one call"),
+        (GATE, codes, "give its values and its scales in one update"),
         (GATE, trained[GATE].long(), "belongs to no known quantization"),
         (f"{O_PROJ}_scale_inv", torch.ones(2, 8), "nothing consumes"),
         (GATE, trained[GATE].to("meta"), "must be a tensor with values"),
@@ -166,6 +168,67 @@ def test_a_refusal_writes_nothing(trained, given_as):
     with pytest.raises(DsaError, match=r"\(name, tensor\) pairs"):
         update_weights(model, model.parameters())
     assert_same(bits(model), before)
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "nvfp4"])
+@pytest.mark.parametrize("order", [list, reversed, lambda pairs: sorted(pairs, key=lambda pair: "scale" in pair[0])])
+def test_an_update_may_bring_one_tensor_a_call_in_one_buffer(trained, format, order):
+    want, got, buffer = model_in(format), model_in(format), torch.empty(1 << 20, dtype=torch.uint8)
+    update_weights(want, trained)
+    streamed = update.WeightUpdate(got)
+    for name, tensor in order(named(want).items()):
+        streamed.add([(name, buffer[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor))])
+    assert not streamed.waiting
+    streamed.finish()
+    assert_same(bits(got), bits(want))
+
+
+def test_finish_refuses_what_is_left_incomplete(trained):
+    model = model_in("fp8_block")
+    before, streamed = bits(model), update.WeightUpdate(model)
+    streamed.add({GATE: trained[GATE].to(torch.float8_e4m3fn)})
+    with pytest.raises(DsaError, match=f"{GATE} is incomplete"):
+        streamed.finish()
+    with pytest.raises(DsaError, match="start another"):
+        streamed.add({f"{GATE}_scale_inv": torch.ones(2, 2)})
+    assert_same(bits(model), before)
+
+
+@pytest.mark.parametrize("room", [0, 1 << 30])
+@pytest.mark.parametrize("format", ["bf16", "fp8_block"])
+@pytest.mark.parametrize("given_as", [dict, lambda own: list(own.items()), lambda own: iter(own.items())])
+def test_a_model_s_own_experts_may_change_places(monkeypatch, format, given_as, room):
+    monkeypatch.setattr(update, "SCRATCH_BYTES", room)
+    model = model_in(format)
+    experts = model.model.layers[0].mlp.experts
+    want = [experts.matrix(name, torch.float32).roll(1, 0) for name in experts.formats]
+    own = {name: tensor for entry in build.entries(model, 1) for name, tensor in entry.tensors()}
+    moved = {re.sub(r"(?<=experts\.)\d", lambda e: str((int(e[0]) + 1) % 4), name): t for name, t in own.items()}
+    update_weights(model, given_as(moved))
+    assert all(experts.matrix(name, torch.float32).equal(rolled) for name, rolled in zip(experts.formats, want))
+
+
+def test_data_parallel_ranks_that_are_updated_apart_refuse_alike(trained):
+    for rank in range(2):
+        model = model_in("fp8_block", "data", Ranks(rank, 2, "never used"))
+        before = bits(model)
+        with pytest.raises(DsaError, match="holds a NaN"):
+            update.WeightUpdate(model, together=[]).replace(trained | {GATE: trained[GATE] / 0})
+        assert_same(bits(model), before)
+        update.WeightUpdate(model, together=[]).replace(trained)
+        update_weights(twin := model_in("fp8_block", "data", Ranks(rank, 2)), trained)
+        assert_same(bits(model), bits(twin))
+
+
+@pytest.mark.parametrize("room", [0, 1 << 30])
+def test_a_reload_gives_what_loading_gives(monkeypatch, folders, tmp_path, room):
+    monkeypatch.setattr(update, "SCRATCH_BYTES", room)
+    source = Source.open(checkpoints.quantized(folders["deepseek"], tmp_path / "q", "nvfp4")[0])
+    want, got = (source.load(shard(source.plan(), "tensor", Ranks(1, 2)), torch.device("cpu")) for _ in range(2))
+    for parameter in got.parameters():
+        parameter.view(-1).view(torch.uint8).fill_(255)
+    update.WeightUpdate(got).reload(lambda: source.checkpoint)
+    assert_same(bits(got), bits(want))
 
 
 def test_a_tied_head_is_the_embedding(trained):
