@@ -15,7 +15,7 @@ import torch
 
 from dsa_compile.model.build import weight_bytes
 
-from . import checkpoint, engine, gemms, results, tables
+from . import checkpoint, engine, gemms, on_cpu, results, tables
 from .processes import Race, Task
 from .setups import MODELS, Case, Job, Setup, jobs_for, select
 
@@ -70,7 +70,7 @@ def choose(args: argparse.Namespace) -> tuple[Setup, list[Job], tuple[Case, ...]
     if not torch.cuda.is_available() and (setup.model != "tiny" or not all(job.ours for job in jobs)):
         raise ValueError("there is no GPU; without one, only `--model tiny --engines dsa-auto,dsa-fp8` runs")
     if importlib.util.find_spec("vllm") is None:
-        raise ValueError("vLLM is not installed: pip install vllm")
+        raise ValueError("vLLM is not installed: pip install '.[vllm]'")
     if any(job.ours for job in jobs) and not importlib.metadata.entry_points(group="vllm.general_plugins", name="dsa"):
         raise ValueError("vLLM cannot find the plugin, since dsa_compile is not installed: pip install .")
     return setup, jobs, profiled
@@ -87,7 +87,7 @@ def race(args: argparse.Namespace, checkpoints: Path) -> bool:
     title = f"{setup.model}, {setup.layers} layers, one rank of tp {setup.tp}, on {card.name if card else 'a CPU'}"
     fitting = int(card.total_memory // (weight_bytes(checkpoint.plan(config)) + BESIDE_WEIGHTS)) if card else 1
     built = os.environ.get("DG_JIT_CACHE_DIR", str(Path.home() / ".cache/vllm/deep_gemm"))
-    shared = ENVIRONMENT | {"DG_JIT_CACHE_DIR": built}
+    shared = ENVIRONMENT | {"DG_JIT_CACHE_DIR": built} | ({} if gpu else on_cpu.ENVIRONMENT)
     engines = [
         Task(job.name, engine.run, (folder, setup, job, profiled), shared | {"VLLM_PLUGINS": "dsa" * job.ours}, True)
         for job in jobs

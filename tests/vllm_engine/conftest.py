@@ -1,23 +1,35 @@
 import contextlib
-import functools
 import importlib.util
-from unittest import mock
+import os
 
 import pytest
+import torch
 
+from benchmarks.vllm_race import on_cpu
 from tests.helpers import Rewriting, in_runner
 
 ENVIRONMENT = {"VLLM_PLUGINS": "dsa", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-ENVIRONMENT |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+ENVIRONMENT |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0", "OMP_NUM_THREADS": "1"}
+ON_THIS_MACHINE = {}  # settings of every engine
+if not torch.cuda.is_available():
+    ENVIRONMENT |= on_cpu.ENVIRONMENT
+    ON_THIS_MACHINE = {"worker_cls": on_cpu.WORKER, "kernel_config": {"enable_jit_warmup": False}}
 
 
 @pytest.fixture(autouse=True)
-def environment(monkeypatch):
+def environment(monkeypatch, pytestconfig):
     if importlib.util.find_spec("vllm") is None:
         pytest.skip("`make test-vllm` runs these tests")
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
+    # Where vLLM keeps what it has learnt of each model class, which takes it half a minute.
+    monkeypatch.setenv("VLLM_CACHE_ROOT", os.environ.get("VLLM_CACHE_ROOT") or str(pytestconfig.cache.mkdir("vllm")))
+
+
+@pytest.fixture
+def cpu_engine():
+    if torch.cuda.is_available():
+        pytest.skip("this compares tokens with a CPU's; CUDA_VISIBLE_DEVICES= runs it")
 
 
 @pytest.fixture
@@ -26,17 +38,8 @@ def rewriting():
         yield backend
 
 
-@pytest.fixture(scope="session")
-def kernels_overridden_once():
-    """A CPU worker searches every loaded module for kernels to replace, and trips over numba's once ngram has run."""
-    platform = pytest.importorskip("vllm.platforms.cpu").CpuPlatform
-    once = staticmethod(functools.cache(platform.register_triton_kernel_overrides))
-    with mock.patch.object(platform, "register_triton_kernel_overrides", once):
-        yield
-
-
 @pytest.fixture
-def start(monkeypatch, rewriting, kernels_overridden_once):
+def start(monkeypatch, rewriting, cpu_engine):
     """Starts a `vllm.LLM` in this process. Our passes run, and Inductor does not."""
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     from vllm import LLM
@@ -46,7 +49,7 @@ def start(monkeypatch, rewriting, kernels_overridden_once):
     with contextlib.ExitStack() as stack:
 
         def start(folder, **settings):
-            llm = LLM(str(folder), **usual | settings)
+            llm = LLM(str(folder), **usual | ON_THIS_MACHINE | settings)
             stack.callback(llm.llm_engine.engine_core.shutdown)
             return llm
 

@@ -1,7 +1,5 @@
 """Two and four ranks of vLLM on one card. Each test starts its own."""
 
-import dataclasses
-
 import pytest
 import torch
 
@@ -22,10 +20,7 @@ def module_of(model):
 
 def served(folder, settings):
     from vllm import LLM, SamplingParams
-    from vllm.config import CompilationConfig
 
-    names = {field.name for field in dataclasses.fields(CompilationConfig)}
-    sizes = next(name for name in ("prefill_cudagraph_capture_token_sizes", "cudagraph_capture_sizes") if name in names)
     llm = LLM(
         str(folder),
         load_format="dummy",
@@ -36,7 +31,7 @@ def served(folder, settings):
         max_num_batched_tokens=320,
         gpu_memory_utilization=0.01,
         kv_cache_memory_bytes=32 << 20,
-        compilation_config={"cudagraph_mode": "FULL", sizes: CAPTURED},
+        compilation_config={"prefill_cudagraph_capture_token_sizes": CAPTURED},
         additional_config={"dsa": one_card.OPTIONS},
         **{"distributed_executor_backend": "external_launcher"} | settings,
     )
@@ -49,7 +44,7 @@ def served(folder, settings):
         for prompt, done in zip(own, llm.generate([{"prompt_token_ids": p} for p in own], params, use_tqdm=False)):
             tokens, steps = list(done.outputs[0].token_ids), done.outputs[0].logprobs
             found.append((prompt, tokens, [step[token].logprob for token, step in zip(tokens, steps, strict=True)]))
-    if "worker_cls" in settings:
+    if settings.get("worker_cls") == WORKER:
         return found, min(llm.collective_rpc("count_replays"))
     if torch.cuda.is_available():
         torch.cuda.synchronize()

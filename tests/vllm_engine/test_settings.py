@@ -1,11 +1,55 @@
 """What the plugin makes of vLLM's settings, before any worker starts."""
 
+import dataclasses
+import importlib.metadata
 import itertools
-from types import SimpleNamespace
+import json
+import logging
+import tomllib
 
 import pytest
 
+from benchmarks.vllm_race.checkpoint import config_json
+from dsa_compile.model.config import PRESETS
+from dsa_compile.serving import vllm_plugin
+from dsa_compile.serving.vllm_plugin.fields import FIELDS
+from tests.vllm_engine import documented
+
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(environment, monkeypatch):
+    """vLLM's CPU platform would turn CUDA graphs off, and hide the mode that a GPU gets."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    def choose_worker(config):
+        config.parallel_config.worker_cls = "vllm.v1.worker.gpu_worker.Worker"
+
+    monkeypatch.setattr(CpuPlatform, "support_static_graph_mode", staticmethod(lambda: True))
+    monkeypatch.setattr(CpuPlatform, "is_sleep_mode_available", staticmethod(lambda: True))
+    monkeypatch.setattr(CpuPlatform, "is_cumem_allocator_available", staticmethod(lambda: True))
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(choose_worker))
+    monkeypatch.setattr("dsa_compile.serving.vllm_plugin.checkpoints.on_gpu", lambda: True)
+
+
+@pytest.fixture
+def folder_of(tmp_path):
+    """A folder with the config.json of a preset."""
+
+    def write(preset="tiny", **changes):
+        (folder := tmp_path / preset).mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config_json(PRESETS[preset]) | changes))
+        return folder
+
+    return write
+
+
+@pytest.fixture
+def warnings(caplog):
+    (logger := logging.getLogger("vllm.plugins.dsa")).addHandler(caplog.handler)
+    yield lambda: [r.getMessage() for r in caplog.records if r.name == logger.name and r.levelno >= logging.WARNING]
+    logger.removeHandler(caplog.handler)
 
 
 def configured(folder, **settings):
@@ -14,11 +58,56 @@ def configured(folder, **settings):
     return EngineArgs(str(folder), skip_tokenizer_init=True, **settings).create_engine_config()
 
 
-@pytest.fixture
-def with_mtp(folders, tmp_path):
-    from tests import checkpoints
+@pytest.mark.parametrize(("variables", "model", "flags"), documented.commands())
+def test_every_documented_command_resolves_to_our_loader_and_whole_graphs(
+    folder_of, monkeypatch, warnings, variables, model, flags
+):
+    from vllm import AsyncEngineArgs
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    return checkpoints.variant(folders["deepseek"], tmp_path / "model", num_nextn_predict_layers=1)
+    assert variables["VLLM_PLUGINS"] == "dsa"
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    args = make_arg_parser(FlexibleArgumentParser()).parse_args([*flags, "--distributed-executor-backend=mp"])
+    args.model = str(folder_of(documented.PRESET_OF[model]))
+    config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
+    mode = config.compilation_config.cudagraph_mode
+    assert (
+        config.load_config.load_format == "dsa" and mode.has_full_cudagraphs() and not mode.has_piecewise_cudagraphs()
+    )
+    assert warnings() == []
+
+
+def test_the_manual_has_commands_for_each_of_these_models():
+    assert {model for _, model, _ in documented.commands()} == documented.PRESET_OF.keys()
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_every_field_of_vllms_configs_has_been_judged_once(name):
+    import vllm.config
+
+    from dsa_compile.serving.vllm_plugin.refusals import is_setting
+
+    kind = getattr(vllm.config, name)
+    theirs = sorted(field.name for field in dataclasses.fields(kind) if is_setting(kind, field))
+    assert sorted(" ".join(FIELDS[name]).split()) == theirs
+
+
+def test_a_field_that_no_one_has_judged_is_refused(folder_of, monkeypatch):
+    monkeypatch.setitem(
+        FIELDS,
+        "ModelConfig",
+        FIELDS["ModelConfig"]._replace(engine=FIELDS["ModelConfig"].engine.replace("max_logprobs", "")),
+    )
+    with pytest.raises(ValueError, match=r"does not support a change of model_config\.max_logprobs"):
+        configured(folder_of(), max_logprobs=3)
+
+
+def connector(name, **extra):
+    from vllm.config import KVTransferConfig
+
+    return KVTransferConfig(kv_connector=name, kv_role="kv_both", kv_connector_extra_config=extra)
 
 
 @pytest.mark.parametrize(
@@ -28,58 +117,131 @@ def with_mtp(folders, tmp_path):
         ({"pipeline_parallel_size": 2, "additional_config": {"dsa": {"require": ["moe"]}}}, "require option with pipe"),
         ({"data_parallel_size": 2, "enable_dbo": True}, "microbatching"),
         ({"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, "piecewise CUDA graphs"),
+        ({"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE"}}, "piecewise CUDA graphs"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "--kv-cache-dtype fp8_e5m2"),
+        ({"kv_cache_dtype": "fp8", "dtype": "float32"}, "an FP8 cache needs a 16-bit model"),
+        ({"attention_config": {"indexer_kv_dtype": "bf16"}}, "indexer_kv_dtype bf16"),
+        ({"attention_config": {"indexer_logits_dtype": "bfloat16"}}, "indexer_logits_dtype bfloat16"),
+        ({"attention_backend": "FLASHMLA_SPARSE"}, "attention_config.backend"),
+        ({"moe_backend": "triton"}, "kernel_config.moe_backend"),
         ({"load_format": "pt"}, "--load-format pt"),
-        ({"quantization": "fp8"}, "quantizing at load"),
+        ({"safetensors_load_strategy": "eager"}, "--safetensors-load-strategy eager"),
+        ({"model_loader_extra_config": {"threads": 4}}, "unknown key 'threads'"),
+        ({"quantization_config": {"linear": "fp8_per_block"}}, "model_config.quantization_config"),
+        ({"cpu_offload_gb": 1}, "weight offloading"),
+        ({"runner": "pooling"}, "--runner pooling"),
+        ({"enable_return_routed_experts": True}, "--enable-return-routed-experts"),
         ({"hf_overrides": lambda config: config}, "a function as hf_overrides"),
+        ({"hf_overrides": {"hidden_act": "gelu"}}, "hidden_act is 'gelu'"),
         ({"additional_config": {"dsa": {"disable": ["fuse"]}}}, "unknown pass 'fuse'"),
-        ({"speculative_config": MTP | {"method": "ngram_gpu"}}, "speculative decoding with method ngram_gpu"),
-        ({"speculative_config": MTP | {"use_local_argmax_reduction": True}}, "use_local_argmax_reduction in"),
+        ({"weight_transfer_config": {"backend": "sparse_nccl"}}, "weight transfer backend sparse_nccl"),
+        ({"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"}, "--kv-offloading-backend lmcache"),
+        ({"speculative_config": MTP | {"use_local_argmax_reduction": True}}, "use_local_argmax_reduction"),
         (
             {"speculative_config": MTP | {"draft_tensor_parallel_size": 1}, "tensor_parallel_size": 2},
             "a drafter on fewer ranks",
         ),
     ],
 )
-def test_what_is_lacking_is_refused_by_name(with_mtp, settings, message):
+def test_what_is_lacking_is_refused_by_name(folder_of, settings, message):
     with pytest.raises(ValueError, match=message):
-        configured(with_mtp, **settings)
+        configured(folder_of(), **settings)
 
 
-def test_a_drafter_from_another_checkpoint_is_refused(folders, with_mtp):
+def test_quantizing_at_load_and_a_drafter_from_another_checkpoint_are_refused(folders, folder_of):
+    with pytest.raises(ValueError, match="quantizing at load"):
+        configured(folders["deepseek"], quantization="fp8_per_block")
     with pytest.raises(ValueError, match="a drafter from another checkpoint"):
-        configured(folders["deepseek"], speculative_config=MTP | {"model": str(with_mtp)})
+        configured(folder_of("deepseek-v3.2"), speculative_config=MTP | {"model": str(folder_of())})
 
 
-def graphs_for(budget=8192, requests=256, drafts=0, family="deepseek_v32", **settings):
-    """A CPU engine ends up with no graphs, so this looks at what the plugin asks for."""
-    from vllm.config import CompilationConfig
-
-    from dsa_compile.serving.vllm_plugin import graphs
-
-    config = SimpleNamespace(
-        compilation_config=CompilationConfig(**settings),
-        scheduler_config=SimpleNamespace(max_num_batched_tokens=budget, max_num_seqs=requests),
-        model_config=SimpleNamespace(max_model_len=4096, hf_config=SimpleNamespace(model_type=family)),
-        speculative_config=SimpleNamespace(num_speculative_tokens=drafts) if drafts else None,
-        optimization_level=2,
-    )
-    graphs.set_defaults(config)
-    compilation = config.compilation_config
-    sizes = getattr(compilation, "prefill_cudagraph_capture_token_sizes", None) or compilation.cudagraph_capture_sizes
-    return compilation.cudagraph_mode.name, sizes
+@pytest.mark.parametrize(("name", "value"), [("VLLM_BATCH_INVARIANT", "1"), ("VLLM_RELOAD_MODE", "layerwise")])
+def test_variables_are_refused_too(folder_of, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=f"does not support {name}"):
+        configured(folder_of())
 
 
-def test_every_step_up_to_2048_tokens_has_a_graph_with_little_padding():
-    mode, sizes = graphs_for()
-    assert (mode, sizes[0], sizes[-1], len(sizes)) == ("FULL", 1, 2048, 72)
+def test_only_connectors_that_need_no_call_from_a_layer_are_accepted(folder_of):
+    import inspect
+
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    from dsa_compile.serving.vllm_plugin.refusals import KV_CONNECTORS
+
+    for name in KV_CONNECTORS:
+        kind = KVConnectorFactory.get_connector_class_by_name(name)
+        for hook in (kind.wait_for_layer_load, kind.save_kv_layer):
+            assert inspect.unwrap(hook).__code__.co_names == (), f"{name}.{hook.__name__} does something"
+    assert configured(folder_of(), kv_offloading_size=1).compilation_config.cudagraph_mode.name == "FULL"
+    member = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    for refused in (connector("ExampleConnector"), connector("MultiConnector", connectors=[member])):
+        with pytest.raises(ValueError, match="the KV connector ExampleConnector"):
+            configured(folder_of(), kv_transfer_config=refused)
+
+
+def test_a_worker_refuses_piecewise_graphs_that_were_chosen_after_our_hook(folder_of, monkeypatch):
+    from vllm.config import CUDAGraphMode
+
+    from dsa_compile.serving.vllm_plugin import model
+
+    config = configured(folder_of())
+    config.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
+    monkeypatch.setattr(model, "get_pp_group", lambda: None)
+    with pytest.raises(ValueError, match="piecewise CUDA graphs"):
+        model.DsaForCausalLM(vllm_config=config).load()
+
+
+def test_settings_that_tune_what_we_replace_are_named_in_the_log(folder_of, monkeypatch, warnings):
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")
+    configured(folder_of(), compilation_config={"pass_config": {"fuse_allreduce_rms": True}})
+    assert "No effect" in warnings()[0] and "compilation_config.pass_config, VLLM_USE_DEEP_GEMM" in warnings()[0]
+
+
+def test_other_models_stay_vllms_own_and_the_log_says_so(folder_of, tmp_path, warnings):
+    import transformers
+    from vllm import ModelRegistry
+
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    assert configured(tmp_path).load_config.load_format == "auto"
+    assert "vLLM's own model will serve" in warnings()[0] and "not LlamaForCausalLM" in warnings()[0]
+    with pytest.raises(ValueError, match="its options in --additional-config cannot apply"):
+        configured(tmp_path, additional_config={"dsa": {"quantize": "mxfp4"}})
+    for architecture in vllm_plugin.ARCHITECTURES:  # its vision models build these inside themselves
+        assert ModelRegistry.models[architecture].module_name.startswith("vllm.")
+
+
+def test_the_extra_and_the_plugin_name_the_release_that_is_tested(monkeypatch):
+    project = tomllib.loads((documented.ROOT / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["vllm"] == [f"vllm~={vllm_plugin.VLLM_RELEASE}.0"]
+    assert importlib.metadata.version("vllm").startswith(vllm_plugin.VLLM_RELEASE)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.35.1")
+    with pytest.raises(SystemExit, match=r'^the dsa plugin needs vLLM 0.36, not 0.35.1: pip install "vllm~=0.36.0"$'):
+        vllm_plugin.register()
+
+
+@pytest.fixture
+def graphs_for(folder_of):
+    def resolve(preset="deepseek-v3.2", budget=8192, requests=256, level=2, drafts=None, **compilation):
+        sizes = {"max_num_batched_tokens": budget, "max_num_seqs": requests, "speculative_config": drafts}
+        config = configured(folder_of(preset), optimization_level=level, compilation_config=compilation, **sizes)
+        compilation = config.compilation_config
+        return compilation.cudagraph_mode.name, compilation.prefill_cudagraph_capture_token_sizes
+
+    return resolve
+
+
+def test_every_step_up_to_8192_tokens_has_a_graph_with_little_padding(graphs_for):
+    mode, sizes = graphs_for(budget=16384)
+    assert (mode, sizes[0], sizes[-1], len(sizes)) == ("FULL", 1, 8192, 88)
     assert max((size - before - 1) / size for before, size in itertools.pairwise(sizes)) < 1 / 9
-    assert graphs_for(budget=16384, family="deepseek_v3")[1][-2:] == [7680, 8192]
     assert graphs_for(budget=300)[1][-2:] == [288, 300]
-    assert 100 * 3 in graphs_for(requests=100, drafts=2)[1]
+    assert 100 * 4 in graphs_for(requests=100, drafts=MTP)[1]
+    assert (graphs_for(level=1)[0], graphs_for(level=0)[0]) == ("FULL", "NONE")
 
 
-def test_a_users_graph_settings_win():
-    assert graphs_for(cudagraph_capture_sizes=[1, 4]) == ("FULL", [1, 4])
-    assert graphs_for(max_cudagraph_capture_size=64) == ("FULL", None)
-    assert graphs_for(cudagraph_mode="FULL_DECODE_ONLY") == ("FULL_DECODE_ONLY", None)
+def test_a_users_graph_settings_win(graphs_for, folder_of):
+    assert graphs_for(prefill_cudagraph_capture_token_sizes=[1, 4]) == ("FULL", [1, 4])
+    assert graphs_for(max_prefill_cudagraph_capture_tokens=64)[1][-1] == 64
+    assert graphs_for(cudagraph_mode="FULL_DECODE_ONLY")[0] == "FULL_DECODE_ONLY"
+    assert configured(folder_of(), enforce_eager=True).compilation_config.cudagraph_mode.name == "NONE"

@@ -53,8 +53,7 @@ def test_mtp(start, rewriting, tmp_path, monkeypatch, family):
     assert len(rewriting.graphs) == compiled, "a request waited for the compiler"
     assert [[token for step in each for token in step] for each in steps] == generated(model, PROMPTS).tokens
     assert {len(step) for each in steps for step in each[1:-1]} == {1, 2, 3, 4}
-    whole = [PROMPTS[0][:45], PROMPTS[1][:3]]  # at the end of a chunk, vLLM 0.32 gives the drafter another token
-    for prompt, each in zip(whole, by_step(llm, whole)):
+    for prompt, each in zip(PROMPTS, steps):
         held = [len(step) - 1 for step in each[1:-1]]  # the last step may be cut short
         want = generated(model, [prompt], 1 + sum(held) + len(held), mtp=DRAFTS).acceptance_rate
         assert sum(held) / (DRAFTS * len(held)) == pytest.approx(want)
@@ -70,11 +69,15 @@ HY4 = {
 }
 
 
-@pytest.mark.parametrize("family", [{}, HY4], ids=["deepseek", "hy4"])
-def test_ngram(start, tmp_path, monkeypatch, family):
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [({}, {"method": "suffix"}), (HY4, {"method": "ngram", "prompt_lookup_max": 2})],
+    ids=["deepseek-suffix", "hy4-ngram"],
+)
+def test_drafts_that_need_no_model(start, tmp_path, monkeypatch, family, method):
     model = written(tmp_path, monkeypatch, **family)
     prompts = [[*range(100, 140), *range(100, 104)], PROMPTS[1]]  # the model often goes on counting
-    llm = start(tmp_path, speculative_config={"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2})
+    llm = start(tmp_path, speculative_config=method | {"num_speculative_tokens": 2})
     steps = by_step(llm, prompts)
     assert [[token for step in each for token in step] for each in steps] == generated(model, prompts).tokens
     assert max(map(len, steps[0])) > 1

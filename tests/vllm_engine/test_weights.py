@@ -72,6 +72,30 @@ def test_weights_are_replaced_in_place_and_a_bad_update_changes_nothing(start, r
     assert [p.data_ptr() for p in parameters(llm).values()] == addresses and len(rewriting.graphs) == compiled
 
 
+def test_a_trainer_may_send_fp8_values_and_scales_one_tensor_a_call(start, folders, tmp_path):
+    folder = checkpoints.quantized(folders["deepseek"], tmp_path, "fp8_block")[0]
+    llm, tensors = (
+        start(folder, load_format="dummy", weight_transfer_config={"backend": "inproc"}),
+        checkpoints.tensors_of(folder),
+    )
+
+    def send(pairs):
+        llm.collective_rpc("start_weight_update")
+        for pair in pairs:
+            llm.collective_rpc("update_weights", args=({"weights": [pair]},))
+        llm.collective_rpc("finish_weight_update")
+
+    name = "model.layers.0.self_attn.o_proj.weight"
+    with pytest.raises(ValueError, match=f"{name} is incomplete"):
+        send([(name, tensors[name])])
+    with pytest.raises(ValueError, match="update_info"):  # the trainer fails, between two of our calls
+        llm.collective_rpc("start_weight_update")
+        llm.collective_rpc("update_weights", args=({"weights": [(name, torch.zeros_like(tensors[name]))]},))
+        llm.collective_rpc("update_weights", args=({"nothing": 0},))
+    send(tensors.items())
+    assert served(llm) == generated(folder)
+
+
 def test_dummy_weights_need_only_the_config_and_real_ones_can_follow(start, folders, tmp_path):
     (tmp_path / "config.json").write_text((folders["glm"] / "config.json").read_text())
     llm = start(tmp_path, load_format="dummy")
@@ -82,7 +106,7 @@ def test_dummy_weights_need_only_the_config_and_real_ones_can_follow(start, fold
 
 @pytest.mark.parametrize(("extra", "held"), [({}, "fp8_block"), ({"weights": "mxfp8"}, "mxfp8")])
 def test_mxfp8_is_regrouped_for_a_gpu_unless_kept_and_reloads_so(start, monkeypatch, folders, tmp_path, extra, held):
-    monkeypatch.setattr("dsa_compile.serving.vllm_plugin.loader.default_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr("dsa_compile.serving.vllm_plugin.checkpoints.on_gpu", lambda: True)
     name, tensors = "model.layers.0.self_attn.o_proj.weight", checkpoints.tensors_of(folders["deepseek"])
     declared, made = {"quant_method": "modelopt", "quant_algo": "MXFP8"}, []
     for i, matrix in enumerate((tensors[name], tensors[name].flip(0))):
@@ -101,8 +125,11 @@ def test_hf_overrides_reach_the_model(start, folders, tmp_path):
     assert served(start(folders["deepseek"], hf_overrides=overrides)) == want != generated(folders["deepseek"])
 
 
-def test_a_float32_router_stays_so_in_a_bfloat16_model(start, folders):
-    held = parameters(start(folders["deepseek"], dtype="bfloat16"))
+def test_the_router_and_the_logits_may_be_float32_in_a_bfloat16_model(start, folders):
+    llm = start(folders["deepseek"], dtype="bfloat16", hf_overrides={"head_dtype": "float32"})
+    held, hidden = parameters(llm), torch.randn(2, 160).bfloat16()
+    (logits,) = llm.apply_model(lambda model: model.compute_logits(hidden))
+    torch.testing.assert_close(logits, hidden.float() @ held["lm_head.weight"].float().T)
     assert held["model.layers.1.mlp.gate.weight"].dtype == torch.float32
     assert held["lm_head.weight"].dtype == torch.bfloat16
 

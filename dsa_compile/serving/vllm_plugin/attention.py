@@ -15,7 +15,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from .adapter import Adapter
@@ -72,12 +72,7 @@ class Cache(nn.Module, AttentionLayerBase):
     def get_attn_backend(self) -> type[Backend]:
         return Backend
 
-    def get_kv_cache_spec(self, vllm_config: Any) -> MLAAttentionSpec:
-        """vLLM 0.32 asks this."""
-        return self.spec
-
-    def get_kv_cache_config(self, vllm_config: Any) -> Any:
-        """vLLM 0.35 asks this."""
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
         return FullAttentionManager.layer_config(self.spec)
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:

@@ -29,13 +29,13 @@ class VllmRanks(Ranks):
         return get_tp_group().all_gather(x, 0)
 
 
-def _place(group: GroupCoordinator) -> tuple[int, int, str]:
-    return group.rank_in_group, group.world_size, group.device_group.group_name
+def ranks_of(group: GroupCoordinator) -> Ranks:
+    return Ranks(group.rank_in_group, group.world_size, group.device_group.group_name)
 
 
 def shard_as_configured(model: CausalLM, config: VllmConfig) -> None:
     """With data parallelism the experts are dealt out over its ranks, and tensor parallelism cuts each one."""
-    peers = Ranks(*_place(get_dp_group()))
+    peers = ranks_of(get_dp_group())
     whole = config.parallel_config.enable_expert_parallel and peers.size == 1
-    shard(model, "expert" if whole else "tensor", VllmRanks(*_place(get_tp_group())))
+    shard(model, "expert" if whole else "tensor", VllmRanks(*ranks_of(get_tp_group())))
     shard(model, "data", peers)

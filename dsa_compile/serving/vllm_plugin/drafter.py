@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig
 
 from ...formats.errors import DsaError
 from . import NAME
@@ -31,16 +31,13 @@ class SharedPicks(nn.Module):
 class DsaDrafter(Served):
     """The main model loads and updates the multi-token prediction layer. This class runs it on caches of its own."""
 
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__(vllm_config)
-
     def load(self) -> None:
         config, scheduler = self.vllm_config, self.vllm_config.scheduler_config
         declared = config.compilation_config.static_forward_context.values()
         self.adapter = next(cache.adapter for cache in declared if isinstance(cache, Cache))
         plain, speculative = self.adapter.model, config.speculative_config
         # vLLM decides from the draft's config, which `--hf-overrides` does not reach.
-        asked = getattr(speculative, "index_share_for_mtp_iteration", None)
+        asked = speculative.index_share_for_mtp_iteration
         shares = plain.config.index_share_for_mtp_iteration if asked is None else asked
         shares = shares and plain.config.is_sparse and speculative.num_speculative_tokens > 1
         speculative.draft_model_config.hf_config.index_share_for_mtp_iteration = shares
@@ -49,6 +46,9 @@ class DsaDrafter(Served):
         with as_in_steps():
             self.adapter.warm_up_drafter(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * shares)
         self.caches = declare_caches(config, self.adapter, [plain.config.num_hidden_layers])
+
+    def reload(self, model_config: ModelConfig) -> None:
+        """The main model's reload, which follows, covers our layer."""
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         raise DsaError(f"with the {NAME} plugin, send the drafter's weights in an update of the main model")

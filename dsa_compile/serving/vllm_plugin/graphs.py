@@ -1,14 +1,11 @@
 """Which steps vLLM captures in CUDA graphs, unless its user says otherwise."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.config.utils import is_runtime_default
 
-from ...model.config import DENSE
-
-# Graphs of larger steps take more memory and save less. Dense attention gives the GPU half the work for a prompt's
-# token, so Python holds it up for longer.
-MOST_TOKENS, MOST_DENSE_TOKENS = 2048, 8192
+MOST_TOKENS = 8192  # a larger step keeps the GPU busy for longer than Python takes to launch it
 SIZE_SETTINGS = (
     "cudagraph_capture_sizes",
     "max_cudagraph_capture_size",
@@ -25,22 +22,26 @@ def capture_sizes(limit: int, exact: Iterable[int] = ()) -> list[int]:
     return sorted({min(size, limit) for size in (*sizes, *exact)})
 
 
+def unsupported(config: VllmConfig) -> Iterator[str]:
+    """A piecewise graph is captured on a dummy batch's own sizes, and expects attention to run outside it."""
+    mode = config.compilation_config.cudagraph_mode
+    if not is_runtime_default(mode) and mode.has_piecewise_cudagraphs():
+        yield "piecewise CUDA graphs"
+
+
 def set_defaults(config: VllmConfig) -> None:
     """Our layers take any mix of prefill and decode, so one FULL graph for each token count serves every step."""
     compilation, scheduler = config.compilation_config, config.scheduler_config
-    if compilation.cudagraph_mode is None and config.optimization_level > 0:
-        compilation.cudagraph_mode = CUDAGraphMode.FULL
+    if is_runtime_default(compilation.cudagraph_mode):
+        compilation.cudagraph_mode = CUDAGraphMode.FULL if config.optimization_level > 0 else CUDAGraphMode.NONE
     if compilation.cudagraph_mode != CUDAGraphMode.FULL:
         return
-    if any(getattr(compilation, name, None) is not None for name in SIZE_SETTINGS):
+    if any(getattr(compilation, name) is not None for name in SIZE_SETTINGS):
         return
     # In this mode vLLM has no graphs for decode alone, so request counts that were asked for become token counts.
-    requests = getattr(compilation, "decode_cudagraph_capture_request_sizes", None) or []
-    each = 1 + (config.speculative_config.num_speculative_tokens if config.speculative_config else 0)
-    most = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * config.model_config.max_model_len)
-    most = min(most, MOST_DENSE_TOKENS if config.model_config.hf_config.model_type in DENSE else MOST_TOKENS)
-    sizes = capture_sizes(most, (count * each for count in (*requests, scheduler.max_num_seqs)))
-    if hasattr(compilation, "prefill_cudagraph_capture_token_sizes"):  # vLLM 0.35 deprecates the other name
-        compilation.prefill_cudagraph_capture_token_sizes = sizes
-    else:
-        compilation.cudagraph_capture_sizes = sizes
+    requests = [*(compilation.decode_cudagraph_capture_request_sizes or ()), scheduler.max_num_seqs]
+    decode_sizes = [count * (1 + config.num_speculative_tokens) for count in requests]
+    most = min(
+        MOST_TOKENS, scheduler.max_num_batched_tokens, scheduler.max_num_seqs * config.model_config.max_model_len
+    )
+    compilation.prefill_cudagraph_capture_token_sizes = capture_sizes(most, decode_sizes)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.distributed.utils import get_pp_indices
 from vllm.logger import init_logger
+from vllm.model_executor.model_loader.reload import weight_update_active
 from vllm.model_executor.models.interfaces import SupportsPP
 from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import set_default_torch_dtype, set_torch_threads_for_runtime
@@ -19,17 +20,18 @@ from vllm.utils.torch_utils import set_default_torch_dtype, set_torch_threads_fo
 from ...backends.targets import default_device
 from ...formats.copies import refresh
 from ...formats.errors import DsaError
+from ...model.checkpoint import Checkpoint
 from ...model.transformer import CausalLM
 from ..arrange import arrange_weights
 from ..preload import load_and_compile
-from ..update import update_weights
-from . import NAME
+from ..update import WeightUpdate
+from . import NAME, graphs
 from .adapter import Adapter
 from .attention import Cache, declare_caches
-from .collectives import shard_as_configured
-from .loader import source_of
+from .checkpoints import open_source, source_of
+from .collectives import ranks_of, shard_as_configured
 from .settings import drafts_with_mtp, kv_cache_of, options_of
-from .stage import Stage, cut_to_stage, held_by
+from .stage import Stage, cut_to_stage
 
 logger = init_logger(f"vllm.plugins.{NAME}")
 
@@ -48,14 +50,10 @@ class Served(nn.Module, SupportsPP):
 
     adapter: Adapter
 
-    def __init__(self, vllm_config: VllmConfig) -> None:
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.vllm_config = vllm_config
         self.caches: list[Cache] = []
-
-    def modules(self, *_: Any, **__: Any) -> Iterator[nn.Module]:
-        """Before a reload, vLLM takes the parameters out of every module listed here. Ours are updated in place."""
-        yield from (self, *self.caches)
 
     def make_empty_intermediate_tensors(self, batch_size: int, dtype: Any, device: Any) -> IntermediateTensors:
         stage = self.adapter.model.model
@@ -70,8 +68,7 @@ class Served(nn.Module, SupportsPP):
 
 
 class DsaForCausalLM(Served):
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        super().__init__(vllm_config)
+    transfer: WeightUpdate | None = None  # the update that a weight transfer engine is in the middle of
 
     def _adapter(self, model: CausalLM, options: Mapping[str, Any] | None) -> Adapter:
         config = self.vllm_config
@@ -96,6 +93,8 @@ class DsaForCausalLM(Served):
     def load(self) -> None:
         """Read this rank's share, compile it, and tell vLLM which caches it needs."""
         config, stages = self.vllm_config, get_pp_group()
+        for feature in graphs.unsupported(config):  # vLLM may have changed the mode since our config hook ran
+            raise DsaError(f"the {NAME} plugin does not support {feature}")
         self.source = source = source_of(config.model_config, config.load_config)
         layers = range(*get_pp_indices(source.config.num_hidden_layers, stages.rank_in_group, stages.world_size))
         if not layers:
@@ -118,11 +117,50 @@ class DsaForCausalLM(Served):
         logger.info("Every step's kernels are ready %.1f s after the weights", time.perf_counter() - start)
         self.caches = declare_caches(config, self.adapter, layers)
 
+    def _new_update(self) -> WeightUpdate:
+        """Data-parallel engines may be updated at different times, so they are not waited for."""
+        model = self.adapter.model
+        holds = self.model.holds if isinstance(self.model, Stage) else lambda name: True
+        return WeightUpdate(model, together=[model.ranks, ranks_of(get_pp_group())], holds=holds)
+
+    def reload(self, model_config: ModelConfig) -> None:
+        """Read a whole checkpoint of the same model, which may follow a start on dummy weights."""
+        opened = []
+
+        def open_checkpoint() -> Checkpoint:
+            source = open_source(model_config, self.vllm_config.load_config, weights=True)
+            served, new = vars(self.source.config), vars(source.config)
+            if changed := [key for key in new if new[key] != served[key] and key != "eos_token_ids"]:
+                raise DsaError(f"{source.name} differs from the model being served in {', '.join(changed)}")
+            source.plan(model_config.dtype, mtp=drafts_with_mtp(self.vllm_config))
+            assert source.checkpoint is not None
+            opened.append(source)
+            return source.checkpoint
+
+        try:
+            self._new_update().reload(open_checkpoint)
+        except Exception:
+            model_config.model = self.source.name  # vLLM has already noted the new path as the one to reload from
+            raise
+        (self.source,) = opened
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        update_weights(self.adapter.model, held_by(self.model, weights) if isinstance(self.model, Stage) else weights)
+        """A transfer engine spreads an update over many calls. Any other caller brings a whole one."""
+        unfinished, self.transfer = self.transfer, None
+        if self.vllm_config.weight_transfer_config is None or not weight_update_active():
+            self._new_update().replace(weights)
+            return
+        # vLLM makes this a set as an update starts, and None after our first call. It tells us of no abandoned update.
+        is_first_call = self._loaded_params is not None
+        update = self._new_update() if is_first_call or unfinished is None else unfinished
+        update.add(weights)
+        self.transfer = update
 
     def process_weights_after_loading(self) -> None:
-        """vLLM 0.35 calls this after every update, also one that wrote to the parameters directly."""
+        """vLLM calls this after every update, also one that wrote to the parameters directly."""
+        unfinished, self.transfer = self.transfer, None
+        if unfinished is not None:
+            unfinished.finish()
         refresh(self.adapter.model)
 
     def forward(
