@@ -15,8 +15,13 @@ static void fence_proxy_async() {}
 static int bar_arrive(int barrier) { return arrive_at(blocks[self->block].named[barrier], 2 * WARPGROUP); }
 static void bar_sync(int barrier) { wait_at(blocks[self->block].named[barrier], bar_arrive(barrier)); }
 
-struct Mbarrier { int missing, round; };
-static void mbarrier_init(Mbarrier& mbarrier) { mbarrier = {}; }
+struct Mbarrier { int missing; u16 round; u8 arrivals, arrived; };
+static void mbarrier_init(Mbarrier& mbarrier, int arrivals = 1) { mbarrier = {0, 0, (u8)arrivals, 0}; }
+
+static void mbarrier_arrive(Mbarrier& mbarrier) {
+  if (++mbarrier.arrived == mbarrier.arrivals) mbarrier.arrived = 0, mbarrier.round++;
+}
+
 static void mbarrier_expect_tx(Mbarrier& mbarrier, int bytes) { mbarrier.round += !(mbarrier.missing += bytes); }
 
 static void tma_load(void* target, const void* source, int bytes, Mbarrier& mbarrier) {

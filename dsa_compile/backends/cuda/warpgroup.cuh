@@ -14,12 +14,18 @@ DEVICE void bar_arrive(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(b
 // Tensor cores see a thread's stores to shared memory only after this.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// An mbarrier counts the bytes of TMA loads, phase after phase. One thread initialises it, and announces each phase's.
+// An mbarrier's phase ends when so many threads have arrived, and with them the bytes of TMA loads that they announced.
+// One thread initialises it.
 using Mbarrier = i64;
 
-DEVICE void mbarrier_init(Mbarrier& mbarrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&mbarrier)) : "memory");
+DEVICE void mbarrier_init(Mbarrier& mbarrier, int arrivals = 1) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&mbarrier)), "r"(arrivals) : "memory");
   fence_proxy_async();
+}
+
+// Whoever waits for the phase then sees this thread's earlier reads and writes as done.
+DEVICE void mbarrier_arrive(Mbarrier& mbarrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&mbarrier)) : "memory");
 }
 
 DEVICE void mbarrier_expect_tx(Mbarrier& mbarrier, int bytes) {

@@ -15,7 +15,7 @@ constexpr int PANEL = 64 * 8;                     // in units. The left half has
 constexpr int RIGHTS = FP8 ? 1 : 2;  // FP8 rows wait in the room of the second right half
 constexpr float SLACK = 8.f;         // log2 of how far a score may pass the running maximum before the sums are scaled down
 
-enum Signal { PROBS_READY = 1, PROBS_TAKEN, QUERIES_READY, FILLED, FREED = FILLED + 4 };
+enum Signal { QUERIES_READY = 1, FILLED, FREED = FILLED + 4 };
 
 struct Shared {
   uint4 queries[9 * PANEL], left[2][4 * PANEL], right[RIGHTS][5 * PANEL], probs[4][WARPGROUP];
@@ -24,6 +24,7 @@ struct Shared {
   uint4 stored[ROWS][41];
   Mbarrier mbarriers[4];
 #endif
+  Mbarrier probs_ready, probs_taken;  // a phase for each tile. Unlike bar.arrive, these are followed by racecheck
   DEVICE uint4* keys(int tile, int half) { return half ? right[tile % RIGHTS] : left[tile % 2]; }
 };
 
@@ -72,6 +73,7 @@ DEVICE void load(Shared& s, const Split& split, u32 thread) {
   };
   const auto fetch = [&](int slot) {
     const int count = __popc(__ballot_sync(~0u, slot >= 0) & 0xffff);
+    __syncwarp();  // the other lanes have read what is overwritten
     if (slot < 0) clear();
     fetch_rows<16>(s.stored + thread / 32 * 16, split.cache, slot, count, mbarrier, lane);
   };
@@ -221,7 +223,7 @@ DEVICE float2 score(Shared& s, const Split& split, float scale, Softmax upper, S
 #pragma unroll
     for (int i = 0; i < 4; i++) s.probs[i][thread] = probs[i] = packed(scores + 8 * i);
     s.factors[thread] = rescale;
-    bar_arrive(PROBS_READY);
+    mbarrier_arrive(s.probs_ready);
     if (tile + 1 < split.tiles) {  // ptxas overlaps wgmmas only if they begin and end in one branch
       add_values(sums, rescale, probs, s.keys(tile, 0));
       add_scores(scores, s, tile + 1, 0);
@@ -233,25 +235,25 @@ DEVICE float2 score(Shared& s, const Split& split, float scale, Softmax upper, S
       add_values(sums, rescale, probs, s.keys(tile, 0));
       wgmma_wait<0>(sums);
     }
-    bar_sync(PROBS_TAKEN);
+    mbarrier_wait(s.probs_taken, tile);
   }
   const float2 row_sum = make_float2(sum_over<4>(upper.row_sum), sum_over<4>(lower.row_sum));
   s.factors[thread] = make_float2(1.f / fmaxf(row_sum.x, 1e-30f), 1.f / fmaxf(row_sum.y, 1e-30f));
-  bar_arrive(PROBS_READY);
+  mbarrier_arrive(s.probs_ready);
   return make_float2(upper.row_max + log2f(row_sum.x), lower.row_max + log2f(row_sum.y));
 }
 
 DEVICE void follow(Shared& s, const Split& split, float (&sums)[128], int thread) {
   for (int tile = 0; tile < split.tiles; tile++) {
-    bar_sync(PROBS_READY);
+    mbarrier_wait(s.probs_ready, tile);
     const uint4 probs[4] = {s.probs[0][thread], s.probs[1][thread], s.probs[2][thread], s.probs[3][thread]};
     const float2 rescale = s.factors[thread];
-    bar_arrive(PROBS_TAKEN);
+    mbarrier_arrive(s.probs_taken);
     add_values(sums, rescale, probs, s.keys(tile, 1));
     wgmma_wait<0>(sums);
     release(split, tile, 1);
   }
-  bar_sync(PROBS_READY);
+  mbarrier_wait(s.probs_ready, split.tiles);
 }
 
 // A warp's 16 heads pass through where the queries were, and leave in whole rows. `out` is its first head's.
@@ -294,6 +296,7 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attend(
   };
   const int warp_head = first_head + thread / 32 * 16;
   const auto result = [&](int head) { return (token * heads + head) * gridDim.y + blockIdx.y; };
+  if (threadIdx.x == 0) mbarrier_init(s.probs_ready, WARPGROUP), mbarrier_init(s.probs_taken, WARPGROUP);
   pdl_wait();
 
   if (job == 0) {
