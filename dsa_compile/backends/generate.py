@@ -9,7 +9,7 @@ from typing import Any
 from ..ops.formula import Formula, is_name
 
 SHARED = {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}", "gt": "{0} > {1}", "ge": "{0} >= {1}"}
-LINES = ("row", 1), ("column", 0)
+REDUCED_AXES = {"": "", "row_": ", 1, keep_dims=True", "column_": ", 0, keep_dims=True"}
 # Near zero, the short forms of tanh and log1p would lose their relative precision, so series serve there.
 TRITON = SHARED | {
     **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "sqrt", "rsqrt", "sigmoid", "erf")},
@@ -20,14 +20,12 @@ TRITON = SHARED | {
     "tanh": "tl.where(tl.abs({0}) < 0.125, {0} * (1 + {0} * {0} * ({0} * {0} * 2 - 5) / 15), "
     "2 * tl.sigmoid(2 * {0}) - 1)",
     "log1p": "tl.where(tl.abs({0}) < 0.03125, {0} * (1 - {0} * (6 - {0} * (4 - {0} * 3)) / 12), tl.log(1 + {0}))",
-    "sum": "tl.sum(tl.where(inside, {0}, 0.0))",
-    "amax": "tl.max(tl.where(inside, {0}, -float('inf')))",
-    **{f"{line}_sum": f"tl.sum(tl.where(inside, {{0}}, 0.0), {axis}, keep_dims=True)" for line, axis in LINES},
-    # tl.max passes over NaN, so the line's NaNs are added.
+    **{f"{prefix}sum": f"tl.sum(tl.where(inside, {{0}}, 0.0){along})" for prefix, along in REDUCED_AXES.items()},
+    # tl.max passes over NaN, so the NaNs are added to it.
     **{
-        f"{line}_amax": f"tl.max(tl.where(inside, {{0}}, -float('inf')), {axis}, keep_dims=True) "
-        f"+ tl.sum(tl.where(inside & ({{0}} != {{0}}), {{0}}, 0.0), {axis}, keep_dims=True)"
-        for line, axis in LINES
+        f"{prefix}amax": f"tl.max(tl.where(inside, {{0}}, -float('inf')){along}) "
+        f"+ tl.sum(tl.where(inside & ({{0}} != {{0}}), {{0}}, 0.0){along})"
+        for prefix, along in REDUCED_AXES.items()
     },
 }
 CUDA = SHARED | {

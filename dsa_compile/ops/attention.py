@@ -22,7 +22,9 @@ class Softmax(NamedTuple):
 class Selected(NamedTuple):
     """Rows `slots` [tokens, k] of a cache, -1 for none. The first `value_width` columns of a key are its value.
 
-    `tail` is a second cache that holds the rest of each key. `bias` [tokens, k] is added to the scaled scores.
+    `tail` is a second cache that holds the rest of each key. `bias` [tokens, k] is added to the scaled scores, in
+    float32. `bias_peak` [tokens] is its largest value on a token's rows. That changes no result: a kernel subtracts it
+    afterwards, so that its running maximum stays small under a bias like -1e9.
     """
 
     cache: Pages
@@ -31,6 +33,7 @@ class Selected(NamedTuple):
     tail: Pages | None = None
     bias: Tensor | None = None
     softmax: Softmax | None = None
+    bias_peak: Tensor | None = None
 
 
 def _attend(q: Tensor, selected: Selected, scale: float, rows: slice) -> Tensor:

@@ -18,6 +18,7 @@ from .nodes import name_of, require, same
 from .operand import Operand
 from .pattern import LOOKUPS, Match, Pattern, hole
 
+HIDING_FILL = -9984.0  # the highest that counts as a mask: -1e4, as bfloat16 holds it
 _IS_NEGATIVE = Pattern(lambda index: index < 0, {"index": "int: n"})
 _NOT_NEGATIVE = Pattern(lambda index: index >= 0, {"index": "int: n"})
 
@@ -76,7 +77,8 @@ def _hides_negative_rows(hidden: Operand, rows: Operand) -> bool:
 def scale_of(m: Match, fill: float) -> float:
     """The scores' scale, given what the mask makes of a hidden one."""
     scale, outer = m.scalars["scale"], m.scalars.get("outer", 1.0)
-    require(outer > 0 and fill * outer <= -1e4, f"masked scores become {fill * outer:g}, which does not hide them")
+    masked = fill * outer
+    require(outer > 0 and masked <= HIDING_FILL, f"masked scores become {masked:g}, which does not hide them")
     require(math.isclose(m.scalars.get("tail_scale", scale), scale), "the two scores are scaled apart")
     return scale * m.scalars.get("inner", 1.0) * outer
 
@@ -122,7 +124,8 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     sinks = m.tensor("sinks") if "sinks" in m.operands else None
     zeros = masking in ("none", "zeroed") or sinks is not None
     zeros = zeros or any(name_of(node).startswith("scaled_dot") for node in m.nodes)
-    empty = None if bias is None else (bias == -math.inf).all(-1, keepdim=True)
+    peak = None if bias is None else bias.amax(-1)
+    empty = None if peak is None else peak[:, None] == -math.inf
     if "hidden" in m.operands and not (paged and zeros):
         hidden = m.tensor(m["hidden"].merged(0, 1))
         empty = hidden.all(-1, keepdim=True)
@@ -136,6 +139,7 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         _pages(m, tail) if tail else None,
         bias,
         Softmax(m.holes[0], sinks) if m.holes else None,
+        peak,
     )
     out = sparse_mla(q, selected, scale)
     return out if zeros or empty is None else out.masked_fill(empty[..., None], math.nan)

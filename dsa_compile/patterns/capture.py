@@ -1,5 +1,6 @@
 """Read the pointwise and row-wise code behind a value as a `Formula`, through any views."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -10,12 +11,15 @@ from torch.fx import Node
 
 from ..ops.formula import Formula, Steps
 from ..ops.rows import norm
-from .axes import CASTS, Index, View, atoms, walk_back
-from .nodes import Declined, arguments, is_aten, name_of, require, same, value
+from .axes import CASTS, COPIES, VIEWS, Index, View, atoms, walk_back
+from .nodes import Declined, arguments, as_stored, is_aten, name_of, require, same, value
 from .terms import spread
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
 MOST_NODES, MOST_INPUTS = 32, 12
+COMPARISONS = "gt", "ge", "lt", "le"
+# These ops convert a number, or a tensor with no dimensions, to their other operands' dtype before they use it.
+CONVERTING = *COMPARISONS, "where", "maximum", "minimum", "clamp", "clip", "clamp_min", "clamp_max", "hardtanh"
 Term = str | float
 
 
@@ -87,11 +91,30 @@ def _same_place(a: View, b: View) -> bool:
     return a.node is b.node and all(map(Index.is_like, a.dims, b.dims))
 
 
+def _common_dtype(operands: list[Node]) -> torch.dtype:
+    """Torch's promotion, in which a float tensor with no dimensions gives way to those that have some."""
+    tensors = [value(operand) for operand in operands]
+    deciding = [tensor for tensor in tensors if tensor.ndim] or tensors
+    return functools.reduce(torch.promote_types, (tensor.dtype for tensor in deciding))
+
+
+def _is_only_scaled(node: Node, root: Node) -> bool:
+    """Whether a value reaches `root` through products alone, so that a small relative error in it stays small."""
+    reached = {node}
+    while node is not root and node.op != "output":
+        node = node.next
+        if not reached.isdisjoint(node.all_input_nodes):
+            if name_of(node) not in VIEWS | COPIES | CASTS | {"mul", "div"}:
+                return False
+            reached.add(node)
+    return True
+
+
 class Capture:
     """As much as can be read behind `root`, but for the nodes in `stop`. Whatever else it meets is an input.
 
     With `rows`, reductions over the root's last axis are read too. Rounding to `skips` is left out, as a kernel
-    may, except at the nodes in `exact`.
+    may, except at the nodes in `exact`, before a comparison, and where the source asks for it and it can show.
     """
 
     def __init__(
@@ -135,10 +158,11 @@ class Capture:
         ):
             lengths, self.depth = [len(part) for part in (self.steps, self.inputs, self.computed)], self.depth + 1
             try:
-                name, dtype = self._compute(view), value(view.node).dtype
-                skipped = dtype == self.skips and view.node not in self.exact
-                self.computed.append((view, name if skipped else self.steps.rounded(name, dtype)))
-                return self.computed[-1][1]
+                name = self._compute(view)
+                if self._keeps_rounding(view.node):
+                    name = self.steps.rounded(name, value(view.node).dtype)
+                self.computed.append((view, name))
+                return name
             except Declined:
                 del self.steps[lengths[0] :], self.inputs[lengths[1] :], self.computed[lengths[2] :]
                 self.stop.add(view.node)
@@ -150,6 +174,25 @@ class Capture:
             require(readable and len(self.inputs) < MOST_INPUTS, "")
             self.inputs.append(view)
         return f"x{next(i for i, other in enumerate(self.inputs) if _same_place(other, view))}"
+
+    def _keeps_rounding(self, node: Node) -> bool:
+        dtype = value(node).dtype
+        if dtype != self.skips or node in self.exact:
+            return True
+        is_cast = name_of(node) in CASTS or (node.target is norm and value(node.all_input_nodes[0]).dtype != dtype)
+        return is_cast and not _is_only_scaled(node, self.root.node)
+
+    def _converted(self, arg: Any, dims: tuple[Index, ...], dtype: torch.dtype, is_compared: bool) -> Any:
+        """An operand of a CONVERTING op that works in `dtype`."""
+        term = self._argument(arg, dims)
+        if isinstance(term, float):
+            rounded = as_stored(term, dtype)
+            require(math.isfinite(rounded), f"the constant {term:g} overflows {dtype}")
+            return rounded
+        if not isinstance(arg, Node) or value(arg).dtype == torch.bool:
+            return term
+        may_be_unrounded = is_compared and term.startswith("v")
+        return self.steps.rounded(term, dtype) if may_be_unrounded or value(arg).dtype != dtype else term
 
     def _argument(self, arg: Any, dims: tuple[Index, ...]) -> Any:
         if isinstance(arg, Node):
@@ -168,7 +211,7 @@ class Capture:
             return self._norm(view, x, weight, bias, eps, centered)
         require(is_aten(node) and not node.target._schema.is_mutable, "")
         name, given = name_of(node), arguments(node)
-        require((like.dtype == torch.bool) == (name in ("gt", "ge", "lt", "le")), "")
+        require((like.dtype == torch.bool) == (name in COMPARISONS), "")
         if name in CASTS:
             source = value(node.args[0])
             require(source.dtype in FLOATS and source.device == like.device, "")
@@ -177,7 +220,12 @@ class Capture:
             numbers = [arg for key, arg in given.items() if isinstance(arg, Node) and key != "condition"]
             require(numbers and all(getattr(value(arg), "dtype", None) in FLOATS for arg in numbers), "")
             require(name != "where" or len(given) == 3, "")
-            return POINTWISE[name](self.steps, *(self._argument(arg, view.dims) for arg in given.values()))
+            if name in CONVERTING:
+                dtype = _common_dtype(numbers)
+                terms = [self._converted(arg, view.dims, dtype, name in COMPARISONS) for arg in given.values()]
+            else:
+                terms = [self._argument(arg, view.dims) for arg in given.values()]
+            return POINTWISE[name](self.steps, *terms)
         if name == "layer_norm":
             require(len(given["normalized_shape"]) == 1, "")
             return self._norm(view, given["input"], given["weight"], given["bias"], given["eps"], True)

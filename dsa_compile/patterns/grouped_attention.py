@@ -16,9 +16,8 @@ from torch.fx import Node
 from ..ops.attention import Selected, sparse_mla
 from .aliases import is_copy
 from .apply import Family, after
-from .attention import SPARSE_MLA, plain_pages
+from .attention import HIDING_FILL, SPARSE_MLA, plain_pages
 from .axes import hint, holds
-from .masked_attention import levelled
 from .nodes import name_of, require, same
 from .operand import Operand
 from .pattern import Match, Pattern
@@ -50,14 +49,16 @@ def _rewrite(m: Match, accept: Accept) -> Tensor:
     require(all(any(Operand.of(node).node is table.node for node in repeats) for table in (keys, values)), "")
     weights = [node for node in m.nodes if "softmax" in name_of(node) or name_of(node) == "exp"]
     require(m.encloses(repeats + weights), "")  # or they would be computed anyway
-    require(keys.dtype == values.dtype == m.dtype and holds(m.dtype, m["q"].dtype) and fill <= -1e4, "")
+    require(keys.dtype == values.dtype == m.dtype and holds(m.dtype, m["q"].dtype) and fill <= HIDING_FILL, "")
 
     q = m.tensor("q", m.dtype).reshape(groups, heads, keys.shape[2])
     q = torch.cat([torch.zeros(groups, heads, width, dtype=q.dtype, device=q.device), q], -1)
     slots = torch.arange(groups * count, dtype=torch.int32, device=q.device).view(groups, count)
-    bias = empty = None
+    bias = peak = empty = None
     if "bias" in m.operands:
-        q, bias, empty = levelled(q, m.tensor("bias", torch.float32))
+        bias = m.tensor("bias", torch.float32)
+        peak = bias.amax(-1)
+        empty = peak[:, None, None] == -math.inf
     elif "hidden" in m.operands:
         hidden = m.tensor("hidden")
         empty = hidden.all(-1)[:, None, None]
@@ -65,7 +66,7 @@ def _rewrite(m: Match, accept: Accept) -> Tensor:
             q, hidden, empty = q.masked_fill(empty, 0), hidden & ~empty[:, 0], None
         slots = slots.masked_fill(hidden, -1)
     rows, tail = (plain_pages(m.tensor(table.merged(0, 1))) for table in (values, keys))
-    args: Any = q, Selected(rows, slots, width, tail, bias), m.scalars["scale"]
+    args: Any = q, Selected(rows, slots, width, tail, bias, bias_peak=peak), m.scalars["scale"]
     accept(*args)
     out = sparse_mla(*args)
     return out if empty is None or m.passes("scaled_dot_product_attention") else out.masked_fill(empty, math.nan)

@@ -140,13 +140,6 @@ def _require_cheaper(m: Match, gemm: Gemm | None, runs: list[Run]) -> None:
     require(m.encloses(weights), "the attention weights are used too, so the dense scores are needed anyway")
 
 
-def levelled(q: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A row of `bias` [tokens, k] that is all near the least float gives equal shares. Also gives the rows of -inf."""
-    peak = bias.amax(-1, keepdim=True)
-    swamped = (peak < -1e30) & (peak > -math.inf)
-    return q.masked_fill(swamped[..., None], 0), torch.where(swamped, bias - peak, bias), peak[..., None] == -math.inf
-
-
 def _rewrite(m: Match, masking: str) -> Tensor:
     gemm, runs = _expansion(m), runs_of(m["bias" if masking == "bias" else "hidden"], m.nodes)
     if masking != "bias":
@@ -167,9 +160,11 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         swamps = bias is None and fill <= max(-1e9, torch.finfo(m["bias"].dtype).min)
         require(swamps, f"the mask adds {fill:g} and not -inf, so a row that sees no pick would attend to other keys")
     q, empty = queries_of(m), (columns < 0).all(-1).flatten()[:, None, None]
-    bias = None if bias is None else bias.flatten(0, 1)
-    if bias is not None and sinks is None:
-        q, bias, empty = levelled(q, bias.masked_fill(columns.flatten(0, 1) < 0, -math.inf))
+    peak = None
+    if bias is not None:
+        bias = bias.masked_fill(columns < 0, -math.inf).flatten(0, 1)
+        peak = bias.amax(-1)
+        empty = peak[:, None, None] == -math.inf
 
     if tables.expansion:
         weight = m.tensor(tables.expansion, q.dtype).unflatten(0, (q.shape[1], -1))
@@ -180,7 +175,7 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     (rows, *tail), slots = _flat(m, tables, columns)
     softmax = Softmax(m.holes[0], sinks) if m.holes else None
     rest = plain_pages(*tail) if tail else None
-    selected = Selected(plain_pages(rows), slots, tables.value_width, rest, bias, softmax)
+    selected = Selected(plain_pages(rows), slots, tables.value_width, rest, bias, softmax, peak)
     out = sparse_mla(q, selected, scale)
     if not zeros and math.isfinite(fill):
         batch, tokens = columns.shape[:2]

@@ -10,6 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate, map_arg
+from torch.utils._python_dispatch import _disable_current_modes
 
 Size = Any  # int or torch.SymInt
 known = statically_known_true  # never adds a guard
@@ -71,6 +72,14 @@ def values(args: Any) -> Any:
 def is_run_time_float(node: Node) -> bool:
     """A Python float that Dynamo made dynamic. Its present value is known, and relying on it costs a guard."""
     return isinstance(value(node), torch.SymFloat) and value(node).node.has_hint()
+
+
+def as_stored(number: float, dtype: torch.dtype) -> float:
+    """What a tensor of this dtype holds for a Python number. Kernels round to float32 by themselves."""
+    if dtype.is_complex or (dtype.is_floating_point and dtype.itemsize >= 4):
+        return float(number)
+    with _disable_current_modes():
+        return float(torch.tensor(number, device="cpu").to(dtype))
 
 
 def leaves(tree: Any, kind: Any) -> list[Any]:

@@ -12,9 +12,9 @@ from torch.fx import Node
 from ..ops.experts import Routing, route
 from ..ops.formula import IDENTITY, SIGMOID, SOFTMAX, Formula
 from .apply import Family, after
-from .axes import View
+from .axes import CASTS, View
 from .capture import FLOATS, Capture
-from .nodes import Size, require, same, value
+from .nodes import Size, name_of, require, same, value
 from .operand import Operand
 from .pattern import Match, Pattern
 
@@ -58,6 +58,11 @@ def _scoring(m: Match) -> tuple[Operand, Formula]:
     return logits, found.formula()
 
 
+def _rounds(node: Node) -> bool:
+    is_float_cast = name_of(node) in CASTS and value(node).dtype in FLOATS
+    return is_float_cast and value(node).itemsize < value(node.all_input_nodes[0]).itemsize
+
+
 def _never_negative(scoring: Formula) -> bool:
     return scoring.steps == SOFTMAX.steps or scoring.steps[-1].split()[0] in ("sigmoid", "exp", "sqrt")
 
@@ -73,6 +78,7 @@ def _pattern(normalization: tuple[bool, bool], grouped: bool, picks: str) -> Pat
         # Captured scores keep their roundings. The sums that are ranked do not, and close ones decide the choice.
         last = max(m.passes("topk"))
         ranked = [n for name in ("sigmoid", "add", "sum") for n in m.passes(name) if n < last]
+        ranked += [n for n in m.nodes if n < last and _rounds(n)]
         in_float32 = all(value(node).dtype == torch.float32 for node in ranked)
         require(in_float32 and m["scores"].dtype != torch.float64, "the router does not work in float32")
         logits, scoring = (m["scores"].merged(1, 2), SIGMOID) if picks == "sigmoid" else _scoring(m)

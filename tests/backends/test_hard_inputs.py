@@ -14,7 +14,7 @@ from dsa_compile.formats.fp8 import values_of
 from dsa_compile.model.config import PRESETS
 from dsa_compile.ops.attention import Selected, sparse_mla
 from dsa_compile.ops.experts import Routing, route
-from dsa_compile.ops.indexer import Context, Queries, dense_topk, selection_fault, topk
+from dsa_compile.ops.indexer import Context, Queries, dense_topk, index_scores, selection_fault, topk
 from dsa_compile.ops.rows import Row, cache_write
 
 K = 2048
@@ -124,6 +124,38 @@ def test_dense_top_k_tells_the_least_float_from_minus_infinity(device, provider,
 
 
 @pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.usefixtures("cuda_kernels")
+@pytest.mark.parametrize(("provider", "cluster"), [("triton", 1), ("cuda", 1), ("cuda", 2)])
+@pytest.mark.parametrize("length", [900, 5000, 17000])
+def test_top_k_takes_nan_of_either_sign_and_then_the_earliest_ties(device, monkeypatch, provider, cluster, length):
+    monkeypatch.setattr(tuning, "topk", lambda *_: {"cluster": cluster, "THREADS": 256})
+    scores = torch.stack([torch.randint(levels, (length,)).float() for levels in (3, 40)])
+    scores[:, -1], scores[:, -2], scores[:, 7] = torch.nan, -torch.nan, torch.inf
+    want = scores.sort(descending=True, stable=True).indices[:, :300]
+    got = kernel_for(dense_topk, provider)(scores.to(device), 300).cpu()
+    assert got.sort().values.tolist() == want.sort().values.tolist()
+    if device.type == "cuda":
+        assert got.sort().values.tolist() == scores.to(device).topk(300).indices.sort().values.tolist()
+
+
+@pytest.mark.parametrize("nan", [torch.nan, -torch.nan])
+@pytest.mark.parametrize("groups", [1, 8])
+def test_routing_takes_a_nan_and_its_group_first(device, nan, groups):
+    logits, bias = torch.randn(3, 64, device=device), torch.zeros(64, device=device)
+    logits[:, 16:24] -= 5
+    logits[:, 19] = nan
+    routing = Routing(4, groups, min(groups, 2), 2.5, True, 1e-20)
+    got, want = kernel_for(route, "triton")(logits, bias, routing), route.formula(logits, bias, routing)
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
+def test_a_nan_key_keeps_its_nan_score_through_the_relu(device):
+    q, weights, keys = (torch.randn(1, *shape, device=device).bfloat16() for shape in ((2, 16, 64), (2, 16), (70, 64)))
+    keys[0, 5, 3] = torch.nan
+    scores = kernel_for(index_scores, "triton")(q, weights, keys, 0.1)
+    assert scores.isnan().nonzero()[:, 2].tolist() == [5, 5]
+
+
 def test_attention_follows_fp8_scales_and_queries_of_any_size(device):
     cache = Samples(PRESETS["deepseek-v3.2"], 1, 256, device).latent_cache()
     slots, values = torch.arange(256, device=device), torch.randn(256, 576, device=device)

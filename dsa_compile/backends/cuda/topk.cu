@@ -16,7 +16,12 @@ struct Shared {
   union {
     u32 histograms[1 + PASSES][BINS + 1], places[FEW * THREADS];
   };
-  u32 sums[2][32], found[3], counts[CLUSTER][2];
+  u32 sums[2][32], found[3], counts[CLUSTER];
+};
+
+// So many picks are still to be made among the keys that equal `key`.
+struct Ties {
+  u32 key, count;
 };
 
 // The sum of `value` over the threads before this one. `sums` must not be in use since the last barrier.
@@ -34,6 +39,11 @@ DEVICE T sum_before(T value, T* sums) {
   return running - value + __reduce_add_sync(~0u, lane < warp ? sums[lane] : 0);
 }
 
+// The sum over all threads, from what `sum_before` left in `sums`.
+DEVICE u32 total_of(const u32* sums) {
+  return __reduce_add_sync(~0u, threadIdx.x % 32 < THREADS / 32 ? sums[threadIdx.x % 32] : 0);
+}
+
 // Where a thread's item sits in the row. Blocks interleave, so a short row still spreads over the cluster.
 template <int BLOCKS> DEVICE int offset(u32 item) { return item / 4 * (BLOCKS * THREADS * 4) + item % 4; }
 template <int BLOCKS> DEVICE int position(int item, int rank) { return (rank * THREADS + threadIdx.x) * 4 + offset<BLOCKS>(item); }
@@ -44,8 +54,12 @@ DEVICE int slot_of(const int* pages, u32 at) { return pages[at / PAGE] * PAGE + 
 DEVICE int slot_of(const int*, u32 at) { return at; }
 #endif
 
-// Scores as unsigned keys in the same order. Key 0 is kept for positions past the end, so they are never taken.
-DEVICE u32 key_of(u32 score) { return max(score ^ (((int)score >> 31) | 0x80000000u), 1u); }
+// Scores as unsigned keys in the same order, with NaN of either sign on top. No score has key 0, which positions past
+// the end get, so those are never taken.
+DEVICE u32 key_of(u32 bits) {
+  const float score = __uint_as_float(bits);
+  return score != score ? ~0u : bits ^ (((int)bits >> 31) | 0x80000000u);
+}
 
 template <int BLOCKS, int ITEMS>
 DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int end) {
@@ -70,16 +84,16 @@ DEVICE int gather(Shared& shared, const float* row, int rounds, int end, u32 lea
     for (int i = 0; i < ITEMS; i++) items |= (u32)(keys[i] >= least) << i;
     for (u32 next = count + sum_before((u32)__popc(items), sums); items; items &= items - 1)
       shared.places[next++] = position<1>(round * ITEMS + __ffs(items) - 1, 0);
-    count += __reduce_add_sync(~0u, threadIdx.x % 32 < THREADS / 32 ? sums[threadIdx.x % 32] : 0);
+    count += total_of(sums);
   }
   __syncthreads();
   return count;
 }
 
 // A row of k keys or more, of which each thread of BLOCKS blocks holds ITEMS. A LONG one has several rounds, and a
-// GATHERED one is the first `end` of `places`.
+// GATHERED one is the first `end` of `places`. It picks the keys above the cut, and leaves the ties.
 template <int BLOCKS, int ITEMS, Keys KEYS = HELD>
-DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* picks, int* slots, int end, int k) {
+DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* picks, int* slots, int end, int k) {
   u32 *own = shared.histograms[0], *found = shared.found;
   const auto totals = shared.histograms + 1;
   auto& sums = shared.sums;
@@ -156,43 +170,52 @@ DEVICE void select_row(Shared& shared, const float* row, const int* pages, int* 
     }
   }
 
-  u32 greater = 0, equal = 0, greater_items = 0, equal_items = 0;
+  u32 count = 0, items = 0;
   const auto classify = [&](int round) {
     if (KEYS == LONG) load<BLOCKS>(keys, row, round, rank, end);
-    greater_items = equal_items = 0;
+    items = 0;
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) greater_items |= (u32)(keys[i] > cut) << i;
-    if (ties) {
-#pragma unroll
-      for (int i = 0; i < ITEMS; i++) equal_items |= (u32)(keys[i] == cut) << i;
-    }
+    for (int i = 0; i < ITEMS; i++) items |= (u32)(keys[i] > cut) << i;
   };
   for (int round = 0; round < rounds; round++) {
     classify(round);
-    greater += __popc(greater_items), equal += __popc(equal_items);
+    count += __popc(items);
   }
-  u32 next_greater = sum_before(greater, sums[1]), next_equal = ties ? sum_before(equal, sums[0]) : 0;
+  u32 next = sum_before(count, sums[1]);
   if (BLOCKS > 1) {
     if (thread == THREADS - 1) {
-      for (int block = rank + 1; block < BLOCKS; block++) {
-        store_in_peer(&counts[rank][0], block, next_greater + greater);
-        store_in_peer(&counts[rank][1], block, next_equal + equal);
-      }
+      for (int block = rank + 1; block < BLOCKS; block++) store_in_peer(&counts[rank], block, next + count);
     }
     cluster_arrive();
     cluster_wait();
-    for (int block = 0; block < rank; block++) next_greater += counts[block][0], next_equal += counts[block][1];
+    for (int block = 0; block < rank; block++) next += counts[block];
   }
   for (int round = 0; round < rounds; round++) {
     if (KEYS == LONG) classify(round);
-    for (u32 items = greater_items | (next_equal < ties ? equal_items : 0); items; items &= items - 1) {
+    for (; items; items &= items - 1, next++) {
       const int item = __ffs(items) - 1;
       int at = position<BLOCKS>(round * ITEMS + item, rank);
 #pragma unroll
       for (int i = 0; KEYS == GATHERED && i < ITEMS; i++) at = i == item ? places[i] : at;  // they stay in registers
-      const u32 place = greater_items >> item & 1 ? next_greater++ : k - ties + next_equal++;
-      if (place < k) picks[place] = at, slots[place] = slot_of(pages, at);
+      picks[next] = at, slots[next] = slot_of(pages, at);
     }
+  }
+  return {cut, ties};
+}
+
+// Fills the last picks with the earliest of the tied keys, which are those that torch.topk takes. Few rows have any.
+DEVICE void take_ties(Shared& shared, const float* row, const int* pages, int* picks, int* slots, int end, int k, Ties ties) {
+  u32 keys[4], taken = k - ties.count;
+  for (int round = 0; taken < k && round * 4 * THREADS < end; round++) {
+    load<1>(keys, row, round, 0, end);
+    u32 items = 0, *sums = shared.sums[round % 2];
+#pragma unroll
+    for (int i = 0; i < 4; i++) items |= (u32)(keys[i] == ties.key) << i;
+    for (u32 next = taken + sum_before((u32)__popc(items), sums); items && next < k; items &= items - 1, next++) {
+      const int at = position<1>(round * 4 + __ffs(items) - 1, 0);
+      picks[next] = at, slots[next] = slot_of(pages, at);
+    }
+    taken += total_of(sums);
   }
 }
 
@@ -207,6 +230,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top
   const int rank = blockIdx.x % CLUSTER, end = (int)max(0ll, min((i64)length, last + 1));
   const int* pages = table + request * table_stride;
   picks += token * k, slots += token * k;
+  Ties ties = {};
   if (end <= k) {
     pdl_wait();
     for (int at = rank * THREADS + threadIdx.x; at < k; at += SPAN) {
@@ -215,18 +239,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top
     }
   } else if (end <= 12 * THREADS) {
     if (rank > 0) return;
-    if (end <= 4 * THREADS) select_row<1, 4>(shared, row, pages, picks, slots, end, k);
-    else if (end <= 8 * THREADS) select_row<1, 8>(shared, row, pages, picks, slots, end, k);
-    else select_row<1, 12>(shared, row, pages, picks, slots, end, k);
+    if (end <= 4 * THREADS) ties = select_row<1, 4>(shared, row, pages, picks, slots, end, k);
+    else if (end <= 8 * THREADS) ties = select_row<1, 8>(shared, row, pages, picks, slots, end, k);
+    else ties = select_row<1, 12>(shared, row, pages, picks, slots, end, k);
   } else if (CLUSTER > 1 && end <= 8 * SPAN) {
-    select_row<CLUSTER, 8>(shared, row, pages, picks, slots, end, k);
+    ties = select_row<CLUSTER, 8>(shared, row, pages, picks, slots, end, k);
   } else if (CLUSTER > 1 && end <= 12 * SPAN) {
-    select_row<CLUSTER, 12>(shared, row, pages, picks, slots, end, k);
+    ties = select_row<CLUSTER, 12>(shared, row, pages, picks, slots, end, k);
   } else if (end <= 20 * SPAN) {
-    select_row<CLUSTER, 20>(shared, row, pages, picks, slots, end, k);
+    ties = select_row<CLUSTER, 20>(shared, row, pages, picks, slots, end, k);
   } else if (end <= 32 * SPAN) {
-    select_row<CLUSTER, 32>(shared, row, pages, picks, slots, end, k);
+    ties = select_row<CLUSTER, 32>(shared, row, pages, picks, slots, end, k);
   } else {
-    select_row<CLUSTER, 24, LONG>(shared, row, pages, picks, slots, end, k);
+    ties = select_row<CLUSTER, 24, LONG>(shared, row, pages, picks, slots, end, k);
   }
+  if (ties.count && rank == 0) take_ties(shared, row, pages, picks, slots, end, k, ties);
 }

@@ -59,6 +59,7 @@ def _attend(
     selection: tl.tensor,
     context: tl.tuple,
     bias: tl.tuple,
+    bias_peak: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
@@ -93,6 +94,10 @@ def _attend(
     if TAIL > 0:
         q_tail = load_columns(queries + VALUE, tl.arange(0, BLOCK_TAIL)[None, :], TAIL, TAIL == BLOCK_TAIL)
     row_max, row_sum = tl.full((BLOCK_H,), -1e38, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
+    peak = 0.0
+    if bias_peak is not None and sinks is None:  # beside a sink, rows under such a bias have no weight anyway
+        peak = tl.load(bias_peak + token)
+        peak = tl.where(peak == -float("inf"), 0.0, peak)
     if sinks is not None:  # the first split has them
         row_max = tl.maximum(row_max, tl.load(sinks + tl.minimum(heads, HEADS - 1)).to(tl.float32) * LOG2_E)
         row_max = tl.where(split == 0, row_max, -1e38)
@@ -118,9 +123,10 @@ def _attend(
         if TAIL > 0:
             scores = tl.dot(q_tail, tl.trans(_as(widened(_rows(tail, slots, 0, TAIL, BLOCK_TAIL)), DTYPE)), scores)
         offset = tl.where(slots >= 0, 0.0, -float("inf"))
-        if bias is not None:
-            offset += tl.load(bias[0] + token * bias[1] + picks, picks < count, 0.0) * LOG2_E
-        scores = SCORE_MOD((scores * scale,), True)[0] * LOG2_E + offset[None, :]
+        scores = SCORE_MOD((scores * scale,), True)[0]
+        if bias is not None:  # a large one rounds the scores away, as it does in the source
+            scores = scores + tl.load(bias[0] + token * bias[1] + picks, slots >= 0, -float("inf"))[None, :] - peak
+        scores = scores * LOG2_E + offset[None, :]
         higher = tl.maximum(row_max, tl.max(scores, 1))
         probs, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(row_max - higher)
         row_max, row_sum = higher, row_sum * rescale + tl.sum(probs, 1)
@@ -170,6 +176,7 @@ def _run(q: Tensor, selected: Selected, scale: float, combine: bool, context: An
         slots,
         context,
         None if bias is None else (bias, bias.stride(0)),
+        None if selected.bias_peak is None else selected.bias_peak.contiguous(),
         None if sinks is None else sinks.contiguous(),
         out,
         lse,

@@ -157,7 +157,7 @@ def _scores(
                 rows = keys[0] + (pages * keys[1] + offsets * keys[2])[:, None]
                 tile = load_columns(rows, columns, WIDTH, WIDTH == BLOCK_D)
             dots = tl.dot(widened(tile), tl.trans(q))
-            weighted = tl.maximum(dots, 0.0) * weights[None, :]
+            weighted = tl.maximum(dots, 0.0, tl.PropagateNan.ALL) * weights[None, :]
             scores = tl.sum(tl.reshape(weighted, (BLOCK_S, BLOCK_T, BLOCK_H)), 2)
             if SCALED:
                 steps = tl.load(key_scales[0] + pages * key_scales[1] + offsets)

@@ -59,18 +59,19 @@ def _route(
     scores = SCORING((total,), real)[0]
     choice = tl.where(real, scores if bias is None else scores + tl.load(bias + index, real, 0.0), -float("inf"))
     if KEPT < GROUPS:
-        rest, best = choice, tl.max(choice, 1)
+        rest = tl.where(choice != choice, float("inf"), choice)  # a NaN lifts its group, and tl.max would skip it
+        best = tl.max(rest, 1)
         ranks = best
         for _ in tl.static_range(1, RANKED_BY):
             at = tl.min(tl.where(rest == best[:, None], members, BLOCK_E), 1)
             rest = tl.where(members == at[:, None], -float("inf"), rest)
             best = tl.max(rest, 1)
             ranks += best
-        ranks = tl.where(groups < GROUPS, tl.maximum(ordered(ranks), GONE + 1), GONE)
+        ranks = tl.where(groups < GROUPS, ordered(ranks), GONE)
         for _ in range(KEPT):
             ranks = tl.where(groups == _best(ranks, groups), GONE, ranks)
         choice = tl.where(ranks[:, None] == GONE, choice, -float("inf"))
-    keys = tl.where(real, tl.maximum(ordered(choice), GONE + 1), GONE)
+    keys = tl.where(real, ordered(choice), GONE)
     place = tl.full((BLOCK_G, BLOCK_E), -1, tl.int32)
     for i in range(K):
         winner = real & (index == _best(keys, index))

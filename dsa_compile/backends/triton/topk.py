@@ -11,9 +11,9 @@ from .common import dense_rows, launch, pdl_wait
 
 @triton.jit
 def ordered(x: tl.tensor) -> tl.tensor:
-    """Float32 as int32, in the same order."""
+    """Float32 as int32, in torch's order: NaN of either sign is the largest. No value becomes the least int32."""
     bits = x.to(tl.int32, bitcast=True)
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return tl.where(x != x, 0x7FFFFFFF, bits ^ ((bits >> 31) & 0x7FFFFFFF))
 
 
 @triton.jit

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..axes import Index, View, walk_back
-from ..nodes import Size, arguments, leaves, name_of, same, value
+from ..nodes import Size, arguments, as_stored, leaves, name_of, same, value
 from ..operand import Operand
-from .forms import CREATORS, LENGTHS, Apply, Product, Term, plus, put, read, rule, spread, times
+from .forms import CREATORS, LENGTHS, Apply, Product, Term, plus, put, read, rule, spread, times, written_to
 
 
 @rule("mul")
@@ -85,7 +85,7 @@ def _choice(v: View, condition: Node, chosen: Any, other: Any) -> Term:
     for x, rest, names in ((chosen, other, ("gt", "ge")), (other, chosen, ("lt", "le"))):
         if _tests_sign(condition, x, *names) and _as_number(spread(rest, v.dims)) == 0.0:
             return Apply("relu", (spread(x, v.dims),))
-    return Apply("where", tuple(spread(arg, v.dims) for arg in (condition, chosen, other)))
+    return Apply("where", (spread(condition, v.dims), *(written_to(v.node, arg, v.dims) for arg in (chosen, other))))
 
 
 def _as_number(term: Any) -> Any:
@@ -225,7 +225,7 @@ def _clamp(v: View, a: dict[str, Any]) -> Term | None:
 @rule(*CREATORS)
 def _constant(v: View, a: dict[str, Any]) -> Term | None:
     fill = a.get("fill_value", a.get("s", "ones" in name_of(v.node)))
-    return float(fill) if isinstance(fill, int | float) else None
+    return as_stored(fill, value(v.node).dtype) if isinstance(fill, int | float) else None
 
 
 @rule("dropout")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..axes import Index, View
-from ..nodes import arguments, is_aten, is_run_time_float, name_of, same, value
+from ..nodes import arguments, as_stored, is_aten, is_run_time_float, name_of, same, value
 
 
 class Product(NamedTuple):
@@ -87,6 +87,14 @@ def spread(arg: Any, dims: Sequence[Index]) -> Any:
         return Apply("a run-time number")
     shape = value(arg).shape
     return View(arg, tuple(Index() if same(n, 1) else i for n, i in zip(shape, dims[len(dims) - len(shape) :])))
+
+
+def written_to(node: Node, arg: Any, dims: Sequence[Index]) -> Any:
+    """A fill for some of a node's elements. Integers and booleans hold only part of a number."""
+    fill, dtype = spread(arg, dims), value(node).dtype
+    if not isinstance(fill, float) or dtype.is_floating_point:
+        return fill
+    return as_stored(arg if isinstance(arg, int) else fill, dtype)
 
 
 def put(dims: Sequence[Index], at: int, index: Index) -> tuple[Index, ...]:

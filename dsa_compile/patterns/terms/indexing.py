@@ -9,7 +9,7 @@ from torch.fx import Node
 from ..axes import Index, View, unravel, walk_back
 from ..nodes import leaves, name_of, same, value
 from ..operand import shape_behind
-from .forms import Apply, Term, is_integer, negated, plus, put, read, rule, spread, times
+from .forms import Apply, Term, is_integer, negated, plus, put, read, rule, spread, times, written_to
 
 
 @rule("gt", "lt", "ge", "le")
@@ -60,7 +60,7 @@ def _largest(v: View, a: dict[str, Any]) -> Term | None:
 def _scatter(v: View, a: dict[str, Any]) -> Term | None:
     """A mask that has one number at some indices and another elsewhere. Its last columns may be cut off."""
     dim, picks, like = a["dim"], value(a["index"]).shape, value(v.node)
-    blank, mark = read(walk_back(View(a["self"], v.dims))), spread(a.get("value"), ())
+    blank, mark = read(walk_back(View(a["self"], v.dims))), written_to(v.node, a.get("value"), ())
     if not v.dims or len(picks) != len(v.dims) or a.get("reduce"):
         return None
     if not isinstance(blank, float) or not isinstance(mark, float) or not v.dims[dim].is_prefix:
