@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .compiler.report import Report as Report
     from .compiler.verify import verify as verify
     from .formats.caches import CacheLayout as CacheLayout
+    from .formats.copies import manual_refresh as manual_refresh
     from .formats.copies import refresh as refresh
     from .formats.errors import DsaError as DsaError
     from .model.attention import Batch as Batch
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "explain": "compiler.explain",
     "refresh": "formats.copies",
+    "manual_refresh": "formats.copies",
     "verify": "compiler.verify",
     "TARGETS": "backends.table",
     "Report": "compiler.report",

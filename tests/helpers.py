@@ -11,6 +11,7 @@ from dsa_compile.compiler import pipeline
 from dsa_compile.compiler.emit import emit
 from dsa_compile.compiler.options import Options
 from dsa_compile.compiler.report import Report
+from dsa_compile.formats.packs import pack_of
 
 
 class Rewriting:
@@ -99,5 +100,5 @@ def tensors_in(args):
 
 def held_bytes(model):
     """The span of memory that the parameters keep alive, packs included."""
-    storages = [getattr(p.untyped_storage(), "_dsa_pack", (p,))[0].untyped_storage() for p in model.parameters()]
+    storages = [(pack.tensor if (pack := pack_of(p)) else p).untyped_storage() for p in model.parameters()]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

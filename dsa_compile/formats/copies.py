@@ -1,5 +1,10 @@
 """Quantized copies of unquantized weights. A copy lives as long as its weight, and is renewed in place."""
 
+import contextlib
+import functools
+import logging
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -8,8 +13,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .errors import DsaError
 from .weights import Weight, describe
+from .writes import watch, write_stamp
 
+logger = logging.getLogger(__name__)
 _COPIES: WeakIdKeyDictionary = WeakIdKeyDictionary()
+_IS_MANUAL = ContextVar("manual_refresh", default=False)
 
 
 class HeadPart(NamedTuple):
@@ -31,16 +39,21 @@ def empty_copy(weight: Tensor, format: str, device: torch.device | str) -> tuple
     return data, torch.empty(*lead, *spec.scale_shape(rows, columns), dtype=spec.scale_dtype, device=device)
 
 
-def _state(weight: Tensor) -> tuple[int, int]:
-    """Changes with most updates. Writes through `.data` leave no trace, which is why `refresh` exists."""
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+def _state(weight: Tensor) -> tuple[object, ...] | None:
+    """It changes whenever the weight's values may have. None if there is no telling."""
+    stamp = write_stamp(weight)
+    return None if stamp is None else (stamp, weight.storage_offset(), weight.stride(), weight.dtype)
 
 
 class Copy:
     def __init__(self, weight: Tensor, format: str, part: HeadPart | None) -> None:
-        self.format, self.part, self.shape, self.state = format, part, weight.shape, (0, -1)
+        self.format, self.part, self.shape = format, part, weight.shape
+        self.state: tuple[object, ...] | None = None  # the weight's, when it was last quantized
         with torch.inference_mode(False):
             self.tensors = empty_copy(self._source(weight), format, weight.device)
+
+    def fits(self, weight: Tensor) -> bool:
+        return self.shape == weight.shape and self.tensors[0].device == weight.device
 
     def _source(self, weight: Tensor) -> Tensor:
         return self.part.of(weight.detach()) if self.part else weight
@@ -55,21 +68,69 @@ class Copy:
                 for start in range(0, len(scale), step):
                     part, rows = slice(start, start + step), slice(start * block, (start + step) * block)
                     data[rows], scale[part] = Weight.encode(source[rows], self.format)[:2]
-        self.state = _state(weight)
+
+    def follow(self, weight: Tensor) -> None:
+        """Quantize the weight again, unless it is sure to be as it was."""
+        state = _state(weight)
+        if state is None:
+            _warn_once("a weight is quantized on every call, because something outside torch can write to its memory")
+        if state is None or state != self.state:
+            self.renew(weight)
+            self.state = state
+            watch(weight)  # reading it may have looked like a write
+
+
+@functools.cache
+def _warn_once(cost: str) -> None:
+    logger.warning("dsa: %s. To avoid that, use manual_refresh() and call refresh(model) after each update", cost)
 
 
 def copy_of(format: str, weight: Tensor, part: HeadPart | None = None) -> tuple[Tensor, Tensor]:
+    """Runs on every call of a compiled graph."""
     copies = _COPIES.setdefault(weight, {})
     copy = copies.get((format, part))
-    if copy is None or copy.state != _state(weight):
-        if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+    capturing = weight.is_cuda and torch.cuda.is_current_stream_capturing()
+    if copy is None or not copy.fits(weight):
+        if capturing:
             raise DsaError(
                 "weights cannot be quantized during CUDA graph capture: call the model once before capturing"
             )
-        if copy is None or copy.shape != weight.shape or copy.tensors[0].device != weight.device:
-            copy = copies[format, part] = Copy(weight, format, part)
+        copy = copies[format, part] = Copy(weight, format, part)
+        if _IS_MANUAL.get():
+            copy.renew(weight)
+    if _IS_MANUAL.get():
+        return copy.tensors
+    if capturing:  # no Python runs in a replay, so nothing could notice an update
+        _warn_once("this CUDA graph quantizes its weights on every replay")
         copy.renew(weight)
+    else:
+        copy.follow(weight)
     return copy.tensors
+
+
+def makes_copy(resolve: object) -> bool:
+    """Whether a function that derives a graph's inputs is `copy_of`."""
+    return getattr(resolve, "func", None) is copy_of
+
+
+def keep_watching(weights: Iterable[Tensor]) -> None:
+    """For after a graph that only read these weights. Inductor checks their addresses, which looks like a write."""
+    if not _IS_MANUAL.get():
+        for weight in weights:
+            watch(weight)
+
+
+@contextlib.contextmanager
+def manual_refresh() -> Iterator[None]:
+    """Calls and CUDA graph captures in this block use quantized copies as they are, without looking for updates.
+
+    It is for an engine that calls `refresh` after each update of the weights.
+    """
+    token = _IS_MANUAL.set(True)
+    try:
+        yield
+    finally:
+        _IS_MANUAL.reset(token)
 
 
 def refresh(model: nn.Module) -> None:
@@ -80,6 +141,8 @@ def refresh(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise DsaError(f"refresh takes the module that owns the weights, got {type(model).__name__}")
     for weight in (*model.parameters(), *model.buffers()):
-        for (format, part), copy in list(_COPIES.get(weight, {}).items()):
-            copy.state = (0, -1)
-            copy_of(format, weight, part)
+        for copy in _COPIES.get(weight, {}).values():
+            if copy.fits(weight):  # or else the next call makes another
+                is_watched = copy.state is not None
+                copy.renew(weight)
+                copy.state = _state(weight) if is_watched else None

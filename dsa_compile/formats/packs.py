@@ -9,7 +9,8 @@ import functools
 import logging
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,12 +22,14 @@ logger = logging.getLogger(__name__)
 ALIGNMENT = 16  # compiled GPU code assumes that an input starts on such a boundary
 
 
-class Pack(NamedTuple):
+@dataclass
+class Pack:
     tensor: Tensor
     rows: tuple[int, ...]
     pointers: tuple[int, ...]
     members: tuple[Any, ...]  # weak references
     runs: dict[tuple[int, ...], Tensor]  # the views handed out so far, by their members' addresses
+    is_captured: bool = False  # whether a CUDA graph reads it
 
     @property
     def is_intact(self) -> bool:
@@ -61,9 +64,11 @@ def obstacle(members: Sequence[Tensor]) -> str | None:
     packs, rows = [pack_of(m) for m in members], tuple(len(m) for m in members)
     if any(m.untyped_storage().nbytes() != m.nbytes or not m.is_contiguous() for m in members):
         return "a weight is a view of a larger tensor, which moving it would cut it off from"
+    if len({id(m.untyped_storage()) for m in members}) < len(members):
+        return "two of the weights are tied"
     if _found(members) is not None:
         return None
-    if any(pack and pack.rows != rows and pack.is_intact for pack in packs):
+    if any(pack and (pack.rows != rows or pack.is_captured) and pack.is_intact for pack in packs):
         return "another compiled graph has packed one of these weights with different neighbours"
     for member, pack in zip(members, packs):
         if viewer := other_viewer(member, ours=bool(pack and member.data_ptr() in pack.pointers)):
@@ -82,13 +87,16 @@ def concatenated(members: Sequence[Tensor]) -> Tensor:
 
 def packed(*members: Tensor) -> tuple[Tensor]:
     """The members' rows as one tensor. The first call moves them into it."""
+    capturing = members[0].is_cuda and torch.cuda.is_current_stream_capturing()
     if (run := _found(members)) is not None:
+        if capturing and (pack := pack_of(members[0])):
+            pack.is_captured = True
         return (run,)
     if reason := obstacle(members):
         _warn_once(reason)
         with torch.no_grad():
             return (concatenated(members),)
-    if members[0].is_cuda and torch.cuda.is_current_stream_capturing():
+    if capturing:
         raise DsaError("weights cannot be packed during CUDA graph capture: call the model once before capturing")
     # Packing in the caller's inference mode would make the parameters unusable for autograd.
     with torch.inference_mode(all(m.is_inference() for m in members)), torch.no_grad():

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from .writes import is_owned_by_torch
+
 
 def _references(tensor: Tensor) -> tuple[int, int]:
     """To its storage: from other tensors, and from Python."""
@@ -41,6 +43,6 @@ def other_viewer(weight: Tensor, ours: bool) -> str | None:
     on_host = weight.device.type == "cpu"
     if on_host and (weight.is_shared() or weight.is_pinned()):
         return f"a weight is in {'shared' if weight.is_shared() else 'pinned'} memory"
-    if ours or weight.untyped_storage().resizable() or (on_host and _in_private_file_mapping(weight.data_ptr())):
+    if ours or is_owned_by_torch(weight) or (on_host and _in_private_file_mapping(weight.data_ptr())):
         return None
     return "a weight's memory belongs to something outside torch, such as a NumPy array or another process"

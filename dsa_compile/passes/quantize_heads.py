@@ -62,7 +62,7 @@ def _rewrite(context: Context, node: Node, rows: Any, whole: Derived) -> None:
 
 def quantize_heads(context: Context) -> None:
     rewriter = context.rewriter
-    made = {d.inputs[0]: d for d in context.derived if getattr(d.resolve, "func", None) is copies.copy_of}
+    made = {d.inputs[0]: d for d in context.derived if copies.makes_copy(d.resolve)}
     for node in rewriter.calls(absorb_query, project_values) if context.quantize == "mxfp4" else ():
         rows = arguments(node)["rows"] if node.target is absorb_query else arguments(node)["projection"].rows
         if whole := made.get(rows.weight.data):

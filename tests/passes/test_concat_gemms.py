@@ -231,3 +231,24 @@ def test_a_packed_weight_that_is_transposed_where_it_lies():
     compiled(x)
     model.k.weight.data = model.k.weight.data.T
     torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("second_instance", [False, True])
+def test_weights_that_are_tied_after_a_compile_both_follow_updates(second_instance):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.gate(x).sigmoid() * self.up(x)
+
+    model, x, rewriting = Gated(), torch.randn(3, 8), Rewriting()
+    forward = torch.compile(Gated.forward, backend=rewriting)
+    forward(model, x)
+    model = Gated() if second_instance else model
+    model.up.weight, model.up.bias = model.gate.weight, model.gate.bias
+    for _ in range(2):
+        torch.testing.assert_close(forward(model, x), model(x))
+        model.load_state_dict(Gated().state_dict())
+    assert rewriting.applied("concat_gemms") == 1

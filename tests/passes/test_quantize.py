@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dsa_compile
-from dsa_compile.formats.copies import copy_of
+from dsa_compile.formats.copies import Copy, copy_of
 from dsa_compile.formats.weights import Weight
 from dsa_compile.model.source import Source
 from dsa_compile.ops.storage import dequantize
@@ -73,16 +73,72 @@ def test_excluded_modules_are_left():
     assert [w["where"] for w in report.to_dict()["weights"] if w["runs_in"] == "fp8_block"] == ["b"]
 
 
-def test_refresh_renews_copies_in_place():
-    model, x = Mixture(), torch.randn(3, 576)
+def fused_adamw(model):
+    model.weight.grad = torch.randn_like(model.weight)
+    torch.optim.AdamW([model.weight], 0.1, fused=True).step()
+
+
+UPDATES = {
+    "load_state_dict": lambda model: model.load_state_dict({"weight": torch.randn(64, 128)}),
+    "through data": lambda model: model.weight.data.copy_(torch.randn(64, 128)),
+    "one row of a view": lambda model: model.weight.data[3].fill_(9),
+    "through the storage": lambda model: model.weight.untyped_storage().copy_(torch.randn(64, 128).untyped_storage()),
+    "new data": lambda model: setattr(model.weight, "data", torch.randn(64, 128)),
+    "fused AdamW": fused_adamw,
+}
+
+
+def error_against_eager(compiled, model):
+    x = torch.randn(4, 128)
+    return float((compiled(x) - model(x)).norm() / model(x).norm())
+
+
+@pytest.fixture
+def renewals(monkeypatch):
+    seen, renew = [], Copy.renew
+    monkeypatch.setattr(Copy, "renew", lambda copy, weight: seen.append(copy) or renew(copy, weight))
+    return seen
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_every_update_is_followed_and_nothing_else_quantizes_again(mode, renewals):
+    with mode():
+        model = nn.Linear(128, 64, bias=False)
+        compiled = torch.compile(model, backend=Rewriting(quantize="fp8_block"))
+        error_against_eager(compiled, model)
+        for name, update in UPDATES.items():
+            renewals.clear()
+            update(model)
+            assert all(0 < error_against_eager(compiled, model) < 0.06 for _ in range(3)), name
+            assert len(renewals) == 1, name
+
+
+def test_weights_that_share_a_storage_all_follow_a_write():
+    flat = torch.randn(2, 64, 128)
+    weights = list(flat)
+    before = [copy_of("fp8_block", weight)[1].clone() for weight in weights]
+    flat.data.mul_(2)
+    assert all(copy_of("fp8_block", weight)[1].equal(2 * scale) for weight, scale in zip(weights, before))
+
+
+def test_memory_that_numpy_can_write_is_quantized_on_every_call():
+    model = nn.Linear(128, 64, bias=False)
+    compiled, array = torch.compile(model, backend=Rewriting(quantize="fp8_block")), model.weight.detach().numpy()
+    error_against_eager(compiled, model)
+    array *= -3
+    assert error_against_eager(compiled, model) < 0.06
+
+
+def test_under_manual_refresh_only_refresh_renews_and_in_place(renewals):
+    model = nn.Linear(128, 64, bias=False)
     compiled = torch.compile(model, backend=Rewriting(quantize="fp8_block"))
-    before, address = compiled(x)[0] - model.a.bias, copy_of("fp8_block", model.a.weight)[0].data_ptr()
-    model.a.weight.data.mul_(-2)
-    dsa_compile.refresh(model)
-    torch.testing.assert_close(compiled(x)[0] - model.a.bias, -2 * before)
-    model.a.weight.mul_(-0.5)  # an update that torch counts needs no refresh
-    torch.testing.assert_close(compiled(x)[0] - model.a.bias, before)
-    assert copy_of("fp8_block", model.a.weight)[0].data_ptr() == address
+    with dsa_compile.manual_refresh():
+        assert error_against_eager(compiled, model) < 0.06
+        address = copy_of("fp8_block", model.weight)[0].data_ptr()
+        model.weight.data.mul_(-2)
+        dsa_compile.refresh(model)
+        assert error_against_eager(compiled, model) < 0.06
+        assert copy_of("fp8_block", model.weight)[0].data_ptr() == address and len(renewals) == 2
 
 
 def test_the_attention_that_an_mxfp4_checkpoint_left_out():

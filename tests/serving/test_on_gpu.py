@@ -1,5 +1,6 @@
 """The whole path on a GPU: real widths, long prompts and CUDA graphs."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -93,21 +94,23 @@ def test_weight_updates_are_followed_under_reduce_overhead(device, quantize):
     ]
     for update in updates:
         update()
-        dsa_compile.refresh(model)
         for _ in range(3):
             got, want = compiled(x).float(), model(x).float()
             assert (got - want).norm() / want.norm() < (0.15 if quantize else 0.02)
 
 
-@pytest.mark.parametrize("quantize", [None, "mxfp4"])
-def test_a_callers_own_graph_follows_updates_in_place(device, quantize):
+@pytest.mark.parametrize(
+    ("quantize", "manual"), [(None, False), ("mxfp4", False), ("fp8_block", False), ("mxfp4", True)]
+)
+def test_a_callers_own_graph_follows_updates_in_place(device, quantize, manual):
     model, x = Three().to(device, torch.bfloat16), torch.randn(8, 256, device=device).bfloat16()
     compiled = torch.compile(model, backend="dsa", options={"quantize": quantize})
     before, graph = compiled(x), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with dsa_compile.manual_refresh() if manual else contextlib.nullcontext(), torch.cuda.graph(graph):
         out = compiled(x)
     model.k.weight.data.mul_(-40)
-    dsa_compile.refresh(model)
+    if manual:
+        dsa_compile.refresh(model)
     graph.replay()
     assert out.equal(compiled(x)) and row_error(out, before) > 0.5
 
