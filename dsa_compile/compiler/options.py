@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..backends import contracts
+from ..backends.cards import target_named
 from ..backends.choose import Chooser
 from ..backends.contracts import TABLE
 from ..formats.errors import DsaError
@@ -61,7 +62,10 @@ class Options:
             if not isinstance(extension, Pattern | Pass | Kernel | Target):
                 raise DsaError(f"an extension must be a Pattern, Pass, Kernel or Target, got {extension!r}")
         if self.target is not None:
-            _known("target", self.target, [*TABLE, *(target.name for target in self._of(Target))])
+            known = [*TABLE, *(target.name for target in self._of(Target))]
+            if isinstance(self.target, str) and self.target not in known:
+                object.__setattr__(self, "target", target_named(self.target))
+            _known("target", self.target, known)
         if self.quantize is not None:
             _known("quantize format", self.quantize, ("fp8_block", "mxfp4"))
         for name in (*self.disable, *self.require):
