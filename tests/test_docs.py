@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 from dsa_compile.backends.contracts import TABLE, TRITON
-from dsa_compile.backends.table import PROVEN
+from dsa_compile.backends.proven import PROVEN
 from dsa_compile.compiler.options import Options
 
 ROOT = Path(__file__).parents[1]
@@ -16,7 +16,8 @@ def text_of(page):
 def cell(target, op):
     def marked(entry):
         provider = entry.partition("@")[0]
-        mark = "**" if provider in PROVEN.get(target, ()) else "" if provider in ("triton", "cuda") else "_"
+        has_run = op in PROVEN.get(target, {}).get(provider, ())
+        mark = "**" if has_run else "" if provider in ("triton", "cuda") else "_"
         return f"{mark}{entry}{mark}"
 
     return ", ".join(map(marked, TABLE[target][op]))

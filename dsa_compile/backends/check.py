@@ -45,6 +45,8 @@ def _scale_error(got: Tensor, want: Tensor) -> float:
 def _close(what: str, got: Tensor, want: Tensor, tolerance: float) -> str | None:
     if got.shape != want.shape or got.dtype != want.dtype:
         return f"{what} is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
+    defined = want.isfinite()  # a model's own formula may be undefined on random inputs, as a logarithm is
+    got, want = got.where(defined, 0), want.where(defined, 0)
     if (error := row_error(got, want)) > tolerance:
         return f"a row of {what} is off by {error:.2g}"
     return f"{what} has another scale" if _scale_error(got, want) > SCALE_TOLERANCE else None

@@ -1,4 +1,4 @@
-"""Before a kernel that we have not run on a target is first used there, it must match its reference at that shape."""
+"""Before a kernel that is not proven on a target is first used there, it must match its reference at that shape."""
 
 import contextlib
 import functools
@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from ..formats.caches import Pages
+from ..formats.errors import DsaError
 from ..formats.fp8 import Activations, cdiv
 from ..formats.weights import PLAIN, Weight
 from ..ops.attention import Selected
 from ..ops.dense import Visible
 from ..ops.experts import Mlp
+from ..ops.formula import formulas_in
 from ..ops.indexer import Context, topk
 from ..ops.rows import Rotation, Row
 from ..ops.samples import calibrated, fill, gate_and_up, random_weight
@@ -30,17 +32,25 @@ from .launches import Launch, load
 
 FORMAT_VERSION = 1
 ROWS, EXPERTS = 8192, 16  # caches and stacks of experts are cut down to these sizes
+MOST_TOKENS = 1024  # and so is a dynamic size, which keeps the check of a long prefill quick and small
+NEED_POSITIVE_INPUTS = {"log", "log1p", "sqrt"}
 
 
 def _size(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint or 2
+    if isinstance(size, int):
+        return size
+    if not size.node.has_hint():
+        return 2
+    expression, sizes = size.node.expr, size.node.shape_env
+    hints = getattr(sizes, "backed_var_to_val", None) or sizes.var_to_val  # its name in older torch
+    return int(expression.subs({symbol: min(hints[symbol], MOST_TOKENS) for symbol in expression.free_symbols}))
 
 
 class _Inputs:
     """Random, valid arguments that have the shapes of fake ones."""
 
-    def __init__(self, device: torch.device, page_size: int) -> None:
-        self.device, self.pages = device, cdiv(ROWS, page_size)
+    def __init__(self, device: torch.device, page_size: int, positive: bool = False) -> None:
+        self.device, self.pages, self.positive = device, cdiv(ROWS, page_size), positive
 
     def normal(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(list(map(_size, like.shape)), device=self.device).to(dtype or like.dtype)
@@ -49,7 +59,10 @@ class _Inputs:
         """With the fake's strides too, since a kernel that ignores them is right on contiguous inputs."""
         shape, strides = list(map(_size, like.shape)), [_size(stride) for stride in like.stride()]
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
-        return torch.randn(span, device=self.device).to(like.dtype).as_strided(shape, strides)
+        values = torch.randn(span, device=self.device)
+        values = (values.abs() if self.positive else values).to(like.dtype).as_strided(shape, strides)
+        # Kernels read a parameter early, which is another build of them.
+        return torch.nn.Parameter(values, requires_grad=False) if isinstance(like, torch.nn.Parameter) else values
 
     def integers(self, like: Tensor, low: int, high: int) -> Tensor:
         return torch.randint(low, high, list(map(_size, like.shape)), device=self.device, dtype=like.dtype)
@@ -109,7 +122,7 @@ def _describe(arg: Any) -> Any:
 def _versions(provider: str, device: torch.device) -> list[Any]:
     sources = sorted(file for file in Path(__file__).parent.rglob("*.*") if file.suffix != ".pyc")
     ours = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
-    libraries = [targets.version(name) for name in ("triton", provider) if name in targets.MODULES]
+    libraries = [targets.version(name) for name in dict.fromkeys(("triton", provider)) if name in targets.MODULES]
     return [ours, torch.__version__, libraries, torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"]
 
 
@@ -148,20 +161,30 @@ def import_failure(kernel: Kernel) -> str | None:
     return None
 
 
+def _needs_positive_inputs(args: Sequence[Any]) -> bool:
+    """Whether inputs of both signs may leave nothing but NaN to compare."""
+    return any(step.split()[0] in NEED_POSITIVE_INPUTS for formula in formulas_in(args) for step in formula.steps)
+
+
 def failure(launch: Launch, fakes: Sequence[Any], device: torch.device) -> str | None:
     """Why a kernel must not serve arguments like `fakes`, or None."""
 
     op, provider = launch.op, launch.provider
 
     def check() -> str | None:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise DsaError("a new kernel cannot be checked during CUDA graph capture: call the model once before that")
         page_size = fakes[2] if op is topk else next((a.layout.page_size for a in fakes if isinstance(a, Pages)), 1)
         current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         with current, torch.random.fork_rng([device] * (device.type == "cuda")), torch.no_grad():
             try:
-                args = list(map(_Inputs(device, page_size), fakes))
-                return fault(launch, op.valid(*args) if op.valid else args)
+                for positive in (False, True) if _needs_positive_inputs(fakes) else (False,):
+                    args = list(map(_Inputs(device, page_size, positive), fakes))
+                    if found := fault(launch, op.valid(*args) if op.valid else args):
+                        return found
             except Exception as error:  # a kernel that does not build or launch here has failed too
                 return raised(error)
+        return None
 
     key = [op.name, str(launch), _versions(provider, device), _describe(fakes)]
     return _remembered(_verdict_file(key), check)

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from ..backends import self_check
 from ..backends.contracts import KERNELS
-from ..backends.table import PROVEN
+from ..backends.proven import is_proven
 from ..backends.targets import target_of
 from ..formats.errors import DsaError
 from ..passes.context import Context
@@ -50,12 +50,12 @@ def with_derived_inputs(function: Callable[..., Any], context: Context) -> Calla
 
 def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], str]:
     """A user's own kernel is the user's to check, with `verify`."""
-    found, trusted = {}, PROVEN.get(context.chooser.base, ())
+    found = {}
     with torch_internals.outside_tracing():
         for launch, fakes in context.calls:
             if launch.kernel not in KERNELS or launch.kernel.collective:
                 continue
-            if launch.provider in trusted:
+            if is_proven(launch, fakes, context.chooser.base):
                 reason = context.chooser.here and self_check.import_failure(launch.kernel)
             else:
                 reason = self_check.failure(launch, fakes, device)

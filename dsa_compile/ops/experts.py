@@ -47,10 +47,11 @@ def _route_fault(got: Sequence[Tensor], args: Sequence[Any], rounding: str | Non
         return "a pick is out of range"
     blank = logits.new_zeros(logits.shape[-2:])
     picked = blank.scatter(1, experts, 1).unflatten(1, (routing.groups, -1))
-    lean = (picked + picked.amax(-1, keepdim=True)).flatten(1) * 1e-5  # towards their groups too
+    slack = 1e-2 if routing.scoring and routing.scoring.rounds else 1e-5
+    lean = (picked + picked.amax(-1, keepdim=True)).flatten(1) * slack  # towards their groups too
     want = route.reference(logits, lean if bias is None else bias + lean, routing)
     mine, theirs = blank.scatter(1, experts, weights), blank.scatter(1, want[1], want[0])
-    wrong = ~torch.isclose(mine, theirs, rtol=1e-4, atol=0).all(1)
+    wrong = ~torch.isclose(mine, theirs, rtol=min(10 * slack, 0.02), atol=0, equal_nan=True).all(1)
     return f"{int(wrong.sum())} tokens are routed otherwise" if wrong.any() else None
 
 

@@ -42,6 +42,10 @@ class Formula(NamedTuple):
     def reduces(self) -> bool:
         return any(step.split()[0] in REDUCTIONS for step in self.steps)
 
+    @property
+    def rounds(self) -> bool:
+        return any(step.split()[0] in ("bfloat16", "float16") for step in self.steps)
+
     def apply(self, *inputs: Tensor) -> list[Tensor]:
         known = {f"x{i}": x.to(torch.promote_types(x.dtype, torch.float32)) for i, x in enumerate(inputs)}
         for i, (function, *words) in enumerate(map(str.split, self.steps)):

@@ -12,7 +12,7 @@ from ..backends import self_check
 from ..backends.choose import Chooser
 from ..backends.contracts import KERNELS
 from ..backends.launches import Launch
-from ..backends.table import PROVEN
+from ..backends.proven import is_proven
 from ..backends.targets import target_of
 from ..compiler.extensions import Target
 from ..compiler.options import Options
@@ -22,6 +22,7 @@ from ..model.feed_forward import Experts
 from ..model.ranks import Ranks
 from ..model.transformer import CausalLM
 from ..ops.experts import moe
+from ..ops.formula import formulas_in
 from .arrange import _experts_call
 
 SHAPE_THE_WIRE = {"moe", "indexer", "rms_norm", "all_to_all", "deal_indexer", "gather_fp8", "fuse_all_reduce"}
@@ -42,10 +43,10 @@ def _failures(model: CausalLM, chooser: Chooser) -> dict[str, str]:
     for module in kinds.values():
         args = _experts_call(module, module.formats, model)
         for kernel in chooser.installed(moe.name):
-            trusted = kernel not in KERNELS or kernel.provider in PROVEN.get(chooser.base, ())
-            if not (trusted or kernel.refuses(*args)) and (
-                reason := self_check.failure(Launch(moe, kernel), args, model.device)
-            ):
+            launch = Launch(moe, kernel)
+            trusted = kernel not in KERNELS or is_proven(launch, args, chooser.base)
+            would_serve = (kernel.inlines or not formulas_in(args)) and not kernel.refuses(*args)
+            if would_serve and not trusted and (reason := self_check.failure(launch, args, model.device)):
                 found[kernel.provider] = reason
     return found
 

@@ -9,13 +9,15 @@ from unittest import mock
 import pytest
 import torch
 
-from dsa_compile.backends import choose, self_check
+from dsa_compile.backends import choose, generate, proven, self_check
 from dsa_compile.backends.check import fault, row_error
 from dsa_compile.backends.contracts import KERNELS, Kernel
 from dsa_compile.backends.launches import Launch
+from dsa_compile.backends.proven import PROVEN
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.triton import linear
 from dsa_compile.cli.bench import blocks
+from dsa_compile.formats.errors import DsaError
 from dsa_compile.formats.fp8 import Activations
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.layers import Linear
@@ -26,7 +28,7 @@ from tests.helpers import Rewriting
 
 @pytest.fixture(autouse=True)
 def nothing_is_proven(monkeypatch):
-    monkeypatch.setattr("dsa_compile.compiler.backend.PROVEN", {})
+    monkeypatch.setattr(proven, "PROVEN", {})
     monkeypatch.setattr(self_check, "ROWS", 256)
 
 
@@ -68,7 +70,7 @@ def test_a_failing_kernel_is_dropped_by_name_and_the_next_serves(device, monkeyp
 
 
 def test_a_proven_kernel_whose_library_does_not_import_is_dropped(device, monkeypatch):
-    monkeypatch.setattr("dsa_compile.compiler.backend.PROVEN", {"sm90": ("triton", "deep_gemm")})
+    monkeypatch.setattr(proven, "PROVEN", PROVEN)
     monkeypatch.setattr("tests.helpers.only_triton", lambda: mock.patch.object(choose, "missing", return_value=None))
     monkeypatch.setitem(sys.modules, "dsa_compile.backends.deep_gemm", None)
     module = blocks.random_block(lambda: Linear(256, 128), "fp8_block", device)
@@ -76,6 +78,50 @@ def test_a_proven_kernel_whose_library_does_not_import_is_dropped(device, monkey
     with pytest.warns(RuntimeWarning, match="the deep_gemm kernel for quantized_linear is dropped.*ModuleNotFound"):
         got, kernels = compiled(module, x)
     assert row_error(got, module(x)) < 0.06 and kernels[-1]["provider"] == "triton"
+
+
+def logarithmic_norm(x):
+    return torch.nn.functional.rms_norm(x.log(), (64,))
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_generated_code_is_checked_on_a_proven_target(device, monkeypatch, is_wrong):
+    """Random inputs of both signs make every row of this formula NaN, which must neither fail it nor hide a fault."""
+    monkeypatch.setattr(proven, "PROVEN", PROVEN)
+    monkeypatch.setattr("dsa_compile.backends.triton.rows.triton_function", generate.triton_function.__wrapped__)
+    if is_wrong:
+        monkeypatch.setitem(generate.TRITON, "log", "tl.log({0}) + 1")
+    x = torch.rand(4, 64, device=device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        got, kernels = compiled(logarithmic_norm, x)
+    torch.testing.assert_close(got, logarithmic_norm(x))
+    assert any("fused_norm is dropped" in str(warning.message) for warning in caught) == is_wrong
+    assert any(kernel["provider"] == "triton" for kernel in kernels) != is_wrong
+
+
+def test_only_the_kernels_that_have_run_are_proven():
+    assert all(any((k.provider, k.op) == (p, op) for k in KERNELS) for p, ops in PROVEN["sm90"].items() for op in ops)
+    op, args = CASES["top-k"]()
+    launch = Launch(op, Kernel(op.name, "triton", len))
+    with mock.patch.object(proven, "PROVEN", {"sm90": {"triton": ("topk",)}, "sm80": {"triton": ("route",)}}):
+        assert proven.is_proven(launch, args, "sm90") and not proven.is_proven(launch, args, "sm80")
+
+
+def test_a_long_prefill_is_checked_on_few_tokens(device, monkeypatch):
+    monkeypatch.setattr(self_check, "MOST_TOKENS", 5)
+    x, seen = torch.rand(12, 64, device=device), []
+    monkeypatch.setattr(self_check, "fault", lambda launch, args: seen.append(args[0].tokens))
+    torch._dynamo.mark_dynamic(x, 0)
+    compiled(logarithmic_norm, x)
+    assert set(seen) == {5}
+
+
+def test_no_check_runs_during_a_capture(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(self_check, "_versions", lambda *_: [])
+    with pytest.raises(DsaError, match="during CUDA graph capture"):
+        self_check.failure(Launch(fused_norm, Kernel("fused_norm", "planted", len)), [], torch.device("cuda", 0))
 
 
 def one_row_from_another(x):
@@ -157,6 +203,7 @@ def test_the_check_runs_with_its_own_device_current(monkeypatch):
         current.pop()
 
     monkeypatch.setattr(torch.cuda, "device", make_current)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.random, "fork_rng", lambda devices: contextlib.nullcontext())
     monkeypatch.setattr(self_check, "_versions", lambda *_: [])
     monkeypatch.setattr(self_check, "fault", lambda *_: seen.extend(current))

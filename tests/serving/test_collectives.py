@@ -149,7 +149,7 @@ def ranks_drop_what_one_lacks_or_fails(ranks):
 
     with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match="deep_gemm .* on rank 1 it is off"):
         patch.setattr(lockstep, "target_of", lambda device: "sm90")
-        patch.setattr(lockstep, "PROVEN", {})
+        patch.setattr("dsa_compile.backends.proven.PROVEN", {})
         patch.setattr(lockstep.self_check, "failure", failure)
         patch.setattr("dsa_compile.backends.choose.missing", lambda name: (ranks.rank, name) == (0, "flashinfer"))
         chooser = Options.parse(lockstep.agreed(model, "dsa", None)).chooser("sm90", "sm90")

@@ -13,7 +13,7 @@ from torch import nn
 
 import dsa_compile
 from dsa_compile import extend
-from dsa_compile.backends import self_check, table
+from dsa_compile.backends import self_check
 from dsa_compile.backends.targets import default_device
 from dsa_compile.compiler import backend, cache, cache_key, emit, pipeline, saved, store
 from dsa_compile.compiler.outline import CodeOutline
@@ -173,7 +173,7 @@ def test_another_config_of_inductors_misses(traces):
 
 
 def test_a_graph_that_lost_a_kernel_to_its_self_check_is_not_kept(traces, monkeypatch):
-    monkeypatch.setattr(backend, "PROVEN", dict.fromkeys(table.PROVEN, ()))
+    monkeypatch.setattr("dsa_compile.backends.proven.PROVEN", {})
     monkeypatch.setattr(self_check, "failure", lambda *_: "it is out of memory")
     monkeypatch.setattr(backend, "compile_module", lambda module, *_: emit.emit(module).forward)
     monkeypatch.setattr(cache.torch_internals, "serialized", lambda graph: b"")
