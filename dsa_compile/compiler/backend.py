@@ -11,6 +11,7 @@ from ..backends import self_check
 from ..backends.contracts import KERNELS
 from ..backends.proven import is_proven
 from ..backends.targets import target_of
+from ..formats import copies
 from ..formats.errors import DsaError
 from ..passes.context import Context
 from . import regions, torch_internals
@@ -29,12 +30,15 @@ class Compiled(NamedTuple):
     def function(self) -> Callable[..., Any]:
         """It takes the original's arguments, and finds packed weights from them."""
         graph, steps = self.graph, self.derived
+        quantized = [sources[0] for resolve, sources in steps if copies.makes_copy(resolve)]
 
         def call(*args: Any) -> Any:
             inputs = list(args)
             for resolve, sources in steps:
                 inputs += resolve(*[inputs[i] for i in sources])
-            return graph(*inputs)
+            results = graph(*inputs)
+            copies.keep_watching(inputs[i] for i in quantized)
+            return results
 
         return call if steps else graph
 
