@@ -39,6 +39,7 @@ FAMILIES = {
 }
 KIN = {  # with other attention, or another residual
     "v3": ("DeepseekV3", FAMILIES["deepseek"][1]),
+    "moonlight": ("DeepseekV3", FAMILIES["deepseek"][1] | {"q_lora_rank": None}),
     "hy4": ("HYV4", {"num_hidden_layers": 3, "swiglu_limit": 0.8, "rms_norm_eps": 0.01, "hc_eps": 0.02}),
 }
 _ids = torch.randint(2, 200, (3, 70), generator=torch.Generator().manual_seed(1))
@@ -47,10 +48,10 @@ PROMPTS = [row[:length].tolist() for row, length in zip(_ids, (70, 41, 5))]  # u
 
 def write(family, folder):
     name, settings = (FAMILIES | KIN)[family]
-    sizes = {key: value for key, value in SIZES.items() if family != "v3" or not key.startswith("index")}
+    sizes = {key: value for key, value in SIZES.items() if name != "DeepseekV3" or not key.startswith("index")}
     sizes |= {"pad_token_id": None, "bos_token_id": 0} if family == "hy4" else {}
     torch.manual_seed(0)
-    model = getattr(transformers, f"{name}ForCausalLM")(getattr(transformers, f"{name}Config")(**sizes, **settings))
+    model = getattr(transformers, f"{name}ForCausalLM")(getattr(transformers, f"{name}Config")(**sizes | settings))
     for key, tensor in model.state_dict().items():
         spread = 0.2 if tensor.ndim == 1 else 1 if "embed" in key else tensor.shape[-1] ** -0.5
         tensor.data.normal_(float(tensor.ndim == 1 and key.endswith(("weight", "scale"))), spread)
@@ -58,9 +59,20 @@ def write(family, folder):
     return folder
 
 
+def as_the_engines(folder):
+    """transformers' model, with the eps that vLLM and SGLang give the latent norms and the indexer's."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    for name, module in model.named_modules():
+        if name.endswith("_a_layernorm"):
+            module.variance_epsilon = model.config.rms_norm_eps
+        elif name.endswith("indexer.k_norm"):
+            module.eps = 1e-6
+    return model
+
+
 def oracle(folder, new=6):
     """Greedy tokens and their log-probabilities, each prompt alone and with no cache."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = as_the_engines(folder)
     tokens, logprobs = [], []
     for prompt in PROMPTS:
         ids, scores = list(prompt), []

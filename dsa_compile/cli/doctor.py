@@ -48,7 +48,8 @@ def examine(config: Config, format: str, verify: bool) -> dict[str, Any]:
     libraries = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
     libraries |= {name: targets.missing(name) or str(targets.version(name)) for name in targets.MODULES}
     few = min(config.n_routed_experts, 2 * max(config.n_group, config.num_experts_per_tok))
-    sizes = dataclasses.replace(config, n_routed_experts=few, index_topk=config.index_topk or 2048)
+    q_rank = config.q_lora_rank or config.hidden_size  # what the queries are made from
+    sizes = dataclasses.replace(config, n_routed_experts=few, index_topk=config.index_topk or 2048, q_lora_rank=q_rank)
     serving: dict[str, dict[int, str]] = {}
     checks: list[dict[str, Any]] = []
     for tokens in TOKENS:

@@ -19,6 +19,7 @@ from ..formats.errors import DsaError
 from ..model.ranks import ALONE, Ranks
 from .terminal import as_one_line
 
+MAX_LOCAL_RANKS = 128
 Job = Callable[[Ranks], Any]
 _OUTPUTS = [1]  # the last is the descriptor that standard output now has
 
@@ -31,6 +32,8 @@ def world_size(asked: int | None) -> int:
         size, local = int(os.environ["WORLD_SIZE"]), local_ranks(1)
         if asked not in (None, size):
             raise DsaError(f"--tp is {asked}, but torchrun started {size} ranks")
+    if local > MAX_LOCAL_RANKS:
+        raise DsaError(f"{local} ranks on one machine are past the limit of {MAX_LOCAL_RANKS}")
     if size < 1:
         raise DsaError(f"--tp must be at least 1, got {size}")
     if 0 < (devices := torch.cuda.device_count()) < local:

@@ -15,8 +15,8 @@ from rich.table import Table
 from typer import Argument, Option
 
 from .. import __version__
+from ..backends.cards import target_named
 from ..formats.errors import DsaError
-from .cards import target_named
 from .terminal import as_one_line, printable
 
 app = typer.Typer(

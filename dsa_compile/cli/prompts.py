@@ -1,6 +1,7 @@
 """From the command's prompts to token ids, and from tokens back to text."""
 
 import functools
+import io
 import json
 import reprlib
 from collections.abc import Iterator, Sequence
@@ -9,10 +10,13 @@ from typing import Any, NamedTuple
 
 from ..formats.errors import DsaError
 from ..model.source import Source
+from ..serving.settings import MAX_PROMPTS
+from .chat import chat_text, unquoted
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 KEYS = {"prompt": "text", "prompt_ids": "a list of token ids", "messages": "a list of objects with a role"}
-ROLES = ("system", "user", "assistant", "tool")
+MAX_FILE_BYTES, MAX_PROMPT_CHARACTERS = 128 << 20, 16_000_000
+PIECE = 100_000  # characters of a long text that are counted at a time
 
 
 class Prompt(NamedTuple):
@@ -20,6 +24,8 @@ class Prompt(NamedTuple):
     key: str  # one of KEYS
     value: Any
     seed: int | None = None
+    tools: list[dict[str, Any]] | None = None
+    template_keywords: dict[str, Any] | None = None
 
 
 def parse_ids(text: str) -> list[int]:
@@ -29,24 +35,24 @@ def parse_ids(text: str) -> list[int]:
         raise DsaError(f"--prompt-ids takes integers such as 1,2,3, got {text[:60]!r}") from None
 
 
+def _whole(value: Any) -> Any:
+    """Data frames write whole numbers with a point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _kind(value: Any) -> str | None:
     if isinstance(value, str):
         return "prompt"
-    if isinstance(value, list) and value and all(type(item) is int for item in value):
+    if isinstance(value, list) and value and all(type(_whole(item)) is int for item in value):
         return "prompt_ids"
     is_chat = isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value)
     return "messages" if is_chat else None
 
 
-def _parsed(text: str) -> Any:
-    """Data frames write whole numbers with a point."""
-    return json.loads(text, parse_float=lambda digits: int(x) if (x := float(digits)).is_integer() else x)
-
-
 def _records(path: Path, text: str, lines: list[tuple[str, str]]) -> Iterator[tuple[str, Any]]:
     """A JSON value a line, or the entries of one array."""
     try:
-        whole = _parsed(text)
+        whole = json.loads(text)
     except (ValueError, RecursionError):
         whole = None
     if isinstance(whole, list) and whole and not _kind(whole):
@@ -54,7 +60,7 @@ def _records(path: Path, text: str, lines: list[tuple[str, str]]) -> Iterator[tu
         return
     for where, line in lines if whole is None else [(lines[0][0], text)]:
         try:
-            yield where, _parsed(line)
+            yield where, json.loads(line)
         except (ValueError, RecursionError) as error:
             raise DsaError(f"{where} is not a whole JSON value: {getattr(error, 'msg', error)}") from None
 
@@ -66,12 +72,17 @@ def _json_prompt(where: str, given: Any) -> Prompt:
         raise DsaError(
             f"{where} needs one of the keys {', '.join(KEYS)}, but has {', '.join(keys or record) or 'none'}"
         )
-    value, seed = record[keys[0]], record.get("seed")
+    value, seed = record[keys[0]], _whole(record.get("seed"))
     if (kind := _kind(value)) is None or keys[0] not in ("prompt", kind):  # datasets put all three under `prompt`
         raise DsaError(f"{where}: {keys[0]} must be {KEYS[keys[0]]}, got {reprlib.repr(value)}")
     if seed is not None and type(seed) is not int:
         raise DsaError(f"{where}: seed must be an integer, got {reprlib.repr(seed)}")
-    return Prompt(where, kind, value, seed)
+    tools, keywords = (unquoted(record.get(key)) or None for key in ("tools", "chat_template_kwargs"))
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise DsaError(f"{where}: tools must be a list of objects, got {reprlib.repr(tools)}")
+    if keywords and not isinstance(keywords, dict):
+        raise DsaError(f"{where}: chat_template_kwargs must be an object, got {reprlib.repr(keywords)}")
+    return Prompt(where, kind, list(map(int, value)) if kind == "prompt_ids" else value, seed, tools, keywords)
 
 
 def _is_record(line: str) -> bool:
@@ -85,13 +96,19 @@ def _is_record(line: str) -> bool:
 def read_prompts(path: Path) -> Iterator[Prompt]:
     """A prompt a line, or JSON lines if the file's name or its first line says so. Blank lines are skipped."""
     try:
-        text = path.read_text("utf-8-sig")
+        with path.open("rb") as file:  # a pipe has no size to ask for
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise DsaError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MB for a prompt file")
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except OSError as error:
         raise DsaError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise DsaError(f"{path} is not UTF-8 text, at byte {error.start}: save it as UTF-8") from None
     if "\0" in text:
         raise DsaError(f"{path} is not UTF-8 text, since it holds a NUL: save it as UTF-8")
+    if text.count("\n") > 2 * MAX_PROMPTS:
+        raise DsaError(f"{path} has more lines than the limit of {2 * MAX_PROMPTS}")
     lines = [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise DsaError(f"{path} holds no prompt")
@@ -105,7 +122,7 @@ class Codec:
 
     def __init__(self, source: Source) -> None:
         self.folder = source.checkpoint.folder if source.checkpoint else None
-        self.model_type = source.config.model_type
+        self.model_type, self.context = source.config.model_type, source.config.max_position_embeddings
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -120,31 +137,41 @@ class Codec:
         except Exception as error:  # the tokenizers library raises bare exceptions
             raise DsaError(f"cannot load the tokenizer in {self.folder}: {error}") from None
 
-    def _chat(self, where: str, messages: list[dict[str, Any]]) -> list[int]:
+    def _chat(self, prompt: Prompt) -> str:
         if self.folder is None or not self.tokenizer.chat_template:
-            raise DsaError(f"{where} needs a chat template, but {self.folder or 'a preset'} has none")
-        try:
-            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # a template may raise anything
-            raise DsaError(f"the chat template fails on {where}: {error}") from None
-        for message in messages:  # templates skip a role that they do not know, without a word
-            if message["role"] not in ROLES and str(message.get("content")).strip() not in text:
-                raise DsaError(
-                    f"{where}: the chat template leaves out the role {message['role']!r}; try {', '.join(ROLES)}"
-                )
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+            raise DsaError(f"{prompt.where} needs a chat template, but {self.folder or 'a preset'} has none")
+        return chat_text(self.tokenizer, prompt.where, prompt.value, prompt.tools, prompt.template_keywords or {})
+
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self.folder is None:
+            return list(text.encode())
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def _refuse_far_too_long(self, where: str, text: str) -> None:
+        """Tokenizing takes hundreds of bytes a character, so a long text is first counted in pieces."""
+        count = 0
+        for start in range(PIECE, len(text), PIECE):
+            count += len(self._ids(text[start - PIECE : start], add_special_tokens=False)) - 16  # a cut may add a few
+            if count > self.context:
+                raise DsaError(f"{where} is past the model's limit of {self.context} tokens (max_position_embeddings)")
 
     def encode(self, prompt: Prompt, chat: bool) -> list[int]:
-        where, key, value, _ = prompt
-        if key == "prompt_ids":
-            return list(value)
+        where, is_chat = prompt.where, prompt.key == "messages" or (chat and prompt.key == "prompt")
+        if (prompt.tools or prompt.template_keywords) and not is_chat:
+            raise DsaError(f"{where} has tools or chat_template_kwargs, which need messages, or text with --chat")
+        if prompt.key == "prompt_ids":
+            return list(prompt.value)
+        if prompt.key == "prompt" and is_chat:
+            prompt = prompt._replace(value=[{"role": "user", "content": prompt.value}])
+        if (size := len(str(prompt.value))) > MAX_PROMPT_CHARACTERS:
+            raise DsaError(f"{where} has {size} characters, but the limit is {MAX_PROMPT_CHARACTERS}")
+        text = self._chat(prompt) if is_chat else prompt.value
         try:
-            json.dumps(value, ensure_ascii=False).encode()
+            text.encode()
         except UnicodeEncodeError:
-            raise DsaError(f"{where} is not valid UTF-8: {reprlib.repr(value)}") from None
-        if key == "messages" or chat:
-            return self._chat(where, value if key == "messages" else [{"role": "user", "content": value}])
-        return list(self.tokenizer.encode(value) if self.folder else value.encode())
+            raise DsaError(f"{where} is not valid UTF-8: {reprlib.repr(prompt.value)}") from None
+        self._refuse_far_too_long(where, text)
+        return self._ids(text, add_special_tokens=not is_chat)
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         if self.folder is None:

@@ -1,5 +1,6 @@
 """Watch a generation: end requests at stop strings, and show text as it comes."""
 
+import bisect
 import time
 from collections.abc import Callable, Sequence
 from typing import TextIO
@@ -24,8 +25,8 @@ class Output(Watcher):
         self.screen, self.clear = screen, clear
 
     def _stops(self, tokens: Sequence[int]) -> bool:
-        text = self.codec.decode(tokens, special=True)
-        return any(stop in text for stop in self.stops)
+        texts = (self.codec.decode(tokens, special) for special in (True, False))
+        return any(stop in text for text in texts for stop in self.stops)
 
     def stop(self, tokens: Sequence[int], seen: int) -> int | None:
         if not self.stops:
@@ -35,17 +36,35 @@ class Output(Watcher):
             return None
         return next((length for length in range(seen + 1, len(tokens) + 1) if self._stops(tokens[:length])), None)
 
+    def _end(self, text: str, done: bool) -> int:
+        """Where the first stop string begins. Until the text is `done`, where one may yet turn out to."""
+        end = min((at for stop in self.stops if (at := text.find(stop)) >= 0), default=len(text))
+        if done:
+            return end
+        text = text[:end].rstrip("\ufffd").rstrip(" ")  # part of a character, or a space that punctuation may remove
+        begun = (n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
+        return len(text) - max(begun, default=0)
+
+    def _shown_length(self, tokens: Sequence[int], end: int) -> int:
+        """How many of the first `end` characters of the text with its special tokens are left without them."""
+
+        def length(count: int, special: bool = True) -> int:
+            return len(self.codec.decode(tokens[:count], special))
+
+        count = bisect.bisect_left(range(len(tokens)), end, key=length)  # the fewest tokens that reach `end`
+        past_end = length(count) - end
+        return max(length(count, special=False) - past_end, length(max(0, count - 1), special=False))
+
     def line(self, tokens: Sequence[int], done: bool = True) -> str:
         """A completion up to its stop string. Until it is `done`, without an end that may yet change."""
         if not self.as_text:
             return ",".join(map(str, tokens))
         text = self.codec.decode(tokens)
-        text = text[: min((at for stop in self.stops if (at := text.find(stop)) >= 0), default=len(text))]
-        if done:
-            return text
-        text = text.rstrip("\ufffd").rstrip(" ")  # part of a character, or a space that punctuation may remove
-        begun = (n for stop in self.stops for n in range(1, len(stop)) if text.endswith(stop[:n]))
-        return text[: len(text) - max(begun, default=0)]
+        end = self._end(text, done)
+        marked = self.codec.decode(tokens, special=True) if self.stops else text
+        if marked != text and (marked_end := self._end(marked, done)) < len(marked):
+            end = min(end, self._shown_length(tokens, marked_end))
+        return text[:end]
 
     def show(self, number: int, tokens: Sequence[int], done: bool) -> None:
         if self.clear is None or number != self.number:

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.storage import PagedCache
-from .config import Config
-from .layers import Angles, Cut, FixedDtypes, LayerNorm, Linear, RMSNorm, frozen, rope
-
-# The latent norms ignore `rms_norm_eps`, as they do in transformers. vLLM uses it, which differs for GLM.
-INNER_EPS = 1e-6
+from .config import INDEX_NORM_EPS, Config
+from .layers import Angles, Cut, FixedDtypes, LayerNorm, Linear, RMSNorm, frozen, hadamard, rope
 
 
 class Batch(NamedTuple):
@@ -28,15 +25,24 @@ class LayerCache(NamedTuple):
 
 
 class Indexer(nn.Module):
+    hadamard: Tensor
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.heads, self.width, self.topk = config.index_n_heads, config.index_head_dim, config.index_topk
         self.rope_width, self.interleaved = config.qk_rope_head_dim, config.indexer_rope_interleave
         self.rope_start = self.width - self.rope_width if config.indexer_rope_last else 0
+        assert config.q_lora_rank is not None
         self.wq_b = Linear(config.q_lora_rank, self.heads * self.width)
         self.wk = Linear(config.hidden_size, self.width)
-        self.k_norm = LayerNorm(self.width, config.indexer_norm_eps)
+        self.k_norm = LayerNorm(self.width, INDEX_NORM_EPS)
         self.weights_proj = Linear(config.hidden_size, self.heads)
+        # All its entries have one size, so rounding them changes no ranking.
+        self.register_buffer("hadamard", hadamard(self.width).bfloat16(), persistent=False)
+
+    def spread(self, x: Tensor, cache: PagedCache) -> Tensor:
+        """In FP4 a large channel would drown its neighbours, so queries and keys are mixed. Their products stay."""
+        return x @ self.hadamard.to(x.dtype) if cache.layout.kind == "fp4_keys" else x
 
     def rotate(self, x: Tensor, angles: Angles) -> Tensor:
         if self.rope_start:
@@ -45,8 +51,8 @@ class Indexer(nn.Module):
 
     def forward(self, x: Tensor, q_latent: Tensor, angles: Angles, batch: Batch, cache: PagedCache) -> Tensor:
         """The positions [tokens, topk] that each token attends to, with -1 for unused entries."""
-        cache.write(batch.slots, self.rotate(self.k_norm(self.wk(x)), angles))
-        q = self.rotate(self.wq_b(q_latent).unflatten(1, (self.heads, self.width)), angles)
+        cache.write(batch.slots, self.spread(self.rotate(self.k_norm(self.wk(x)), angles), cache))
+        q = self.spread(self.rotate(self.wq_b(q_latent).unflatten(1, (self.heads, self.width)), angles), cache)
         keys = cache.read(cache.locate(batch.block_table, batch.requests), x.dtype)  # [tokens, context, width]
         weights = self.weights_proj(x).float() * (self.heads * self.width) ** -0.5
         scores = (torch.einsum("thd,tsd->ths", q, keys).relu() * weights[:, :, None]).sum(1)
@@ -64,11 +70,15 @@ class Attention(FixedDtypes):
         self.heads, self.rank, self.scale = config.num_attention_heads, config.kv_lora_rank, config.softmax_scale
         self.nope, self.rope_width, self.value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         self.interleaved, self.is_sparse = config.rope_interleave, config.is_sparse
-        self.q_a_proj = Linear(config.hidden_size, config.q_lora_rank, config.attention_bias)
-        self.q_a_layernorm = RMSNorm(config.q_lora_rank, INNER_EPS)
-        self.q_b_proj = Linear(config.q_lora_rank, self.heads * (self.nope + self.rope_width))
+        self.has_q_latent, queries = config.q_lora_rank is not None, self.heads * (self.nope + self.rope_width)
+        if config.q_lora_rank is None:
+            self.q_proj = Linear(config.hidden_size, queries)
+        else:
+            self.q_a_proj = Linear(config.hidden_size, config.q_lora_rank, config.attention_bias)
+            self.q_a_layernorm = RMSNorm(config.q_lora_rank, config.rms_norm_eps)
+            self.q_b_proj = Linear(config.q_lora_rank, queries)
         self.kv_a_proj_with_mqa = Linear(config.hidden_size, self.rank + self.rope_width, config.attention_bias)
-        self.kv_a_layernorm = RMSNorm(self.rank, INNER_EPS)
+        self.kv_a_layernorm = RMSNorm(self.rank, config.rms_norm_eps)
         self.kv_b_proj = Linear(self.rank, self.heads * (self.nope + self.value))
         self.o_proj = Linear(self.heads * self.value, config.hidden_size, config.attention_bias)
         self.indexer = Indexer(config) if has_indexer else None
@@ -94,8 +104,11 @@ class Attention(FixedDtypes):
         self, x: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the output and the picks. A sparse model attends to `topk`, or to the indexer's if that is None."""
-        q_latent = self.q_a_layernorm(self.q_a_proj(x))
-        q = self.q_b_proj(q_latent).unflatten(1, (self.heads, -1))
+        if self.has_q_latent:
+            q_latent = self.q_a_layernorm(self.q_a_proj(x))
+            q = self.q_b_proj(q_latent).unflatten(1, (self.heads, -1))
+        else:
+            q = self.q_proj(x).unflatten(1, (self.heads, -1))
         latent, k_rope = self.kv_a_proj_with_mqa(x).split([self.rank, self.rope_width], -1)
         row = torch.cat([self.kv_a_layernorm(latent), rope(k_rope, angles, self.interleaved)], -1)
         cache.latent.write(batch.slots, row)

@@ -15,8 +15,10 @@ from ..formats.arrangements import DATA
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN
 from . import build, calibration, convert, loading
-from .config import overridden, parse_config, read_json
+from .config import Config, parse_config
+from .json_values import read_json
 from .quantization import read_scheme
+from .rope_config import overridden
 from .safetensors_file import Files
 from .stored import Fields, Stored, add, is_spare, some, sort_out
 from .transformer import CausalLM
@@ -43,7 +45,7 @@ def _shards(folder: Path) -> tuple[list[str], dict[str, str]]:
     if single and SINGLE not in names:
         if not any((folder / name).exists() for name in names):  # saving again in one file leaves the index behind
             return [SINGLE], {}
-        warnings.warn(f"{folder} holds two models: the shards in {INDEX} are read, and {SINGLE} is not", stacklevel=2)
+        raise DsaError(f"{folder} holds two models, {SINGLE} and the shards in {INDEX}: remove the stale one")
     return names, weight_map
 
 
@@ -72,7 +74,7 @@ class Checkpoint:
         raw = read_json(folder / "config.json")
         if (folder / "generation_config.json").exists():
             generation = read_json(folder / "generation_config.json")
-            raw |= {key: generation[key] for key in ("eos_token_id",) if key in generation}
+            raw |= {key: generation[key] for key in ("eos_token_id",) if generation.get(key) is not None}
         self.raw_config = overridden(raw, overrides or {})
         self.config = parse_config(self.raw_config)
         self.scheme = read_scheme(folder, self.raw_config)
@@ -119,15 +121,27 @@ class Checkpoint:
         return convert.format_of(entry, given, self.scheme.candidates(entry.name.removesuffix(".weight")))
 
     def _check_unused(self, weights: dict[str, Fields], used: set[str], model: CausalLM) -> None:
-        """A stray tensor inside one of our modules, such as an adapter or a smoothing scale, may change its meaning."""
+        """A stray tensor in our modules or layers, such as an adapter or one more norm, may change the result."""
         unused = [name for name in weights if name not in used and name != HEAD and not is_spare(name, model)]
         unused = list(dict.fromkeys(part.name for name in unused for part in weights[name].values()))
         modules = {name.rpartition(".")[0] for name in used}
+        modules |= {layer[0] for name in modules if (layer := re.match(r"model\.layers\.\d+", name))}
         inside = [n for n in unused if not modules.isdisjoint(itertools.accumulate(n.split("."), "{}.{}".format))]
+        if not model.config.is_sparse:  # a sparse checkpoint may be run with dense attention on purpose
+            inside = [name for name in inside if ".self_attn.indexer." not in name]
         if inside:
             raise DsaError(f"nothing in the model consumes {some(inside)}, which may change what its module computes")
         if unused:
             warnings.warn(f"{self.folder}: the architecture does not use {some(unused)}", stacklevel=2)
+
+    def _check_counts(self, weights: dict[str, Fields], config: Config) -> None:
+        """A config that claims more layers or experts than the files have is refused before any is built."""
+        layers = range(config.num_hidden_layers)
+        last = [f"model.layers.{i}.input_layernorm.weight" for i in layers]
+        expert = f"mlp.experts.{config.n_routed_experts - 1}.down_proj.weight"
+        last += [f"model.layers.{i}.{expert}" for i in layers if config.has_experts(i)]
+        if missing := [name for name in last if name not in weights]:
+            raise DsaError(f"{self.folder} is missing {some(missing)}")
 
     def plan(self, dtype: torch.dtype, layers: int | None = None, mtp: bool = False) -> CausalLM:
         """The model on the meta device, once it is known that the files hold what it needs."""
@@ -137,6 +151,7 @@ class Checkpoint:
             raise DsaError(f"--mtp needs a multi-token prediction layer, but {self.folder} has no model.layers.{depth}")
         if config.tie_word_embeddings and all(DATA in weights.get(name, {}) for name in (HEAD, EMBEDDING)):
             config = dataclasses.replace(config, tie_word_embeddings=_equal(weights[HEAD], weights[EMBEDDING]))
+        self._check_counts(weights, config.first_layers(layers))
         model = build.skeleton(config, mtp, layers)
         entries = list(build.entries(model, depth))
         if missing := [entry.name for entry in entries if DATA not in weights.get(entry.name, {})]:

@@ -1,47 +1,30 @@
 """Model sizes: presets, and config.json as people save it."""
 
 import dataclasses
-import json
-import math
-import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 from ..formats.errors import DsaError
+from .json_values import listed, scalars, without_nulls
+from .rope_config import Yarn, rope_settings, yarn_of
 
 DENSE = ("deepseek_v3", "kimi_k2")
 HEAD_DTYPES = ("model", "float32", "bfloat16", "float16")
+INDEX_NORM_EPS = 1e-6  # of the indexer's keys, whatever `rms_norm_eps` is
+# The most of each size: many times what any published model has. Every other integer is below 2 ** 31.
+LIMITS = {"num_hidden_layers": 512, "n_routed_experts": 4096, "vocab_size": 1 << 22, "index_topk": 1 << 20}
+LIMITS |= dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 1 << 18)
+LIMITS |= dict.fromkeys(("q_lora_rank", "kv_lora_rank"), 1 << 16)
+LIMITS |= dict.fromkeys(("num_attention_heads", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"), 4096)
+LIMITS |= dict.fromkeys(("index_n_heads", "index_head_dim"), 4096)
+LIMITS |= dict.fromkeys(("n_shared_experts", "hc_mult"), 64)
 
 
 def foreign_keys(model_type: str) -> tuple[str, ...]:
     """The settings of parts that a family does not have."""
     hy4 = "gated_mla", "learnable_sink", "hc_mult", "hc_magnitude", "hc_eps", "swiglu_limit"
     return () if model_type == "hy_v4" else (*hy4, "index_topk") if model_type in DENSE else hy4
-
-
-@dataclass(frozen=True)
-class Yarn:
-    factor: float
-    original_max_position_embeddings: int
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
-    attention_factor: float | None = None
-    truncate: bool = True
-
-    def __post_init__(self) -> None:
-        for name in ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "attention_factor"):
-            if (value := getattr(self, name)) is not None and value <= 0:
-                raise DsaError(f"YaRN's {name} must be positive, got {value}")
-        if min(self.mscale, self.mscale_all_dim) < 0:
-            raise DsaError(f"YaRN's mscale {self.mscale} and mscale_all_dim {self.mscale_all_dim} cannot be negative")
-
-    def magnitude(self, weight: float) -> float:
-        return 1.0 if self.factor <= 1 else 0.1 * weight * math.log(self.factor) + 1
 
 
 @dataclass(frozen=True)
@@ -53,7 +36,7 @@ class Config:
     hidden_size: int = 7168
     num_hidden_layers: int = 61
     num_attention_heads: int = 128
-    q_lora_rank: int = 1536
+    q_lora_rank: int | None = 1536  # None if one projection makes the queries, with no latent
     kv_lora_rank: int = 512
     qk_nope_head_dim: int = 128
     qk_rope_head_dim: int = 64
@@ -100,6 +83,10 @@ class Config:
         for name, value in vars(self).items():
             if type(value) is int and not (name not in may_be_zero) <= value < 2**31:
                 raise DsaError(f"{name} cannot be {value}")
+            if name in LIMITS and value is not None and value > LIMITS[name]:
+                raise DsaError(f"{name} cannot be {value}: the limit is {LIMITS[name]}")
+        if self.q_lora_rank is None and self.is_sparse:
+            raise DsaError("q_lora_rank is null, but the indexer makes its queries from that latent")
         if self.head_dtype not in HEAD_DTYPES:
             raise DsaError(f"unknown head_dtype {self.head_dtype!r}; known: {', '.join(HEAD_DTYPES)}")
         if self.rope_theta <= 1:
@@ -134,10 +121,6 @@ class Config:
     def indexer_rope_last(self) -> bool:
         """Whether the indexer rotates the last columns of a head, and not the first."""
         return self.model_type == "hy_v4"
-
-    @property
-    def indexer_norm_eps(self) -> float:
-        return self.rms_norm_eps if self.model_type == "hy_v4" else 1e-6
 
     def has_indexer(self, layer: int) -> bool:
         if not self.is_sparse:
@@ -268,92 +251,19 @@ PRESETS["hy4"] = dataclasses.replace(
 
 # Settings that the plain model implements in one way only.
 _FIXED = {"hidden_act": "silu", "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-_FIXED |= {"partial_rotary_factor": 1, "gating_type": "elementwise", "enable_ihc": True}
-_ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
-
-
-def _set(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if value is not None}
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object without its null entries. Reading bytes lets `json` handle byte-order marks and UTF-16."""
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise DsaError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise DsaError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise DsaError(f"{path} must hold a JSON object")
-    return _set(content)
-
-
-def _scalars(kind: type, raw: dict[str, Any]) -> dict[str, Any]:
-    """The numbers and flags of `raw` that the dataclass `kind` has, as its types."""
-    values = {}
-    for name, hint in get_type_hints(kind).items():
-        wanted = float if float in get_args(hint) else hint
-        value = raw.get(name)
-        if value is None or wanted not in (int, float, bool):
-            continue
-        number = isinstance(value, int | float) and abs(value) <= sys.float_info.max
-        if not number or wanted(value) != value or (isinstance(value, bool) and wanted is not bool):
-            raise DsaError(f"{name} must be {wanted.__name__}, got {value!r}")
-        values[name] = wanted(value)
-    return values
-
-
-def _listed(raw: dict[str, Any], key: str) -> tuple[Any, ...]:
-    value = raw.get(key, [])
-    items = tuple(value) if isinstance(value, list) else (value,)
-    items = tuple(int(item) if isinstance(item, float) and item.is_integer() else item for item in items)
-    if not all(isinstance(item, int if key == "eos_token_id" else str) for item in items):
-        raise DsaError(f"{key} cannot be {value!r}")
-    return items
-
-
-def _rope(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """The RoPE settings as one object. As in transformers, `rope_scaling` wins, but a base beside it is not lost."""
-    for key in ("rope_scaling", "rope_parameters"):
-        if not isinstance(raw.get(key) or {}, dict):
-            raise DsaError(f"{key} must be an object, got {raw[key]!r}")
-    old, new = (_set(raw.get(key) or {}) for key in ("rope_scaling", "rope_parameters"))
-    outer, inner = raw.get("rope_theta"), new.get("rope_theta")
-    if old and "rope_theta" not in old and None not in (outer, inner) and outer != inner:
-        raise DsaError(
-            f"rope_theta is both {outer} and, in rope_parameters, {inner}: name the right one in rope_scaling"
-        )
-    if old.keys() & {"rope_type", "type"}:
-        new = {"rope_theta": inner}
-    return _set({"rope_theta": outer}) | _set(new) | old
-
-
-def overridden(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`raw` with some keys replaced, or removed by None. RoPE settings win under whichever key the file has its own."""
-    merged = _set({**raw, **overrides})
-    if overrides.keys().isdisjoint(_ROPE_KEYS):
-        return merged
-    given, kept = _rope(overrides), _rope(raw)
-    if "rope_scaling" in overrides or "rope_parameters" in overrides:
-        kept = _set({"rope_theta": kept.get("rope_theta")})
-    return {key: value for key, value in merged.items() if key not in _ROPE_KEYS} | {"rope_parameters": kept | given}
-
-
-def _yarn(rope: dict[str, Any], limit: int) -> Yarn | None:
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind == "default":
-        return None
-    if kind not in ("yarn", "deepseek_yarn"):  # vLLM renames it
-        raise DsaError(f"unknown RoPE type {kind!r}; known: default, yarn")
-    values: dict[str, Any] = {"original_max_position_embeddings": limit} | _scalars(Yarn, rope)
-    values.setdefault("factor", limit / max(1, values["original_max_position_embeddings"]))
-    return Yarn(**values)
+_FIXED |= {"gating_type": "elementwise", "enable_ihc": True}
+# The same for those that only an engine reads, or that a null leaves unset. They may stand among RoPE's settings.
+_FIXED_IF_SET = {"partial_rotary_factor": 1, "attn_factor": 1, "extrapolation_factor": 1, "apply_yarn_scaling": True}
+_FIXED_IF_SET |= {"apply_scale": True, "index_k_norm_type": "layer", "index_k_norm_eps": INDEX_NORM_EPS}
+# Parts that transformers, vLLM or SGLang add to these families when the config asks, and the plain model lacks.
+_LACKING = ("mlp_bias", "llama_4_scaling", "soft_logits_capping", "attn_post_proj_norm", "num_hash_layers", "mla_nope")
+_LACKING += ("indexer_ssmax_scaling", "index_init_tokens", "index_local_tokens")
+_NULL_IS_ZERO = ("n_shared_experts", "num_nextn_predict_layers", "swiglu_limit")
 
 
 def _indexer_types(raw: dict[str, Any]) -> tuple[str, ...]:
-    pattern = "".join({"full": "F", "shared": "S"}.get(kind, kind) for kind in _listed(raw, "index_topk_pattern"))
-    if kinds := _listed(raw, "indexer_types"):
+    pattern = "".join({"full": "F", "shared": "S"}.get(kind, kind) for kind in listed(raw, "index_topk_pattern"))
+    if kinds := listed(raw, "indexer_types"):
         return kinds
     if set(pattern) - {"F", "S"}:
         raise DsaError(f"index_topk_pattern needs an F or an S for each layer, got {raw['index_topk_pattern']!r}")
@@ -363,8 +273,21 @@ def _indexer_types(raw: dict[str, Any]) -> tuple[str, ...]:
 def _head_dtype(raw: dict[str, Any], family: Config) -> str:
     """With vLLM's other names for a dtype, and Hy4's switch for its default."""
     default = family.head_dtype if raw.get("enable_lm_head_fp32", True) else "model"
-    name = str(raw.get("head_dtype", default)).lower().removeprefix("torch.")
+    name = str(raw.get("head_dtype") or default).lower().removeprefix("torch.")
     return {"float": "float32", "half": "float16"}.get(name, name)
+
+
+def _refuse_unimplemented(raw: dict[str, Any], rope: dict[str, Any], family: Config) -> None:
+    for settings, fixed in ((raw, _FIXED), (without_nulls(raw) | rope, _FIXED_IF_SET)):
+        for key, only in fixed.items():
+            if (value := settings.get(key, only)) != only:
+                raise DsaError(f"{key} is {value!r}, but only {only!r} is implemented")
+    if key := next(filter(raw.get, _LACKING), None):
+        raise DsaError(f"{key} is set, but is not implemented")
+    if not family.is_sparse and raw.get("index_topk"):  # vLLM takes such a model for sparse, and transformers for dense
+        raise DsaError(f"{family.model_type} has dense attention, but index_topk is set: is it deepseek_v32?")
+    if family.model_type == "hy_v4" and "full_attention" in listed(raw, "layer_types"):
+        raise DsaError("layer_types has 'full_attention', but only sparse attention is implemented for hy_v4")
 
 
 def parse_config(raw: dict[str, Any]) -> Config:
@@ -372,23 +295,18 @@ def parse_config(raw: dict[str, Any]) -> Config:
     if family is None:
         raise DsaError(f"unknown model type {raw.get('model_type')!r}; known: {', '.join(FAMILIES)}")
     # transformers has one default base for every family, and reads the original length at the top level first.
-    rope = (
-        {"rope_theta": 1e4} | _rope(raw) | {key: raw[key] for key in raw.keys() & {"original_max_position_embeddings"}}
-    )
-    for key, only in _FIXED.items():
-        if (value := rope.get(key, raw.get(key, only))) != only:
-            raise DsaError(f"{key} is {value!r}, but only {only!r} is implemented")
-    if not family.is_sparse and raw.get("index_topk"):  # vLLM takes such a model for sparse, and transformers for dense
-        raise DsaError(f"{family.model_type} has dense attention, but index_topk is set: is it deepseek_v32?")
+    length = without_nulls({"original_max_position_embeddings": raw.get("original_max_position_embeddings")})
+    rope = {"rope_theta": 1e4} | rope_settings(raw) | length
+    _refuse_unimplemented(raw, rope, family)
+    raw = raw | {key: 0 for key in _NULL_IS_ZERO if key in raw and raw[key] is None}
     raw = {key: value for key, value in raw.items() if key not in foreign_keys(family.model_type)}
-    experts = {"n_routed_experts": raw.get("num_experts", raw.get("num_local_experts"))}
-    values = _scalars(Config, experts | raw | {"rope_theta": rope["rope_theta"]})
+    experts = without_nulls({"n_routed_experts": raw.get("num_experts") or raw.get("num_local_experts")})
     config = dataclasses.replace(
         family,
-        **values,
+        **scalars(Config, experts | raw | {"rope_theta": rope["rope_theta"]}),
         head_dtype=_head_dtype(raw, family),
         indexer_types=_indexer_types(raw),
-        mlp_layer_types=_listed(raw, "mlp_layer_types"),
-        eos_token_ids=_listed(raw, "eos_token_id"),
+        mlp_layer_types=listed(raw, "mlp_layer_types"),
+        eos_token_ids=listed(raw, "eos_token_id", int),
     )
-    return dataclasses.replace(config, yarn=_yarn(rope, config.max_position_embeddings))
+    return dataclasses.replace(config, yarn=yarn_of(rope, config.max_position_embeddings))

@@ -13,9 +13,11 @@ class MLP(nn.Module):
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = Linear(width, inner), Linear(width, inner), Linear(inner, width)
+        self.copies = 1  # how many ranks hold this same piece, and so add it to their sum
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        result = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return result if self.copies == 1 else result / self.copies
 
 
 class Router(FixedDtypes):

@@ -175,6 +175,14 @@ def rope(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
     return (torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)).to(x.dtype)
 
 
+def hadamard(width: int) -> Tensor:
+    """An orthogonal matrix that spreads each channel evenly over a block, the largest power of two in `width`."""
+    block = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+    while width % (2 * len(block)) == 0:
+        block = torch.cat([torch.cat([block, block], 1), torch.cat([block, -block], 1)])
+    return torch.block_diag(*[block * len(block) ** -0.5] * (width // len(block)))
+
+
 class Rotary(FixedDtypes):
     """Positions to angles, with YaRN's stretch of the slow frequencies when the config has it."""
 
@@ -197,10 +205,7 @@ class Rotary(FixedDtypes):
             low, high = max(low, 0), min(high, width - 1)
             kept = 1 - ((pairs - low) / (high - low or 1e-3)).clamp(0, 1)
             frequencies = 1 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
-            self.gain = yarn.magnitude(1)
-            if yarn.mscale and yarn.mscale_all_dim:
-                self.gain = yarn.magnitude(yarn.mscale) / yarn.magnitude(yarn.mscale_all_dim)
-            self.gain = yarn.attention_factor or self.gain
+            self.gain = yarn.gain
         self.register_buffer("frequencies", frequencies, persistent=False)
 
     def forward(self, positions: Tensor) -> Angles:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, fp8_format_name
-from .config import read_json
+from .json_values import read_json
 
 # A scale for the whole tensor, or for each row, is repeated over these blocks. No value changes.
 PER_TENSOR, PER_ROW = fp8_format_name(128, 128), fp8_format_name(1, 128)

@@ -6,8 +6,11 @@
 | `expert` | cut | dealt out whole | the same on every rank |
 | `data` | whole | dealt out whole | each rank has its own |
 
-`tensor` and `data` may follow each other, with two groups that cross.
+`tensor` and `data` may follow each other, with two groups that cross. Where a cut would split a block of scales,
+`tensor` deals the experts out too.
 """
+
+import math
 
 import torch
 
@@ -68,7 +71,8 @@ def _cut_vocabulary(module: Matrices, ranks: Ranks) -> None:
 def _cut_attention(attention: Attention, ranks: Ranks) -> None:
     """The latents and the indexer stay whole: every head reads the same cache rows."""
     attention.heads = _share(attention.heads, "attention heads", ranks)
-    for name, axis in (("q_b_proj", ROWS), ("kv_b_proj", ROWS), ("o_proj", COLUMNS)):
+    queries = "q_b_proj" if attention.has_q_latent else "q_proj"
+    for name, axis in ((queries, ROWS), ("kv_b_proj", ROWS), ("o_proj", COLUMNS)):
         _cut(getattr(attention, name), name, axis, ranks)
     if attention.linear_gate is not None:
         _cut(attention.linear_gate, "linear_gate", ROWS, ranks)
@@ -80,8 +84,19 @@ def _cut_attention(attention: Attention, ranks: Ranks) -> None:
 
 
 def _cut_mlp(mlp: MLP, where: str, ranks: Ranks) -> None:
-    for name, axis in (("gate_proj", ROWS), ("up_proj", ROWS), ("down_proj", COLUMNS)):
-        _cut(getattr(mlp, name), f"{where}.{name}", axis, ranks)
+    """If a share would split a block of scales, the MLP is cut fewer ways, and several ranks hold each piece."""
+    axes = {"gate_proj": ROWS, "up_proj": ROWS, "down_proj": COLUMNS}
+    block = math.lcm(*(_block(getattr(mlp, name), "weight", axis) for name, axis in axes.items()))
+    blocks, rest = divmod(mlp.gate_proj.shapes["weight"][ROWS], block)
+    ways = 1 if rest else math.gcd(blocks, ranks.size)
+    mlp.copies = ranks.size // ways
+    for name, axis in axes.items() if ways > 1 else ():
+        _cut(getattr(mlp, name), f"{where}.{name}", axis, Ranks(ranks.rank % ways, ways))
+
+
+def _can_cut(experts: Experts, ranks: Ranks) -> bool:
+    block = math.lcm(_block(experts, "gate_up_proj", ROWS), _block(experts, "down_proj", COLUMNS))
+    return experts.shapes["down_proj"][COLUMNS] % (block * ranks.size) == 0
 
 
 def _cut_experts(experts: Experts, ranks: Ranks) -> None:
@@ -94,10 +109,16 @@ def _is_one_more_expert(shared: MLP | None, experts: Experts) -> bool:
     stacks = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "down_proj": "down_proj"}
     pairs = [(getattr(shared, name), stack) for name, stack in stacks.items()] if shared else []
     alike = not experts.limit and all(linear.formats["weight"] == experts.formats[stack] for linear, stack in pairs)
-    return shared is not None and alike and shared.down_proj.shapes["weight"] == experts.shapes["down_proj"][1:]
+    if shared is None or shared.copies > 1:
+        return False
+    return alike and shared.down_proj.shapes["weight"] == experts.shapes["down_proj"][1:]
 
 
 def _deal_experts(experts: Experts, ranks: Ranks) -> None:
+    if len(experts.held) < experts.count:
+        raise DsaError(
+            "the tensor-parallel ranks would split the experts' blocks of scales: with data parallelism, use fewer"
+        )
     count = _share(len(experts.held), "routed experts", ranks)
     experts.held = range(ranks.rank * count, (ranks.rank + 1) * count)
     _resize(experts, "gate_up_proj", 0, count + experts.holds_shared, parts=2)
@@ -116,7 +137,8 @@ def _shard_layer(layer: Layer, mode: str, ranks: Ranks) -> None:
             layer.mlp.peers = ranks
             if _is_one_more_expert(layer.mlp.shared_experts, layer.mlp.experts):
                 layer.mlp.shared_experts, layer.mlp.experts.holds_shared = None, True
-        (_cut_experts if mode == "tensor" else _deal_experts)(layer.mlp.experts, ranks)
+        cuts = mode == "tensor" and _can_cut(layer.mlp.experts, ranks)
+        (_cut_experts if cuts else _deal_experts)(layer.mlp.experts, ranks)
 
 
 def shard(model: CausalLM, mode: str, ranks: Ranks) -> CausalLM:

@@ -1,5 +1,6 @@
 """Generate for a list of prompts."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,11 +29,24 @@ class Generation:
     prompt_logprobs: list[list[float]] | None = None
 
 
+def _refuse_other_calls(model: CausalLM, prompts: Sequence[Sequence[int]], settings: Settings) -> None:
+    """Ranks with other prompts would add up each other's hidden states, with no error."""
+    sharing = [ranks for ranks in (model.ranks, model.peers) if ranks.size > 1]
+    if not sharing:
+        return
+    call = [value for name, value in vars(settings).items() if name not in ("options", "seed")]
+    digest = hashlib.blake2b(json.dumps([prompts, call, settings.seeds(len(prompts))]).encode()).hexdigest()
+    for ranks in sharing:
+        if len(set(ranks.gather_text(digest, model.device))) > 1:
+            raise DsaError("every rank must give generate the same prompts and settings, but they differ")
+
+
 @torch.no_grad()
 def complete(model: CausalLM, prompts: Sequence[Sequence[int]], settings: Settings, watcher: Watcher) -> Generation:
     """`generate`, for prompts that `settings` has checked."""
     if settings.mtp and model.mtp is None:
         raise DsaError("mtp needs the multi-token prediction layer: load the model with mtp=True")
+    _refuse_other_calls(model, prompts, settings)
     requests = Scheduler(model, prompts, settings, watcher).run()
     results: list[Any] = [(r.number, r.tokens, r.logprobs, r.prompt_logprobs, *r.tally) for r in requests]
     if model.peers.size > 1:

@@ -12,19 +12,28 @@ from ..formats.errors import DsaError
 from ..model.config import Config
 from .runner import check_backend
 
+MAX_DRAFTS, MAX_PAGE_SIZE, MAX_PROMPTS = 64, 1 << 16, 1_000_000
+
 
 def _plain(value: Any) -> Any:
     """Tensors, arrays and their scalars as Python's lists and numbers."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _integer(name: str, value: Any, least: int | None = None) -> int:
+def _is_sequence(value: Any) -> bool:
+    """Tensors and arrays count, and are asked their length before they become lists."""
+    return getattr(value, "ndim", 0) > 0 or (isinstance(value, Sequence) and not isinstance(value, str))
+
+
+def _integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
     try:
         number = operator.index(_plain(value))
     except TypeError:
         raise DsaError(f"{name} must be an integer, got {reprlib.repr(value)}") from None
     if least is not None and number < least:
         raise DsaError(f"{name} must be {'positive' if least else '0 or more'}, got {number}")
+    if most is not None and number > most:
+        raise DsaError(f"{name} cannot be {number}: the limit is {most}")
     return number
 
 
@@ -57,7 +66,8 @@ class Settings:
         self.temperature = _number("temperature", self.temperature, float("inf"))
         self.top_p = 1.0 if self.top_p is None else _number("top_p", self.top_p, 1)
         self.top_k = 0 if self.top_k is None else _integer("top_k", self.top_k, 0)
-        self.mtp, self.page_size = _integer("mtp", self.mtp, 0), _integer("page_size", self.page_size, 1)
+        self.mtp = _integer("mtp", self.mtp, 0, MAX_DRAFTS)
+        self.page_size = _integer("page_size", self.page_size, 1, MAX_PAGE_SIZE)
         if self.prefill_chunk is not None:
             self.prefill_chunk = _integer("prefill_chunk", self.prefill_chunk, 1)
         if self.mtp and self.temperature:
@@ -81,28 +91,27 @@ class Settings:
 
     def checked(self, prompts: Any, config: Config) -> list[list[int]]:
         """The prompts as lists of token ids."""
-        if not isinstance(given := _plain(prompts), Sequence) or isinstance(given, str):
+        if not _is_sequence(prompts):
             raise DsaError(f"prompts must be a list of token id lists, or a 2-D tensor, got {reprlib.repr(prompts)}")
-        if not given:
+        if not len(prompts):
             raise DsaError("there is no prompt")
-        self.seeds(len(given))
-        return [self._prompt(number, _plain(prompt), config) for number, prompt in enumerate(given, 1)]
+        self.seeds(_integer("the number of prompts", len(prompts), most=MAX_PROMPTS))
+        return [self._prompt(number, prompt, config) for number, prompt in enumerate(prompts, 1)]
 
     def _prompt(self, number: int, prompt: Any, config: Config) -> list[int]:
         if isinstance(prompt, str):
             raise DsaError(f"prompt {number} is text, but generate takes token ids: encode it with the tokenizer")
-        if not isinstance(prompt, Sequence):
-            raise DsaError(
-                f"prompt {number} must be a list of token ids, got {reprlib.repr(prompt)}; one prompt is [[1, 2, 3]]"
-            )
-        ids = [t if type(t) is int else _integer(f"each token id in prompt {number}", t) for t in prompt]
-        if not ids:
+        if not _is_sequence(prompt):
+            got = reprlib.repr(_plain(prompt))
+            raise DsaError(f"prompt {number} must be a list of token ids, got {got}; one prompt is [[1, 2, 3]]")
+        if not len(prompt):
             raise DsaError(f"prompt {number} is empty")
+        if len(prompt) + self.max_new_tokens > config.max_position_embeddings:
+            raise DsaError(
+                f"prompt {number} has {len(prompt)} tokens, which with {self.max_new_tokens} new ones is past the "
+                f"model's limit of {config.max_position_embeddings} (max_position_embeddings)"
+            )
+        ids = [t if type(t) is int else _integer(f"each token id in prompt {number}", t) for t in _plain(prompt)]
         if (bad := next((t for t in ids if not 0 <= t < config.vocab_size), None)) is not None:
             raise DsaError(f"token id {bad} in prompt {number} is out of range: the vocabulary has {config.vocab_size}")
-        if len(ids) + self.max_new_tokens > config.max_position_embeddings:
-            raise DsaError(
-                f"prompt {number} has {len(ids)} tokens, which with {self.max_new_tokens} new ones is past the model's "
-                f"limit of {config.max_position_embeddings} (max_position_embeddings)"
-            )
         return ids

@@ -269,6 +269,8 @@ class WeightUpdate:
                         self.embedding = given.entry.weight.data[: len(weight.data)]
             if is_last:
                 self.calibration.write(replace=from_files)
+            if self.model.device.type == "cuda":  # the next call may come on another stream
+                torch.cuda.current_stream(self.model.device).synchronize()
             self.is_open = not is_last
         finally:
             if not self.is_open:

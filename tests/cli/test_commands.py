@@ -8,8 +8,8 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import dsa_compile
+from dsa_compile.backends.cards import target_named
 from dsa_compile.cli.bench import display
-from dsa_compile.cli.cards import target_named
 from tests import checkpoints
 
 ROOT = Path(__file__).parents[2]

@@ -81,7 +81,7 @@ def test_json_as_other_tools_write_it(tmp_path):
     want = [("prompt", "a", 12), ("prompt_ids", [1], None)]
     for saved, prompts in (records, want), (records[0], want[:1]), (CHAT, [("messages", CHAT, None)]):
         (tmp_path / "p.json").write_text(json.dumps(saved, indent=2))
-        assert repr([p[1:] for p in read_prompts(tmp_path / "p.json")]) == repr(prompts)
+        assert repr([p[1:4] for p in read_prompts(tmp_path / "p.json")]) == repr(prompts)
 
 
 def test_a_message_that_the_template_would_drop_is_refused(codec, monkeypatch):
@@ -90,6 +90,59 @@ def test_a_message_that_the_template_would_drop_is_refused(codec, monkeypatch):
     )
     with pytest.raises(DsaError, match="line 4: the chat template leaves out the role 'User'"):
         codec.encode(Prompt("line 4", "messages", [{"role": "User", "content": "Hi"}]), chat=False)
+
+
+CALLS = "{% for m in messages %}{{ m.content or '' }}{% for c in m.tool_calls %}CALL{% endfor %}{% endfor %}"
+TOOLS = "{% for t in tools or [] %}{{ t.name }}:{% endfor %}{{ mood }}" + CALLS.replace("CALL", "")
+ASK = {"role": "user", "content": "Hi"}
+
+
+def calling(arguments):
+    return {"messages": [ASK, {"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}]}
+
+
+def text_of(record, template, codec, monkeypatch, tmp_path):
+    monkeypatch.setattr(codec.tokenizer, "chat_template", template)
+    (tmp_path / "p.jsonl").write_text(json.dumps(record))
+    return codec.decode(codec.encode(*read_prompts(tmp_path / "p.jsonl"), chat=False))
+
+
+@pytest.mark.parametrize(
+    ("record", "template", "want"),
+    [
+        ({"messages": [ASK], "tools": [{"name": "add"}], "chat_template_kwargs": {"mood": "!"}}, TOOLS, "add:!Hi"),
+        ({"messages": [ASK], "tools": '[{"name": "add"}]'}, TOOLS, "add:Hi"),
+        (calling('{"x": 1.0}'), CALLS.replace("CALL", "{{ c.function.arguments.x }}"), "Hi1.0"),
+        (calling({"x": 1.0}), CALLS.replace("CALL", "{{ c.function.arguments.x }}"), "Hi1.0"),
+        (calling('{"x":1}'), CALLS.replace("CALL", "{{ '>' + c.function.arguments }}"), 'Hi>{"x":1}'),
+        ({"messages": [ASK | {"content": [{"type": "text", "text": "Hi"}]}]}, CALLS, "Hi"),
+    ],
+)
+def test_tools_and_their_calls_reach_the_template(codec, monkeypatch, tmp_path, record, template, want):
+    assert text_of(record, template, codec, monkeypatch, tmp_path) == want
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"messages": [ASK], "tools": [{"name": "add"}]}, "leaves out the tools"),
+        ({"messages": [ASK, {"role": "tool", "content": "Hi"}]}, "leaves out the role 'tool'"),
+        ({"messages": [ASK | {"content": [{"type": "image_url", "image_url": {}}]}]}, "not text"),
+        ({"prompt": "Hi", "tools": [{"name": "add"}]}, "need messages, or text with --chat"),
+        ({"prompt": "a" * 16_000_001}, "but the limit is 16000000"),
+        ({"prompt": "a " * 500_000}, "past the model's limit of 256 tokens"),
+    ],
+    ids=range(6),
+)
+def test_what_would_not_reach_the_model_is_refused(codec, monkeypatch, tmp_path, record, message):
+    with pytest.raises(DsaError, match=message):
+        text_of(
+            record,
+            "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}",
+            codec,
+            monkeypatch,
+            tmp_path,
+        )
 
 
 @pytest.mark.parametrize(
@@ -120,6 +173,16 @@ def test_a_stop_string_ends_a_request_and_is_left_out(command, folder, codec):
     stopped = json.loads(command(*args, "--stop", "never", "--stop", stop)[1])
     assert stopped["tokens"] == [free["tokens"][0][:6], free["tokens"][1]]
     assert stopped["text"] == [before, free["text"][1]] and len(stopped["logprobs"][0]) == 6
+
+
+@pytest.mark.parametrize(
+    ("stop", "kept", "length"),
+    [("<s>", "ab", 3), ("b<s>c", "a", 4), ("c<s>é", "ab", 7), ("bc", "a", 4), ("éd", "abc", 8)],
+)
+def test_a_stop_string_may_hold_or_span_a_special_token(codec, stop, kept, length):
+    output, tokens = Output(codec, [stop], as_text=True), codec.encode(Prompt("", "prompt", "ab<s>c<s>éde"), False)[1:]
+    assert (output.stop(tokens, 0), output.line(tokens[:length])) == (length, kept)
+    assert "<" not in stop or all(kept.startswith(output.line(tokens[:n], done=False)) for n in range(length))
 
 
 def test_only_settled_text_is_shown_and_escapes_stay_text(codec):

@@ -70,6 +70,15 @@ def test_pickles_are_not_loaded(folders, tmp_path):
         ({"n_group": 8, "topk_group": 4}, "n_group 8 leaves one expert"),
         ({"hidden_size": 10**400}, "hidden_size must be int"),
         ({"vocab_size": 1e20}, "vocab_size cannot be"),
+        ({"num_hidden_layers": 10**6}, "num_hidden_layers cannot be 1000000: the limit is 512"),
+        ({"n_routed_experts": 10**7}, "the limit is 4096"),
+        ({"n_routed_experts": 4096}, "is missing model.layers.1.mlp.experts.4095"),
+        ({"num_hidden_layers": 512, "mlp_layer_types": None}, "is missing model.layers.2.input_layernorm"),
+        ({"q_lora_rank": None}, "q_lora_rank is null, but the indexer"),
+        ({"kv_lora_rank": None}, "kv_lora_rank must be int, got null"),
+        ({"hidden_act": None}, "hidden_act is None"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling is set"),
+        ({"rope_parameters": YARN | {"apply_yarn_scaling": False}}, "apply_yarn_scaling is False"),
         ({"rms_norm_eps": -1e-6}, "rms_norm_eps cannot be"),
         ({"routed_scaling_factor": float("nan")}, "routed_scaling_factor must be float"),
         ({"index_topk_pattern": 5}, "index_topk_pattern cannot be 5"),
@@ -96,7 +105,8 @@ def test_missing_and_unconsumed_tensors(folders, tmp_path):
         variant(folders["deepseek"], tmp_path, tensors | {Q + "_scale_inv": torch.ones(1, 2)}),
         f"consumes {Q}_scale_inv",
     )
-    for stray in (Q.replace("weight", suffix) for suffix in ("pre_quant_scale", "bias", "lora_A.weight")):
+    strays = [Q.replace("weight", suffix) for suffix in ("pre_quant_scale", "bias", "lora_A.weight")]
+    for stray in (*strays, "model.layers.1.post_mlp_layernorm.weight"):
         refused(variant(folders["deepseek"], tmp_path, tensors | {stray: torch.ones(1)}), f"consumes {stray}")
     del tensors[Q]
     refused(variant(folders["deepseek"], tmp_path, tensors), f"missing {Q}")

@@ -218,7 +218,7 @@ def test_an_index_left_behind_by_an_earlier_save(folders, tmp_path):
     shutil.copy(folders["glm"] / INDEX, variant(folders["glm"], tmp_path))
     assert_holds(load_model(tmp_path), tensors_of(folders["glm"]))
     shutil.copytree(folders["glm"], tmp_path, dirs_exist_ok=True)
-    with pytest.warns(UserWarning, match="holds two models"):
+    with pytest.raises(DsaError, match="holds two models"):
         load_model(tmp_path)
 
 

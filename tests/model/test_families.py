@@ -35,7 +35,8 @@ def test_the_plain_model(kin, family, page_size, chunk):
 
 
 @pytest.mark.parametrize(
-    ("family", "expected"), [("v3", {"dense_mla": 1, "indexer": 0}), ("hy4", {"sparse_mla": 2, "indexer": 1})]
+    ("family", "expected"),
+    [("v3", {"dense_mla": 1, "indexer": 0}), ("moonlight", {"dense_mla": 1}), ("hy4", {"sparse_mla": 2, "indexer": 1})],
 )
 def test_the_rewritten_model(kin, family, expected):
     folder, want = kin[family]
@@ -80,6 +81,14 @@ def test_a_rank_of_hy4_holds_its_heads_gates_and_sinks(kin):
     )
     assert share.sinks.equal(whole.sinks[2:])
     assert share.linear_gate.weight.equal(whole.linear_gate.weight.chunk(2)[1])
+
+
+def test_a_rank_holds_its_heads_of_queries_that_have_no_latent(kin):
+    source = Source.open(kin["moonlight"][0])
+    share = source.load(shard(source.plan(), "tensor", Ranks(1, 2)), torch.device("cpu")).model.layers[0].self_attn
+    assert share.q_proj.weight.equal(
+        checkpoints.tensors_of(kin["moonlight"][0])["model.layers.0.self_attn.q_proj.weight"][128:]
+    )
 
 
 def test_mxfp8_is_held_as_stored_or_regrouped(kin, tmp_path):

@@ -48,6 +48,19 @@ def test_a_checkpoints_shares_make_the_whole(folders, tmp_path, scheme, mode):
     assert_shares_make_the_whole(Source.open(checkpoints.quantized(folders["deepseek"], tmp_path, scheme)[0]), mode)
 
 
+def test_ranks_that_would_split_a_block_of_scales_still_add_up_to_the_whole():
+    """The MLPs have two blocks of rows, so four ranks cut them two ways, and are dealt whole experts."""
+    source, x = (
+        Source("tiny", dataclasses.replace(PRESETS["tiny"], num_hidden_layers=2, num_attention_heads=16), None),
+        torch.randn(5, 256),
+    )
+    whole, shares = share_of(source, "tensor", 0, 1), [share_of(source, "tensor", rank, 4) for rank in range(4)]
+    assert shares[3].model.layers[0].mlp.gate_proj.weight.shape == (128, 256)
+    assert shares[3].model.layers[1].mlp.experts.held == range(6, 8)
+    for i, layer in enumerate(whole.model.layers):
+        torch.testing.assert_close(sum(share.model.layers[i].mlp(x) for share in shares), layer.mlp(x))
+
+
 def test_a_vocabulary_may_leave_ranks_with_no_row():
     config = dataclasses.replace(PRESETS["tiny"], vocab_size=11, num_hidden_layers=1)
     assert_shares_make_the_whole(Source("tiny", config, None, "bf16"), "tensor", 4)
@@ -79,7 +92,7 @@ def test_two_ranks_each_hold_about_half_of_a_real_model(mode):
     [
         ("tensor", 3, "128 attention heads do not divide among 3 ranks"),
         ("data", 6, "256 routed experts do not divide among 6 ranks"),
-        ("tensor", 32, "576 rows of mlp.gate_proj, but in fp8_block 128 rows share a scale"),
+        ("tensor", 128, "192 rows of q_b_proj, but in fp8_block 128 rows share a scale"),
         ("pipeline", 2, "unknown parallel mode 'pipeline'"),
     ],
 )

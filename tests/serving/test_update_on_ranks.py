@@ -1,11 +1,11 @@
-"""Two CPU ranks agree on an update before either writes."""
+"""Two CPU ranks agree on an update before either writes, and on a call before either runs it."""
 
 import sys
 
 import pytest
 import torch
 
-from dsa_compile import DsaError, update_weights
+from dsa_compile import DsaError, generate, update_weights
 from dsa_compile.cli.launch import run_on_ranks
 from dsa_compile.model.sharding import MODES
 from tests.serving.test_ranks import ON_CPU
@@ -25,6 +25,8 @@ def refusals(ranks):
         messages.append(str(refusal.value))
         update_weights(model, new | {name: torch.ones(256, 256)})
         assert not model.model.norm.weight.any()
+    with pytest.raises(DsaError, match="the same prompts and settings"):
+        generate(model, [[3, ranks.rank]], backend="eager")
     return messages
 
 
