@@ -1,4 +1,4 @@
-"""DeepGEMM: dense and grouped GEMMs, and indexer scores in either generation of its API.
+"""DeepGEMM: dense and grouped GEMMs, and indexer scores.
 
 On Hopper the compiler hands the GEMMs FP8 rows. On Blackwell they get 16-bit rows, and quantize them here to scales
 that are powers of two.
@@ -30,8 +30,6 @@ from .triton.quantize import quantize_activations
 from .triton.routing import group
 
 library: Any = importlib.import_module(str(find_module("deep_gemm")))
-# Only the older generation has this name. It must be told to leave logits compressed and unmasked, as the newer does.
-OLD_API = {"clean_logits": False} if hasattr(library, "fp8_mqa_logits") else {}
 GATHERED_KEYS = 1 << 20  # the most keys to copy out of their pages for the dense kernel: 138 MB
 MX_ONES = 0x7F7F7F7F  # four scales of 1
 
@@ -52,14 +50,11 @@ def _operands(x: Activations, weight: Weight) -> dict[str, Any]:
 @contextlib.contextmanager
 def _few_tile_sizes(wanted: bool) -> Iterator[None]:
     """Left alone on Hopper, DeepGEMM fits its tiles to each token count, and spends seconds in nvcc on each fit."""
-    restrict = getattr(library, "set_block_size_multiple_of", None) if wanted else None
+    library.set_block_size_multiple_of(128 if wanted else 1)
     try:
-        if restrict:
-            restrict(128)
         yield
     finally:
-        if restrict:
-            restrict(1)
+        library.set_block_size_multiple_of(1)
 
 
 def quantized_linear(x: Tensor | Activations, weight: Weight, bias: None) -> Tensor:
@@ -76,8 +71,8 @@ def epilogue_linear(x: Tensor, ahead: Weight | None, weight: Weight, epilogue: E
         # The scales are as ours, transposed and padded, but each word holds the exponents of four groups of 32.
         between = Activations.empty(x, len(x), ahead.rows, x.dtype)
         between = between._replace(scales=between.scales.view(torch.int32))
-        to_fp8 = getattr(classes, "FP8Quantization", None) or classes.FP8CastWithClamp  # as SGLang's build names it
-        library.fp8_fp4_gemm_nt(d=between.codes, epilogue=to_fp8(between.scales.T[: len(x)]), **_operands(rows, ahead))
+        to_fp8 = classes.FP8CastWithClamp(between.scales.T[: len(x)])
+        library.fp8_fp4_gemm_nt(d=between.codes, epilogue=to_fp8, **_operands(rows, ahead))
         rows = between
     operands = _operands(rows, weight)
     if ahead:
@@ -140,16 +135,17 @@ def _queries(queries: Queries, kind: str, mx: bool) -> tuple[Tensor, Tensor | No
         if not mx:
             return codes, None, weights
         scales = torch.full_like(weights, MX_ONES, dtype=torch.int32)
+    # SGLang's build has no such parameter, and on sm100 works in bfloat16.
     takes_floats = not mx or "logits_dtype" in inspect.signature(library.fp8_fp4_mqa_logits).parameters
     return codes, scales, weights if takes_floats else weights.bfloat16()
 
 
 def indexer(
-    queries: Queries, cache: Pages, context: Context, k: int, *, select: Select, sm100: bool = False
+    queries: Queries, cache: Pages, context: Context, k: int, *, select: Select, mx: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Past a row's end the scores are uninitialised. `select` never looks there."""
     page_size, (requests, pages) = cache.layout.page_size, context.block_table.shape
-    length, kind, mx = pages * page_size, cache.layout.kind, sm100 and not OLD_API
+    length, kind = pages * page_size, cache.layout.kind
 
     def paged(rows: slice, part: Context) -> Tensor:
         codes, scales, weights = _queries(queries.rows(rows), kind, mx)
@@ -158,12 +154,12 @@ def indexer(
         schedule = library.get_paged_mqa_logits_metadata(lengths, page_size, library.get_num_sms(), indices=owners)
         q, table = (codes[:, None], None if scales is None else scales[:, None]), part.block_table[part.requests].int()
         args = q, cache.data[:, :, None], weights, lengths, table, schedule, length
-        return library.fp8_fp4_paged_mqa_logits(*args, indices=owners, **OLD_API).float()
+        return library.fp8_fp4_paged_mqa_logits(*args, indices=owners).float()
 
     def dense(rows: slice, part: Context) -> Tensor:
         codes, scales, weights = _queries(queries.rows(rows), kind, mx)
         args = (codes, scales), keys, weights, *key_ranges(part, length, k)
-        return library.fp8_fp4_mqa_logits(*args, max_seqlen_k=length, **OLD_API).float()
+        return library.fp8_fp4_mqa_logits(*args, max_seqlen_k=length).float()
 
     if len(queries.q) <= DECODE_TOKENS:
         return in_chunks(paged, context, page_size, k, select)
@@ -175,5 +171,5 @@ def indexer(
     return in_chunks(dense, context, page_size, k, select)
 
 
-# There the newer generation has kernels of another design, with MX scales and each row's request.
-sm100_indexer = functools.partial(indexer, sm100=True)
+# There its kernels are of another design, with MX scales and each row's request.
+sm100_indexer = functools.partial(indexer, mx=True)

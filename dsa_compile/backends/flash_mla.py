@@ -68,5 +68,6 @@ def dense_mla(q: Tensor, visible: Visible, scale: float) -> Tensor:
         visible.value_width,
         library.get_mla_metadata()[0],
         softmax_scale=scale,
+        is_fp8_kvcache=False,
     )
     return out[:, 0]

@@ -1,160 +1,205 @@
 """FlashInfer's collectives over NVLink: all-reduce with a norm, and the experts' all-to-all.
 
-Ranks need not compile at the same time, but they do call a collective together. So the first call is where they set up
-a workspace, check the kernel against the plain collective, and agree on which of the two serves from then on.
+Each is set up and checked at its first call, as `agreement.py` describes. If that fails, the plain collective serves.
 """
 
 import functools
 import importlib
-import socket
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ..formats.fp8 import GROUP, Activations, cdiv, values_of
+from ..formats.fp8 import FP8, GROUP, Activations, cdiv, rows_of, values_of
 from ..ops import collectives
+from ..ops.collectives import AllReduce
 from ..ops.exchange import PENDING, Deal
 from ..ops.rows import Row
-from .check import FP8_TOLERANCE, TOLERANCE, raised, row_error
+from . import targets
+from .agreement import Failed, Step, process_group, require_close, seeded_rows, shared_workspace, together
+from .check import FP8_TOLERANCE, TOLERANCE, row_error
 from .self_check import warn_dropped
 from .table import DECODE_TOKENS
 from .triton.rows import run_rows
+from .triton.staging import widen_scales
 
 comm: Any = importlib.import_module("flashinfer.comm")
-_VERDICTS: dict[Any, Any] = {}  # each call's workspace, or None where the plain collective serves
+mnnvl: Any = importlib.import_module("flashinfer.comm.mnnvl")
+jit: Any = importlib.import_module("flashinfer.jit.comm")
+# As vLLM chooses: the first needs the multicast of an NVSwitch, and is faster where there is one.
+BACKENDS = ("mnnvl", "trtllm")
+_REDUCERS: dict[Any, Any] = {}  # the workspace for each form of call, or None where the plain all-reduce serves
 
 
-def _group(name: str) -> dist.ProcessGroup:
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
-
-
-def _from_all(item: Any, group: str) -> list[Any]:
-    dist.all_gather_object(items := [None] * _group(group).size(), item, _group(group))
-    return items
-
-
-def _agreed(op: str, group: str, key: Any, make: Callable[[], Any], error: Callable[[Any], float]) -> Any:
-    """`make()`, if it works on every rank and its `error`, as a share of what is allowed, stays below 1 there."""
-
-    def fails(step: Callable[[], str | None]) -> bool:
-        try:
-            own = step()
-        except Exception as cause:  # a kernel that does not build or launch here has failed too
-            own = raised(cause)
-        reasons = [f"on rank {rank} {reason}" for rank, reason in enumerate(_from_all(own, group)) if reason]
-        if reasons:
-            warn_dropped(op, "flashinfer", reasons[0])
-        return bool(reasons)
-
-    if (op, group, key) not in _VERDICTS:
-        made: list[Any] = []
-        failed = (
-            fails(lambda: "its peers are on other machines" * (len(set(_from_all(socket.gethostname(), group))) > 1))
-            or fails(lambda: made.append(make()))
-            or fails(lambda: None if error(made[0]) < 1 else "it differs from the plain collective")
-        )
-        _VERDICTS[op, group, key] = None if failed else made[0]
-    return _VERDICTS[op, group, key]
-
-
-def _random(like: Tensor, rows: int, seed: int) -> Tensor:
-    generator = torch.Generator(like.device).manual_seed(seed)
-    return torch.randn(rows, like.shape[1], generator=generator, device=like.device)
+def _most_tokens(group: str, width: int, dtype: torch.dtype) -> int:
+    most_bytes = targets.current().fused_sum_bytes.get(process_group(group).size(), 0)
+    return min(DECODE_TOKENS, most_bytes // (width * dtype.itemsize))
 
 
 @functools.cache
-def _reduce_workspace(group: str, width: int, dtype: torch.dtype) -> Any:
-    ranks = _group(group)
-    if ranks.size() not in (2, 4, 8):
-        raise ValueError(f"it takes 2, 4 or 8 ranks, not {ranks.size()}")
-    return comm.create_allreduce_fusion_workspace(
-        backend="trtllm",  # the only one that quantizes in groups
-        world_size=ranks.size(),
-        rank=ranks.rank(),
-        max_token_num=DECODE_TOKENS,
-        hidden_dim=width,
-        dtype=dtype,
-        group=ranks,
-    )
+def _reduce_workspace(backend: str, group: str, width: int, dtype: torch.dtype) -> Any:
+    def build() -> None:
+        if backend == "trtllm":
+            jit.gen_trtllm_comm_module().build_and_load()
+        elif mnnvl.is_multicast_supported(targets.default_device().index):
+            jit.gen_trtllm_mnnvl_comm_module().build_and_load()
+        else:
+            raise Failed("its GPU has no multicast")
+
+    def make(step: Step) -> Any:
+        return comm.create_allreduce_fusion_workspace(
+            backend=backend,
+            world_size=step.Get_size(),
+            rank=step.Get_rank(),
+            max_token_num=_most_tokens(group, width, dtype),
+            hidden_dim=width,
+            dtype=dtype,
+            gpus_per_node=step.Get_size(),
+            comm_backend=step,
+            group=step.ranks,
+        )
+
+    return shared_workspace(group, make, build)
 
 
 def _reduce(workspace: Any, row: Row, eps: float) -> list[Tensor | Activations]:
     x, (residual, weight), patterns = row.x.contiguous(), row.others, comm.AllReduceFusionPattern
     (tokens, width), total = x.shape, torch.empty_like(x)
     normed = torch.empty_like(x) if "value" in row.emits else None
-    given = {"residual_in": residual.contiguous(), "rms_gamma": weight.contiguous(), "rms_eps": eps, "fp32_acc": True}
-    run = functools.partial(comm.allreduce_fusion, x, workspace, residual_out=total, norm_out=normed, **given)
+    run = functools.partial(
+        comm.allreduce_fusion,
+        x,
+        workspace,
+        launch_with_pdl=True,
+        residual_in=residual.contiguous(),
+        residual_out=total,
+        norm_out=normed,
+        rms_gamma=weight.contiguous(),
+        rms_eps=eps,
+        use_oneshot=True if workspace.backend == "trtllm" else None,  # the other's workspace fits only its own choice
+        fp32_acc=True,
+    )
     if "fp8" not in row.emits:
         run(patterns.kARResidualRMSNorm)
         return [normed, total]  # type: ignore[list-item]
-    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    codes = x.new_empty(x.shape, dtype=FP8)
     packed = x.new_empty((cdiv(width // GROUP, 4), cdiv(tokens, 4) * 4), dtype=torch.int32)  # four exponents each
-    pattern = f"kARResidualRMSNorm{'Out' * (normed is not None)}PerTokenGroupFP8PackedQuant"
-    run(getattr(patterns, pattern), quant_out=codes, scale_out=packed.T[:tokens], block_quant_group_size=GROUP)
-    exponents = packed.view(torch.float8_e8m0fnu).unflatten(1, (-1, 4)).mT
-    scales = exponents.to(torch.float32, memory_format=torch.contiguous_format).flatten(0, 1)[: width // GROUP]
-    return [*([] if normed is None else [normed]), Activations(codes, scales, row.dtype), total]
+    if normed is None:
+        pattern = patterns.kARResidualRMSNormPerTokenGroupFP8PackedQuant
+    else:
+        pattern = patterns.kARResidualRMSNormOutPerTokenGroupFP8PackedQuant
+    run(pattern, quant_out=codes, scale_out=packed.T[:tokens], block_quant_group_size=GROUP)
+    in_fp8 = Activations(codes, widen_scales(packed, width // GROUP), row.dtype)
+    return [in_fp8, total] if normed is None else [normed, in_fp8, total]
 
 
-def all_reduce_norm(row: Row, eps: float, group: str) -> list[Tensor | Activations]:
-    def error(workspace: Any) -> float:
-        errors = []
-        for tokens in (1, DECODE_TOKENS):  # the one-shot kernel, and maybe the two-shot one
-            x, residual = (_random(row.x, tokens, seed).to(row.dtype) for seed in (1 + _group(group).rank(), 0))
-            sample = row._replace(x=x, others=(residual, 1 + residual[0] / 4))
-            wanted = collectives.all_reduce_norm(sample, eps, group)
-            for got, want in zip(_reduce(workspace, sample, eps), wanted, strict=True):
-                allowed = FP8_TOLERANCE if isinstance(want, Activations) else TOLERANCE
-                errors.append(row_error(values_of(got), values_of(want)) / allowed)
-        return max(errors)
+def _check_reduce(workspace: Any, row: Row, eps: float, group: str, tokens: int) -> None:
+    ranks, width = process_group(group), row.x.shape[1]
 
-    sizes = row.x.shape[1], row.dtype
-    workspace = _agreed("all_reduce_norm", group, (sizes, row.emits), lambda: _reduce_workspace(group, *sizes), error)
-    return run_rows(collectives.summed_over(group, row)) if workspace is None else _reduce(workspace, row, eps)
+    def sample(_: Step) -> tuple[Row, list[Any]]:
+        seeds = range(ranks.size() + 1)
+        *terms, residual = (seeded_rows(tokens, width, seed, row.x.device).to(row.dtype) for seed in seeds)
+        own = row._replace(x=terms[ranks.rank()], others=(residual, 1 + residual[0] / 4))
+        return own, own._replace(x=torch.stack(terms).sum(0)).run()
+
+    own, wanted = together(group, sample)  # apart, because the kernel would wait for ever for a rank that failed here
+
+    def compare(_: Step) -> None:
+        for got, want in zip(_reduce(workspace, own, eps), wanted, strict=True):
+            allowed = FP8_TOLERANCE if isinstance(want, Activations) else TOLERANCE
+            require_close(row_error(values_of(got), values_of(want)), allowed)
+
+    together(group, compare)
 
 
-@functools.cache
-def _all_to_all(deal: Deal, picks: int, width: int) -> Any:
-    mnnvl: Any = importlib.import_module("flashinfer.comm.mnnvl")
-    ranks = mnnvl.TorchDistBackend(_group(deal.group))
-    ranks.Split = lambda *_: ranks  # this is the group that it wants, and its own split needs every rank of the world
-    mapping = comm.Mapping(deal.size, deal.rank, deal.size, tp_size=deal.size, moe_ep_size=deal.size)
-    config = mnnvl.MnnvlConfig(comm_backend=ranks)
-    return comm.MoeAlltoAll(
-        mapping, DECODE_TOKENS, picks, deal.held * deal.size, hidden_size=width, mnnvl_config=config
-    )
+def _checked_reducer(row: Row, eps: float, group: str, most_tokens: int) -> Any:
+    reasons = []
+    for backend in BACKENDS:
+        try:
+            workspace = _reduce_workspace(backend, group, row.x.shape[1], row.dtype)
+            for tokens in (1, most_tokens):  # the one-shot kernel, and maybe the two-shot one
+                _check_reduce(workspace, row, eps, group, tokens)
+            return workspace
+        except Failed as reason:
+            reasons.append(f"{reason} ({backend})")
+    warn_dropped("all_reduce_norm", "flashinfer", ", and ".join(reasons))
+    return None
+
+
+def all_reduce_norm(row: Row, eps: float, all_reduce: AllReduce) -> list[Tensor | Activations]:
+    """The size decides at run time, so that it costs no variant of the graph."""
+    (tokens, width), group = row.x.shape, all_reduce.group
+    most_tokens, key = _most_tokens(group, width, row.dtype), (group, width, row.dtype, row.emits)
+    if key not in _REDUCERS:  # whatever the size, since the first small step may be inside a CUDA graph
+        _REDUCERS[key] = _checked_reducer(row, eps, group, most_tokens) if most_tokens else None
+    if _REDUCERS[key] is None or not 0 < tokens <= most_tokens:
+        return run_rows(row._replace(x=all_reduce.sum(row.x)))
+    return _reduce(_REDUCERS[key], row, eps)
+
+
+def _all_to_all(deal: Deal, picks: int, width: int, dtype: torch.dtype, in_fp8: bool) -> Any:
+    def make(step: Step) -> Any:
+        moe_ep: Any = importlib.import_module("flashinfer.moe_ep")
+        formats: Any = importlib.import_module("flashinfer.fused_moe").QuantFormat
+        sizes = moe_ep.MoEEpCommParams(
+            num_experts=deal.held * deal.size,
+            top_k=picks,
+            max_tokens_per_rank=DECODE_TOKENS,
+            hidden_size=width,
+            dtype=dtype,
+            dispatch_format=formats.DeepSeekFp8 if in_fp8 else None,
+        )
+        place = moe_ep.BootstrapConfig(world_size=deal.size, rank=deal.rank, process_group=step.ranks)
+        return moe_ep.NVLinkOneSidedAlltoAll(place, sizes, moe_ep.NVLinkOneSidedConfig(comm_backend=step))
+
+    return shared_workspace(deal.group, make, lambda: jit.gen_nvlink_one_sided_alltoall_module().build_and_load())
 
 
 def _send(link: Any, x: Tensor | Activations, weights: Tensor, experts: Tensor, deal: Deal) -> Any:
-    tokens, ids = len(experts), experts.int().contiguous()
-    targets = ids.masked_fill(ids < 0, deal.rank * deal.held)  # every pick must name a rank, so padding stays here
-    payloads = [*(part.contiguous() for part in collectives.by_row(x)), weights.float().contiguous(), ids]
+    rows, *scales = (part.contiguous() for part in collectives.by_row(x))
     arrived = link.dispatch(
-        targets, payloads, tokens, invalid_token_expert_id=-1, expert_id_payload_index=len(payloads) - 1
+        rows,
+        experts.int().contiguous(),
+        weights.float().contiguous(),
+        hidden_states_scale=scales[0] if scales else None,
+        runtime_max_tokens_per_rank=len(experts),
     )
-    PENDING[deal.group] = lambda results: link.combine(results.contiguous().view(deal.size, tokens, -1), tokens)
+    PENDING[deal.group] = lambda results: link.combine(results.contiguous())
     # These are views of the workspace, and Inductor takes an op's results for buffers that it may reuse.
-    *parts, shares, picks = (part.flatten(0, 1) for part in arrived)
-    rows = collectives.from_rows([parts[0].clone(), *parts[1:]], x.dtype)
-    return rows, shares.to(weights.dtype, copy=True), picks.to(experts.dtype, copy=True)
+    parts = [arrived.hidden_states.clone(), *([arrived.hidden_states_scale] if scales else [])]
+    shares, picks = arrived.topk_weights.to(weights.dtype, copy=True), arrived.topk_ids.to(experts.dtype, copy=True)
+    return collectives.from_rows(parts, x.dtype), shares, picks
+
+
+@functools.cache
+def _checked_link(deal: Deal, picks: int, width: int, dtype: torch.dtype, in_fp8: bool, device: torch.device) -> Any:
+    def sample(_: Step) -> tuple[Any, Tensor, Tensor]:
+        rows = seeded_rows(5, width, deal.rank, device).to(dtype)
+        shares, ids = seeded_rows(5, deal.size * deal.held, deal.size + deal.rank, device).sigmoid().topk(picks)
+        ids[1] = -1  # padding
+        return Activations.encode(rows) if in_fp8 else rows, shares, ids
+
+    def compare(_: Step) -> None:
+        """Each expert multiplies by its number, so that a row which goes astray shows."""
+        arrived, shares, ids = _send(link, x, weights, experts, deal)
+        gains = torch.where(ids // deal.held == deal.rank, shares * (ids + 1), 0).sum(1, keepdim=True)
+        got = PENDING.pop(deal.group)((values_of(arrived) * gains).to(dtype))
+        require_close(row_error(got, values_of(x) * (weights * (experts + 1)).sum(1, keepdim=True)), TOLERANCE)
+
+    try:
+        link = _all_to_all(deal, picks, width, dtype, in_fp8)
+        x, weights, experts = together(deal.group, sample)
+        together(deal.group, compare)
+    except Failed as reason:
+        PENDING.pop(deal.group, None)
+        warn_dropped("dispatch", "flashinfer", str(reason))
+        return None
+    return link
 
 
 def dispatch(x: Tensor | Activations, weights: Tensor, experts: Tensor, deal: Deal) -> Any:
-    like, picks, in_fp8 = collectives.by_row(x)[0], experts.shape[1], isinstance(x, Activations)
-
-    def error(link: Any) -> float:
-        """Each expert multiplies by its number, so that a row which goes astray shows."""
-        rows, seed = _random(like, 5, deal.rank).to(x.dtype), deal.size + deal.rank
-        sample = Activations.encode(rows) if in_fp8 else rows
-        shares, ids = _random(like.new_empty(0, deal.size * deal.held), 5, seed).sigmoid().topk(picks)
-        want = values_of(sample) * (shares * (ids + 1)).sum(1, keepdim=True)
-        arrived, shares, ids = _send(link, sample, shares, ids, deal)
-        gains = torch.where(ids // deal.held == deal.rank, shares * (ids + 1), 0).sum(1, keepdim=True)
-        return row_error(PENDING.pop(deal.group)((values_of(arrived) * gains).to(x.dtype)), want) / TOLERANCE
-
-    key = deal, picks, like.shape[1]
-    link = _agreed("dispatch", deal.group, (key, in_fp8, x.dtype), lambda: _all_to_all(*key), error)
-    return collectives.dispatch(x, weights, experts, deal) if link is None else _send(link, x, weights, experts, deal)
+    sizes = experts.shape[1], rows_of(x).shape[1]
+    link = _checked_link(deal, *sizes, x.dtype, isinstance(x, Activations), experts.device)
+    if link is None or not len(experts):
+        return collectives.dispatch(x, weights, experts, deal)
+    return _send(link, x, weights, experts, deal)

@@ -6,9 +6,12 @@ An op that a record does not list runs on its Triton kernel, if it has one.
 experts (up to NARROW_EXPERTS hidden values, as tensor parallelism leaves them).
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 DECODE_TOKENS, FEW_HEADS, NARROW_EXPERTS = 256, 32, 512
+
+MIB = 1 << 20
 
 Chains = dict[str, tuple[str, ...]]
 
@@ -18,6 +21,8 @@ class Target(NamedTuple):
 
     `latent` and `keys` are the kinds of FP8 cache that its vendors' kernels read. `hopper` turns on PDL and the deep
     pipelines. The `proven` providers have matched their references on the hardware; others must pass a self-check.
+    `fused_sum_bytes` is, for each number of ranks, the largest message on which a fused all-reduce beats the plain one.
+    Those are vLLM's limits.
     """
 
     cards: tuple[str, ...]
@@ -29,9 +34,14 @@ class Target(NamedTuple):
     fnuz: bool = False
     hopper: bool = False
     proven: tuple[str, ...] = ()
+    fused_sum_bytes: Mapping[int, int] = {}
 
 
-NVLINK: Chains = {"all_reduce_norm": ("flashinfer@decode",), "dispatch": ("flashinfer@decode",)}
+NVLINK: Chains = {
+    "all_reduce_norm": ("flashinfer@decode",),
+    "dispatch": ("flashinfer@decode",),
+    "expert_parallel_moe": ("mega_moe",),
+}
 HOPPER: Chains = {
     "quantized_linear": ("triton@decode", "deep_gemm", "triton"),
     "project_values": ("cuda@decode", "triton"),
@@ -41,7 +51,7 @@ HOPPER: Chains = {
     "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),
     "dense_mla": ("cuda@few_heads", "flash_mla", "cuda", "triton"),
     "expanded_mla": ("flash_attn", "cuda", "triton"),
-    "moe": ("cuda@decode", "triton@decode", "triton@narrow", "deep_gemm", "triton", "flashinfer"),
+    "moe": ("cuda@decode", "triton@decode", "triton@narrow", "deep_gemm", "triton", "flashinfer", "mega_moe"),
 }
 BLACKWELL: Chains = {
     "quantized_linear": ("deep_gemm", "triton"),
@@ -73,6 +83,7 @@ GPUS = {
         HOPPER | NVLINK,
         hopper=True,
         proven=("triton", "cuda", "deep_gemm", "flash_mla", "flash_attn"),
+        fused_sum_bytes={2: 64 * MIB, 4: 2 * MIB, 8: MIB // 2},
     ),
     "sm100": Target(
         ("b100", "b200", "b300", "gb200", "gb300"),
@@ -80,6 +91,7 @@ GPUS = {
         227,
         BLACKWELL | NVLINK | SM100,
         keys="fp8_keys_mx",
+        fused_sum_bytes={2: 64 * MIB, 4: 32 * MIB, 8: MIB},
     ),
     "sm120": Target(("rtx5090", "rtxpro6000", "gb10"), 188, 99, BLACKWELL),
     "gfx942": Target(("mi300a", "mi300x", "mi308x", "mi325x"), 304, 64, AMD, "fp8_plain", "fp8_keys_shuffled", True),

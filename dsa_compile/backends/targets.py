@@ -32,10 +32,10 @@ MODULES = {
 # A name in each library's source. The PyPI packages deep-gemm and flash-mla predate it, and aiter is another library.
 NEEDED = {
     "deep_gemm": ("*.py", "fp8_fp4_mqa_logits"),
-    "mega_moe": ("mega/*.py", "fp4_fp4_mega_moe"),
+    "mega_moe": ("mega_moe/ext.py", "sm90_fp8_fp4_mega_moe"),
     "flash_mla": ("*.py", "flash_mla_sparse_fwd"),
     "flash_attn": ("*.py", "_vllm_fa3_C"),
-    "flashinfer": ("fused_moe/*.py", "use_fused_finalize"),
+    "flashinfer": ("moe_ep/__init__.py", "NVLinkOneSidedAlltoAll"),
     "aiter": ("*.py", "mla_decode_fwd"),
 }
 
@@ -108,26 +108,35 @@ def missing(provider: str) -> str | None:
         return f"{MODULES[provider][0]} is not installed"
     if provider in NEEDED and not _mentions(provider, *NEEDED[provider]):
         return f"the installed {module} is too old, or another library: it has no {NEEDED[provider][1]}"
-    return _nvcc_objection() if provider in ("deep_gemm", "mega_moe") else None
+    if provider == "flashinfer":
+        return _flashinfer_objection()
+    return _deep_gemm_objection() if provider in ("deep_gemm", "mega_moe") else None
 
 
-def _nvcc_objection() -> str | None:
-    """DeepGEMM builds its kernels with nvcc, and aborts on the first call if that is too old."""
+def _nvcc(variable: str) -> str | None:
+    """The compiler that a library would use, unless this environment variable of its own names another."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    found = Path(home, "bin/nvcc") if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
-    nvcc = shutil.which(os.environ.get("DG_JIT_NVCC_COMPILER") or found)
+    usual = Path(home, "bin/nvcc") if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    return shutil.which(os.environ.get(variable) or usual)
+
+
+def _deep_gemm_objection() -> str | None:
+    """DeepGEMM builds its kernels with nvcc, and aborts on the first call if that is too old."""
+    if _mentions("deep_gemm", "__init__.py", " fp8_mqa_logits"):
+        return "the installed DeepGEMM has the older indexer API: install 2.8 or newer"
+    nvcc = _nvcc("DG_JIT_NVCC_COMPILER")
     output = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout if nvcc else ""
     if not (release := re.search(r"release (\d+)\.(\d+)", output)):
         return "DeepGEMM builds its kernels with nvcc, which was not found"
-    least = (12, 3) if deep_gemm_is_old() else (12, 9)
-    if tuple(map(int, release.groups())) < least:
-        return f"DeepGEMM needs nvcc {least[0]}.{least[1]} or newer, and {nvcc} is {release[1]}.{release[2]}"
+    if tuple(map(int, release.groups())) < (12, 9):
+        return f"DeepGEMM needs nvcc 12.9 or newer, and {nvcc} is {release[1]}.{release[2]}"
     return None
 
 
-@functools.cache
-def deep_gemm_is_old() -> bool:
-    return _mentions("deep_gemm", "__init__.py", "fp8_mqa_logits")
+def _flashinfer_objection() -> str | None:
+    if _folder_of("flashinfer_jit_cache") or (_nvcc("FLASHINFER_NVCC") and shutil.which("ninja")):
+        return None
+    return "FlashInfer builds its kernels with nvcc and ninja, and one of them was not found"
 
 
 class Fp8Layouts(NamedTuple):
@@ -146,9 +155,7 @@ class Fp8Layouts(NamedTuple):
 def fp8_layouts(target: str, page_size: int) -> Fp8Layouts:
     """The kinds of FP8 cache that a target's vendor kernels read. Ours read them all."""
     record = GPUS.get(target, GPUS["sm90"])
-    plain = (record.keys == "fp8_keys_shuffled" and page_size % 16) or (
-        record.keys == "fp8_keys_mx" and deep_gemm_is_old()
-    )
+    plain = record.keys == "fp8_keys_shuffled" and page_size % 16
     return Fp8Layouts(record.latent, "fp8_keys" if plain else record.keys, record.fnuz)
 
 

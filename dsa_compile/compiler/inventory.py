@@ -12,7 +12,7 @@ from ..backends.launches import Launch
 from ..backends.targets import assuming
 from ..formats.fp8 import Activations
 from ..ops import exchange
-from ..ops.collectives import all_reduce_norm, dispatch
+from ..ops.collectives import all_reduce_norm, dispatch, expert_parallel_moe
 from ..ops.formula import Formula
 from ..ops.indexer import scores_for
 from ..ops.linear import Projection
@@ -104,6 +104,8 @@ def collectives(graph: Graph) -> list[Collective]:
         (space, _, name), op = name_of(node).rpartition("::"), op_at(node)
         if op is all_reduce_norm:
             name, moved = op.name, [values(node.args[0]).x] * 2
+        elif op is expert_parallel_moe:
+            name, moved = op.name, [values(node.args[:3]), value(node)]
         elif op is dispatch or node.target is exchange.dispatch:
             name, moved = dispatch.name, [values(node.args[:3]), value(node)]
         elif node.target is operator.getitem or name == "wait_tensor":

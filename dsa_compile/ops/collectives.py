@@ -1,12 +1,15 @@
 """Ops that all ranks of a group run together. They have no samples, since one process cannot run them."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..formats.fp8 import Activations, cdiv, rows_of
 from .exchange import Deal, c10d, for_all
+from .experts import Mlp, moe
+from .formula import SWIGLU, Formula
 from .op import op
 from .rows import Row
 
@@ -42,11 +45,41 @@ def dispatch(x: Tensor | Activations, weights: Tensor, experts: Tensor, deal: De
     return from_rows(parts, x.dtype), weights, experts
 
 
-def summed_over(group: str, row: Row) -> Row:
-    return row._replace(x=c10d.wait_tensor(c10d.all_reduce(row.x.contiguous(), "sum", group)))
+def held_picks(experts: Tensor, weights: Tensor, deal: Deal) -> tuple[Tensor, Tensor]:
+    """Picks as this rank's stack numbers them. Those of another rank's expert, or of none, get weight 0."""
+    local = experts - deal.rank * deal.held
+    clamped = local.clamp(0, deal.held - 1)
+    return clamped, weights.masked_fill(clamped != local, 0)
 
 
-@op(shapes=lambda row, eps, group: row.empty_results())
-def all_reduce_norm(row: Row, eps: float, group: str) -> list[Tensor | Activations]:
+def through_all_to_all(
+    run: Callable[..., Tensor], x: Any, experts: Tensor, weights: Tensor, routed: Mlp, deal: Deal, activation: Formula
+) -> Tensor:
+    """`expert_parallel_moe` on the plain collectives, with `run` for `moe`."""
+    rows, weights, experts = dispatch(x, weights, experts, deal)
+    return deal.combine(run(rows, *held_picks(experts, weights, deal), routed, None, activation), experts)
+
+
+@op(shapes=moe.shapes)
+def expert_parallel_moe(
+    x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, deal: Deal, activation: Formula = SWIGLU
+) -> Tensor:
+    """`moe` over the stacks of all ranks, of which `routed` is this one's. Expert -1 is on no rank."""
+    return through_all_to_all(moe, x, experts, weights, routed, deal, activation)
+
+
+class AllReduce(NamedTuple):
+    """An op with the arguments of torch's functional all-reduce. An engine may have its own, tuned for its GPUs."""
+
+    op: str  # as "namespace::name"
+    group: str
+
+    def sum(self, x: Tensor) -> Tensor:
+        namespace, name = self.op.split("::")
+        return c10d.wait_tensor(getattr(getattr(torch.ops, namespace), name)(x.contiguous(), "sum", self.group))
+
+
+@op(shapes=lambda row, *_: row.empty_results())
+def all_reduce_norm(row: Row, eps: float, all_reduce: AllReduce) -> list[Tensor | Activations]:
     """`fused_norm` on the sum over ranks of `row.x`. The row is a residual add and an RMSNorm with this `eps`."""
-    return summed_over(group, row).run()
+    return row._replace(x=all_reduce.sum(row.x)).run()

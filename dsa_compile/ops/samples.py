@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats.arrangements import base_of, traits_of, unstacked, without
+from ..formats.arrangements import DATA, SCALE, base_of, rearranged, traits_of, unstacked, without
 from ..formats.caches import CacheLayout, Pages
 from ..formats.fp4 import FP4_MAX
 from ..formats.fp8 import FP8_MAX, cdiv
@@ -30,6 +30,10 @@ def random_weight(shape: Sequence[int], format: str, dtype: torch.dtype, device:
     if lead and device.type == "meta":
         one = random_weight(shape[-2:], format, dtype, device)
         return Weight(*(None if t is None else t.new_empty((*lead, *t.shape)) for t in one[:3]), format)  # type: ignore
+    if lead == [2] and "interleaved" in traits_of(format):  # gate and up, whose rows are mixed
+        data, scale, tensor_scale, *_ = random_weight(shape, base_of(format), dtype, device)
+        data = rearranged(format, DATA, data.flatten(0, 1)).view(data.shape)
+        return Weight(data, None if scale is None else rearranged(format, SCALE, scale), tensor_scale, format)
     if lead:
         parts = zip(*(random_weight(shape[1:], format, dtype, device)[:3] for _ in range(lead[0])))
         return Weight(*(None if part[0] is None else torch.stack(part) for part in parts), format)  # type: ignore
@@ -39,7 +43,7 @@ def random_weight(shape: Sequence[int], format: str, dtype: torch.dtype, device:
         gains = 0.5 + torch.rand(spec.scale_shape(count, columns), device=device)
         gains = gains.repeat_interleave(spec.block_rows, 0)[:count]
         values = values * gains.repeat_interleave(spec.block_columns, 1)[:, :columns]
-    return Weight.encode(values, without("interleaved", format))  # any rows will do for a stack's halves
+    return Weight.encode(values, without("interleaved", format))
 
 
 def calibrated(weight: Weight) -> Weight:

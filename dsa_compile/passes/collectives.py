@@ -9,7 +9,7 @@ from torch.fx import Node
 from ..backends.choose import is_decode
 from ..formats.fp8 import FP8, Activations, cdiv
 from ..ops import exchange
-from ..ops.collectives import all_reduce_norm, by_row, dispatch
+from ..ops.collectives import AllReduce, all_reduce_norm, by_row, dispatch
 from ..ops.indexer import indexer
 from ..ops.rows import in_fp8, norm, quantize_activations
 from ..patterns.aliases import accessors
@@ -140,7 +140,7 @@ def _fuse(context: Context, reduce: Any) -> None:
     emits = ("value",) * (readers != [quantizer]) + ("fp8",) * bool(quantizer)
 
     def build(x: Tensor, residual: Tensor, scaling: Any) -> Any:
-        args = scaling.row(x, like.dtype, residual, emits=emits), scaling.eps, group
+        args = scaling.row(x, like.dtype, residual, emits=emits), scaling.eps, AllReduce(name_of(reduce), group)
         context.require_kernel(all_reduce_norm, *args)
         return all_reduce_norm(*args)
 

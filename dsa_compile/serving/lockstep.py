@@ -25,7 +25,9 @@ from ..ops.experts import moe
 from ..ops.formula import formulas_in
 from .arrange import _experts_call
 
-SHAPE_THE_WIRE = {"moe", "indexer", "rms_norm", "all_to_all", "deal_indexer", "gather_fp8", "fuse_all_reduce"}
+# With these passes, what travels to the experts depends on their kernel, and so on how each rank has arranged them.
+FOLLOW_THE_EXPERTS = ("gather_fp8", "fuse_all_to_all")
+SHAPE_THE_WIRE = {"moe", "indexer", "rms_norm", "all_to_all", "deal_indexer", "fuse_all_reduce", *FOLLOW_THE_EXPERTS}
 
 
 def _from_all(model: CausalLM, item: Any) -> list[Any]:
@@ -51,6 +53,12 @@ def _failures(model: CausalLM, chooser: Chooser) -> dict[str, str]:
     return found
 
 
+def _peers_arrange_alike(model: CausalLM) -> bool:
+    """An arrangement may ask something of the scales, and each peer holds other experts."""
+    formats = str([module.formats for module in model.modules() if isinstance(module, Experts)])
+    return len(set(Ranks(*model.peers).gather_text(formats, model.device))) == 1
+
+
 def agreed(model: CausalLM, backend: str, options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """The options, on a target without the kernels that some rank lacks, or whose experts are wrong on some rank.
 
@@ -70,6 +78,8 @@ def agreed(model: CausalLM, backend: str, options: Mapping[str, Any] | None) -> 
             raise DsaError(f"ranks need the same {what}, but rank 0 has {everyone[0][0]} and rank {rank} has {other}")
         for provider, reason in failures.items():
             self_check.warn_dropped(moe.name, provider, f"on rank {rank} {reason}")
+    if backend == "dsa" and not _peers_arrange_alike(model):
+        options = {**(options or {}), "disable": sorted({*settings.disable, *FOLLOW_THE_EXPERTS})}
     lost = {(op, provider) for op, provider in has if any([op, provider] not in theirs for _, theirs, _ in everyone)}
     lost |= {(moe.name, provider) for *_, failures in everyone for provider in failures}
     if not lost:

@@ -103,11 +103,11 @@ def test_trtllm_takes_a_rank_with_fewer_experts_than_a_token_picks(monkeypatch):
 
 @pytest.mark.parametrize(("tokens", "requests"), [(3, 3), (65, 1)], ids=["paged", "dense"])
 @pytest.mark.parametrize(
-    ("target", "generation", "page_size"),
-    [("sm100", "old", 64), ("sm100", "sgl", 32), ("sm100", "vllm", 64), ("sm120", "sgl", 64), ("sm120", "vllm", 32)],
+    ("target", "build", "page_size"),
+    [("sm100", "sgl", 32), ("sm100", "vllm", 64), ("sm120", "sgl", 64), ("sm120", "vllm", 32)],
 )
-def test_deep_gemm_scores_in_each_generation(monkeypatch, target, generation, page_size, tokens, requests):
-    pretend(monkeypatch, target, generation)
+def test_deep_gemm_scores_in_each_build(monkeypatch, target, build, page_size, tokens, requests):
+    pretend(monkeypatch, target, build)
     adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
     monkeypatch.setattr(adapter, "DECODE_TOKENS", 4)
     monkeypatch.setattr(adapter, "own_indexer", None)
@@ -115,11 +115,11 @@ def test_deep_gemm_scores_in_each_generation(monkeypatch, target, generation, pa
 
 
 @pytest.mark.parametrize(
-    ("target", "generation", "tokens", "requests"),
-    [("sm100", "old", 3, 3), ("sm100", "sgl", 3, 3), ("sm100", "vllm", 65, 1), ("sm120", "sgl", 3, 3)],
+    ("target", "build", "tokens", "requests"),
+    [("sm100", "sgl", 3, 3), ("sm100", "vllm", 65, 1), ("sm120", "sgl", 3, 3)],
 )
-def test_deep_gemm_scores_fp4_keys(monkeypatch, target, generation, tokens, requests):
-    pretend(monkeypatch, target, generation)
+def test_deep_gemm_scores_fp4_keys(monkeypatch, target, build, tokens, requests):
+    pretend(monkeypatch, target, build)
     adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
     monkeypatch.setattr(adapter, "DECODE_TOKENS", 4)
     monkeypatch.setattr(adapter, "own_indexer", None)
@@ -149,16 +149,35 @@ def test_expanding_a_cache_touches_only_the_rows_near_those_selected(monkeypatch
     assert (rows != 255).any(1).nonzero()[:, 0].tolist() == [*range(64), *range(128, 192)]
 
 
-@pytest.mark.parametrize(
-    ("release", "old", "reason"), [("12.8", False, "needs nvcc 12.9"), ("12.8", True, None), ("13.0", False, None)]
-)
-def test_deep_gemm_needs_a_recent_nvcc(monkeypatch, tmp_path, release, old, reason):
-    nvcc = tmp_path / "nvcc"
-    nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'")
-    nvcc.chmod(0o755)
-    monkeypatch.setenv("DG_JIT_NVCC_COMPILER", str(nvcc))
-    monkeypatch.setattr(targets, "deep_gemm_is_old", lambda: old)
-    assert reason in targets._nvcc_objection() if reason else targets._nvcc_objection() is None
+def put_program(folder, name, output=""):
+    (folder / name).write_text(f"#!/bin/sh\necho '{output}'")
+    (folder / name).chmod(0o755)
+
+
+@pytest.mark.parametrize(("release", "reason"), [("12.8", "needs nvcc 12.9"), ("13.0", None)])
+def test_deep_gemm_needs_a_recent_nvcc(monkeypatch, tmp_path, release, reason):
+    put_program(tmp_path, "nvcc", f"Cuda compilation tools, release {release}, V{release}.1")
+    monkeypatch.setenv("DG_JIT_NVCC_COMPILER", str(tmp_path / "nvcc"))
+    assert reason in targets._deep_gemm_objection() if reason else targets._deep_gemm_objection() is None
+
+
+def test_a_deep_gemm_with_the_older_indexer_is_refused(monkeypatch, tmp_path):
+    (tmp_path / "__init__.py").write_text("from ._C import fp8_fp4_mqa_logits, fp8_mqa_logits")
+    monkeypatch.setattr(targets, "find_module", lambda provider: "deep_gemm")
+    monkeypatch.setattr(targets, "_folder_of", lambda module: tmp_path)
+    assert "older indexer API" in targets.missing.__wrapped__("deep_gemm")
+
+
+@pytest.mark.parametrize("programs", [(), ("nvcc",), ("ninja",), ("nvcc", "ninja")])
+def test_flashinfer_needs_nvcc_and_ninja_or_its_built_kernels(monkeypatch, tmp_path, programs):
+    for name in programs:
+        put_program(tmp_path, name)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("FLASHINFER_NVCC", str(tmp_path / "nvcc"))
+    monkeypatch.setattr(targets, "_folder_of", lambda module: None)
+    assert (targets._flashinfer_objection() is None) == (len(programs) == 2)
+    monkeypatch.setattr(targets, "_folder_of", {"flashinfer_jit_cache": tmp_path}.get)
+    assert targets._flashinfer_objection() is None
 
 
 @pytest.mark.parametrize("page_size", [1, 16, 64])

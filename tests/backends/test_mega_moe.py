@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import gc
 import importlib
 
 import pytest
@@ -10,7 +12,7 @@ import torch.nn.functional as F
 
 import dsa_compile
 from dsa_compile.backends.check import fault, row_error
-from dsa_compile.backends.contracts import KERNELS
+from dsa_compile.backends.contracts.nvidia import mega_moe_kernel
 from dsa_compile.backends.launches import Launch
 from dsa_compile.backends.samples import Samples
 from dsa_compile.formats.weights import Weight
@@ -25,21 +27,32 @@ from tests.serving.test_arrange import CONFIG, logits, model_in, providers
 pytestmark = needs_interpreter
 
 
-@pytest.mark.parametrize(("format", "tolerance"), [("mxfp4", 0.1), ("nvfp4", 0.25)])
-def test_clamped_experts_are_arranged_for_the_one_kernel_that_has_a_clamp(monkeypatch, format, tolerance):
-    pretend(monkeypatch, "sm100")
+WIDE = dataclasses.replace(CONFIG, hidden_size=512, swiglu_limit=0.5)
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "traits", "tolerance"),
+    [
+        ("sm100", "mxfp4", "utccp", 0.1),
+        ("sm100", "nvfp4", "utccp", 0.25),
+        ("sm90", "fp8_block", "transposed", 0.1),
+        ("sm90", "mxfp4", "lookup+utccp", 0.1),
+    ],
+)
+def test_clamped_experts_are_arranged_for_it_and_keep_their_values(monkeypatch, target, format, traits, tolerance):
+    pretend(monkeypatch, target)
     monkeypatch.setattr("dsa_compile.backends.self_check.EXPERTS", 4)
-    model, rewriting = model_in(format, dataclasses.replace(CONFIG, swiglu_limit=0.5), fitting=False), Rewriting()
-    experts, args = model.model.layers[0].mlp.experts, (torch.randn(3, 256).bfloat16(), *torch.rand(3, 4).topk(2))
+    model, rewriting = model_in(format, WIDE, fitting=False), Rewriting()
+    experts, args = model.model.layers[0].mlp.experts, (torch.randn(3, 512).bfloat16(), *torch.rand(3, 4).topk(2))
     want, saved = experts(*args), copy.deepcopy(experts.state_dict())
-    dsa_compile.arrange_weights(model)
-    assert experts.formats == {"gate_up_proj": f"{format}+interleaved+utccp", "down_proj": f"{format}+utccp"}
+    dsa_compile.arrange_weights(model, {"kernels": {"moe": "mega_moe"}} if target == "sm90" else None)
+    assert experts.formats == {"gate_up_proj": f"{format}+interleaved+{traits}", "down_proj": f"{format}+{traits}"}
     assert experts(*args).equal(want)
     assert all(tensor.float().equal(saved[name].float()) for name, tensor in experts.state_dict().items())
     compiled = torch.compile(experts, backend=rewriting)
-    assert row_error(compiled(*args), want) < tolerance and providers(rewriting) == {"moe": "mega_moe"}
+    assert row_error(compiled(*args), want) < tolerance and providers(rewriting)["moe"] == "mega_moe"
 
-    up = {f"model.layers.0.mlp.experts.{e}.up_proj.weight": torch.randn(256, 256) / 16 for e in range(4)}
+    up = {f"model.layers.0.mlp.experts.{e}.up_proj.weight": torch.randn(256, 512) / 16 for e in range(4)}
     gate = experts.matrix("gate_up_proj", torch.float32)[:, :256]
     dsa_compile.update_weights(model, up)
     assert experts.matrix("gate_up_proj", torch.float32)[:, :256].equal(gate)
@@ -103,7 +116,12 @@ def test_bf16_experts_stay_as_they_are_for_another_kernel(monkeypatch, options):
 
 def test_no_bf16_row_moves_for_a_kernel_that_fails_its_self_check(monkeypatch):
     right = double.bf16_mega_moe
-    monkeypatch.setitem(double.NAMES, "bf16_mega_moe", lambda y, l1, *args, **kw: right(y, l1.roll(8, 1), *args, **kw))
+
+    @functools.wraps(right)
+    def wrong(y, first, *args, **keywords):
+        right(y, first.roll(8, 1), *args, **keywords)
+
+    monkeypatch.setattr(double, "bf16_mega_moe", wrong)
     with pytest.warns(RuntimeWarning, match="the mega_moe kernel for moe is dropped, as a row"):
         model, plain = bf16_model(monkeypatch)
     assert all(mine.equal(theirs) for mine, theirs in zip(model.parameters(), plain.parameters()))
@@ -122,7 +140,7 @@ def test_no_bf16_row_moves_for_a_kernel_that_fails_its_self_check(monkeypatch):
     ],
 )
 def test_bf16_experts_that_it_cannot_read_are_refused(sizes, change, reason):
-    (kernel,) = (kernel for kernel in KERNELS if kernel.provider == "mega_moe")
+    kernel = mega_moe_kernel("sm100")
     samples = Samples(dataclasses.replace(CONFIG, **sizes), 4, 64, torch.device("meta"), format="plain+interleaved")
     *inputs, routed, _ = samples.case("routed experts")[1]
     assert reason in kernel.refuses(*inputs, routed._make(map(change, routed)), None)
@@ -137,6 +155,49 @@ def test_alpha_and_beta_and_more_tokens_than_a_launch_takes(monkeypatch, format)
     assert kernel.refuses(*args, activation) is None and fault(Launch(op, kernel), (*args, activation)) is None
     assert "alpha or beta" in kernel.refuses(*call("sm100", "mega_moe", "routed experts", "nvfp4")[2], activation)
     assert "arrange_weights" in kernel.refuses(*call("sm100", "mega_moe", "routed experts", format, arranged=False)[2])
+
+
+def on_hopper(format, tokens, **sizes):
+    kernel = mega_moe_kernel("sm90")
+    samples = Samples(dataclasses.replace(WIDE, **sizes), tokens, 64, torch.device("cpu"), format=kernel.wants(format))
+    op, args = samples.case("routed experts")
+    return Launch(op, kernel), args
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_hopper_takes_more_tokens_than_a_launch_and_experts_counted_from_the_end(monkeypatch, format):
+    pretend(monkeypatch, "sm90")
+    monkeypatch.setattr(importlib.import_module("dsa_compile.backends.mega_moe"), "CAPACITY", 3)
+    launch, args = on_hopper(format, 7)
+    args[1][0] -= WIDE.n_routed_experts
+    assert launch.kernel.refuses(*args) is None and fault(launch, args) is None
+
+
+@pytest.mark.parametrize("sizes", [{"hidden_size": 768}, {"moe_intermediate_size": 128}])
+def test_fp8_blocks_whose_scales_would_need_padding_are_refused(sizes):
+    launch, args = on_hopper("fp8_block", 1, **sizes)
+    assert "rows in 256s and columns in 512s" in launch.kernel.refuses(*args)
+
+
+def test_scales_too_far_apart_for_hoppers_tables_stay_as_they_are(monkeypatch):
+    pretend(monkeypatch, "sm90")
+    model = model_in("mxfp4", WIDE, fitting=False)
+    experts = model.model.layers[0].mlp.experts
+    scales = experts.stored("down_proj").scale
+    scales[1, 5, 0] = scales[1, 5].max() - 12
+    dsa_compile.arrange_weights(model, {"kernels": {"moe": "mega_moe"}})
+    assert set(experts.formats.values()) == {"mxfp4"}
+
+
+def test_layers_share_a_buffer_that_lives_as_long_as_their_weights(monkeypatch):
+    pretend(monkeypatch, "sm90")
+    buffers = importlib.import_module("dsa_compile.backends.mega_moe")._BUFFERS
+    calls = [on_hopper("fp8_block", 1) for _ in range(2)]
+    assert not any(fault(*call) for call in calls)
+    for left in (1, 1, 0):
+        gc.collect()
+        assert len(buffers) == left
+        del calls[:1]
 
 
 def gpt_oss(gate, up):

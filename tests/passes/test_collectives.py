@@ -8,7 +8,10 @@ import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
 
 import dsa_compile
+from dsa_compile.backends.contracts.nvidia import MEGA_MOE
+from dsa_compile.formats.arrangements import unstacked
 from dsa_compile.model.config import PRESETS
+from dsa_compile.model.feed_forward import Experts
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import shard
 from dsa_compile.model.source import Source
@@ -104,3 +107,54 @@ def test_look_alikes_keep_the_plain_all_reduce(reason):
     report = explained(DECLINED[reason], (3, 256), (3, 256), (256,))
     applied, reasons = outcome(report, "fuse_all_reduce")
     assert applied == 0 and reason in reasons and traffic(report) == [("all_reduce", 1536, 1536)]
+
+
+def narrowed(weights, experts, first=4):
+    local = experts - first
+    return weights.masked_fill(local.clamp(0, 3) != local, 0), local.clamp(0, 3)
+
+
+def named_once(weights, experts, first=4, mask=lambda weights, here: weights.masked_fill(~here, 0)):
+    clamped = (local := experts - first).clamp(0, 3)
+    return mask(weights, local == clamped), clamped
+
+
+def between_ranks(narrow=named_once, rows=lambda x: x, extra=lambda *arrived: (), format=MEGA_MOE["sm90"][0]):
+    """The report on a layer whose rank 1 of 2 holds four experts."""
+    with torch.device("meta"):
+        stack = Experts(4, 512, 256)
+        stack.declare("gate_up_proj", (4, 512, 512), format, parts=2)
+        stack.declare("down_proj", (4, 512, 256), unstacked(format))
+        args = torch.empty(3, 512, dtype=torch.bfloat16), torch.empty(3, 2), torch.empty(3, 2, dtype=torch.int64)
+
+    def layer(*inputs):
+        x, weights, experts = arrived = RANKS.dispatch(*inputs, 4)
+        return RANKS.combine(stack(rows(x), *narrow(weights, experts)), experts, 4), *extra(*arrived)
+
+    return dsa_compile.explain(layer, *args, options={"target": "sm90"})
+
+
+@pytest.mark.parametrize(
+    "narrow", [named_once, narrowed, lambda *picks: named_once(*picks, mask=lambda w, here: torch.where(here, w, 0))]
+)
+def test_mega_moe_takes_over_the_all_to_all(narrow):
+    report = between_ranks(narrow)
+    assert outcome(report, "fuse_all_to_all") == (1, "")
+    assert traffic(report) == [("expert_parallel_moe", 3 * (512 + 4 * 4 + 2 * (4 + 8)), 3 * 512 * 2)]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"narrow": lambda *picks: named_once(*picks, first=3)}, "not just narrowed"),
+        ({"narrow": lambda weights, experts: named_once(weights * 2, experts)}, "not just narrowed"),
+        ({"narrow": lambda *picks: named_once(*picks, mask=lambda w, here: w.masked_fill(here, 0))}, "not just"),
+        ({"rows": lambda x: x * 2}, "other rows"),
+        ({"extra": lambda x, weights, experts: [experts.amax()]}, "used by more than the experts"),
+        ({"format": "fp8_block"}, ""),
+    ],
+)
+def test_look_alikes_keep_the_all_to_all(change, reason):
+    report = between_ranks(**change)
+    applied, reasons = outcome(report, "fuse_all_to_all")
+    assert applied == 0 and reason in reasons and [op for op, *_ in traffic(report)] == ["dispatch", "combine"]

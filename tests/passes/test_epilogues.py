@@ -40,9 +40,9 @@ def test_a_constant_factor_becomes_alpha(monkeypatch, function):
     assert (rewriting.applied("epilogues"), rewriting.ops, left_over(rewriting)) == (1, ["epilogue_linear"], [])
 
 
-@pytest.mark.parametrize(("format", "generation"), [("fp8_block+pow2", "vllm"), ("mxfp4", "sgl")])
-def test_a_gemm_writes_fp8_for_the_next(monkeypatch, format, generation):
-    rewriting, _ = run(monkeypatch, lambda x, a, b: b(a(x)) * 3, format, ("sm100", generation), self_check=True)
+@pytest.mark.parametrize(("format", "build"), [("fp8_block+pow2", "vllm"), ("mxfp4", "sgl")])
+def test_a_gemm_writes_fp8_for_the_next(monkeypatch, format, build):
+    rewriting, _ = run(monkeypatch, lambda x, a, b: b(a(x)) * 3, format, ("sm100", build), self_check=True)
     assert (rewriting.applied("epilogues"), rewriting.ops) == (1, ["epilogue_linear"])
 
 
@@ -62,7 +62,6 @@ def written_between(x, a, b):
         (lambda x, a, b: b(y := a(x)) + y, {}, ""),
         (written_between, {}, "writes to one of its operands"),
         (lambda x, a, b: a(x) * 2, {"kernels": {"quantized_linear": "reference"}}, ""),
-        (lambda x, a, b: a(x) * 2, {"machine": ("sm100", "old")}, "older generation"),
         (lambda x, a, b: a(x), {"machine": ("sm120",), "stochastic_rounding": True}, "has no stochastic rounding"),
     ],
 )

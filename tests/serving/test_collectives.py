@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import sys
+import threading
 import warnings
 from unittest import mock
 
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import dsa_compile
+from dsa_compile.backends import agreement, targets
 from dsa_compile.backends.check import row_error
 from dsa_compile.cli.bench.blocks import random_block
 from dsa_compile.cli.launch import run_on_ranks
@@ -24,6 +26,7 @@ from dsa_compile.model.source import Source
 from dsa_compile.ops.exchange import Deal
 from dsa_compile.serving import lockstep
 from tests.backends.doubles import flashinfer_comm
+from tests.backends.doubles.machine import pretend
 from tests.helpers import Rewriting, in_runner
 from tests.serving.test_ranks import CPU, ON_CPU
 
@@ -31,8 +34,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tests name 
 CONFIG = dataclasses.replace(PRESETS["tiny"], num_hidden_layers=1, first_k_dense_replace=0, moe_intermediate_size=128)
 
 
-def share_of(mode, ranks, weights="bf16", dtype=torch.float32):
-    source = Source("tiny", CONFIG, None, weights)
+def share_of(mode, ranks, weights="bf16", dtype=torch.float32, config=CONFIG):
+    source = Source("tiny", config, None, weights)
     return source.load(shard(source.plan(dtype), mode, ranks), CPU)
 
 
@@ -86,7 +89,7 @@ def with_flashinfer():
     torch._dynamo.reset()
     present = mock.patch("dsa_compile.backends.choose.missing", lambda name: name not in ("triton", "flashinfer"))
     with mock.patch("tests.helpers.only_triton", lambda: present), mock.patch("dsa_compile.compiler.emit._CALLS", {}):
-        yield modules["flashinfer.comm"]
+        yield modules
 
 
 def on_sm90(function, *args, **options):
@@ -98,26 +101,74 @@ def rows(seed, count=3):
     return torch.randn(count, 256, generator=torch.Generator().manual_seed(seed)).bfloat16()
 
 
-def normed_after_a_sum(ranks, kept):
+SUMS = []  # the rows of each call of an engine's all-reduce
+
+
+@torch.library.custom_op("dsa_test_engine::all_reduce", mutates_args=())
+def engines_all_reduce(x: torch.Tensor, reduce_op: str, group_name: str) -> torch.Tensor:
+    SUMS.append(len(x))
+    dist.all_reduce(total := x.clone())
+    return total
+
+
+engines_all_reduce.register_fake(lambda x, *_: torch.empty_like(x))
+
+
+def normed_after_a_sum(ranks, kept, tokens=3):
+    """Returns whether the engine's all-reduce served."""
     norm, linear = (
         random_block(make, "fp8_block", CPU) for make in (lambda: RMSNorm(256, 1e-6), lambda: Linear(256, 128))
     )
 
     def function(x, residual):
-        y = norm(total := ranks.sum(x) + residual)
+        y = norm(total := engines_all_reduce(x, "sum", ranks.group) + residual)
         return total, *[y] * ("value" in kept), *([linear(y)] if "fp8" in kept else [])
 
-    args = rows(ranks.rank), rows(7)
+    args = rows(ranks.rank, tokens), rows(7, tokens)
+    SUMS.clear()
+    torch._dynamo.reset()
     got, rewriting = on_sm90(function, *args)
+    was_plain = [tokens] == SUMS
     assert rewriting.applied("fuse_all_reduce") == 1 and rewriting.ops[0] == "all_reduce_norm"
     assert max(map(row_error, got, function(*args))) < 0.06
+    return was_plain
+
+
+@contextlib.contextmanager
+def no_kernel_dropped():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        yield
+
+
+def spy_on_the_all_reduce(modules):
+    spy = modules["flashinfer.comm"].allreduce_fusion = mock.Mock(side_effect=flashinfer_comm.allreduce_fusion)
+    return spy
 
 
 def an_all_reduce_with_its_norm_keeps_the_numbers(ranks):
-    with with_flashinfer(), warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
+    with with_flashinfer() as modules, no_kernel_dropped():
+        spy = spy_on_the_all_reduce(modules)
         for kept in ("value", "fp8", "value and fp8"):
-            normed_after_a_sum(ranks, kept)
+            assert not normed_after_a_sum(ranks, kept)
+        assert {(c.args[1].backend, c.kwargs["launch_with_pdl"]) for c in spy.call_args_list} == {("mnnvl", True)}
+
+
+def a_large_message_goes_to_the_engines_all_reduce(ranks):
+    record = targets.current()._replace(fused_sum_bytes={2: 4 * 256 * 2})
+    with with_flashinfer(), no_kernel_dropped(), mock.patch.object(targets, "current", lambda: record):
+        assert [normed_after_a_sum(ranks, "value and fp8", tokens) for tokens in (5, 4)] == [True, False]
+    record = record._replace(fused_sum_bytes={8: 1 << 20})
+    with with_flashinfer(), no_kernel_dropped(), mock.patch.object(targets, "current", lambda: record):
+        assert normed_after_a_sum(ranks, "value")
+
+
+def without_multicast_on_one_rank_both_take_the_other_backend(ranks):
+    with with_flashinfer() as modules, no_kernel_dropped():
+        modules["flashinfer.comm.mnnvl"].is_multicast_supported = lambda device: ranks.rank == 0
+        spy = spy_on_the_all_reduce(modules)
+        assert not normed_after_a_sum(ranks, "value")
+        assert {(c.args[1].backend, c.kwargs["use_oneshot"]) for c in spy.call_args_list} == {("trtllm", True)}
 
 
 def a_collective_that_is_wrong_on_one_rank_is_dropped_on_both(ranks):
@@ -125,20 +176,95 @@ def a_collective_that_is_wrong_on_one_rank_is_dropped_on_both(ranks):
         flashinfer_comm.allreduce_fusion(*args, **kwargs)
         kwargs["norm_out"].mul_(1 + ranks.rank)
 
-    with with_flashinfer() as library, pytest.warns(RuntimeWarning, match="on rank 1 it differs from the plain"):
-        library.allreduce_fusion = wrong
-        normed_after_a_sum(ranks, "value")
+    with with_flashinfer() as modules, pytest.warns(RuntimeWarning, match="on rank 1 it differs from the plain"):
+        modules["flashinfer.comm"].allreduce_fusion = wrong
+        assert normed_after_a_sum(ranks, "value")
+
+
+def a_workspace_that_fails_on_one_rank_is_dropped_on_both(ranks):
+    def failing(**keywords):
+        keywords["comm_backend"].barrier()
+        assert ranks.rank == 0, "no memory"
+        return flashinfer_comm.create_allreduce_fusion_workspace(**keywords)
+
+    with with_flashinfer() as modules, pytest.warns(RuntimeWarning, match="on rank 1 it raised .*no memory"):
+        modules["flashinfer.comm"].create_allreduce_fusion_workspace = failing
+        assert normed_after_a_sum(ranks, "value")
+
+
+def ranks_leave_a_step_together_however_one_fails(ranks):
+    released = threading.Event()
+
+    def talk(step, times=3):
+        return [step.allgather(ranks.rank) for _ in range(times)]
+
+    def persist(step):
+        with contextlib.suppress(RuntimeError):
+            talk(step)
+        talk(step)
+
+    others = {
+        "ZeroDivisionError": (talk, lambda step: talk(step, 2) and 1 / 0),
+        "on rank 1 it raised Zero": (persist, lambda step: 1 / 0),
+        "in different ways": (talk, lambda step: talk(step, 1)),
+        "on rank 1 it was still waiting": (talk, lambda step: released.wait() and talk(step)),
+    }
+    for reason, works in others.items():
+        with pytest.raises(agreement.Failed, match=reason):
+            agreement.together(ranks.group, works[ranks.rank], 0.1 if ranks.rank and "waiting" in reason else None)
+    released.set()  # the thread that was left behind must not speak again
+    assert agreement.together(ranks.group, talk) == [(0, 1)] * 3
 
 
 def either_all_to_all_carries_fp8_to_the_experts(ranks):
     block, whole = (share_of("data", r, "fp8_block", torch.bfloat16).model.layers[0].mlp for r in (ranks, ALONE))
     x, slots = rows(ranks.rank, 4), torch.tensor([0, 1, 2, -ranks.rank])
-    with with_flashinfer(), warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
+    with with_flashinfer(), no_kernel_dropped():
         for provider in ("flashinfer", "reference"):
             got, rewriting = on_sm90(block, x, slots, kernels={"dispatch": provider})
             assert rewriting.applied("gather_fp8") == 1 and rewriting.ops.count("quantized_linear") == 0
             assert row_error(got[slots >= 0], whole(x)[slots >= 0]) < 0.1 and not got[slots < 0].any(), provider
+
+
+def mega_moe_between_ranks(ranks, config, spoil=lambda library: None):
+    """Returns the number of times that the plain all-to-all ran."""
+    import tests.interpreter  # noqa: F401
+
+    model, whole = (share_of("data", r, "fp8_block", torch.bfloat16, config) for r in (ranks, ALONE))
+    x, slots = rows(ranks.rank, 8).view(4, 512), torch.tensor([0, 1, 2, -ranks.rank])
+    options = {"kernels": {"moe": "mega_moe", "dispatch": "reference"}}
+    with pytest.MonkeyPatch.context() as patch:
+        spoil(pretend(patch, "sm90")["deep_gemm"])
+        patch.setattr("dsa_compile.backends.self_check.failure", lambda *_: None)
+        dsa_compile.arrange_weights(model, options)
+        torch._dynamo.reset()
+        with mock.patch.object(Deal, "combine", autospec=True, side_effect=Deal.combine) as plain:
+            got = torch.compile(model.model.layers[0].mlp, backend=(rewriting := Rewriting(**options)))(x, slots)
+    assert rewriting.applied("fuse_all_to_all") == 1 and not {"dispatch", "moe"} & {*rewriting.ops}
+    assert row_error(got[slots >= 0], whole.model.layers[0].mlp(x)[slots >= 0]) < 0.1 and not got[slots < 0].any()
+    return plain.call_count
+
+
+def mega_moe_sends_the_tokens_itself_or_leaves_that_to_the_all_to_all(ranks):
+    def with_no_memory_to_share(library):
+        make = library.get_symm_buffer_for_mega_moe
+        library.get_symm_buffer_for_mega_moe = lambda group, *a, **k: (
+            make(group, *a, **k) if group.size() == 1 else 1 / 0
+        )
+
+    config = dataclasses.replace(CONFIG, hidden_size=512, moe_intermediate_size=256)
+    with no_kernel_dropped():
+        for shared in (0, 1):
+            assert mega_moe_between_ranks(ranks, dataclasses.replace(config, n_shared_experts=shared)) == 0
+    with pytest.warns(RuntimeWarning, match="mega_moe kernel for expert_parallel_moe is dropped"):
+        assert mega_moe_between_ranks(ranks, config, with_no_memory_to_share) == 1
+
+
+def peers_whose_experts_are_arranged_differently_send_plain_rows(ranks):
+    model = share_of("data", ranks, "fp8_block", torch.bfloat16)
+    assert lockstep.agreed(model, "dsa", None) is None
+    model.model.layers[0].mlp.experts.formats["down_proj"] += "+pow2" * ranks.rank
+    assert lockstep.agreed(model, "dsa", None) == {"disable": ["fuse_all_to_all", "gather_fp8"]}
 
 
 def ranks_drop_what_one_lacks_or_fails(ranks):
@@ -153,7 +279,7 @@ def ranks_drop_what_one_lacks_or_fails(ranks):
         patch.setattr(lockstep.self_check, "failure", failure)
         patch.setattr("dsa_compile.backends.choose.missing", lambda name: (ranks.rank, name) == (0, "flashinfer"))
         chooser = Options.parse(lockstep.agreed(model, "dsa", None)).chooser("sm90", "sm90")
-        assert [kernel.provider for kernel in chooser.installed("moe")] == ["triton", "cuda"]
+        assert [kernel.provider for kernel in chooser.installed("moe")] == ["triton", "mega_moe", "cuda"]
         assert not chooser.installed("dispatch") and "deep_gemm" in chooser.chain("quantized_linear")
         with pytest.raises(dsa_compile.DsaError, match=r"rank 1 has .*gather_fp8"):
             lockstep.agreed(model, "dsa", {"disable": ["gather_fp8"] * ranks.rank})
@@ -165,8 +291,14 @@ CHECKS = [
     sending_every_row_gives_the_same,
     the_shared_expert_is_updated_in_its_stack,
     an_all_reduce_with_its_norm_keeps_the_numbers,
+    a_large_message_goes_to_the_engines_all_reduce,
+    without_multicast_on_one_rank_both_take_the_other_backend,
     a_collective_that_is_wrong_on_one_rank_is_dropped_on_both,
+    a_workspace_that_fails_on_one_rank_is_dropped_on_both,
+    ranks_leave_a_step_together_however_one_fails,
     either_all_to_all_carries_fp8_to_the_experts,
+    mega_moe_sends_the_tokens_itself_or_leaves_that_to_the_all_to_all,
+    peers_whose_experts_are_arranged_differently_send_plain_rows,
     ranks_drop_what_one_lacks_or_fails,
 ]
 

@@ -3,14 +3,18 @@
 from torch import Tensor
 
 from ...formats.fp8 import GROUP, Activations
+from ...ops.collectives import AllReduce
 from ...ops.exchange import Deal
+from ...ops.experts import Mlp
+from ...ops.formula import SWIGLU, Formula
 from ...ops.rows import Row
 from .kernel import Kernel, Reason, first, half, static
+from .nvidia import MEGA_MOE, mega_moe_kernel
 
-PICKS = (1, 2, 4, 6, 8, 10, 12, 14, 16, 18, 22)  # FlashInfer builds its all-to-all for these
+PICKS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 22)  # FlashInfer builds its all-to-all for these
 
 
-def _all_reduce_norm(row: Row, eps: float, group: str) -> Reason:
+def _all_reduce_norm(row: Row, eps: float, all_reduce: AllReduce) -> Reason:
     width = row.x.shape[-1]
     return first(half(row.x), static(width)) or first(
         (all(t.dtype == row.dtype for t in (row.x, *row.others)), "takes one dtype for the rows and the weight"),
@@ -31,10 +35,38 @@ def _reduce_launches(tokens: int, row: Row, *_: object) -> list[str]:
     return ["all_reduce_norm", *["widen_scales"] * ("fp8" in row.emits)]
 
 
-KERNELS = tuple(
-    Kernel(op, "flashinfer", f"flashinfer_comm:{op}", refuses, launches=launches, collective=True)
-    for op, refuses, launches in (
-        ("all_reduce_norm", _all_reduce_norm, _reduce_launches),
-        ("dispatch", _dispatch, lambda *_: ["dispatch", "combine_experts"]),
+def _mega_moe_between_ranks(target: str) -> Kernel:
+    alone = mega_moe_kernel(target)
+
+    def refuses(
+        x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, deal: Deal, activation: Formula = SWIGLU
+    ) -> Reason:
+        return alone.refuses(x, experts, weights, routed, None, activation) or first(
+            (deal.size <= 8, "takes the ranks of one machine, at most 8"),
+            (deal.size * deal.held <= 2048, "takes at most 2048 experts"),
+        )
+
+    return alone._replace(
+        op="expert_parallel_moe", run="mega_moe:expert_parallel_moe", refuses=refuses, collective=True
     )
+
+
+KERNELS = (
+    Kernel(
+        "all_reduce_norm",
+        "flashinfer",
+        "flashinfer_comm:all_reduce_norm",
+        _all_reduce_norm,
+        launches=_reduce_launches,
+        collective=True,
+    ),
+    Kernel(
+        "dispatch",
+        "flashinfer",
+        "flashinfer_comm:dispatch",
+        _dispatch,
+        launches=lambda *_: ["dispatch", "combine_experts"],
+        collective=True,
+    ),
+    *map(_mega_moe_between_ranks, MEGA_MOE),
 )

@@ -15,7 +15,6 @@ from ...ops.experts import Biases, Mlp, Routing
 from ...ops.forms import SQRT_SOFTPLUS, Swiglu, alike
 from ...ops.formula import SWIGLU, Formula
 from ...ops.indexer import Context, Queries, topk
-from .. import targets
 from ..targets import fp8_layouts
 from .kernel import (
     Kernel,
@@ -36,40 +35,33 @@ from .kernel import (
 DEEP_GEMM = {"sm90": ("fp8_block",), "sm100": ("fp8_block+pow2", "mxfp4"), "sm120": ("fp8_block+pow2",)}
 PER_TENSOR, BLOCKS, NVFP4 = "fp8_block+per_tensor+up_first", "fp8_block+up_first", "nvfp4+one_scale+up_first+swizzled"
 FLASHINFER = {"sm90": (PER_TENSOR, BLOCKS), "sm100": (PER_TENSOR, BLOCKS, NVFP4), "sm120": (PER_TENSOR, NVFP4)}
-MEGA_MOE = "mxfp4+interleaved+utccp", "nvfp4+interleaved+utccp", "plain+interleaved"
+MEGA_MOE = {
+    "sm90": ("fp8_block+interleaved+transposed", "mxfp4+interleaved+lookup+utccp"),
+    "sm100": ("mxfp4+interleaved+utccp", "nvfp4+interleaved+utccp", "plain+interleaved"),
+}
 
 
 def _deep_gemm_linear(target: str, x: Tensor, weight: Weight, bias: Tensor | None) -> Reason:
     return stored_as(DEEP_GEMM[target], weight, 64, GROUP) or first(bf16(x), (bias is None, "has no bias"))
 
 
-def _newer_deep_gemm() -> Reason:
-    return first((not targets.deep_gemm_is_old(), "the installed DeepGEMM is of the older generation"))
-
-
 def _deep_gemm_epilogue(x: Tensor, ahead: Weight | None, weight: Weight, epilogue: Epilogue) -> Reason:
     reasons = (_deep_gemm_linear("sm100", x, w, None) for w in (ahead, weight) if w)
-    return (
-        next(filter(None, reasons), None)
-        or first((epilogue.alpha == 1 or not epilogue.stochastic, "its epilogues do not compose"))
-        or _newer_deep_gemm()
+    return next(filter(None, reasons), None) or first(
+        (epilogue.alpha == 1 or not epilogue.stochastic, "its epilogues do not compose")
     )
 
 
 def _mega_gate(x: Tensor, weight: Weight, bias: Tensor | None, routing: Routing) -> Reason:
-    return (
-        first(
-            (routing.scoring and alike(routing.scoring, SQRT_SOFTPLUS), "scores only by sqrt(softplus(x))"),
-            (routing.kept_groups == routing.groups, "has no groups"),
-            (routing.normalize and routing.eps <= 1e-20, "always divides the weights by their sum"),
-            bf16(x),
-            static(*weight.data.shape),
-        )
-        or first(
-            (weight.columns % 256 == 0 and weight.data.is_contiguous(), "needs a contiguous weight, columns in 256s"),
-            (weight.rows % 4 == 0 and weight.rows <= 512 and routing.k <= 32, "takes 32 of 512 experts at most, in 4s"),
-        )
-        or _newer_deep_gemm()
+    return first(
+        (routing.scoring and alike(routing.scoring, SQRT_SOFTPLUS), "scores only by sqrt(softplus(x))"),
+        (routing.kept_groups == routing.groups, "has no groups"),
+        (routing.normalize and routing.eps <= 1e-20, "always divides the weights by their sum"),
+        bf16(x),
+        static(*weight.data.shape),
+    ) or first(
+        (weight.columns % 256 == 0 and weight.data.is_contiguous(), "needs a contiguous weight, columns in 256s"),
+        (weight.rows % 4 == 0 and weight.rows <= 512 and routing.k <= 32, "takes 32 of 512 experts at most, in 4s"),
     )
 
 
@@ -86,6 +78,7 @@ def _deep_gemm_moe(
 
 
 def _mega_moe(
+    target: str,
     x: Tensor,
     experts: Tensor,
     weights: Tensor,
@@ -95,10 +88,12 @@ def _mega_moe(
     biases: Biases | None = None,
 ) -> Reason:
     swiglu, nvfp4 = Swiglu.of(activation), routed.gate.base == "nvfp4"
-    inner = 256 if nvfp4 else GROUP
+    blocks, formats = is_fp8(routed.gate), MEGA_MOE[target]
+    # The scales of FP8 blocks are read four rows at a time, and we store no padding.
+    inner, width = 256 if nvfp4 or blocks else GROUP, 512 if blocks else 256
     return (
-        stored_as(MEGA_MOE, routed.gate, inner, 256)
-        or stored_as(tuple(map(unstacked, MEGA_MOE)), routed.down, 256, inner)
+        stored_as(formats, routed.gate, inner, width)
+        or stored_as(tuple(map(unstacked, formats)), routed.down, width, inner)
         or one_format(routed, None)
         or first(
             bf16(x),
@@ -195,6 +190,24 @@ def _kernels(target: str) -> tuple[Kernel, ...]:
     )
 
 
+def mega_moe_kernel(target: str) -> Kernel:
+    """On Hopper it is handed FP8 rows. On Blackwell the adapter quantizes them, to the weights' kind of scales."""
+    hopper = target == "sm90"
+    rounding = {} if hopper else {"mxfp4": "fp8", "nvfp4": "fp4"}
+    return Kernel(
+        "moe",
+        "mega_moe",
+        "mega_moe:moe",
+        partial(_mega_moe, target),
+        takes_fp8=lambda *_: hopper,
+        quantizes=lambda x, experts, weights, routed, *_: rounding.get(routed.gate.base),
+        formats=MEGA_MOE[target],
+        targets=(target,),
+        inlines=True,
+        launches=lambda *_: ["stage", "experts"],
+    )
+
+
 _on_sm100 = partial(Kernel, targets=("sm100",))
 KERNELS = (
     *(kernel for target in DEEP_GEMM for kernel in _kernels(target)),
@@ -206,14 +219,6 @@ KERNELS = (
         quantizes=lambda *_: "fp8",
         formats=DEEP_GEMM["sm100"],
     ),
-    _on_sm100(
-        "moe",
-        "mega_moe",
-        "mega_moe:moe",
-        _mega_moe,
-        quantizes=lambda x, experts, weights, routed, *_: {"mxfp4": "fp8", "nvfp4": "fp4"}.get(routed.gate.base),
-        formats=MEGA_MOE,
-        inlines=True,
-    ),
+    *map(mega_moe_kernel, MEGA_MOE),
     _on_sm100("linear_route", "deep_gemm", "deep_gemm:linear_route", _mega_gate, inlines=True),
 )

@@ -1,7 +1,8 @@
 """Stand-ins for vendor libraries on hardware that we lack.
 
 Each takes the library's own parameters, refuses the dtypes, shapes and strides that its source refuses or misreads,
-and computes the true result from the bytes as the library lays them out.
+and computes the true result from the bytes as the library lays them out. tests/vendor_api holds every public name
+and signature here against the library's source, so what a double needs for itself starts with an underscore.
 """
 
 import torch

@@ -113,7 +113,7 @@ def modules(target):
             out_logits[row, :length] = logits(q_fp8[row, 0], seen, expect(weights, F32, rows, heads)[row])
 
     def mla_decode_fwd(
-        *, q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, max_seqlen_q, sm_scale=576**-0.5,
+        *, q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens, max_seqlen_q, sm_scale,
         num_kv_splits=None, num_kv_splits_indptr=None, q_scale=None, kv_scale=None,
     ):  # fmt: skip
         (rows, heads, _), coded = q.shape, q.dtype == fp8

@@ -1,4 +1,4 @@
-"""DeepGEMM 2.6.1 ("old"), sgl-deep-gemm 0.2.5 ("sgl") and vLLM's 2.8.1 ("vllm"), on sm100 or sm120."""
+"""DeepGEMM as vLLM bundles it ("vllm") and as the wheel sgl-deep-gemm ("sgl"). Its GEMMs are Blackwell's."""
 
 from types import SimpleNamespace
 
@@ -26,7 +26,7 @@ def _words(scales, rows, columns):
     return scales
 
 
-def _epilogues(generation):
+def _epilogues():
     """Each class gives a function that stores the float32 product."""
 
     def to_fp8(sfd):
@@ -49,7 +49,7 @@ def _epilogues(generation):
         Identity=lambda: times(1),
         Alpha=times,
         BF16StochasticRounding=lambda: stochastically,
-        **{"FP8CastWithClamp" if generation == "sgl" else "FP8Quantization": to_fp8},
+        FP8CastWithClamp=to_fp8,
     )
 
 
@@ -83,17 +83,17 @@ def _operands(target, a, b, recipe_a, recipe_b, *lead):
     return x, from_mx(expect(b[0], torch.int8, *lead, n, k // 2), b[1].flatten().view(U8).view(*lead, n, -1))
 
 
-def modules(target, generation):
-    mx = target == "sm100" and generation != "old"
+def modules(target, build):
+    mx = target == "sm100"
 
-    def fp8_fp4_gemm_nt(a, b, d, c=None, recipe=None, recipe_a=None, recipe_b=None, compiled_dims="", epilogue=None):
+    def fp8_fp4_gemm_nt(a, b, d, c=None, recipe=None, recipe_a=None, recipe_b=None, *, compiled_dims, epilogue=None):
         x, w = _operands(target, a, b, recipe_a, recipe_b)
         assert epilogue is None or mx
-        (epilogue or _epilogues(generation).Identity())(d, x @ w.T)
+        (epilogue or _epilogues().Identity())(d, x @ w.T)
 
     def m_grouped_fp8_fp4_gemm_nt_contiguous(
         a, b, d, grouped_layout, recipe=None, recipe_a=None, recipe_b=None, compiled_dims="nk",
-        disable_ue8m0_cast=False, use_psum_layout=False, expected_m_for_psum_layout=None,
+        disable_ue8m0_cast=False, use_psum_layout=False, *, expected_m_for_psum_layout=None,
     ):  # fmt: skip
         x, w = _operands(target, a, b, recipe_a, recipe_b, len(b[0]))
         assert use_psum_layout and expected_m_for_psum_layout > 0
@@ -107,7 +107,7 @@ def modules(target, generation):
         assert (
             expect(q[0], *_vectors(q[0], *q[0].shape[:-1])).shape[-2] in (32, 64) and (q[1] is not None) == has_scales
         )
-        narrow = mx and generation == "sgl"
+        narrow = mx and build == "sgl"
         values = from_scales(q[0], expect(q[1], I32, *q[0].shape[:-1])) if has_scales else q[0]
         expect(weights, BF16 if narrow else F32, len(values), heads)
         out = torch.full((len(values), width + 64), torch.nan, dtype=BF16 if narrow else logits_dtype)[:, :width]
@@ -142,37 +142,27 @@ def modules(target, generation):
         expect(table, I32, rows, table.shape[1])
         return scores(q, weights, logits_dtype, lambda i: keys[table[i]].flatten(0, 1)[: lengths[i]], max_context_len)
 
-    def old_dense(q, kv, weights, starts, ends, clean_logits=True, max_seqlen_k=0, logits_dtype=F32):
-        assert not clean_logits
-        return dense(q, kv, weights, starts, ends, max_seqlen_k)
+    def sgl_dense(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k):
+        return dense(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k)
 
-    def old_paged(
-        q, cache, weights, lengths, table, schedule, most, clean_logits=False, logits_dtype=F32, indices=None
-    ):
-        assert not clean_logits
-        return paged(q, cache, weights, lengths, table, schedule, most, indices)
+    def vllm_dense(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k, logits_dtype=F32):
+        return dense(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k, logits_dtype)
 
-    def sgl_dense(q, kv, weights, starts, ends, max_seqlen_k, schedule_meta=None):
-        return dense(q, kv, weights, starts, ends, max_seqlen_k)
+    def either_paged(q, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, *, indices=None):
+        return paged(q, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, indices)
 
-    def sgl_paged(q, cache, weights, lengths, table, schedule, most, indices=None):
-        return paged(q, cache, weights, lengths, table, schedule, most, indices)
-
-    def vllm_paged(q, cache, weights, lengths, table, schedule, most, logits_dtype=F32, indices=None):
-        return paged(q, cache, weights, lengths, table, schedule, most, indices, logits_dtype)
-
-    both = {"old": (old_dense, old_paged), "sgl": (sgl_dense, sgl_paged), "vllm": (dense, vllm_paged)}[generation]
     library = SimpleNamespace(
         fp8_fp4_gemm_nt=fp8_fp4_gemm_nt,
         m_grouped_fp8_fp4_gemm_nt_contiguous=m_grouped_fp8_fp4_gemm_nt_contiguous,
-        fp8_fp4_mqa_logits=both[0],
-        fp8_fp4_paged_mqa_logits=both[1],
+        fp8_fp4_mqa_logits=sgl_dense if build == "sgl" else vllm_dense,
+        fp8_fp4_paged_mqa_logits=either_paged,
         get_paged_mqa_logits_metadata=metadata,
         get_num_sms=lambda: SMS,
         get_mk_alignment_for_contiguous_layout=lambda: 128,
-        **{"fp8_mqa_logits": None}
-        if generation == "old"
-        else {"epilogue": _epilogues(generation), "bf16_mega_gate": _mega_gate},
+        set_block_size_multiple_of=lambda value, /: None,
+        epilogue=_epilogues(),
+        bf16_mega_gate=_mega_gate,
     )
-    vars(library).update(mega_moe.NAMES if (target, generation) == ("sm100", "vllm") else {})
+    if build == "vllm" and target in ("sm90", "sm100"):
+        vars(library).update(mega_moe.names(target))
     return {"deep_gemm": library}

@@ -11,8 +11,8 @@ TILE = 128
 
 
 def flash_attn_varlen_func(
-    q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, softmax_scale=None, causal=False, out=None,
-    num_splits=0, fa_version=2,
+    q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k=None, *, softmax_scale=None, causal=False,
+    out=None, num_splits=0, fa_version=2,
 ):  # fmt: skip
     (tokens, heads, _), bounds = q.shape, len(cu_seqlens_q)
     assert fa_version == 3 and causal and all(t.stride(2) == 1 and t.stride(0) % 8 == 0 for t in (q, k, v, out))

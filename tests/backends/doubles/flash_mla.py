@@ -1,5 +1,6 @@
 """FlashMLA from before it dropped the V3.2 cache, on sm100, and its dense kernel for sm90."""
 
+import inspect
 from types import SimpleNamespace
 
 import torch
@@ -30,7 +31,7 @@ def _dense(q, k_cache, block_table, lengths, scale):
 
 def flash_mla_with_kvcache(
     q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits=None,
-    softmax_scale=576**-0.5, causal=False, is_fp8_kvcache=False, indices=None,
+    softmax_scale=None, causal=False, *, is_fp8_kvcache, indices=None,
 ):  # fmt: skip
     if indices is None:  # a schedule holds for the lengths that it was made from
         assert not is_fp8_kvcache and head_dim_v == 512
@@ -49,6 +50,8 @@ def _behind_a_keyword(function):
         assert use_legacy, "the current kernels have no dense decode and no V3.2 cache"
         return function(*args, **more)
 
+    signature, keyword = inspect.signature(function), inspect.signature(call).parameters["use_legacy"]
+    call.__signature__ = signature.replace(parameters=[*signature.parameters.values(), keyword])
     return call
 
 

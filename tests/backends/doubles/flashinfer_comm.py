@@ -1,40 +1,63 @@
-"""FlashInfer's collectives, on a gloo group."""
+"""FlashInfer's collectives, on the default gloo group."""
 
+import enum
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
-from . import BF16, FP8, I32, U8, expect
-
-PATTERNS = SimpleNamespace(
-    kARResidualRMSNorm=1,
-    kARResidualRMSNormPerTokenGroupFP8PackedQuant=8,
-    kARResidualRMSNormOutPerTokenGroupFP8PackedQuant=9,
-)
+from . import F32, FP8, I32, U8, expect
 
 
-def _from_all(item, group):
-    dist.all_gather_object(items := [None] * group.size(), item, group)
+class AllReduceFusionPattern:
+    kARResidualRMSNorm = 1
+    kARResidualRMSNormPerTokenGroupFP8PackedQuant = 8
+    kARResidualRMSNormOutPerTokenGroupFP8PackedQuant = 9
+
+
+def _from_all(item):
+    dist.all_gather_object(items := [None] * dist.get_world_size(), item)
     return items
 
 
-def create_allreduce_fusion_workspace(backend, world_size, rank, max_token_num, hidden_dim, dtype, *, group):
-    assert backend == "trtllm" and (world_size, rank) == (group.size(), group.rank())
-    return SimpleNamespace(group=group, room=max_token_num * hidden_dim, dtype=dtype)
+def _share_memory(comm_backend):
+    """The library's set-up talks to the peers several times."""
+    assert comm_backend.allgather(comm_backend.Get_rank()) == tuple(range(comm_backend.Get_size()))
+    assert comm_backend.bcast(comm_backend.Get_rank(), root=0) == 0
+    comm_backend.barrier()
+
+
+class AllReduceFusionWorkspace:
+    def __init__(self, world_size, rank):
+        assert (world_size, rank) == (dist.get_world_size(), dist.get_rank())
+
+    @property
+    def backend(self):
+        return self._backend
+
+
+def create_allreduce_fusion_workspace(
+    backend, world_size, rank, max_token_num, hidden_dim, dtype, *, gpus_per_node=None, comm_backend=None, group=None
+):
+    assert backend in ("trtllm", "mnnvl") and world_size in (2, 4, 8)
+    _share_memory(comm_backend)  # without one, the mnnvl backend would take MPI
+    workspace = AllReduceFusionWorkspace(world_size, rank)
+    workspace._backend, workspace._room, workspace._dtype = backend, max_token_num * hidden_dim, dtype
+    return workspace
 
 
 def allreduce_fusion(
-    input, workspace, pattern, *, residual_out, norm_out=None, quant_out=None, scale_out=None, residual_in, rms_gamma,
-    rms_eps, fp32_acc=False, block_quant_group_size=None,
+    input, workspace, pattern, *, launch_with_pdl=False, residual_out, norm_out=None, quant_out=None, scale_out=None,
+    residual_in, rms_gamma, rms_eps, use_oneshot=None, fp32_acc=False, block_quant_group_size=None,
 ):  # fmt: skip
-    (tokens, width), dtype = input.shape, workspace.dtype
-    assert expect(input, dtype, tokens, width).numel() <= workspace.room and (norm_out is None) == (pattern == 8)
-    total = torch.stack(_from_all(input, workspace.group)).float().sum(0).to(dtype)
+    (tokens, width), dtype = input.shape, workspace._dtype
+    assert 0 < expect(input, dtype, tokens, width).numel() <= workspace._room and (norm_out is None) == (pattern == 8)
+    assert workspace.backend == "trtllm" or not use_oneshot, "the workspace may be too small for one shot"
+    total = torch.stack(_from_all(input)).float().sum(0).to(dtype)
     total = expect(residual_out, dtype, tokens, width).copy_(total + expect(residual_in, dtype, tokens, width)).float()
-    normed = (total * (total.square().mean(1, keepdim=True) + rms_eps).rsqrt() * expect(rms_gamma, dtype, width)).to(
-        dtype
-    )
+    normed = total * (total.square().mean(1, keepdim=True) + rms_eps).rsqrt() * expect(rms_gamma, dtype, width)
+    normed = normed.to(dtype)
     if norm_out is not None:
         expect(norm_out, dtype, tokens, width).copy_(normed)
     if pattern != 1:
@@ -46,54 +69,105 @@ def allreduce_fusion(
         scale_out.copy_(torch.nn.functional.pad(exponents + 127, (0, -groups.shape[1] % 4)).to(U8).view(I32))
 
 
-class TorchDistBackend:
-    def __init__(self, group):
-        self._group = group
+class QuantFormat(enum.Enum):
+    DeepSeekFp8 = enum.auto()
 
 
-def Mapping(world_size, rank, gpus_per_node, *, tp_size, moe_ep_size):
-    assert world_size == tp_size == moe_ep_size
-    return SimpleNamespace(moe_ep_size=moe_ep_size, moe_ep_rank=rank, tp_rank=rank)
+@dataclass
+class BootstrapConfig:
+    world_size: int
+    rank: int
+    process_group: object = field(default=None, kw_only=True)
 
 
-class MoeAlltoAll:
-    """Rows arrive packed, in no set order, and the rest of the workspace holds whatever it held."""
+@dataclass
+class MoEEpCommParams:
+    num_experts: int
+    top_k: int
+    max_tokens_per_rank: int
+    hidden_size: int
+    dtype: object = None
+    dispatch_format: object = None
 
-    def __init__(self, mapping, max_num_tokens, top_k, num_experts, *, hidden_size, mnnvl_config):
-        self.group, self.most = mnnvl_config.comm_backend.Split(0, mapping.tp_rank)._group, max_num_tokens
-        self.size, self.rank, self.top_k, self.count = mapping.moe_ep_size, mapping.moe_ep_rank, top_k, num_experts
-        self.width, self.sources = hidden_size, None
+
+@dataclass(kw_only=True)
+class NVLinkOneSidedConfig:
+    comm_backend: object = None
+
+
+@dataclass
+class MoEEpDispatchResult:
+    hidden_states: object
+    topk_ids: object
+    topk_weights: object
+    tokens_per_rank: int
+    hidden_states_scale: object = None
+
+
+class NVLinkOneSidedAlltoAll:
+    """Rows arrive packed, in no set order. Picks of other ranks become -1, and unused rows hold whatever they held."""
+
+    def __init__(self, bootstrap, params, config=None):
+        _share_memory(config.comm_backend.Split(0, bootstrap.rank))
+        assert params.top_k in (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 22) and params.top_k <= params.num_experts
+        self.params, self.ep_size, self.ep_rank, self._sources = params, bootstrap.world_size, bootstrap.rank, None
+
+    def _is_here(self, ids):
+        return ids // (self.params.num_experts // self.ep_size) == self.ep_rank
 
     def dispatch(
-        self, token_selected_experts, input_payloads, tokens, invalid_token_expert_id, expert_id_payload_index
+        self, hidden_states, topk_ids, topk_weights=None, *, hidden_states_scale=None, runtime_max_tokens_per_rank=None
     ):
-        ids = expect(token_selected_experts, I32, len(token_selected_experts), self.top_k)
-        assert self.sources is None and 0 < tokens <= self.most and ids.min() >= 0 and ids.max() < self.count
-        assert all(expect(p, p.dtype, len(ids), p.shape[1]) is p for p in input_payloads) and len(input_payloads) <= 6
-        assert sum(p[0].nbytes for p in input_payloads) <= 2 * self.width + 8 * self.top_k
-        raw, self.sources = [p.view(U8) for p in input_payloads], []
-        out = [torch.full((self.size, tokens, p.shape[1]), 255, dtype=U8) for p in raw]
-        for source, (theirs, payloads) in enumerate(_from_all((ids, raw), self.group)):
-            self.sources.append((theirs // (self.count // self.size) == self.rank).any(1).nonzero()[:, 0].flip(0))
-            for buffer, payload in zip(out, payloads):
-                buffer[source, : len(self.sources[-1])] = payload[self.sources[-1]]
-        out = [buffer.view(p.dtype) for buffer, p in zip(out, input_payloads)]
-        for picks, rows in zip(expect(out[expert_id_payload_index], I32, self.size, tokens, self.top_k), self.sources):
-            picks[len(rows) :] = invalid_token_expert_id
-        return out
+        params, (tokens, width) = self.params, hidden_states.shape
+        room = params.max_tokens_per_rank if runtime_max_tokens_per_rank is None else runtime_max_tokens_per_rank
+        assert self._sources is None and tokens <= room <= params.max_tokens_per_rank and room > 0
+        in_fp8 = params.dispatch_format is QuantFormat.DeepSeekFp8
+        payloads = [
+            expect(hidden_states, FP8 if in_fp8 else params.dtype, tokens, params.hidden_size),
+            expect(topk_ids, I32, tokens, params.top_k),
+            expect(topk_weights, F32, tokens, params.top_k),
+            *([expect(hidden_states_scale, F32, tokens, width // 128)] if in_fp8 else []),
+        ]
+        raw, self._sources, self._tokens = [payload.view(U8) for payload in payloads], [], tokens
+        out = [torch.full((self.ep_size, room, payload.shape[1]), 255, dtype=U8) for payload in raw]
+        for source, theirs in enumerate(_from_all(raw)):
+            self._sources.append(wanted := self._is_here(theirs[1].view(I32)).any(1).nonzero()[:, 0].flip(0))
+            for buffer, payload in zip(out, theirs):
+                buffer[source, : len(wanted)] = payload[wanted]
+        rows, ids, weights, *scales = (buffer.flatten(0, 1).view(like.dtype) for buffer, like in zip(out, payloads))
+        return MoEEpDispatchResult(rows, ids.masked_fill(~self._is_here(ids), -1), weights, room, *scales)
 
-    def combine(self, payload, tokens):
-        total = torch.zeros(tokens, self.width)
-        sent = self.sources, expect(payload, BF16, self.size, tokens, self.width)
-        for sources, results in _from_all(sent, self.group):
-            total[sources[self.rank]] += results[self.rank, : len(sources[self.rank])]
-        self.sources = None
-        return total.to(payload.dtype)
+    def combine(self, expert_output):
+        width = self.params.hidden_size
+        results = expect(expert_output, self.params.dtype, len(expert_output), width).view(self.ep_size, -1, width)
+        total = torch.zeros(self._tokens, width)
+        for sources, theirs in _from_all((self._sources, results)):
+            total[sources[self.ep_rank]] += theirs[self.ep_rank, : len(sources[self.ep_rank])]
+        self._sources = None
+        return total.to(results.dtype)
+
+
+class JitSpec:
+    def build_and_load(self):
+        return None
+
+
+def _module(*items):
+    return SimpleNamespace(**{item.__name__: item for item in items})
 
 
 def modules():
-    names = create_allreduce_fusion_workspace, allreduce_fusion, Mapping, MoeAlltoAll
+    reduce = AllReduceFusionPattern, AllReduceFusionWorkspace, create_allreduce_fusion_workspace, allreduce_fusion
+    records = BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, NVLinkOneSidedConfig
     return {
-        "flashinfer.comm": SimpleNamespace(AllReduceFusionPattern=PATTERNS, **{f.__name__: f for f in names}),
-        "flashinfer.comm.mnnvl": SimpleNamespace(MnnvlConfig=SimpleNamespace, TorchDistBackend=TorchDistBackend),
+        "flashinfer.comm": _module(*reduce),
+        "flashinfer.comm.mnnvl": SimpleNamespace(is_multicast_supported=lambda device_idx: True),
+        "flashinfer.fused_moe": _module(QuantFormat),
+        "flashinfer.jit.core": _module(JitSpec),
+        "flashinfer.jit.comm": SimpleNamespace(
+            gen_trtllm_comm_module=lambda: JitSpec(),
+            gen_trtllm_mnnvl_comm_module=lambda: JitSpec(),
+            gen_nvlink_one_sided_alltoall_module=lambda: JitSpec(),
+        ),
+        "flashinfer.moe_ep": _module(*records, NVLinkOneSidedAlltoAll),
     }

@@ -15,22 +15,22 @@ ADAPTERS = [f"dsa_compile.backends.{name}" for name in ("aiter", "deep_gemm", "f
 needs_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="the doubles run beside Triton's interpreter")
 
 
-def pretend(monkeypatch, target, generation="vllm"):
-    """Returns the libraries' modules. On sm90 the only one is FlashInfer."""
+def pretend(monkeypatch, target, build="vllm"):
+    """Returns the libraries' modules. On sm90 they serve only for FlashInfer's experts and Mega MoE."""
     modules = aiter.modules(target) if target.startswith("gfx") else flashinfer.modules(target)
-    if target in ("sm100", "sm120"):
-        modules |= deep_gemm.modules(target, generation) | flash_mla.modules()
+    modules |= deep_gemm.modules(target, build) if target.startswith("sm") else {}
+    modules |= flash_mla.modules() if target in ("sm100", "sm120") else {}
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
     for name in ADAPTERS:  # each binds its library on import, so it is imported afresh and forgotten afterwards
         monkeypatch.setitem(sys.modules, name, None)
         del sys.modules[name]
     installed = {"triton", *(name.partition(".")[0] for name in modules)}
-    installed |= {"mega_moe"} if hasattr(modules.get("deep_gemm"), "SymmBuffer") else set()
+    installed |= {"mega_moe"} if hasattr(modules.get("deep_gemm"), "fp8_fp4_mega_moe") else set()
+    installed -= {"deep_gemm"} if target == "sm90" else set()
     monkeypatch.setattr(choose, "missing", lambda provider: None if provider in installed else "absent")
     monkeypatch.setattr(targets, "find_module", lambda provider: provider)
-    monkeypatch.setattr(targets, "version", lambda provider: generation)
-    monkeypatch.setattr(targets, "deep_gemm_is_old", lambda: generation == "old")
+    monkeypatch.setattr(targets, "version", lambda provider: build)
     monkeypatch.setattr(self_check, "ROWS", 256)
     monkeypatch.setattr("dsa_compile.compiler.emit._CALLS", {})
     for module in (pipeline, arrange, caches):

@@ -1,0 +1,134 @@
+"""Give the experts' all-to-all to the kernel that runs the experts, where it can send tokens by itself."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..formats.fp8 import Activations
+from ..ops import exchange
+from ..ops.collectives import dispatch, expert_parallel_moe
+from ..ops.exchange import Deal
+from ..ops.experts import Mlp, moe
+from ..patterns.nodes import arguments, is_aten, leaves, name_of, require, same, value
+from ..patterns.rewriter import has_effect
+from .context import Context
+
+NOT_HELD_PICKS = "between the all-to-all and the experts, the picks are not just narrowed to this rank's"
+
+
+def _call(node: Any, *names: str) -> dict[str, Any]:
+    require(isinstance(node, Node) and is_aten(node) and name_of(node) in names, NOT_HELD_PICKS)
+    return arguments(node)
+
+
+def _is_item(node: Any, source: Node, *path: int) -> bool:
+    """Whether `node` is `source[path[0]][path[1]]...`."""
+    for index in reversed(path):
+        if not (isinstance(node, Node) and node.target is operator.getitem and node.args[1] == index):
+            return False
+        node = node.args[0]
+    return node is source
+
+
+def _require_local(local: Node, send: Any) -> None:
+    """The experts that arrived, less this rank's first."""
+    shift, deal = _call(local, "sub"), send.args[3]
+    by_first = (shift["other"], shift["alpha"]) == (deal.rank * deal.held, 1)
+    require(by_first and _is_item(shift["self"], send, 2), NOT_HELD_PICKS)
+
+
+def _require_clamped(clamped: Node, send: Any) -> None:
+    bounds, deal = _call(clamped, "clamp", "clip"), send.args[3]
+    require((bounds["min"], bounds["max"]) == (0, deal.held - 1), NOT_HELD_PICKS)
+    _require_local(bounds["self"], send)
+
+
+def _is_true_where_held(mask: Node, send: Node) -> bool:
+    """The mask must say whether the clamp changes a pick, in one sense or the other."""
+    call = _call(mask, "eq", "ne", "bitwise_not", "logical_not")
+    if "other" not in call:
+        return not _is_true_where_held(call["self"], send)
+    sides = call["self"], call["other"]
+    local, clamped = sides if name_of(sides[0]) == "sub" else sides[::-1]
+    _require_local(local, send)
+    _require_clamped(clamped, send)
+    return name_of(mask) == "eq"
+
+
+def _require_masked(weights: Node, send: Node) -> None:
+    """The weights that arrived, with 0 for other ranks' experts."""
+    call = _call(weights, "masked_fill", "where")
+    if "mask" in call:
+        masks_others = not _is_true_where_held(call["mask"], send) and call["value"] == 0
+    else:
+        masks_others = _is_true_where_held(call["condition"], send) and call["other"] == 0
+    require(masks_others and _is_item(call["self"], send, 1), NOT_HELD_PICKS)
+
+
+def _without_extra_pick(experts: Node, weights: Node, send: Node, held: int) -> tuple[Node, Node]:
+    """Each stack may end in one more expert, which runs with weight 1 where a token's first pick does."""
+    padded, joined = _call(experts, "pad", "constant_pad_nd"), _call(weights, "cat")
+    require(list(padded["pad"]) == [0, 1] and padded["value"] == held, NOT_HELD_PICKS)
+    require(len(joined["tensors"]) == 2 and joined["dim"] in (1, -1), NOT_HELD_PICKS)
+    routed_weights, extra_weight = joined["tensors"]
+    column = _call(_call(extra_weight, "to", "_to_copy")["self"], "slice")
+    require(column["dim"] in (1, -1) and not column["start"] and column["end"] == 1, NOT_HELD_PICKS)
+    require(_is_true_where_held(column["self"], send), NOT_HELD_PICKS)
+    return padded["self"], routed_weights
+
+
+def _with_extra_pick(experts: Tensor, weights: Tensor, held: int) -> tuple[Tensor, Tensor]:
+    """Picks among stacks that each hold one more expert."""
+    ranks = experts // held
+    extra = ranks[:, :1] * (held + 1) + held  # -1 stays -1
+    renumbered = torch.cat([experts + ranks.clamp_min(0), extra], 1)
+    return renumbered, torch.cat([weights, torch.ones_like(weights[:, :1])], 1)
+
+
+def _fuse(context: Context, combine: Any) -> None:
+    rewriter, (node, arrived, *place) = context.rewriter, combine.args
+    deal, send = Deal._make(place), arrived.args[0] if arrived.target is operator.getitem else arrived
+    require(node.target is moe and send.target is dispatch and send.args[3] == deal, "")
+    providers = [kernel.provider for kernel in context.chooser.installed(expert_parallel_moe.name)]
+    require(context.launch(node).provider in providers, "")
+
+    x, experts, weights, routed, shared, *activation = node.args
+    rows = [(x.codes, 0, 0), (x.scales, 0, 1)] if isinstance(x, Activations) else [(x, 0)]
+    require(all(_is_item(part, send, *path) for part, *path in rows), "the experts read other rows than those sent")
+    require(shared is None and _is_item(arrived, send, 2), "")
+    count = value(routed.down.data).shape[0]
+    if has_extra := same(count, deal.held + 1):
+        experts, weights = _without_extra_pick(experts, weights, send, deal.held)
+    require(has_extra or same(count, deal.held), NOT_HELD_PICKS)
+    _require_clamped(experts, send)
+    _require_masked(weights, send)
+
+    between = {send}
+    for each in rewriter.graph.nodes:
+        if each is not combine and between.intersection(each.all_input_nodes):
+            between.add(each)
+    escapes = any(each > combine or has_effect(each) for each in between) or between & {*leaves(routed, Node)}
+    require(not escapes, "what arrives is used by more than the experts")
+    rewriter.aliases.require_movable([send, node], combine)
+
+    def build(x: Any, weights: Tensor, experts: Tensor, routed: Mlp) -> Tensor:
+        picks = _with_extra_pick(experts, weights, deal.held) if has_extra else (experts, weights)
+        args = x, *picks, routed, deal._replace(held=count), *activation
+        context.require_kernel(expert_parallel_moe, *args)
+        return expert_parallel_moe(*args)
+
+    fused = rewriter.emit(combine, build, *send.args[:3], routed, origin=node)
+    context.applied(combine, "the experts' kernel sends the tokens and returns their sums")
+    rewriter.replace(combine, fused)
+    for each in sorted(between, reverse=True):
+        rewriter.erase(each)
+
+
+def fuse_all_to_all(context: Context) -> None:
+    """combine(moe(dispatch(x))) -> expert_parallel_moe(x)."""
+    for combine in context.rewriter.calls(exchange.combine):
+        with context.attempt(combine):
+            _fuse(context, combine)
