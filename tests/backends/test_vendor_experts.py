@@ -33,7 +33,8 @@ def reglu():
 
 @pytest.mark.parametrize(("kernel", "target", "format"), CASES)
 def test_biases_and_other_activations_are_refused(kernel, target, format):
-    args = Samples(SIZES, 300, 64, torch.device("meta"), format=format, target=target).case("routed experts")[1]
+    sizes = dataclasses.replace(SIZES, hidden_size=512)
+    args = Samples(sizes, 300, 64, torch.device("meta"), format=format, target=target).case("routed experts")[1]
     biases = Biases(*(args[0].new_empty(weight.data.shape[:2]) for weight in args[3]))
     assert kernel.refuses(*args) is None
     assert "SwiGLU" in kernel.refuses(*args, reglu())
