@@ -15,7 +15,6 @@ from rich.table import Table
 from typer import Argument, Option
 
 from .. import __version__
-from ..backends.cards import target_named
 from ..formats.errors import DsaError
 from .terminal import as_one_line, printable
 
@@ -165,6 +164,7 @@ def explain(
 ) -> None:
     """Show what each pass does and which kernels run. No weights are loaded."""
     with _stdout_kept_clean():
+        from ..backends.cards import target_named
         from ..backends.targets import default_device, target_of
         from ..model.ranks import Ranks
         from ..model.sharding import shard
