@@ -25,7 +25,7 @@ test-matrix:
 	$(MAKE) test VENV=.venv-newest TORCH=torch
 
 test-vllm: $(VLLM_VENV)/installed
-	$(VLLM_VENV)/bin/pytest -q tests/vllm_engine $(ARGS)
+	$(VLLM_VENV)/bin/pytest -q -n 2 tests/vllm_engine tests/vendor_api $(ARGS)
 
 # A CUDA build of torch brings its own Triton; beside a CPU build we take the one that the kernels were tuned on.
 $(VENV)/installed: pyproject.toml

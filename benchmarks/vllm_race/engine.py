@@ -32,7 +32,7 @@ def run(link: Link, folder: Path, setup: Setup, job: Job, profiled: tuple[Case, 
         if name:
             link.report(name, result)
 
-    link.wait_for_checkpoint()
+    link.wait_for_room()
     driver = Driver(folder, setup, job)
     link.started({"vllm": vllm.__version__})
     timed = [case for case in job.cases if case.kind in TIMED]

@@ -26,8 +26,8 @@ class Link:
         self.connection.send((question,))
         self.connection.recv()
 
-    def wait_for_checkpoint(self) -> None:
-        self._ask("checkpoint")
+    def wait_for_room(self) -> None:
+        self._ask("room")
 
     def wait_for_turn(self) -> None:
         self._ask("turn")
@@ -152,22 +152,24 @@ class Race:
             other.since += time.monotonic() - start
 
     def run(self, writer: Task | None, helpers: list[Task], engines: list[Task], at_once: int, limit: float) -> None:
-        """Engines load once `writer` has ended. Helpers run beside them for as long as any engine does."""
-        queue, names = engines[::-1], {task.name for task in engines}
+        """All engines import vLLM at once. Each loads when `writer` has ended and the GPU has room for it.
+
+        Helpers run beside them for as long as any engine does.
+        """
         try:
             writing = self._start(writer) if writer else None
             for task in helpers:
                 self._start(task)
-            while (running := [child for child in self.children if child.name in names]) or queue:
-                if queue and len(running) < at_once:
-                    self._start(queue.pop())
-                    continue
+            waiting, loaded = [self._start(task) for task in engines], list[Child]()
+            while waiting or loaded:
                 self._listen(list(self.children))
-                for child in list(self.children):
-                    if child.asked == "checkpoint" and writing not in self.children:
-                        child.since = time.monotonic()
-                        child.answer()
-                    elif child.asked == "turn":
+                waiting, loaded = ([child for child in group if child in self.children] for group in (waiting, loaded))
+                while waiting and waiting[0].asked and len(loaded) < at_once and writing not in self.children:
+                    loaded.append(child := waiting.pop(0))
+                    child.since = time.monotonic()
+                    child.answer()
+                for child in loaded:
+                    if child.asked == "turn":
                         self._time(child, limit)
         finally:
             for child in self.children:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import dsa_compile
-from benchmarks.vllm_race import checkpoint, on_cpu
+from benchmarks.vllm_race import checkpoint
 from benchmarks.vllm_race.setups import Setup
 from dsa_compile.backends.targets import default_device
 from tests.vllm_engine import documented
@@ -19,7 +19,7 @@ SETUP = Setup("deepseek-v3.2", 2, 8) if GPU else Setup("tiny", 2, 1)
 if GPU:  # vLLM sizes the cache itself, from a profile
     FLAGS = "--enable-sleep-mode --gpu-memory-utilization=0.5"
 else:
-    FLAGS = f"--kv-cache-memory-bytes=64M --max-num-batched-tokens=48 --max-num-seqs=4 --worker-cls={on_cpu.WORKER}"
+    FLAGS = "--kv-cache-memory-bytes=64M --max-num-batched-tokens=48 --max-num-seqs=4"
 
 
 def write_counting_models(first, second):

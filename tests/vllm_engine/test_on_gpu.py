@@ -1,4 +1,4 @@
-"""What a CPU engine ignores: sleep, and weights that change under captured CUDA graphs."""
+"""What a CPU engine lacks: weights that change under captured CUDA graphs, sleep, and cache offloading."""
 
 import pytest
 import torch
@@ -10,10 +10,9 @@ from tests.vllm_engine.test_weights import reload, served
 pytestmark = pytest.mark.gpu
 
 
-def test_dummy_weights_then_real_ones_survive_sleep(monkeypatch, tmp_path):
+def test_dummy_weights_then_real_ones_survive_sleep_and_offloading(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
-    from vllm import LLM
+    from vllm import LLM, SamplingParams
 
     checkpoint.write(folder := tmp_path / "model", Setup("tiny", 2, 1).config)
     sizes = {"max_num_batched_tokens": 32, "max_num_seqs": 4, "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
@@ -21,6 +20,7 @@ def test_dummy_weights_then_real_ones_survive_sleep(monkeypatch, tmp_path):
         str(folder),
         load_format="dummy",
         enable_sleep_mode=True,
+        kv_offloading_size=0.1,
         skip_tokenizer_init=True,
         gpu_memory_utilization=0.02,
         **sizes,
@@ -36,3 +36,12 @@ def test_dummy_weights_then_real_ones_survive_sleep(monkeypatch, tmp_path):
         llm.wake_up()
         reload(llm)
         assert served(llm) == real
+
+        prompt = {"prompt_token_ids": torch.randint(2, 500, (200,)).tolist()}
+        scores = []
+        for _ in range(3):  # computed, from the GPU's prefix cache, and from the host's copy
+            (done,) = llm.generate([prompt], SamplingParams(max_tokens=8, temperature=0, logprobs=0), use_tqdm=False)
+            scores.append((done.num_cached_tokens, done.outputs[0].cumulative_logprob))
+            if len(scores) == 2:
+                assert llm.reset_prefix_cache()
+        assert scores[0][0] == 0 and scores[1][0] == 192 and scores[2] == scores[1]

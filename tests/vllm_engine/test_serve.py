@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import dsa_compile
+from benchmarks.vllm_race import on_cpu
 from tests import checkpoints, one_card
 from tests.helpers import Rewriting, in_runner
 from tests.vllm_engine import test_ranks_on_gpu
@@ -46,7 +47,7 @@ def served(folder, log, flags):
 @pytest.mark.parametrize(
     ("family", "scheme", "flags"),
     [
-        ("deepseek", "fp8_block", ""),
+        ("deepseek", "fp8_block", f"--worker-cls {on_cpu.WORKER}"),  # through Inductor too
         ("glm", None, "--tensor-parallel-size 2"),
         ("deepseek", None, "--tensor-parallel-size 2 --enable-expert-parallel --block-size 32"),
     ],

@@ -17,7 +17,7 @@ NEW = 4
 def served(llm):
     from vllm import SamplingParams
 
-    llm.reset_prefix_cache()
+    llm.reset_prefix_cache(reset_connector=True)
     prompts = [{"prompt_token_ids": prompt} for prompt in checkpoints.PROMPTS]
     done = llm.generate(prompts, SamplingParams(max_tokens=NEW, temperature=0, ignore_eos=True), use_tqdm=False)
     return [list(request.outputs[0].token_ids) for request in done]

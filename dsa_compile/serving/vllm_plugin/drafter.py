@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 
+from ...formats.copies import manual_refresh
 from ...formats.errors import DsaError
 from . import NAME
 from .attention import Cache, declare_caches
@@ -53,6 +54,7 @@ class DsaDrafter(Served):
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         raise DsaError(f"with the {NAME} plugin, send the drafter's weights in an update of the main model")
 
+    @manual_refresh()
     def forward(self, input_ids: Tensor, positions: Tensor, hidden_states: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
         """The states for the head and for the next draft step, which are the same."""
         shared = self.model if isinstance(self.model, SharedPicks) else None

@@ -18,7 +18,7 @@ from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import set_default_torch_dtype, set_torch_threads_for_runtime
 
 from ...backends.targets import default_device
-from ...formats.copies import refresh
+from ...formats.copies import manual_refresh, refresh
 from ...formats.errors import DsaError
 from ...model.checkpoint import Checkpoint
 from ...model.transformer import CausalLM
@@ -41,7 +41,7 @@ def as_in_steps() -> Iterator[None]:
     """vLLM loads under the model's dtype as the default and with more threads, and Dynamo guards both."""
     if default_device().type == "cuda":
         set_torch_threads_for_runtime()
-    with set_default_torch_dtype(torch.float32), torch.inference_mode():
+    with set_default_torch_dtype(torch.float32), torch.inference_mode(), manual_refresh():
         yield
 
 
@@ -163,6 +163,7 @@ class DsaForCausalLM(Served):
             unfinished.finish()
         refresh(self.adapter.model)
 
+    @manual_refresh()  # `process_weights_after_loading` follows every update
     def forward(
         self, input_ids: Tensor, positions: Tensor, intermediate_tensors: IntermediateTensors | None = None, **_: Any
     ) -> Tensor | IntermediateTensors:
