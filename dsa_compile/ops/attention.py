@@ -13,7 +13,10 @@ from .samples import Maker
 
 
 class Softmax(NamedTuple):
-    """`score_mod` changes each scaled score. `sinks` [heads] are logits that take part and bring no value."""
+    """`score_mod` changes each scaled score. `sinks` are logits that take part and bring no value.
+
+    They are [heads], or [tokens, heads] where a token stands for a group of heads, whose keys have a `tail`.
+    """
 
     score_mod: Formula
     sinks: Tensor | None = None
@@ -45,7 +48,7 @@ def _attend(q: Tensor, selected: Selected, scale: float, rows: slice) -> Tensor:
     if selected.bias is not None:
         scores = scores + selected.bias[rows, None]
     scores = scores.masked_fill(slots[:, None] < 0, -torch.inf)
-    logits = scores if sinks is None else torch.cat([scores, sinks.to(dtype)[:, None].expand(len(scores), -1, 1)], -1)
+    logits = scores if sinks is None else torch.cat([scores, sinks.to(dtype).expand(q.shape[:2])[rows, :, None]], -1)
     shares = logits.softmax(-1)[..., : slots.shape[1]].masked_fill(scores == -torch.inf, 0)
     return torch.einsum("thk,tkc->thc", shares, keys[..., : selected.value_width]).to(q.dtype)
 

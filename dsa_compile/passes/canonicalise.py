@@ -6,6 +6,7 @@ it in, and otherwise the passes run again without it.
 
 import contextlib
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -13,8 +14,10 @@ from torch.fx import Node
 from ..formats.errors import DsaError
 from ..ops.storage import read_rows, write_rows
 from ..patterns.aliases import accessors, is_view, laid_out_alike, storages, written_by
-from ..patterns.axes import VIEWS
-from ..patterns.nodes import Declined, arguments, is_aten, name_of, same, value, values
+from ..patterns.apply import only_moves
+from ..patterns.axes import CASTS, VIEWS
+from ..patterns.nodes import Declined, arguments, is_aten, module_path, name_of, same, value, values
+from ..patterns.operand import Operand
 from ..patterns.respellings import RESPELLINGS
 from ..patterns.rewriter import has_effect, restrided
 from ..patterns.top_k import order_is_unread
@@ -92,6 +95,40 @@ def _is_unread_write(context: Context, node: Node) -> bool:
     return not is_constant and not context.rewriter.aliases.inputs_behind(target) and max(accessors(target)) is node
 
 
+def _equal_values(context: Context, a: Any, b: Any, depth: int = 6) -> bool:
+    """Whether two arguments are the same, or are computed alike from tensors that the graph never writes."""
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(_equal_values(context, x, y, depth) for x, y in zip(a, b))
+    if not (isinstance(a, Node) and isinstance(b, Node)):
+        return type(a) is type(b) and a == b
+    if context.rewriter.aliases.writers(a) or context.rewriter.aliases.writers(b):
+        return False
+    if a is b:
+        return True
+    is_pure = is_aten(a) and not has_effect(a) and (only_moves(a) or torch.Tag.pointwise in a.target.tags)
+    if not (depth and is_pure and a.target is b.target):
+        return False
+    return _equal_values(context, list(arguments(a).values()), list(arguments(b).values()), depth - 1)
+
+
+def _is_rotation_table(node: Node) -> bool:
+    """A sine or cosine, or a cast of one."""
+    source = Operand.of(node.all_input_nodes[0]).node if name_of(node) in CASTS else node
+    return is_aten(node) and name_of(source) in ("cos", "sin")
+
+
+def _share_rotation_tables(context: Context) -> None:
+    """RoPE may compute its cosine or sine twice, and its pattern takes one of each."""
+    earlier: list[Node] = []
+    for node in list(filter(_is_rotation_table, context.rewriter.graph.nodes)):
+        nearby = (other for other in earlier[-4:] if module_path(other) == module_path(node))
+        twin = next((other for other in nearby if _equal_values(context, other, node)), None)
+        if twin and all(name_of(reader) in ("mul", *CASTS) for reader in accessors(node)):
+            context.rewriter.replace(node, twin)
+        else:
+            earlier.append(node)
+
+
 def _check_layouts(context: Context) -> None:
     """A reader that disagrees with the writer raises nothing when it runs, and its results look plausible."""
     seen: dict[object, str] = {}
@@ -121,6 +158,7 @@ def canonicalise(context: Context) -> None:
             context.applied(node, f"{name_of(node)}_ out of place")
         elif _is_unread_write(context, node):
             rewriter.graph.erase_node(node)
+    _share_rotation_tables(context)
     for targets, respell, text in RESPELLINGS:
         for node in rewriter.calls(*targets):
             with contextlib.suppress(Declined):

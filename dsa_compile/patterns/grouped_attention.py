@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..ops.attention import Selected, sparse_mla
+from ..ops.attention import Selected, Softmax, sparse_mla
+from ..ops.formula import IDENTITY
 from .aliases import is_copy
 from .apply import Family, after
 from .attention import HIDING_FILL, SPARSE_MLA, plain_pages
@@ -31,12 +32,16 @@ def is_repeat(node: Node) -> bool:
     return name_of(node) == "repeat" or (is_copy(node) and name_of(node.all_input_nodes[0]) == "expand")
 
 
-def _formula(masking: str) -> Callable[..., Tensor]:
-    def formula(q, keys, values, scale: float, fill: float, hidden=None, bias=None) -> Tensor:  # type: ignore[no-untyped-def]
+def _formula(masking: str, has_sinks: bool) -> Callable[..., Tensor]:
+    def formula(q, keys, values, scale: float, fill: float, hidden=None, bias=None, sinks=None) -> Tensor:  # type: ignore[no-untyped-def]
         scores = torch.einsum("bhc,bnc->bhn", q, keys) * scale
         if masking != "none":
             scores = scores + bias[:, None] if masking == "bias" else scores.masked_fill(hidden[:, None], fill)
-        return torch.einsum("bhn,bnv->bhv", scores.softmax(-1), values)
+        if not has_sinks:
+            shares = scores.softmax(-1)
+        else:
+            shares = torch.cat([scores, sinks[..., None]], -1).softmax(-1)[..., :-1]
+        return torch.einsum("bhn,bnv->bhv", shares, values)
 
     return formula
 
@@ -55,27 +60,31 @@ def _rewrite(m: Match, accept: Accept) -> Tensor:
     q = torch.cat([torch.zeros(groups, heads, width, dtype=q.dtype, device=q.device), q], -1)
     slots = torch.arange(groups * count, dtype=torch.int32, device=q.device).view(groups, count)
     bias = peak = empty = None
+    has_sinks = "sinks" in m.operands  # then a row that sees nothing is zeros, as the op gives
+    softmax = Softmax(IDENTITY, m.tensor("sinks").reshape(groups, heads)) if has_sinks else None
     if "bias" in m.operands:
         bias = m.tensor("bias", torch.float32)
-        peak = bias.amax(-1)
-        empty = peak[:, None, None] == -math.inf
+        if not has_sinks:
+            peak = bias.amax(-1)
+            empty = peak[:, None, None] == -math.inf
     elif "hidden" in m.operands:
         hidden = m.tensor("hidden")
-        empty = hidden.all(-1)[:, None, None]
-        if math.isfinite(fill):  # a row that sees nothing gives equal shares
+        empty = None if has_sinks else hidden.all(-1)[:, None, None]
+        if empty is not None and math.isfinite(fill):  # a row that sees nothing gives equal shares
             q, hidden, empty = q.masked_fill(empty, 0), hidden & ~empty[:, 0], None
         slots = slots.masked_fill(hidden, -1)
     rows, tail = (plain_pages(m.tensor(table.merged(0, 1))) for table in (values, keys))
-    args: Any = q, Selected(rows, slots, width, tail, bias, bias_peak=peak), m.scalars["scale"]
+    args: Any = q, Selected(rows, slots, width, tail, bias, softmax, peak), m.scalars["scale"]
     accept(*args)
     out = sparse_mla(*args)
     return out if empty is None or m.passes("scaled_dot_product_attention") else out.masked_fill(empty, math.nan)
 
 
 def grouped(accept: Accept) -> Family:
-    def pattern(masking: str, mask: dict[str, str]) -> Pattern:
-        shapes = {"q": "b h c", "keys": "b n c", "values": "b n v"} | mask
-        return Pattern(_formula(masking), shapes, lambda m: _rewrite(m, accept), tuple(mask))
+    def pattern(masking: str, optional: dict[str, str]) -> Pattern:
+        shapes = {"q": "b h c", "keys": "b n c", "values": "b n v"} | optional
+        return Pattern(_formula(masking, "sinks" in optional), shapes, lambda m: _rewrite(m, accept), tuple(optional))
 
-    forms = {"masked": {"hidden": "bool: b n"}, "bias": {"bias": "b n"}, "none": {}}
-    return Family([pattern(*form) for form in forms.items()], SPARSE_MLA.anchors, after(4), sketched=True)
+    masks = {"masked": {"hidden": "bool: b n"}, "bias": {"bias": "b n"}, "none": {}}
+    patterns = [pattern(masking, mask | sinks) for sinks in ({}, {"sinks": "b h"}) for masking, mask in masks.items()]
+    return Family(patterns, SPARSE_MLA.anchors, after(4), sketched=True)

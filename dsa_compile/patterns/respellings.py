@@ -16,7 +16,7 @@ from . import sinks
 from .aliases import accessors, storages
 from .axes import View, step_back
 from .expansions import EXPANSIONS, expanded
-from .nodes import leaves, name_of, require, same, value
+from .nodes import arguments, leaves, name_of, require, same, value
 from .operand import Operand
 from .rewriter import Rewriter, restrided
 from .scales import scale_first
@@ -54,6 +54,21 @@ def _by_flat_row(rewriter: Rewriter, node: Node) -> Node | None:
         return restrided(table.flatten(0, 1)[page.long() * size + offset], value(node))
 
     return rewriter.rebuild(node, build, table, *indices)
+
+
+def _repeated_by_expanding(rewriter: Rewriter, node: Node) -> Node | None:
+    """x.repeat_interleave(n, dim) -> x.unsqueeze(dim + 1).expand(...).flatten(dim, dim + 1)."""
+    given = arguments(node)
+    source, repeats, dim = given["self"], given["repeats"], given["dim"]
+    if dim is None or not isinstance(repeats, int) or repeats < 2 or value(source).ndim < 3:
+        return None
+    dim %= value(source).ndim
+
+    def build(x: Tensor) -> Tensor:
+        expanded = x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], repeats, *x.shape[dim + 1 :])
+        return restrided(expanded.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 1), value(node))
+
+    return rewriter.rebuild(node, build, source)
 
 
 def _filled_by_copies(rewriter: Rewriter, node: Node) -> Node | None:
@@ -134,6 +149,7 @@ def _copies_side_by_side(rewriter: Rewriter, second: Node) -> Node | None:
 
 RESPELLINGS: tuple[tuple[tuple[Any, ...], Callable[[Rewriter, Node], Node | None], str], ...] = (
     ((aten.index.Tensor,), _by_flat_row, "a lookup by page and offset as one by row"),
+    ((aten.repeat_interleave.self_int,), _repeated_by_expanding, "repeat_interleave as a copy of an expanded view"),
     ((dequantize,), _dequantize_first, "dequantize before the expert lookup"),
     (
         (aten.new_empty.default, aten.empty.memory_format),

@@ -60,7 +60,7 @@ def _attend(
     context: tl.tuple,
     bias: tl.tuple,
     bias_peak: tl.tensor,
-    sinks: tl.tensor,
+    sinks: tl.tuple,
     out: tl.tensor,
     lse: tl.tensor,
     scale: tl.tensor,
@@ -99,7 +99,8 @@ def _attend(
         peak = tl.load(bias_peak + token)
         peak = tl.where(peak == -float("inf"), 0.0, peak)
     if sinks is not None:  # the first split has them
-        row_max = tl.maximum(row_max, tl.load(sinks + tl.minimum(heads, HEADS - 1)).to(tl.float32) * LOG2_E)
+        own_sinks = tl.load(sinks[0] + token * sinks[1] + tl.minimum(heads, HEADS - 1))
+        row_max = tl.maximum(row_max, own_sinks.to(tl.float32) * LOG2_E)
         row_max = tl.where(split == 0, row_max, -1e38)
         row_sum = tl.where(row_max > -1e38, 1.0, 0.0)
     if context is None:
@@ -177,7 +178,7 @@ def _run(q: Tensor, selected: Selected, scale: float, combine: bool, context: An
         context,
         None if bias is None else (bias, bias.stride(0)),
         None if selected.bias_peak is None else selected.bias_peak.contiguous(),
-        None if sinks is None else sinks.contiguous(),
+        None if sinks is None else (sinks.contiguous(), heads if sinks.ndim == 2 else 0),
         out,
         lse,
         scale * gain,
