@@ -57,7 +57,10 @@ def _as_indexer(m: Match) -> Tensor:
 
 
 def _as_scores(m: Match) -> Tensor:
-    return index_scores(m.tensor("q"), m.tensor("weights"), m.tensor("keys"), _scale(m))
+    scores = index_scores(m.tensor("q"), m.tensor("weights"), m.tensor("keys"), _scale(m))
+    # Unlike ReLU, `where(x > 0, x, 0)` turns NaN into 0, and the unused rows of a cache may hold NaN.
+    drops_nan = any(name_of(choice.args[0]) in ("gt", "ge") for choice in m.passes("where"))
+    return scores.nan_to_num(0.0, torch.inf, -torch.inf) if drops_nan else scores
 
 
 PAGED = Family(

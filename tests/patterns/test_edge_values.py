@@ -63,6 +63,16 @@ def test_a_router_that_rounds_before_it_ranks_is_left_alone():
     assert compare(router, torch.randn(8, 16), torch.full((16,), 50.0)).applied("routing") == 0
 
 
+@pytest.mark.parametrize("relu", [torch.relu, lambda x: torch.where(x > 0, x, 0)], ids=["keeps NaN", "drops NaN"])
+def test_a_nan_key_is_ranked_as_the_sources_relu_leaves_it(relu):
+    def picks(q, weights, keys):
+        return torch.einsum("ths,th->ts", relu(torch.einsum("thd,sd->ths", q, keys)), weights).topk(3).indices
+
+    keys = torch.randn(20, 8)
+    keys[7] = torch.nan
+    assert compare(picks, torch.randn(2, 4, 8), torch.rand(2, 4), keys).applied("indexer") == 1
+
+
 def gathered(q, table, picks, bias):
     rows = table[picks]
     shares = ((torch.einsum("thc,tkc->thk", q, rows) * 0.1).float() + bias[:, None]).softmax(-1)
