@@ -1,6 +1,8 @@
 """Run the passes without compiling or changing anything, and return the report."""
 
+import contextlib
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,14 +23,30 @@ class _Traced(BaseException):
     """Ends the call once its only graph is known, before anything has run."""
 
 
+def _copy_what_can_be(item: Any, shared: dict[int, Any], seen: set[int]) -> Any:
+    """A deep copy. What cannot be copied, such as a lock or an open file, is added to `shared` and stays itself."""
+    seen.add(id(item))
+    with contextlib.suppress(Exception):
+        return copy.deepcopy(item, dict(shared))
+    if isinstance(item, torch.Tensor):  # it has a history
+        return shared.setdefault(id(item), item.detach().clone())
+    if isinstance(item, tuple | list | dict):
+        parts = list(item.values() if isinstance(item, dict) else item)
+    else:
+        parts = [item.__self__] if inspect.ismethod(item) else list(getattr(item, "__dict__", {}).values())
+    for part in parts:
+        if id(part) not in seen:
+            _copy_what_can_be(part, shared, seen)
+    with contextlib.suppress(Exception):
+        return copy.deepcopy(item, dict(shared))
+    return shared.setdefault(id(item), item)
+
+
 def _scratch_copy(function: Callable[..., Any], *rest: Any) -> Any:
     """Copies of a model and its arguments that may be written to. They share the parameters."""
     owner = getattr(function, "__self__", function)
     shared = {id(p): p for p in owner.parameters()} if isinstance(owner, nn.Module) else {}
-    try:
-        return copy.deepcopy((function, *rest), shared)
-    except Exception:  # a lock, an open file, a tensor with a history. Graphs still write only to copies.
-        return function, *rest
+    return _copy_what_can_be((function, *rest), shared, set())
 
 
 def trace(

@@ -1,6 +1,7 @@
 """The report says what you got: launches, what is left, and why a near miss missed."""
 
 import re
+import threading
 
 import pytest
 import torch
@@ -108,4 +109,24 @@ def test_a_gemm_that_joins_anothers_launch_later_is_no_near_miss(disabled):
     ],
 )
 def test_code_that_resembles_nothing_gets_no_reason(function):
-    assert "near miss" not in dsa_compile.explain(function, torch.randn(8, 8)).summary()
+    assert not any(p["declined"] for p in dsa_compile.explain(function, torch.randn(8, 8)).to_dict()["passes"])
+
+
+def test_explain_changes_nothing_in_a_model_that_breaks_the_graph_and_holds_a_lock():
+    class Counting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lock, self.calls, self.total = threading.Lock(), 0, torch.zeros(4)
+
+        @torch.compiler.disable
+        def count(self, x):
+            self.calls += 1
+            self.total += x
+
+        def forward(self, x):
+            self.count(x + 1)
+            return F.rms_norm(x, (4,))
+
+    model = Counting()
+    assert dsa_compile.explain(model, torch.randn(4)).applied("rms_norm") == 1
+    assert model.calls == 0 and not model.total.any()
