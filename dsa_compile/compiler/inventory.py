@@ -31,6 +31,7 @@ from ..patterns.nodes import (
     value,
     values,
 )
+from ..patterns.unfused import unfused_work
 from .regions import call_name, example
 
 
@@ -44,6 +45,19 @@ class Leftover(NamedTuple):
     op: str
     where: str
     line: str
+
+
+class Unfused(NamedTuple):
+    """Attention, top-k or expert work that stays with Inductor, and the passes that fuse its kind."""
+
+    what: str
+    passes: tuple[str, ...]
+    where: str
+    line: str
+    bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.what} stays with Inductor and moves about {self.bytes:,} bytes"
 
 
 class Collective(NamedTuple):
@@ -128,6 +142,13 @@ def _computes(node: Node) -> bool:
 
 def left_to_inductor(graph: Graph) -> list[Leftover]:
     return [Leftover(name_of(n), module_path(n), source_line(n)) for n in graph.nodes if _computes(n)]
+
+
+def unfused(graph: Graph) -> list[Unfused]:
+    return [
+        Unfused(*work.kind, module_path(work.anchor), source_line(work.anchor), work.bytes_moved)
+        for work in unfused_work(graph)
+    ]
 
 
 def all_of(dynamo_graph: Graph) -> list[Leftover]:

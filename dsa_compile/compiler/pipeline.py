@@ -223,6 +223,7 @@ def _attempt(
         return None
     report._kernels, report._weights = context.kernels, context.weights
     report._collectives = inventory.collectives(module.graph)
+    report._unfused = inventory.unfused(module.graph)
     report._launches, report._left = (
         inventory.launches(module.graph, chooser.base),
         inventory.left_to_inductor(module.graph),
@@ -264,3 +265,7 @@ def check_required(report: Report, options: Options) -> None:
             reasons = [f"{site.where or 'top'}: {site.text}" for site in record.declined] + report._fallbacks
             why = record.skipped or "; ".join(reasons[:5]) or "nothing in the graph resembles its pattern"
             raise DsaError(f"the required pass {name} rewrote nothing: {why}")
+        if work := next((work for work in report._unfused if name in work.passes), None):
+            place = ", ".join(filter(None, (work.where, work.line))) or "top"
+            reasons = [f"; {site.text}" for site in record.declined if site.where == work.where]
+            raise DsaError(f"the required pass {name} left a site ({place}): {work}{''.join(reasons[:1])}")

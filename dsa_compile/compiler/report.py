@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..passes.context import KernelRecord, PassRecord, Site, WeightRecord
-from .inventory import Collective, Leftover, Started
+from .inventory import Collective, Leftover, Started, Unfused
 from .page import render
 
 FORMAT_VERSION = 1
@@ -67,6 +67,7 @@ class Report:
     _graphs: list[dict[str, Any]] = field(default_factory=list)
     _launches: list[Started] = field(default_factory=list)
     _left: list[Leftover] = field(default_factory=list)
+    _unfused: list[Unfused] = field(default_factory=list)
     _collectives: list[Collective] = field(default_factory=list)
     _fallbacks: list[str] = field(default_factory=list)  # the notes that a real compile warns of
     _crashes: dict[str, str] = field(default_factory=dict)
@@ -96,6 +97,7 @@ class Report:
         self._weights += moved(other._weights)
         self._launches += moved(other._launches)
         self._left += moved(other._left)
+        self._unfused += moved(other._unfused)
         self._collectives += moved(other._collectives)
         self._crashes |= other._crashes
         self._fallbacks += [note for note in other._fallbacks if note not in self._fallbacks]
@@ -130,6 +132,7 @@ class Report:
             "weights": [record._asdict() for record in self._weights],
             "launches": [launch._asdict() | {"ops": list(launch.ops)} for launch in self._launches],
             "left_to_inductor": [leftover._asdict() for leftover in self._left],
+            "unfused": [work._asdict() | {"passes": list(work.passes)} for work in self._unfused],
             "collectives": [collective._asdict() for collective in self._collectives],
         }
 
@@ -151,7 +154,8 @@ class Report:
         lossy = [record.name for record in self._passes for site in record.sites if site.lossy]
         lines.append(f"lossy: {_counted(lossy + [k.op for k in self._kernels if k.lossy]) or 'nothing'}")
         for record in self._passes:
-            misses = folded((site.where, site.text + _at(site)) for site in record.declined)
+            left = [Site(work.where, work.line, str(work)) for work in self._unfused if work.passes[0] == record.name]
+            misses = folded((site.where, site.text + _at(site)) for site in (*record.declined, *left))
             lines += [f"near miss: {record.name} in {where}: {text}" for where, text in misses]
         return "\n".join(lines)
 

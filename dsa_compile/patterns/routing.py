@@ -67,7 +67,7 @@ def _never_negative(scoring: Formula) -> bool:
     return scoring.steps == SOFTMAX.steps or scoring.steps[-1].split()[0] in ("sigmoid", "exp", "sqrt")
 
 
-def _picks_experts(count: Size, k: int) -> bool:
+def picks_experts(count: Size, k: int) -> bool:
     return isinstance(count, int) and count <= MOST_EXPERTS and k <= MOST_PICKS
 
 
@@ -87,7 +87,7 @@ def _pattern(normalization: tuple[bool, bool], grouped: bool, picks: str) -> Pat
         groups, count = m["scores"].shape[1] if grouped else 1, logits.shape[1]
         k, kept = int(m.scalars["k"]), int(m.scalars.get("kept", 1))
         usual = biased and scoring.steps == SIGMOID.steps
-        require(usual or (_picks_experts(count, k) and k <= count // groups * kept), "")
+        require(usual or (picks_experts(count, k) and k <= count // groups * kept), "")
         ranked_by, fill = int(m.scalars.get("ranked_by", 2)), m.scalars.get("fill", -math.inf)
         require(0 < ranked_by <= MOST_PICKS, f"groups are ranked by {ranked_by} of their experts")
         require(
@@ -116,7 +116,7 @@ def _of_top_logits(function: Callable[[Tensor], Tensor], weighting: Formula) -> 
 
     def rewrite(m: Match) -> tuple[Tensor, Tensor]:
         k = int(m.scalars["k"])
-        require(_picks_experts(m["logits"].shape[1], k), "")
+        require(picks_experts(m["logits"].shape[1], k), "")
         require(torch.float64 not in (m["logits"].dtype, m.dtype), "the router works in float64")
         routing = Routing(k, 1, 1, m.scalars["scale"], False, 0.0, IDENTITY, weighting)
         return route(m.tensor("logits", torch.float32), None, routing)

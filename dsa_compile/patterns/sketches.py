@@ -50,7 +50,7 @@ class NearMiss(NamedTuple):
     nodes: set[Node]
 
 
-def _is_product(node: Node) -> bool:
+def is_product(node: Node) -> bool:
     return name_of(node) in (*CONTRACTIONS, *GROUPED, "tensordot", "baddbmm", SDPA)
 
 
@@ -68,13 +68,13 @@ def _looks_up(product: Node, least_rank: int) -> bool:
 
 def _attention(softmax: Node) -> Landmarks | None:
     earlier = before(7)(softmax)
-    scores, values = _nearest(earlier, _is_product), _nearest(after(3)(softmax), _is_product, last=True)
+    scores, values = _nearest(earlier, is_product), _nearest(after(3)(softmax), is_product, last=True)
     if scores is None or values is None:
         return None
     if _looks_up(scores, 2):
         return Landmarks([scores], values)
     scatter = _nearest(earlier, lambda n: name_of(n) in ("scatter", "scatter_") and value(n).ndim > 1)
-    if scatter is None or any(_is_product(n) for n in _between([scatter], softmax) - {softmax}):
+    if scatter is None or any(is_product(n) for n in nodes_between([scatter], softmax) - {softmax}):
         return None
     return Landmarks([scores], values)
 
@@ -91,16 +91,16 @@ def _router(scoring: Node) -> Landmarks | None:
     if ranks_experts(source := Operand.of(scoring.args[0]).node):
         return Landmarks([source], scoring) if len(source.all_input_nodes[0].users) == 2 else None
     ranking = max(filter(ranks_these, after(9)(scoring)), default=None)
-    if ranking is None or any(_is_product(node) for node in _between([scoring], ranking)):
+    if ranking is None or any(is_product(node) for node in nodes_between([scoring], ranking)):
         return None
     return Landmarks([scoring], ranking)
 
 
 def _experts(activation: Node) -> Landmarks | None:
     def is_experts(node: Node) -> bool:
-        return name_of(node) in GROUPED or (_is_product(node) and _looks_up(node, 3))
+        return name_of(node) in GROUPED or (is_product(node) and _looks_up(node, 3))
 
-    gate, down = _nearest(before(4)(activation), _is_product), _nearest(after(5)(activation), _is_product, last=True)
+    gate, down = _nearest(before(4)(activation), is_product), _nearest(after(5)(activation), is_product, last=True)
     if gate is None or down is None or not is_experts(gate) or not is_experts(down):
         return None
     return Landmarks([node for node in before(6)(down) if node is not down and is_experts(node)], down)
@@ -130,7 +130,7 @@ def _said(node: Node) -> str:
     return NAMES.get(name_of(node), name_of(node))
 
 
-def _between(first: Collection[Node], last: Node) -> set[Node]:
+def nodes_between(first: Collection[Node], last: Node) -> set[Node]:
     """The nodes on a path from one of `first` to `last`."""
 
     def reached(start: Collection[Node], step: Callable[[Node], Collection[Node]]) -> set[Node]:
@@ -145,14 +145,14 @@ def _between(first: Collection[Node], last: Node) -> set[Node]:
 
 def _difference(sketch: Sketch, function: Node, found: Landmarks) -> tuple[Node, str]:
     ahead, behind, beside = sketch.words
-    inside = _between(found.first, found.last) - {*found.first, function, found.last}
+    inside = nodes_between(found.first, found.last) - {*found.first, function, found.last}
     for node in sorted(inside, key=lambda node: (name_of(node) in POINTWISE, node)):  # a hole takes most such code
         if only_moves(node) or name_of(node) in (*sketch.usual, *CREATORS) or not leaves(value(node), Tensor):
             continue
         verb = VERBS.get(name_of(node).rstrip("_"), f"passed through {_said(node)}")
-        if function in _between([node], found.last):
+        if function in nodes_between([node], found.last):
             return node, f"{ahead} {verb} before {_said(function)}"
-        follows = node in _between([function], found.last)
+        follows = node in nodes_between([function], found.last)
         return node, f"{behind} {verb} after {_said(function)}" if follows else f"{beside} {verb}"
     return function, ""
 
@@ -163,5 +163,5 @@ def near_misses(graph: Graph, sketch: Sketch) -> Iterator[NearMiss]:
         if found := sketch.landmarks(function):
             culprit, reason = _difference(sketch, function, found)
             line = source_line(culprit)
-            nodes = _between(found.first, found.last) | set(after(2)(found.last))
+            nodes = nodes_between(found.first, found.last) | set(after(2)(found.last))
             yield NearMiss(culprit, reason and reason + f", at {line}" * bool(line), nodes)

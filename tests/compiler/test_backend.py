@@ -191,3 +191,7 @@ def test_names_from_the_model_stay_text_in_the_page():
     page = dsa_compile.explain(lambda x: next(iter(model.values()))(x), torch.randn(2, 8)).to_html()
     assert "onerror=alert" in page and "<img" not in page and page.count("</script>") == 2
     assert "innerHTML" not in page and 'src="' not in page
+
+
+def test_the_target_may_be_named_by_its_card():
+    assert dsa_compile.explain(torch.nn.RMSNorm(8), torch.randn(2, 8), options={"target": "H100"}).target == "sm90"
