@@ -14,12 +14,36 @@ import dataclasses
 import importlib
 import os
 import pstats
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 
-CACHES = ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "DG_JIT_CACHE_DIR")
+CACHES = (
+    "XDG_CACHE_HOME",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "DG_JIT_CACHE_DIR",
+    "FLASHINFER_WORKSPACE_BASE",
+)
+
+
+def host_milliseconds(model) -> float:
+    """Of a step that is not captured. With one token the GPU is always ahead, so the host sets the pace."""
+    import torch
+
+    import dsa_compile
+
+    runner = dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 2, kv_cache="fp8"))
+    tokens, *where = (torch.zeros(1, dtype=torch.int64, device=model.device) for _ in range(4))
+    batch, times = dsa_compile.Batch(*where, tokens.new_zeros(1, 2)), []
+    for _ in range(11):
+        began = time.perf_counter()
+        runner.hidden(tokens, batch)
+        times.append(time.perf_counter() - began)
+        torch.get_device_module(model.device).synchronize()
+    return 1e3 * statistics.median(times)
 
 
 def start(preset: str, profiled: bool) -> None:
@@ -65,6 +89,7 @@ def start(preset: str, profiled: bool) -> None:
     began = time.perf_counter()
     complete(model, prompts, settings, Watcher())
     print(f"the same call again: {time.perf_counter() - began:.2f} s", flush=True)
+    print(f"the host's time for an uncaptured step: {host_milliseconds(model):.1f} ms", flush=True)
     if profiled:
         pstats.Stats(profile).strip_dirs().sort_stats("cumulative").print_stats(55)
 

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from dsa_compile.compiler import backend as backend_module
-from dsa_compile.compiler import pipeline
+from dsa_compile.compiler import guards, pipeline
 from dsa_compile.compiler.emit import emit
 from dsa_compile.compiler.options import Options
 from dsa_compile.compiler.report import Report
@@ -22,6 +22,7 @@ class Rewriting:
         self.options, self.report, self.graphs = options, Report(options.get("target", "cpu")), []
 
     def __call__(self, graph, examples, options=None):
+        guards.add_missing_guards()
         settings = Options.parse(self.options | (options or {}))
         if settings.target == "sm90":  # only Triton's kernels have an interpreter
             with mock.patch.object(pipeline, "target_of", return_value="sm90"), only_triton():

@@ -17,6 +17,7 @@ from ..passes.context import Context
 from . import regions, torch_internals
 from .direct import Direct, needs_no_compiler
 from .emit import CallSite, call_sites, emit
+from .guards import add_missing_guards
 from .options import Options
 from .pipeline import Rewritten, check_required, describe, device_of, logger, must_propagate, rewrite
 
@@ -152,11 +153,13 @@ def compile_graph(
     if direct and module and context and context.changed and needs_no_compiler(module):
         function = Direct.of(emit(module))
     else:
-        function = compile_rewritten(result, graph, patches, settings)
+        with torch_internals.autograd_cache_where_sound(graph):
+            function = compile_rewritten(result, graph, patches, settings)
     if function and module and context:
         compiled = Compiled(function, _derivations(context), call_sites(emit(module)))
     else:
-        compiled = Compiled(torch_internals.stock_inductor(graph, examples, patches))
+        with torch_internals.autograd_cache_where_sound(graph):
+            compiled = Compiled(torch_internals.stock_inductor(graph, examples, patches))
     if report._fallbacks:  # last, since Inductor may have Dynamo start over
         logger.warning("dsa: %s", "; ".join(report._fallbacks))
     failed = [f"the {provider} kernel for {op} failed its self-check" for op, provider in dropped]
@@ -166,6 +169,7 @@ def compile_graph(
 def backend(
     graph: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
+    add_missing_guards()
     return compile_graph(graph, examples, mode, options, direct=False).function()
 
 

@@ -1,102 +1,114 @@
-"""What the code compiled for a call depends on."""
+"""The compile cache's key: a digest of all that the passes and Inductor are given.
+
+It describes Dynamo's graph, never the Python that was traced. A graph with anything in it that cannot be written down
+exactly is declined, and so compiled in every process.
+"""
 
 import dataclasses
 import functools
+import hashlib
 import importlib.util
 import sys
-import weakref
-from collections.abc import Iterator, Sequence
+import types
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.fx import GraphModule, Node
 
 from ..backends import targets
 from ..backends.contracts import TABLE
-from ..backends.table import PROVEN
-from ..formats.packs import pack_of
-from ..formats.sharing import other_viewer
+from ..formats import packs
+from ..patterns.nodes import Declined, require
 from . import torch_internals
-from .outline import ATOMS, Outline, digest, layout
+from .extensions import Target
+from .options import Options
+from .pipeline import device_of
 
-# By the id of the object, which the outline keeps alive. The cached functions that use an outline own it.
-_OUTLINES: weakref.WeakValueDictionary[int, Outline] = weakref.WeakValueDictionary()
-
-
-class Arguments:
-    """A call's arguments, taken apart. `key` has all but the values of tensors and the sizes of the `loose` ones.
-
-    The `held` tensors are those of modules. `starts` has, for each argument, where its loose tensors begin.
-    """
-
-    def __init__(self, args: Sequence[Any], outlines: dict[int, Outline]) -> None:
-        self.loose: list[Tensor] = []
-        self.held: list[Tensor] = []
-        self.starts: list[int] = []
-        self._words: list[Any] = [torch_internals.global_state()]
-        self._outlines = outlines
-        for arg in args:
-            self.starts.append(len(self.loose))
-            self._add(arg)
-        self.tensors = self.loose + self.held
-        if len(set(map(id, self.tensors))) < len(self.tensors):  # a graph takes a repeated tensor once
-            ids = list(map(id, self.tensors))
-            self._words.append(tuple(map(ids.index, ids)))
-        self.key = tuple(self._words)
-
-    def _add(self, item: Any) -> None:
-        kind, words = type(item), self._words
-        if isinstance(item, Tensor):
-            self.loose.append(item)
-            words.append((kind, item.dtype, item.device, item.ndim, item.is_conj(), item.is_neg()))
-        elif kind in ATOMS:
-            words.append(repr(item))
-        elif isinstance(item, tuple | list):
-            words += kind, len(item)
-            for part in item:
-                self._add(part)
-        elif kind is dict or (dataclasses.is_dataclass(kind) and hasattr(item, "__dict__")):
-            fields = item if kind is dict else vars(item)
-            words += kind, len(fields)
-            for name, part in fields.items():
-                self._add(name)
-                self._add(part)
-        else:
-            self._add_outlined(item)
-
-    def _add_outlined(self, item: Any) -> None:
-        outline = self._outlines.get(id(item)) or _OUTLINES.get(id(item))
-        if not (outline and outline.holds() and set(map(type, held := outline.tensors())) <= {Tensor, nn.Parameter}):
-            outline = _OUTLINES[id(item)] = Outline(item)
-            held = outline.tensors()
-        if isinstance(item, nn.Module):  # other objects may be new in each call
-            self._outlines[id(item)] = outline
-        self.held += held
-        self._words += outline.digest, tuple(map(layout, held)), _Code(outline.code)
-
-    @property
-    def code(self) -> list[Any]:
-        """The functions and classes among the arguments."""
-        found = (word if isinstance(word, _Code) else [word] for word in self.key if isinstance(word, _Code | type))
-        return [item for group in found for item in group]
-
-    def obstacles(self) -> list[tuple[bool, str | None]]:
-        """What keeps each held tensor from being packed: it is a view, or something else sees it."""
-        return [
-            (weight.untyped_storage().nbytes() != weight.nbytes, other_viewer(weight, pack_of(weight) is not None))
-            for weight in self.held
-        ]
-
-    def digest(self) -> str:
-        """`key` for other processes, with what changes a graph but never makes one wrong within a process."""
-        words = [repr(word) for word in self.key if not isinstance(word, _Code)]
-        words += [repr(torch_internals.keeps_address(tensor)) for tensor in self.loose]
-        return digest([*words, repr(self.obstacles()), repr([weight.storage_offset() for weight in self.held])])
+LITERALS = (
+    *(types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.SymInt, torch.SymBool),
+)
+C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+TORCH_FOLDER = Path(torch.__file__).parent
 
 
-class _Code(tuple[Any, ...]):
-    pass
+def _digest_of_our_source() -> str:
+    """Less the model, which reaches the key as a graph, so that an edit to one block leaves the others cached."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for file in sorted(package.rglob("*.*")):
+        if file.suffix in (".py", ".cu", ".cuh", ".json") and not file.is_relative_to(package / "model"):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+# Read when it is imported: a later edit on disk is not the code that this process runs.
+OUR_SOURCE = _digest_of_our_source()
+
+
+def _text(value: Any) -> str:
+    """A constant, a node or a tensor's metadata, written so that only an equal one reads the same."""
+    if type(value) in LITERALS:
+        return repr(value)
+    if isinstance(value, Node):
+        return f"%{value.name}"
+    if isinstance(value, Tensor):
+        require(not (kind := torch_internals.unusual_kind(value)), f"it has {kind}")
+        flags = value.requires_grad, value.is_conj(), value.is_neg()
+        return "tensor" + _text((value.dtype, value.device, value.shape, value.stride(), value.storage_offset(), flags))
+    if isinstance(value, tuple | list):
+        return f"{type(value).__name__}({', '.join(map(_text, value))})"
+    if isinstance(value, set | frozenset):
+        return f"set({', '.join(sorted(map(_text, value)))})"
+    if isinstance(value, Mapping):
+        return "dict" + _text(list(value.items()))
+    if isinstance(value, slice):
+        return "slice" + _text((value.start, value.stop, value.step))
+    if isinstance(value, Options | Target):
+        return _text({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+    raise Declined(f"no key can cover its {type(value).__name__}")
+
+
+def _function_name(function: Any) -> str:
+    """Only for code that a version stands for. Dynamo has traced through the user's, unless it was told not to."""
+    if schemas := torch_internals.schemas_of(function):
+        return f"{function} {schemas}"
+    name = f"{getattr(function, '__module__', None)}.{getattr(function, '__qualname__', function)}"
+    if isinstance(function, types.FunctionType):
+        known = Path(function.__code__.co_filename).is_relative_to(TORCH_FOLDER)
+        name += f":{function.__code__.co_firstlineno}"
+    else:
+        known = isinstance(function, C_FUNCTIONS)
+    require(known, f"no key can cover the code of {name}")
+    return name
+
+
+def _describe_node(node: Node) -> str:
+    """The result's metadata counts too, since a custom op's shape function may have been edited."""
+    require(node.op not in ("get_attr", "call_module"), "it holds a constant tensor or another graph")
+    target = ""
+    if node.op == "call_function":
+        target = _function_name(node.target)
+    elif node.op == "call_method":
+        target = _function_name(getattr(Tensor, str(node.target), node.target))
+    is_custom = torch_internals.schemas_of(node.target) or node.op == "placeholder"
+    result = _text(node.meta.get("example_value")) if is_custom else ""
+    return f"{node.name} = {node.op} {target} {_text(node.args)} {_text(node.kwargs)} -> {result}"
+
+
+def _describe_inputs(graph: GraphModule, examples: Sequence[Any]) -> Iterator[str]:
+    """What the passes ask of an input beyond its metadata: its name, what shares its memory, and if it can move."""
+    first_viewer: dict[int, str] = {}
+    for node, example in zip(graph.graph.find_nodes(op="placeholder"), examples, strict=True):
+        if isinstance(example, Tensor):
+            marks = torch_internals.input_marks(node, example)
+            viewers = [
+                first_viewer.setdefault(storage, node.name) for storage in torch_internals.storages_behind(example)
+            ]
+            is_weight = isinstance(example, torch.nn.Parameter) and example.ndim > 0 and not example.is_meta
+            yield _text((marks["name"], marks["static"], viewers, is_weight and packs.obstacle([example])))
 
 
 def _library(module: str) -> Iterator[str]:
@@ -114,23 +126,26 @@ def _libraries(providers: tuple[str, ...]) -> list[str]:
     return [torch.__version__, torch.version.git_version, *(word for module in modules for word in _library(module))]
 
 
-@functools.cache
-def _our_source() -> str:
-    folder = Path(__file__).parents[1]
-    files = sorted(file for file in folder.rglob("*.*") if file.suffix in (".py", ".cu", ".cuh", ".json"))
-    return digest(file.read_text("utf-8") for file in files)
-
-
-def environment(devices: Sequence[torch.device]) -> str:
+def _describe_machine(device: torch.device) -> list[str]:
     """A kernel's self-check depends on nothing else, and a graph is kept only if all of its kernels passed."""
-    words = [_our_source(), sys.implementation.cache_tag, Outline(torch_internals.inductor_config()).digest]
-    for device in sorted(set(devices), key=str):
-        target = targets.target_of(device)
-        providers = tuple(targets.MODULES) if device.type == "cuda" else ()
-        words += [target, repr((TABLE.get(target), PROVEN.get(target))), *_libraries(providers)]
-        words += [str(targets.missing(provider)) for provider in providers]
-        if device.type == "cuda":
-            words.append(torch.cuda.get_device_name(device))
-        else:  # Inductor's C++ is written for both
-            words += [torch.backends.cpu.get_cpu_capability(), str(torch.get_num_threads())]
-    return digest(words)
+    target = targets.target_of(device)
+    providers = tuple(targets.MODULES) if device.type == "cuda" else ()
+    words = [OUR_SOURCE, sys.implementation.cache_tag, target, repr(TABLE.get(target)), *_libraries(providers)]
+    words += [str(targets.missing(provider)) for provider in providers]
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        return [*words, card.name, str(card.multi_processor_count)]
+    return [*words, torch.backends.cpu.get_cpu_capability(), str(torch.get_num_threads())]  # Inductor's C++ has both
+
+
+def cache_key(graph: GraphModule, examples: Sequence[Any], options: Options, assumptions: Sequence[str]) -> str:
+    """`assumptions` are what Dynamo knows of the dynamic sizes. Raises `Declined` if the graph cannot be cached."""
+    require(options.dump_dir is None, "only a run of the passes can fill dump_dir")
+    require(torch_internals.state_is_plain(), "gradients, autocast or a mode of torch's is on, or its caches are off")
+    inlined = torch_internals.inlined_ops(graph)
+    require(not inlined, f"no key can cover the code behind {', '.join(inlined)}")
+    require(not torch_internals.has_dynamic_floats(graph), "a float in it is dynamic")
+    words = [_text(options), _text(torch_internals.global_state()), *assumptions]
+    words += [*map(_describe_node, graph.graph.nodes), *_describe_inputs(graph, examples)]
+    words += _describe_machine(device_of(examples))
+    return hashlib.sha256(repr(words).encode()).hexdigest()

@@ -11,11 +11,14 @@ from ..backends.launches import Launch
 from ..patterns.nodes import leaves
 from . import progress
 from .emit import STAND_IN, Call
-from .outline import layout
 
 BUILT_BY_US, MOST_RESULTS = ("triton", "cuda"), 4096
 # The results of the calls that have been rehearsed, on the meta device.
 _RESULTS: dict[tuple[Any, ...], list[Tensor]] = {}
+
+
+def _metadata(item: Any) -> Any:
+    return (type(item), item.dtype, item.device, item.shape, item.stride()) if isinstance(item, Tensor) else item
 
 
 def _on_meta(item: Any) -> Any:
@@ -47,7 +50,7 @@ def rehearsal(device: torch.device) -> Iterator[None]:
     from ..backends.offline import building_in_threads  # it imports Triton
 
     def stand_in(call: Call, groups: Sequence[Sequence[Any]]) -> list[Tensor]:
-        key = call.site.key, *(layout(x) if isinstance(x, Tensor) else x for group in groups for x in group)
+        key = call.site.key, *(_metadata(x) for group in groups for x in group)
         if key not in _RESULTS:
             with progress.step("finding kernels"):
                 _RESULTS[key] = _results(call, groups, start_builds)

@@ -1,4 +1,4 @@
-"""The folder of compiled graphs. A key names a subfolder, which has a file for each variant."""
+"""The folder of compiled graphs. It has a file for each variant of each key, and a limit on their total size."""
 
 import contextlib
 import functools
@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 logger = logging.getLogger("dsa_compile")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+MOST_BYTES = 1 << 30
 HEADER = f"dsa_compile graph, format {FORMAT_VERSION}\n".encode()
 
 
@@ -48,7 +49,7 @@ def read(key: str) -> Iterator[bytes]:
     """The whole entries of this format. Any other file is passed over, and `write` replaces it."""
     graphs, start = root() / "graphs", len(_sealed(key, b""))
     try:
-        files = sorted((graphs / key).glob("*.bin")) if _is_private(graphs) else []
+        files = sorted(graphs.glob(f"{key}-*.bin")) if _is_private(graphs) else []
     except OSError:
         return
     for file in files:
@@ -57,7 +58,25 @@ def read(key: str) -> Iterator[bytes]:
         except OSError:
             continue
         if data[:start] == _sealed(key, data[start:]):
+            with contextlib.suppress(OSError):  # the folder of an image may be read-only
+                os.utime(file)
             yield data[start:]
+
+
+def _evict(graphs: Path) -> None:
+    """Delete the files that were used longest ago, of whatever format, until the rest fit."""
+    files = []
+    for file in graphs.rglob("*"):
+        with contextlib.suppress(OSError):  # another process was quicker
+            if file.is_file():
+                status = file.stat()
+                files.append((status.st_mtime_ns, status.st_size, file))
+    excess = sum(length for _, length, _ in files) - MOST_BYTES
+    for _, length, file in sorted(files):
+        if excess <= 0:
+            break
+        file.unlink(missing_ok=True)
+        excess -= length
 
 
 def write(key: str, variant: str, content: bytes) -> None:
@@ -67,9 +86,9 @@ def write(key: str, variant: str, content: bytes) -> None:
         graphs.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not _is_private(graphs):
             return
-        (graphs / key).mkdir(mode=0o700, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=graphs) as drafts:
-            (draft := Path(drafts, "draft")).write_bytes(_sealed(key, content) + content)
-            draft.replace(graphs / key / f"{variant}.bin")
+        with tempfile.NamedTemporaryFile(dir=graphs, suffix=".draft", delete=False) as draft:
+            draft.write(_sealed(key, content) + content)
+        os.replace(draft.name, graphs / f"{key}-{variant}.bin")
+        _evict(graphs)
     except OSError as error:
         _warn_once(f"{graphs} cannot be written to ({error.strerror})")

@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ try:
     from torch._logging import trace_structured
     from torch._subclasses import FakeTensor
     from torch.fx.experimental import proxy_tensor
-    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_unbacked_symbols, is_nested_int
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_nested_int
     from torch.utils._device import DeviceContext
     from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 except ImportError as error:
@@ -185,40 +185,11 @@ def reset_cuda_graphs() -> None:
         reset_cudagraph_trees()
 
 
-def mark_dynamic(tensor: Tensor, *dims: int) -> None:
-    """Compile for any size of these dimensions. A size of 1 stays static, as Dynamo requires."""
-    for dim in dims:
-        if tensor.shape[dim] > 1:
-            torch._dynamo.maybe_mark_dynamic(tensor, dim)
-
-
-def mark_rows(tensor: Tensor) -> None:
-    """Any number of rows of this one shape, whatever other shapes Dynamo has seen in the same place."""
-    for dim in range(tensor.ndim):
-        (torch._dynamo.mark_static if dim else mark_dynamic)(tensor, dim)
-
-
-def allow_variants(count: int, dynamic: bool = False) -> Any:
-    """Past its limit of variants of one function, Dynamo would run eagerly with only a warning.
-
-    With `dynamic` sizes, the fake tensors' cache seldom hits, and filling it takes a third of the tracing time.
-    """
+def allow_variants(count: int) -> Any:
+    """Past its limit of variants of one function, Dynamo would run eagerly with only a warning."""
     config = torch._dynamo.config
-    limits = {key: max(count, getattr(config, key)) for key in ("recompile_limit", "accumulated_recompile_limit")}
-    return config.patch(limits | ({"fake_tensor_cache_enabled": False} if dynamic else {}))
-
-
-def guard_strictly() -> Any:
-    """Dynamo would not notice a module's new hook, and would make a tensor of a float that it has seen change."""
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, specialize_float=True)
-
-
-def forget(function: Callable[..., Any]) -> None:
-    torch._dynamo.reset_code(function.__code__)
-
-
-def keeps_address(tensor: Tensor) -> bool:
-    return hasattr(tensor, "_dynamo_static_input_type")
+    limits = "recompile_limit", "accumulated_recompile_limit"
+    return config.patch({key: max(count, getattr(config, key)) for key in limits})
 
 
 def state_is_plain() -> bool:
@@ -230,73 +201,57 @@ def state_is_plain() -> bool:
 
 
 def global_state() -> tuple[Any, ...]:
-    devices = [mode.device for mode in torch.overrides._get_current_function_mode_stack() if hasattr(mode, "device")]
-    precision = torch._C._get_fp32_precision_getter("cuda", "matmul")
-    return torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), precision, *devices
-
-
-def ambient_code() -> tuple[Any, ...]:
-    """What any trace may run, though no code names it."""
-    module = torch.nn.modules.module
-    return Tensor, module._global_forward_hooks, module._global_forward_pre_hooks
-
-
-def inductor_config() -> dict[str, Any]:
+    """The settings of torch's that change what a graph compiles to."""
     from torch._inductor import config
 
-    return config.save_config_portable()
+    devices = [mode.device for mode in torch.overrides._get_current_function_mode_stack() if hasattr(mode, "device")]
+    precisions = [torch._C._get_fp32_precision_getter(backend, "matmul") for backend in ("cuda", "mkldnn")]
+    attention = torch._C._get_flash_sdp_enabled(), torch._C._get_mem_efficient_sdp_enabled()
+    custom_passes = [getattr(config, name) for name in dir(config) if re.search(r"custom_(pre_|post_)?pass$", name)]
+    numerics = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), precisions, attention
+    return numerics, devices, config.save_config_portable(), custom_passes, torch.compiler.config.cache_key_tag
 
 
-def size_guards(dynamo_graph: GraphModule, tensors: Mapping[str, Tensor]) -> tuple[str, dict[int, str]]:
-    """At the end of a compile: the condition on these tensors' sizes under which the graph holds, and each of its
-    inputs that is a size. Both are expressions in the tensors' names.
-    """
-    seen = TracingContext.get().tensor_to_context
-    fakes = {name: fake(tensor) for name, tensor in tensors.items() if tensor in seen}
-    conditions: list[str] = []
-    homes: dict[Any, str] = {}  # a place to read each symbol from
-    for name, tensor in fakes.items():
-        sizes = {f"{name}.size({dim})": size for dim, size in enumerate(tensor.shape)}
-        sizes |= {f"{name}.stride({dim})": size for dim, size in enumerate(tensor.stride())}
-        unused = {f"{name}.stride({dim})" for dim, size in enumerate(tensors[name].shape) if size == 1}
-        for text, size in sizes.items():
-            if text not in unused and (isinstance(size, int) or size.node.expr.is_number):
-                conditions.append(f"{text} == {int(size)}")
-        for text, size in (sizes | {f"{name}.storage_offset()": tensor.storage_offset()}).items():
-            if not isinstance(size, int):
-                homes.setdefault(size.node.expr, text)
-    names, dynamic = list(fakes), fake_mode().shape_env.produce_guards_expression(list(fakes.values()))
-    conditions.append(re.sub(r"L\['t(\d+)'\]", lambda found: names[int(found[1])], dynamic or "True"))
-    values = (node.meta["example_value"] for node in dynamo_graph.graph.find_nodes(op="placeholder"))
-    inputs = {i: value.node.expr for i, value in enumerate(values) if isinstance(value, torch.SymInt)}
-    require(all(size in homes for size in inputs.values() if not size.is_number), "an integer in it is dynamic")
-    return f"bool({' and '.join(conditions)})", {i: homes.get(size, str(size)) for i, size in inputs.items()}
+def _overloads(target: Any) -> list[Any]:
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return [getattr(target, name) for name in target.overloads()]
+    return [target] if isinstance(target, torch._ops.OpOverload) else []
 
 
-def size_function(expression: str) -> Callable[[Sequence[Tensor]], Any]:
-    """For the expressions of `size_guards`, where the tensors are items of `t`."""
-    return eval(f"lambda t: {expression}", dict(SYMPY_INTERP))
+def schemas_of(target: Any) -> list[str]:
+    """Empty unless this is one of `torch.ops`."""
+    return [str(op._schema) for op in _overloads(target)]
+
+
+def _all_nodes(dynamo_graph: GraphModule) -> list[Node]:
+    return [node for module in dynamo_graph.modules() if isinstance(module, GraphModule) for node in module.graph.nodes]
 
 
 def inlined_ops(dynamo_graph: GraphModule) -> list[str]:
-    """The ops from outside torch whose bodies are compiled into a graph: composite ones, and Triton ones."""
+    """The user's ops whose bodies are compiled into a graph: composite ones, and Triton ones."""
     from torch._library.simple_registry import find_torch_dispatch_rule
     from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-    graphs = [module.graph for module in dynamo_graph.modules() if isinstance(module, GraphModule)]
-    ops: list[Any] = [node.target for graph in graphs for node in graph.nodes]
-    ops += [getattr(op, name) for op in ops if isinstance(op, torch._ops.OpOverloadPacket) for name in op.overloads()]
-    return [
-        op.name()
-        for op in ops
-        if isinstance(op, torch._ops.OpOverload) and not re.fullmatch(r"aten|prims|_?c10d.*", op.namespace)
-        if op._can_decompose() or find_torch_dispatch_rule(op, FunctionalTensorMode)
-    ]
+    ops = [op for node in _all_nodes(dynamo_graph) for op in _overloads(node.target)]
+    users_own = [op for op in ops if not re.fullmatch(r"aten|prims|_?c10d.*|dsa|vllm", op.namespace)]
+    return sorted(
+        {op.name() for op in users_own if op._can_decompose() or find_torch_dispatch_rule(op, FunctionalTensorMode)}
+    )
 
 
-def decomposing_afresh() -> Any:
-    """AOTAutograd's cache knows an op by its name, so it would serve an edited one's old body."""
-    return torch._functorch.config.patch(enable_autograd_cache=False)
+def has_dynamic_floats(dynamo_graph: GraphModule) -> bool:
+    """Whether Dynamo has made an input of a Python float, as it does once it has seen one change."""
+    values = (node.meta.get("example_value") for node in _all_nodes(dynamo_graph) if node.target == "item")
+    return any(isinstance(value, torch.SymFloat) and not free_unbacked_symbols(value) for value in values)
+
+
+def autograd_cache_where_sound(dynamo_graph: GraphModule) -> Any:
+    """AOTAutograd's cache knows an op by its name, so it would serve an edited one's old body. Nor does it know the
+    value of a dynamic float that Inductor makes a constant of, such as an eps (torch 2.11 to 2.14).
+    """
+    if inlined_ops(dynamo_graph) or has_dynamic_floats(dynamo_graph):
+        return torch._functorch.config.patch(enable_autograd_cache=False)
+    return contextlib.nullcontext()
 
 
 def serializable() -> Any:

@@ -1,7 +1,6 @@
 """Decoder layers, the whole model, and the multi-token prediction layer."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +18,9 @@ State = tuple[Tensor, Residual, Tensor | None]  # the last block's result, the r
 
 class Layer(nn.Module):
     """A hidden state that enters or leaves is one rank's term of a sum, which is taken next to the norm after it."""
+
+    # A `Runner` compiles the halves apart, so dense and MoE layers share the graph that takes longest to trace.
+    compiled_methods = ("attend", "feed_forward")
 
     def __init__(self, config: Config, has_indexer: bool, has_experts: bool) -> None:
         super().__init__()
@@ -50,10 +52,6 @@ class Layer(nn.Module):
         return *self.feed_forward(hidden, residual, batch.slots), picked
 
 
-def call(module: nn.Module, *args: Any) -> Any:
-    return module(*args)
-
-
 class Embedding(Matrices):
     weight: Tensor
 
@@ -71,6 +69,8 @@ class Embedding(Matrices):
 
 
 class Decoder(nn.Module):
+    compiled_on_gpu = ("hc_head", "norm")
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
@@ -82,19 +82,19 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.ranks = ALONE
 
-    def forward(
-        self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], run: Callable[..., Any] = call
-    ) -> Tensor:
-        """Normed hidden states. `run` calls each layer and norm, which lets a runner compile them one at a time."""
+    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
+        """Normed hidden states."""
         hidden, residual = self.hc_head.start(self.hc_head.spread(self.embed_tokens(tokens)))
         hidden, angles, topk = self.ranks.part(hidden), self.rotary(batch.positions), None
         for layer, cache in zip(self.layers, caches, strict=True):
-            hidden, residual, topk = run(layer, hidden, residual, None if cache.keys else topk, angles, batch, cache)
-        return run(self.norm, run(self.hc_head, self.ranks.sum(hidden), residual)[0])
+            hidden, residual, topk = layer(hidden, residual, None if cache.keys else topk, angles, batch, cache)
+        return self.norm(self.hc_head(self.ranks.sum(hidden), residual)[0])
 
 
 class Drafter(Layer):
     """The checkpoint's extra layer: from a hidden state and the token after it, the next hidden state."""
+
+    compiled_on_gpu = ("enorm", "hnorm", "shared_head.norm")
 
     def __init__(self, config: Config) -> None:
         super().__init__(config, has_indexer=config.is_sparse, has_experts=True)
@@ -104,23 +104,14 @@ class Drafter(Layer):
         self.shared_head = nn.ModuleDict({"norm": RMSNorm(width, eps)})
 
     def draft(
-        self,
-        embedded: Tensor,
-        previous: Tensor,
-        topk: Tensor | None,
-        angles: Angles,
-        batch: Batch,
-        cache: LayerCache,
-        run: Callable[..., Any] = call,
+        self, embedded: Tensor, previous: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
     ) -> tuple[Tensor, Tensor]:
         """Normed hidden states, and the positions that each token picked, which are none under dense attention."""
         embedded = embedded.masked_fill(batch.positions[:, None] == 0, 0)
-        hidden = self.eh_proj(torch.cat([run(self.enorm, embedded), run(self.hnorm, previous)], -1))
-        hidden, residual, picked = run(
-            self, self.ranks.part(hidden), torch.zeros_like(hidden), topk, angles, batch, cache
-        )
+        hidden = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(previous)], -1))
+        hidden, residual, picked = self(self.ranks.part(hidden), torch.zeros_like(hidden), topk, angles, batch, cache)
         picked = batch.positions.new_empty(len(hidden), 0) if picked is None else picked
-        return run(self.shared_head["norm"], self.ranks.sum(hidden) + residual), picked
+        return self.shared_head["norm"](self.ranks.sum(hidden) + residual), picked
 
 
 class CausalLM(nn.Module):

@@ -15,6 +15,7 @@ from ..model import build
 from ..model.transformer import CausalLM
 from . import runner
 from .arrange import wanted_formats
+from .blocks import kind_of
 from .caches import allocate_caches
 from .session import first_steps
 from .settings import Settings
@@ -31,7 +32,7 @@ def _stand_in(plan: CausalLM, options: Options) -> CausalLM:
     model.lm_head = model.mtp = None
     layers, first = model.model.layers, {}  # type: ignore[var-annotated]
     for i, layer in enumerate(layers):
-        layers[i] = first.setdefault(runner.kind_of(layer), layer)
+        layers[i] = first.setdefault(kind_of(layer), layer)
     for module, formats in wanted_formats(model, options).items():
         module.formats = formats
     return model

@@ -1,35 +1,35 @@
 """Run a model one step at a time, with each distinct attention or MLP block compiled once."""
 
+import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from ..backends import tuning
 from ..backends.contracts import TABLE
 from ..backends.table import DECODE_TOKENS
 from ..backends.targets import target_of
-from ..compiler import progress, torch_internals
-from ..compiler.cache import Cached, passed_before
-from ..compiler.cache import keeping_backend as dsa_backend
+from ..compiler import guards, progress, torch_internals
+from ..compiler.cache import caching_backend as dsa_backend
 from ..compiler.options import Options
 from ..compiler.pipeline import check_required
 from ..compiler.rehearsal import rehearsal
+from ..formats.copies import manual_refresh
 from ..formats.errors import DsaError
 from ..model.attention import Batch, LayerCache
-from ..model.layers import Angles, RMSNorm
-from ..model.residual import HyperConnection
-from ..model.transformer import CausalLM, Layer, State, call
+from ..model.transformer import CausalLM
 from ..ops.storage import PagedCache
-from ..patterns.nodes import leaves
+from .blocks import CompiledBlocks, standalone
 from .explain import explain_layers
 from .lockstep import agreed, padded
 
 BACKENDS = ("dsa", "inductor", "eager")
-VARIANTS = 256  # kinds of layer, times three ranges of tokens, times the models in a process
 WARM_UP_CACHE = 6 << 30  # bytes that the allocator may hold unused
 VENDOR_TILE = 64  # DeepGEMM chooses and builds its kernels by the number of such tiles of tokens
 
@@ -38,28 +38,47 @@ def mark_step(*per_token: Any, batch: Batch) -> None:
     """Tell Dynamo that the numbers of tokens, requests and pages vary."""
     for tensor in tree_leaves((per_token, batch[:3])):
         if tensor is not None:
-            torch_internals.mark_dynamic(tensor, 0)
-    torch_internals.mark_dynamic(batch.block_table, 0, 1)
+            guards.mark_dynamic(tensor, 0)
+    guards.mark_dynamic(batch.block_table, 0, 1)
 
 
 def _mark_arguments(*args: Any) -> None:
     """Every tensor of a step has a row for each token, request or page."""
     for arg in args:
-        table = arg.block_table if isinstance(arg, Batch) else None
-        for item in leaves(arg, Tensor | PagedCache):
-            if isinstance(item, Tensor) and item is table:
-                torch_internals.mark_dynamic(item, 0, 1)
-            else:
-                torch_internals.mark_rows(item if isinstance(item, Tensor) else item.data)
+        if isinstance(arg, Tensor) and arg.ndim:
+            guards.mark_dynamic(arg, 0)
+        elif isinstance(arg, PagedCache):
+            guards.mark_dynamic(arg.data, 0)
+        elif isinstance(arg, Batch):
+            _mark_arguments(*arg[:3])
+            guards.mark_dynamic(arg.block_table, 0, 1)
+        elif isinstance(arg, tuple | list):
+            _mark_arguments(*arg)
 
 
 def builds_kernels(device: torch.device, backend: str) -> bool:
     return backend == "dsa" and device.type == "cuda" and bool(TABLE.get(target_of(device)))
 
 
-def kind_of(layer: nn.Module) -> tuple[Any, ...]:
-    """Layers of one kind launch the same kernels."""
-    return tuple((name, p.dtype, p.shape) for name, p in layer.named_parameters())
+def _has_own_hooks(module: nn.Module) -> bool:
+    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(everywhere or module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_hooks(model: nn.Module) -> bool:
+    """A hook is Python that sees each step once, so neither a CUDA graph's replay nor a made-up step will do."""
+    return any(map(_has_own_hooks, model.modules()))
+
+
+def _head_after_decoder(self: CausalLM, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
+    return self.logits(self.model(tokens, batch, caches))
+
+
+def _is_head_after_decoder(model: CausalLM) -> bool:
+    """Whether calling the model does that and no more. Then the head can be spared the rows that nobody asks for."""
+    code, plain = getattr(model.forward, "__code__", None), _head_after_decoder.__code__
+    same_code = code is not None and (code.co_code, code.co_names) == (plain.co_code, plain.co_names)
+    return same_code and type(model).__call__ is nn.Module.__call__ and not _has_own_hooks(model)
 
 
 def every_class(max_tokens: int) -> list[tuple[int, int]]:
@@ -84,6 +103,12 @@ def check_backend(backend: str, options: Mapping[str, Any] | None) -> None:
         raise DsaError("a runner's whole step is captured in one CUDA graph, so it takes no cuda_graphs option")
 
 
+def _inductor_backend(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    guards.add_missing_guards()
+    with torch_internals.autograd_cache_where_sound(graph):
+        return torch_internals.stock_inductor(graph, examples, {})
+
+
 def compiled(
     function: Callable[..., Any],
     backend: str,
@@ -94,33 +119,33 @@ def compiled(
     check_backend(backend, options)
     if backend == "eager":
         return function
-    chosen: Any = dsa_backend if backend == "dsa" else backend
-    optimised = torch.compile(function, backend=chosen, fullgraph=True, options=dict(options) if options else None)
+    # Dynamo reuses a graph when the options are equal, so it gets copies that the caller cannot change.
+    own = {name: copy.copy(value) for name, value in (options or {}).items()}
+    chosen = dsa_backend if backend == "dsa" else _inductor_backend
+    optimised = torch.compile(function, backend=chosen, fullgraph=True, options=own or None)
 
-    def run(*args: Any) -> Any:
-        mark(*args)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        mark(*args, *kwargs.values())
         try:
-            with torch_internals.allow_variants(VARIANTS, dynamic=True), torch_internals.guard_strictly():
-                return optimised(*args)
+            with guards.strictly():
+                return optimised(*args, **kwargs)
         except Exception as error:
             if isinstance(cause := torch_internals.root_cause(error), DsaError):
                 raise cause from None
-            raise
+            if not guards.is_out_of_variants(error):
+                raise
+        guards.forget_variants(function)  # those of earlier edits and models have piled up
+        with guards.strictly():
+            return optimised(*args, **kwargs)
 
-    dumps = Options.parse(options).dump_dir is not None  # which only a run of the passes can
-    return Cached(function, run, chosen, options) if backend == "dsa" and not dumps else run
+    return run
 
 
 def _check_required(model: CausalLM, cache: LayerCache, options: Mapping[str, Any]) -> None:
     """No one graph holds both attention and experts, so the model is judged."""
     layout, target = cache.latent.layout, {"target": target_of(model.device)}
-
-    def check() -> None:
-        report = explain_layers(model, target | dict(options), 1, "fp8" if layout.coded else "auto", layout.page_size)
-        check_required(report, Options.parse(options))
-
-    with torch.no_grad():
-        passed_before(check, [*model.model.layers, layout], options)
+    report = explain_layers(model, target | dict(options), 1, "fp8" if layout.coded else "auto", layout.page_size)
+    check_required(report, Options.parse(options))
 
 
 class Runner:
@@ -147,40 +172,27 @@ class Runner:
             _check_required(model, caches[0], options)
             options = {name: value for name, value in options.items() if name != "require"}
         options = agreed(model, backend, options)
-        # The halves of a layer compile apart, so dense and MoE layers share the graph that takes longest to trace.
-        self._attend = compiled(Layer.attend, backend, options, _mark_arguments)
-        self._feed_forward = compiled(Layer.feed_forward, backend, options, _mark_arguments)
-        # A norm outside the layers is eight launches in eager code. That matters only on a GPU.
         self._has_kernels = bool(TABLE.get(target_of(model.device)))
         self._builds_kernels = builds_kernels(model.device, backend)
         self._has_prefilled = False
-        self._norm = compiled(RMSNorm.forward, backend, options, _mark_arguments) if self._has_kernels else call
-        self._collapse = (
-            compiled(HyperConnection.forward, backend, options, _mark_arguments) if self._has_kernels else call
+        self._blocks = CompiledBlocks(
+            lambda block: compiled(block, backend, options, _mark_arguments), self._has_kernels
         )
 
-    def _run(self, module: nn.Module, *args: Any) -> Any:
-        if isinstance(module, Layer):
-            return self._run_layer(module, *args)
-        if isinstance(module, HyperConnection):
-            return self._collapse(module, *args)
-        if not isinstance(module, RMSNorm):
-            return module(*args)
-        rows = args[0] if args[0]._base is None else args[0].clone()  # Dynamo would compile again for a view
-        return self._norm(module, rows)
+    @contextlib.contextmanager
+    def _compiling(self, once_for_each_kind: bool = False) -> Iterator[None]:
+        """Inside, the model's blocks are the compiled ones."""
+        with torch.no_grad(), guards.strictly(), self._blocks.installed_in(self.model, once_for_each_kind):
+            yield
 
-    def _run_layer(
-        self,
-        layer: Layer,
-        hidden: Tensor,
-        residual: Tensor,
-        topk: Tensor | None,
-        angles: Angles,
-        batch: Batch,
-        cache: LayerCache,
-    ) -> State:
-        hidden, residual, topk = self._attend(layer, hidden, residual, topk, angles, batch, cache)
-        return *self._feed_forward(layer, hidden, residual, batch.slots), topk
+    def _run(self, step: Callable[..., Any], batch: Batch, tokens: Tensor, *rows: Tensor | None) -> Any:
+        """`step(batch, tokens, *rows)`, which calls the model or a part of it."""
+        with self._compiling():
+            return padded(self.model.peers, step, self._prepared(tokens, batch), tokens, *rows)
+
+    @property
+    def _decoder_caches(self) -> list[LayerCache]:
+        return self.caches[: self.model.config.num_hidden_layers]
 
     def _prepared(self, tokens: Tensor, batch: Batch) -> Batch:
         if any(t.shape != tokens.shape or t.ndim != 1 for t in batch[:3]) or batch.block_table.ndim != 2:
@@ -195,37 +207,42 @@ class Runner:
         pages = max(2, -(-self.model.config.index_topk // page_size))
         padding = (0, max(0, pages - table.shape[1]), 0, max(0, 2 - table.shape[0]))
         table = torch.nn.functional.pad(table, padding) if any(padding) else table.contiguous()
-        return Batch(*(t.long().contiguous() for t in batch[:3]), table)  # type: ignore[call-arg]
+        fields = *(t.long().contiguous() for t in batch[:3]), table
+        return Batch(*map(standalone, fields))
 
-    @torch.no_grad()
     def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Write the tokens to the caches and return their final hidden states."""
-        caches = self.caches[: self.model.config.num_hidden_layers]
+        return self._run(lambda batch, tokens: self.model.model(tokens, batch, self._decoder_caches), batch, tokens)
 
-        def step(batch: Batch, tokens: Tensor) -> Tensor:
-            return self.model.model(tokens, batch, caches, self._run)
+    def _call_model(self, batch: Batch, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """What the decoder gave, and the model."""
+        states: list[Tensor] = []
+        with self.model.model.register_forward_hook(lambda decoder, args, hidden: states.append(hidden)):
+            logits = self.model(tokens, batch, self._decoder_caches)
+        if not states:
+            raise DsaError("a runner needs a model whose forward calls its decoder, as self.model(...)")
+        return states[-1], logits
 
-        return padded(self.model.peers, step, self._prepared(tokens, batch), tokens)
+    def _outputs(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Callable[[Any], Tensor]]:
+        """Run a step. Gives its hidden states, and a function from an index of rows to their logits."""
+        if _is_head_after_decoder(self.model):
+            hidden = self.hidden(tokens, batch)
+            return hidden, lambda rows: self.model.logits(hidden[rows])
+        hidden, logits = self._run(self._call_model, batch, tokens)
+        return hidden, lambda rows: logits[rows]
 
     @torch.no_grad()
     def step(self, tokens: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """Logits for every token, or for `rows` of them."""
-        hidden = self.hidden(tokens, batch)
-        return self.model.logits(hidden if rows is None else hidden[rows])
+        _, logits_at = self._outputs(tokens, batch)
+        return logits_at(slice(None) if rows is None else rows)
 
-    @torch.no_grad()
     def _pad_step(self, size: int, requests: int, pages: int = 1) -> None:
         """Run padding through one layer of each kind, with a block table of `requests` by `pages`."""
         tokens, positions, owners = (torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3))
         batch = self._prepared(tokens, Batch(positions, owners, tokens - 1, tokens.new_zeros(requests, pages)))
-        results: dict[Any, Any] = {}
-
-        def run(module: nn.Module, *args: Any) -> Any:
-            if (kind := self._kinds.get(module, module)) not in results:
-                results[kind] = self._run(module, *args)
-            return results[kind]
-
-        self.model.model(tokens, batch, self.caches[: self.model.config.num_hidden_layers], run)
+        with self._compiling(once_for_each_kind=True):
+            self.model.model(tokens, batch, self._decoder_caches)
 
     def _rehearse(self, steps: Iterable[tuple[int, ...]]) -> None:
         """Compile the graphs of these `_pad_step`s, while threads build their kernels. All ranks do so together."""
@@ -233,10 +250,6 @@ class Runner:
             with rehearsal(self.model.device):
                 for step in dict.fromkeys(steps):
                     self._pad_step(*step)
-
-    @functools.cached_property
-    def _kinds(self) -> dict[Any, Any]:
-        return {layer: kind_of(layer) for layer in self.model.model.layers}
 
     def warm_up(self, sizes: Iterable[int]) -> None:
         """Compile all that steps of these token counts need, on padding alone, so no cache changes."""
@@ -263,9 +276,8 @@ class Runner:
                 _empty_cache_above(WARM_UP_CACHE)
             torch.cuda.empty_cache()
 
-    @torch.no_grad()
     def _draft(self, following: Tensor, hidden: Tensor, topk: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        return padded(self.model.peers, self._draft_step, self._prepared(following, batch), following, hidden, topk)
+        return self._run(self._draft_step, batch, following, hidden, topk)
 
     def _draft_step(
         self, batch: Batch, following: Tensor, hidden: Tensor, topk: Tensor | None
@@ -273,7 +285,7 @@ class Runner:
         assert self.model.mtp is not None
         decoder = self.model.model
         embedded, angles = decoder.embed_tokens(following), decoder.rotary(batch.positions)
-        return self.model.mtp.draft(embedded, hidden, topk, angles, batch, self.caches[-1], self._run)
+        return self.model.mtp.draft(embedded, hidden, topk, angles, batch, self.caches[-1])
 
 
 @functools.cache
@@ -287,7 +299,8 @@ def _captured(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
     torch.cuda.synchronize()
     _empty_cache_above(torch.cuda.mem_get_info()[0])  # a graph's pool cannot take cached blocks
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+    # No weight changes during a `generate`, so the graph need not quantize any again.
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())), manual_refresh():
         graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog thread polls events
         try:
             step()

@@ -17,7 +17,7 @@ from ..model.build import free_memory
 from ..model.ranks import Ranks
 from ..model.transformer import CausalLM
 from .caches import allocate_caches, cache_bytes
-from .runner import Runner, graphed
+from .runner import Runner, graphed, has_hooks
 from .sampling import Draw, key_of
 from .session import Session
 from .settings import Settings
@@ -54,7 +54,7 @@ class Watcher:
 
 def captures(model: CausalLM) -> bool:
     """Reference kernels are far faster when they may read values back to the host, so their steps are not captured."""
-    return bool(TABLE.get(target_of(model.device))) and model.dtype.itemsize == 2
+    return bool(TABLE.get(target_of(model.device))) and model.dtype.itemsize == 2 and not has_hooks(model)
 
 
 def _most(ranks: Ranks, device: torch.device, *values: int) -> Sequence[int]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..compiler import progress
 from ..model.attention import Batch
-from .runner import Runner
+from .runner import Runner, has_hooks
 from .sampling import COLDEST, Draw, sample
 
 SCORED_ROWS = 256  # of a prompt's logits at a time
@@ -63,12 +63,12 @@ class Session:
         pages = self.table[requests, positions // self.page_size].long()
         return Batch(positions, requests, pages * self.page_size + positions % self.page_size, self.table)
 
-    def distribution(self, hidden: Tensor) -> Tensor:
+    def distribution(self, logits: Tensor) -> Tensor:
         """Log-probabilities. A NaN or +inf among a row's logits makes all of them NaN, which the host finds later."""
-        return self.runner.model.logits(hidden).float().log_softmax(-1)
+        return logits.float().log_softmax(-1)
 
-    def choose(self, hidden: Tensor, rows: Tensor | slice, draw: Draw) -> tuple[Tensor, Tensor]:
-        logprobs = self.distribution(hidden)
+    def choose(self, logits: Tensor, rows: Tensor | slice, draw: Draw) -> tuple[Tensor, Tensor]:
+        logprobs = self.distribution(logits)
         if self.temperature < COLDEST:
             tokens = logprobs.argmax(-1)
         else:
@@ -87,7 +87,7 @@ class Session:
 
     def _rehearse(self, tokens: int, chunk: int) -> None:
         """Before a runner's first prefill, get its chunks' kernels and the decode step's built side by side."""
-        if not self.runner._has_prefilled:
+        if not self.runner._has_prefilled and not has_hooks(self.runner.model):
             self.runner._has_prefilled = True
             self.runner._rehearse(first_steps(tokens, chunk, self.depth, self.new, *self.table.shape))
 
@@ -107,15 +107,18 @@ class Session:
             part = slice(start, start + chunk)
             batch = Batch(positions[part].clone(), requests[part].clone(), slots[part].clone(), self.table)
             with progress.step("running the prompts"):
-                hidden = self.runner.hidden(tokens[part], batch)
+                hidden, logits_at = self.runner._outputs(tokens[part], batch)
             last = [end - 1 - start for end in ends if start < end <= start + chunk]
             following = tokens.roll(-1)[part]
             if last:
                 rows = batch.requests[last]
-                following[last], self.logprobs[rows, 0] = self.choose(hidden[last], rows, self.draw._replace(crowd=0))
+                following[last], self.logprobs[rows, 0] = self.choose(
+                    logits_at(last), rows, self.draw._replace(crowd=0)
+                )
                 self.tokens[rows, 0] = following[last]
-            for some, targets in zip(hidden.split(SCORED_ROWS), following.split(SCORED_ROWS)) if score else ():
-                scores.append(self.distribution(some).gather(1, targets[:, None])[:, 0])
+            for first in range(0, len(following), SCORED_ROWS) if score else ():
+                some = slice(first, first + SCORED_ROWS)
+                scores.append(self.distribution(logits_at(some)).gather(1, following[some, None])[:, 0])
             if self.depth:
                 states.append([state[last] for state in self.runner._draft(following, hidden, None, batch)])
         self.pending[:, 0] = self.tokens[:, 0]
@@ -130,8 +133,8 @@ class Session:
         """Run the last token and its drafts, and keep the model's own choices as far as the drafts agree with them."""
         width = self.depth + 1
         batch = self.batch((self.position[:, None] + self.offsets).flatten(), self.requests.repeat_interleave(width))
-        hidden = self.runner.hidden(self.pending.flatten(), batch)
-        chosen, logprobs = (t.view(-1, width) for t in self.choose(hidden, slice(None), self.draw))
+        hidden, logits_at = self.runner._outputs(self.pending.flatten(), batch)
+        chosen, logprobs = (t.view(-1, width) for t in self.choose(logits_at(slice(None)), slice(None), self.draw))
         self.tokens.scatter_(1, self.produced[:, None] + self.offsets, chosen)
         self.logprobs.scatter_(1, self.produced[:, None] + self.offsets, logprobs)
         active = self.produced < self.new

@@ -1,9 +1,13 @@
-"""A warm start traces nothing, and whatever changes the code misses the cache."""
+"""A warm start runs no pass, and whatever changes the graph misses the cache."""
 
+import argparse
 import os
+import pickle
 import subprocess
 import sys
 import threading
+import types
+import weakref
 from pathlib import Path
 
 import pytest
@@ -13,10 +17,9 @@ from torch import nn
 
 import dsa_compile
 from dsa_compile import extend
-from dsa_compile.backends import self_check
 from dsa_compile.backends.targets import default_device
-from dsa_compile.compiler import backend, cache, cache_key, emit, pipeline, saved, store
-from dsa_compile.compiler.outline import CodeOutline
+from dsa_compile.compiler import backend, cache, cache_key, emit, guards, pipeline, store
+from dsa_compile.compiler.direct import Direct
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.source import Source
 from dsa_compile.serving import preload, runner
@@ -24,6 +27,7 @@ from dsa_compile.serving.settings import Settings
 from tests.helpers import only_triton
 
 DEVICE, GAIN = default_device(), {"value": 1.0}
+KNOBS = types.ModuleType("knobs")
 
 
 def squared(x):
@@ -36,12 +40,19 @@ class Norm(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight, self.eps = nn.Parameter(torch.linspace(1, 2, 128, device=DEVICE), requires_grad=False), 0.5
+        self.weight.gain, self.args, self.switches = 1.0, argparse.Namespace(gain=1.0), {"a"}
+        self.owner = nn.Identity()
+        self.owner.gain, self.parent = 1.0, weakref.ref(self.owner)
+
+    def gain(self):
+        own = self.args.gain * self.parent().gain * self.weight.gain * (1 + ("b" in self.switches))
+        return own * GAIN["value"] * getattr(KNOBS, "gain", 1.0) * float(os.environ.get("TEST_GAIN", "1"))
 
     def scale(self, x):
         return torch.rsqrt(squared(x).mean(-1, keepdim=True) + self.eps)
 
     def forward(self, x):
-        return F.silu(x * self.scale(x) * self.weight) * GAIN["value"]
+        return F.silu(x * self.scale(x) * self.weight) * self.gain()
 
 
 def call(module, x):
@@ -49,8 +60,8 @@ def call(module, x):
 
 
 @pytest.fixture
-def traces(monkeypatch, device):
-    """Has a CPU compile for Hopper, and lists the graphs that reach the backend."""
+def compiles(monkeypatch, device):
+    """Has a CPU compile for Hopper, and lists the graphs that reach the passes."""
     if device.type == "cpu":
         for module in (backend, pipeline):
             monkeypatch.setattr(module, "target_of", lambda device: "sm90")
@@ -68,7 +79,7 @@ def traces(monkeypatch, device):
 def restart():
     """Forget all that a process holds."""
     torch._dynamo.reset()
-    saved._LOADED.clear(), emit._CALLS.clear(), cache._TRACED_UNDER.clear()
+    emit._CALLS.clear()
 
 
 def compiled(function=call, **options):
@@ -81,17 +92,32 @@ def agrees(function, module, rows=3):
 
 
 def entries():
-    return sorted(store.root().glob("graphs/*/*.bin"))
+    return sorted(store.root().glob("graphs/*.bin"))
 
 
-def test_a_warm_start_traces_only_a_new_range_of_sizes(traces):
+def test_a_warm_start_compiles_only_a_new_range_of_sizes(compiles):
     agrees(compiled(), Norm())
     restart()
     function = compiled()
     agrees(function, Norm(), rows=7)
-    assert len(traces) == 1
+    assert len(compiles) == 1
     agrees(function, Norm(), rows=1)
-    assert len(traces) == len(entries()) == 2
+    assert len(compiles) == len(entries()) == 2
+
+
+def test_a_cached_graph_keeps_to_the_sizes_that_the_passes_chose_it_for(compiles, monkeypatch):
+    def for_small_steps(graph, examples, *args, **kwargs):
+        (rows,) = [size for size in examples if isinstance(size, torch.SymInt)]
+        answer = "small" if rows <= 8 else "large"
+        compiles.append(graph)
+        return backend.Compiled(Direct([], (answer,)))
+
+    monkeypatch.setattr(cache, "compile_graph", for_small_steps)
+    for sizes in ((3, 20, 8), (20, 5, 9), (8, 9, 2)):
+        restart()
+        function = compiled(lambda x: x + 1)
+        assert [function(torch.ones(n, 4)) for n in sizes] == ["small" if n <= 8 else "large" for n in sizes]
+    assert len(compiles) == len(entries()) == 2
 
 
 def _with_hook(module, patch):
@@ -111,85 +137,122 @@ EDITS = {
     "an instance's method": lambda module, patch: setattr(
         module, "scale", lambda x: (x.square().mean(-1, True) + 7).rsqrt()
     ),
-    "a function": lambda module, patch: patch.setitem(globals(), "squared", lambda x: x.square() * 4),
-    "a function's code": lambda module, patch: patch.setattr(squared, "__code__", (lambda x: x.square() * 9).__code__),
+    "a function": lambda module, patch: patch.setitem(globals(), "squared", lambda x: (x * 4).square()),
+    "a function's code": lambda module, patch: patch.setattr(
+        squared, "__code__", (lambda x: (x * 9).square()).__code__
+    ),
     "a global's item": lambda module, patch: patch.setitem(GAIN, "value", 3.0),
     "a function of torch's": lambda module, patch: patch.setattr(F, "silu", lambda x: x.sigmoid()),
     "a hook": _with_hook,
+    "the class's forward": lambda module, patch: patch.setattr(Norm, "forward", lambda self, x: x * self.scale(x)),
+    "a namespace": lambda module, patch: setattr(module.args, "gain", 3.0),
+    "a set": lambda module, patch: (module.switches.pop(), module.switches.add("b")),
+    "a weak reference's object": lambda module, patch: setattr(module.owner, "gain", 3.0),
+    "a number on a weight": lambda module, patch: setattr(module.weight, "gain", 3.0),
+    "a new name in a module": lambda module, patch: patch.setattr(KNOBS, "gain", 3.0, raising=False),
+    "the environment": lambda module, patch: patch.setenv("TEST_GAIN", "3"),
     "the class": _other_class,
 }
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edited_model_is_traced_again(traces, monkeypatch, edit):
-    """The disk has the old graph too, so this shows that neither it nor Dynamo serves that."""
+def test_an_edit_is_followed_in_this_process_and_in_the_next(compiles, monkeypatch, edit):
     function, module = compiled(), Norm()
     agrees(function, module)
-    EDITS[edit](module, monkeypatch)
-    agrees(function, module)
-    assert len(traces) == len(entries()) == 2
+    with monkeypatch.context() as patch:
+        EDITS[edit](module, patch)
+        agrees(function, module)
+        restart()
+        agrees(compiled(), module)
+    restart()
+    agrees(compiled(), Norm())
+    assert len(compiles) == len(entries()) == 2
 
 
-@pytest.mark.parametrize(("name", "called"), [("doubled", True), ("_call_impl", True), ("smart_apply", False)])
-def test_a_method_put_into_torch_s_module_counts_where_it_may_be_called(monkeypatch, name, called):
-    """transformers adds the last, and through it the outline would take in all of that library."""
+def test_what_the_trace_never_reads_costs_nothing(compiles):
+    module = Norm()
+    module.mask, module.chain = torch.eye(3).to_sparse(), None
+    for _ in range(2000):
+        module.chain = types.SimpleNamespace(earlier=module.chain)
+    agrees(compiled(), module)
+    restart()
+    agrees(compiled(), Norm())
+    assert len(compiles) == 1
 
-    def outline(method):
-        monkeypatch.setattr(nn.Module, name, method, raising=False)
-        return CodeOutline(Norm, lambda module, x: module.doubled(x))
 
-    first, second = outline(lambda self, x: 2 * x), outline(lambda self, x: 3 * x)
-    assert (first.digest != second.digest) == called != first.holds()
-
-
-def _kernel(gain):
-    return extend.Kernel("fused_norm", "mine", lambda *args: gain, lambda *args: f"it only multiplies by {gain}")
+def test_edits_go_on_past_dynamos_limit_of_variants(compiles, monkeypatch):
+    monkeypatch.setattr(guards, "VARIANTS", 2)
+    function, module = compiled(), Norm()
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for module.eps in (1.0, 2.0, 3.0, 1.0):
+            agrees(function, module)
+    assert len(compiles) == 3
 
 
 CHANGES = {
-    "our source": lambda patch: patch.setattr(cache_key, "_our_source", lambda: "edited"),
+    "our source": lambda patch: patch.setattr(cache_key, "OUR_SOURCE", "edited"),
     "a library": lambda patch: patch.setattr(cache_key, "_libraries", lambda providers: ["newer"]),
     "the target": lambda patch: patch.setattr("dsa_compile.backends.targets.target_of", lambda device: "sm80"),
     "an option": lambda patch: {"disable": ["overlap"]},
-    "an extension's closure": lambda patch: {"extensions": [_kernel(3)]},
+    "a table of the user's": lambda patch: {"extensions": [extend.Target("mine", "sm90", {"moe": ["triton"]})]},
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_other_surroundings_miss(traces, monkeypatch, change):
+def test_other_surroundings_miss(compiles, monkeypatch, change):
     for _ in range(2):
-        agrees(compiled(extensions=[_kernel(2)]), Norm())
+        agrees(compiled(), Norm())
         restart()
-    assert len(traces) == 1
-    agrees(compiled(**{"extensions": [_kernel(2)]} | (CHANGES[change](monkeypatch) or {})), Norm())
-    assert len(traces) == 2
+    assert len(compiles) == 1
+    agrees(compiled(**CHANGES[change](monkeypatch) or {}), Norm())
+    assert len(compiles) == 2
 
 
-def test_another_config_of_inductors_misses(traces):
+def test_another_config_of_inductors_misses(compiles):
     for emulates in (False, True):
+        restart()
         with torch._inductor.config.patch(emulate_precision_casts=emulates):
             agrees(compiled(), Norm())
-    assert len(traces) == 2
+    assert len(compiles) == 2
 
 
-def test_a_graph_that_lost_a_kernel_to_its_self_check_is_not_kept(traces, monkeypatch):
-    monkeypatch.setattr("dsa_compile.backends.proven.PROVEN", {})
-    monkeypatch.setattr(self_check, "failure", lambda *_: "it is out of memory")
-    monkeypatch.setattr(backend, "compile_module", lambda module, *_: emit.emit(module).forward)
-    monkeypatch.setattr(cache.torch_internals, "serialized", lambda graph: b"")
-    with pytest.warns(RuntimeWarning, match="is dropped"):
-        agrees(compiled(), Norm())
+def test_a_pass_of_the_users_runs_in_every_process(compiles):
+    ran = []
+    for _ in range(2):
+        restart()
+        agrees(compiled(extensions=[extend.Pass("mine", lambda graph: ran.append(graph) or 0)]), Norm())
+    assert len(ran) == 2 and entries() == []
+
+
+def test_a_graph_whose_compile_warned_is_not_kept(compiles, monkeypatch):
+    compile_graph = cache.compile_graph
+    setback = ["the triton kernel for moe failed its self-check"]
+    monkeypatch.setattr(cache, "compile_graph", lambda *a, **k: compile_graph(*a, **k)._replace(setbacks=setback))
+    agrees(compiled(), Norm())
     assert entries() == []
 
 
-def test_what_a_graph_alone_cannot_repeat_goes_on_through_dynamo(traces):
-    module, seen, outside = Norm(), {}, torch.randn(3, 128, device=DEVICE)
-    module.register_forward_hook(lambda module, args, result: seen.update(result=result))
-    function, reading = compiled(), compiled(lambda module: module(outside))
-    for _ in range(3):
-        assert function(module, torch.randn(3, 128, device=DEVICE)) is seen["result"]
-        outside.normal_()
-        torch.testing.assert_close(reading(Norm()), Norm()(outside))
+def test_side_effects_and_outside_tensors_work_with_a_cached_graph(compiles):
+    module, seen, outside = Norm(), argparse.Namespace(result=None), torch.randn(3, 128, device=DEVICE)
+    module.register_forward_hook(lambda module, args, result: setattr(seen, "result", result))
+    counts = []
+    for _ in range(2):
+        restart()
+        function, reading = compiled(), compiled(lambda module: module(outside))
+        for _ in range(2):
+            assert function(module, torch.randn(3, 128, device=DEVICE)) is seen.result
+            outside.normal_()
+            torch.testing.assert_close(reading(Norm()), Norm()(outside))
+        counts.append(len(compiles))
+    assert counts[0] == counts[1]
+
+
+def test_a_function_that_dynamo_does_not_look_into_is_not_kept(compiles):
+    for eps in (1.0, 9.0):
+        restart()
+        norm = torch.compiler.allow_in_graph(lambda x, eps=eps: F.rms_norm(x, (128,), eps=eps))
+        x = torch.randn(3, 128, device=DEVICE)
+        torch.testing.assert_close(compiled(lambda x, norm=norm: norm(x))(x), norm(x))
     assert entries() == []
 
 
@@ -223,19 +286,45 @@ def test_an_edit_to_an_op_of_the_users_is_followed(define, kept):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: data[:-9], lambda data: data[:-1] + b"?", lambda data: data.replace(b"format 1", b"format 0")],
+    [lambda data: data[:-9], lambda data: data[:-1] + b"?", lambda data: data.replace(b"format 2", b"format 1")],
 )
-def test_a_damaged_entry_is_rebuilt(traces, damage):
+def test_a_damaged_entry_is_rebuilt(compiles, damage):
     agrees(compiled(), Norm())
     (file,) = entries()
     file.write_bytes(damage(file.read_bytes()))
     for _ in range(2):
         restart()
         agrees(compiled(), Norm())
-    assert len(traces) == 2 and entries() == [file]
+    assert len(compiles) == 2 and entries() == [file]
 
 
-def test_the_folder_is_private_and_can_be_moved(traces, monkeypatch, tmp_path, caplog):
+def test_a_whole_entry_that_does_not_load_is_rebuilt(compiles):
+    agrees(compiled(), Norm())
+    key, variant = entries()[0].stem.split("-")
+    store.write(key, variant, pickle.dumps(cache.Entry("True", b"no graph")))
+    for _ in range(2):
+        restart()
+        agrees(compiled(), Norm())
+    assert len(compiles) == 2
+
+
+def test_the_entries_used_longest_ago_make_room_and_those_of_an_older_format_too(monkeypatch):
+    monkeypatch.setattr(store, "MOST_BYTES", 3500)
+    store.write("a", "variant", bytes(1000))
+    older = store.root() / "graphs" / "a" / "variant.bin"
+    older.parent.mkdir()
+    older.write_bytes(b"dsa_compile graph, format 1\n" + bytes(1000))
+    store.write("b", "variant", bytes(1000))
+    for age, file in enumerate([*entries(), older]):
+        os.utime(file, (100 + age, 100 + age))
+    assert list(store.read("a")) == [bytes(1000)]
+    store.write("c", "variant", bytes(1000))
+    assert [file.name[0] for file in entries()] == ["a", "c"] and older.exists()
+    store.write("d", "variant", bytes(1000))
+    assert [file.name[0] for file in entries()] == ["a", "c", "d"] and store.size() <= 3500
+
+
+def test_the_folder_is_private_and_can_be_moved(compiles, monkeypatch, tmp_path, caplog):
     agrees(compiled(), Norm())
     assert (store.root() / "graphs").stat().st_mode & 0o077 == 0 and store.size() == entries()[0].stat().st_size
     store.root().rename(tmp_path / "dsa_compile")
@@ -244,7 +333,7 @@ def test_the_folder_is_private_and_can_be_moved(traces, monkeypatch, tmp_path, c
         (store.root() / "graphs").chmod(mode)
         restart()
         agrees(compiled(), Norm())
-        assert len(traces) == count
+        assert len(compiles) == count
     assert "another user can write" in caplog.text
 
 
@@ -259,10 +348,10 @@ def test_readers_see_whole_entries_while_eight_ranks_write():
     threads = [threading.Thread(target=rank, args=(content,)) for content in contents]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert len(seen) == 80 and all(len(found) == 1 and found[0] in contents for found in seen)
-    assert [file.name for file in store.root().rglob("*")] == ["graphs", "key", "variant.bin"]
+    assert [file.name for file in store.root().rglob("*")] == ["graphs", "key-variant.bin"]
 
 
-def test_a_stand_in_compiles_for_the_model_that_is_loading(traces, monkeypatch, device):
+def test_a_stand_in_compiles_for_the_model_that_is_loading(compiles, monkeypatch, device):
     monkeypatch.setattr(runner, "builds_kernels", lambda *_: True)
     source = Source("test", PRESETS["tiny"], None)
     plan, prompts = source.plan(layers=2), [[1, 2]]
@@ -271,20 +360,12 @@ def test_a_stand_in_compiles_for_the_model_that_is_loading(traces, monkeypatch, 
     settings = Settings(**dsa_compile.generate.__kwdefaults__ | keywords)
     steps = preload.for_prompts(prompts, settings)
     model = preload.load_and_compile(plan, lambda watch: source.load(plan, device, watch), device, steps, options)
-    count = len(traces)
+    count = len(compiles)
     restart()
     ours = dsa_compile.generate(model, prompts, **keywords)
     eager = dsa_compile.generate(model, prompts, max_new_tokens=1, kv_cache="fp8", backend="eager")
-    assert len(traces) == count >= 3
+    assert len(compiles) == count >= 3
     torch.testing.assert_close(ours.logprobs, eager.logprobs, rtol=0, atol=0.1)
-
-
-def test_a_required_pass_is_looked_for_once(monkeypatch):
-    model, calls, explain = dsa_compile.load_model("tiny", layers=1), [], runner.explain_layers
-    monkeypatch.setattr(runner, "explain_layers", lambda *args: calls.append(args) or explain(*args))
-    for _ in range(2):
-        dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 2), options={"require": ["indexer"]})
-    assert len(calls) == 1
 
 
 PROCESS = """
@@ -297,7 +378,7 @@ for weight in mlp.parameters():
 with torch.no_grad():
     result = compiled(MLP.forward, "dsa", None, _mark_arguments)(mlp, x)
     torch.testing.assert_close(result, mlp(x), rtol=1e-3, atol=1e-3)
-print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+print(torch._dynamo.utils.counters["aot_autograd"]["total"])
 """
 
 

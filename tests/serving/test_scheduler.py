@@ -113,7 +113,8 @@ def test_a_decode_step_reads_nothing_on_the_host(drafts, temperature, draw):
     """Meta tensors have no values to read."""
     plan = dsa_compile.load_model("tiny", device="meta", layers=1)
     runner = SimpleNamespace(model=plan, caches=dsa_compile.allocate_caches(plan, 2, target="cpu"))
-    runner.hidden = lambda tokens, batch: plan.model.embed_tokens(tokens)
+    embed = plan.model.embed_tokens
+    runner._outputs = lambda tokens, batch: (embed(tokens), lambda rows: plan.logits(embed(tokens)[rows]))
     runner._draft = lambda tokens, hidden, topk, batch: (hidden, hidden)
     session = Session(runner, [1, 1], 4, drafts, temperature, draw)
     session.decode()

@@ -13,7 +13,7 @@ from dsa_compile.model.source import Source
 from dsa_compile.serving.vllm_plugin import metadata_kernel, register
 from dsa_compile.serving.vllm_plugin.adapter import Adapter
 from dsa_compile.serving.vllm_plugin.metadata import Metadata, per_token, translate
-from dsa_compile.serving.vllm_plugin.stage import cut_to_stage, held_by
+from dsa_compile.serving.vllm_plugin.stage import cut_to_stage
 from tests.helpers import Rewriting, in_runner
 
 TOKENS, REQUESTS, PAGE, PAGES, MAX_LEN, TOPK = 32, 4, 64, 6, 256, 64
@@ -164,8 +164,9 @@ def test_pipeline_stages_hold_each_weight_once_and_give_the_whole_models_results
         dsa_compile.update_weights(whole, weights)
         passed, keys = {}, []
         for i, adapter in enumerate(stages):
-            pairs = weights.items() if i % 2 else iter(weights.items())
-            dsa_compile.update_weights(adapter.model, held_by(adapter.model.model, pairs))
+            dsa_compile.update_weights(
+                adapter.model, {name: t for name, t in weights.items() if adapter.model.model.holds(name)}
+            )
             assert i == 0 or passed.keys() == adapter.model.model.blank(1).keys()
             keys.append("topk" in passed)
             passed = adapter.stage(None if i else tokens, positions, passed, metadata)

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from ...backends.tuning import size_classes
-from ...compiler import torch_internals
+from ...compiler import guards
 from ...formats.caches import CacheLayout
 from ...formats.fp8 import cdiv
 from ...model.attention import Batch, LayerCache
 from ...model.transformer import CausalLM
 from ...ops.storage import PagedCache
 from ..caches import allocate_caches
-from ..lockstep import padded
 from ..runner import Runner, every_class
 from .metadata import Metadata, alias, translate
 from .stage import Handover, Stage
@@ -30,7 +29,7 @@ def wrap(view: Tensor, layout: CacheLayout) -> PagedCache:
     with torch.inference_mode(False):
         data = torch.empty(0, dtype=view.dtype, device=view.device)
         data.set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())
-    torch_internals.mark_dynamic(data, 0)  # vLLM tries small caches before it knows how many pages fit
+    guards.mark_dynamic(data, 0)  # vLLM tries small caches before it knows how many pages fit
     return PagedCache(data, layout)
 
 
@@ -71,9 +70,9 @@ class Adapter:
         runner.caches[0] = runner.caches[stage.held.start]  # a runner checks the slots against its first cache
 
         def step(batch: Batch, tokens: Tensor, *handed: Tensor) -> Any:
-            return stage(tokens, batch, runner.caches, runner._run, dict(zip(received, handed)))
+            return stage(tokens, batch, runner.caches, dict(zip(received, handed)))
 
-        return padded(self.model.peers, step, runner._prepared(tokens, batch), tokens, *map(alias, received.values()))
+        return runner._run(step, batch, tokens, *map(alias, received.values()))
 
     def draft(
         self, tokens: Tensor, positions: Tensor, hidden: Tensor, topk: Tensor | None, metadata: Metadata | None

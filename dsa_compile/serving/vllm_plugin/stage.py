@@ -1,20 +1,22 @@
 """One pipeline stage's share of a model. This module does not import vLLM."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...model.attention import Batch, LayerCache
-from ...model.transformer import CausalLM, call
+from ...model.transformer import CausalLM, Decoder
 
 Handover = dict[str, Tensor]  # the residual stream, and the top-k if the next layer has no indexer
 
 
 class Stage(nn.Module):
     """Takes the decoder's place, with its names. Layers of other stages are empty modules."""
+
+    compiled_on_gpu = Decoder.compiled_on_gpu
 
     def __init__(self, model: CausalLM, held: range) -> None:
         super().__init__()
@@ -42,12 +44,7 @@ class Stage(nn.Module):
         return handover
 
     def forward(
-        self,
-        tokens: Tensor,
-        batch: Batch,
-        caches: Sequence[LayerCache],
-        run: Callable[..., Any] = call,
-        received: Handover | None = None,
+        self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], received: Handover | None = None
     ) -> Tensor | Handover:
         """Normed hidden states from the last stage, and a handover from any other. A warm-up receives nothing."""
         if self.first:
@@ -59,10 +56,10 @@ class Stage(nn.Module):
         hidden, topk, angles = self.ranks.part(hidden), received.get("topk"), self.rotary(batch.positions)
         for i in self.held:
             given = None if caches[i].keys else topk
-            hidden, residual, topk = run(self.layers[i], hidden, residual, given, angles, batch, caches[i])
+            hidden, residual, topk = self.layers[i](hidden, residual, given, angles, batch, caches[i])
         hidden = self.ranks.sum(hidden)
         if self.last:
-            return run(self.norm, run(self.hc_head, hidden, residual)[0])
+            return self.norm(self.hc_head(hidden, residual)[0])
         handover = {"hidden_states": self.hc_head.add(hidden, residual)}
         if self.config.is_sparse and not self.config.has_indexer(self.held.stop):
             assert topk is not None
@@ -77,22 +74,3 @@ def cut_to_stage(model: CausalLM, held: range) -> None:
     model.model = stage  # type: ignore[assignment]
     if not stage.last:
         model.lm_head = model.mtp = None
-
-
-class _Held(Collection[tuple[str, Tensor]]):
-    def __init__(self, stage: Stage, pairs: Iterable[tuple[str, Tensor]]) -> None:
-        self.stage, self.pairs = stage, pairs
-
-    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        return (pair for pair in self.pairs if self.stage.holds(pair[0]))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __contains__(self, pair: object) -> bool:
-        return any(pair is own for own in self)
-
-
-def held_by(stage: Stage, pairs: Iterable[tuple[str, Tensor]]) -> Iterable[tuple[str, Tensor]]:
-    """What could be read twice still can, so that an update need not keep a copy while it checks."""
-    return _Held(stage, pairs) if isinstance(pairs, Collection) else iter(_Held(stage, pairs))
