@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..formats.fp8 import GROUP, cdiv
+from .table import NARROW_EXPERTS
 from .targets import current
 
 Settings = dict[str, int]
@@ -43,6 +44,7 @@ BUCKETS = (
 )
 COARSE = 1, 4, 16, 32, 64, 512, 4096  # an entry for one of these also serves the buckets since the one before
 SORTED_AT_ONCE = 2048  # picks of experts; more take a launch that counts them first
+UNSORTED_PICKS = 128  # as many as a block of fp4_experts.cu can search for those of its expert
 LONG_RUN = 128  # tokens of one request, from which it pays to expand its context for them
 used: dict[str, Settings] = {}  # what kernels have asked for, which tells the tuner what to vary
 
@@ -220,6 +222,40 @@ def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
     return _tuned(default, "cuda_experts", tokens, inner, width)
 
 
+def fp4_experts(tokens: int, k: int, count: int, inner: int, width: int) -> tuple[Settings, Settings]:
+    """For both stages of fp4_experts.cu, where each token picks `k` of `count` experts.
+
+    A tile holds nearly every expert's picks, since a second tile would unpack the weights again. SCALES_AT_ONCE is
+    the bytes of a row's scales that one copy should take.
+    """
+    picks = bucket(tokens) * k
+    each = picks / count
+    tile = next((size for size in (8, 16, 32, 64, 96) if each + 2 * each**0.5 <= size), 160)
+    if picks <= UNSORTED_PICKS:
+        tile = min(bucket(tokens), tile, 4 if each <= 1 else 16)
+    default = {"TILE": tile, "SORTED": int(picks > UNSORTED_PICKS), "WGMMA": int(tile > 16), "M_TILES": 2}
+    default |= {"GRAIN": 8 if tile <= 16 else 16 if tile <= 64 else 32, "SCALES_AT_ONCE": 32}
+    if default["WGMMA"]:
+        up = {"WARPS_M": 4 if tile <= 64 else 8, "WARPS_K": 1, "STEPS": 1, "STAGES": 3}
+        down = up | {"PASSES": 7 if inner <= NARROW_EXPERTS else 1}
+    else:
+        warps_k = 4 if tokens <= 2 else 2 if tile <= 8 else 1  # few experts need more blocks to fill the GPU
+        up = {"WARPS_M": 4 // warps_k, "WARPS_K": warps_k, "STEPS": 2, "STAGES": 2}
+        down = up | {"PASSES": 1}
+        if inner <= NARROW_EXPERTS:
+            down |= {"WARPS_M": 4, "WARPS_K": 1, "PASSES": 2 if tokens <= 8 else 4}
+    default |= {f"up_{name}": value for name, value in (up | {"PASSES": 1}).items()}
+    default |= {f"down_{name}": value for name, value in down.items()}
+    return _by_stage(_tuned(default, "fp4_experts", tokens, k, count, inner, width))
+
+
+def _by_stage(settings: Settings) -> tuple[Settings, Settings]:
+    """Those for up and those for down. A name without either prefix holds for both."""
+    up = {name.removeprefix("up_"): value for name, value in settings.items() if not name.startswith("down_")}
+    down = {name.removeprefix("down_"): value for name, value in settings.items() if not name.startswith("up_")}
+    return up, down
+
+
 def _expert_tile(tokens: int, share: float) -> int:
     return power_of_two(int(bucket(tokens) * share * 1.4), 16, 64)
 
@@ -243,12 +279,7 @@ def narrow_experts(
     default |= {"down_BLOCK_N": 64, "down_num_warps": 4, "down_num_stages": 3, "down_STEPS": 8}
     if hopper and format == "fp8_block" and default["BLOCK_T"] == 64:
         default |= {"up_BLOCK_N": 128, "up_num_warps": 8, "up_num_stages": 5, "down_STEPS": 14, "down_num_stages": 4}
-    chosen = _tuned(default, "narrow_experts", tokens, inner, width, format)
-    up, down = (
-        {name.removeprefix(stage): value for name, value in chosen.items() if name.startswith((stage, "BLOCK_T"))}
-        for stage in ("up_", "down_")
-    )
-    return up, down
+    return _by_stage(_tuned(default, "narrow_experts", tokens, inner, width, format))
 
 
 def topk(tokens: int) -> Settings:

@@ -17,8 +17,8 @@ def function(file, name, device, shared_bytes=0, **defines):
     with tempfile.TemporaryDirectory() as folder:
         for source in (
             Path(kernels.__path__[0], file),
-            *(Path(kernels.__path__[0], header) for header in ("common.cuh", "latent.cuh", "softmax.cuh")),
-            *Path(__file__).parent.glob("*.cuh"),
+            *Path(kernels.__path__[0]).glob("*.cuh"),
+            *Path(__file__).parent.glob("*.cuh"),  # these replace the headers of the same names
         ):
             shutil.copy(source, folder)
         call = f"return run({name}, a, {{x, y}}, t, c, s);"

@@ -100,6 +100,7 @@ static u32 __byte_perm(u32 low, u32 high, u32 selector) {
 
 template <typename T> T __ldcg(const T* pointer) { return (size_t)pointer % sizeof(T) ? throw "misaligned" : *pointer; }
 static uint4 load_streaming(const void* pointer) { return __ldcg((const uint4*)pointer); }
+template <typename T> void store_if(bool wanted, void* target, T value) { if (wanted) __ldcg((T*)target), *(T*)target = value; }
 static void atomicAdd(u32* target, u32 value) { *target += value; }
 static void pdl_wait() {}
 static void prefetch(const void*) {}
@@ -107,7 +108,22 @@ static void cp_async(void* target, const void* source) { *(uint4*)target = load_
 static void cp_async_or_zero(bool wanted, void* target, const void* source) { *(uint4*)target = wanted ? load_streaming(source) : uint4{}; }
 static void pin(u32&) {}
 static float power_of_two(float exponent) { return exp2f(exponent); }
+static void cp_async_commit() {}
+template <int PENDING> void cp_async_wait() {}
 static void cp_async_wait_all() {}
+
+template <int BYTES = 16>
+void cp_async_streaming_if(bool wanted, void* target, const void* source) {
+  if (!wanted) return;
+  if (((size_t)target | (size_t)source) % BYTES) abort();
+  memcpy(target, source, BYTES);
+}
+
+static void cp_async_if(bool wanted, void* target, const void* source) { cp_async_streaming_if(wanted, target, source); }
+
+static u32 select_bits(u32 mask, u32 set, u32 clear) { return set & mask | clear & ~mask; }
+static u32 low_twice(u32 pair) { return (pair & 0xffff) * 0x10001; }
+static u32 high_twice(u32 pair) { return (pair >> 16) * 0x10001; }
 
 static u32& in_peer(u32* own, int block) { return ((u32*)blocks[block].memory.data())[own - (u32*)blocks[self->block].memory.data()]; }
 static void add_in_peer(u32* own, int block, u32 value) { in_peer(own, block) += value; }
@@ -127,6 +143,11 @@ static u32 encode(float x, int exponent, int mantissa) {
 }
 
 static u32 to_bf16(float low, float high) { return encode(low, 8, 7) | encode(high, 8, 7) << 16; }
+static u32 mul_bf16(u32 a, u32 b) {
+  const auto rounded = [](float x) { return std::isnan(x) ? 0x7fff : (__float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1)) >> 16; };
+  const auto product = [&](int shift) { return rounded(__uint_as_float(a >> shift << 16) * __uint_as_float(b >> shift << 16)); };
+  return product(0) | product(16) << 16;
+}
 static u32 to_f16(float low, float high) { return encode(low, 5, 10) | encode(high, 5, 10) << 16; }
 static u16 to_fp8(float low, float high) { return encode(std::clamp(low, -448.f, 448.f), 4, 3) | encode(std::clamp(high, -448.f, 448.f), 4, 3) << 8; }
 static float2 from_fp8(u16 pair) { return {decode(pair & 255, 4, 3), decode(pair >> 8, 4, 3)}; }

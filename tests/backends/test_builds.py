@@ -105,6 +105,7 @@ def build_cuda_kernels():
         *(("attention > values", 2, heads, {"rank": 384}) for heads in (16, 64)),
         ("experts", 1, 16, {}),
         ("experts", 1, 16, {"format": "nvfp4"}),
+        ("experts", 512, 16, {"format": "mxfp4"}),
     ]:
         sizes = dataclasses.replace(PRESETS["deepseek-v3.2"], num_attention_heads=heads, moe_intermediate_size=256)
         sizes = dataclasses.replace(sizes, kv_lora_rank=options.pop("rank", 512))

@@ -22,6 +22,7 @@ def case(provider, tokens, format, cut, device):
     ("provider", "tokens", "format", "cut"),
     [
         ("cuda", 1, "fp8_block", 256),
+        ("cuda", 2, "mxfp4", 128),
         ("triton", 3, "fp8_block", 128),
         pytest.param("cuda", 40, "fp8_block", 256, marks=pytest.mark.gpu),
         pytest.param("triton", 300, "fp8_block", 256, marks=pytest.mark.gpu),
@@ -34,7 +35,7 @@ def test_kernels_take_a_narrower_shared_expert(device, cuda_kernels, provider, t
 
 
 @pytest.mark.parametrize(
-    ("provider", "format", "cut"), [("triton", "fp8_block", 192), ("triton", "fp8_block", 768), ("cuda", "mxfp4", 128)]
+    ("provider", "format", "cut"), [("triton", "fp8_block", 192), ("triton", "fp8_block", 768), ("cuda", "mxfp4", 192)]
 )
 def test_other_sizes_are_refused(device, provider, format, cut):
     launch, args = case(provider, 1, format, cut, device)

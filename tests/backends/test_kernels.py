@@ -212,12 +212,6 @@ def test_cuda_attention_in_each_tiling(device, monkeypatch, case, heads, tokens,
 
 
 @pytest.mark.usefixtures("cuda_kernels")
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-def test_cuda_fp4_experts(device, format):
-    check(Samples(dataclasses.replace(TINY, hidden_size=1152), 1, 64, device, format=format), "experts", "cuda")
-
-
-@pytest.mark.usefixtures("cuda_kernels")
 @pytest.mark.parametrize(
     ("case", "tokens", "inner", "forced"),
     [("experts", 1, 256, {}), ("routed experts", 3, 128, {"UP_DEPTH": 1, "DOWN_TILES": 4}), ("experts", 9, 128, {})],

@@ -184,8 +184,7 @@ def _cuda_moe(
         or _triton_moe(x, experts, weights, routed, shared)
         or _in_cuda(activation)
         or first(
-            (fp8 or (isinstance(x.shape[0], int) and x.shape[0] == 1), "takes one token on FP4 weights"),
-            (fp8 or not shared or shared.gate.rows == routed.gate.rows, "the shared expert has another size"),
+            (fp8 or routed.down.rows % GROUP == 0, "needs rows in 128s on FP4 weights"),
             (all(w.rows % 64 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 64s and columns in 128s"),
             (max(w.columns for w in routed) <= 16384, "takes at most 16384 columns"),
             (all(scale.stride(-2) == scale.shape[-1] for scale in scales), "the scales have gaps"),
@@ -221,15 +220,23 @@ def _cuda_attention_launches(tokens: int, q: Tensor, selected: Selected, scale: 
     return _attention_launches(settings, 64 if settings["TILES"] == 4 else settings["ROWS"], selected)
 
 
+def _sorting_launches(tokens: int, experts: Tensor) -> list[str]:
+    return ["count"] * (tuning.bucket(tokens) * experts.shape[1] > tuning.SORTED_AT_ONCE) + ["group"] * (tokens > 1)
+
+
 def _grouped_launches(tokens: int, x: Tensor, experts: Tensor, *_: Any) -> list[str]:
-    sorting = ["count"] * (tuning.bucket(tokens) * experts.shape[1] > tuning.SORTED_AT_ONCE) + ["group"] * (tokens > 1)
-    return [*sorting, "up", "down", "sum"]
+    return [*_sorting_launches(tokens, experts), "up", "down", "sum"]
 
 
 def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *_: Any) -> list[str]:
-    if tuning.cuda_experts(tokens, routed.gate.rows, routed.gate.columns)["GROUPED"]:
+    sizes = routed.gate.rows, routed.gate.columns
+    if not is_fp8(routed.gate):
+        up, _down = tuning.fp4_experts(tokens, experts.shape[1], routed.gate.data.shape[0], *sizes)
+        sorting = ["fp4_experts_permute", *_sorting_launches(tokens, experts)] if up["SORTED"] else []
+        return [*sorting, "fp4_experts_up", "fp4_experts_down", "sum"]
+    if tuning.cuda_experts(tokens, *sizes)["GROUPED"]:
         return _grouped_launches(tokens, x, experts)
-    return ["experts_up", "experts_down"] if is_fp8(routed.gate) else ["fp4_experts", "fp4_experts", "sum"]
+    return ["experts_up", "experts_down"]
 
 
 def _own(op: str, run: str, refuses: Any = lambda *_: None, launches: Any = None, **declared: Any) -> Kernel:

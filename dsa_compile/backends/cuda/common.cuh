@@ -11,6 +11,8 @@ using i64 = long long;
 
 DEVICE u32 word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
+DEVICE void pin(uint4& v) { pin(v.x), pin(v.y), pin(v.z), pin(v.w); }
+
 DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 

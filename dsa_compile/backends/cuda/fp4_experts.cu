@@ -1,16 +1,38 @@
-// One token's experts on FP4 weights, unpacked in registers. A block takes 32 weight rows of one expert, and its warps
-// share the columns. The build defines COLUMNS, NVFP4 (0 for MXFP4), and GATED: 1 for 16 gate rows and their 16 up
-// rows, 0 for down rows. ACTIVATION is as for fp8_experts.cu.
+// The experts on 4-bit weights, which stay in the checkpoint's order. The weights are the tensor cores' M side, unpacked
+// in registers, and a tile's few tokens are the N side. A block multiplies one tile by some rows of its expert.
 //
-// No weight is multiplied by its scale. One token leaves 7 of the tensor cores' 8 columns idle, so each of 8 groups of
-// 16 inputs gets a column of its own, and the scales are applied to those sums.
+// Beside what the headers ask for, the build defines:
+//   GATED                        1 for gate and up with the ACTIVATION (as for fp8_experts.cu), 0 for down
+//   ROWS, COLUMNS                of a routed expert's matrix; SHARED_ROWS and SHARED_COLUMNS are no larger
+//   M_TILES                      1 or 2: a warp's mma tiles, of 16 weight rows each
+//   WARPS_M, WARPS_K             the warps side by side, and those that share the columns
+//   STEPS                        how many times 128 columns a warp takes from each stage
+//   STAGES, SHARED_BYTES         of the cp.async pipeline
+//   SCALE_CHUNKS                 the stages whose scales are copied at once, so that L2 sends whole sectors
+//   PASSES                       how many sets of rows a block takes in turn; 1 if GATED
+//   GRAIN                        a tile's size is rounded up to a multiple of this, and each has its own main loop
+//   WGMMA                        1 for wgmma, which needs WARPS_M in fours and permuted inputs; 0 for mma
+// The hidden rows are permuted (see fp4.cuh). If SORTED, so are the tokens, by `fp4_experts_permute`.
 
 #include "common.cuh"
+#include "expert_tiles.cuh"
+#include "fp4.cuh"
+#include "wgmma_tiles.cuh"
 
 DEVICE float activation(float x0, float x1) { ACTIVATION }
 
-constexpr int WARPS = GATED ? 8 : 4, THREADS = 32 * WARPS, STEPS = COLUMNS / 128, GROUP = NVFP4 ? 16 : 32;
-constexpr int ROUNDS = (STEPS + WARPS - 1) / WARPS, CHUNKS = (COLUMNS / 8 + THREADS - 1) / THREADS;
+constexpr int WARPS = WARPS_M * WARPS_K, THREADS = 32 * WARPS;
+constexpr int CHUNK = 128 * STEPS * WARPS_K, CHUNKS = COLUMNS / CHUNK;  // a stage holds one chunk of the columns
+constexpr int LANE_ROWS = 2 * M_TILES, LANE_OUTPUTS = GATED ? M_TILES : LANE_ROWS;
+constexpr int PASS_OUTPUTS = WARPS_M * 8 * LANE_OUTPUTS, BLOCK_OUTPUTS = PASSES * PASS_OUTPUTS;
+constexpr int WIDEST = TILE < GRAIN ? GRAIN : TILE;
+constexpr bool PERMUTED = SORTED || !GATED;
+constexpr bool RESIDENT = CHUNKS <= STAGES;  // the inputs are loaded once, and serve every pass
+
+// A row's scales are copied in pieces of up to 16 bytes, into a ring of their own.
+constexpr int CHUNK_SCALES = CHUNK / 128 * SCALE_BYTES, COPIED_SCALES = SCALE_CHUNKS * CHUNK_SCALES;
+constexpr int PIECE = COPIED_SCALES % 16 == 0 ? 16 : COPIED_SCALES % 8 == 0 ? 8 : 4, PIECES = COPIED_SCALES / PIECE;
+constexpr int SCALE_SLOTS = (STAGES + SCALE_CHUNKS - 2) / SCALE_CHUNKS + 1;
 
 struct Matrix {
   const u8 *data, *scale;
@@ -18,118 +40,336 @@ struct Matrix {
   i64 data_stride, scale_stride, tensor_stride;  // between experts
 };
 
+// With g = lane / 4, a lane works on rows g and g + 8 of each mma tile. The weight rows behind them are chosen so that its
+// results are neighbours in memory. The first half of them are the first matrix's: if GATED, the gate's.
 struct Shared {
-  uint4 inputs[COLUMNS / 8];
-  float peaks[WARPS], sums[WARPS][32];
+  uint4 inputs[RESIDENT ? CHUNKS : STAGES][CHUNK / 64][TILE][8];  // swizzled panels, as warpgroup.cuh describes them
+  uint4 codes[STAGES][WARPS][STEPS][LANE_ROWS][32];               // a lane reads what it copied itself
+  u8 scales[SCALE_SLOTS][PIECES][WARPS_M][LANE_ROWS][8][PIECE];
+  float partial_sums[(WARPS - WARPS_M) * M_TILES * WIDEST / 2 + 1][32];
+  Tile tile;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(COLUMNS % (SCALE_CHUNKS * CHUNK) == 0 && SHARED_COLUMNS % (SCALE_CHUNKS * CHUNK) == 0);
+static_assert(ROWS % BLOCK_OUTPUTS == 0 && SHARED_ROWS % BLOCK_OUTPUTS == 0 && (PASSES == 1 || !GATED));
+static_assert(!WGMMA || (PERMUTED && WARPS_M % 4 == 0 && TILE % 8 == 0));
+
+// Where a thread stands in its block.
+struct Place {
+  int warp = threadIdx.x / 32, warp_m = warp % WARPS_M, warp_k = warp / WARPS_M;
+  int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
 };
 
-struct Step {
-  uint4 codes[4];  // of rows g and g + 8 in each of two tiles
-  u32 scales[4];
+// A thread's own distance from places in shared memory. It is pinned, or the main loop would work it out every time.
+struct Offset {
+  u32 bytes;
+
+  DEVICE Offset(u32 distance) : bytes(distance) { pin(bytes); }
+  template <typename T> DEVICE T* from(T* place) const { return (T*)((u8*)place + bytes); }
+
+  // In a panel, for the unit whose number differs from the thread's own in the given bits.
+  template <typename T> DEVICE T* from(T* place, int flipped) const { return (T*)((u8*)place + (bytes ^ 16 * flipped)); }
 };
 
-// A code's bits at the bottom of a float16's exponent are its value times 2 ** -14. Gives values (0, 2), (4, 6), (1, 3)
-// and (5, 7) of the eight in a word.
-DEVICE uint4 unpack(u32 codes) {
-  const u32 even = (codes << 4 & 0x80808080u) | (codes << 1 & 0x0e0e0e0eu), odd = (codes & 0x80808080u) | (codes >> 3 & 0x0e0e0e0eu);
-  return make_uint4(__byte_perm(even, 0, 0x1404), __byte_perm(even, 0, 0x3424), __byte_perm(odd, 0, 0x1404), __byte_perm(odd, 0, 0x3424));
-}
+DEVICE Offset in_panels(int unit, int line) { return 16 * ((unit / 8 * TILE + line) * 8 + (unit ^ line) % 8); }
 
-// `x` is [COLUMNS] if GATED, else one row for each pick. Pick `k` is the shared expert.
-extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS) fp4_experts(
-    const u16* x, const i64* experts, const float* weights, u16* out,
-    Matrix first, Matrix second, Matrix shared_first, Matrix shared_second, int k, int count, int rows) {
-  SHARED(Shared, shared);
-  auto& [inputs, peaks, sums] = shared;
-  const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4, pick = blockIdx.y;
-  pdl_wait();
+// Where, among the 16 units of a step that is not permuted, the inputs lie that meet a word of lane t. This order keeps
+// the lanes' reads from conflicting.
+DEVICE int unpermuted_unit(int word, int t) { return word / 2 * 8 + 2 * t + word % 2; }
 
-  i64 expert = pick < k ? __ldcg(experts + pick) : 0;
-  if (pick < k && __ldcg(weights + pick) == 0.f) return;
-  expert += expert < 0 ? count : 0;
+// Counts chunks, to say where in the rings of weights and of scales one lies.
+struct Cursor {
+  u32 stage = 0, scale_count = 0;
+
+  DEVICE u32 scale_slot() const { return scale_count / SCALE_CHUNKS; }
+  DEVICE u32 scale_part() const { return scale_count % SCALE_CHUNKS; }
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0;
+    if (++scale_count == SCALE_SLOTS * SCALE_CHUNKS) scale_count = 0;
+  }
+};
+
+// A warp's weights: it copies them to shared memory, chunk after chunk and pass after pass, and reads them from there.
+struct Weights : Place {
+  static constexpr int ROW_GAP = GATED ? 4 : 1;  // between a lane's two rows of one matrix
+  static constexpr int ROW_LANES = 4 / M_TILES;  // that copy one row's scales
+  static constexpr int PIECE_STRIDE = WARPS_M * LANE_ROWS * 8 * PIECE;
+  static_assert(PIECES <= ROW_LANES * WARPS_K);
   const u8 *data[2], *scale[2];
-  float gains[2];
+  int columns, piece = warp_k * ROW_LANES + t % ROW_LANES;
+  Offset own_codes = 16 * (warp * STEPS * LANE_ROWS * 32 + lane);
+  Offset copied_scales = piece * PIECE_STRIDE + ((warp_m * LANE_ROWS + t / ROW_LANES) * 8 + g) * PIECE;
+  Offset own_scales = (warp_m * LANE_ROWS * 8 + g) * PIECE + t * SCALE_BYTES / 4;
+
+  // `output` is the first of the lane's results.
+  DEVICE Weights(const Matrix& first, const Matrix& second, i64 expert, int output, int columns) : columns(columns) {
 #pragma unroll
-  for (int tile = 0; tile < 2; tile++) {
-    const Matrix m = pick < k ? (tile ? second : first) : (tile ? shared_second : shared_first);
-    const i64 row = (GATED ? 16 * blockIdx.x : 32 * blockIdx.x + 16 * tile) + g;
-    data[tile] = m.data + expert * m.data_stride + row * (COLUMNS / 2) + 16 * t;
-    scale[tile] = m.scale + expert * m.scale_stride + row * (COLUMNS / GROUP) + 32 * t / GROUP;
-    gains[tile] = NVFP4 ? m.tensor_scale[expert * m.tensor_stride] : 1.f;
-  }
-  const auto load = [&](Step& s, int step) {
-    if (STEPS % WARPS && step >= STEPS) return;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      s.codes[i] = load_streaming(data[i / 2] + i % 2 * 8 * (COLUMNS / 2) + 64 * step);
-      const u8* at = scale[i / 2] + i % 2 * 8 * (COLUMNS / GROUP) + 128 / GROUP * step;
-      s.scales[i] = NVFP4 ? *(const u16*)at : *at;
+    for (int i = 0; i < 2; i++) {
+      const Matrix& matrix = i ? second : first;
+      const i64 row = GATED ? permuted_column(output) : output + i * M_TILES;
+      data[i] = matrix.data + expert * matrix.data_stride + row * (columns / 2) + 64 * STEPS * warp_k + 16 * t;
+      scale[i] = matrix.scale + expert * matrix.scale_stride + (row + t / ROW_LANES * ROW_GAP) * (columns / GROUP) + piece * PIECE;
     }
-  };
-  Step steps[2];
-  load(steps[0], warp);
-
-  // The inputs go to float16, brought near 2 ** 14 by a power of two so that bf16's range cannot overflow it.
-  uint4 own[CHUNKS];
-  u32 largest = 0;
-#pragma unroll
-  for (int i = 0; i < CHUNKS; i++) {
-    own[i] = __ldcg((const uint4*)(x + (GATED ? 0 : pick * COLUMNS)) + min(thread + i * THREADS, COLUMNS / 8 - 1));
-#pragma unroll
-    for (int j = 0; j < 4; j++) largest = max(largest, max(word(own[i], j) & 0x7f800000u, word(own[i], j) << 16 & 0x7f800000u));
   }
-  largest = __reduce_max_sync(~0u, largest);
-  if (lane == 0) peaks[warp] = __uint_as_float(largest);
-  __syncthreads();
-  const float peak = fmaxf(max_over<WARPS>(peaks[lane % WARPS]), 1e-30f), up = 16384.f / peak;
-#pragma unroll
-  for (int i = 0; i < CHUNKS; i++) {
-    const uint4 v = own[i];
-    if (thread + i * THREADS < COLUMNS / 8)
-      inputs[thread + i * THREADS] = make_uint4(
-          to_f16(low_bf16(v.x) * up, low_bf16(v.y) * up), to_f16(low_bf16(v.z) * up, low_bf16(v.w) * up),
-          to_f16(high_bf16(v.x) * up, high_bf16(v.y) * up), to_f16(high_bf16(v.z) * up, high_bf16(v.w) * up));
-  }
-  __syncthreads();
 
-  float total[4] = {};
+  DEVICE void copy_next(bool wanted, Shared& shared, Cursor to, bool ends_pass) {
+    const u32 ahead = CHUNK + (PASSES > 1 && ends_pass ? (PASS_OUTPUTS - 1) * columns : 0);
+    const bool copies_scales = wanted && to.scale_part() == 0 && piece < PIECES;
 #pragma unroll
-  for (int round = 0; round < ROUNDS; round++) {
-    const int step = warp + round * WARPS;
-    if (round + 1 < ROUNDS) load(steps[(round + 1) % 2], step + WARPS);
-    if (STEPS % WARPS && step >= STEPS) break;
-    const Step& s = steps[round % 2];
-    uint4 b[2] = {};
-    if (g / 2 == t) b[0] = inputs[16 * step + 2 * g], b[1] = inputs[16 * step + 2 * g + 1];
+    for (int i = 0; i < 2; i++) {
 #pragma unroll
-    for (int tile = 0; tile < 2; tile++) {
-      float groups[2][4] = {};  // a lane's first 16 columns meet their inputs in column 2t, its other 16 in 2t + 1
+      for (int row = 0; row < M_TILES; row++)
+#pragma unroll
+        for (int step = 0; step < STEPS; step++)
+          cp_async_streaming_if(wanted, own_codes.from(shared.codes[to.stage][0][step][i * M_TILES + row]),
+                                data[i] + row * ROW_GAP * (columns / 2) + 64 * step);
+      cp_async_streaming_if<PIECE>(copies_scales, copied_scales.from(shared.scales[to.scale_slot()][0][0][i * M_TILES][0]), scale[i]);
+      data[i] += ahead / 2, scale[i] += ahead / GROUP;
+    }
+  }
+
+  DEVICE uint4 codes(const Shared& shared, Cursor at, int step, int row) const {
+    return *own_codes.from(shared.codes[at.stage][0][step][row]);
+  }
+
+  DEVICE uint2 scales(const Shared& shared, Cursor at, int step, int row) const {
+    const u32 first = at.scale_part() * CHUNK_SCALES + (WARPS_K > 1 ? warp_k : 0) * STEPS * SCALE_BYTES;
+    const u8* own = own_scales.from(shared.scales[at.scale_slot()][first / PIECE][0][row][0]);
+    return load_scales(own + first % PIECE + step * SCALE_BYTES);
+  }
+};
+
+// Copies a tile's rows of the input. The lines past its last keep what they held, and their results are dropped.
+template <int WIDTH>
+struct Inputs {
+  static constexpr int UNITS = CHUNK / 8, LINES_AT_ONCE = THREADS / UNITS;
+  static constexpr int TURNS = ((WIDTH < TILE ? WIDTH : TILE) + LINES_AT_ONCE - 1) / LINES_AT_ONCE;
+  const uint4* x;
+  int size, first_line = threadIdx.x / UNITS, unit = threadIdx.x % UNITS;
+  Offset target = in_panels(PERMUTED ? unit : unit / 16 * 16 + unpermuted_unit(unit % 4, unit / 4 % 4), first_line);
+  u32 starts[TURNS];
+
+  DEVICE Inputs(const uint4* x, const Routing& routing, const Tile& tile) : x(x), size(tile.size) {
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      const int pick = tile.picks[min(first_line + turn * LINES_AT_ONCE, size - 1)];
+      starts[turn] = (u32)(GATED ? routing.token_of(pick) : pick) * (COLUMNS / 8) + unit;
+      pin(starts[turn]);
+    }
+  }
+
+  DEVICE void copy(bool wanted, Shared& shared, int slot, u32 chunk) const {
+    const int lines_left = wanted ? size - first_line : 0;
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      const int lines = turn * LINES_AT_ONCE;
+      cp_async_if(lines < lines_left, target.from(shared.inputs[slot][0][lines], lines % 8), x + (starts[turn] + chunk * UNITS));
+    }
+  }
+};
+
+// A block's product, for a tile of at most WIDTH tokens.
+template <int WIDTH>
+struct Product : Place {
+  Shared& shared;
+  Weights weights;
+  const Inputs<WIDTH> inputs;
+  const int chunks;
+  const Offset own_inputs = in_panels(16 * STEPS * warp_k + (PERMUTED ? lane / 8 : 2 * t), (PERMUTED ? lane % 8 : g) % TILE);
+  Cursor next;  // to load, as are these
+  int next_pass = 0, next_chunk = 0;
+  float sums[M_TILES][WIDTH / 2];
+
+  DEVICE Product(Shared& shared, const Weights& weights, const uint4* x, const Routing& routing)
+      : shared(shared), weights(weights), inputs(x, routing, shared.tile), chunks(weights.columns / CHUNK) {}
+
+  static constexpr int SUMS = M_TILES * WIDTH / 2;
+  DEVICE float& sum(int i) { return sums[i % M_TILES][i / M_TILES]; }
+
+  DEVICE void load_next(bool with_weights, bool with_inputs) {
+    if (with_weights) weights.copy_next(next_pass < PASSES, shared, next, next_chunk + 1 == chunks);
+    if (with_inputs) {
+      inputs.copy(next_pass < (RESIDENT ? 1 : PASSES), shared, RESIDENT ? next_chunk : next.stage, next_chunk);
+      cp_async_commit();
+    }
+    next.advance();
+    if (++next_chunk == chunks) next_chunk = 0, next_pass++;
+  }
+
+  // Only the hidden rows come from the kernel just ahead of down, so its first weights are loaded before the wait.
+  DEVICE void fill_pipeline() {
+    if (!GATED) {
+#pragma unroll 1
+      for (int i = 0; i < STAGES - 1; i++) load_next(true, false);
+      next = {}, next_pass = next_chunk = 0;
+      pdl_wait();
+    }
+#pragma unroll 1
+    for (int i = 0; i < STAGES - 1; i++) load_next(GATED, true);
+  }
+
+  // a[mma tile][half] are the fragments of one word of each lane's rows.
+  DEVICE void multiply_word(uint4 (&a)[M_TILES][2], int slot, int step, int word) {
+    const int panel = 2 * step + word / 2;
+    if constexpr (WGMMA) {
+      const u32 b = smem_descriptor(shared.inputs[slot][WARPS_K > 1 ? 2 * STEPS * warp_k : 0]) + panel * TILE * 8 + word % 2 * 4;
+#pragma unroll
+      for (int m = 0; m < M_TILES; m++) pin(a[m][0]), pin(a[m][1]);
+      wgmma_fence();
+#pragma unroll
+      for (int half = 0; half < 2; half++)
+#pragma unroll
+        for (int m = 0; m < M_TILES; m++) wgmma_rs_lines(sums[m], a[m][half], b + 2 * half);
+      wgmma_commit();
+      wgmma_wait<1>();
+    } else {
+#pragma unroll
+      for (int n = 0; n < WIDTH / 8; n++) {
+        const uint4* from = own_inputs.from(shared.inputs[slot][panel][8 * n], word % 2 * (PERMUTED ? 4 : 1));
+        const uint4 b = PERMUTED ? ldmatrix((const u16*)from) : paired(*from);
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+#pragma unroll
+          for (int m = 0; m < M_TILES; m++) mma_bf16((float (&)[4])sums[m][4 * n], a[m][half], half ? b.z : b.x, half ? b.w : b.y);
+      }
+    }
+  }
+
+  // `shares_inputs` is false where a warp depends on no other's copies.
+  DEVICE void multiply_chunk(Cursor at, int chunk, bool shares_inputs) {
+    cp_async_wait<STAGES - 2>();
+    if (WGMMA) fence_proxy_async();
+    shares_inputs ? __syncthreads() : __syncwarp();
+    if (!WGMMA || RESIDENT) load_next(true, true);
+#pragma unroll
+    for (int step = 0; step < STEPS; step++) {
+      uint4 codes[LANE_ROWS];
+      uint2 scales[LANE_ROWS];
+#pragma unroll
+      for (int row = 0; row < LANE_ROWS; row++)
+        codes[row] = weights.codes(shared, at, step, row), scales[row] = weights.scales(shared, at, step, row);
 #pragma unroll
       for (int j = 0; j < 4; j++) {
-        const uint4 upper = unpack(word(s.codes[2 * tile], j)), lower = unpack(word(s.codes[2 * tile + 1], j));
-        mma_f16(groups[j / 2], make_uint4(upper.x, lower.x, upper.y, lower.y), b[j % 2].x, b[j % 2].y);
-        mma_f16(groups[j / 2], make_uint4(upper.z, lower.z, upper.w, lower.w), b[j % 2].z, b[j % 2].w);
-      }
+        uint4 a[M_TILES][2];
 #pragma unroll
-      for (int half = 0; half < 2; half++) {
-        const u32 bits = s.scales[2 * tile + half];
-        const float exponent = __uint_as_float(max(bits << 23, 0x400000u));
-        const float2 factors = NVFP4 ? from_fp8((u16)bits) : make_float2(exponent, exponent);
-        total[2 * tile + half] += groups[0][2 * half] * factors.x + groups[1][2 * half + 1] * factors.y;
+        for (int m = 0; m < M_TILES; m++) {
+          const uint4 upper = unpack(word(codes[2 * m], j), j < 2 ? scales[2 * m].x : scales[2 * m].y);
+          const uint4 lower = unpack(word(codes[2 * m + 1], j), j < 2 ? scales[2 * m + 1].x : scales[2 * m + 1].y);
+          a[m][0] = make_uint4(upper.x, lower.x, upper.y, lower.y), a[m][1] = make_uint4(upper.z, lower.z, upper.w, lower.w);
+        }
+        multiply_word(a, RESIDENT ? chunk : at.stage, step, j);
+        if (WGMMA && !RESIDENT && step == 0 && j == 0) {  // only now has wgmma finished with the stage before
+          __syncthreads();
+          load_next(true, true);
+        }
       }
     }
   }
+
+  // Into the warps whose `warp_k` is 0, in a fixed order.
+  DEVICE void add_partial_sums() {
+    const auto partial = [&](int k, int i) -> float& { return shared.partial_sums[((k - 1) * WARPS_M + warp_m) * SUMS + i][lane]; };
+    if (warp_k > 0) {
 #pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const float sum = sum_over<4>(total[i]) * (gains[i / 2] * peak);
-    if (t == 0) sums[warp][8 * i + g] = sum;
+      for (int i = 0; i < SUMS; i++) partial(warp_k, i) = sum(i);
+    }
+    __syncthreads();
+    if (warp_k == 0) {
+#pragma unroll
+      for (int k = 1; k < WARPS_K; k++)
+#pragma unroll
+        for (int i = 0; i < SUMS; i++) sum(i) += partial(k, i);
+    }
   }
+
+  // `out` points at the lane's first result in row 0.
+  DEVICE void store(u16* out, float2 gains) const {
+#pragma unroll
+    for (int i = 0; i < WIDTH / 4; i++) {
+      const int line = i / 2 * 8 + 2 * t + i % 2;
+      float v[4] = {};
+#pragma unroll
+      for (int row = 0; row < LANE_ROWS; row++) v[row] = sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2] * (row < M_TILES ? gains.x : gains.y);
+#pragma unroll
+      for (int row = 0; GATED && row < M_TILES; row++) v[row] = activation(v[row], v[M_TILES + row]);
+      const bool real = line < inputs.size;
+      u16* target = out + (i64)shared.tile.picks[TILE < 8 ? line % TILE : line] * ROWS;
+      if (LANE_OUTPUTS == 1) store_if(real, target, (u16)to_bf16(v[0], 0.f));
+      if (LANE_OUTPUTS == 2) store_if(real, target, to_bf16(v[0], v[1]));
+      if (LANE_OUTPUTS == 4) store_if(real, target, make_uint2(to_bf16(v[0], v[1]), to_bf16(v[2], v[3])));
+    }
+  }
+
+  DEVICE void run(u16* out, float2 gains) {
+    fill_pipeline();
+    Cursor at;
+#pragma unroll 1
+    for (int pass = 0; pass < PASSES; pass++) {
+#pragma unroll
+      for (int i = 0; i < SUMS; i++) sum(i) = 0.f;
+#pragma unroll 1
+      for (int chunk = 0; chunk < chunks; chunk++) {
+        multiply_chunk(at, chunk, !RESIDENT || pass == 0 || WARPS_K > 1);
+        at.advance();
+      }
+      if (WGMMA) wgmma_wait<0>(sums[0]), wgmma_wait<0>(sums[M_TILES - 1]);
+      if (WARPS_K > 1) add_partial_sums();
+      if (warp_k == 0) store(out + pass * PASS_OUTPUTS, gains);
+    }
+  }
+};
+
+template <int WIDTH>
+DEVICE void run_narrowest(Shared& shared, const Weights& weights, const uint4* x, const Routing& routing, u16* out, float2 gains) {
+  if constexpr (WIDTH < WIDEST)
+    if (shared.tile.size > WIDTH) return run_narrowest<WIDTH + GRAIN>(shared, weights, x, routing, out, gains);
+  Product<WIDTH>(shared, weights, x, routing).run(out, gains);
+}
+
+// As many blocks as fit an SM's shared memory, if each thread can then have registers for its sums and the rest.
+constexpr int REGISTERS = 48 + M_TILES * (WIDEST / 2 + (WGMMA ? 24 : 12));
+constexpr int BY_MEMORY = 228 * 1024 / (SHARED_BYTES + 1024), BY_REGISTERS = 65536 / THREADS / REGISTERS;
+constexpr int RESIDENT_BLOCKS = BY_REGISTERS < 1 ? 1 : BY_MEMORY < BY_REGISTERS ? BY_MEMORY : BY_REGISTERS;
+
+#if GATED
+#define KERNEL fp4_experts_up
+#else
+#define KERNEL fp4_experts_down
+#endif
+
+// `out` has a row for each pick. So has `x`, unless GATED: then it has one for each token.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) KERNEL(
+    const uint4* x, u16* out, Routing routing, Matrix first, Matrix second, Matrix shared_first, Matrix shared_second) {
+  ALIGNED_SHARED(memory);
+  Shared& shared = *(Shared*)memory;
+  const Place place;
+  const int tile = blockIdx.x / (ROWS / BLOCK_OUTPUTS), first_output = blockIdx.x % (ROWS / BLOCK_OUTPUTS) * BLOCK_OUTPUTS;
+  const bool is_shared = tile < routing.shared_tiles;
+  if (is_shared) first = shared_first, second = shared_second;
+  if (GATED) pdl_wait();
+
+  if (place.warp == 0) shared.tile.find(routing, tile, place.lane);
   __syncthreads();
-  if (warp == 0) {
-    float sum = 0.f;
-#pragma unroll
-    for (int w = 0; w < WARPS; w++) sum += sums[w][lane];
-    if (GATED) sum = activation(sum, __shfl_down_sync(~0u, sum, 16));
-    if (lane < (GATED ? 16 : 32)) out[(i64)pick * rows + blockIdx.x * (GATED ? 16 : 32) + lane] = (u16)to_bf16(sum, 0.f);
+  if (shared.tile.size == 0 || (is_shared && first_output >= SHARED_ROWS)) {
+    if (!GATED) pdl_wait();
+    return;
   }
+  const i64 expert = shared.tile.expert;
+  const int output = first_output + (8 * place.warp_m + place.g) * LANE_OUTPUTS;
+  const Weights weights(first, second, expert, output, is_shared ? SHARED_COLUMNS : COLUMNS);
+  const auto gain = [&](const Matrix& m) { return UNPACKED_GAIN * (NVFP4 ? m.tensor_scale[expert * m.tensor_stride] : 1.f); };
+  run_narrowest<GRAIN>(shared, weights, x, routing, out + output, make_float2(gain(first), gain(second)));
+}
+
+// A thread permutes the 32 values that meet one word of each of four lanes. There are `count` such threads.
+extern "C" __global__ void __launch_bounds__(128) fp4_experts_permute(const uint4* x, uint4* out, int count) {
+  const i64 thread = (i64)blockIdx.x * 128 + threadIdx.x;
+  pdl_wait();
+  if (thread >= count) return;
+  uint4 lanes[4];
+#pragma unroll
+  for (int t = 0; t < 4; t++) lanes[t] = paired(__ldcg(x + thread / 4 * 16 + 4 * t + thread % 4));
+#pragma unroll
+  for (int pair = 0; pair < 4; pair++)
+    out[4 * thread + pair] = make_uint4(word(lanes[0], pair), word(lanes[1], pair), word(lanes[2], pair), word(lanes[3], pair));
 }

@@ -42,12 +42,70 @@ DEVICE void cp_async_or_zero(bool wanted, void* target, const void* source) {
                ::"r"(shared_address(target)), "l"(source), "r"(16 * wanted) : "memory");
 }
 
+// Or else nothing, with no branch: one between two wgmma would make ptxas wait for each.
+#define IF_WANTED "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p "
+DEVICE void cp_async_if(bool wanted, void* target, const void* source) {
+  asm volatile(IF_WANTED "cp.async.cg.shared.global [%1], [%2], 16; }"
+               ::"r"((int)wanted), "r"(shared_address(target)), "l"(source) : "memory");
+}
+
+// 4, 8 or 16 bytes of weights, which are read in order: L2 fetches the whole line. An eviction policy would suit them
+// too, but with one ptxas 13.0 can emit an illegal instruction.
+template <int BYTES = 16>
+DEVICE void cp_async_streaming_if(bool wanted, void* target, const void* source) {
+  if constexpr (BYTES == 16)
+    asm volatile(IF_WANTED "cp.async.cg.shared.global.L2::128B [%1], [%2], 16; }"
+                 ::"r"((int)wanted), "r"(shared_address(target)), "l"(source) : "memory");
+  else
+    asm volatile(IF_WANTED "cp.async.ca.shared.global.L2::128B [%1], [%2], %3; }"
+                 ::"r"((int)wanted), "r"(shared_address(target)), "l"(source), "n"(BYTES) : "memory");
+}
+
+// Copies are committed in groups, and a thread waits for all but its last PENDING groups.
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Stores with no branch, so that what many of them need is loaded and worked out side by side.
+DEVICE void store_if(bool wanted, void* target, u16 v) {
+  asm volatile(IF_WANTED "st.global.u16 [%1], %2; }" ::"r"((int)wanted), "l"(target), "h"(v));
+}
+
+DEVICE void store_if(bool wanted, void* target, u32 v) {
+  asm volatile(IF_WANTED "st.global.u32 [%1], %2; }" ::"r"((int)wanted), "l"(target), "r"(v));
+}
+
+DEVICE void store_if(bool wanted, void* target, uint2 v) {
+  asm volatile(IF_WANTED "st.global.v2.u32 [%1], {%2, %3}; }" ::"r"((int)wanted), "l"(target), "r"(v.x), "r"(v.y));
+}
 
 DEVICE u32 to_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// Two products. Subnormal values are kept.
+DEVICE u32 mul_bf16(u32 a, u32 b) {
+  u32 pair;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+// One half of a pair in both halves. As an operand of `mul_bf16` it costs no instruction.
+#define DEFINE_TWICE(half)                                                                                    \
+  DEVICE u32 half##_twice(u32 pair) {                                                                         \
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {" #half ", " #half "}; }" : "+r"(pair)); \
+    return pair;                                                                                              \
+  }
+DEFINE_TWICE(low)
+DEFINE_TWICE(high)
+
+// The bits of `set` where the mask has ones, and of `clear` elsewhere, in one instruction.
+DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(bits) : "r"(set), "r"(clear), "r"(mask));
+  return bits;
 }
 
 DEVICE u32 to_f16(float low, float high) {

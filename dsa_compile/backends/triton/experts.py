@@ -260,7 +260,7 @@ def _sum(
         total += tl.load(shared + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
     for j in tl.static_range(K):
         weight = tl.load(weights + token * K + j).to(tl.float32)
-        row = j * TILE if rows is None else tl.load(rows + token * K + j).to(tl.int64)
+        row = (token * K + j) * TILE if rows is None else tl.load(rows + token * K + j).to(tl.int64)
         total += (
             tl.load(results + row * WIDTH + columns, (columns < WIDTH) & (weight != 0), 0.0).to(tl.float32) * weight
         )

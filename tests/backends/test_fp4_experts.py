@@ -1,0 +1,82 @@
+"""The CUDA kernel for 4-bit experts: each way of tiling at small sizes anywhere, the real models' sizes on a GPU."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from dsa_compile.backends import tuning
+from dsa_compile.backends.check import fault
+from dsa_compile.backends.samples import Samples
+from dsa_compile.model.config import PRESETS
+from dsa_compile.ops.experts import Mlp
+
+pytestmark = pytest.mark.usefixtures("cuda_kernels")
+
+SMALL = dataclasses.replace(
+    PRESETS["tiny"], hidden_size=512, moe_intermediate_size=128, n_routed_experts=4, num_experts_per_tok=2
+)
+
+
+def both_stages(**settings):
+    return {f"{stage}_{name}": value for stage in ("up", "down") for name, value in settings.items()}
+
+
+BY_MMA = {"WGMMA": 0, "GRAIN": 8} | both_stages(WARPS_M=2, WARPS_K=2, STEPS=1, STAGES=3)
+BY_WGMMA = {"WGMMA": 1, "SORTED": 1} | both_stages(WARPS_M=4, WARPS_K=1, STEPS=1, STAGES=3)
+
+
+def force(monkeypatch, settings):
+    monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | settings)
+
+
+def check(launch, args):
+    assert launch.kernel.refuses(*args) is None
+    assert fault(launch, args) is None
+
+
+@pytest.mark.parametrize(
+    ("format", "case", "tokens", "settings"),
+    [
+        ("mxfp4", "experts", 1, {}),
+        ("nvfp4", "experts", 7, BY_MMA | {"SORTED": 0, "TILE": 4, "M_TILES": 1, "up_STEPS": 2, "down_PASSES": 4}),
+        ("mxfp4", "experts", 11, BY_MMA | {"SORTED": 1, "TILE": 16, "up_WARPS_K": 1, "up_STAGES": 2}),
+        ("nvfp4", "routed experts", 35, BY_WGMMA | {"TILE": 32, "GRAIN": 16, "down_PASSES": 2}),
+    ],
+    ids=["one token", "several tiles an expert", "sorted", "wgmma"],
+)
+def test_each_tiling(device, monkeypatch, format, case, tokens, settings):
+    force(monkeypatch, settings)
+    check(*Samples(SMALL, tokens, 64, device, format=format).launch(case, "cuda"))
+
+
+def test_the_rings_of_weights_and_scales_wrap_within_and_between_passes(device, monkeypatch):
+    force(monkeypatch, BY_MMA | both_stages(WARPS_K=1) | {"SCALES_AT_ONCE": 8, "down_PASSES": 3})
+    sizes = dataclasses.replace(SMALL, hidden_size=768, moe_intermediate_size=256, num_experts_per_tok=1)
+    check(*Samples(sizes, 1, 64, device, format="mxfp4").launch("routed experts", "cuda"))
+
+
+def test_picks_may_repeat_count_from_the_end_or_have_no_weight(device):
+    launch, (x, _, _, *mlps) = Samples(SMALL, 3, 64, device, format="mxfp4").launch("experts", "cuda")
+    experts = torch.tensor([[3, -1], [0, 3], [1, 1]], device=device)
+    weights = torch.tensor([[0.5, 1.5], [0.0, -1.0], [0.0, 0.0]], device=device)
+    check(launch, (x, experts, weights, *mlps))
+
+
+@pytest.mark.parametrize("shift", [-60, 30])
+def test_scales_far_from_one(device, shift):
+    launch, (x, experts, weights, routed, _) = Samples(SMALL, 1, 64, device, format="mxfp4").launch("experts", "cuda")
+    gate, up = (matrix._replace(scale=(matrix.scale.int() + shift).byte()) for matrix in routed[:2])
+    check(launch, (x * 2.0**-shift, experts, weights, Mlp(gate, up, routed.down), None))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("inner", [256, 2048])
+@pytest.mark.parametrize("tokens", [1, 3, 16, 40, 200, 700])
+def test_real_sizes_are_right_and_repeat(device, format, inner, tokens):
+    sizes = dataclasses.replace(PRESETS["glm-5"], n_routed_experts=32, moe_intermediate_size=inner)
+    launch, args = Samples(sizes, tokens, 64, device, format=format).launch("experts", "cuda")
+    check(launch, args)
+    run = launch.bind()
+    assert run(*args).equal(run(*args))
