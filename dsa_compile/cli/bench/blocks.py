@@ -17,7 +17,8 @@ from ...model.layers import RMSNorm, Rotary
 from ...model.ranks import ALONE
 from ...model.residual import Sum
 from ...model.transformer import Layer
-from ...ops.samples import fill
+from ...ops.experts import Mlp
+from ...ops.samples import fill, gate_and_up
 from ...ops.storage import PagedCache
 from ...serving.caches import PAGE_SIZE, layouts
 
@@ -31,9 +32,9 @@ class Case(NamedTuple):
 
     @property
     def config(self) -> Config:
-        """One rank's share of the heads."""
-        config = PRESETS[self.model]
-        return dataclasses.replace(config, num_attention_heads=config.num_attention_heads // self.tp)
+        """One rank's share of the heads, and of each expert's hidden values."""
+        config, cut = PRESETS[self.model], ("num_attention_heads", "moe_intermediate_size")
+        return dataclasses.replace(config, **{name: getattr(config, name) // self.tp for name in cut})
 
 
 class AttentionBlock(nn.Module):
@@ -83,6 +84,14 @@ def in_float32(block: nn.Module) -> Callable[..., Any]:
     """The plain module, with no rounding but that of its stored weights and caches."""
     wide = {name: p.float() for name, p in block.named_parameters() if p.dtype == torch.bfloat16}
     return lambda *args: torch.func.functional_call(block, wide, args)
+
+
+def expert_weights(block: Any) -> tuple[Mlp, Mlp]:
+    """The routed and the shared experts of a `MoE`."""
+    both, shared = block.experts.stored("gate_up_proj"), block.shared_experts
+    gate, up = gate_and_up(both._replace(data=both.data.unflatten(1, (2, -1))), up_first=False)
+    linears = shared.gate_proj, shared.up_proj, shared.down_proj
+    return Mlp(gate, up, block.experts.stored("down_proj")), Mlp(*(linear.stored("weight") for linear in linears))
 
 
 def sampled_rows(count: int) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...formats.errors import DsaError
+from ...formats.fp8 import GROUP
 from ...model.config import PRESETS
 from ...model.source import Source
 from . import suites, timing
@@ -41,8 +42,10 @@ def cases(suite: str, model: str | None, tp: int | None, batch: int | None, cont
         config = PRESETS[case.model]
         if suite != "moe" and (config.hc_mult or not config.is_sparse):
             raise DsaError(f"the {suite} suite times sparse attention on one residual stream, which {case.model} lacks")
-        if config.num_attention_heads % case.tp or (case.tp > 1 and suite in ("moe", "model")):
+        if config.num_attention_heads % case.tp or (case.tp > 1 and suite == "model"):
             raise DsaError(f"--tp {case.tp} must divide the {config.num_attention_heads} heads of an attention block")
+        if suite == "moe" and case.tp > 1 and config.moe_intermediate_size % (case.tp * GROUP):
+            raise DsaError(f"--tp {case.tp} must cut {config.moe_intermediate_size} hidden values into {GROUP}s")
         if suite != "moe" and case.context < (least := max(config.index_topk, case.batch // case.requests)):
             raise DsaError(f"--context must be at least {least}, got {case.context}")
     return chosen

@@ -15,7 +15,7 @@ from ...backends.targets import default_device, missing, target_of
 from ...compiler.torch_internals import mark_dynamic
 from ...model import build
 from ...model.config import Config
-from ...model.feed_forward import MoE
+from ...model.feed_forward import MoE, Router
 from ...serving.runner import compiled, mark_step
 from . import blocks, timing
 from .blocks import AttentionBlock, Case
@@ -165,12 +165,38 @@ def moe_setting(case: Case, format: str) -> Setting:
     return compiled(MoE.forward, "dsa"), [(_moe_block(case.config, format), x) for x in rows]
 
 
+def _vllm_experts(row: Row, inputs: Sequence[tuple[Any, ...]]) -> None:
+    """Our router, then each of vLLM's kernels for 4-bit experts. They are given their picks ready made."""
+    block, x = inputs[0]
+    try:
+        from . import vllm_experts
+    except ImportError as error:
+        row["not_run"] |= dict.fromkeys(("marlin", "humming"), f"needs vLLM 0.36: {error}")
+        return
+    routed, shared = blocks.expert_weights(block)
+    route, reference = compiled(Router.forward, "dsa"), blocks.in_float32(block)
+    picks = [vllm_experts.with_shared_pick(*route(block.gate, x), block.experts.count) for _, x in inputs]
+
+    def call(experts: vllm_experts.Experts, turn: int) -> torch.Tensor:
+        route(block.gate, inputs[turn][1])
+        return experts(inputs[turn][1], *picks[turn])
+
+    for name, prepare in vllm_experts.PEERS.items():
+        experts = prepare(routed, shared, block.gate.k, [len(x)])
+        calls = [functools.partial(call, experts, turn) for turn in range(len(inputs))]
+        row["errors"][name] = _moe_error(calls[0](), x, reference)
+        row["baselines"][name] = timing.microseconds(calls)
+
+
+def _moe_error(result: torch.Tensor, x: torch.Tensor, reference: Callable[..., Any]) -> float:
+    return max(row_error(result[i, None], reference(x[i, None].float())) for i in blocks.sampled_rows(len(x)))
+
+
 def moe(cases: Sequence[Case], wanted: Collection[str], format: str) -> Iterator[Row]:
     for case in cases:
         config, (ours, inputs) = case.config, moe_setting(case, format)
         block, x = inputs[0]
-        result, reference = ours(block, x), blocks.in_float32(block)
-        error = max(row_error(result[i, None], reference(x[i, None].float())) for i in blocks.sampled_rows(len(x)))
+        error = _moe_error(ours(block, x), x, blocks.in_float32(block))
         touched = sum(len(block.gate(x)[1].unique()) for _, x in inputs) / len(inputs)
         stacked = build.weight_bytes(block.experts)
         size = build.weight_bytes(block) - stacked + stacked * touched / config.n_routed_experts
@@ -180,7 +206,9 @@ def moe(cases: Sequence[Case], wanted: Collection[str], format: str) -> Iterator
             row["baselines"]["no_vendor"] = timing.microseconds(
                 _calls(compiled(MoE.forward, "dsa", _own_kernels("moe")), inputs, 1)
             )
-        if "vendor_chain" in wanted:
+        if "vendor_chain" in wanted and format.endswith("fp4"):
+            _vllm_experts(row, inputs)
+        elif "vendor_chain" in wanted:
             if reason := missing("deep_gemm") or (format != "fp8_block" and f"DeepGEMM takes no {format} here"):
                 row["not_run"]["vendor_kernels_alone"] = reason
             else:
