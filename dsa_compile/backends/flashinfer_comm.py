@@ -38,6 +38,8 @@ def _most_tokens(group: str, width: int, dtype: torch.dtype) -> int:
 
 @functools.cache
 def _reduce_workspace(backend: str, group: str, width: int, dtype: torch.dtype) -> Any:
+    """A failure is returned, so that it is cached too: it may have taken minutes."""
+
     def build() -> None:
         if backend == "trtllm":
             jit.gen_trtllm_comm_module().build_and_load()
@@ -59,7 +61,10 @@ def _reduce_workspace(backend: str, group: str, width: int, dtype: torch.dtype) 
             group=step.ranks,
         )
 
-    return shared_workspace(group, make, build)
+    try:
+        return shared_workspace(group, make, build)
+    except Failed as failure:
+        return failure
 
 
 def _reduce(workspace: Any, row: Row, eps: float) -> list[Tensor | Activations]:
@@ -117,6 +122,8 @@ def _checked_reducer(row: Row, eps: float, group: str, most_tokens: int) -> Any:
     for backend in BACKENDS:
         try:
             workspace = _reduce_workspace(backend, group, row.x.shape[1], row.dtype)
+            if isinstance(workspace, Failed):
+                raise workspace
             for tokens in (1, most_tokens):  # the one-shot kernel, and maybe the two-shot one
                 _check_reduce(workspace, row, eps, group, tokens)
             return workspace
