@@ -87,7 +87,8 @@ class Failed(Exception):
 
 def together(group: str, work: Callable[[Step], Any], seconds: float | None = None) -> Any:
     """This rank's `work(step)`, if it returns on every rank. With `seconds`, it is left behind after so long."""
-    step, outcome = Step(group), []
+    step = Step(group)
+    outcome: list[tuple[Any, str | None]] = []
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     def run() -> None:

@@ -137,12 +137,12 @@ def _checked_shared_buffer(x: Tensor | Activations, picks: int, routed: Mlp, dea
         return (given, experts[own], weights[own]), total[own]
 
     def compare(_: Step) -> None:
-        got = _run(buffer, *inputs, routed, activation, wrap=0)
+        got = _run(buffer, given, experts, weights, routed, activation, wrap=0)
         require_close(row_error(got.cpu(), want), ROUNDING["fp4" if routed.down.base == "nvfp4" else "fp8"])
 
     try:
         buffer = shared_workspace(deal.group, lambda step: _new_buffer(step.ranks, routed, picks))
-        inputs, want = together(deal.group, sample)
+        (given, experts, weights), want = together(deal.group, sample)
         together(deal.group, compare)
     except Failed as reason:
         warn_dropped("expert_parallel_moe", "mega_moe", str(reason))

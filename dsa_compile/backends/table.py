@@ -20,9 +20,8 @@ class Target(NamedTuple):
     """`processors` (SMs or CUs) and `shared_kb` (a block's most) are those of the target's usual card.
 
     `latent` and `keys` are the kinds of FP8 cache that its vendors' kernels read. `hopper` turns on PDL and the deep
-    pipelines. The `proven` providers have matched their references on the hardware; others must pass a self-check.
-    `fused_sum_bytes` is, for each number of ranks, the largest message on which a fused all-reduce beats the plain one.
-    Those are vLLM's limits.
+    pipelines. `fused_sum_bytes` is, for each number of ranks, the largest message that vLLM gives to a fused
+    all-reduce.
     """
 
     cards: tuple[str, ...]
@@ -33,7 +32,6 @@ class Target(NamedTuple):
     keys: str = "fp8_keys"
     fnuz: bool = False
     hopper: bool = False
-    proven: tuple[str, ...] = ()
     fused_sum_bytes: Mapping[int, int] = {}
 
 
@@ -82,7 +80,6 @@ GPUS = {
         227,
         HOPPER | NVLINK,
         hopper=True,
-        proven=("triton", "cuda", "deep_gemm", "flash_mla", "flash_attn"),
         fused_sum_bytes={2: 64 * MIB, 4: 2 * MIB, 8: MIB // 2},
     ),
     "sm100": Target(
@@ -98,4 +95,3 @@ GPUS = {
     "gfx950": Target(("mi350x", "mi355x"), 256, 160, AMD, "fp8_plain", "fp8_keys_shuffled"),
 }
 TARGETS = ("cpu", *GPUS)
-PROVEN = {name: target.proven for name, target in GPUS.items()}

@@ -159,10 +159,17 @@ def fp8_layouts(target: str, page_size: int) -> Fp8Layouts:
     return Fp8Layouts(record.latent, "fp8_keys" if plain else record.keys, record.fnuz)
 
 
+@functools.cache
+def _distribution_of(package: str) -> str | None:
+    """Most have their package's name. To find another, every installed one's files are listed, which takes seconds."""
+    if any(importlib.metadata.distributions(name=package)):
+        return package
+    return next(iter(importlib.metadata.packages_distributions().get(package, ())), None)
+
+
 def version(provider: str) -> str | None:
     module = find_module(provider)
     if module is None:
         return None
-    distributions = importlib.metadata.packages_distributions().get(module.split(".")[0], [])
-    names = ["cuda-bindings"] if provider == "cuda" else distributions
-    return next((f"{name} {importlib.metadata.version(name)}" for name in names), f"{module}, version unknown")
+    name = "cuda-bindings" if provider == "cuda" else _distribution_of(module.split(".")[0])
+    return f"{name} {importlib.metadata.version(name)}" if name else f"{module}, version unknown"
