@@ -52,8 +52,13 @@ def test_the_documented_command_streams_chats_scores_drafts_reloads_and_sleeps(t
             server.post("/reset_prefix_cache")
             return server.answer(prompt=prompt, max_tokens=NEW)["token_ids"]
 
-        scored = server.answer(prompt=prompt, max_tokens=NEW, logprobs=1, echo=True)
-        assert scored["token_ids"] == counting
+        def logprobs():
+            answer = server.answer(prompt=prompt, max_tokens=NEW, logprobs=0, prompt_logprobs=0)
+            of_prompt = [each[str(token)]["logprob"] for token, each in zip(prompt[1:], answer["prompt_logprobs"][1:])]
+            assert answer["token_ids"] == counting
+            return of_prompt + answer["logprobs"]["token_logprobs"]
+
+        scored = logprobs()
         assert server.metric("spec_decode_num_accepted_tokens_total") >= NEW // 2
 
         events = server.post("/v1/completions", prompt="w7 w8", max_tokens=NEW, temperature=0, stream=True)
@@ -76,15 +81,14 @@ def test_the_documented_command_streams_chats_scores_drafts_reloads_and_sleeps(t
             accepted = server.metric("spec_decode_num_accepted_tokens_total")
             assert tokens() == counting
             assert server.metric("spec_decode_num_accepted_tokens_total") >= accepted + NEW // 2
-        again = server.answer(prompt=prompt, max_tokens=NEW, logprobs=1, echo=True)
-        assert again["logprobs"]["token_logprobs"] == scored["logprobs"]["token_logprobs"]
+        assert logprobs() == scored
         assert server.log.read_text().count("Recompiling") == compiles, "a request waited for the compiler"
 
     model = dsa_compile.load_model(first, device=default_device())
-    plain = {"backend": "eager", "kv_cache": "fp8", "prefill_chunk": 64}
+    plain = {"backend": "eager", "kv_cache": "fp8", "prefill_chunk": 32}
     (want,) = dsa_compile.generate(
         model, [prompt + counting], max_new_tokens=0, prompt_logprobs=True, **plain
     ).prompt_logprobs
-    gap = statistics.fmean(abs(a - b) for a, b in zip(scored["logprobs"]["token_logprobs"][1:], want, strict=True))
+    gap = statistics.fmean(abs(a - b) for a, b in zip(scored, want, strict=True))
     print(f"mean gap to the plain model's log-probabilities: {gap:.4f}")
     assert gap < 0.06
