@@ -36,7 +36,7 @@ def _text_of(where: str, content: Any) -> Any:
     """Content that is a list of parts as one text, joined as the engines join it."""
     if not isinstance(content, list):
         return content
-    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in content]
     if not all(isinstance(text, str) for text in texts):
         raise DsaError(f"{where}: a message has a part that is not text, which the model cannot read")
     return "\n".join(texts)

@@ -53,7 +53,9 @@ def _records(path: Path, text: str, lines: list[tuple[str, str]]) -> Iterator[tu
     """A JSON value a line, or the entries of one array."""
     try:
         whole = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError) and lines[0][1].strip() in ("[", "{"):  # one value over many lines
+            raise DsaError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}") from None
         whole = None
     if isinstance(whole, list) and whole and not _kind(whole):
         yield from ((f"{path}, entry {number}", entry) for number, entry in enumerate(whole, 1))

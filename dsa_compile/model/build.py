@@ -66,7 +66,7 @@ def _unstacked(stack: Weight) -> list[Weight]:
     fields = [
         [None] * len(stack.data) if t is None else t.unbind() for t in (stack.data, stack.scale, stack.tensor_scale)
     ]
-    return [Weight(data, scale, tensor_scale, stack.format) for data, scale, tensor_scale in zip(*fields)]  # type: ignore[arg-type]
+    return [Weight(data, scale, tensor_scale, stack.format) for data, scale, tensor_scale in zip(*fields)]
 
 
 def _expert_entries(prefix: str, module: Experts) -> Iterator[Entry]:

@@ -253,11 +253,12 @@ PRESETS["hy4"] = dataclasses.replace(
 _FIXED = {"hidden_act": "silu", "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 _FIXED |= {"gating_type": "elementwise", "enable_ihc": True}
 # The same for those that only an engine reads, or that a null leaves unset. They may stand among RoPE's settings.
-_FIXED_IF_SET = {"partial_rotary_factor": 1, "attn_factor": 1, "extrapolation_factor": 1, "apply_yarn_scaling": True}
-_FIXED_IF_SET |= {"apply_scale": True, "index_k_norm_type": "layer", "index_k_norm_eps": INDEX_NORM_EPS}
+_FIXED_IF_SET: dict[str, Any] = {"partial_rotary_factor": 1, "attn_factor": 1, "extrapolation_factor": 1}
+_FIXED_IF_SET |= {"apply_yarn_scaling": True, "apply_scale": True}
+_FIXED_IF_SET |= {"index_k_norm_type": "layer", "index_k_norm_eps": INDEX_NORM_EPS}
 # Parts that transformers, vLLM or SGLang add to these families when the config asks, and the plain model lacks.
-_LACKING = ("mlp_bias", "llama_4_scaling", "soft_logits_capping", "attn_post_proj_norm", "num_hash_layers", "mla_nope")
-_LACKING += ("indexer_ssmax_scaling", "index_init_tokens", "index_local_tokens")
+_LACKING = ["mlp_bias", "llama_4_scaling", "soft_logits_capping", "attn_post_proj_norm", "num_hash_layers", "mla_nope"]
+_LACKING += ["indexer_ssmax_scaling", "index_init_tokens", "index_local_tokens"]
 _NULL_IS_ZERO = ("n_shared_experts", "num_nextn_predict_layers", "swiglu_limit")
 
 
@@ -282,8 +283,8 @@ def _refuse_unimplemented(raw: dict[str, Any], rope: dict[str, Any], family: Con
         for key, only in fixed.items():
             if (value := settings.get(key, only)) != only:
                 raise DsaError(f"{key} is {value!r}, but only {only!r} is implemented")
-    if key := next(filter(raw.get, _LACKING), None):
-        raise DsaError(f"{key} is set, but is not implemented")
+    if lacking := next(filter(raw.get, _LACKING), None):
+        raise DsaError(f"{lacking} is set, but is not implemented")
     if not family.is_sparse and raw.get("index_topk"):  # vLLM takes such a model for sparse, and transformers for dense
         raise DsaError(f"{family.model_type} has dense attention, but index_topk is set: is it deepseek_v32?")
     if family.model_type == "hy_v4" and "full_attention" in listed(raw, "layer_types"):

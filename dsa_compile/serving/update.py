@@ -30,7 +30,8 @@ from ..model.transformer import CausalLM
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 SCRATCH_BYTES = 256 << 20  # how much may wait on the device until it is written
 _EXPERT = re.compile(r"(.*\.)(experts\.(?:0|[1-9]\d*)|shared_experts)\.(gate|up|down)_proj\.weight")
-_STABLE = (dict, list, tuple, type({}.items()))  # any other producer may compute its tensors, or reuse a buffer
+# These keep their tensors as they are. Any other producer may compute them on demand, or reuse a buffer.
+_STABLE: tuple[type, ...] = (dict, list, tuple, type({}.items()))
 
 
 class Given(NamedTuple):

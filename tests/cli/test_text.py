@@ -149,6 +149,7 @@ def test_what_would_not_reach_the_model_is_refused(codec, monkeypatch, tmp_path,
     ("content", "message"),
     [
         (b'"a"\n\n{"prompt": "b",', "line 3 is not a whole JSON value"),
+        (b'[\n"a",\n"b" "c"\n]', "line 3 is not valid JSON"),
         (b'{"question": "a"}', "line 1 needs one of the keys prompt, prompt_ids, messages, but has question"),
         (b'{"prompt": "a", "prompt_ids": [1]}', "but has prompt, prompt_ids"),
         (b'{"prompt_ids": "1,2"}', "prompt_ids must be a list of token ids"),
