@@ -55,7 +55,7 @@ def pack_of(weight: Tensor) -> Pack | None:
 def _found(members: Sequence[Tensor]) -> Tensor | None:
     """Runs on every call. Dynamo may not notice `p.data = p.data.T`, which keeps the address."""
     pack, pointers = pack_of(members[0]), tuple([m.is_contiguous() and m.data_ptr() for m in members])
-    run = pack and pack.run_of(pointers, sum([m.shape[0] for m in members]))
+    run = pack.run_of(pointers, sum([m.shape[0] for m in members])) if pack else None
     return run if run is not None and run.dtype is members[0].dtype else None
 
 
