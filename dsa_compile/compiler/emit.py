@@ -97,8 +97,11 @@ def invoke(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str
         return _results(stand_in(call, (written, read, sizes)), call.site.results)
     results = call.run(*call.arguments((written, read, sizes)))
     results = [results] if isinstance(results, Tensor) else leaves(results, Tensor)
-    inputs = {t.untyped_storage().data_ptr() for t in read} if call.site.launch.kernel is None else ()
-    return _results([(t.clone() if t.data_ptr() in inputs else t).contiguous() for t in results], call.site.results)
+    kernel = call.site.launch.kernel
+    if kernel is None or callable(kernel.run):  # a reference or a user's kernel may return a view of its input
+        inputs = [t.untyped_storage() for t in (*written, *read)]
+        results = [t.clone() if any(t.untyped_storage() is storage for storage in inputs) else t for t in results]
+    return _results([t.contiguous() for t in results], call.site.results)
 
 
 @functools.cache

@@ -19,12 +19,11 @@ from torch._guards import Source, TracingContext
 from torch.fx import GraphModule
 
 from ..patterns.nodes import leaves, require
-from . import torch_internals
+from . import hooks, torch_internals
 
 VARIANTS = 256  # of one function: kinds of layer, times three ranges of tokens, times the models in a process
 _STRICT = {
     "skip_tensor_guards_with_matching_dict_tags": False,  # it would miss a cast of a submodule's weights
-    "automatic_dynamic_shapes": False,  # only marked sizes vary, so a graph does not depend on those before it
     "specialize_float": True,  # models that differ in an eps each get a graph with theirs as a constant
     "fake_tensor_cache_enabled": False,  # with dynamic sizes it seldom hits, and takes a third of the tracing time
 }
@@ -61,11 +60,11 @@ def _traced_methods(kind: type, source: Source, traced: Collection[CodeType]) ->
 
 def _guard_hooks(tracer: Any) -> None:
     guards = list(TracingContext.get().guards_context.dynamo_guards)
-    hooks = [guard.originating_source for guard in guards if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT"]
-    if hooks:
+    tables = [guard.originating_source for guard in guards if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT"]
+    if tables:
         module = tracer.import_source("torch.nn.modules.module")
-        hooks += [AttrSource(module, "_global_forward_hooks"), AttrSource(module, "_global_forward_pre_hooks")]
-    for source in hooks:
+        tables += [AttrSource(module, "_global_forward_hooks"), AttrSource(module, "_global_forward_pre_hooks")]
+    for source in tables:
         install_guard(source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
@@ -95,6 +94,7 @@ def add_missing_guards() -> None:
     Those are the first hook, of a module or of all modules; a method that is replaced in its class; and a new name in
     the environment or in a Python module.
     """
+    hooks.stop_if_hooks_change_state()
     tracer, traced = InstructionTranslator.current_tx(), set(TracingContext.get().traced_code)
     variables = [variable for variable in tracer.output.side_effects.id_to_variable.values() if variable.source]
     _guard_hooks(tracer)

@@ -192,6 +192,14 @@ def allow_variants(count: int) -> Any:
     return config.patch({key: max(count, getattr(config, key)) for key in limits})
 
 
+def trace_changes_python_objects() -> bool:
+    """In a backend: whether the traced code changes an object that was there before the call."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    effects = InstructionTranslator.current_tx().output.side_effects
+    return any(variable.source and effects.is_modified(variable) for variable in effects.id_to_variable.values())
+
+
 def state_is_plain() -> bool:
     """Whether `global_state` tells all, and torch's caches are on."""
     modes = torch.overrides._get_current_function_mode_stack()

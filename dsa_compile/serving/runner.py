@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..backends import tuning
 from ..backends.contracts import TABLE
 from ..backends.table import DECODE_TOKENS
 from ..backends.targets import target_of
-from ..compiler import guards, progress, torch_internals
+from ..compiler import guards, hooks, progress, torch_internals
 from ..compiler.cache import caching_backend as dsa_backend
 from ..compiler.options import Options
 from ..compiler.pipeline import check_required
@@ -28,10 +29,12 @@ from ..ops.storage import PagedCache
 from .blocks import CompiledBlocks, standalone
 from .explain import explain_layers
 from .lockstep import agreed, padded
+from .step_checks import check_bounds, check_caches_are_apart, check_shapes
 
 BACKENDS = ("dsa", "inductor", "eager")
 WARM_UP_CACHE = 6 << 30  # bytes that the allocator may hold unused
 VENDOR_TILE = 64  # DeepGEMM chooses and builds its kernels by the number of such tiles of tokens
+_HOOKED_IN_PYTHON: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules whose hooks cannot be compiled
 
 
 def mark_step(*per_token: Any, batch: Batch) -> None:
@@ -60,16 +63,6 @@ def builds_kernels(device: torch.device, backend: str) -> bool:
     return backend == "dsa" and device.type == "cuda" and bool(TABLE.get(target_of(device)))
 
 
-def _has_own_hooks(module: nn.Module) -> bool:
-    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return bool(everywhere or module._forward_hooks or module._forward_pre_hooks)
-
-
-def has_hooks(model: nn.Module) -> bool:
-    """A hook is Python that sees each step once, so neither a CUDA graph's replay nor a made-up step will do."""
-    return any(map(_has_own_hooks, model.modules()))
-
-
 def _head_after_decoder(self: CausalLM, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
     return self.logits(self.model(tokens, batch, caches))
 
@@ -78,7 +71,7 @@ def _is_head_after_decoder(model: CausalLM) -> bool:
     """Whether calling the model does that and no more. Then the head can be spared the rows that nobody asks for."""
     code, plain = getattr(model.forward, "__code__", None), _head_after_decoder.__code__
     same_code = code is not None and (code.co_code, code.co_names) == (plain.co_code, plain.co_names)
-    return same_code and type(model).__call__ is nn.Module.__call__ and not _has_own_hooks(model)
+    return same_code and type(model).__call__ is nn.Module.__call__ and not hooks.is_hooked(model)
 
 
 def every_class(max_tokens: int) -> list[tuple[int, int]]:
@@ -122,21 +115,40 @@ def compiled(
     # Dynamo reuses a graph when the options are equal, so it gets copies that the caller cannot change.
     own = {name: copy.copy(value) for name, value in (options or {}).items()}
     chosen = dsa_backend if backend == "dsa" else _inductor_backend
-    optimised = torch.compile(function, backend=chosen, fullgraph=True, options=own or None)
+    # Only marked sizes vary in the whole block, so its graph does not depend on earlier ones. Nobody marks what is
+    # passed between pieces. The two settings also keep Dynamo from serving the pieces where the whole would do.
+    whole = torch.compile(function, backend=chosen, options=own or None, fullgraph=True, dynamic=False)
+    pieces = torch.compile(function, backend=chosen, options=own or None, fullgraph=False, dynamic=None)
+
+    def attempt(owner: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if owner is not None and owner in _HOOKED_IN_PYTHON:
+            if hooks.has_hooks(owner):
+                with hooks.hooks_in_python(owner):
+                    return pieces(*args, **kwargs)
+            _HOOKED_IN_PYTHON.discard(owner)
+        token = hooks.BLOCK_OWNER.set(owner)
+        try:
+            return whole(*args, **kwargs)
+        except Exception as error:  # nothing has run, if it is one of these two
+            if guards.is_out_of_variants(error):  # those of earlier edits and models have piled up
+                guards.forget_variants(function)
+            elif owner is not None and hooks.hooks_need_python(error, owner):
+                _HOOKED_IN_PYTHON.add(owner)
+            else:
+                raise
+        finally:
+            hooks.BLOCK_OWNER.reset(token)
+        return attempt(owner, args, kwargs)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         mark(*args, *kwargs.values())
         try:
             with guards.strictly():
-                return optimised(*args, **kwargs)
+                return attempt(args[0] if args and isinstance(args[0], nn.Module) else None, args, kwargs)
         except Exception as error:
             if isinstance(cause := torch_internals.root_cause(error), DsaError):
                 raise cause from None
-            if not guards.is_out_of_variants(error):
-                raise
-        guards.forget_variants(function)  # those of earlier edits and models have piled up
-        with guards.strictly():
-            return optimised(*args, **kwargs)
+            raise
 
     return run
 
@@ -166,6 +178,7 @@ class Runner:
         depth = model.config.num_hidden_layers
         if len(caches) != depth + bool(model.mtp):
             raise DsaError(f"the model needs {depth + bool(model.mtp)} layer caches, got {len(caches)}")
+        check_caches_are_apart(caches)
         self.model, self.caches = model, list(caches)
         check_backend(backend, options)
         if options and options.get("require"):
@@ -188,20 +201,13 @@ class Runner:
     def _run(self, step: Callable[..., Any], batch: Batch, tokens: Tensor, *rows: Tensor | None) -> Any:
         """`step(batch, tokens, *rows)`, which calls the model or a part of it."""
         with self._compiling():
-            return padded(self.model.peers, step, self._prepared(tokens, batch), tokens, *rows)
+            return padded(self.model.peers, step, self._prepared(batch), tokens, *rows)
 
     @property
     def _decoder_caches(self) -> list[LayerCache]:
         return self.caches[: self.model.config.num_hidden_layers]
 
-    def _prepared(self, tokens: Tensor, batch: Batch) -> Batch:
-        if any(t.shape != tokens.shape or t.ndim != 1 for t in batch[:3]) or batch.block_table.ndim != 2:
-            shapes = [list(t.shape) for t in (tokens, *batch)]
-            raise DsaError(f"tokens, positions, requests and slots must be [tokens] and the table 2-D, got {shapes}")
-        if not tokens.is_cuda and len(tokens):  # on a GPU, looking would make the step wait for the host
-            capacity = self.caches[0].latent.data.shape[:2].numel()
-            if (last := int(batch.slots.max())) >= capacity:
-                raise DsaError(f"slot {last} is past the end of a cache of {capacity} tokens")
+    def _prepared(self, batch: Batch) -> Batch:
         # One dtype and stride for each input, and no dimension of size 1, keep the number of variants down.
         table, page_size = batch.block_table.int(), self.caches[0].latent.layout.page_size
         pages = max(2, -(-self.model.config.index_topk // page_size))
@@ -210,9 +216,18 @@ class Runner:
         fields = *(t.long().contiguous() for t in batch[:3]), table
         return Batch(*map(standalone, fields))
 
+    def _check(self, tokens: Tensor, batch: Batch) -> None:
+        """For a caller's batch. Those of `generate` and of the plugin are made to fit."""
+        check_shapes(tokens, batch)
+        check_bounds(batch, self.caches)
+
+    def _hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self._run(lambda batch, tokens: self.model.model(tokens, batch, self._decoder_caches), batch, tokens)
+
     def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Write the tokens to the caches and return their final hidden states."""
-        return self._run(lambda batch, tokens: self.model.model(tokens, batch, self._decoder_caches), batch, tokens)
+        self._check(tokens, batch)
+        return self._hidden(tokens, batch)
 
     def _call_model(self, batch: Batch, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """What the decoder gave, and the model."""
@@ -226,7 +241,7 @@ class Runner:
     def _outputs(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Callable[[Any], Tensor]]:
         """Run a step. Gives its hidden states, and a function from an index of rows to their logits."""
         if _is_head_after_decoder(self.model):
-            hidden = self.hidden(tokens, batch)
+            hidden = self._hidden(tokens, batch)
             return hidden, lambda rows: self.model.logits(hidden[rows])
         hidden, logits = self._run(self._call_model, batch, tokens)
         return hidden, lambda rows: logits[rows]
@@ -234,13 +249,14 @@ class Runner:
     @torch.no_grad()
     def step(self, tokens: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """Logits for every token, or for `rows` of them."""
+        self._check(tokens, batch)
         _, logits_at = self._outputs(tokens, batch)
         return logits_at(slice(None) if rows is None else rows)
 
     def _pad_step(self, size: int, requests: int, pages: int = 1) -> None:
         """Run padding through one layer of each kind, with a block table of `requests` by `pages`."""
         tokens, positions, owners = (torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3))
-        batch = self._prepared(tokens, Batch(positions, owners, tokens - 1, tokens.new_zeros(requests, pages)))
+        batch = self._prepared(Batch(positions, owners, tokens - 1, tokens.new_zeros(requests, pages)))
         with self._compiling(once_for_each_kind=True):
             self.model.model(tokens, batch, self._decoder_caches)
 
@@ -259,7 +275,7 @@ class Runner:
             tokens, positions, requests = (
                 torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3)
             )
-            self.hidden(tokens, Batch(positions, requests, tokens - 1, tokens.new_zeros(1, 1)))
+            self._hidden(tokens, Batch(positions, requests, tokens - 1, tokens.new_zeros(1, 1)))
 
     def warm_up_all(self, max_tokens: int) -> None:
         """Compile every graph and build every kernel that a step of up to `max_tokens` tokens can need."""

@@ -12,12 +12,13 @@ import torch
 
 from ..backends.contracts import TABLE
 from ..backends.targets import target_of
+from ..compiler.hooks import has_hooks
 from ..formats.errors import DsaError
 from ..model.build import free_memory
 from ..model.ranks import Ranks
 from ..model.transformer import CausalLM
 from .caches import allocate_caches, cache_bytes
-from .runner import Runner, graphed, has_hooks
+from .runner import Runner, graphed
 from .sampling import Draw, key_of
 from .session import Session
 from .settings import Settings
@@ -53,7 +54,10 @@ class Watcher:
 
 
 def captures(model: CausalLM) -> bool:
-    """Reference kernels are far faster when they may read values back to the host, so their steps are not captured."""
+    """Reference kernels are far faster when they may read values back to the host, so their steps are not captured.
+
+    Nor are those of a model with hooks, whose Python a replay would not run.
+    """
     return bool(TABLE.get(target_of(model.device))) and model.dtype.itemsize == 2 and not has_hooks(model)
 
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..compiler import progress
+from ..compiler.hooks import has_hooks
 from ..model.attention import Batch
-from .runner import Runner, has_hooks
+from .runner import Runner
 from .sampling import COLDEST, Draw, sample
 
 SCORED_ROWS = 256  # of a prompt's logits at a time
@@ -86,7 +87,10 @@ class Session:
                 hidden, _ = self.runner._draft(self.pending[:, i], hidden, reuse, batch)
 
     def _rehearse(self, tokens: int, chunk: int) -> None:
-        """Before a runner's first prefill, get its chunks' kernels and the decode step's built side by side."""
+        """Before a runner's first prefill, get its chunks' kernels and the decode step's built side by side.
+
+        Hooks would take those steps for real ones.
+        """
         if not self.runner._has_prefilled and not has_hooks(self.runner.model):
             self.runner._has_prefilled = True
             self.runner._rehearse(first_steps(tokens, chunk, self.depth, self.new, *self.table.shape))

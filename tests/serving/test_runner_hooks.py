@@ -150,3 +150,30 @@ def test_another_thread_calls_the_plain_model_during_a_step(monkeypatch):
     handle = model.model.layers[0].register_forward_pre_hook(call_from_another_thread)
     torch.testing.assert_close([runner_of(model).step(PROMPT, batch_of(PROMPT))], results)
     assert compiled_by == {threading.get_ident()}
+
+
+def _routes_as_tensors(routes):
+    return lambda module, args, result: routes.append(result[1])
+
+
+def _routes_through_python(routes):
+    return lambda module, args, result: routes.append(torch.tensor(result[1].tolist()))
+
+
+@pytest.mark.parametrize("recorder", [_routes_as_tensors, _routes_through_python])
+def test_a_hook_that_records_inside_a_block_sees_each_call_and_needs_no_new_graph(recorder):
+    layer, got, want = tiny().model.layers[1], [], []
+    inputs = [(torch.randn(rows, 256), torch.randn(rows, 256)) for rows in (5, 2, 3, 3, 7)]
+    with layer.mlp.gate.register_forward_hook(recorder(want)):
+        results = [layer.feed_forward(*args) for args in inputs]
+    with in_runner(rewriting := Rewriting()):
+        block, counts = runner.compiled(type(layer).feed_forward, "dsa", None, runner._mark_arguments), []
+        with layer.mlp.gate.register_forward_hook(hook := recorder(got)):
+            for args, result in zip(inputs, results):
+                torch.testing.assert_close(block(layer, *args), result, rtol=0, atol=1e-4)
+                counts.append(len(rewriting.graphs))
+            assert list(layer.mlp.gate._forward_hooks.values()) == [hook]
+        assert counts[1] == counts[-1] and rewriting.applied("moe")
+        block(layer, *inputs[0])
+        assert len(rewriting.graphs) == counts[-1] + 1, "with no hook the block is one graph again"
+    torch.testing.assert_close([routes.sort().values for routes in got], [routes.sort().values for routes in want])

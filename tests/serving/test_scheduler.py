@@ -136,11 +136,11 @@ def test_captured_steps_equal_uncaptured_ones_as_requests_come_and_go(device, mo
 
 @pytest.mark.gpu
 def test_logits_that_turn_nan_in_a_replay_are_an_error(device, monkeypatch):
-    model, hidden = dsa_compile.load_model("tiny", device=device, layers=1), Runner.hidden
+    model, hidden = dsa_compile.load_model("tiny", device=device, layers=1), Runner._hidden
 
     def spoiled(self, tokens, batch):
         return hidden(self, tokens, batch).masked_fill(batch.positions[:, None] == 7, torch.nan)
 
-    monkeypatch.setattr(Runner, "hidden", spoiled)
+    monkeypatch.setattr(Runner, "_hidden", spoiled)
     with pytest.raises(DsaError, match="the logits for prompt 2 are not finite"):
         generate(model, [[1], [2, 3, 4]], max_new_tokens=6, options={"deterministic": True})

@@ -60,14 +60,13 @@ class Adapter:
 
     def hidden(self, tokens: Tensor, positions: Tensor, metadata: Metadata | None) -> Tensor:
         runner, tokens, batch = self._step(tokens, positions, metadata)
-        return runner.hidden(tokens, batch)
+        return runner._hidden(tokens, batch)
 
     def stage(self, tokens: Tensor | None, positions: Tensor, received: Handover, metadata: Metadata | None) -> Any:
         """`hidden` for a model that is cut to a pipeline stage. Only the first stage is given tokens."""
         runner, tokens, batch = self._step(positions if tokens is None else tokens, positions, metadata)
         stage = self.model.model
         assert isinstance(stage, Stage)
-        runner.caches[0] = runner.caches[stage.held.start]  # a runner checks the slots against its first cache
 
         def step(batch: Batch, tokens: Tensor, *handed: Tensor) -> Any:
             return stage(tokens, batch, runner.caches, dict(zip(received, handed)))
