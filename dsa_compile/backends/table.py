@@ -2,8 +2,8 @@
 
 An op that a record does not list runs on its Triton kernel, if it has one.
 
-`provider@when` serves only for `decode` (up to DECODE_TOKENS), for `few_heads` (up to FEW_HEADS), or for `narrow`
-experts (up to NARROW_EXPERTS hidden values, as tensor parallelism leaves them).
+`provider@when` serves only for `decode` (up to DECODE_TOKENS), for `few_heads` (up to FEW_HEADS), for `narrow`
+experts (up to NARROW_EXPERTS hidden values, as tensor parallelism leaves them), or for `fp4` experts.
 """
 
 from collections.abc import Mapping
@@ -49,7 +49,16 @@ HOPPER: Chains = {
     "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),
     "dense_mla": ("cuda@few_heads", "flash_mla", "cuda", "triton"),
     "expanded_mla": ("flash_attn", "cuda", "triton"),
-    "moe": ("cuda@decode", "triton@decode", "triton@narrow", "deep_gemm", "triton", "flashinfer", "mega_moe"),
+    "moe": (
+        "cuda@decode",
+        "cuda@fp4",
+        "triton@decode",
+        "triton@narrow",
+        "deep_gemm",
+        "triton",
+        "flashinfer",
+        "mega_moe",
+    ),
 }
 BLACKWELL: Chains = {
     "quantized_linear": ("deep_gemm", "triton"),
