@@ -4,15 +4,19 @@ import dataclasses
 
 import pytest
 import torch
+import triton
 
 from dsa_compile.backends import tuning
 from dsa_compile.backends.check import fault
+from dsa_compile.backends.cuda.launch import runtime
 from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.table import GPUS
 from dsa_compile.model.config import PRESETS
 from dsa_compile.ops.experts import Mlp
 
 pytestmark = pytest.mark.usefixtures("cuda_kernels")
 
+META = torch.device("meta")
 SMALL = dataclasses.replace(
     PRESETS["tiny"], hidden_size=512, moe_intermediate_size=128, n_routed_experts=4, num_experts_per_tok=2
 )
@@ -68,6 +72,25 @@ def test_scales_far_from_one(device, shift):
     launch, (x, experts, weights, routed, _) = Samples(SMALL, 1, 64, device, format="mxfp4").launch("experts", "cuda")
     gate, up = (matrix._replace(scale=(matrix.scale.int() + shift).byte()) for matrix in routed[:2])
     check(launch, (x * 2.0**-shift, experts, weights, Mlp(gate, up, routed.down), None))
+
+
+@pytest.mark.parametrize(("count", "k", "inner"), [(256, 8, 2048), (256, 8, 256), (8, 2, 14336), (32, 8, 384)])
+def test_each_step_launches_what_the_report_names_within_shared_memory(monkeypatch, count, k, inner):
+    built = []
+    monkeypatch.setattr(runtime(), "function", lambda file, name, device, size=0, **_: built.append((name, size)))
+    monkeypatch.setattr(runtime(), "start", lambda *_: None)
+    monkeypatch.setattr(triton.runtime.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
+    sizes = dataclasses.replace(
+        PRESETS["glm-5"], n_routed_experts=count, num_experts_per_tok=k, moe_intermediate_size=inner
+    )
+    launch, (x, experts, weights, *mlps) = Samples(sizes, 4096, 64, META, format="nvfp4").launch("experts", "cuda")
+    for tokens in tuning.BUCKETS:
+        built.clear()
+        args = x[:tokens], experts[:tokens], weights[:tokens], *mlps
+        launch.bind()(*args)
+        names, shared_bytes = zip(*built)
+        assert list(names) == [name for name in launch.kernel.launches(tokens, *args) if name.startswith("fp4")]
+        assert max(shared_bytes) <= GPUS["sm90"].shared_kb * 1024
 
 
 @pytest.mark.gpu
