@@ -77,7 +77,11 @@ def main() -> None:
     for steps in sizes:
         report("dsa", our_calls(steps, routed, shared), steps, routed, shared)
     for name, prepare in vllm_experts.PEERS.items():
-        run = prepare(routed, shared, config.num_experts_per_tok, asked.tokens)
+        try:
+            run = prepare(routed, shared, config.num_experts_per_tok, asked.tokens)
+        except RuntimeError as error:
+            print(f"{name} cannot run here:", str(error).partition("\n")[0], flush=True)
+            continue
         for steps in sizes:
             report(name, peer_calls(steps, run, config.n_routed_experts), steps, routed, shared)
 

@@ -235,15 +235,20 @@ def fp4_experts(tokens: int, k: int, count: int, inner: int, width: int) -> tupl
         tile = min(bucket(tokens), tile, 4 if each <= 1 else 16)
     default = {"TILE": tile, "SORTED": int(picks > UNSORTED_PICKS), "WGMMA": int(tile > 16), "M_TILES": 2}
     default |= {"GRAIN": 8 if tile <= 16 else 16 if tile <= 64 else 32, "SCALES_AT_ONCE": 32}
+    narrow = inner <= NARROW_EXPERTS
     if default["WGMMA"]:
-        up = {"WARPS_M": 4 if tile <= 64 else 8, "WARPS_K": 1, "STEPS": 1, "STAGES": 3}
-        down = up | {"PASSES": 7 if inner <= NARROW_EXPERTS else 1}
+        up = {"WARPS_M": 4 if tile <= 96 else 8, "WARPS_K": 1, "STEPS": 1, "STAGES": 3}
+        down = up | {"PASSES": 7 if narrow else 1}
     else:
-        warps_k = 4 if tokens <= 2 else 2 if tile <= 8 else 1  # few experts need more blocks to fill the GPU
-        up = {"WARPS_M": 4 // warps_k, "WARPS_K": warps_k, "STEPS": 2, "STAGES": 2}
-        down = up | {"PASSES": 1}
-        if inner <= NARROW_EXPERTS:
-            down |= {"WARPS_M": 4, "WARPS_K": 1, "PASSES": 2 if tokens <= 8 else 4}
+        up = {"WARPS_M": 4, "WARPS_K": 1, "STEPS": 2, "STAGES": 2}
+        down = up | {"PASSES": 1 if not narrow else 2 if tokens <= 8 else 4}
+        # Fewer experts are cut into more blocks, to fill the GPU.
+        if tile <= 8:
+            up |= {"WARPS_M": 2, "WARPS_K": 2} if tokens > 1 else {"WARPS_M": 1, "WARPS_K": 4}
+        if narrow and tokens <= 2:
+            up |= {"M_TILES": 1, "STAGES": 3 if tokens == 1 else 2}
+        if not narrow and tokens == 1:
+            down |= {"WARPS_M": 1, "WARPS_K": 2}
     default |= {f"up_{name}": value for name, value in (up | {"PASSES": 1}).items()}
     default |= {f"down_{name}": value for name, value in down.items()}
     return _by_stage(_tuned(default, "fp4_experts", tokens, k, count, inner, width))

@@ -12,7 +12,7 @@ from ...backends.contracts import KERNELS
 from ...backends.launches import load
 from ...backends.samples import Samples
 from ...backends.targets import default_device, missing, target_of
-from ...compiler.torch_internals import mark_dynamic
+from ...compiler.guards import mark_dynamic
 from ...model import build
 from ...model.config import Config
 from ...model.feed_forward import MoE, Router
@@ -175,14 +175,19 @@ def _vllm_experts(row: Row, inputs: Sequence[tuple[Any, ...]]) -> None:
         return
     routed, shared = blocks.expert_weights(block)
     route, reference = compiled(Router.forward, "dsa"), blocks.in_float32(block)
-    picks = [vllm_experts.with_shared_pick(*route(block.gate, x), block.experts.count) for _, x in inputs]
+    routes = (route(block.gate, x) for _, x in inputs)
+    picks = [vllm_experts.with_shared_pick(weights, experts, block.experts.count) for weights, experts in routes]
 
     def call(experts: vllm_experts.Experts, turn: int) -> torch.Tensor:
         route(block.gate, inputs[turn][1])
         return experts(inputs[turn][1], *picks[turn])
 
     for name, prepare in vllm_experts.PEERS.items():
-        experts = prepare(routed, shared, block.gate.k, [len(x)])
+        try:
+            experts = prepare(routed, shared, block.gate.k, [len(x)])
+        except RuntimeError as error:  # vLLM ships Marlin as PTX, which an older driver cannot load
+            row["not_run"][name] = str(error).partition("\n")[0]
+            continue
         calls = [functools.partial(call, experts, turn) for turn in range(len(inputs))]
         row["errors"][name] = _moe_error(calls[0](), x, reference)
         row["baselines"][name] = timing.microseconds(calls)

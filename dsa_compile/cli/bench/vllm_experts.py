@@ -69,7 +69,8 @@ class _LoneHumming(HummingIndexedExperts):
         return topk_ids.numel()
 
     def build_only_for(self, pick_counts: Collection[int]) -> None:
-        """Its first call would compile the kernels of every size."""
+        """Its first call would compile the kernels of every size. Each launch also looks up the one for one pick."""
+        pick_counts = [1, *pick_counts]
         for name in ("w13_tuning_config", "w2_tuning_config"):
             ranges = getattr(self, name)
             wanted = [(low, high, tiles) for low, high, tiles in ranges if any(low < n <= high for n in pick_counts)]
