@@ -41,8 +41,8 @@ def empty_copy(weight: Tensor, format: str, device: torch.device | str) -> tuple
 
 def _state(weight: Tensor) -> tuple[object, ...] | None:
     """It changes whenever the weight's values may have. None if there is no telling."""
-    stamp = write_stamp(weight)
-    return None if stamp is None else (stamp, weight.storage_offset(), weight.stride(), weight.dtype)
+    stamp, version = write_stamp(weight), 0 if weight.is_inference() else weight._version
+    return None if stamp is None else (stamp, version, weight.storage_offset(), weight.stride(), weight.dtype)
 
 
 class Copy:

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dsa_compile
+from dsa_compile.formats import writes
 from dsa_compile.formats.copies import Copy, copy_of
 from dsa_compile.formats.weights import Weight
 from dsa_compile.model.source import Source
@@ -79,17 +80,18 @@ def fused_adamw(model):
 
 
 UPDATES = {
-    "load_state_dict": lambda model: model.load_state_dict({"weight": torch.randn(64, 128)}),
-    "through data": lambda model: model.weight.data.copy_(torch.randn(64, 128)),
+    "load_state_dict": lambda model: model.load_state_dict({"weight": torch.randn_like(model.weight)}),
+    "through data": lambda model: model.weight.data.copy_(torch.randn_like(model.weight)),
     "one row of a view": lambda model: model.weight.data[3].fill_(9),
     "through the storage": lambda model: model.weight.untyped_storage().copy_(torch.randn(64, 128).untyped_storage()),
-    "new data": lambda model: setattr(model.weight, "data", torch.randn(64, 128)),
+    "new data": lambda model: setattr(model.weight, "data", torch.randn_like(model.weight)),
     "fused AdamW": fused_adamw,
+    "foreach through data": lambda model: torch._foreach_mul_([model.weight.data], -2),
 }
 
 
 def error_against_eager(compiled, model):
-    x = torch.randn(4, 128)
+    x = torch.randn(4, 128, device=model.weight.device)
     return float((compiled(x) - model(x)).norm() / model(x).norm())
 
 
@@ -101,9 +103,9 @@ def renewals(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_every_update_is_followed_and_nothing_else_quantizes_again(mode, renewals):
+def test_every_update_is_followed_and_nothing_else_quantizes_again(device, mode, renewals):
     with mode():
-        model = nn.Linear(128, 64, bias=False)
+        model = nn.Linear(128, 64, bias=False, device=device)
         compiled = torch.compile(model, backend=Rewriting(quantize="fp8_block"))
         error_against_eager(compiled, model)
         for name, update in UPDATES.items():
@@ -111,6 +113,27 @@ def test_every_update_is_followed_and_nothing_else_quantizes_again(mode, renewal
             update(model)
             assert all(0 < error_against_eager(compiled, model) < 0.06 for _ in range(3)), name
             assert len(renewals) == 1, name
+
+
+def test_list_ops_clear_the_mark_before_their_kernels_run_and_compute_as_before():
+    def trained():
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.randn(8, 8))
+        weight.grad = torch.randn(8, 8)
+        for how in ({"fused": True}, {"foreach": True}):
+            torch.optim.AdamW([weight], 0.1, **how).step()
+        torch._foreach_lerp_([weight.data], [weight.grad], 0.5)
+        return weight
+
+    want = trained()
+    writes.watch_list_ops()
+    assert trained().equal(want)
+    with torch.inference_mode():
+        weight = torch.ones(4)
+        stamp = writes.write_stamp(weight)
+        with pytest.raises(RuntimeError, match="same number of tensors"):  # so the kernel has touched nothing
+            torch._foreach_add_([weight], [weight, weight])
+        assert writes.write_stamp(weight) is not stamp
 
 
 def test_weights_that_share_a_storage_all_follow_a_write():
