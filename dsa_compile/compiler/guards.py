@@ -24,6 +24,7 @@ from . import hooks, torch_internals
 VARIANTS = 256  # of one function: kinds of layer, times three ranges of tokens, times the models in a process
 _STRICT = {
     "skip_tensor_guards_with_matching_dict_tags": False,  # it would miss a cast of a submodule's weights
+    "record_runtime_overhead": False,  # two marks for a profiler, at every call
     "specialize_float": True,  # models that differ in an eps each get a graph with theirs as a constant
     "fake_tensor_cache_enabled": False,  # with dynamic sizes it seldom hits, and takes a third of the tracing time
 }
@@ -96,7 +97,9 @@ def add_missing_guards() -> None:
     """
     hooks.stop_if_hooks_change_state()
     tracer, traced = InstructionTranslator.current_tx(), set(TracingContext.get().traced_code)
-    variables = [variable for variable in tracer.output.side_effects.id_to_variable.values() if variable.source]
+    # Only an object that Dynamo guards can be found again from the call's arguments. Others were made by the trace.
+    guarded = {guard.originating_source for guard in TracingContext.get().guards_context.dynamo_guards}
+    variables = [v for v in tracer.output.side_effects.id_to_variable.values() if v.source in guarded]
     _guard_hooks(tracer)
     _guard_methods(variables, traced)
     _guard_absent_names(tracer, variables, traced)

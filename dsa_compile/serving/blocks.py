@@ -30,7 +30,7 @@ def kind_of(module: nn.Module) -> tuple[Any, ...]:
 
 def standalone(tensor: Tensor) -> Tensor:
     """The same memory in a new tensor. Dynamo would trace again for a view, or for one made in another mode."""
-    return tensor.new_empty(0).set_(tensor)
+    return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def find_blocks(module: nn.Module, with_small_ones: bool) -> Iterator[tuple[nn.Module, str]]:
@@ -71,7 +71,8 @@ class CompiledBlocks:
     def _run(self, module: nn.Module, method: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = tuple(standalone(x) if isinstance(x, Tensor) and x._base is not None else x for x in args)
         if isinstance(method, types.MethodType):
-            method, args = method.__func__, (method.__self__, *args)
+            args = (method.__self__, *args)
+            method = method.__func__
         if method not in self._compiled:
             self._compiled[method] = self._compile(method)
         return self._compiled[method](*args, **kwargs)

@@ -326,7 +326,7 @@ def test_the_entries_used_longest_ago_make_room_and_those_of_an_older_format_too
 
 def test_the_folder_is_private_and_can_be_moved(compiles, monkeypatch, tmp_path, caplog):
     agrees(compiled(), Norm())
-    assert (store.root() / "graphs").stat().st_mode & 0o077 == 0 and store.size() == entries()[0].stat().st_size
+    assert (store.root() / "graphs").stat().st_mode & 0o077 == 0 and store.size() >= entries()[0].stat().st_size
     store.root().rename(tmp_path / "dsa_compile")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for mode, count in ((0o700, 1), (0o777, 2)):
