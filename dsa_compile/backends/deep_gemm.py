@@ -23,14 +23,15 @@ from ..ops.indexer import Context, Queries, Select
 from .table import DECODE_TOKENS
 from .targets import find_module
 from .triton.experts import gather_rows, weighted_sum
-from .triton.indexer import in_chunks
-from .triton.indexer import indexer as own_indexer
+from .triton.indexer import in_chunks, write_scores
 from .triton.indexer_inputs import fp4_queries, gathered_keys, key_ranges, quantized_queries
 from .triton.quantize import quantize_activations
 from .triton.routing import group
+from .triton.runs import find_runs
 
 library: Any = importlib.import_module(str(find_module("deep_gemm")))
-GATHERED_KEYS = 1 << 20  # the most keys to copy out of their pages for the dense kernel: 138 MB
+GATHERED_KEYS = 1 << 20  # room for keys copied out of their pages, 138 MB, unless one context may be longer
+SHORTEST_RUN = 128  # tokens of one request, for which that copy pays
 MX_ONES = 0x7F7F7F7F  # four scales of 1
 
 
@@ -156,18 +157,23 @@ def indexer(
         args = q, cache.data[:, :, None], weights, lengths, table, schedule, length
         return library.fp8_fp4_paged_mqa_logits(*args, indices=owners).float()
 
-    def dense(rows: slice, part: Context) -> Tensor:
-        codes, scales, weights = _queries(queries.rows(rows), kind, mx)
-        args = (codes, scales), keys, weights, *key_ranges(part, length, k)
-        return library.fp8_fp4_mqa_logits(*args, max_seqlen_k=length).float()
-
     if len(queries.q) <= DECODE_TOKENS:
         return in_chunks(paged, context, page_size, k, select)
-    # The dense kernel wants every request's keys copied out of their pages. In a step that mixes a few prompts with
-    # many decoding requests, or on a table as wide as the longest context allowed, that costs more than it gains.
-    if len(queries.q) < 64 * requests or requests * length > GATHERED_KEYS:
-        return own_indexer(queries, cache, context, k, select=select)
-    keys = gathered_keys(cache, context.block_table)
+
+    # The dense kernel wants keys copied out of their pages, which pays only for the long runs of tokens of a prompt.
+    # They are found on the device, so that a CUDA graph serves any step. Our own kernel scores the other tokens.
+    room = min(requests * length, max(length, GATHERED_KEYS))
+    runs = find_runs(context, page_size, SHORTEST_RUN, room)
+    starts, ends, positions_outside = key_ranges(context.positions.contiguous(), runs, room, k)
+    keys = gathered_keys(cache, context.block_table, runs, room)
+
+    def dense(rows: slice, part: Context) -> Tensor:
+        codes, scales, weights = _queries(queries.rows(rows), kind, mx)
+        args = (codes, scales), keys, weights, starts[rows], ends[rows]
+        scores = library.fp8_fp4_mqa_logits(*args, max_seqlen_k=length).float()
+        write_scores(queries.rows(rows), cache, part._replace(positions=positions_outside[rows]), k, scores)
+        return scores
+
     return in_chunks(dense, context, page_size, k, select)
 
 

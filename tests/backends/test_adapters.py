@@ -110,7 +110,8 @@ def test_deep_gemm_scores_in_each_build(monkeypatch, target, build, page_size, t
     pretend(monkeypatch, target, build)
     adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
     monkeypatch.setattr(adapter, "DECODE_TOKENS", 4)
-    monkeypatch.setattr(adapter, "own_indexer", None)
+    monkeypatch.setattr(adapter, "SHORTEST_RUN", 8)
+    monkeypatch.setattr(adapter, "write_scores", lambda *_: None)
     check(target, "deep_gemm", "indexer", tokens=tokens, requests=requests, page_size=page_size)
 
 
@@ -122,16 +123,27 @@ def test_deep_gemm_scores_fp4_keys(monkeypatch, target, build, tokens, requests)
     pretend(monkeypatch, target, build)
     adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
     monkeypatch.setattr(adapter, "DECODE_TOKENS", 4)
-    monkeypatch.setattr(adapter, "own_indexer", None)
+    monkeypatch.setattr(adapter, "SHORTEST_RUN", 8)
+    monkeypatch.setattr(adapter, "write_scores", lambda *_: None)
     check(target, "deep_gemm", "indexer", tokens=tokens, requests=requests, fp4_keys=True)
 
 
-def test_a_step_of_many_short_requests_does_not_copy_their_keys(monkeypatch):
+def test_deep_gemm_scores_the_long_runs_that_fit_and_our_kernel_the_rest(monkeypatch):
     pretend(monkeypatch, "sm120")
-    adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
-    monkeypatch.setattr(adapter, "DECODE_TOKENS", 4)
-    monkeypatch.setattr(adapter, "gathered_keys", None)
-    check("sm120", "deep_gemm", "indexer", tokens=6, requests=3)
+    adapter, ours = importlib.import_module("dsa_compile.backends.deep_gemm"), []
+    write_scores = adapter.write_scores
+    for name, value in {"DECODE_TOKENS": 4, "SHORTEST_RUN": 8, "GATHERED_KEYS": 384}.items():
+        monkeypatch.setattr(adapter, name, value)
+    monkeypatch.setattr(adapter, "write_scores", lambda *args: ours.append(args[2].positions) or write_scores(*args))
+    monkeypatch.setattr("dsa_compile.backends.triton.indexer.SCRATCH", 16 * 256)
+    # A decoding request, two prompts with a short one between, a third for which no room is left, and padding.
+    parts = [(4, 199, 1), (2, 141, 10), (0, 180, 3), (1, 122, 11), (3, 190, 9), (0, 0, 1), (0, 0, 1)]
+    requests = torch.tensor([request for request, _, count in parts for _ in range(count)])
+    positions = torch.cat([torch.arange(first, first + count) for _, first, count in parts])
+    op, kernel, (queries, cache, context, k) = call("sm120", "deep_gemm", "indexer", tokens=len(requests), requests=5)
+    context = context._replace(requests=requests, positions=positions)
+    assert fault(Launch(op, kernel), (queries, cache, context, k)) is None
+    assert len(ours) == 3 and set(requests[torch.cat(ours) > 0].tolist()) == {0, 3, 4}
 
 
 def test_vllms_copy_of_flash_mla_serves(monkeypatch):

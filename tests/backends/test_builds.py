@@ -16,8 +16,9 @@ from dsa_compile.backends.offline import compiling_for
 from dsa_compile.backends.samples import Samples
 from dsa_compile.backends.table import GPUS
 from dsa_compile.backends.targets import missing
-from dsa_compile.backends.triton.indexer_inputs import fp4_queries
+from dsa_compile.backends.triton.indexer_inputs import fp4_queries, gathered_keys, key_ranges
 from dsa_compile.backends.triton.quantize import quantize_nvfp4
+from dsa_compile.backends.triton.runs import find_runs
 from dsa_compile.backends.tuning import size_classes
 from dsa_compile.model.config import PRESETS
 from dsa_compile.ops.op import SAMPLES
@@ -79,6 +80,19 @@ def build_fp4_keys():
 
 def test_kernels_for_fp4_keys_build():
     in_a_compiling_process("build_fp4_keys()")
+
+
+def build_key_gather():
+    _, cache, context, k = Samples(PRESETS["deepseek-v3.2"], 4096, 32768, META).case("indexer")[1]
+    with compiling_for("sm90") as built:
+        runs = find_runs(context, 64, 128, 32768)
+        key_ranges(context.positions, runs, 32768, k)
+        gathered_keys(cache, context.block_table, runs, 32768)
+    assert len(built) == 3
+
+
+def test_the_kernels_that_gather_keys_for_deep_gemm_build():
+    in_a_compiling_process("build_key_gather()")
 
 
 def build_biased_experts():

@@ -274,3 +274,30 @@ def test_wide_attention_repeats_bit_for_bit_on_a_full_card(device, fp8_cache):
     run = kernel_for(sparse_mla, "cuda")
     first = run(*args)
     assert all(run(*args).equal(first) for _ in range(200))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [32, 64])
+def test_a_prefill_indexer_captured_on_padding_follows_a_mixed_step(device, heads):
+    """As in vLLM: the table is as wide as the longest context allowed, so the step is scored in several chunks."""
+    from dsa_compile.backends.check import fault
+    from dsa_compile.ops.indexer import indexer
+
+    kernel_for(indexer, "deep_gemm")
+    launch = Launch(indexer, next(k for k in KERNELS if (k.op, k.provider) == ("indexer", "deep_gemm")))
+    cache = Pages(torch.zeros(600, 64, 132, dtype=torch.uint8, device=device), CacheLayout("fp8_keys", 128, 64))
+    cache.write(torch.arange(600 * 64, device=device), torch.randn(600 * 64, 128, device=device))
+    parts = [(0, 9000, 1), (1, 30, 1), (2, 1501, 1203), (3, 5000, 70), (4, 20011, 1100), *[(0, 0, 1)] * 25]
+    requests = torch.tensor([request for request, _, count in parts for _ in range(count)], device=device)
+    positions = torch.cat([torch.arange(first, first + count, device=device) for _, first, count in parts])
+    table = torch.randint(600, (8, 2560), dtype=torch.int32, device=device)
+    where = Context(table, torch.zeros_like(requests), torch.zeros_like(positions))
+    q, weights = torch.randn(len(requests), heads, 128, device=device), torch.randn(len(requests), heads, device=device)
+    args, graph = (Queries(q.bfloat16(), weights, 1.0), cache, where, K), torch.cuda.CUDAGraph()
+    assert fault(launch, args) is None
+    with torch.cuda.graph(graph):
+        got = launch.bind()(*args)
+    where.requests.copy_(requests)
+    where.positions.copy_(positions)
+    graph.replay()
+    assert indexer.compare(got, args, "fp8") is None

@@ -13,6 +13,7 @@ from ...formats.fp8 import FP8, cdiv
 from ...ops.indexer import Context, Queries, Select
 from ...ops.op import chunks
 from .. import tuning
+from ..table import DECODE_TOKENS
 from ..tuning import power_of_two
 from .common import (
     FP4_KEYS,
@@ -33,7 +34,7 @@ from .common import (
 )
 from .fp4 import load_mxfp4
 
-SCRATCH = 1 << 27  # scores held at once: 512 MiB
+SCRATCH = 1 << 27  # scores held at once: 512 MiB, before a long step rounds that up to whole waves
 
 
 @triton.jit
@@ -231,19 +232,27 @@ def in_chunks(
     """Score and select as many tokens at a time as the scratch memory holds."""
     context = Context(dense_rows(context.block_table), context.requests.contiguous(), context.positions.contiguous())
     most = max(1, SCRATCH // (context.block_table.shape[1] * page_size))
+    if len(context.requests) > DECODE_TOKENS:  # a program takes up to four tokens, and a chunk whole waves of programs
+        wave = 4 * tuning.processors()
+        most = cdiv(most, wave) * wave
     runs = chunks(len(context.requests), 1, most // 16 * 16 or most)
     parts = [select(score(rows, context.rows(rows)), context.rows(rows), page_size, k) for rows in runs]
     return parts[0] if len(parts) == 1 else (torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts]))
 
 
-def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select: Select) -> tuple[Tensor, Tensor]:
-    length = context.block_table.shape[1] * cache.layout.page_size
+def write_scores(queries: Queries, cache: Pages, context: Context, k: int, out: Tensor) -> None:
+    """Only the rows of tokens that see more than `k` keys are written."""
     if cache.layout.fnuz:  # its bytes are read as e4m3fn, which doubles them
         queries = queries._replace(scale=queries.scale / 2)
+    _run(queries, *key_fields(cache), context, out, cache.layout.kind, k)
+
+
+def indexer(queries: Queries, cache: Pages, context: Context, k: int, *, select: Select) -> tuple[Tensor, Tensor]:
+    length = context.block_table.shape[1] * cache.layout.page_size
 
     def score(rows: slice, part: Context) -> Tensor:
         out = queries.q.new_empty((len(part.requests), cdiv(length, 16) * 16), dtype=torch.float32)[:, :length]
-        _run(queries.rows(rows), *key_fields(cache), part, out, cache.layout.kind, k)
+        write_scores(queries.rows(rows), cache, part, k, out)
         return out
 
     return in_chunks(score, context, cache.layout.page_size, k, select)

@@ -7,10 +7,13 @@ from torch import Tensor
 
 from ...formats.caches import Pages
 from ...formats.fp8 import FP8, cdiv
-from ...ops.indexer import Context, Queries
-from .common import launch, pdl_wait
+from ...ops.indexer import Queries
+from .common import dense_rows, launch, pdl_wait
 from .fp4 import to_mxfp4
 from .indexer import load_queries, query_args
+from .runs import Runs
+
+PROGRAMS_OF_A_RUN = 64
 
 
 @triton.jit
@@ -68,59 +71,83 @@ def fp4_queries(queries: Queries) -> tuple[Tensor, Tensor, Tensor]:
     return codes.view(torch.int8), exponents, weights
 
 
-@triton.jit(do_not_specialize=["pages"])
-def _gather(
+@triton.jit(do_not_specialize=["table_stride"])
+def _gather_keys(
     cache: tl.tensor,
     table: tl.tensor,
+    table_stride: tl.tensor,
+    requests: tl.tensor,
+    bounds: tl.tensor,
     keys: tl.tensor,
     scales: tl.tensor,
-    pages: tl.tensor,
     PAGE: tl.constexpr,
     WORDS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """The programs of a run share out its pages."""
     pdl_wait(PDL)
-    at, words, rows = tl.program_id(0).to(tl.int64), tl.arange(0, PAGE * WORDS), tl.arange(0, PAGE)
-    page = tl.minimum(tl.maximum(tl.load(table + at), 0), pages - 1)  # entries past a request's end may hold anything
-    source = cache + page.to(tl.int64) * (PAGE * (WORDS + 1))
-    tl.store(keys + at * (PAGE * WORDS) + words, tl.load(source + words))
-    tl.store(scales + at * PAGE + rows, tl.load(source + PAGE * WORDS + rows))
+    run, rows, words = tl.program_id(0), tl.arange(0, PAGE), tl.arange(0, WORDS)[None, :]
+    first = tl.load(bounds + 2 * run + 1).to(tl.int64)
+    count = tl.load(bounds + 2 * run + 2) - tl.load(bounds + 2 * run + 1)
+    pages = table + tl.load(requests + run, count > 0, 0).to(tl.int64) * table_stride
+    for number in range(tl.program_id(1), tl.cdiv(count, PAGE), tl.num_programs(1)):
+        page = cache + tl.load(pages + number).to(tl.int64) * (PAGE * (WORDS + 1))
+        seen = number * PAGE + rows
+        codes = tl.load(page + rows[:, None] * WORDS + words)
+        tl.store(keys + (first + seen)[:, None] * WORDS + words, codes, (seen < count)[:, None])
+        tl.store(scales + first + seen, tl.load(page + PAGE * WORDS + rows), seen < count)
 
 
-def gathered_keys(cache: Pages, table: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys [rows, bytes] and scales [rows] of a table's pages, one request after another."""
-    layout, words = cache.layout, cache.data.view(torch.int32)
-    rows, sizes = table.numel() * layout.page_size, {"PAGE": layout.page_size, "WORDS": layout.row_size // 4 - 1}
-    keys, scales = words.new_empty((rows, sizes["WORDS"])), words.new_empty(rows)
-    launch(_gather, (table.numel(),), words, table.contiguous(), keys, scales, len(words), **sizes)
+def gathered_keys(cache: Pages, table: Tensor, runs: Runs, room: int) -> tuple[Tensor, Tensor]:
+    """The keys [room, bytes] and scales [room] of the runs' contexts, one after another. The rest is uninitialised."""
+    layout, words, table = cache.layout, cache.data.view(torch.int32), dense_rows(table)
+    sizes = {"PAGE": layout.page_size, "WORDS": layout.row_size // 4 - 1}
+    keys, scales = words.new_empty((room, sizes["WORDS"])), words.new_empty(room)
+    grid = len(runs.requests), PROGRAMS_OF_A_RUN
+    launch(_gather_keys, grid, words, table, table.stride(0), runs.requests, runs.keys, keys, scales, **sizes)
     if layout.kind == "fp4_keys":
         return keys.view(torch.int8), scales
     return keys.view(FP8), scales if layout.kind == "fp8_keys_mx" else scales.view(torch.float32)
 
 
-@triton.jit(do_not_specialize=["tokens", "length"])
-def _ranges(
-    requests: tl.tensor,
+@triton.jit(do_not_specialize=["count", "sequences", "halvings", "room"])
+def _key_ranges(
+    token_bounds: tl.tensor,
+    key_bounds: tl.tensor,
     positions: tl.tensor,
     starts: tl.tensor,
     ends: tl.tensor,
-    tokens: tl.tensor,
-    length: tl.tensor,
+    positions_outside: tl.tensor,
+    count: tl.tensor,
+    sequences: tl.tensor,
+    halvings: tl.tensor,
+    room: tl.tensor,
     KEPT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
     at = tl.program_id(0) * 128 + tl.arange(0, 128)
-    start, seen = tl.load(requests + at, at < tokens) * length, tl.load(positions + at, at < tokens) + 1
-    tl.store(starts + at, start, at < tokens)
-    tl.store(ends + at, start + tl.where(seen > KEPT, tl.minimum(seen, length), 1), at < tokens)
+    inside = at < count
+    sequence = tl.zeros((128,), tl.int32)  # the last one that starts at or before the token, found bit by bit
+    for i in range(halvings):
+        further = sequence + (1 << (halvings - 1 - i))
+        first = tl.load(token_bounds + further, inside & (further < sequences), count)
+        sequence = tl.where(inside & (first <= at), further, sequence)
+    in_run, position = sequence % 2 == 1, tl.load(positions + at, inside, 0)
+    start = tl.minimum(tl.load(key_bounds + sequence), room - 1)
+    tl.store(starts + at, start, inside)
+    tl.store(ends + at, start + tl.where(in_run & (position >= KEPT), position + 1, 1), inside)
+    tl.store(positions_outside + at, tl.where(in_run, 0, position), inside)
 
 
-def key_ranges(context: Context, length: int, k: int) -> tuple[Tensor, Tensor]:
-    """Where each token's keys start and end among the gathered ones, `length` to a request.
+def key_ranges(positions: Tensor, runs: Runs, room: int, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each token's keys start and end among the gathered ones, and its position if it is in no run, or else 0.
 
-    A token that sees at most `k` keys needs no scores, and gets one.
+    A token in no run, or one that sees at most `k` keys and so needs no scores, gets one key next to its neighbours'.
     """
-    starts, ends = (torch.empty_like(context.requests, dtype=torch.int32) for _ in range(2))
-    launch(_ranges, (cdiv(len(starts), 128),), *context[1:], starts, ends, len(starts), length, KEPT=k)
-    return starts, ends
+    count, sequences = len(positions), len(runs.tokens)
+    starts, ends = (torch.empty_like(positions, dtype=torch.int32) for _ in range(2))
+    results = starts, ends, torch.empty_like(positions)
+    sizes = count, sequences, sequences.bit_length(), room
+    launch(_key_ranges, (cdiv(count, 128),), runs.tokens, runs.keys, positions, *results, *sizes, KEPT=k)
+    return results
