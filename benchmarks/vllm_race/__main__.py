@@ -1,4 +1,4 @@
-"""Race vLLM on its own model against vLLM with the dsa plugin, on one GPU and one checkpoint of random weights."""
+"""Race vLLM on its own model against vLLM with the dsa plugin, on one GPU and on checkpoints of random weights."""
 
 import argparse
 import importlib.metadata
@@ -40,8 +40,8 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     add = parser.add_argument
     add("out", type=Path, help="a folder for results.json, results.md and log.txt; later runs add to them")
-    add("--model", choices=MODELS, default=MODELS[0], help="tiny runs the plugin's engines on a CPU too")
-    add("--layers", type=int, help="default: 8")
+    add("--model", type=names, default=MODELS[0], help=f"one or more of {', '.join(MODELS)}; tiny needs no GPU")
+    add("--layers", type=int, help="default: 24")
     add("--tp", type=int, help="take the widths of one of this many ranks; default: 8")
     add(
         "--engines",
@@ -53,13 +53,15 @@ def parse() -> argparse.Namespace:
     add("--profile", type=names, default=[], help="cases whose kernels to list as well")
     add("--checkpoints", type=Path, help="keep the checkpoint under this folder, or use the one that is there")
     add("--at-once", type=int, help="engines on the GPU together; default: as many as its memory allows")
-    add("--time-limit", type=float, default=120, help="seconds for which one engine may be timed; default: 120")
+    add("--time-limit", type=float, default=300, help="seconds for which one engine may be timed; default: 300")
     return parser.parse_args()
 
 
-def choose(args: argparse.Namespace) -> tuple[Setup, list[Job], tuple[Case, ...]]:
-    layers, tp = (2, 1) if args.model == "tiny" else (8, 8)
-    setup = Setup(args.model, layers if args.layers is None else args.layers, tp if args.tp is None else args.tp)
+def choose(args: argparse.Namespace, model: str) -> tuple[Setup, list[Job], tuple[Case, ...]]:
+    if model not in MODELS:
+        raise ValueError(f"unknown model {model!r}; known: {', '.join(MODELS)}")
+    layers, tp = (2, 1) if model == "tiny" else (24, 8)
+    setup = Setup(model, layers if args.layers is None else args.layers, tp if args.tp is None else args.tp)
     known = setup.sizes.cases
     jobs = jobs_for(args.engines, select(known, args.cases + args.profile) if args.cases else known)
     profiled = select(known, args.profile)
@@ -76,37 +78,53 @@ def choose(args: argparse.Namespace) -> tuple[Setup, list[Job], tuple[Case, ...]
     return setup, jobs, profiled
 
 
+def title_of(setup: Setup) -> str:
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU"
+    return f"{setup.model}, {setup.layers} layers, one rank of tp {setup.tp}, on {card}"
+
+
+def engines_that_fit(setups: list[Setup]) -> int:
+    if not torch.cuda.is_available():
+        return 1
+    weights = max(weight_bytes(checkpoint.plan(setup.config)) for setup in setups)
+    return max(1, int(torch.cuda.get_device_properties(0).total_memory // (weights + BESIDE_WEIGHTS)))
+
+
 def race(args: argparse.Namespace, checkpoints: Path) -> bool:
     """Whether everything ran."""
-    setup, jobs, profiled = choose(args)
-    config, folder, gpu = setup.config, checkpoints / setup.name, torch.cuda.is_available()
-    writer = None if checkpoint.is_written(folder, config) else Task("checkpoint", checkpoint.write, (folder, config))
-    args.out.mkdir(parents=True, exist_ok=True)
-    results.read(args.out)
-    card = torch.cuda.get_device_properties(0) if gpu else None
-    title = f"{setup.model}, {setup.layers} layers, one rank of tp {setup.tp}, on {card.name if card else 'a CPU'}"
-    fitting = int(card.total_memory // (weight_bytes(checkpoint.plan(config)) + BESIDE_WEIGHTS)) if card else 1
+    chosen, gpu = [choose(args, model) for model in dict.fromkeys(args.model)], torch.cuda.is_available()
     built = os.environ.get("DG_JIT_CACHE_DIR", str(Path.home() / ".cache/vllm/deep_gemm"))
     shared = ENVIRONMENT | {"DG_JIT_CACHE_DIR": built} | ({} if gpu else on_cpu.ENVIRONMENT)
-    engines = [
-        Task(job.name, engine.run, (folder, setup, job, profiled), shared | {"VLLM_PLUGINS": "dsa" * job.ours}, True)
-        for job in jobs
-    ]
-    matrices = list(dict.fromkeys(shape for job in jobs for shape in gemms.shapes(config, job.ours)))
-    helpers = [Task("DeepGEMM", gemms.build, (matrices,), shared | {"VLLM_PLUGINS": ""})] if gpu else []
-    by_name, failures, start = {job.name: job for job in jobs}, [], time.monotonic()
+    helpers, engines, matrices, by_name = [], [], [], {}
+    for setup, jobs, profiled in chosen:
+        folder, writer = checkpoints / setup.name, f"{setup.model} checkpoint"
+        if not checkpoint.is_written(folder, setup.config):
+            helpers.append(Task(writer, checkpoint.write, (folder, setup.config)))
+        for job in jobs:
+            name, environment = f"{setup.model} {job.name}", shared | {"VLLM_PLUGINS": "dsa" * job.ours}
+            engines.append(Task(name, engine.run, (folder, setup, job, profiled), environment, True, after=writer))
+            by_name[name] = setup, job
+            matrices += gemms.shapes(setup.config, job.ours)
+    engines.sort(key=lambda task: by_name[task.name][1].speculative)  # most cases need no drafter, so those come first
+    if gpu:
+        helpers.append(Task("DeepGEMM", gemms.build, (list(dict.fromkeys(matrices)),), shared | {"VLLM_PLUGINS": ""}))
+    args.out.mkdir(parents=True, exist_ok=True)
+    results.read(args.out)
+    failures, start = [], time.monotonic()
 
     def record(process: str, name: str, result: dict[str, Any]) -> None:
         figures = (f"{key} {value:.1f}" for key, value in result.items() if isinstance(value, float))
         print(f"[{time.monotonic() - start:4.0f} s, {process}] {name}:", result.get("error", ", ".join(figures)))
         sys.stdout.flush()
-        if job := by_name.get(process):
+        if process in by_name:
+            setup, job = by_name[process]
             name = "start with drafts" if name == "start" and job.speculative else name
-            results.add(args.out, title, job.engine, name, result | {"torch": torch.__version__})
+            results.add(args.out, title_of(setup), job.engine, name, result | {"torch": torch.__version__})
             failures.extend([name] * ("error" in result))
 
+    at_once = args.at_once or engines_that_fit([setup for setup, *_ in chosen])
     with (args.out / "log.txt").open("a", buffering=1) as log:
-        Race(log, record).run(writer, helpers, engines, args.at_once or max(1, fitting), args.time_limit)
+        Race(log, record).run(helpers, engines, at_once, args.time_limit)
     print(tables.markdown(results.read(args.out)["races"], profiles=False))
     return not failures
 

@@ -15,8 +15,8 @@ from .setups import DRAFTS, Job, Setup
 def _cache_bytes(setup: Setup, job: Job, cache: str) -> int:
     """Room for the largest decode case with its answers, and for one request of `max_model_len`, as vLLM demands."""
     config, sizes = setup.config, setup.sizes
-    held = (case.requests * (case.tokens + 256) for case in sizes.cases if case.kind == "decode")
-    tokens = max(2 * sizes.max_model_len, *held)
+    held = (case.requests * (case.tokens + 256) for case in job.cases if case.kind in ("decode", "speculative"))
+    tokens = max(sizes.max_model_len * (1.1 if job.speculative else 2), *held, 0)
     latent = config.kv_lora_rank * (33 / 32 if cache == "fp8" else 2) + 2 * config.qk_rope_head_dim
     keys = config.index_head_dim + 4 if torch.cuda.is_available() else 2 * config.index_head_dim
     return int(tokens * (setup.layers + job.speculative) * (latent + keys))

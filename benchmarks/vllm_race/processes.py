@@ -45,13 +45,14 @@ class Task(NamedTuple):
     args: tuple[Any, ...]
     environment: Mapping[str, str] = {}
     linked: bool = False  # the function takes a `Link` first
+    after: str = ""  # the task that writes an engine's checkpoint
 
 
 class Child:
     """A task in a process group of its own, so that the compilers it starts pause and end with it."""
 
     def __init__(self, task: Task, log: TextIO, epoch: float) -> None:
-        self.name, self.asked, self.last_lines = task.name, "", list[str]()
+        self.name, self.after, self.asked, self.last_lines = task.name, task.after, "", list[str]()
         self.connection, theirs = Pipe()
         self.process = subprocess.Popen(
             [sys.executable, "-uc", f"import {__name__}; {__name__}.serve({theirs.fileno()})"],
@@ -151,20 +152,22 @@ class Race:
             other.signal(signal.SIGCONT)
             other.since += time.monotonic() - start
 
-    def run(self, writer: Task | None, helpers: list[Task], engines: list[Task], at_once: int, limit: float) -> None:
-        """All engines import vLLM at once. Each loads when `writer` has ended and the GPU has room for it.
+    def _may_load(self, engine: Child) -> bool:
+        return bool(engine.asked) and all(child.name != engine.after for child in self.children)
+
+    def run(self, helpers: list[Task], engines: list[Task], at_once: int, limit: float) -> None:
+        """All engines import vLLM at once. They load in turn, once their checkpoint is written and the GPU has room.
 
         Helpers run beside them for as long as any engine does.
         """
         try:
-            writing = self._start(writer) if writer else None
             for task in helpers:
                 self._start(task)
             waiting, loaded = [self._start(task) for task in engines], list[Child]()
             while waiting or loaded:
                 self._listen(list(self.children))
                 waiting, loaded = ([child for child in group if child in self.children] for group in (waiting, loaded))
-                while waiting and waiting[0].asked and len(loaded) < at_once and writing not in self.children:
+                while waiting and len(loaded) < at_once and self._may_load(waiting[0]):
                     loaded.append(child := waiting.pop(0))
                     child.since = time.monotonic()
                     child.answer()

@@ -39,7 +39,7 @@ def _cases(kind: str, *sizes: tuple[int, int]) -> tuple[Case, ...]:
 # Each decode case finds many of its prompts' beginnings in the prefix cache, left there by the case before.
 FULL = Sizes(
     _cases("logprobs", (1, 4096))
-    + _cases("prefill", (1, 128), (1, 1024), (1, 8192), (1, 32768))
+    + _cases("prefill", (1, 128), (1, 1024), (1, 3072), (1, 8192), (1, 32768))
     + _cases("loaded", (256, 8192))
     + _cases("decode", (1, 1024), (1, 32768), (8, 8192), (32, 8192), (64, 4096), (128, 2048), (256, 1024))
     + _cases("speculative", (1, 8192), (16, 8192)),
