@@ -193,7 +193,7 @@ class Suite(StrEnum):
 def bench(
     suite: Suite,
     model: Annotated[str | None, Option(help="A preset. Default: every row of the suite.")] = None,
-    tp: Annotated[int | None, Option(min=1, help="Time one rank's share of the heads.")] = None,
+    tp: Annotated[int | None, Option(min=1, help="Time one rank's share of the heads, or of each expert.")] = None,
     batch: Annotated[int | None, Option(min=1, help="Tokens in the step.")] = None,
     context: Annotated[int | None, Option(min=1, help="Tokens in each request's cache.")] = None,
     weights: Annotated[str, Option(help="For moe and model: bf16, fp8_block, mxfp4 or nvfp4.")] = "fp8_block",

@@ -109,9 +109,9 @@ def checked_scales(scales: Tensor, dtype: torch.dtype, owners: Sequence[tuple[st
     return values if dtype == torch.float32 else scales
 
 
-def _read_codes(entry: Entry, given: Fields, format: str, whole: bool = False) -> Weight:
+def _read_codes(entry: Entry, given: Fields, format: str, whole: bool = False, buffer: Tensor | None = None) -> Weight:
     spec, (data, *parts) = describe(format), stored_share(entry, given, format, whole)
-    codes, scales = data.read().view(spec.data_dtype), []
+    codes, scales = data.read(buffer).view(spec.data_dtype), []
     for part, dtype in zip(parts, (spec.scale_dtype, torch.float32)):
         stored = part.read()
         scales.append(checked_scales(stored, dtype, [(part.name, stored.numel())]).to(codes.device))
@@ -125,11 +125,11 @@ def values_of(entry: Entry, given: Fields, format: str) -> Stored:
     return Stored.of(given[DATA].name, _read_codes(entry, given, format, whole=True).decode(torch.float32))
 
 
-def read_share(entry: Entry, given: Fields, format: str) -> Weight:
+def read_share(entry: Entry, given: Fields, format: str, buffer: Tensor | None = None) -> Weight:
     """The share as it is stored, or as floats if it has to be converted and the stored scales may not cut with it."""
     if format == entry.weight.base != PLAIN or (format, entry.weight.base) == REGROUPED:
-        return _read_codes(entry, given, format)
-    return Weight(_share(entry, values_of(entry, given, format), entry.own_shape).read())
+        return _read_codes(entry, given, format, buffer=buffer)
+    return Weight(_share(entry, values_of(entry, given, format), entry.own_shape).read(buffer))
 
 
 def as_held(entry: Entry, share: Weight, pow2: bool = False, peak: Tensor | None = None) -> Weight:

@@ -5,7 +5,6 @@ parameter, as experts are, are read into one buffer, and are checked and copied 
 """
 
 import collections
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,12 +27,17 @@ Progress = Callable[[Sequence[Any]], Iterable[Any]]
 Result = TypeVar("Result")
 
 
-def read_ahead(reads: Iterable[Callable[[], Result]]) -> Iterator[Result]:
-    """Each read's result, in order. A read starts only when the one that is `AHEAD` before it has been used."""
+def read_ahead(reads: Iterable[Callable[[Tensor], Result]], device: torch.device, size: int) -> Iterator[Result]:
+    """Each read's result, in order. A read is lent a buffer of `size` bytes, until the next result is asked for.
+
+    The buffers are used again and again, since fresh memory costs more than the read, and are pinned for a GPU.
+    """
+    pinned = device.type == "cuda"
+    buffers = (torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in range(AHEAD))
     started: collections.deque[Future[Result]] = collections.deque()
     with ThreadPoolExecutor(THREADS) as pool:
-        for read in reads:
-            started.append(pool.submit(read))
+        for read, buffer in zip(reads, itertools.cycle(buffers)):
+            started.append(pool.submit(read, buffer))
             if len(started) == AHEAD:
                 yield started.popleft().result()
         while started:
@@ -91,7 +95,7 @@ class Conversion(NamedTuple):
     format: str
 
     def read(self, buffer: Tensor) -> Callable[[], Any]:
-        share = convert.read_share(*self)
+        share = convert.read_share(self.entry, self.given, self.format, buffer)
         return lambda: convert.write(self.entry, convert.as_held(self.entry, share))
 
 
@@ -136,9 +140,6 @@ def _jobs(weights: Iterable[tuple[Entry, Fields, str]]) -> list[Copy | Conversio
 def fill(weights: Iterable[tuple[Entry, Fields, str]], device: torch.device, progress: Progress = iter) -> None:
     """Write each entry's share of what is given for it, which is stored in the named format."""
     jobs = _jobs(weights)
-    size = max((job.size * job.pieces[0].part.itemsize for job in jobs if isinstance(job, Copy)), default=0)
-    pinned = device.type == "cuda"
-    buffers = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned) for _ in range(AHEAD)]
-    reads = (functools.partial(job.read, buffer) for job, buffer in zip(progress(jobs), itertools.cycle(buffers)))
-    for write in read_ahead(reads):
+    sizes = (job.size * job.pieces[0].part.itemsize if isinstance(job, Copy) else BUFFER_BYTES for job in jobs)
+    for write in read_ahead((job.read for job in progress(jobs)), device, max(sizes, default=0)):
         write()

@@ -7,6 +7,7 @@
 | compressed-tensors | `weight`, or `weight_packed` in FP4 | `weight_scale` | `weight_global_scale`, which divides |
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -84,17 +85,20 @@ class Stored(NamedTuple):
         where[at] = where[at][which]
         return Stored(self.name, self.source, tuple(where), self.halved)
 
-    def read(self) -> Tensor:
-        """A view, if the tensor is in memory."""
+    def read(self, buffer: Tensor | None = None) -> Tensor:
+        """A view, if the tensor is in memory. From a file it goes into the `buffer` of bytes, if it fits."""
         if isinstance(self.source, Tensor):
             index = tuple(slice(run.start, run.stop) if isinstance(run, range) else run for run in self.where)
             return self.source[index]
         if not isinstance(self.dtype, torch.dtype):
             raise DsaError(f"{self.name} has dtype {self.dtype}, which belongs to no known quantization")
-        values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        if values.numel():
-            self.read_into(values.view(-1).view(torch.uint8).numpy())
-        return values
+        size = math.prod(self.shape) * self.itemsize
+        if not size:
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        if buffer is None or len(buffer) < size:
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self.read_into(buffer[:size].numpy())
+        return buffer[:size].view(self.dtype).view(self.shape)
 
     def read_into(self, buffer: np.ndarray) -> None:
         """Fill a flat array of bytes."""

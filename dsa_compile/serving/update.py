@@ -21,7 +21,7 @@ from ..model.build import Entry
 from ..model.calibration import Calibration
 from ..model.checkpoint import EMBEDDING, HEAD, Checkpoint
 from ..model.feed_forward import Experts
-from ..model.loading import read_ahead
+from ..model.loading import BUFFER_BYTES, read_ahead
 from ..model.ranks import Ranks
 from ..model.safetensors_file import Files
 from ..model.stored import Fields, Stored, add, is_spare, sort_out
@@ -137,10 +137,6 @@ def _is_finite(tensor: Tensor) -> bool:
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
-def _read(group: Group) -> list[Weight]:
-    return [convert.read_share(given.entry, given.fields, given.format) for given in group]
-
-
 def _converted(group: Group, shares: list[Weight]) -> list[Weight]:
     """The shares as the model holds them, but for their arrangement."""
     held = group[0].entry.weight
@@ -158,7 +154,8 @@ def _converted(group: Group, shares: list[Weight]) -> list[Weight]:
 def _check(group: Group, weights: list[Weight]) -> None:
     held, lack = group[0].entry.weight, None
     for given, weight in zip(group, weights):
-        if not all(_is_finite(tensor) for tensor in _tensors(weight)):
+        # Scales that were given have been checked as they were read.
+        if not all(map(_is_finite, [weight.data] if SCALE in given.fields else _tensors(weight))):
             raise DsaError(f"{given.fields[DATA].name} holds a NaN or an infinity as {held.data.dtype}")
         if weight.scale is not None:
             lack = lack or broken_promise(held.format, SCALE, weight.scale)
@@ -181,15 +178,28 @@ def _is_in_place(entry: Entry, weight: Weight) -> bool:
     )
 
 
-def _copied(weight: Weight, to_host: bool) -> Weight:
-    return Weight._make(t.to("cpu" if to_host else t.device, copy=True) if isinstance(t, Tensor) else t for t in weight)
+def _copied(weight: Weight, device: torch.device | str) -> Weight:
+    return Weight._make(t.to(device, copy=True) if isinstance(t, Tensor) else t for t in weight)
 
 
-def _with_shares(groups: Iterable[Group], from_files: bool) -> Iterator[tuple[Group, list[Weight]]]:
-    def read(group: Group) -> tuple[Group, list[Weight]]:
-        return group, _read(group)
+def _read(group: Group, buffer: Tensor | None = None) -> tuple[Group, list[Weight]]:
+    buffers = [None] * len(group) if buffer is None else buffer.chunk(len(group))
+    return group, [
+        convert.read_share(given.entry, given.fields, given.format, own) for given, own in zip(group, buffers)
+    ]
 
-    return read_ahead(functools.partial(read, group) for group in groups) if from_files else map(read, groups)
+
+def _read_from_files(groups: Iterable[Group], device: torch.device) -> Iterator[tuple[Group, list[Weight]]]:
+    """Shares move to the device, where they are checked faster, unless they are too large for that."""
+    reads = (functools.partial(_read, group) for group in groups)
+    for group, shares in read_ahead(reads, device, BUFFER_BYTES):
+        yield (
+            group,
+            [
+                _copied(share, device) if share.data.nbytes <= max(SCRATCH_BYTES, BUFFER_BYTES) else share
+                for share in shares
+            ],
+        )
 
 
 class WeightUpdate:
@@ -262,7 +272,7 @@ class WeightUpdate:
                 ready, later = self._checked(self._groups(tensors, is_stable), is_stable, from_files)
                 if is_last:
                     self._refuse_incomplete()
-            converted = ((group, _converted(group, shares)) for group, shares in _with_shares(later, from_files))
+            converted = ((group, _converted(group, shares)) for group, shares in self._with_shares(later, from_files))
             for group, weights in itertools.chain(ready, converted):
                 for given, weight in zip(group, weights):
                     convert.write(given.entry, weight)
@@ -331,12 +341,15 @@ class WeightUpdate:
                 copy = values.to(values.device if stays else "cpu", copy=True)
                 given.fields[field] = Stored.of(part.name, copy)._replace(halved=part.halved)
 
+    def _with_shares(self, groups: Iterable[Group], from_files: bool) -> Iterator[tuple[Group, list[Weight]]]:
+        return _read_from_files(groups, self.model.device) if from_files else map(_read, groups)
+
     def _checked(
         self, groups: Iterable[Group], is_stable: bool, from_files: bool
     ) -> tuple[list[tuple[Group, list[Weight]]], list[Group]]:
         """The weights that are ready to be written, and the groups to convert again then, for lack of room."""
         ready, later, room = [], [], SCRATCH_BYTES
-        for group, shares in _with_shares(groups, from_files):
+        for group, shares in self._with_shares(groups, from_files):
             _check(group, weights := _converted(group, shares))
             if not group[0].is_held:
                 continue
@@ -346,7 +359,7 @@ class WeightUpdate:
             room -= sum(tensor.nbytes for weight in weights for tensor in _tensors(weight))
             may_change = not is_stable or self.memory.backs(group)
             if may_change:
-                weights = [_copied(weight, to_host=room < 0) for weight in weights]
+                weights = [_copied(weight, "cpu" if room < 0 else weight.data.device) for weight in weights]
             self._check_tie(group[0].entry, weights[0])
             if may_change or room >= 0:
                 ready.append(([given._replace(fields={}) for given in group], weights))

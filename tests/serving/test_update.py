@@ -221,10 +221,10 @@ def test_data_parallel_ranks_that_are_updated_apart_refuse_alike(trained):
 
 
 @pytest.mark.parametrize("room", [0, 1 << 30])
-def test_a_reload_gives_what_loading_gives(monkeypatch, folders, tmp_path, room):
+def test_a_reload_gives_what_loading_gives(monkeypatch, folders, tmp_path, device, room):
     monkeypatch.setattr(update, "SCRATCH_BYTES", room)
     source = Source.open(checkpoints.quantized(folders["deepseek"], tmp_path / "q", "nvfp4")[0])
-    want, got = (source.load(shard(source.plan(), "tensor", Ranks(1, 2)), torch.device("cpu")) for _ in range(2))
+    want, got = (source.load(shard(source.plan(), "tensor", Ranks(1, 2)), device) for _ in range(2))
     for parameter in got.parameters():
         parameter.view(-1).view(torch.uint8).fill_(255)
     update.WeightUpdate(got).reload(lambda: source.checkpoint)
