@@ -1,7 +1,6 @@
 """The model classes that vLLM loads."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -21,6 +20,7 @@ from ...backends.targets import default_device
 from ...formats.copies import manual_refresh, refresh
 from ...formats.errors import DsaError
 from ...model.checkpoint import Checkpoint
+from ...model.loading import Progress
 from ...model.transformer import CausalLM
 from ..arrange import arrange_weights
 from ..preload import load_and_compile
@@ -84,7 +84,12 @@ class DsaForCausalLM(Served):
             with as_in_steps():
                 adapter.rehearse(config.scheduler_config.max_num_batched_tokens)
 
-        load = functools.partial(self.source.load, model, device)
+        def load(progress: Progress = iter) -> CausalLM:
+            start = time.perf_counter()
+            self.source.load(model, device, progress)
+            logger.info("Loading weights took %.2f seconds", time.perf_counter() - start)
+            return model
+
         if config.model_config.enable_cumem_allocator:  # sleep empties its pool, which takes only this thread's
             load()
         else:
