@@ -72,6 +72,14 @@ class _Inputs:
         weight = random_weight((*lead, like.rows, like.columns), like.format, dtype, self.device)
         return weight if like.input_scale is None else calibrated(weight)
 
+    def context(self, like: Context) -> Context:
+        """Most tokens are consecutive ones of request 0, as in a prefill. The others lie anywhere in request 1."""
+        table = torch.stack([torch.randperm(self.pages, device=self.device) for _ in range(2)])
+        requests, positions = self.integers(like.requests, 1, 2), self.integers(like.positions, ROWS // 2, ROWS)
+        run = min(len(positions) * 3 // 4, ROWS)
+        requests[:run], positions[:run] = 0, torch.arange(ROWS - run, ROWS, device=self.device)
+        return Context(table.to(like.block_table.dtype), requests, positions)
+
     def __call__(self, arg: Any) -> Any:
         match arg:
             case Activations():
@@ -86,9 +94,7 @@ class _Inputs:
                 fill(cache := Pages(torch.empty(shape, dtype=arg.data.dtype, device=self.device), arg.layout))
                 return cache
             case Context():
-                table = torch.stack([torch.randperm(self.pages, device=self.device) for _ in range(2)])
-                requests = self.integers(arg.requests, 0, 2).sort().values
-                return Context(table.to(arg.block_table.dtype), requests, self.integers(arg.positions, ROWS // 2, ROWS))
+                return self.context(arg)
             case Visible():
                 return _Inputs(self.device, arg.cache.layout.page_size).each(arg)
             case Selected():

@@ -1,6 +1,7 @@
 """Straight-line code as a graph like Dynamo's, at a tenth of the cost: its torch calls are noted as they run."""
 
 import operator
+from unittest import mock
 
 import torch
 from torch._guards import TracingContext, tracing
@@ -51,6 +52,7 @@ def compile_recorded(function, backend, inputs, twins):
     used = [i for i, node in enumerate(placeholders) if node.users]
     for node in [node for node in placeholders if not node.users]:
         graph.erase_node(node)
-    with tracing(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True))):
+    no_dynamo_to_guard = mock.patch("dsa_compile.compiler.guards.add_missing_guards")
+    with tracing(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True))), no_dynamo_to_guard:
         compiled = backend(GraphModule({}, graph), [inputs[i] for i in used])
     return lambda tensors: compiled(*(tensors[i] for i in used))
