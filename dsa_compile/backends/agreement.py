@@ -111,7 +111,10 @@ def together(group: str, work: Callable[[Step], Any], seconds: float | None = No
 
 
 def shared_workspace(group: str, make: Callable[[Step], Any], build: Callable[[], Any] = lambda: None) -> Any:
-    """`make(step)`, for ranks on one machine. `build` comes first, since nvcc may take minutes."""
+    """`make(step)`, for ranks on one machine. `build` comes first, since nvcc may take minutes.
+
+    `make` runs on a thread of its own, so the workspace also lies outside the caller's memory pool.
+    """
 
     def prepare(step: Step) -> None:
         if len(set(step.allgather(socket.gethostname()))) > 1:

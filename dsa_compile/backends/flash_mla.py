@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..ops.attention import Selected
 from ..ops.dense import Visible
+from .lasting_memory import outside_pools
 from .targets import find_module
 from .triton.attention import as_bfloat16
 
@@ -27,12 +28,12 @@ ROWS_PER_TOKEN, MOST_ROWS = 256, 1 << 19
 _SCHEDULES: dict[tuple[Any, ...], Any] = {}
 
 
-def _schedule(q: Tensor, picks: int, page_size: int) -> Any:
+def _keep(key: tuple[Any, ...], schedule: Any) -> None:
     """FlashMLA fills a schedule on first use, and it depends on shapes alone. Captured graphs keep pointing at it."""
-    key, fresh = (q.device, *q.shape, picks, page_size), library.get_mla_metadata()[0]
-    if torch.cuda.is_current_stream_capturing() or len(q) > 1024:
-        return _SCHEDULES.get(key, fresh)
-    return _SCHEDULES.setdefault(key, fresh)
+    filled = schedule.tile_scheduler_metadata, schedule.num_splits
+    kept = outside_pools(lambda: [torch.empty_like(tensor) for tensor in filled])
+    schedule.tile_scheduler_metadata, schedule.num_splits = (new.copy_(old) for new, old in zip(kept, filled))
+    _SCHEDULES[key] = schedule
 
 
 def sparse_mla(q: Tensor, selected: Selected, scale: float) -> Tensor:
@@ -42,17 +43,21 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float) -> Tensor:
     if cache.layout.kind == "plain" or rows <= min(MOST_ROWS, ROWS_PER_TOKEN * tokens):
         keys = cache.data if cache.layout.kind == "plain" else as_bfloat16(cache, selected.slots)
         return _prefill(q, keys.view(rows, 1, -1), slots, scale)[0][:, :heads]
+    key = q.device, *q.shape, slots.shape[-1], cache.layout.page_size
+    schedule = _SCHEDULES.get(key) or library.get_mla_metadata()[0]
     out, _ = _decode(
         q[:, None],
         cache.data[:, :, None],
         None,
         None,
         selected.value_width,
-        _schedule(q, slots.shape[-1], cache.layout.page_size),
+        schedule,
         softmax_scale=scale,
         is_fp8_kvcache=True,
         indices=slots,
     )
+    if key not in _SCHEDULES and tokens <= 1024 and not (q.is_cuda and torch.cuda.is_current_stream_capturing()):
+        _keep(key, schedule)
     return out[:, 0, :heads]
 
 

@@ -25,6 +25,7 @@ from ..ops.op import chunks
 from .agreement import Failed, Step, require_close, seeded_rows, shared_workspace, together
 from .check import ROUNDING, row_error
 from .deep_gemm import library
+from .lasting_memory import outside_pools
 from .self_check import warn_dropped
 from .triton.quantize import quantize_activations, quantize_nvfp4
 from .triton.staging import stage
@@ -43,14 +44,13 @@ _SHARED_BUFFERS: dict[Any, Any] = {}  # None where the plain all-to-all serves
 def _new_buffer(group: Any, routed: Mlp, picks: int) -> Any:
     down = routed.down
     sizes = group.size() * len(down.data), CAPACITY, picks, down.rows, down.columns
-    with torch.inference_mode(False):
-        return library.get_symm_buffer_for_mega_moe(group, *sizes, mma_type=MMA_TYPES[down.base])
+    return library.get_symm_buffer_for_mega_moe(group, *sizes, mma_type=MMA_TYPES[down.base])
 
 
 def _own_buffer(routed: Mlp, picks: int) -> Any:
     data = routed.down.data
     key = data.device, data.shape, routed.down.base, picks
-    buffer = _BUFFERS[key] = _BUFFERS.get(key) or _new_buffer(ALONE, routed, picks)
+    buffer = _BUFFERS[key] = _BUFFERS.get(key) or outside_pools(lambda: _new_buffer(ALONE, routed, picks))
     _KEPT.setdefault(data.untyped_storage(), set()).add(buffer)
     return buffer
 

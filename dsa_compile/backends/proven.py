@@ -19,6 +19,7 @@ PROVEN: dict[str, dict[str, tuple[str, ...]]] = {
         "deep_gemm": ("quantized_linear", "indexer", "moe"),
         "flash_mla": ("sparse_mla", "dense_mla"),
         "flash_attn": ("expanded_mla",),
+        "mega_moe": ("moe",),
     },
 }
 

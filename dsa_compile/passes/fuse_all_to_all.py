@@ -93,7 +93,7 @@ def _fuse(context: Context, combine: Any) -> None:
     deal, send = Deal._make(place), arrived.args[0] if arrived.target is operator.getitem else arrived
     require(node.target is moe and send.target is dispatch and send.args[3] == deal, "")
     providers = [kernel.provider for kernel in context.chooser.installed(expert_parallel_moe.name)]
-    require(context.launch(node).provider in providers, "")
+    require(context.launch(node).provider in providers and dispatch.name not in context.chooser.forced, "")
 
     x, experts, weights, routed, shared, *activation = node.args
     rows = [(x.codes, 0, 0), (x.scales, 0, 1)] if isinstance(x, Activations) else [(x, 0)]

@@ -10,6 +10,7 @@ from ..backends import self_check
 from ..backends.choose import Chooser
 from ..backends.contracts.kernel import Kernel
 from ..backends.launches import Launch
+from ..backends.table import NARROW_EXPERTS
 from ..backends.targets import default_device, target_of
 from ..compiler.options import Options
 from ..formats.arrangements import broken_promise, rearranged, traits_of, unstacked, without
@@ -18,6 +19,8 @@ from ..formats.weights import PLAIN, Weight
 from ..model.feed_forward import Experts
 from ..model.layers import Matrices, tensor_names
 from ..model.transformer import CausalLM
+from ..ops.collectives import dispatch, expert_parallel_moe
+from ..ops.exchange import Deal
 from ..ops.experts import Mlp, moe
 from ..ops.forms import Swiglu
 from ..ops.formula import formulas_in
@@ -78,6 +81,25 @@ def _may_move(module: Matrices, options: Options) -> bool:
     return wanted and not any(map(traits_of, formats))
 
 
+def _sends_tokens(kernel: Kernel, module: Experts, model: CausalLM, chooser: Chooser) -> bool:
+    """Whether a kernel for whole experts would also take over their all-to-all, which puts it ahead of the table."""
+    is_narrow = module.stored("down_proj").columns <= NARROW_EXPERTS
+    if model.peers.size == 1 or is_narrow or dispatch.name in chooser.forced:
+        return False
+    deal = Deal(len(module.held), *model.peers)
+    for sender in chooser.installed(expert_parallel_moe.name):
+        if sender.provider == kernel.provider:
+            x, experts, weights, routed, _, *activation = _experts_call(module, next(_choices(sender, module)), model)
+            return not sender.refuses(x, experts, weights, routed, deal, *activation)
+    return False
+
+
+def _candidates(module: Matrices, model: CausalLM, chooser: Chooser) -> list[Kernel]:
+    if not isinstance(module, Experts):
+        return chooser.installed(quantized_linear.name)
+    return sorted(chooser.installed(moe.name), key=lambda kernel: not _sends_tokens(kernel, module, model, chooser))
+
+
 def wanted_formats(model: CausalLM, options: Options) -> dict[Matrices, Formats]:
     """The modules that the first kernel to serve them wants arranged otherwise."""
     chooser: Chooser = options.chooser(target_of(model.device), target_of(default_device()))
@@ -86,7 +108,7 @@ def wanted_formats(model: CausalLM, options: Options) -> dict[Matrices, Formats]
     for module in model.modules():
         if not isinstance(module, Matrices) or not _may_move(module, options):
             continue
-        kernels = chooser.installed((moe if isinstance(module, Experts) else quantized_linear).name)
+        kernels = _candidates(module, model, chooser)
         for kernel, formats in ((k, choice) for k in kernels for choice in _choices(k, module)):
             if _serves(kernel, module, formats, model, failed):
                 changes |= {module: formats} if formats != module.formats else {}

@@ -7,6 +7,7 @@ import types
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsa_compile.backends import targets
 from dsa_compile.backends.check import contracted, fault, row_error
@@ -151,6 +152,35 @@ def test_vllms_copy_of_flash_mla_serves(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_mla", types.ModuleType("flash_mla"))
     monkeypatch.setitem(sys.modules, "flash_mla.flash_mla_interface", interface)
     check("sm100", "flash_mla", "attention", tokens=3, requests=3)
+
+
+class SleepingPool(TorchDispatchMode):
+    """Like a memory pool, it gets what its own thread allocates."""
+
+    def __init__(self):
+        super().__init__()
+        self.tensors = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not function._schema.returns[0].alias_info:
+            self.tensors.append(result)
+        return result
+
+    def holds(self, tensor):
+        return any(tensor.untyped_storage() is held.untyped_storage() for held in self.tensors)
+
+
+def test_flash_mlas_schedule_outlives_the_memory_pool_of_its_first_call(monkeypatch):
+    pretend(monkeypatch, "sm100")
+    adapter = importlib.import_module("dsa_compile.backends.flash_mla")
+    monkeypatch.setattr(adapter, "MOST_ROWS", 0)
+    op, kernel, args = call("sm100", "flash_mla", "attention", tokens=1, requests=1)
+    with SleepingPool() as pool:
+        result = load(kernel)(*args)
+    (schedule,) = adapter._SCHEDULES.values()
+    assert pool.holds(result) and not any(map(pool.holds, (schedule.tile_scheduler_metadata, schedule.num_splits)))
+    assert fault(Launch(op, kernel), args) is None
 
 
 def test_expanding_a_cache_touches_only_the_rows_near_those_selected(monkeypatch):

@@ -1,6 +1,7 @@
 """The real FlashInfer against the reference and our kernel, on whichever of its formats this card has."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -9,7 +10,11 @@ from dsa_compile.backends import targets
 from dsa_compile.backends.check import contracted, fault, row_error
 from dsa_compile.backends.contracts.nvidia import BLOCKS, FLASHINFER, NVFP4, PER_TENSOR
 from dsa_compile.backends.samples import Samples
+from dsa_compile.formats.fp8 import Activations, values_of
 from dsa_compile.model.config import PRESETS
+from dsa_compile.ops.exchange import PENDING, Deal
+from tests import one_card
+from tests.serving.test_ranks_on_gpu import as_the_command_does
 
 pytestmark = pytest.mark.gpu
 
@@ -52,3 +57,41 @@ def test_a_step_in_which_no_token_picks_this_ranks_experts_gives_zeros(device, f
     launch, args = sample(device, format, "deepseek-v3.2", 1).launch("routed experts", "flashinfer")
     args[2].zero_()
     assert not launch.bind()(*contracted(launch.kernel, args)).any()
+
+
+def sent_and_summed(deal, x, weights, experts):
+    """Each expert multiplies by its number."""
+    from dsa_compile.backends.flashinfer_comm import dispatch
+
+    rows, shares, picks = dispatch(x, weights, experts, deal)
+    assert deal.group in PENDING, "the plain all-to-all served"
+    gains = torch.where(picks // deal.held == deal.rank, shares * (picks + 1), 0).sum(1, keepdim=True)
+    return deal.combine((values_of(rows) * gains).bfloat16(), picks)
+
+
+def errors_of_the_all_to_all(ranks):
+    from flashinfer.comm.mnnvl import MnnvlMemory
+
+    MnnvlMemory.supports_mnnvl = staticmethod(
+        lambda: True
+    )  # no NVLink is needed, as both ranks' memory is on this card
+    torch.manual_seed(ranks.rank)
+    deal, errors = Deal(8, *ranks), []
+    for encode, tokens in itertools.product((Activations.encode, torch.clone), (1, 37, 256)):
+        weights, experts = torch.rand(tokens, 16, device="cuda").topk(8)
+        experts[1:2] = -1
+        x, graph = encode(torch.randn(tokens, 7168, device="cuda").bfloat16()), torch.cuda.CUDAGraph()
+        sent_and_summed(deal, x, weights, experts)
+        with torch.cuda.graph(graph):
+            got = sent_and_summed(deal, x, weights, experts)
+        experts.copy_(experts.roll(1, 0))
+        graph.replay()
+        errors.append(row_error(got, values_of(x) * (weights * (experts + 1)).sum(1, keepdim=True)))
+    return errors
+
+
+def test_its_all_to_all_between_two_ranks_on_one_card(device, tmp_path):
+    if reason := targets.missing("flashinfer") or (targets.target_of(device) not in ("sm90", "sm100") and "no kernel"):
+        pytest.skip(reason)
+    for errors in one_card.run(2, tmp_path, as_the_command_does, errors_of_the_all_to_all):
+        assert max(errors) < 0.015, errors

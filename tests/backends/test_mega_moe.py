@@ -15,12 +15,18 @@ from dsa_compile.backends.check import fault, row_error
 from dsa_compile.backends.contracts.nvidia import mega_moe_kernel
 from dsa_compile.backends.launches import Launch
 from dsa_compile.backends.samples import Samples
+from dsa_compile.compiler.options import Options
 from dsa_compile.formats.weights import Weight
+from dsa_compile.model.config import PRESETS
+from dsa_compile.model.ranks import Ranks
+from dsa_compile.model.sharding import shard
+from dsa_compile.model.source import Source
 from dsa_compile.ops.forms import Swiglu
 from dsa_compile.ops.formula import Formula
+from dsa_compile.serving.arrange import wanted_formats
 from tests.backends.doubles import mega_moe as double
 from tests.backends.doubles.machine import needs_interpreter, pretend
-from tests.backends.test_adapters import call
+from tests.backends.test_adapters import SleepingPool, call
 from tests.helpers import Rewriting
 from tests.serving.test_arrange import CONFIG, logits, model_in, providers
 
@@ -198,6 +204,34 @@ def test_layers_share_a_buffer_that_lives_as_long_as_their_weights(monkeypatch):
         gc.collect()
         assert len(buffers) == left
         del calls[:1]
+
+
+def test_the_buffer_outlives_the_memory_pool_of_its_first_call(monkeypatch):
+    pretend(monkeypatch, "sm90")
+    adapter, routed = importlib.import_module("dsa_compile.backends.mega_moe"), on_hopper("fp8_block", 1)[1][3]
+    with SleepingPool() as pool:
+        buffer = adapter._own_buffer(routed, 2)
+    assert not pool.holds(buffer.x)
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "weights", "options", "chosen"),
+    [
+        ("data", 8, "fp8_block", {}, True),
+        ("data", 16, "fp8_block", {}, False),
+        ("data", 8, "mxfp4", {}, False),
+        ("data", 8, "fp8_block", {"target": "sm100"}, False),
+        ("data", 8, "fp8_block", {"kernels": {"moe": "triton"}}, False),
+        ("data", 8, "fp8_block", {"kernels": {"dispatch": "flashinfer"}}, False),
+        ("expert", 8, "fp8_block", {}, False),
+        ("tensor", 8, "fp8_block", {}, False),
+    ],
+)
+def test_on_hopper_it_comes_first_where_it_can_send_the_tokens(every_library, mode, size, weights, options, chosen):
+    config = dataclasses.replace(PRESETS["deepseek-v3.2"], num_hidden_layers=1, first_k_dense_replace=0)
+    model = shard(Source("test", config, None, weights).plan(), mode, Ranks(0, size))
+    formats = wanted_formats(model, Options.parse({"target": "sm90"} | options)).get(model.model.layers[0].mlp.experts)
+    assert ("interleaved" in str(formats)) == chosen
 
 
 def gpt_oss(gate, up):

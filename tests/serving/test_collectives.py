@@ -232,14 +232,13 @@ def mega_moe_between_ranks(ranks, config, spoil=lambda library: None):
 
     model, whole = (share_of("data", r, "fp8_block", torch.bfloat16, config) for r in (ranks, ALONE))
     x, slots = rows(ranks.rank, 8).view(4, 512), torch.tensor([0, 1, 2, -ranks.rank])
-    options = {"kernels": {"moe": "mega_moe", "dispatch": "reference"}}
     with pytest.MonkeyPatch.context() as patch:
         spoil(pretend(patch, "sm90")["deep_gemm"])
         patch.setattr("dsa_compile.backends.self_check.failure", lambda *_: None)
-        dsa_compile.arrange_weights(model, options)
+        dsa_compile.arrange_weights(model)
         torch._dynamo.reset()
         with mock.patch.object(Deal, "combine", autospec=True, side_effect=Deal.combine) as plain:
-            got = torch.compile(model.model.layers[0].mlp, backend=(rewriting := Rewriting(**options)))(x, slots)
+            got = torch.compile(model.model.layers[0].mlp, backend=(rewriting := Rewriting()))(x, slots)
     assert rewriting.applied("fuse_all_to_all") == 1 and not {"dispatch", "moe"} & {*rewriting.ops}
     assert row_error(got[slots >= 0], whole.model.layers[0].mlp(x)[slots >= 0]) < 0.1 and not got[slots < 0].any()
     return plain.call_count
@@ -252,7 +251,7 @@ def mega_moe_sends_the_tokens_itself_or_leaves_that_to_the_all_to_all(ranks):
             make(group, *a, **k) if group.size() == 1 else 1 / 0
         )
 
-    config = dataclasses.replace(CONFIG, hidden_size=512, moe_intermediate_size=256)
+    config = dataclasses.replace(CONFIG, hidden_size=512, moe_intermediate_size=768)
     with no_kernel_dropped():
         for shared in (0, 1):
             assert mega_moe_between_ranks(ranks, dataclasses.replace(config, n_shared_experts=shared)) == 0

@@ -62,6 +62,12 @@ def test_the_libraries_of_a_vllm_environment_are_recognised(provider):
     assert "nvcc" in (targets.missing(provider) or "nothing, not even nvcc")
 
 
+def test_flash_mlas_schedule_has_the_tensors_that_we_move():
+    source.require("vllm")
+    real = source.lookup(VLLM_FLASH_MLA, "FlashMLASchedMeta")
+    assert list(faults(real.name, flash_mla.FlashMLASchedMeta, real)) == []
+
+
 def test_our_communicator_has_the_methods_that_flashinfer_calls():
     source.require("flashinfer")
     protocol = source.lookup("flashinfer.comm.abstractions", "CommBackend")

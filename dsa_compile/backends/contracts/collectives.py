@@ -36,6 +36,7 @@ def _reduce_launches(tokens: int, row: Row, *_: object) -> list[str]:
 
 
 def _mega_moe_between_ranks(target: str) -> Kernel:
+    """Peers arrange their experts for it unasked only in its `formats`: those in which it was measured to win."""
     alone = mega_moe_kernel(target)
 
     def refuses(
@@ -47,7 +48,11 @@ def _mega_moe_between_ranks(target: str) -> Kernel:
         )
 
     return alone._replace(
-        op="expert_parallel_moe", run="mega_moe:expert_parallel_moe", refuses=refuses, collective=True
+        op="expert_parallel_moe",
+        run="mega_moe:expert_parallel_moe",
+        refuses=refuses,
+        formats=("fp8_block+interleaved+transposed",) if target == "sm90" else (),
+        collective=True,
     )
 
 

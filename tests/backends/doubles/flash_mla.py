@@ -8,6 +8,17 @@ import torch
 from . import BF16, F32, FP8, I32, U8, expect, scaled
 
 
+class FlashMLASchedMeta:
+    """The first call fills it, and later ones read it."""
+
+    tile_scheduler_metadata = num_splits = None
+
+    def _holds_for(self, sizes):
+        if self.num_splits is None:
+            self.tile_scheduler_metadata, self.num_splits = sizes.clone(), sizes + 1
+        return self.tile_scheduler_metadata.equal(sizes) and self.num_splits.equal(sizes + 1)
+
+
 def _attend(q, rows, indices, scale):
     assert q.shape[1] in (64, 128) and indices.shape[1] % 128 == 0
     keys = rows.float()[indices].masked_fill(indices[..., None] < 0, 0)  # an unused pick's row is not loaded
@@ -35,9 +46,9 @@ def flash_mla_with_kvcache(
 ):  # fmt: skip
     if indices is None:  # a schedule holds for the lengths that it was made from
         assert not is_fp8_kvcache and head_dim_v == 512
-        assert tile_scheduler_metadata.setdefault("lengths", cache_seqlens).equal(cache_seqlens)
+        assert tile_scheduler_metadata._holds_for(cache_seqlens)
         return _dense(q, k_cache, block_table, cache_seqlens, softmax_scale), None
-    assert is_fp8_kvcache and head_dim_v == 512 and tile_scheduler_metadata.setdefault("shape", q.shape) == q.shape
+    assert is_fp8_kvcache and head_dim_v == 512 and tile_scheduler_metadata._holds_for(torch.tensor(q.shape))
     codes, scales, rope = expect(k_cache, U8, len(k_cache), 64, 1, 656).view(-1, 656).split([512, 16, 128], 1)
     exponents = (scales.view(I32) & 0x7F800000).view(F32)  # the mantissas are dropped in silence
     rows = torch.cat([scaled(codes.view(FP8), exponents, 1, 128), rope.view(BF16)], 1)
@@ -58,4 +69,4 @@ def _behind_a_keyword(function):
 def modules(fork=False):
     """The `fork` is the wheel sgl-flash-mla."""
     calls = {f.__name__: _behind_a_keyword(f) if fork else f for f in (flash_mla_sparse_fwd, flash_mla_with_kvcache)}
-    return {"flash_mla": SimpleNamespace(get_mla_metadata=lambda: ({}, None), **calls)}
+    return {"flash_mla": SimpleNamespace(get_mla_metadata=lambda: (FlashMLASchedMeta(), None), **calls)}
