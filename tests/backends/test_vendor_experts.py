@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+import dsa_compile
 from dsa_compile.backends.choose import Chooser
 from dsa_compile.backends.contracts import KERNELS
 from dsa_compile.backends.samples import Samples
@@ -54,3 +55,13 @@ def test_ranks_check_no_vendors_kernel_that_lacks_the_models_clamp(monkeypatch, 
     monkeypatch.setattr(lockstep.self_check, "failure", lambda *_: "it was checked")
     model = model_in("fp8_block", dataclasses.replace(CONFIG, swiglu_limit=7.0))
     assert set(lockstep._failures(model, Chooser.of(target))) <= {"triton"}
+
+
+@needs_interpreter
+def test_a_default_start_on_hopper_never_builds_flashinfers_experts(monkeypatch):
+    """That takes nvcc over ten minutes, and a self-check would start it."""
+    pretend(monkeypatch, "sm90")
+    checked = []
+    monkeypatch.setattr(lockstep.self_check, "failure", lambda launch, *_: checked.append(launch.provider))
+    dsa_compile.arrange_weights(model := model_in("fp8_block"))
+    assert not lockstep._failures(model, Chooser.of("sm90")) and "flashinfer" not in checked
