@@ -52,8 +52,15 @@ def filler(template: Any) -> Callable[[Sequence[Sequence[Any]]], Any]:
     if isinstance(template, slice):
         bounds = filler((template.start, template.stop, template.step))
         return lambda groups: slice(*bounds(groups))
-    parts = list(map(filler, template))
-    return lambda groups: make([fill(groups) for fill in parts])
+    varying = [(index, filler(part)) for index, part in enumerate(template) if leaves(part, Slot)]
+
+    def fill_sequence(groups: Sequence[Sequence[Any]]) -> Any:
+        parts = list(template)
+        for index, fill in varying:
+            parts[index] = fill(groups)
+        return make(parts)
+
+    return fill_sequence
 
 
 class CallSite(NamedTuple):

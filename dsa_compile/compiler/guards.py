@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo import symbolic_convert
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, GetItemSource, TypeSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import PythonModuleVariable, UserDefinedObjectVariable
 from torch._guards import Source, TracingContext
 from torch.fx import GraphModule
@@ -95,8 +95,11 @@ def add_missing_guards() -> None:
     Those are the first hook, of a module or of all modules; a method that is replaced in its class; and a new name in
     the environment or in a Python module.
     """
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    if tracer is None:  # the backend is called on a graph that was traced earlier, so there are no guards to add to
+        return
     hooks.stop_if_hooks_change_state()
-    tracer, traced = InstructionTranslator.current_tx(), set(TracingContext.get().traced_code)
+    traced = set(TracingContext.get().traced_code)
     # Only an object that Dynamo guards can be found again from the call's arguments. Others were made by the trace.
     guarded = {guard.originating_source for guard in TracingContext.get().guards_context.dynamo_guards}
     variables = [v for v in tracer.output.side_effects.id_to_variable.values() if v.source in guarded]
