@@ -9,7 +9,7 @@ from torch import nn
 
 import dsa_compile
 from dsa_compile.model.transformer import CausalLM
-from dsa_compile.serving import runner
+from dsa_compile.serving import runner, scheduler
 from tests.helpers import Rewriting, in_runner
 
 PROMPT = torch.tensor([5, 9, 11, 2])
@@ -121,6 +121,14 @@ def test_the_head_runs_only_on_the_rows_that_are_asked_for():
     model.lm_head.register_forward_pre_hook(lambda head, args: rows.append(len(args[0])))
     runner_of(model).step(PROMPT, batch_of(PROMPT), torch.tensor([3]))
     assert rows == [1]
+
+
+def test_a_model_with_a_hook_is_not_replayed_from_a_cuda_graph(monkeypatch):
+    monkeypatch.setattr(scheduler, "target_of", lambda device: "sm90")
+    model = dsa_compile.load_model("tiny", layers=1, device="meta")
+    assert scheduler.captures(model)
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    assert not scheduler.captures(model)
 
 
 def test_a_step_leaves_the_model_as_it_was_also_when_it_fails():
