@@ -38,7 +38,7 @@ class Driver:
             kv_cache_memory_bytes=_cache_bytes(setup, job, cache),
             speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS} if job.speculative else None,
             model_loader_extra_config={"weights": "mxfp8"} if job.engine.endswith("mxfp8") else {},
-            worker_cls="auto" if torch.cuda.is_available() else on_cpu.WORKER,
+            **{} if torch.cuda.is_available() else on_cpu.SETTINGS,
         )
         self.engine = self.llm.llm_engine
         (self.model,) = self.llm.apply_model(lambda model: model)

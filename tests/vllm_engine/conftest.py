@@ -13,7 +13,7 @@ ENVIRONMENT |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_USE_FLASHINFER_SAMPLER": "0", 
 ON_THIS_MACHINE = {}  # settings of every engine
 if not torch.cuda.is_available():
     ENVIRONMENT |= on_cpu.ENVIRONMENT
-    ON_THIS_MACHINE = {"worker_cls": on_cpu.WORKER, "kernel_config": {"enable_jit_warmup": False}}
+    ON_THIS_MACHINE = on_cpu.SETTINGS
 
 
 @pytest.fixture(autouse=True)
