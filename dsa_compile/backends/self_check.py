@@ -20,11 +20,12 @@ from ..formats.fp8 import Activations, cdiv
 from ..formats.weights import PLAIN, Weight
 from ..ops.attention import Selected
 from ..ops.dense import Visible
-from ..ops.experts import Mlp
+from ..ops.experts import Biases, Mlp
 from ..ops.formula import formulas_in
 from ..ops.indexer import Context, topk
 from ..ops.rows import Rotation, Row
 from ..ops.samples import calibrated, fill, gate_and_up, random_weight
+from ..ops.streams import Gating
 from . import targets
 from .check import fault, raised
 from .contracts import Kernel
@@ -55,9 +56,13 @@ class _Inputs:
     def normal(self, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(list(map(_size, like.shape)), device=self.device).to(dtype or like.dtype)
 
-    def strided(self, like: Tensor) -> Tensor:
-        """With the fake's strides too, since a kernel that ignores them is right on contiguous inputs."""
+    def strided(self, like: Tensor, count: int | None = None) -> Tensor:
+        """With the fake's strides too, since a kernel that ignores them is right on contiguous inputs.
+
+        `count` replaces the first size.
+        """
         shape, strides = list(map(_size, like.shape)), [_size(stride) for stride in like.stride()]
+        shape = shape if count is None else [count, *shape[1:]]
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides))
         values = torch.randn(span, device=self.device)
         values = (values.abs() if self.positive else values).to(like.dtype).as_strided(shape, strides)
@@ -89,6 +94,12 @@ class _Inputs:
             case Mlp() if arg.gate.data.ndim == 3:  # gate and up are halves of one tensor, as some kernels need
                 up_first = bool(arg.up.data.storage_offset() < arg.gate.data.storage_offset())
                 return Mlp(*gate_and_up(self.weight(arg.gate, EXPERTS, 2), up_first), self.weight(arg.down, EXPERTS))
+            case Biases():
+                return Biases._make(self.strided(bias, count=EXPERTS) for bias in arg)
+            case Gating():  # at a trained weight's size, or else the last bits of a long sum would decide each gate
+                gating = self.each(arg)
+                gating.weight.mul_(gating.weight.shape[-1] ** -0.5)
+                return gating
             case Pages():
                 shape = cdiv(ROWS, arg.layout.page_size), *arg.data.shape[1:]
                 fill(cache := Pages(torch.empty(shape, dtype=arg.data.dtype, device=self.device), arg.layout))

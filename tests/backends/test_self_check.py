@@ -22,6 +22,8 @@ from dsa_compile.formats.fp8 import Activations
 from dsa_compile.model.config import PRESETS
 from dsa_compile.model.layers import Linear
 from dsa_compile.model.transformer import Layer
+from dsa_compile.ops.experts import Biases
+from dsa_compile.ops.formula import SWIGLU
 from dsa_compile.ops.rows import Norm, Row, fused_norm
 from tests.helpers import Rewriting
 
@@ -98,6 +100,13 @@ def test_generated_code_is_checked_on_a_proven_target(device, monkeypatch, is_wr
     torch.testing.assert_close(got, logarithmic_norm(x))
     assert any("fused_norm is dropped" in str(warning.message) for warning in caught) == is_wrong
     assert any(kernel["provider"] == "triton" for kernel in kernels) != is_wrong
+
+
+def test_a_few_experts_with_biases_pass(device):
+    op, (x, experts, weights, routed, _) = Samples(PRESETS["tiny"], 2, 100, device, 2, "plain").case("routed experts")
+    biases = Biases._make(x.new_empty(3, weight.rows) for weight in routed)
+    launch = Launch(op, next(k for k in KERNELS if (k.op, k.provider) == ("moe", "triton")))
+    assert self_check.failure(launch, (x, experts, weights, routed, None, SWIGLU, biases), device) is None
 
 
 def test_only_the_kernels_that_have_run_are_proven():
