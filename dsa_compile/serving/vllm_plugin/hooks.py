@@ -35,7 +35,7 @@ class ServedByPlugin(VerifyAndUpdateConfig):
 def _left_to_vllm(stock: type[VerifyAndUpdateConfig]) -> type[VerifyAndUpdateConfig]:
     """vLLM's hook for a model that we do not serve, which now also says so."""
 
-    class LeftToVllm(stock):  # type: ignore[valid-type, misc]
+    class LeftToVllm(stock):
         @classmethod
         def verify_and_update_config(cls, config: VllmConfig) -> None:
             unused = f"the {NAME} plugin serves {', '.join(ARCHITECTURES)}, but not {config.model_config.architecture}"
