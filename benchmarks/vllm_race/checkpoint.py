@@ -1,8 +1,8 @@
-"""An FP8 checkpoint of random weights, on which rounding changes neither the routing nor the greedy tokens.
+"""An FP8 checkpoint of random weights, on which rounding does not change the routing, and seldom a greedy token.
 
 The first hidden dimensions, one for each expert, hold a code of the token that no layer writes to, and the routers read
 little else. So each token has its own experts, evenly spread and chosen by a wide margin. The head favours the token
-after the current one, and the drafter passes its embedding through, so all engines decode and accept the same tokens.
+after the current one, and the drafter passes its embedding through, so all engines accept most drafts.
 """
 
 import dataclasses
