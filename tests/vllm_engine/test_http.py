@@ -49,7 +49,6 @@ def test_the_documented_command_streams_chats_scores_drafts_reloads_and_sleeps(t
         compiles = server.log.read_text().count("Recompiling")
 
         def tokens():
-            server.post("/reset_prefix_cache")
             return server.answer(prompt=prompt, max_tokens=NEW)["token_ids"]
 
         def logprobs():

@@ -72,6 +72,30 @@ def test_weights_are_replaced_in_place_and_a_bad_update_changes_nothing(start, r
     assert [p.data_ptr() for p in parameters(llm).values()] == addresses and len(rewriting.graphs) == compiled
 
 
+def test_no_page_of_the_old_weights_is_served(start, folders, tmp_path):
+    from vllm import SamplingParams
+
+    tensors = checkpoints.tensors_of(folders["deepseek"])
+    changed = {name: t.flip(0) if "proj" in name else t for name, t in tensors.items()}
+    second = checkpoints.variant(folders["deepseek"], tmp_path, changed)
+    llm, prompt = start(folders["deepseek"]), list(range(2, 72))
+
+    def answer():
+        settings = SamplingParams(max_tokens=NEW, temperature=0, ignore_eos=True)
+        (done,) = llm.generate([{"prompt_token_ids": prompt}], settings, use_tqdm=False)
+        return done.num_cached_tokens, list(done.outputs[0].token_ids)
+
+    _, before = answer()
+    parameters(llm)  # a call that changes nothing
+    assert answer() == (64, before)
+    reload(llm, weights_path=str(second))
+    model = dsa_compile.load_model(second, dtype=torch.float32)
+    (want,) = dsa_compile.generate(model, [prompt], max_new_tokens=NEW, ignore_eos=True, backend="eager").tokens
+    assert answer() == (0, want) and want != before
+    llm.apply_model(lambda model: model.load_weights(tensors.items()))
+    assert answer() == (0, before)
+
+
 def test_a_trainer_may_send_fp8_values_and_scales_one_tensor_a_call(start, folders, tmp_path):
     folder = checkpoints.quantized(folders["deepseek"], tmp_path, "fp8_block")[0]
     llm, tensors = (

@@ -26,7 +26,9 @@ def register() -> None:
 
     from .hooks import register_config_hooks
     from .loader import Loader
+    from .prefix_cache import reset_after_updates
 
     for load_format in (NAME, DUMMY):
         register_model_loader(load_format)(Loader)
     register_config_hooks()
+    reset_after_updates()

@@ -22,6 +22,11 @@ class Loader(BaseModelLoader):
         model_class = DsaForCausalLM if model_config is vllm_config.model_config else DsaDrafter
         return initialize_model(vllm_config, prefix=prefix, model_class=model_class, model_config=model_config)
 
+    def load_model(self, *args: Any, **kwargs: Any) -> nn.Module:
+        model = super().load_model(*args, **kwargs)
+        model.is_updated = False  # vLLM ends the first load as it ends an update
+        return model
+
     def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         model.load()
 

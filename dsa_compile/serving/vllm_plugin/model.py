@@ -69,6 +69,7 @@ class Served(nn.Module, SupportsPP):
 
 class DsaForCausalLM(Served):
     transfer: WeightUpdate | None = None  # the update that a weight transfer engine is in the middle of
+    is_updated = False  # since the engine last asked
 
     def _adapter(self, model: CausalLM, options: Mapping[str, Any] | None) -> Adapter:
         config = self.vllm_config
@@ -147,13 +148,14 @@ class DsaForCausalLM(Served):
         except Exception:
             model_config.model = self.source.name  # vLLM has already noted the new path as the one to reload from
             raise
-        (self.source,) = opened
+        (self.source,), self.is_updated = opened, True
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """A transfer engine spreads an update over many calls. Any other caller brings a whole one."""
         unfinished, self.transfer = self.transfer, None
         if self.vllm_config.weight_transfer_config is None or not weight_update_active():
             self._new_update().replace(weights)
+            self.is_updated = True
             return
         # vLLM makes this a set as an update starts, and None after our first call. It tells us of no abandoned update.
         is_first_call = self._loaded_params is not None
@@ -163,10 +165,15 @@ class DsaForCausalLM(Served):
 
     def process_weights_after_loading(self) -> None:
         """vLLM calls this after every update, also one that wrote to the parameters directly."""
-        unfinished, self.transfer = self.transfer, None
+        unfinished, self.transfer, self.is_updated = self.transfer, None, True
         if unfinished is not None:
             unfinished.finish()
         refresh(self.adapter.model)
+
+    def take_notice_of_update(self) -> bool:
+        """Whether the weights have changed since the engine last asked, which makes its cached pages stale."""
+        was_updated, self.is_updated = self.is_updated, False
+        return was_updated
 
     @manual_refresh()  # `process_weights_after_loading` follows every update
     def forward(
