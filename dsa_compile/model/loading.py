@@ -73,8 +73,8 @@ class Copy:
         """Returns what is left to do on the device."""
         address, _, first, view, field = self.pieces[0]
         target = view.as_strided([self.size], [1], view.storage_offset() + (address - view.data_ptr()) // view.itemsize)
-        in_place = target.is_cpu and first.dtype == target.dtype
-        staged = target.view(torch.uint8) if in_place else buffer[: self.size * first.itemsize]
+        # On a CPU too, since a parameter whose memory NumPy has seen can no longer be packed.
+        staged = buffer[: self.size * first.itemsize]
         array, start = staged.numpy(), 0
         for piece in self.pieces:
             piece.part.read_into(array[start : (start := start + piece.size * first.itemsize)])
@@ -84,7 +84,7 @@ class Copy:
             values = convert.checked_scales(values, target.dtype, names)
         elif values.itemsize == 1:
             values = values.view(target.dtype)
-        return lambda: in_place or target.copy_(values)
+        return lambda: target.copy_(values)
 
 
 class Conversion(NamedTuple):
