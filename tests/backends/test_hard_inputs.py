@@ -156,6 +156,7 @@ def test_a_nan_key_keeps_its_nan_score_through_the_relu(device):
     assert scores.isnan().nonzero()[:, 2].tolist() == [5, 5]
 
 
+@pytest.mark.usefixtures("cuda_kernels")
 def test_attention_follows_fp8_scales_and_queries_of_any_size(device):
     cache = Samples(PRESETS["deepseek-v3.2"], 1, 256, device).latent_cache()
     slots, values = torch.arange(256, device=device), torch.randn(256, 576, device=device)
