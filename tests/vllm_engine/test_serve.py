@@ -1,6 +1,8 @@
 """`vllm serve` with the plugin, on CPU ranks and loopback. `make test-vllm` runs this in an environment of its own."""
 
+import functools
 import re
+import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,9 +24,9 @@ PROMPTS += [ids[:n] for ids, n in zip(_ids[4:], (1, 11, 60, 150))]
 pytestmark = pytest.mark.usefixtures("cpu_engine")
 
 
-def generated(folder, dtype=torch.float32, **settings):
-    model = dsa_compile.load_model(folder, dtype=dtype)
-    return dsa_compile.generate(model, PROMPTS, max_new_tokens=NEW, ignore_eos=True, backend="eager", **settings).tokens
+def generated(folder):
+    model = dsa_compile.load_model(folder, dtype=torch.float32)
+    return dsa_compile.generate(model, PROMPTS, max_new_tokens=NEW, ignore_eos=True, backend="eager").tokens
 
 
 def served(folder, log, flags):
@@ -84,9 +86,18 @@ def test_data_parallel_ranks_with_unequal_work_follow_one_rank(tmp_path):
 
 
 def test_an_fp8_cache(folders, tmp_path):
-    """In bfloat16, batching changes the rounding, which can tip a close choice."""
+    """In bfloat16, batching changes the rounding, which can tip a close choice. So the plain model rates the tokens."""
     got = served(folders["deepseek"], tmp_path / "log", "--dtype bfloat16 --kv-cache-dtype fp8")
-    want = generated(folders["deepseek"], torch.bfloat16, kv_cache="fp8")
-    assert sum(a == b for a, b in zip(got, want)) >= 6
+    model = dsa_compile.load_model(folders["deepseek"], dtype=torch.bfloat16)
+    plain = functools.partial(dsa_compile.generate, model, backend="eager", kv_cache="fp8", ignore_eos=True)
+
+    def rating(answers):
+        texts = [prompt + answer for prompt, answer in zip(PROMPTS, answers, strict=True)]
+        scores = plain(texts, max_new_tokens=0, prompt_logprobs=True).prompt_logprobs
+        return statistics.fmean(score for text in scores for score in text[-NEW:])
+
+    own = rating(plain(PROMPTS, max_new_tokens=NEW).tokens)
+    half_read = rating(plain([prompt[len(prompt) // 2 :] for prompt in PROMPTS], max_new_tokens=NEW).tokens)
+    assert own - rating(got) < (own - half_read) / 4
     pages = int(re.search(r"KV cache size: ([\d,]+) tokens", (tmp_path / "log").read_text())[1].replace(",", "")) // 64
     assert pages == 64 * 2**20 // (2 * 64 * (160 + 2 * 4 + 2 * 32 + 64 + 4))
