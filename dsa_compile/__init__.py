@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .backends.table import TARGETS as TARGETS
-    from .compiler.explain import explain as explain
-    from .compiler.report import Report as Report
-    from .compiler.verify import verify as verify
+    from .compiler.report.explain import explain as explain
+    from .compiler.report.report import Report as Report
+    from .compiler.verify.verify import verify as verify
     from .formats.caches import CacheLayout as CacheLayout
     from .formats.copies import manual_refresh as manual_refresh
     from .formats.copies import refresh as refresh
     from .formats.errors import DsaError as DsaError
-    from .model.attention import Batch as Batch
-    from .model.attention import LayerCache as LayerCache
-    from .model.source import load_model as load_model
+    from .model.checkpoints.load_model import load_model as load_model
+    from .model.families.deepseek.attention import Batch as Batch
+    from .model.families.deepseek.attention import LayerCache as LayerCache
     from .ops.storage import PagedCache as PagedCache
     from .serving.arrange import arrange_weights as arrange_weights
     from .serving.caches import allocate_caches as allocate_caches
@@ -26,21 +26,21 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `dsa-compile --help` does not wait for torch.
 _HOMES = {
-    "explain": "compiler.explain",
+    "explain": "compiler.report.explain",
     "refresh": "formats.copies",
     "manual_refresh": "formats.copies",
-    "verify": "compiler.verify",
+    "verify": "compiler.verify.verify",
     "TARGETS": "backends.table",
-    "Report": "compiler.report",
+    "Report": "compiler.report.report",
     "DsaError": "formats.errors",
-    "load_model": "model.source",
+    "load_model": "model.checkpoints.load_model",
     "arrange_weights": "serving.arrange",
     "update_weights": "serving.update",
     "generate": "serving.generate",
     "allocate_caches": "serving.caches",
     "Runner": "serving.runner",
-    "Batch": "model.attention",
-    "LayerCache": "model.attention",
+    "Batch": "model.families.deepseek.attention",
+    "LayerCache": "model.families.deepseek.attention",
     "PagedCache": "ops.storage",
     "CacheLayout": "formats.caches",
 }

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .compiler.report import Report
-from .compiler.verify import verify
+from .compiler.report.report import Report
+from .compiler.verify.verify import verify
 
 __all__ = ["assert_rewrites"]
 

@@ -47,7 +47,7 @@ def cuda_kernels(monkeypatch):
             pytest.skip("emulating CUDA needs g++ on Linux")
         from tests.backends import cuda_on_cpu
 
-        monkeypatch.setitem(sys.modules, "dsa_compile.backends.cuda.nvrtc", cuda_on_cpu)
+        monkeypatch.setitem(sys.modules, "dsa_compile.backends.kernels.cuda.nvrtc", cuda_on_cpu)
 
 
 @pytest.fixture(scope="session")

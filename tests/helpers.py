@@ -10,7 +10,7 @@ from dsa_compile.compiler import backend as backend_module
 from dsa_compile.compiler import guards, pipeline
 from dsa_compile.compiler.emit import emit
 from dsa_compile.compiler.options import Options
-from dsa_compile.compiler.report import Report
+from dsa_compile.compiler.report.report import Report
 from dsa_compile.formats.packs import pack_of
 
 
@@ -92,7 +92,9 @@ def respell_per_head_gemms(monkeypatch, product):
             return product(x, weight if equation == "thn,hnc->thc" else weight.mT)
         return torch.einsum(equation, x, weight)
 
-    monkeypatch.setattr("dsa_compile.model.attention.torch", SimpleNamespace(**vars(torch) | {"einsum": einsum}))
+    monkeypatch.setattr(
+        "dsa_compile.model.families.deepseek.attention.torch", SimpleNamespace(**vars(torch) | {"einsum": einsum})
+    )
 
 
 def tensors_in(args):

@@ -20,10 +20,10 @@ import pytest
 import torch
 
 import dsa_compile
-from benchmarks.vllm_race.checkpoint import config_json
 from dsa_compile.backends.targets import default_device
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.source import Source
+from dsa_compile.benchmarks.vllm_race.checkpoint import config_json
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
 
 SECONDS = int(os.environ.get("DSA_RANKS_SECONDS", 400))
 ENVIRONMENT = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}

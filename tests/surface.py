@@ -15,14 +15,14 @@ import typer
 from tokenizers import Tokenizer, models
 
 import dsa_compile
-from dsa_compile.backends.contracts import TABLE
+from dsa_compile.backends.registry import TABLE
+from dsa_compile.benchmarks import blocks, run, suites, timing, whole_model
 from dsa_compile.cli import doctor
-from dsa_compile.cli.bench import blocks, run, suites, timing, whole_model
 from dsa_compile.cli.main import Suite, app
 from dsa_compile.compiler.options import Options
-from dsa_compile.compiler.verify import Verification
+from dsa_compile.compiler.verify.verify import Verification
 from dsa_compile.formats.weights import FORMATS
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving.generate import Generation
 from tests import checkpoints
 

@@ -2,8 +2,8 @@ import dataclasses
 import re
 from pathlib import Path
 
-from dsa_compile.backends.contracts import TABLE, TRITON
-from dsa_compile.backends.proven import PROVEN
+from dsa_compile.backends.checks.proven import PROVEN
+from dsa_compile.backends.registry import TABLE, TRITON
 from dsa_compile.compiler.options import Options
 
 ROOT = Path(__file__).parents[1]

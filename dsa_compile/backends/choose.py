@@ -13,8 +13,8 @@ from ..ops.formula import formulas_in
 from ..ops.indexer import scores_for
 from ..ops.op import Op
 from ..ops.rows import Row
-from .contracts import KERNELS, TABLE, Kernel
 from .launches import Launch
+from .registry import KERNELS, TABLE, Kernel
 from .table import DECODE_TOKENS, FEW_HEADS, NARROW_EXPERTS, Chains
 from .targets import missing
 

@@ -14,7 +14,7 @@ from ..formats.weights import PLAIN, Weight
 from ..ops.op import Op, op
 from ..ops.rows import row_jobs, row_op
 from ..ops.samples import Maker
-from .contracts import Kernel
+from .registry import Kernel
 from .table import DECODE_TOKENS
 from .tuning import column_splits
 

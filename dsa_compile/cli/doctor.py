@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from ..backends import targets
-from ..backends.check import fault, raised
+from ..backends.checks.check import fault, raised
+from ..backends.checks.samples import Samples
 from ..backends.choose import Chooser
-from ..backends.contracts import TRITON
 from ..backends.launches import Launch
-from ..backends.samples import Samples
-from ..compiler import store
-from ..model.config import Config
+from ..backends.registry import TRITON
+from ..compiler.cache import store
+from ..model.families.deepseek.config import Config
 from ..ops.indexer import scores_for
 from ..ops.op import Op
 

@@ -15,11 +15,11 @@ from rich.status import Status
 from ..backends.targets import default_device, target_of
 from ..compiler import progress
 from ..formats.errors import DsaError
-from ..model.build import require_memory, weight_bytes
+from ..model.checkpoints.build import require_memory, weight_bytes
+from ..model.checkpoints.load_model import Source
+from ..model.families.deepseek.transformer import CausalLM
 from ..model.ranks import Ranks
 from ..model.sharding import shard
-from ..model.source import Source
-from ..model.transformer import CausalLM
 from ..serving.arrange import arrange_weights
 from ..serving.caches import cache_bytes
 from ..serving.explain import explain_layers

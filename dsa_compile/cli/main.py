@@ -46,8 +46,8 @@ def _stdout_kept_clean() -> Iterator[Console]:
 
 
 def _open(model: str, weights: str | None, quantize: str | None) -> Any:
-    from ..model.config import PRESETS
-    from ..model.source import Source
+    from ..model.checkpoints.load_model import Source
+    from ..model.families.deepseek.config import PRESETS
 
     return Source.open(model, weights or ("bf16" if quantize and model in PRESETS else None))
 
@@ -207,7 +207,7 @@ def bench(
     with _stdout_kept_clean() as notes:
         from importlib.util import find_spec
 
-        from .bench import display, run
+        from ..benchmarks import display, run
 
         if chart and not (find_spec("matplotlib") and chart.parent.is_dir() and chart.suffix in (".png", ".svg")):
             raise DsaError(f"--chart needs matplotlib and a .png or .svg file in an existing folder, got {chart}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..formats.errors import DsaError
-from ..model.source import Source
+from ..model.checkpoints.load_model import Source
 from ..serving.settings import MAX_PROMPTS
 from .chat import chat_text, unquoted
 

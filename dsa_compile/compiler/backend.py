@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ..backends import self_check
-from ..backends.contracts import KERNELS
-from ..backends.proven import is_proven
+from ..backends.checks import self_check
+from ..backends.checks.proven import is_proven
+from ..backends.registry import KERNELS
 from ..backends.targets import target_of
 from ..formats import copies
 from ..formats.errors import DsaError
 from ..passes.context import Context
 from . import regions, torch_internals
-from .direct import Direct, needs_no_compiler
 from .emit import CallSite, call_sites, emit
 from .guards import add_missing_guards
 from .options import Options
 from .pipeline import Rewritten, check_required, describe, device_of, logger, must_propagate, rewrite
+from .without_inductor import Direct, needs_no_compiler
 
 
 class Compiled(NamedTuple):

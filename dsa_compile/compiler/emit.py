@@ -22,9 +22,9 @@ from torch.fx.node import map_aggregate, map_arg
 from .. import formats, ops
 from ..backends.launches import Launch
 from ..formats.errors import DsaError
+from ..graph.aliases import written_by
+from ..graph.nodes import leaves, require, value
 from ..ops.op import Op
-from ..patterns.aliases import written_by
-from ..patterns.nodes import leaves, require, value
 
 LIBRARY = torch.library.Library("dsa_kernel", "FRAGMENT")
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.fx import Graph
 
 from ..formats.errors import DsaError
+from ..graph.nodes import require, value
 from ..ops.op import Op
 from ..passes.context import Context, Site
-from ..patterns import pattern
-from ..patterns.apply import Family, only_moves
-from ..patterns.matcher import own_miss
-from ..patterns.nodes import require, value
+from ..patterns.engine import pattern
+from ..patterns.engine.apply import Family, only_moves
+from ..patterns.engine.matcher import own_miss
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torch._dynamo.variables import PythonModuleVariable, UserDefinedObjectVaria
 from torch._guards import Source, TracingContext
 from torch.fx import GraphModule
 
-from ..patterns.nodes import leaves, require
+from ..graph.nodes import leaves, require
 from . import hooks, torch_internals
 
 VARIANTS = 256  # of one function: kinds of layer, times three ranges of tokens, times the models in a process

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..backends import contracts
+from ..backends import registry
 from ..backends.cards import target_named
 from ..backends.choose import Chooser
-from ..backends.contracts import TABLE
+from ..backends.registry import TABLE
 from ..formats.errors import DsaError
 from ..passes.context import Context
 from .extensions import Kernel, Pass, Pattern, Target
@@ -74,7 +74,7 @@ class Options:
             if name in ESSENTIAL or name in self.require:
                 why = "it is also required" if name in self.require else "kernels depend on it"
                 raise DsaError(f"the pass {name} cannot be disabled: {why}")
-        built_in = list(dict.fromkeys(kernel.op for kernel in contracts.KERNELS))
+        built_in = list(dict.fromkeys(kernel.op for kernel in registry.KERNELS))
         for kernel in self._of(Kernel):
             if isinstance(kernel.op, str):
                 _known("op", kernel.op, built_in)
@@ -95,10 +95,10 @@ class Options:
         return [extension for extension in self.extensions if isinstance(extension, kind)]
 
     @functools.cached_property
-    def _kernels(self) -> list[contracts.Kernel]:
+    def _kernels(self) -> list[registry.Kernel]:
         """A provider declares that it can split or group by having a kernel for that form of launch."""
         kernels = [
-            contracts.Kernel(getattr(k.op, "name", k.op), k.provider, k.run, *filter(None, [k.refuses]))._replace(
+            registry.Kernel(getattr(k.op, "name", k.op), k.provider, k.run, *filter(None, [k.refuses]))._replace(
                 foreign=getattr(k.op, "is_foreign", False)
             )
             for k in self._of(Kernel)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from ..passes.absorb import absorb
 from ..passes.activation_quant import activation_quant
-from ..passes.between import fuse_pointwise, plain_gemms
 from ..passes.cache_write import cache_write
 from ..passes.canonicalise import canonicalise
 from ..passes.collectives import all_to_all, deal_indexer, fuse_all_reduce, gather_fp8
@@ -19,6 +18,7 @@ from ..passes.quantize import quantize
 from ..passes.quantize_heads import quantize_heads
 from ..passes.quantize_weights import quantize_weights
 from ..passes.raising import grouped_attention, indexer, moe, rms_norm, rope, routing, shared_expert, sparse_mla, top_k
+from ..passes.row_regions import fuse_pointwise, plain_gemms
 from ..passes.streams import small_matrices, stream_gates
 from ..schedule.lower import lower
 from ..schedule.overlap import overlap

@@ -16,19 +16,20 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ..backends.choose import Chooser
-from ..backends.contracts import TABLE
-from ..backends.generate import triton_source
+from ..backends.codegen import triton_source
+from ..backends.registry import TABLE
 from ..backends.targets import default_device, target_of
 from ..formats.errors import DsaError
+from ..graph.nodes import Declined, Region
+from ..graph.rewriter import Rewriter
 from ..ops.formula import formulas_in
 from ..passes.context import Context, PassRecord, Site
-from ..patterns.nodes import Declined, Region
-from ..patterns.rewriter import Rewriter
-from . import inventory, regions, torch_internals
-from .listing import listing
+from . import regions, torch_internals
 from .options import Options
 from .order import ESSENTIAL
-from .report import Report
+from .report import inventory
+from .report.listing import listing
+from .report.report import Report
 from .retrace import to_aten
 
 logger = logging.getLogger("dsa_compile")

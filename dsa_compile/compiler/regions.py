@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ..patterns.aliases import changes_metadata, is_lazy
-from ..patterns.nodes import Region, leaves, require
+from ..graph.aliases import changes_metadata, is_lazy
+from ..graph.nodes import Region, leaves, require
 from . import torch_internals
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)

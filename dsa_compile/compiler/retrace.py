@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from ..patterns.nodes import leaves, require, value, values
+from ..graph.nodes import leaves, require, value, values
 from . import torch_internals
 from .regions import Outline, Span, example
 

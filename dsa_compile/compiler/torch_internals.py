@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.traceback import preserve_node_meta
 
 from ..formats.errors import DsaError
-from ..patterns.nodes import attribute_path, leaves, require
+from ..graph.nodes import attribute_path, leaves, require
 
 TESTED = "2.11 to 2.16"
 

@@ -17,11 +17,11 @@ import torch
 from ..formats.errors import DsaError
 from ..formats.fp8 import cdiv
 from ..formats.weights import PLAIN, describe
-from .attention import Attention
-from .feed_forward import MLP, Experts, MoE
-from .layers import COLUMNS, ROWS, Cut, Matrices, frozen
+from .families.deepseek.attention import Attention
+from .families.deepseek.feed_forward import MLP, Experts, MoE
+from .families.deepseek.transformer import CausalLM, Layer
+from .layers.basic import COLUMNS, ROWS, Cut, Matrices, frozen
 from .ranks import Ranks
-from .transformer import CausalLM, Layer
 
 MODES = ("tensor", "expert", "data")
 ALIGNED_ROWS = 8  # a GEMM with any other number of 16-bit results a token falls off cuBLAS's fast path

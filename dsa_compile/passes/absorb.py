@@ -11,16 +11,16 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from ..graph.nodes import Declined, require, same, value
 from ..ops.attention import sparse_mla
 from ..ops.dense import dense_mla
 from ..ops.linear import HeadRows, Projection, absorb_query, project_values
-from ..patterns.apply import after, substitute
-from ..patterns.matcher import Match, Search
-from ..patterns.nodes import Declined, require, same, value
-from ..patterns.operand import Operand
-from ..patterns.pieces import per_head, pieces, rotated
-from ..patterns.rows import row_work
-from ..patterns.weights import PER_HEAD, head_rows
+from ..patterns.engine.apply import after, substitute
+from ..patterns.engine.concatenations import per_head, pieces, rotated
+from ..patterns.engine.matcher import Match, Search
+from ..patterns.engine.operand import Operand
+from ..patterns.linear.weights import PER_HEAD, head_rows
+from ..patterns.rowwise.rows import row_work
 from .context import Context
 
 

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..formats.fp8 import Activations
+from ..graph.aliases import accessors
+from ..graph.nodes import Declined, name_of, require, same, value, values
 from ..ops.experts import moe
 from ..ops.linear import Projection, project_values, quantized_linear
 from ..ops.rows import in_fp8, quantize_activations
-from ..patterns.aliases import accessors
-from ..patterns.capture import POINTWISE
-from ..patterns.nodes import Declined, name_of, require, same, value, values
-from ..patterns.operand import Operand
-from ..patterns.rows import RowWork, heads_in, row_work
+from ..patterns.engine.capture import POINTWISE
+from ..patterns.engine.operand import Operand
+from ..patterns.rowwise.rows import RowWork, heads_in, row_work
 from .context import Context
 
 

@@ -11,14 +11,14 @@ import torch
 from torch.fx import Node
 
 from ..formats.caches import Pages, parse_layout
+from ..graph.aliases import accessors, is_lazy, is_opaque, storages
+from ..graph.nodes import Declined, arguments, divides, leaves, name_of, require, same, value
 from ..ops import rows
 from ..ops.rows import Rotation, Window, indexed_write
 from ..ops.storage import write_rows
-from ..patterns.aliases import accessors, is_lazy, is_opaque, storages
-from ..patterns.nodes import Declined, arguments, divides, leaves, name_of, require, same, value
-from ..patterns.operand import Operand
-from ..patterns.pieces import as_rows, pieces, rotated
-from ..patterns.rows import RowWork, row_work
+from ..patterns.engine.concatenations import as_rows, pieces, rotated
+from ..patterns.engine.operand import Operand
+from ..patterns.rowwise.rows import RowWork, row_work
 from .context import Context
 
 aten = torch.ops.aten

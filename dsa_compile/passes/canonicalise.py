@@ -12,15 +12,15 @@ import torch
 from torch.fx import Node
 
 from ..formats.errors import DsaError
+from ..graph.aliases import accessors, is_view, laid_out_alike, storages, written_by
+from ..graph.nodes import Declined, arguments, is_aten, module_path, name_of, same, value, values
+from ..graph.rewriter import has_effect, restrided
 from ..ops.storage import read_rows, write_rows
-from ..patterns.aliases import accessors, is_view, laid_out_alike, storages, written_by
-from ..patterns.apply import only_moves
-from ..patterns.axes import CASTS, VIEWS
-from ..patterns.nodes import Declined, arguments, is_aten, module_path, name_of, same, value, values
-from ..patterns.operand import Operand
+from ..patterns.attention.top_k import order_is_unread
+from ..patterns.engine.apply import only_moves
+from ..patterns.engine.axes import CASTS, VIEWS
+from ..patterns.engine.operand import Operand
 from ..patterns.respellings import RESPELLINGS
-from ..patterns.rewriter import has_effect, restrided
-from ..patterns.top_k import order_is_unread
 from .context import Context
 
 aten = torch.ops.aten

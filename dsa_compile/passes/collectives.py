@@ -8,13 +8,13 @@ from torch.fx import Node
 
 from ..backends.choose import is_decode
 from ..formats.fp8 import FP8, Activations, cdiv
+from ..graph.aliases import accessors
+from ..graph.nodes import arguments, is_all_reduce, name_of, require, same, value
 from ..ops import exchange
 from ..ops.collectives import AllReduce, all_reduce_norm, by_row, dispatch
 from ..ops.indexer import indexer
 from ..ops.rows import in_fp8, norm, quantize_activations
-from ..patterns.aliases import accessors
-from ..patterns.nodes import arguments, is_all_reduce, name_of, require, same, value
-from ..patterns.operand import Operand
+from ..patterns.engine.operand import Operand
 from .context import Context
 from .fuse_norm import quantizes
 

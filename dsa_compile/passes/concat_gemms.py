@@ -16,14 +16,14 @@ from torch.fx import Node
 from ..formats import packs
 from ..formats.sharing import has_alias
 from ..formats.weights import PLAIN, Weight, describe
+from ..graph.aliases import is_view
+from ..graph.nodes import is_aten, leaves, module_path, name_of, require, same, value, values
+from ..graph.rewriter import restrided
 from ..ops.linear import quantized_linear
 from ..ops.op import Op
-from ..patterns.aliases import is_view
-from ..patterns.axes import CASTS, VIEWS
-from ..patterns.nodes import is_aten, leaves, module_path, name_of, require, same, value, values
-from ..patterns.operand import Operand
-from ..patterns.rewriter import restrided
-from ..patterns.weights import gemm_at
+from ..patterns.engine.axes import CASTS, VIEWS
+from ..patterns.engine.operand import Operand
+from ..patterns.linear.weights import gemm_at
 from .context import Context
 
 

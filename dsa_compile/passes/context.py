@@ -12,12 +12,12 @@ from torch.fx import Node
 
 from ..backends.choose import Chooser
 from ..backends.launches import Launch
+from ..graph.nodes import Declined, module_path, op_at, require, source_line, values
+from ..graph.rewriter import Rewriter
 from ..ops.op import Op
-from ..patterns.apply import Family, rewrite_all
-from ..patterns.nodes import Declined, module_path, op_at, require, source_line, values
-from ..patterns.pattern import Match
-from ..patterns.rewriter import Rewriter
-from ..patterns.sketches import Sketch, near_misses
+from ..patterns.diagnosis.near_misses import Sketch, near_misses
+from ..patterns.engine.apply import Family, rewrite_all
+from ..patterns.engine.pattern import Match
 
 
 def is_kernel(node: Node) -> bool:

@@ -6,12 +6,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..backends.choose import is_decode
+from ..graph.nodes import require, value
 from ..ops import dense
 from ..ops.attention import sparse_mla
 from ..ops.indexer import Context as Where
 from ..ops.linear import absorb_query, project_values
-from ..patterns.dense import causal_slots
-from ..patterns.nodes import require, value
+from ..patterns.attention.dense import causal_slots
 from .context import Context
 
 

@@ -1,7 +1,7 @@
 """Give a GEMM the epilogue that does what follows it, where its kernel has one."""
 
-from ..patterns.epilogues import FUSED, fuse
-from ..patterns.nodes import require
+from ..graph.nodes import require
+from ..patterns.linear.epilogues import FUSED, fuse
 from .context import Context
 
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..formats.fp8 import Activations
+from ..graph.nodes import arguments, is_aten, leaves, name_of, require, same, value
+from ..graph.rewriter import has_effect
 from ..ops import exchange
 from ..ops.collectives import dispatch, expert_parallel_moe
 from ..ops.exchange import Deal
 from ..ops.experts import Mlp, moe
-from ..patterns.nodes import arguments, is_aten, leaves, name_of, require, same, value
-from ..patterns.rewriter import has_effect
 from .context import Context
 
 NOT_HELD_PICKS = "between the all-to-all and the experts, the picks are not just narrowed to this rank's"

@@ -6,12 +6,12 @@ from typing import Any
 from torch.fx import Node
 
 from ..formats.caches import parse_layout
+from ..graph.nodes import require, same, value
 from ..ops.indexer import indexer
 from ..ops.slots import cache_slots
 from ..ops.storage import locate
-from ..patterns.nodes import require, same, value
-from ..patterns.operand import Operand
-from ..patterns.pieces import rotated
+from ..patterns.engine.concatenations import rotated
+from ..patterns.engine.operand import Operand
 from .context import Context
 
 

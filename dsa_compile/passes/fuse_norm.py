@@ -9,14 +9,14 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from ..graph.aliases import accessors
+from ..graph.nodes import name_of, require, same, value
 from ..ops.rows import fused_norm, norm, quantize_activations
-from ..patterns.aliases import accessors
-from ..patterns.axes import CASTS, holds
-from ..patterns.capture import FLOATS, POINTWISE
-from ..patterns.nodes import name_of, require, same, value
-from ..patterns.operand import Operand
-from ..patterns.pieces import as_rows
-from ..patterns.rows import RowWork, heads_in, row_work
+from ..patterns.engine.axes import CASTS, holds
+from ..patterns.engine.capture import FLOATS, POINTWISE
+from ..patterns.engine.concatenations import as_rows
+from ..patterns.engine.operand import Operand
+from ..patterns.rowwise.rows import RowWork, heads_in, row_work
 from .context import Context, is_kernel
 
 

@@ -6,11 +6,11 @@ x @ dequantize(w, scales).T    ->    quantized_linear(x, w, scales)
 from torch import Tensor
 
 from ..formats.weights import PLAIN
+from ..graph.nodes import require, value
 from ..ops.linear import quantized_linear
-from ..patterns.apply import substitute
-from ..patterns.nodes import require, value
-from ..patterns.pattern import Match
-from ..patterns.weights import expert_weight, gemm_at
+from ..patterns.engine.apply import substitute
+from ..patterns.engine.pattern import Match
+from ..patterns.linear.weights import expert_weight, gemm_at
 from .context import Context
 
 

@@ -15,9 +15,9 @@ from torch.fx import Node
 
 from ..formats import copies
 from ..formats.weights import Weight, fp8_format_name
+from ..graph.nodes import Declined, arguments, value
 from ..ops.linear import HeadRows, Projection, absorb_query, project_values
 from ..ops.rows import rope
-from ..patterns.nodes import Declined, arguments, value
 from .context import Context, Derived, WeightRecord
 from .quantize_weights import weight_name
 

@@ -16,15 +16,15 @@ from torch.fx import Node
 
 from ..formats import copies
 from ..formats.weights import PLAIN, describe
+from ..graph.aliases import accessors
+from ..graph.nodes import Declined, Region, is_aten, name_of, require, same, value
 from ..ops.experts import Mlp, moe, route
 from ..ops.indexer import index_scores, indexer
 from ..ops.storage import dequantize
-from ..patterns.aliases import accessors
-from ..patterns.apply import only_moves
-from ..patterns.matcher import Search
-from ..patterns.nodes import Declined, Region, is_aten, name_of, require, same, value
-from ..patterns.operand import Operand
-from ..patterns.weights import CONTRACTIONS, PER_HEAD, expert_weight, gemm_at, head_rows
+from ..patterns.engine.apply import only_moves
+from ..patterns.engine.matcher import Search
+from ..patterns.engine.operand import Operand
+from ..patterns.linear.weights import CONTRACTIONS, PER_HEAD, expert_weight, gemm_at, head_rows
 from .context import Context, WeightRecord
 
 

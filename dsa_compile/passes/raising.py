@@ -6,23 +6,26 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ..graph.nodes import along_rows, arguments, require, value, values
+from ..graph.rewriter import restrided
 from ..ops import rows
 from ..ops.attention import sparse_mla as sparse_mla_op
 from ..ops.experts import moe as moe_op
 from ..ops.indexer import dense_topk, index_scores
 from ..ops.storage import read_rows
-from ..patterns import attention, experts, norms, sketches
-from ..patterns import indexer as indexer_patterns
-from ..patterns import routing as routers
-from ..patterns.capture import FLOATS
-from ..patterns.grouped_attention import grouped, is_repeat
-from ..patterns.masked_attention import MASKED_ATTENTION
-from ..patterns.nodes import along_rows, arguments, require, value, values
-from ..patterns.pattern import Match
-from ..patterns.pieces import per_head, pieces, rotated
-from ..patterns.rewriter import restrided
-from ..patterns.sorted_experts import SORTED_EXPERTS, raise_added_back
-from ..patterns.top_k import rankings_of
+from ..patterns.attention import indexer as indexer_patterns
+from ..patterns.attention import latent
+from ..patterns.attention.grouped import grouped, is_repeat
+from ..patterns.attention.masked import MASKED_ATTENTION
+from ..patterns.attention.top_k import rankings_of
+from ..patterns.diagnosis import near_misses
+from ..patterns.engine.capture import FLOATS
+from ..patterns.engine.concatenations import per_head, pieces, rotated
+from ..patterns.engine.pattern import Match
+from ..patterns.experts import routed
+from ..patterns.experts import routing as routers
+from ..patterns.experts.sorted_experts import SORTED_EXPERTS, raise_added_back
+from ..patterns.rowwise import norms
 from .context import Context
 
 aten = torch.ops.aten
@@ -66,18 +69,18 @@ def routing(context: Context) -> None:
     """Scores, a bias, the best groups, the best experts, their normalised weights -> route(logits)."""
     context.apply(routers.GATHERED, "routing")
     context.apply(routers.TOP_VALUES, "routing")
-    context.note_near_misses(sketches.ROUTER, "a router")
+    context.note_near_misses(near_misses.ROUTER, "a router")
 
 
 def moe(context: Context) -> None:
     """sum over k of weight * down[e](activation(gate[e] x, up[e] x)) -> moe(x)."""
-    context.apply(experts.EXPERTS, "routed experts")
+    context.apply(routed.EXPERTS, "routed experts")
     context.apply(SORTED_EXPERTS, "experts on rows sorted for grouped GEMMs")
     for total in context.rewriter.calls(aten.scatter_add.default, aten.index_add.default):
         with context.attempt(total):
             raise_added_back(context.rewriter, total)
             context.applied(total, "experts on rows sorted for grouped GEMMs")
-    context.note_near_misses(sketches.EXPERTS, "routed experts")
+    context.note_near_misses(near_misses.EXPERTS, "routed experts")
 
 
 def shared_expert(context: Context) -> None:
@@ -88,14 +91,14 @@ def shared_expert(context: Context) -> None:
         reason = dict(after.rejected).get(before.provider)
         require(before.provider == after.provider, f"{before.provider} would not take it: {reason}")
 
-    context.apply(experts.fold_shared(accept), "shared expert folded into the experts' kernels")
+    context.apply(routed.fold_shared(accept), "shared expert folded into the experts' kernels")
 
 
 def sparse_mla(context: Context) -> None:
     """softmax(q . rows[picks]) . rows[picks] -> sparse_mla(q, rows, picks)."""
     context.apply(MASKED_ATTENTION, "dense attention under a top-k mask, as attention over the picked rows")
-    context.apply(attention.SPARSE_MLA, "attention over selected rows")
-    context.note_near_misses(sketches.ATTENTION, "attention over selected rows")
+    context.apply(latent.SPARSE_MLA, "attention over selected rows")
+    context.note_near_misses(near_misses.ATTENTION, "attention over selected rows")
 
 
 def grouped_attention(context: Context) -> None:

@@ -4,19 +4,19 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..graph.aliases import accessors, is_view
+from ..graph.nodes import name_of, require, same, value
+from ..graph.rewriter import restrided
 from ..ops import streams as ops
 from ..ops.matrices import matrix_formula
 from ..ops.rows import Row
-from ..patterns.aliases import accessors, is_view
-from ..patterns.apply import substitute
-from ..patterns.matcher import first_match
-from ..patterns.matrices import matrix_work
-from ..patterns.nodes import name_of, require, same, value
-from ..patterns.operand import Operand
-from ..patterns.pattern import Match
-from ..patterns.rewriter import restrided
-from ..patterns.rows import row_work
-from ..patterns.streams import GATES
+from ..patterns.engine.apply import substitute
+from ..patterns.engine.matcher import first_match
+from ..patterns.engine.operand import Operand
+from ..patterns.engine.pattern import Match
+from ..patterns.rowwise.matrices import matrix_work
+from ..patterns.rowwise.rows import row_work
+from ..patterns.rowwise.streams import GATES
 from .context import Context
 
 GEMMS = ("linear", "mm", "matmul", "bmm", "einsum")

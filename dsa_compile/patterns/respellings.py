@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..graph.aliases import accessors, storages
+from ..graph.nodes import arguments, leaves, name_of, require, same, value
+from ..graph.rewriter import Rewriter, restrided
 from ..ops.storage import dequantize
-from . import sinks
-from .aliases import accessors, storages
-from .axes import View, step_back
-from .expansions import EXPANSIONS, expanded
-from .nodes import arguments, leaves, name_of, require, same, value
-from .operand import Operand
-from .rewriter import Rewriter, restrided
-from .scales import scale_first
+from .attention import sinks
+from .attention.scales import scale_first
+from .engine.axes import View, step_back
+from .engine.operand import Operand
+from .rowwise.expansions import EXPANSIONS, expanded
 
 aten = torch.ops.aten
 

@@ -9,13 +9,13 @@ from torch.fx import Node
 
 from ..backends.launches import Launch, row_group
 from ..formats.fp8 import Activations
+from ..graph.aliases import accessors, storages, written_by
+from ..graph.nodes import is_aten, module_path, source_line, value, values
+from ..graph.rewriter import restrided
 from ..ops.indexer import scores_for
 from ..ops.op import Op
 from ..ops.rows import cache_write, snapshot
 from ..passes.context import Context, KernelRecord
-from ..patterns.aliases import accessors, storages, written_by
-from ..patterns.nodes import is_aten, module_path, source_line, value, values
-from ..patterns.rewriter import restrided
 
 
 def _snapshot(context: Context, source: Node, before: Node) -> Node:

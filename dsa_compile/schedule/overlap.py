@@ -6,9 +6,9 @@ from torch.fx import Node
 
 from ..backends.choose import is_decode, tokens_of
 from ..backends.launches import row_group
+from ..graph.aliases import accessors, is_view, storages, written_by
+from ..graph.nodes import Declined, op_at, require, same, value, values
 from ..passes.context import Context
-from ..patterns.aliases import accessors, is_view, storages, written_by
-from ..patterns.nodes import Declined, op_at, require, same, value, values
 
 MOST_ROWS = 5
 

@@ -18,15 +18,15 @@ from ..backends.launches import SIDE_ROWS, Partial, Side, split_linear
 from ..backends.tuning import column_splits
 from ..formats.fp8 import Activations
 from ..formats.weights import Weight
+from ..graph.aliases import accessors
+from ..graph.nodes import op_at, require, same, value, values
 from ..ops.collectives import all_reduce_norm
 from ..ops.experts import route
 from ..ops.linear import project_values, quantized_linear
 from ..ops.rows import Row, fused_norm
 from ..passes.context import Context, is_kernel
-from ..patterns.aliases import accessors
-from ..patterns.nodes import op_at, require, same, value, values
-from ..patterns.operand import Operand
-from ..patterns.weights import Gemm, gemm_at, is_plain, router_gemm
+from ..patterns.engine.operand import Operand
+from ..patterns.linear.weights import Gemm, gemm_at, is_plain, router_gemm
 
 
 def _router(context: Context, node: Node) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends import self_check
+from ..backends.checks import self_check
 from ..backends.choose import Chooser
-from ..backends.contracts.kernel import Kernel
+from ..backends.contract import Kernel
 from ..backends.launches import Launch
 from ..backends.table import NARROW_EXPERTS
 from ..backends.targets import default_device, target_of
@@ -16,9 +16,9 @@ from ..compiler.options import Options
 from ..formats.arrangements import broken_promise, rearranged, traits_of, unstacked, without
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, Weight
-from ..model.feed_forward import Experts
-from ..model.layers import Matrices, tensor_names
-from ..model.transformer import CausalLM
+from ..model.families.deepseek.feed_forward import Experts
+from ..model.families.deepseek.transformer import CausalLM
+from ..model.layers.basic import Matrices, tensor_names
 from ..ops.collectives import dispatch, expert_parallel_moe
 from ..ops.exchange import Deal
 from ..ops.experts import Mlp, moe

@@ -5,10 +5,10 @@ import torch
 from ..backends.targets import fp8_layouts, target_of
 from ..formats.caches import CacheLayout
 from ..formats.errors import DsaError
-from ..model.attention import LayerCache
-from ..model.build import require_memory
-from ..model.config import Config
-from ..model.transformer import CausalLM
+from ..model.checkpoints.build import require_memory
+from ..model.families.deepseek.attention import LayerCache
+from ..model.families.deepseek.config import Config
+from ..model.families.deepseek.transformer import CausalLM
 from ..ops.storage import PagedCache
 
 PAGE_SIZE = 64  # the one size that every vendor's kernels accept

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..compiler.explain import trace
 from ..compiler.options import Options
-from ..compiler.report import Report
+from ..compiler.report.explain import trace
+from ..compiler.report.report import Report
 from ..formats.arrangements import PROMISES, traits_of
-from ..model.attention import Batch
-from ..model.transformer import CausalLM
+from ..model.families.deepseek.attention import Batch
+from ..model.families.deepseek.transformer import CausalLM
 from .arrange import wanted_formats
 from .caches import PAGE_SIZE, allocate_caches
 

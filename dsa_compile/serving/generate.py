@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..formats.errors import DsaError
-from ..model.transformer import CausalLM
+from ..model.families.deepseek.transformer import CausalLM
 from .caches import PAGE_SIZE
 from .scheduler import Scheduler, Watcher
 from .settings import Settings

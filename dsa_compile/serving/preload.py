@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ..compiler.options import Options
-from ..model import build
-from ..model.transformer import CausalLM
+from ..model.checkpoints import build
+from ..model.families.deepseek.transformer import CausalLM
 from . import runner
 from .arrange import wanted_formats
 from .blocks import kind_of

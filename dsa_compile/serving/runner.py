@@ -13,22 +13,22 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 from ..backends import tuning
-from ..backends.contracts import TABLE
+from ..backends.registry import TABLE
 from ..backends.table import DECODE_TOKENS
 from ..backends.targets import target_of
 from ..compiler import guards, hooks, progress, torch_internals
-from ..compiler.cache import caching_backend as dsa_backend
+from ..compiler.cache.cached_backend import caching_backend as dsa_backend
 from ..compiler.options import Options
 from ..compiler.pipeline import check_required
-from ..compiler.rehearsal import rehearsal
+from ..compiler.precompile import rehearsal
 from ..formats.copies import manual_refresh
 from ..formats.errors import DsaError
-from ..model.attention import Batch, LayerCache
-from ..model.transformer import CausalLM
+from ..model.families.deepseek.attention import Batch, LayerCache
+from ..model.families.deepseek.transformer import CausalLM
 from ..ops.storage import PagedCache
 from .blocks import CompiledBlocks, standalone
 from .explain import explain_layers
-from .lockstep import agreed, padded
+from .rank_sync import agreed, padded
 from .step_checks import check_bounds, check_caches_are_apart, check_shapes
 
 BACKENDS = ("dsa", "inductor", "eager")

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..backends.contracts import TABLE
+from ..backends.registry import TABLE
 from ..backends.targets import target_of
 from ..compiler.hooks import has_hooks
 from ..formats.errors import DsaError
-from ..model.build import free_memory
+from ..model.checkpoints.build import free_memory
+from ..model.families.deepseek.transformer import CausalLM
 from ..model.ranks import Ranks
-from ..model.transformer import CausalLM
 from .caches import allocate_caches, cache_bytes
 from .runner import Runner, graphed
 from .sampling import Draw, key_of

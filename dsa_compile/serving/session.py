@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..compiler import progress
 from ..compiler.hooks import has_hooks
-from ..model.attention import Batch
+from ..model.families.deepseek.attention import Batch
 from .runner import Runner
 from .sampling import COLDEST, Draw, sample
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..compiler.options import Options
 from ..formats.errors import DsaError
-from ..model.config import Config
+from ..model.families.deepseek.config import Config
 from .runner import check_backend
 
 MAX_DRAFTS, MAX_PAGE_SIZE, MAX_PROMPTS = 64, 1 << 16, 1_000_000

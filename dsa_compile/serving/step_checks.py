@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..formats.errors import DsaError
-from ..model.attention import Batch, LayerCache
+from ..model.families.deepseek.attention import Batch, LayerCache
 
 
 def check_caches_are_apart(caches: Sequence[LayerCache]) -> None:

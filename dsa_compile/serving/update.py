@@ -16,16 +16,16 @@ from ..formats.copies import refresh
 from ..formats.errors import DsaError
 from ..formats.fp8 import FP8
 from ..formats.weights import FORMATS, PLAIN, Weight
-from ..model import build, convert
-from ..model.build import Entry
-from ..model.calibration import Calibration
-from ..model.checkpoint import EMBEDDING, HEAD, Checkpoint
-from ..model.feed_forward import Experts
-from ..model.loading import BUFFER_BYTES, read_ahead
+from ..model.checkpoints import build, convert
+from ..model.checkpoints.build import Entry
+from ..model.checkpoints.calibration import Calibration
+from ..model.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
+from ..model.checkpoints.loading import BUFFER_BYTES, read_ahead
+from ..model.checkpoints.safetensors_file import Files
+from ..model.checkpoints.tensor_names import Fields, Stored, add, is_spare, sort_out
+from ..model.families.deepseek.feed_forward import Experts
+from ..model.families.deepseek.transformer import CausalLM
 from ..model.ranks import Ranks
-from ..model.safetensors_file import Files
-from ..model.stored import Fields, Stored, add, is_spare, sort_out
-from ..model.transformer import CausalLM
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 SCRATCH_BYTES = 256 << 20  # how much may wait on the device until it is written

@@ -1,4 +1,4 @@
-"""Stands in for `backends.cuda.nvrtc`: builds the same kernel sources with g++ against an emulation of their PTX."""
+"""Stands in for `kernels.cuda.nvrtc`: builds the same kernel sources with g++ against an emulation of their PTX."""
 
 import ctypes
 import functools
@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import dsa_compile.backends.cuda as kernels
+from dsa_compile.backends.kernels.cuda.launch import HEADERS, SOURCES
 
 STATIC_SHARED = 48 * 1024
 
@@ -16,8 +16,8 @@ STATIC_SHARED = 48 * 1024
 def function(file, name, device, shared_bytes=0, **defines):
     with tempfile.TemporaryDirectory() as folder:
         for source in (
-            Path(kernels.__path__[0], file),
-            *Path(kernels.__path__[0]).glob("*.cuh"),
+            SOURCES[file],
+            *HEADERS,
             *Path(__file__).parent.glob("*.cuh"),  # these replace the headers of the same names
         ):
             shutil.copy(source, folder)

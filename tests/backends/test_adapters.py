@@ -10,14 +10,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsa_compile.backends import targets
-from dsa_compile.backends.check import contracted, fault, row_error
+from dsa_compile.backends.checks.check import contracted, fault, row_error
+from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.choose import Chooser
-from dsa_compile.backends.contracts.nvidia import PER_TENSOR
+from dsa_compile.backends.kernels.attention.triton_attention import as_bfloat16
 from dsa_compile.backends.launches import Launch, load
-from dsa_compile.backends.samples import Samples
-from dsa_compile.backends.triton.attention import as_bfloat16
+from dsa_compile.backends.vendors.flashinfer.contracts import PER_TENSOR
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.linear import HeadRows, Projection, project_values
 from tests.backends.doubles.machine import needs_interpreter, pretend
 
@@ -109,7 +109,7 @@ def test_trtllm_takes_a_rank_with_fewer_experts_than_a_token_picks(monkeypatch):
 )
 def test_deep_gemm_scores_in_each_build(monkeypatch, target, build, page_size, tokens, requests):
     pretend(monkeypatch, target, build)
-    adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
+    adapter = importlib.import_module("dsa_compile.backends.vendors.deep_gemm.adapter")
     monkeypatch.setattr(adapter, "DECODE_TOKENS", 4)
     monkeypatch.setattr(adapter, "SHORTEST_RUN", 8)
     monkeypatch.setattr(adapter, "write_scores", lambda *_: None)
@@ -122,7 +122,7 @@ def test_deep_gemm_scores_in_each_build(monkeypatch, target, build, page_size, t
 )
 def test_deep_gemm_scores_fp4_keys(monkeypatch, target, build, tokens, requests):
     pretend(monkeypatch, target, build)
-    adapter = importlib.import_module("dsa_compile.backends.deep_gemm")
+    adapter = importlib.import_module("dsa_compile.backends.vendors.deep_gemm.adapter")
     monkeypatch.setattr(adapter, "DECODE_TOKENS", 4)
     monkeypatch.setattr(adapter, "SHORTEST_RUN", 8)
     monkeypatch.setattr(adapter, "write_scores", lambda *_: None)
@@ -131,12 +131,12 @@ def test_deep_gemm_scores_fp4_keys(monkeypatch, target, build, tokens, requests)
 
 def test_deep_gemm_scores_the_long_runs_that_fit_and_our_kernel_the_rest(monkeypatch):
     pretend(monkeypatch, "sm120")
-    adapter, ours = importlib.import_module("dsa_compile.backends.deep_gemm"), []
+    adapter, ours = importlib.import_module("dsa_compile.backends.vendors.deep_gemm.adapter"), []
     write_scores = adapter.write_scores
     for name, value in {"DECODE_TOKENS": 4, "SHORTEST_RUN": 8, "GATHERED_KEYS": 384}.items():
         monkeypatch.setattr(adapter, name, value)
     monkeypatch.setattr(adapter, "write_scores", lambda *args: ours.append(args[2].positions) or write_scores(*args))
-    monkeypatch.setattr("dsa_compile.backends.triton.indexer.SCRATCH", 16 * 256)
+    monkeypatch.setattr("dsa_compile.backends.kernels.indexer.scores.SCRATCH", 16 * 256)
     # A decoding request, two prompts with a short one between, a third for which no room is left, and padding.
     parts = [(4, 199, 1), (2, 141, 10), (0, 180, 3), (1, 122, 11), (3, 190, 9), (0, 0, 1), (0, 0, 1)]
     requests = torch.tensor([request for request, _, count in parts for _ in range(count)])
@@ -173,7 +173,7 @@ class SleepingPool(TorchDispatchMode):
 
 def test_flash_mlas_schedule_outlives_the_memory_pool_of_its_first_call(monkeypatch):
     pretend(monkeypatch, "sm100")
-    adapter = importlib.import_module("dsa_compile.backends.flash_mla")
+    adapter = importlib.import_module("dsa_compile.backends.vendors.flash_mla.adapter")
     monkeypatch.setattr(adapter, "MOST_ROWS", 0)
     op, kernel, args = call("sm100", "flash_mla", "attention", tokens=1, requests=1)
     with SleepingPool() as pool:

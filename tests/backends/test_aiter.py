@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from dsa_compile.backends.check import fault, row_error
+from dsa_compile.backends.checks.check import fault, row_error
+from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.choose import Chooser
 from dsa_compile.backends.launches import Launch, load
-from dsa_compile.backends.samples import Samples
 from tests.backends.doubles.machine import needs_interpreter, pretend
 from tests.backends.test_adapters import SIZES
 

@@ -9,18 +9,18 @@ import sys
 import pytest
 import torch
 
-from dsa_compile.backends.check import contracted
-from dsa_compile.backends.contracts import TRITON
+from dsa_compile.backends.checks.check import contracted
+from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.backends.cross_compile import compiling_for
+from dsa_compile.backends.kernels.attention.runs import find_runs
+from dsa_compile.backends.kernels.staging.indexer_inputs import fp4_queries, gathered_keys, key_ranges
+from dsa_compile.backends.kernels.staging.quantize import quantize_nvfp4
 from dsa_compile.backends.launches import load
-from dsa_compile.backends.offline import compiling_for
-from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.registry import TRITON
 from dsa_compile.backends.table import GPUS
 from dsa_compile.backends.targets import missing
-from dsa_compile.backends.triton.indexer_inputs import fp4_queries, gathered_keys, key_ranges
-from dsa_compile.backends.triton.quantize import quantize_nvfp4
-from dsa_compile.backends.triton.runs import find_runs
 from dsa_compile.backends.tuning import size_classes
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.op import SAMPLES
 
 META = torch.device("meta")
@@ -96,7 +96,7 @@ def test_the_kernels_that_gather_keys_for_deep_gemm_build():
 
 
 def build_biased_experts():
-    from dsa_compile.backends.triton.experts import moe
+    from dsa_compile.backends.kernels.experts.triton_experts import moe
     from tests.backends.test_formulas import biased_experts
 
     with compiling_for("sm90") as built:

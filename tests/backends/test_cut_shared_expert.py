@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from dsa_compile.backends.check import fault
-from dsa_compile.backends.samples import Samples
-from dsa_compile.model.config import PRESETS
+from dsa_compile.backends.checks.check import fault
+from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.experts import Mlp
 
 SIZES = dataclasses.replace(PRESETS["tiny"], hidden_size=128, moe_intermediate_size=640, n_routed_experts=4)

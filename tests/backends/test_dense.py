@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from dsa_compile.backends import targets, tuning
-from dsa_compile.backends.check import fault
-from dsa_compile.backends.samples import Samples
-from dsa_compile.backends.triton import expanded
-from dsa_compile.backends.triton.runs import SPARE_ROWS, find_runs
-from dsa_compile.model.config import PRESETS
+from dsa_compile.backends.checks.check import fault
+from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.backends.kernels.attention import expanded
+from dsa_compile.backends.kernels.attention.runs import SPARE_ROWS, find_runs
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.dense import Visible
 from dsa_compile.ops.indexer import Context
 from tests.backends.doubles import flash_attn, flash_mla
@@ -103,10 +103,12 @@ def test_adapters_on_doubles(device, cuda_kernels, monkeypatch, provider, case, 
     )
     monkeypatch.setattr(targets, "find_module", lambda provider: provider)
     for name, module in (
-        flash_attn.modules() | flash_mla.modules(fork) | {f"dsa_compile.backends.{provider}": None}
+        flash_attn.modules() | flash_mla.modules(fork) | {f"dsa_compile.backends.vendors.{provider}.adapter": None}
     ).items():
         monkeypatch.setitem(sys.modules, name, module)
-    del sys.modules[f"dsa_compile.backends.{provider}"]  # it is imported afresh, and forgotten afterwards
+    del sys.modules[
+        f"dsa_compile.backends.vendors.{provider}.adapter"
+    ]  # it is imported afresh, and forgotten afterwards
     check(V3, device, case, provider, fp8_cache=False)
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from dsa_compile.backends import targets
-from dsa_compile.backends.check import contracted, fault, row_error
-from dsa_compile.backends.contracts.nvidia import BLOCKS, FLASHINFER, NVFP4, PER_TENSOR
-from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.checks.check import contracted, fault, row_error
+from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.backends.vendors.flashinfer.contracts import BLOCKS, FLASHINFER, NVFP4, PER_TENSOR
 from dsa_compile.formats.fp8 import Activations, values_of
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.exchange import PENDING, Deal
 from tests import one_card
 from tests.serving.test_ranks_on_gpu import as_the_command_does
@@ -61,7 +61,7 @@ def test_a_step_in_which_no_token_picks_this_ranks_experts_gives_zeros(device, f
 
 def sent_and_summed(deal, x, weights, experts):
     """Each expert multiplies by its number."""
-    from dsa_compile.backends.flashinfer_comm import dispatch
+    from dsa_compile.backends.vendors.flashinfer.collectives import dispatch
 
     rows, shares, picks = dispatch(x, weights, experts, deal)
     assert deal.group in PENDING, "the plain all-to-all served"

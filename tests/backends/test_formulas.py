@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from dsa_compile.backends import tuning
-from dsa_compile.backends.check import fault
+from dsa_compile.backends.checks.check import fault
+from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.choose import Chooser
-from dsa_compile.backends.contracts import KERNELS
-from dsa_compile.backends.generate import CUDA
+from dsa_compile.backends.codegen import CUDA
+from dsa_compile.backends.kernels.rows.rows import run_rows
 from dsa_compile.backends.launches import Launch
-from dsa_compile.backends.samples import Samples
-from dsa_compile.backends.triton.rows import run_rows
+from dsa_compile.backends.registry import KERNELS
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.attention import Softmax
 from dsa_compile.ops.experts import Biases, Mlp, moe
 from dsa_compile.ops.formula import FUNCTIONS, IDENTITY, SOFTMAX, Formula

@@ -7,11 +7,11 @@ import torch
 import triton
 
 from dsa_compile.backends import tuning
-from dsa_compile.backends.check import fault
-from dsa_compile.backends.cuda.launch import runtime
-from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.checks.check import fault
+from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.backends.kernels.cuda.launch import runtime
 from dsa_compile.backends.table import GPUS
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.experts import Mlp
 
 pytestmark = pytest.mark.usefixtures("cuda_kernels")

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from dsa_compile.backends import tuning
-from dsa_compile.backends.check import contracted, row_error
-from dsa_compile.backends.contracts import KERNELS
+from dsa_compile.backends.checks.check import contracted, row_error
+from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.launches import Launch, load
-from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.registry import KERNELS
 from dsa_compile.backends.targets import missing
 from dsa_compile.formats.caches import CacheLayout, Pages
 from dsa_compile.formats.fp8 import values_of
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.attention import Selected, sparse_mla
 from dsa_compile.ops.experts import Routing, route
 from dsa_compile.ops.indexer import Context, Queries, dense_topk, index_scores, selection_fault, topk
@@ -250,7 +250,7 @@ def test_latent_rows_past_two_to_the_31_elements(device, attend, kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("provider", ["triton", "deep_gemm"])
 def test_indexer_keys_past_two_to_the_31_bytes(device, provider):
-    from dsa_compile.backends.check import fault
+    from dsa_compile.backends.checks.check import fault
     from dsa_compile.ops.indexer import indexer
 
     kernel_for(indexer, provider)
@@ -281,7 +281,7 @@ def test_wide_attention_repeats_bit_for_bit_on_a_full_card(device, fp8_cache):
 @pytest.mark.parametrize("heads", [32, 64])
 def test_a_prefill_indexer_captured_on_padding_follows_a_mixed_step(device, heads):
     """As in vLLM: the table is as wide as the longest context allowed, so the step is scored in several chunks."""
-    from dsa_compile.backends.check import fault
+    from dsa_compile.backends.checks.check import fault
     from dsa_compile.ops.indexer import indexer
 
     kernel_for(indexer, "deep_gemm")

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from dsa_compile.backends import tuning
-from dsa_compile.backends.check import fault
-from dsa_compile.backends.contracts import TRITON
-from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.checks.check import fault
+from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.backends.kernels import common
+from dsa_compile.backends.kernels.experts.routing import group
+from dsa_compile.backends.kernels.rows.rows import run_rows
+from dsa_compile.backends.registry import TRITON
 from dsa_compile.backends.targets import missing
-from dsa_compile.backends.triton import common
-from dsa_compile.backends.triton.routing import group
-from dsa_compile.backends.triton.rows import run_rows
 from dsa_compile.formats.caches import CacheLayout, Pages
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.op import SAMPLES
 from dsa_compile.ops.rows import Row, cache_write
 

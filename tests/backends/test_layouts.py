@@ -5,7 +5,7 @@ import torch
 
 import dsa_compile
 from dsa_compile import CacheLayout, DsaError, PagedCache
-from dsa_compile.backends.check import row_error
+from dsa_compile.backends.checks.check import row_error
 from dsa_compile.backends.choose import Chooser
 from dsa_compile.formats.caches import Pages
 from dsa_compile.ops.attention import Selected, sparse_mla

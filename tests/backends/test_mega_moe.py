@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 
 import dsa_compile
-from dsa_compile.backends.check import fault, row_error
-from dsa_compile.backends.contracts.nvidia import mega_moe_kernel
+from dsa_compile.backends.checks.check import fault, row_error
+from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.launches import Launch
-from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.vendors.deep_gemm.contracts import mega_moe_kernel
 from dsa_compile.compiler.options import Options
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import shard
-from dsa_compile.model.source import Source
 from dsa_compile.ops.forms import Swiglu
 from dsa_compile.ops.formula import Formula
 from dsa_compile.serving.arrange import wanted_formats
@@ -47,7 +47,7 @@ WIDE = dataclasses.replace(CONFIG, hidden_size=512, swiglu_limit=0.5)
 )
 def test_clamped_experts_are_arranged_for_it_and_keep_their_values(monkeypatch, target, format, traits, tolerance):
     pretend(monkeypatch, target)
-    monkeypatch.setattr("dsa_compile.backends.self_check.EXPERTS", 4)
+    monkeypatch.setattr("dsa_compile.backends.checks.self_check.EXPERTS", 4)
     model, rewriting = model_in(format, WIDE, fitting=False), Rewriting()
     experts, args = model.model.layers[0].mlp.experts, (torch.randn(3, 512).bfloat16(), *torch.rand(3, 4).topk(2))
     want, saved = experts(*args), copy.deepcopy(experts.state_dict())
@@ -68,7 +68,7 @@ def test_clamped_experts_are_arranged_for_it_and_keep_their_values(monkeypatch, 
 def bf16_model(monkeypatch, config=CONFIG, **options):
     """Arranged on sm100, with a copy from before."""
     pretend(monkeypatch, "sm100")
-    monkeypatch.setattr("dsa_compile.backends.self_check.EXPERTS", 4)
+    monkeypatch.setattr("dsa_compile.backends.checks.self_check.EXPERTS", 4)
     plain = copy.deepcopy(model := model_in("bf16", config))
     dsa_compile.arrange_weights(model, options)
     return model, plain
@@ -155,7 +155,7 @@ def test_bf16_experts_that_it_cannot_read_are_refused(sizes, change, reason):
 @pytest.mark.parametrize("format", ["mxfp4", "plain"])
 def test_alpha_and_beta_and_more_tokens_than_a_launch_takes(monkeypatch, format):
     pretend(monkeypatch, "sm100")
-    monkeypatch.setattr(importlib.import_module("dsa_compile.backends.mega_moe"), "CAPACITY", 3)
+    monkeypatch.setattr(importlib.import_module("dsa_compile.backends.vendors.deep_gemm.mega_moe"), "CAPACITY", 3)
     op, kernel, args = call("sm100", "mega_moe", "routed experts", format, tokens=5)
     activation = Swiglu(1.702, 1.0, 1.5).formula()
     assert kernel.refuses(*args, activation) is None and fault(Launch(op, kernel), (*args, activation)) is None
@@ -173,7 +173,7 @@ def on_hopper(format, tokens, **sizes):
 @pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
 def test_hopper_takes_more_tokens_than_a_launch_and_experts_counted_from_the_end(monkeypatch, format):
     pretend(monkeypatch, "sm90")
-    monkeypatch.setattr(importlib.import_module("dsa_compile.backends.mega_moe"), "CAPACITY", 3)
+    monkeypatch.setattr(importlib.import_module("dsa_compile.backends.vendors.deep_gemm.mega_moe"), "CAPACITY", 3)
     launch, args = on_hopper(format, 7)
     args[1][0] -= WIDE.n_routed_experts
     assert launch.kernel.refuses(*args) is None and fault(launch, args) is None
@@ -197,7 +197,7 @@ def test_scales_too_far_apart_for_hoppers_tables_stay_as_they_are(monkeypatch):
 
 def test_layers_share_a_buffer_that_lives_as_long_as_their_weights(monkeypatch):
     pretend(monkeypatch, "sm90")
-    buffers = importlib.import_module("dsa_compile.backends.mega_moe")._BUFFERS
+    buffers = importlib.import_module("dsa_compile.backends.vendors.deep_gemm.mega_moe")._BUFFERS
     calls = [on_hopper("fp8_block", 1) for _ in range(2)]
     assert not any(fault(*call) for call in calls)
     for left in (1, 1, 0):
@@ -208,7 +208,10 @@ def test_layers_share_a_buffer_that_lives_as_long_as_their_weights(monkeypatch):
 
 def test_the_buffer_outlives_the_memory_pool_of_its_first_call(monkeypatch):
     pretend(monkeypatch, "sm90")
-    adapter, routed = importlib.import_module("dsa_compile.backends.mega_moe"), on_hopper("fp8_block", 1)[1][3]
+    adapter, routed = (
+        importlib.import_module("dsa_compile.backends.vendors.deep_gemm.mega_moe"),
+        on_hopper("fp8_block", 1)[1][3],
+    )
     with SleepingPool() as pool:
         buffer = adapter._own_buffer(routed, 2)
     assert not pool.holds(buffer.x)

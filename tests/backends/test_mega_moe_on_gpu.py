@@ -8,13 +8,13 @@ import torch
 
 import dsa_compile
 from dsa_compile.backends import targets
-from dsa_compile.backends.check import contracted, fault, row_error
-from dsa_compile.backends.contracts.nvidia import MEGA_MOE
-from dsa_compile.backends.samples import Samples
-from dsa_compile.model.config import PRESETS
+from dsa_compile.backends.checks.check import contracted, fault, row_error
+from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.backends.vendors.deep_gemm.contracts import MEGA_MOE
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.ranks import ALONE
 from dsa_compile.model.sharding import shard
-from dsa_compile.model.source import Source
 from dsa_compile.ops.forms import Swiglu
 from dsa_compile.serving.runner import graphed
 from tests import one_card

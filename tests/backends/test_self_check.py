@@ -9,19 +9,20 @@ from unittest import mock
 import pytest
 import torch
 
-from dsa_compile.backends import choose, generate, proven, self_check
-from dsa_compile.backends.check import fault, row_error
-from dsa_compile.backends.contracts import KERNELS, Kernel
+from dsa_compile.backends import choose, codegen
+from dsa_compile.backends.checks import proven, self_check
+from dsa_compile.backends.checks.check import fault, row_error
+from dsa_compile.backends.checks.proven import PROVEN
+from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.backends.kernels.linear import linear
 from dsa_compile.backends.launches import Launch
-from dsa_compile.backends.proven import PROVEN
-from dsa_compile.backends.samples import Samples
-from dsa_compile.backends.triton import linear
-from dsa_compile.cli.bench import blocks
+from dsa_compile.backends.registry import KERNELS, Kernel
+from dsa_compile.benchmarks import blocks
 from dsa_compile.formats.errors import DsaError
 from dsa_compile.formats.fp8 import Activations
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.layers import Linear
-from dsa_compile.model.transformer import Layer
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.families.deepseek.transformer import Layer
+from dsa_compile.model.layers.basic import Linear
 from dsa_compile.ops.experts import Biases
 from dsa_compile.ops.formula import SWIGLU
 from dsa_compile.ops.rows import Norm, Row, fused_norm
@@ -74,7 +75,7 @@ def test_a_failing_kernel_is_dropped_by_name_and_the_next_serves(device, monkeyp
 def test_a_proven_kernel_whose_library_does_not_import_is_dropped(device, monkeypatch):
     monkeypatch.setattr(proven, "PROVEN", PROVEN)
     monkeypatch.setattr("tests.helpers.only_triton", lambda: mock.patch.object(choose, "missing", return_value=None))
-    monkeypatch.setitem(sys.modules, "dsa_compile.backends.deep_gemm", None)
+    monkeypatch.setitem(sys.modules, "dsa_compile.backends.vendors.deep_gemm.adapter", None)
     module = blocks.random_block(lambda: Linear(256, 128), "fp8_block", device)
     x = torch.randn(260, 256, device=device).bfloat16()
     with pytest.warns(RuntimeWarning, match="the deep_gemm kernel for quantized_linear is dropped.*ModuleNotFound"):
@@ -90,9 +91,9 @@ def logarithmic_norm(x):
 def test_generated_code_is_checked_on_a_proven_target(device, monkeypatch, is_wrong):
     """Random inputs of both signs make every row of this formula NaN, which must neither fail it nor hide a fault."""
     monkeypatch.setattr(proven, "PROVEN", PROVEN)
-    monkeypatch.setattr("dsa_compile.backends.triton.rows.triton_function", generate.triton_function.__wrapped__)
+    monkeypatch.setattr("dsa_compile.backends.kernels.rows.rows.triton_function", codegen.triton_function.__wrapped__)
     if is_wrong:
-        monkeypatch.setitem(generate.TRITON, "log", "tl.log({0}) + 1")
+        monkeypatch.setitem(codegen.TRITON, "log", "tl.log({0}) + 1")
     x = torch.rand(4, 64, device=device)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import torch
 
-from dsa_compile.backends.offline import compiling_for
-from dsa_compile.backends.triton.staging import stage, widen_scales
+from dsa_compile.backends.cross_compile import compiling_for
+from dsa_compile.backends.kernels.staging.around_vendors import stage, widen_scales
 from dsa_compile.formats.fp8 import FP8, Activations
 
 

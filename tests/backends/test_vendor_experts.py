@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import dsa_compile
+from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.choose import Chooser
-from dsa_compile.backends.contracts import KERNELS
-from dsa_compile.backends.samples import Samples
+from dsa_compile.backends.registry import KERNELS
 from dsa_compile.ops.experts import Biases, moe
 from dsa_compile.ops.forms import Swiglu
 from dsa_compile.ops.formula import SWIGLU, Formula, Steps
-from dsa_compile.serving import lockstep
+from dsa_compile.serving import rank_sync
 from tests.backends.doubles.machine import needs_interpreter, pretend
 from tests.backends.test_adapters import SIZES
 from tests.serving.test_arrange import CONFIG, model_in
@@ -52,9 +52,9 @@ def test_biases_and_other_activations_are_refused(kernel, target, format):
 @pytest.mark.parametrize("target", ["sm90", "sm100", "gfx950"])
 def test_ranks_check_no_vendors_kernel_that_lacks_the_models_clamp(monkeypatch, target):
     pretend(monkeypatch, target)
-    monkeypatch.setattr(lockstep.self_check, "failure", lambda *_: "it was checked")
+    monkeypatch.setattr(rank_sync.self_check, "failure", lambda *_: "it was checked")
     model = model_in("fp8_block", dataclasses.replace(CONFIG, swiglu_limit=7.0))
-    assert set(lockstep._failures(model, Chooser.of(target))) <= {"triton"}
+    assert set(rank_sync._failures(model, Chooser.of(target))) <= {"triton"}
 
 
 @needs_interpreter
@@ -62,6 +62,6 @@ def test_a_default_start_on_hopper_never_builds_flashinfers_experts(monkeypatch)
     """That takes nvcc over ten minutes, and a self-check would start it."""
     pretend(monkeypatch, "sm90")
     checked = []
-    monkeypatch.setattr(lockstep.self_check, "failure", lambda launch, *_: checked.append(launch.provider))
+    monkeypatch.setattr(rank_sync.self_check, "failure", lambda launch, *_: checked.append(launch.provider))
     dsa_compile.arrange_weights(model := model_in("fp8_block"))
-    assert not lockstep._failures(model, Chooser.of("sm90")) and "flashinfer" not in checked
+    assert not rank_sync._failures(model, Chooser.of("sm90")) and "flashinfer" not in checked

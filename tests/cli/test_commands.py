@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import dsa_compile
 from dsa_compile.backends.cards import target_named
-from dsa_compile.cli.bench import display
+from dsa_compile.benchmarks import display
 from tests import checkpoints
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from dsa_compile import DsaError
 from dsa_compile.cli.prompts import Codec, Prompt, read_prompts
 from dsa_compile.cli.stream import Output
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.load_model import Source
 from tests import checkpoints
 
 TEMPLATE = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[bot]' * add_generation_prompt }}"

@@ -24,11 +24,11 @@ from torch.fx.node import map_aggregate
 
 from dsa_compile import CacheLayout, PagedCache, refresh
 from dsa_compile.backends.choose import Chooser
-from dsa_compile.backends.contracts import Kernel
 from dsa_compile.backends.launches import Launch
+from dsa_compile.backends.registry import Kernel
 from dsa_compile.compiler import backend
-from dsa_compile.compiler.differences import error
 from dsa_compile.compiler.options import Options
+from dsa_compile.compiler.verify.differences import error
 from dsa_compile.ops import exchange  # noqa: F401
 from dsa_compile.ops.collectives import all_reduce_norm
 from dsa_compile.ops.op import SAMPLES

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import dsa_compile
-from dsa_compile.cli.bench import blocks, timing
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.transformer import Layer
+from dsa_compile.benchmarks import blocks, timing
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.families.deepseek.transformer import Layer
 from tests.helpers import Rewriting
 
 

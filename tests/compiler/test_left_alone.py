@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import dsa_compile
 from dsa_compile import DsaError
 from dsa_compile.compiler import torch_internals
-from dsa_compile.compiler.differences import error
+from dsa_compile.compiler.verify.differences import error
 from dsa_compile.extend import Pass
 from dsa_compile.formats.weights import Weight
 from dsa_compile.ops.storage import dequantize

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dsa_compile
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.serving.explain import explain_layers
 
 

@@ -3,8 +3,8 @@ import torch
 import transformers
 from packaging.version import Version
 
-from benchmarks.stock_layers import decode_step
-from dsa_compile.backends.check import row_error
+from dsa_compile.backends.checks.check import row_error
+from dsa_compile.benchmarks.stock_layers import decode_step
 from dsa_compile.compiler import backend
 from tests.helpers import Rewriting, compare
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import dsa_compile
 from dsa_compile import CacheLayout, DsaError, PagedCache
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.serving.explain import explain_layers
 from tests.helpers import compare
 

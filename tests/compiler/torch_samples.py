@@ -26,8 +26,8 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dsa_compile.compiler import backend
-from dsa_compile.compiler.differences import error
-from dsa_compile.compiler.replay import copied
+from dsa_compile.compiler.verify.differences import error
+from dsa_compile.compiler.verify.replay import copied
 from tests.helpers import Rewriting
 
 BATCH = 8  # samples in one graph

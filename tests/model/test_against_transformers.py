@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import dsa_compile
-from dsa_compile.model.build import weight_bytes
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.build import weight_bytes
+from dsa_compile.model.checkpoints.load_model import Source
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, PROMPTS
 from tests.helpers import Rewriting, in_runner

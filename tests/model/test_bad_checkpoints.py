@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from dsa_compile import DsaError, load_model
-from dsa_compile.model.checkpoint import INDEX
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.checkpoint import INDEX
+from dsa_compile.model.checkpoints.load_model import Source
 from tests.checkpoints import SCHEMES, YARN, compressed, quantized, tensors_of, variant
 
 Q = "model.layers.0.self_attn.q_a_proj.weight"

@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 
 from dsa_compile import DsaError, generate, load_model
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model import build
-from dsa_compile.model.checkpoint import EMBEDDING, HEAD, INDEX
-from dsa_compile.model.config import PRESETS, parse_config
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints import build
+from dsa_compile.model.checkpoints.checkpoint import EMBEDDING, HEAD, INDEX
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS, parse_config
 from tests.checkpoints import FP8_BLOCKS, MX, PROMPTS, YARN, compressed, format_of, oracle, tensors_of, variant
 from tests.model.test_sharding import assert_shares_make_the_whole
 

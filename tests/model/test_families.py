@@ -9,11 +9,11 @@ import transformers
 import dsa_compile
 from dsa_compile import DsaError
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model import build
-from dsa_compile.model.config import PRESETS, parse_config
+from dsa_compile.model.checkpoints import build
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS, parse_config
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import shard
-from dsa_compile.model.source import Source
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
 from tests.model.test_against_transformers import agrees

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dsa_compile import DsaError
-from dsa_compile.model.config import PRESETS, parse_config
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS, parse_config
 
 
 def model_with(device, **changes):

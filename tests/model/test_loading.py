@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import save_file
 
 from dsa_compile import DsaError, load_model
-from dsa_compile.model import build, loading
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.checkpoints import build, loading
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.checkpoints.safetensors_file import Files
+from dsa_compile.model.checkpoints.tensor_names import Stored
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.ranks import Ranks
-from dsa_compile.model.safetensors_file import Files
 from dsa_compile.model.sharding import shard
-from dsa_compile.model.source import Source
-from dsa_compile.model.stored import Stored
 from tests import checkpoints
 
 

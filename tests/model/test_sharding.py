@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from dsa_compile import DsaError, load_model
-from dsa_compile.model import build, calibration
-from dsa_compile.model.config import PRESETS
+from dsa_compile.model.checkpoints import build, calibration
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.checkpoints.safetensors_file import FileTensor
+from dsa_compile.model.checkpoints.tensor_names import Stored
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.ranks import Ranks
-from dsa_compile.model.safetensors_file import FileTensor
 from dsa_compile.model.sharding import MODES, shard
-from dsa_compile.model.source import Source
-from dsa_compile.model.stored import Stored
 from dsa_compile.serving.explain import explain_layers
 from tests import checkpoints
 

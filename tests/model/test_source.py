@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from dsa_compile import DsaError, generate
+from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import shard
-from dsa_compile.model.source import Source
 from tests.checkpoints import SCHEMES, variant
 
 CPU = torch.device("cpu")

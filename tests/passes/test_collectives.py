@@ -8,13 +8,13 @@ import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
 
 import dsa_compile
-from dsa_compile.backends.contracts.nvidia import MEGA_MOE
+from dsa_compile.backends.vendors.deep_gemm.contracts import MEGA_MOE
 from dsa_compile.formats.arrangements import unstacked
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.feed_forward import Experts
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.families.deepseek.feed_forward import Experts
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import shard
-from dsa_compile.model.source import Source
 from dsa_compile.serving.explain import explain_layers
 
 RANKS = Ranks(1, 2)

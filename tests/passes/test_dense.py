@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dsa_compile.formats.caches import CacheLayout
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.ops.storage import PagedCache
 from dsa_compile.serving.explain import explain_layers
 from tests.helpers import compare

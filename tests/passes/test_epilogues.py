@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dsa_compile.backends.check import row_error
+from dsa_compile.backends.checks.check import row_error
 from dsa_compile.formats.weights import Weight
 from dsa_compile.ops.storage import dequantize
 from tests.backends.doubles.machine import needs_interpreter, pretend

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import dsa_compile
-from dsa_compile.backends.check import row_error
-from dsa_compile.cli.bench import blocks
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.layers import Linear, RMSNorm
-from dsa_compile.model.source import Source
-from dsa_compile.model.transformer import Layer
+from dsa_compile.backends.checks.check import row_error
+from dsa_compile.benchmarks import blocks
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.families.deepseek.transformer import Layer
+from dsa_compile.model.layers.basic import Linear, RMSNorm
 from dsa_compile.serving.explain import explain_layers
 from tests.helpers import PER_HEAD_GEMMS, Rewriting, respell_per_head_gemms
 

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import dsa_compile
-from dsa_compile.cli.bench.blocks import random_block
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.feed_forward import MoE
-from dsa_compile.model.layers import Linear
+from dsa_compile.benchmarks.blocks import random_block
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.families.deepseek.feed_forward import MoE
+from dsa_compile.model.layers.basic import Linear
 from dsa_compile.model.ranks import Ranks
 from tests.helpers import Rewriting
 

@@ -7,7 +7,7 @@ import dsa_compile
 from dsa_compile.formats import writes
 from dsa_compile.formats.copies import Copy, copy_of
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.ops.storage import dequantize
 from dsa_compile.serving.explain import explain_layers
 from tests.helpers import Rewriting, compare, in_runner

@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dsa_compile.backends.check import row_error
-from dsa_compile.cli.bench.blocks import in_float32, random_block
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.layers import Linear
-from dsa_compile.model.residual import HyperConnection, Streams
-from dsa_compile.model.source import Source
-from dsa_compile.model.transformer import Layer
+from dsa_compile.backends.checks.check import row_error
+from dsa_compile.benchmarks.blocks import in_float32, random_block
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.families.deepseek.residual import HyperConnection, Streams
+from dsa_compile.model.families.deepseek.transformer import Layer
+from dsa_compile.model.layers.basic import Linear
 from dsa_compile.serving.explain import explain_layers
 from tests.helpers import Rewriting
 

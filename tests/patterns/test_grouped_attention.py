@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dsa_compile.backends.check import row_error
+from dsa_compile.backends.checks.check import row_error
 from tests.helpers import Rewriting, compare
 
 LEAST = torch.finfo(torch.float32).min

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import dsa_compile
-from benchmarks.edits import EDITS, Edit, block_and_inputs, rank_of
-from dsa_compile.backends.check import row_error
-from dsa_compile.cli.bench.blocks import in_float32
-from dsa_compile.model.config import PRESETS
+from dsa_compile.backends.checks.check import row_error
+from dsa_compile.benchmarks.blocks import in_float32
+from dsa_compile.benchmarks.edits import EDITS, Edit, block_and_inputs, rank_of
+from dsa_compile.model.families.deepseek.config import PRESETS
 from tests.compiler.test_report import attend, experts
 from tests.helpers import Rewriting, compare
 

@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import dsa_compile
-from benchmarks.edits import EDITS, block_and_inputs, rank_of
-from dsa_compile.backends.check import row_error
-from dsa_compile.cli.bench import blocks
+from dsa_compile.backends.checks.check import row_error
+from dsa_compile.benchmarks import blocks
+from dsa_compile.benchmarks.edits import EDITS, block_and_inputs, rank_of
 from dsa_compile.compiler.options import Options
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.layers import Linear, RMSNorm
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.layers.basic import Linear, RMSNorm
 from tests.compiler.programs import _accepting_chooser
 from tests.helpers import Rewriting, compare
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import dsa_compile
-from dsa_compile.patterns.matcher import Search
+from dsa_compile.patterns.engine.matcher import Search
 from tests.helpers import Rewriting, compare
 from tests.patterns import spellings
 from tests.patterns.spellings import PARTS, inputs, layer

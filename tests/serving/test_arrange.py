@@ -9,9 +9,9 @@ from torchao.prototype.mx_formats.utils import to_blocked
 
 import dsa_compile
 from dsa_compile import DsaError
-from dsa_compile.backends.check import row_error
+from dsa_compile.backends.checks.check import row_error
 from dsa_compile.formats.arrangements import SCALE, rearranged
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.serving.explain import explain_layers
 from tests.backends.doubles.machine import needs_interpreter, pretend
 from tests.backends.test_adapters import SIZES

@@ -5,8 +5,8 @@ import torch
 
 import dsa_compile
 from dsa_compile import DsaError, load_model
-from dsa_compile.backends.check import row_error
-from dsa_compile.backends.contracts.nvidia import NVFP4, PER_TENSOR
+from dsa_compile.backends.checks.check import row_error
+from dsa_compile.backends.vendors.flashinfer.contracts import NVFP4, PER_TENSOR
 from tests.backends.doubles.machine import needs_interpreter, pretend
 from tests.checkpoints import variant
 from tests.helpers import Rewriting

@@ -12,19 +12,20 @@ import torch
 import torch.distributed as dist
 
 import dsa_compile
-from dsa_compile.backends import agreement, targets
-from dsa_compile.backends.check import row_error
-from dsa_compile.cli.bench.blocks import random_block
+from dsa_compile.backends import targets
+from dsa_compile.backends.checks.check import row_error
+from dsa_compile.backends.vendors import group_setup
+from dsa_compile.benchmarks.blocks import random_block
 from dsa_compile.cli.launch import run_on_ranks
 from dsa_compile.compiler.options import Options
-from dsa_compile.model import build
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.layers import Linear, RMSNorm
+from dsa_compile.model.checkpoints import build
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.layers.basic import Linear, RMSNorm
 from dsa_compile.model.ranks import ALONE
 from dsa_compile.model.sharding import shard
-from dsa_compile.model.source import Source
 from dsa_compile.ops.exchange import Deal
-from dsa_compile.serving import lockstep
+from dsa_compile.serving import rank_sync
 from tests.backends.doubles import flashinfer_comm
 from tests.backends.doubles.machine import pretend
 from tests.helpers import Rewriting, in_runner
@@ -85,7 +86,7 @@ def with_flashinfer():
 
     modules = flashinfer_comm.modules()
     sys.modules.update(modules)
-    sys.modules.pop("dsa_compile.backends.flashinfer_comm", None)
+    sys.modules.pop("dsa_compile.backends.vendors.flashinfer.collectives", None)
     torch._dynamo.reset()
     present = mock.patch("dsa_compile.backends.choose.missing", lambda name: name not in ("triton", "flashinfer"))
     with mock.patch("tests.helpers.only_triton", lambda: present), mock.patch("dsa_compile.compiler.emit._CALLS", {}):
@@ -210,10 +211,10 @@ def ranks_leave_a_step_together_however_one_fails(ranks):
         "on rank 1 it was still waiting": (talk, lambda step: released.wait() and talk(step)),
     }
     for reason, works in others.items():
-        with pytest.raises(agreement.Failed, match=reason):
-            agreement.together(ranks.group, works[ranks.rank], 0.1 if ranks.rank and "waiting" in reason else None)
+        with pytest.raises(group_setup.Failed, match=reason):
+            group_setup.together(ranks.group, works[ranks.rank], 0.1 if ranks.rank and "waiting" in reason else None)
     released.set()  # the thread that was left behind must not speak again
-    assert agreement.together(ranks.group, talk) == [(0, 1)] * 3
+    assert group_setup.together(ranks.group, talk) == [(0, 1)] * 3
 
 
 def either_all_to_all_carries_fp8_to_the_experts(ranks):
@@ -234,7 +235,7 @@ def mega_moe_between_ranks(ranks, config, spoil=lambda library: None):
     x, slots = rows(ranks.rank, 8).view(4, 512), torch.tensor([0, 1, 2, -ranks.rank])
     with pytest.MonkeyPatch.context() as patch:
         spoil(pretend(patch, "sm90")["deep_gemm"])
-        patch.setattr("dsa_compile.backends.self_check.failure", lambda *_: None)
+        patch.setattr("dsa_compile.backends.checks.self_check.failure", lambda *_: None)
         dsa_compile.arrange_weights(model)
         torch._dynamo.reset()
         with mock.patch.object(Deal, "combine", autospec=True, side_effect=Deal.combine) as plain:
@@ -261,9 +262,9 @@ def mega_moe_sends_the_tokens_itself_or_leaves_that_to_the_all_to_all(ranks):
 
 def peers_whose_experts_are_arranged_differently_send_plain_rows(ranks):
     model = share_of("data", ranks, "fp8_block", torch.bfloat16)
-    assert lockstep.agreed(model, "dsa", None) is None
+    assert rank_sync.agreed(model, "dsa", None) is None
     model.model.layers[0].mlp.experts.formats["down_proj"] += "+pow2" * ranks.rank
-    assert lockstep.agreed(model, "dsa", None) == {"disable": ["fuse_all_to_all", "gather_fp8"]}
+    assert rank_sync.agreed(model, "dsa", None) == {"disable": ["fuse_all_to_all", "gather_fp8"]}
 
 
 def ranks_drop_what_one_lacks_or_fails(ranks):
@@ -273,15 +274,15 @@ def ranks_drop_what_one_lacks_or_fails(ranks):
         return "it is off" if (ranks.rank, launch.provider) == (1, "deep_gemm") else None
 
     with pytest.MonkeyPatch.context() as patch, pytest.warns(RuntimeWarning, match="deep_gemm .* on rank 1 it is off"):
-        patch.setattr(lockstep, "target_of", lambda device: "sm90")
-        patch.setattr("dsa_compile.backends.proven.PROVEN", {})
-        patch.setattr(lockstep.self_check, "failure", failure)
+        patch.setattr(rank_sync, "target_of", lambda device: "sm90")
+        patch.setattr("dsa_compile.backends.checks.proven.PROVEN", {})
+        patch.setattr(rank_sync.self_check, "failure", failure)
         patch.setattr("dsa_compile.backends.choose.missing", lambda name: (ranks.rank, name) == (0, "flashinfer"))
-        chooser = Options.parse(lockstep.agreed(model, "dsa", None)).chooser("sm90", "sm90")
+        chooser = Options.parse(rank_sync.agreed(model, "dsa", None)).chooser("sm90", "sm90")
         assert [kernel.provider for kernel in chooser.installed("moe")] == ["triton", "mega_moe", "cuda"]
         assert not chooser.installed("dispatch") and "deep_gemm" in chooser.chain("quantized_linear")
         with pytest.raises(dsa_compile.DsaError, match=r"rank 1 has .*gather_fp8"):
-            lockstep.agreed(model, "dsa", {"disable": ["gather_fp8"] * ranks.rank})
+            rank_sync.agreed(model, "dsa", {"disable": ["gather_fp8"] * ranks.rank})
 
 
 CHECKS = [

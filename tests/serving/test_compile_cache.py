@@ -18,10 +18,11 @@ from torch import nn
 import dsa_compile
 from dsa_compile import extend
 from dsa_compile.backends.targets import default_device
-from dsa_compile.compiler import backend, cache, cache_key, emit, guards, pipeline, store
-from dsa_compile.compiler.direct import Direct
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.source import Source
+from dsa_compile.compiler import backend, emit, guards, pipeline
+from dsa_compile.compiler.cache import cache_key, cached_backend, store
+from dsa_compile.compiler.without_inductor import Direct
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving import preload, runner
 from dsa_compile.serving.settings import Settings
 from tests.helpers import only_triton
@@ -65,13 +66,13 @@ def compiles(monkeypatch, device):
     if device.type == "cpu":
         for module in (backend, pipeline):
             monkeypatch.setattr(module, "target_of", lambda device: "sm90")
-    found, compile_graph = [], cache.compile_graph
+    found, compile_graph = [], cached_backend.compile_graph
 
     def counted(graph, *args, **kwargs):
         found.append(graph)
         return compile_graph(graph, *args, **kwargs)
 
-    monkeypatch.setattr(cache, "compile_graph", counted)
+    monkeypatch.setattr(cached_backend, "compile_graph", counted)
     with only_triton():
         yield found
 
@@ -112,7 +113,7 @@ def test_a_cached_graph_keeps_to_the_sizes_that_the_passes_chose_it_for(compiles
         compiles.append(graph)
         return backend.Compiled(Direct([], (answer,)))
 
-    monkeypatch.setattr(cache, "compile_graph", for_small_steps)
+    monkeypatch.setattr(cached_backend, "compile_graph", for_small_steps)
     for sizes in ((3, 20, 8), (20, 5, 9), (8, 9, 2)):
         restart()
         function = compiled(lambda x: x + 1)
@@ -225,9 +226,11 @@ def test_a_pass_of_the_users_runs_in_every_process(compiles):
 
 
 def test_a_graph_whose_compile_warned_is_not_kept(compiles, monkeypatch):
-    compile_graph = cache.compile_graph
+    compile_graph = cached_backend.compile_graph
     setback = ["the triton kernel for moe failed its self-check"]
-    monkeypatch.setattr(cache, "compile_graph", lambda *a, **k: compile_graph(*a, **k)._replace(setbacks=setback))
+    monkeypatch.setattr(
+        cached_backend, "compile_graph", lambda *a, **k: compile_graph(*a, **k)._replace(setbacks=setback)
+    )
     agrees(compiled(), Norm())
     assert entries() == []
 
@@ -301,7 +304,7 @@ def test_a_damaged_entry_is_rebuilt(compiles, damage):
 def test_a_whole_entry_that_does_not_load_is_rebuilt(compiles):
     agrees(compiled(), Norm())
     key, variant = entries()[0].stem.split("-")
-    store.write(key, variant, pickle.dumps(cache.Entry("True", b"no graph")))
+    store.write(key, variant, pickle.dumps(cached_backend.Entry("True", b"no graph")))
     for _ in range(2):
         restart()
         agrees(compiled(), Norm())
@@ -370,7 +373,7 @@ def test_a_stand_in_compiles_for_the_model_that_is_loading(compiles, monkeypatch
 
 PROCESS = """
 import torch
-from dsa_compile.model.feed_forward import MLP
+from dsa_compile.model.families.deepseek.feed_forward import MLP
 from dsa_compile.serving.runner import _mark_arguments, compiled
 mlp, x = MLP(8, 16), torch.randn({rows}, 8)
 for weight in mlp.parameters():

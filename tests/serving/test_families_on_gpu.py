@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import dsa_compile
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
 
 pytestmark = pytest.mark.gpu
 

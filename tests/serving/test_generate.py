@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 
 import dsa_compile
 from dsa_compile import DsaError, generate
-from dsa_compile.model import build
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints import build
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving.session import Session
 from tests import checkpoints
 from tests.checkpoints import tensors_of, variant

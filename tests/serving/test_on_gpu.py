@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 import dsa_compile
-from dsa_compile.backends.check import row_error
+from dsa_compile.backends.checks.check import row_error
 from dsa_compile.backends.targets import missing
-from dsa_compile.cli.bench.blocks import AttentionBlock, Case, attention_inputs, random_block
-from dsa_compile.model.build import weight_bytes
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.source import Source
+from dsa_compile.benchmarks.blocks import AttentionBlock, Case, attention_inputs, random_block
+from dsa_compile.model.checkpoints.build import weight_bytes
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving.explain import explain_layers
 from tests import checkpoints
 from tests.helpers import Rewriting

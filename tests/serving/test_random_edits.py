@@ -13,8 +13,9 @@ import pytest
 import torch
 
 import dsa_compile
-from dsa_compile.compiler import backend, cache, emit
-from dsa_compile.model.feed_forward import MLP
+from dsa_compile.compiler import backend, emit
+from dsa_compile.compiler.cache import cached_backend
+from dsa_compile.model.families.deepseek.feed_forward import MLP
 
 SEEDS = int(os.environ.get("DSA_FUZZ_SEEDS", "1"))
 ROUNDS, VALUES = 6, (1.0, 1.5, 3.0)
@@ -127,8 +128,8 @@ def test_a_runner_equals_eager_after_any_edits(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(backend, "needs_no_compiler", lambda module: True)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.syspath_prepend(tmp_path)
-    loads, load = [], cache.serialize.loads
-    monkeypatch.setattr(cache.serialize, "loads", lambda data: loads.append(load(data)) or loads[-1])
+    loads, load = [], cached_backend.serialize.loads
+    monkeypatch.setattr(cached_backend.serialize, "loads", lambda data: loads.append(load(data)) or loads[-1])
     chance, program = random.Random(seed), Program(tmp_path, monkeypatch)
     program.start()
     program.check(3)

@@ -15,13 +15,13 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 
 import dsa_compile
-from dsa_compile.cli.bench.blocks import random_block
+from dsa_compile.benchmarks.blocks import random_block
 from dsa_compile.cli.launch import run_on_ranks
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.layers import Linear
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.layers.basic import Linear
 from dsa_compile.model.ranks import ALONE
 from dsa_compile.model.sharding import MODES, shard
-from dsa_compile.model.source import Source
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
 

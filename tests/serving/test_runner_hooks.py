@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import dsa_compile
-from dsa_compile.model.transformer import CausalLM
+from dsa_compile.model.families.deepseek.transformer import CausalLM
 from dsa_compile.serving import runner, scheduler
 from tests.helpers import Rewriting, in_runner
 

@@ -11,12 +11,12 @@ import dsa_compile
 from dsa_compile import DsaError, update_weights
 from dsa_compile.formats.arrangements import rearranged
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model import build
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.layers import tensor_names
+from dsa_compile.model.checkpoints import build
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.layers.basic import tensor_names
 from dsa_compile.model.ranks import ALONE, Ranks
 from dsa_compile.model.sharding import shard
-from dsa_compile.model.source import Source
 from dsa_compile.serving import update
 from dsa_compile.serving.runner import graphed
 from tests import checkpoints

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import dsa_compile
-from dsa_compile.model import build
-from dsa_compile.model.config import PRESETS
-from dsa_compile.model.source import Source
-from dsa_compile.serving.vllm_plugin import metadata_kernel, register
-from dsa_compile.serving.vllm_plugin.adapter import Adapter
-from dsa_compile.serving.vllm_plugin.metadata import Metadata, per_token, translate
-from dsa_compile.serving.vllm_plugin.stage import cut_to_stage
+from dsa_compile.model.checkpoints import build
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.serving.vllm import metadata_kernel, register
+from dsa_compile.serving.vllm.adapter import Adapter
+from dsa_compile.serving.vllm.metadata import Metadata, per_token, translate
+from dsa_compile.serving.vllm.stage import cut_to_stage
 from tests.helpers import Rewriting, in_runner
 
 TOKENS, REQUESTS, PAGE, PAGES, MAX_LEN, TOPK = 32, 4, 64, 6, 256, 64

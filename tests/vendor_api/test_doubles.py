@@ -8,7 +8,7 @@ import pytest
 
 import dsa_compile
 from dsa_compile.backends import targets
-from dsa_compile.backends.agreement import Step
+from dsa_compile.backends.vendors.group_setup import Step
 from tests.backends.doubles import aiter, deep_gemm, flash_attn, flash_mla, flashinfer, flashinfer_comm
 
 from . import source
@@ -39,14 +39,14 @@ def test_a_double_has_only_what_its_library_has(case):
 @pytest.mark.parametrize(
     ("file", "variable", "module"),
     [
-        ("backends/deep_gemm.py", "library", VLLM_DEEP_GEMM),
-        ("backends/mega_moe.py", "library", VLLM_DEEP_GEMM),
-        ("cli/bench/vendor_chain.py", "deep_gemm.library", VLLM_DEEP_GEMM),
-        ("backends/flash_mla.py", "library", VLLM_FLASH_MLA),
-        ("backends/flash_attn.py", "library", "vllm.vllm_flash_attn"),
-        ("backends/flashinfer.py", "library", "flashinfer.fused_moe"),
-        ("backends/flashinfer_comm.py", "comm", "flashinfer.comm"),
-        ("backends/flashinfer_comm.py", "moe_ep", "flashinfer.moe_ep"),
+        ("backends/vendors/deep_gemm/adapter.py", "library", VLLM_DEEP_GEMM),
+        ("backends/vendors/deep_gemm/mega_moe.py", "library", VLLM_DEEP_GEMM),
+        ("benchmarks/vendor_chain.py", "deep_gemm.library", VLLM_DEEP_GEMM),
+        ("backends/vendors/flash_mla/adapter.py", "library", VLLM_FLASH_MLA),
+        ("backends/vendors/flash_attn/adapter.py", "library", "vllm.vllm_flash_attn"),
+        ("backends/vendors/flashinfer/experts.py", "library", "flashinfer.fused_moe"),
+        ("backends/vendors/flashinfer/collectives.py", "comm", "flashinfer.comm"),
+        ("backends/vendors/flashinfer/collectives.py", "moe_ep", "flashinfer.moe_ep"),
     ],
 )
 def test_even_a_branch_that_no_double_reaches_names_what_exists(file, variable, module):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from dsa_compile.backends.contracts.collectives import PICKS
-from dsa_compile.backends.contracts.nvidia import MEGA_MOE
 from dsa_compile.backends.table import GPUS, MIB
+from dsa_compile.backends.vendors.deep_gemm.contracts import MEGA_MOE
+from dsa_compile.backends.vendors.flashinfer.contracts import PICKS
 from dsa_compile.formats.arrangements import DATA, SCALE, base_of, rearranged, unstacked
 from dsa_compile.ops.samples import random_weight
 

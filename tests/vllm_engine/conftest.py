@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from benchmarks.vllm_race import on_cpu
+from dsa_compile.benchmarks.vllm_race import on_cpu
 from tests.helpers import Rewriting, in_runner
 
 ENVIRONMENT = {"VLLM_PLUGINS": "dsa", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}

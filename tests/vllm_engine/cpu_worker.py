@@ -2,7 +2,7 @@
 
 import contextlib
 
-from benchmarks.vllm_race.on_cpu import Worker
+from dsa_compile.benchmarks.vllm_race.on_cpu import Worker
 from tests.helpers import Rewriting, in_runner
 
 

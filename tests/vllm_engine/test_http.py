@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import dsa_compile
-from benchmarks.vllm_race import checkpoint
-from benchmarks.vllm_race.setups import Setup
 from dsa_compile.backends.targets import default_device
+from dsa_compile.benchmarks.vllm_race import checkpoint
+from dsa_compile.benchmarks.vllm_race.setups import Setup
 from tests.vllm_engine import documented
 from tests.vllm_engine.server import serve
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from benchmarks.vllm_race import checkpoint
-from benchmarks.vllm_race.setups import Setup
+from dsa_compile.benchmarks.vllm_race import checkpoint
+from dsa_compile.benchmarks.vllm_race.setups import Setup
 from tests.vllm_engine.test_weights import reload, served
 
 pytestmark = pytest.mark.gpu

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 import dsa_compile
-from benchmarks.vllm_race import checkpoint, results, tables
-from benchmarks.vllm_race.setups import TINY, Setup
+from dsa_compile.benchmarks.vllm_race import checkpoint, results, tables
+from dsa_compile.benchmarks.vllm_race.setups import TINY, Setup
 
 
 def race(*args):
-    command = [sys.executable, "-m", "benchmarks.vllm_race", *map(str, args)]
+    command = [sys.executable, "-m", "dsa_compile.benchmarks.vllm_race", *map(str, args)]
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=3000)
 
 
@@ -52,7 +52,7 @@ def test_ratios_are_against_the_better_cache_and_failures_are_listed(tmp_path):
 
 
 def test_a_profile_charges_overlap_once_and_finds_a_layer():
-    from benchmarks.vllm_race import kernels  # imports vLLM
+    from dsa_compile.benchmarks.vllm_race import kernels  # imports vLLM
 
     assert kernels.in_order([(2, 9, "b"), (0, 5, "a"), (3, 4, "c")]) == [("a", 5, 5), ("b", 4, 7), ("c", 0, 1)]
     names = ["embed", *["norm", "gemm", "attend", "norm", "gemm"] * 4, "head"]

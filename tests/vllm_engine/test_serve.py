@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dsa_compile
-from benchmarks.vllm_race import on_cpu
+from dsa_compile.benchmarks.vllm_race import on_cpu
 from tests import checkpoints, one_card
 from tests.helpers import Rewriting, in_runner
 from tests.vllm_engine import test_ranks_on_gpu

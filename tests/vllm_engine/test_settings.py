@@ -9,10 +9,10 @@ import tomllib
 
 import pytest
 
-from benchmarks.vllm_race.checkpoint import config_json
-from dsa_compile.model.config import PRESETS
-from dsa_compile.serving import vllm_plugin
-from dsa_compile.serving.vllm_plugin.fields import FIELDS
+from dsa_compile.benchmarks.vllm_race.checkpoint import config_json
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.serving import vllm as plugin
+from dsa_compile.serving.vllm.fields import FIELDS
 from tests.vllm_engine import documented
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
@@ -30,7 +30,7 @@ def as_on_a_gpu(environment, monkeypatch):
     monkeypatch.setattr(CpuPlatform, "is_sleep_mode_available", staticmethod(lambda: True))
     monkeypatch.setattr(CpuPlatform, "is_cumem_allocator_available", staticmethod(lambda: True))
     monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(choose_worker))
-    monkeypatch.setattr("dsa_compile.serving.vllm_plugin.checkpoints.on_gpu", lambda: True)
+    monkeypatch.setattr("dsa_compile.serving.vllm.checkpoints.on_gpu", lambda: True)
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_the_manual_has_commands_for_each_of_these_models():
 def test_every_field_of_vllms_configs_has_been_judged_once(name):
     import vllm.config
 
-    from dsa_compile.serving.vllm_plugin.refusals import is_setting
+    from dsa_compile.serving.vllm.refusals import is_setting
 
     kind = getattr(vllm.config, name)
     theirs = sorted(field.name for field in dataclasses.fields(kind) if is_setting(kind, field))
@@ -167,7 +167,7 @@ def test_only_connectors_that_need_no_call_from_a_layer_are_accepted(folder_of):
 
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    from dsa_compile.serving.vllm_plugin.refusals import KV_CONNECTORS
+    from dsa_compile.serving.vllm.refusals import KV_CONNECTORS
 
     for name in KV_CONNECTORS:
         kind = KVConnectorFactory.get_connector_class_by_name(name)
@@ -183,7 +183,7 @@ def test_only_connectors_that_need_no_call_from_a_layer_are_accepted(folder_of):
 def test_a_worker_refuses_piecewise_graphs_that_were_chosen_after_our_hook(folder_of, monkeypatch):
     from vllm.config import CUDAGraphMode
 
-    from dsa_compile.serving.vllm_plugin import model
+    from dsa_compile.serving.vllm import model
 
     config = configured(folder_of())
     config.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
@@ -207,17 +207,17 @@ def test_other_models_stay_vllms_own_and_the_log_says_so(folder_of, tmp_path, wa
     assert "vLLM's own model will serve" in warnings()[0] and "not LlamaForCausalLM" in warnings()[0]
     with pytest.raises(ValueError, match="its options in --additional-config cannot apply"):
         configured(tmp_path, additional_config={"dsa": {"quantize": "mxfp4"}})
-    for architecture in vllm_plugin.ARCHITECTURES:  # its vision models build these inside themselves
+    for architecture in plugin.ARCHITECTURES:  # its vision models build these inside themselves
         assert ModelRegistry.models[architecture].module_name.startswith("vllm.")
 
 
 def test_the_extra_and_the_plugin_name_the_release_that_is_tested(monkeypatch):
     project = tomllib.loads((documented.ROOT / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"]["vllm"] == [f"vllm~={vllm_plugin.VLLM_RELEASE}.0"]
-    assert importlib.metadata.version("vllm").startswith(vllm_plugin.VLLM_RELEASE)
+    assert project["optional-dependencies"]["vllm"] == [f"vllm~={plugin.VLLM_RELEASE}.0"]
+    assert importlib.metadata.version("vllm").startswith(plugin.VLLM_RELEASE)
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.35.1")
     with pytest.raises(SystemExit, match=r'^the dsa plugin needs vLLM 0.36, not 0.35.1: pip install "vllm~=0.36.0"$'):
-        vllm_plugin.register()
+        plugin.register()
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import dsa_compile
-from benchmarks.vllm_race import checkpoint
-from dsa_compile.model.config import PRESETS
+from dsa_compile.benchmarks.vllm_race import checkpoint
+from dsa_compile.model.families.deepseek.config import PRESETS
 
 NEW, DRAFTS = 24, 3
 _ids = torch.randint(2, 512, (4, 110), generator=torch.Generator().manual_seed(3)).tolist()

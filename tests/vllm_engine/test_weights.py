@@ -7,7 +7,7 @@ import torch
 
 import dsa_compile
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.source import Source
+from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.serving import runner
 from tests import checkpoints
 
@@ -130,7 +130,7 @@ def test_dummy_weights_need_only_the_config_and_real_ones_can_follow(start, fold
 
 @pytest.mark.parametrize(("extra", "held"), [({}, "fp8_block"), ({"weights": "mxfp8"}, "mxfp8")])
 def test_mxfp8_is_regrouped_for_a_gpu_unless_kept_and_reloads_so(start, monkeypatch, folders, tmp_path, extra, held):
-    monkeypatch.setattr("dsa_compile.serving.vllm_plugin.checkpoints.on_gpu", lambda: True)
+    monkeypatch.setattr("dsa_compile.serving.vllm.checkpoints.on_gpu", lambda: True)
     name, tensors = "model.layers.0.self_attn.o_proj.weight", checkpoints.tensors_of(folders["deepseek"])
     declared, made = {"quant_method": "modelopt", "quant_algo": "MXFP8"}, []
     for i, matrix in enumerate((tensors[name], tensors[name].flip(0))):
@@ -159,7 +159,7 @@ def test_the_router_and_the_logits_may_be_float32_in_a_bfloat16_model(start, fol
 
 
 def test_graphs_are_compiled_while_the_weights_load(start, rewriting, folders, monkeypatch):
-    from dsa_compile.serving.vllm_plugin import model
+    from dsa_compile.serving.vllm import model
 
     counts, arrange = [], model.arrange_weights
     monkeypatch.setattr(runner, "builds_kernels", lambda *_: True)

@@ -5,13 +5,17 @@ import sys
 import pytest
 import torch
 
-from dsa_compile.backends import choose, self_check, targets
+from dsa_compile.backends import choose, targets
+from dsa_compile.backends.checks import self_check
 from dsa_compile.compiler import pipeline
 from dsa_compile.serving import arrange, caches
 
 from . import aiter, deep_gemm, flash_mla, flashinfer
 
-ADAPTERS = [f"dsa_compile.backends.{name}" for name in ("aiter", "deep_gemm", "flash_mla", "flashinfer", "mega_moe")]
+ADAPTERS = [
+    f"dsa_compile.backends.vendors.{name}"
+    for name in ("aiter.adapter", "deep_gemm.adapter", "deep_gemm.mega_moe", "flash_mla.adapter", "flashinfer.experts")
+]
 needs_interpreter = pytest.mark.skipif(torch.cuda.is_available(), reason="the doubles run beside Triton's interpreter")
 
 

@@ -1,0 +1,1 @@
+"""Hold kernels to their ops' references."""

@@ -1,0 +1,31 @@
+"""The kernels that have matched their references on real hardware. Any other is self-checked before its first use."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...ops.formula import formulas_in
+from ..launches import Launch
+
+# For each target, each provider's ops. A kernel is added here after its tests have passed on such a card.
+PROVEN: dict[str, dict[str, tuple[str, ...]]] = {
+    "sm90": {
+        "triton": (
+            *("quantize_activations", "fused_norm", "cache_write", "row_group", "stream_gates", "matrix_formula"),
+            *("quantized_linear", "split_linear", "absorb_query", "project_values"),
+            *("indexer", "index_scores", "topk", "dense_topk", "cache_slots"),
+            *("sparse_mla", "dense_mla", "expanded_mla", "route", "moe"),
+        ),
+        "cuda": ("project_values", "topk", "dense_topk", "sparse_mla", "dense_mla", "expanded_mla", "moe"),
+        "deep_gemm": ("quantized_linear", "indexer", "moe"),
+        "flash_mla": ("sparse_mla", "dense_mla"),
+        "flash_attn": ("expanded_mla",),
+        "mega_moe": ("moe",),
+    },
+}
+
+
+def is_proven(launch: Launch, args: Sequence[Any], target: str) -> bool:
+    """A kernel that inlines a formula is generated for this model, so it is never proven."""
+    parts = (part for part in (launch, launch.source, launch.select) if part is not None and part.kernel)
+    by_provider = PROVEN.get(target, {})
+    return not formulas_in(args) and all(part.name in by_provider.get(part.provider, ()) for part in parts)

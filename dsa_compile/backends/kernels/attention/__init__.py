@@ -1,0 +1,1 @@
+"""Attention, and the per-head GEMMs around it."""

@@ -1,0 +1,116 @@
+"""The launchers of attention.cu, wide_attention.cu and project.cu."""
+
+import functools
+from ctypes import c_float, c_longlong
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....formats.fp8 import Activations, cdiv
+from ....ops.attention import Selected
+from ....ops.dense import Visible
+from ....ops.linear import Projection
+from ... import tuning
+from ...codegen import cuda_body
+from ...launches import SplitKV
+from ..cuda.launch import aligned, launch, runtime
+from . import expanded
+from .heads import combine_splits
+
+THREADS, WIDE_ROWS = 256, 64
+SHARED = 227 * 1024  # all that a block can have
+
+
+def _in_words(x: Tensor) -> Tensor:
+    """With rows that can be read 16 bytes at a time."""
+    readable = x.stride(-1) == 1 and not any(n % 8 for n in x.stride()[:-1]) and x.data_ptr() % 16 == 0
+    return x if readable else x.clone(memory_format=torch.contiguous_format)
+
+
+def _project(latent: Tensor, lse: Tensor | None, projection: Projection) -> Tensor | Activations:
+    (tokens, heads, splits, rank), (weight, _, start, size) = latent.shape, projection.rows
+    assert weight.scale is not None
+    out, blocks = projection.empty(latent), heads * size // 128
+    each = tuning.cuda_project(tokens, blocks)["TOKENS"]
+    early = all(isinstance(t, torch.nn.Parameter) for t in weight[:2])  # no kernel of this step writes those
+    other = next(map(_in_words, projection.others), None)
+    defines: dict[str, int | str] = {
+        "RANK": rank,
+        "TOKENS": each,
+        "SPLITS": splits,
+        "QUANTIZE": int(projection.quantize),
+        "EARLY": int(early),
+    }
+    defines |= {"EPILOGUE": cuda_body(projection.epilogue)} if projection.epilogue else {}
+    kernel = runtime().function("project.cu", "project", latent.device, each * (max(rank, 256) + 8) * 2, **defines)
+    outputs = out[:2] if isinstance(out, Activations) else (out, None)
+    strides = map(c_longlong, (*latent.stride()[:2], weight.scale.stride(0), 0 if other is None else other.stride(0)))
+    inputs, sizes = (
+        (latent, lse, aligned(weight.data), weight.scale, other),
+        (tokens, heads, weight.rows // heads, start, size),
+    )
+    launch(kernel, (blocks, cdiv(tokens, each)), THREADS, *inputs, *outputs, *strides, *sizes)
+    return out
+
+
+def project_values(latent: Tensor | SplitKV, projection: Projection) -> Tensor | Activations:
+    if isinstance(latent, SplitKV):
+        return _project(*latent, projection)
+    return _project(_in_words(latent)[:, :, None], None, projection)
+
+
+def _defines(rows: Selected | Visible) -> tuple[dict[str, int | str], Tensor | None]:
+    """What both attention kernels are built with, and the sinks as they read them."""
+    score_mod, sinks = rows.softmax or (None, None)
+    defines: dict[str, int | str] = {"RANK": rows.value_width, "FP8": int(rows.cache.layout.kind != "plain")}
+    defines |= {"SCORE_MOD": cuda_body(score_mod)} if score_mod else {}
+    if sinks is not None:
+        sinks = (sinks if sinks.dtype == torch.bfloat16 else sinks.float()).contiguous()
+        defines["SINK"] = "u16" if sinks.itemsize == 2 else "float"
+    return defines, sinks
+
+
+def _narrow_kernel(q: Tensor, settings: tuning.Settings, defines: dict[str, int | str]) -> Any:
+    rows, stages = settings["ROWS"], settings["STAGES"]
+    shared = stages * (rows * (656 if defines["FP8"] else 1168) + 48) + 256 * rows + 16  # sizeof(Shared)
+    return runtime().function("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, **defines)
+
+
+def _empty_splits(q: Tensor, splits: int, width: int) -> SplitKV:
+    shape = *q.shape[:2], splits
+    return SplitKV(q.new_empty((*shape, width)), q.new_empty(shape, dtype=torch.float32))
+
+
+def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = True) -> Tensor | SplitKV:
+    (tokens, heads, _), count, (data, layout) = q.shape, selected.slots.shape[1], selected.cache
+    settings, (defines, sinks) = tuning.cuda_attention(tokens, heads, layout.kind), _defines(selected)
+    rest: tuple[Any, ...]
+    if settings["TILES"] == 4:
+        each = cdiv(cdiv(count, WIDE_ROWS), settings["splits"]) * WIDE_ROWS
+        splits, blocks, threads, rest = cdiv(count, each), cdiv(heads, 64), 384, (each, c_float(scale))
+        kernel = runtime().function("wide_attention.cu", "attend", q.device, SHARED, **defines)
+    else:
+        splits, blocks, threads = min(settings["splits"], cdiv(count, settings["ROWS"])), cdiv(heads, 16), 128
+        kernel, rest = _narrow_kernel(q, settings, defines), (c_float(scale), None, None)
+    out = _empty_splits(q, splits, selected.value_width)
+    tensors = aligned(q), aligned(data), selected.slots.contiguous(), sinks, *out
+    launch(kernel, (tokens * blocks, splits), threads, *tensors, heads, count, *rest)
+    return combine_splits(out) if combine else out
+
+
+def dense_mla(
+    q: Tensor, visible: Visible, scale: float, *, combine: bool = True, fills: bool = True
+) -> Tensor | SplitKV:
+    """Unless it `fills` them with zeros, the results of tokens that see no row hold anything."""
+    (tokens, heads, _), (data, layout), (table, *where) = q.shape, visible.cache, visible.context
+    settings, (defines, sinks) = tuning.cuda_dense_attention(tokens, heads, layout.kind), _defines(visible)
+    kernel = _narrow_kernel(q, settings, defines | {"PAGE": layout.page_size, "FILLS": int(fills)})
+    out = _empty_splits(q, settings["splits"], visible.value_width)
+    tensors = aligned(q), aligned(data), table.int().contiguous(), sinks, *out
+    rest = heads, table.shape[1], c_float(scale), *(t.long().contiguous() for t in where)
+    launch(kernel, (tokens * cdiv(heads, 16), settings["splits"]), 128, *tensors, *rest)
+    return combine_splits(out) if combine else out
+
+
+expanded_mla = functools.partial(expanded.expanded_mla, absorbed=dense_mla)

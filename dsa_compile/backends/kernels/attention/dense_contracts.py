@@ -1,0 +1,95 @@
+"""The contracts of our kernels for dense latent attention."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ....ops.attention import Selected
+from ....ops.dense import Visible
+from ....ops.linear import HeadRows
+from ....ops.rows import Rotation
+from ... import tuning
+from ...contract import (
+    Reason,
+    first,
+)
+from ...targets import current
+from ..contracts import own_kernel
+from .contracts import cuda_attention, triton_attention, triton_heads
+
+
+def as_selected(q: Tensor, visible: Visible) -> Selected:
+    """The sparse kernels' conditions on rows hold here too."""
+    return Selected(visible.cache, q.new_empty((1, 1)), visible.value_width, softmax=visible.softmax)
+
+
+def triton_dense(q: Tensor, visible: Visible, scale: float) -> Reason:
+    return triton_attention(q, as_selected(q, visible), scale)
+
+
+def cuda_dense(q: Tensor, visible: Visible, scale: float) -> Reason:
+    return cuda_attention(q, as_selected(q, visible), scale)
+
+
+def expands(absorbed: Any, *widths: int) -> Any:
+    """`absorbed` refuses for the tokens in no long run. With `widths`, a key and a value must have them."""
+
+    def refuses(
+        q: Tensor, keys: HeadRows, tail: Any, rotation: Rotation, visible: Visible, scale: float, values: HeadRows
+    ) -> Reason:
+        usual = first((tail is not None, "needs keys with a tail"), (not visible.softmax, "has only the usual softmax"))
+        return (
+            usual
+            or triton_heads(q, keys)
+            or triton_heads(q, values)
+            or absorbed(q.new_empty((1, q.shape[1], visible.cache.layout.width)), visible, scale)
+            or first(
+                (keys.weight.columns == visible.value_width, "the keys' latent is not the values'"),
+                (max(keys.size, values.size) <= 256, "takes heads up to 256 wide"),
+                (
+                    widths in ((), (keys.size + tail.shape[-1], values.size)),
+                    f"takes keys and values of widths {widths}",
+                ),
+            )
+        )
+
+    return refuses
+
+
+def _triton_launches(tokens: int, q: Tensor, *_: Any) -> list[str]:
+    return ["attend", *["combine"] * (tuning.attention(tokens, q.shape[1], q.shape[2], current().hopper)["splits"] > 1)]
+
+
+def _cuda_launches(tokens: int, q: Tensor, visible: Visible, *_: Any) -> list[str]:
+    splits = tuning.cuda_dense_attention(tokens, q.shape[1], visible.cache.layout.kind)["splits"]
+    return ["attend", *["combine"] * (splits > 1)]
+
+
+def _expanded_launches(absorbed: Any) -> Any:
+    """While all heads' keys and values fit in the workspace at once."""
+
+    def launches(tokens: int, q: Tensor, keys: HeadRows, tail: Any, rotation: Any, *rest: Any) -> list[str]:
+        runs = ["plan", "decode", "decode", "queries", "gather", "per_head", "per_head", "causal"]
+        return [*runs, "per_head", *absorbed(tokens, q, *rest), "per_head"]
+
+    return launches
+
+
+KERNELS = (
+    own_kernel(
+        "dense_mla", "kernels.attention.triton_attention:dense_mla", triton_dense, _triton_launches, splits=True
+    ),
+    own_kernel("dense_mla", "kernels.attention.cuda_attention:dense_mla", cuda_dense, _cuda_launches, splits=True),
+    own_kernel(
+        "expanded_mla",
+        "kernels.attention.expanded:expanded_mla",
+        expands(triton_dense),
+        _expanded_launches(_triton_launches),
+    ),
+    own_kernel(
+        "expanded_mla",
+        "kernels.attention.cuda_attention:expanded_mla",
+        expands(cuda_dense),
+        _expanded_launches(_cuda_launches),
+    ),
+)

@@ -1,0 +1,36 @@
+"""Pass torch's tensors to a CUDA C++ kernel."""
+
+import ctypes
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SOURCES = {path.name: path for path in Path(__file__).parents[1].rglob("*.cu")}
+HEADERS = sorted(Path(__file__).parents[1].rglob("*.cuh"))
+
+
+def runtime() -> Any:
+    """Imported late, since the CUDA bindings exist only beside a CUDA build of torch."""
+    return sys.modules.get(f"{__package__}.nvrtc") or importlib.import_module(".nvrtc", __package__)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Contiguous and on a 16-byte boundary, as the kernels' wide loads need."""
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
+def launch(built: Any, grid: tuple[int, int], threads: int, *args: Any, cluster: int = 1) -> None:
+    """`args` are tensors, None, ints (32-bit) and ctypes values. The kernel must call `pdl_wait`."""
+
+    def converted(arg: Any) -> Any:
+        if arg is None or isinstance(arg, Tensor):
+            return ctypes.c_void_p(None if arg is None else arg.data_ptr())
+        return ctypes.c_int(arg) if isinstance(arg, int) else arg
+
+    values = list(map(converted, args))
+    addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    runtime().start(built, grid, threads, cluster, addresses)

@@ -1,0 +1,102 @@
+"""The contracts of our kernels for routing and experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....formats.fp8 import GROUP
+from ....formats.weights import PLAIN
+from ....ops.experts import Biases, Mlp, Routing
+from ....ops.formula import SWIGLU, Formula
+from ... import tuning
+from ...contract import (
+    Reason,
+    bf16,
+    first,
+    fp8_experts,
+    half,
+    is_fp8,
+    one_format,
+    static,
+)
+from ..contracts import in_cuda, own_kernel, readable
+
+
+def _triton_route(logits: Tensor, bias: Tensor, routing: Routing) -> Reason:
+    return first(static(logits.shape[-1])) or first((logits.shape[-1] <= 4096, "takes at most 4096 experts"))
+
+
+def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *own: Any) -> Reason:
+    any_strides = routed.gate.format == PLAIN and not shared
+    unreadable = next(filter(None, (readable(w, any_strides) for w in (*routed, *(shared or ())))), None)
+    packed_rows = any_strides or all(w.data.stride(-2) == w.data.shape[-1] for w in (*routed, *(shared or ())))
+    return (
+        first(half(x), static(experts.shape[1]))
+        or unreadable
+        or one_format(routed, shared)
+        or first(
+            (packed_rows, "the weights' rows are not packed"),
+            (not (shared and any(own[1:])), "has no biases beside a shared expert"),
+            (
+                routed.gate.format != PLAIN or routed.gate.data.dtype == x.dtype,
+                "weights and activations differ in dtype",
+            ),
+        )
+    )
+
+
+def _cuda_moe(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+    biases: Biases | None = None,
+) -> Reason:
+    matrices, fp8 = (*routed, *(shared or ())), is_fp8(routed.gate)
+    scales = [w.scale for w in matrices if w.scale is not None]
+    return (
+        first((fp8 or routed.gate.base.endswith("fp4"), f"takes FP8 or FP4 weights, not {routed.gate.format}"), bf16(x))
+        or first((biases is None, "has no biases"))
+        or _triton_moe(x, experts, weights, routed, shared)
+        or in_cuda(activation)
+        or first(
+            (fp8 or routed.down.rows % GROUP == 0, "needs rows in 128s on FP4 weights"),
+            (all(w.rows % 64 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 64s and columns in 128s"),
+            (max(w.columns for w in routed) <= 16384, "takes at most 16384 columns"),
+            (all(scale.stride(-2) == scale.shape[-1] for scale in scales), "the scales have gaps"),
+            (not fp8 or all(scale.dtype == torch.float32 for scale in scales), "needs float32 scales"),
+            (
+                not fp8 or (experts.shape[1] < 16 and (experts.shape[1] + 1) * max(routed.gate.rows, 640) <= 20480),
+                "a token's hidden rows do not fit in shared memory",
+            ),
+        )
+    )
+
+
+def _sorting_launches(tokens: int, experts: Tensor) -> list[str]:
+    return ["count"] * (tuning.bucket(tokens) * experts.shape[1] > tuning.SORTED_AT_ONCE) + ["group"] * (tokens > 1)
+
+
+def _grouped_launches(tokens: int, x: Tensor, experts: Tensor, *_: Any) -> list[str]:
+    return [*_sorting_launches(tokens, experts), "up", "down", "sum"]
+
+
+def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *_: Any) -> list[str]:
+    sizes = routed.gate.rows, routed.gate.columns
+    if not is_fp8(routed.gate):
+        up, _down = tuning.fp4_experts(tokens, experts.shape[1], routed.gate.data.shape[0], *sizes)
+        sorting = ["fp4_experts_permute", *_sorting_launches(tokens, experts)] if up["SORTED"] else []
+        return [*sorting, "fp4_experts_up", "fp4_experts_down", "sum"]
+    if tuning.cuda_experts(tokens, *sizes)["GROUPED"]:
+        return _grouped_launches(tokens, x, experts)
+    return ["experts_up", "experts_down"]
+
+
+KERNELS = (
+    own_kernel("route", "kernels.experts.routing:route", _triton_route, "route", sums=True),
+    own_kernel("moe", "kernels.experts.triton_experts:moe", _triton_moe, _grouped_launches, takes_fp8=fp8_experts),
+    own_kernel("moe", "kernels.experts.cuda_experts:moe", _cuda_moe, _cuda_moe_launches, takes_fp8=fp8_experts),
+)

@@ -1,0 +1,56 @@
+"""The experts in CUDA C++, and the launcher of fp8_experts.cu."""
+
+import torch
+from torch import Tensor
+
+from ....formats.fp8 import Activations
+from ....ops.experts import Mlp
+from ....ops.formula import SWIGLU, Formula
+from ... import tuning
+from ...codegen import cuda_body
+from ..cuda.launch import aligned, launch, runtime
+from . import triton_experts as grouped
+from .fp4_experts import fp4_moe, matrix_argument
+
+
+def _fp8(
+    x: Activations,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    body: str,
+    settings: tuning.Settings,
+) -> Tensor:
+    (tokens, k), (count, inner, width), rows = experts.shape, routed.gate.data.shape, routed.down.rows
+    picks, other, device = k + bool(shared), shared or routed, experts.device
+    defines = settings | {"WIDTH": width, "INNER": inner, "PICKS": picks, "ACTIVATION": body}
+    defines |= {"SHARED_INNER": other.gate.rows}
+    up, down = (runtime().function("fp8_experts.cu", f"experts_{name}", device, **defines) for name in ("up", "down"))
+    hidden, out = (experts.new_empty(shape, dtype=torch.bfloat16) for shape in ((tokens, picks, inner), (tokens, rows)))
+    inputs = aligned(x.codes), x.scales.contiguous(), experts, weights
+    stored = (matrix_argument(matrix, 2) for matrix in (*routed[:2], *other[:2]))
+    launch(up, (tokens * picks, inner // 8), 256, *inputs, hidden, *stored, k, count)
+    grid, stored = (
+        (tokens, rows // (16 * settings["DOWN_TILES"])),
+        (matrix_argument(mlp.down, 2) for mlp in (routed, other)),
+    )
+    launch(down, grid, 32 * picks, hidden, experts, weights, out, *stored, k, count, rows)
+    return out
+
+
+def moe(
+    x: Tensor | Activations,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+) -> Tensor:
+    if not isinstance(x, Activations):
+        return fp4_moe(x, experts, weights, routed, shared, activation)
+    settings = tuning.cuda_experts(len(experts), routed.gate.rows, routed.gate.columns)
+    if settings.pop("GROUPED"):
+        return grouped.moe(x, experts, weights, routed, shared, activation)
+    choices = experts.long().contiguous(), weights.float().contiguous()
+    return _fp8(x, *choices, routed, shared, cuda_body(activation), settings)

@@ -1,0 +1,1 @@
+"""GEMMs against stored weights."""

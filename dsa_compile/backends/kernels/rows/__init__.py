@@ -1,0 +1,1 @@
+"""Row-wise kernels, generated from their formulas."""

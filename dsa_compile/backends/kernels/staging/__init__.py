@@ -1,0 +1,1 @@
+"""Small kernels that prepare a vendor kernel's inputs, or finish its results."""

@@ -1,0 +1,31 @@
+"""Every kernel's contract. None imports its kernel, so any machine can reason about any target."""
+
+from .contract import Kernel
+from .kernels.attention import contracts as attention
+from .kernels.attention import dense_contracts as dense_attention
+from .kernels.experts import contracts as experts
+from .kernels.indexer import contracts as indexer
+from .kernels.linear import contracts as linear
+from .kernels.rows import contracts as rows
+from .table import GPUS, Chains
+from .vendors.aiter import contracts as aiter
+from .vendors.deep_gemm import contracts as deep_gemm
+from .vendors.flash_attn import contracts as flash_attn
+from .vendors.flash_mla import contracts as flash_mla
+from .vendors.flashinfer import contracts as flashinfer
+
+KERNELS: tuple[Kernel, ...] = (
+    *rows.KERNELS,
+    *linear.KERNELS,
+    *attention.KERNELS,
+    *dense_attention.KERNELS,
+    *indexer.KERNELS,
+    *experts.KERNELS,
+    *aiter.KERNELS,
+    *deep_gemm.KERNELS,
+    *flash_attn.KERNELS,
+    *flash_mla.KERNELS,
+    *flashinfer.KERNELS,
+)
+TRITON: Chains = {kernel.op: ("triton",) for kernel in KERNELS if kernel.provider == "triton"}
+TABLE: dict[str, Chains] = {"cpu": {}} | {name: TRITON | target.chains for name, target in GPUS.items()}

@@ -1,0 +1,1 @@
+"""Other projects' kernels: each library's adapter beside its contracts."""

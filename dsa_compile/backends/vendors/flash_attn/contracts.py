@@ -1,0 +1,14 @@
+"""The contract of FlashAttention 3."""
+
+from ...contract import Kernel
+from ...kernels.attention.dense_contracts import cuda_dense, expands
+
+KERNELS = (
+    Kernel(
+        "expanded_mla",
+        "flash_attn",
+        "vendors.flash_attn.adapter:expanded_mla",
+        expands(cuda_dense, 192, 128),
+        targets=("sm90",),
+    ),
+)

@@ -1,0 +1,1 @@
+"""Benchmarks: `dsa-compile bench`, and modules to run with `python -m`."""

@@ -1,1 +1,0 @@
-"""`dsa-compile bench`: compiled blocks beside their baselines."""

@@ -1,0 +1,157 @@
+"""What a compiled graph consists of: calls of our kernels, and the ops that are left to Inductor."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ...backends.choose import tokens_of
+from ...backends.launches import Launch
+from ...backends.targets import assuming
+from ...formats.fp8 import Activations
+from ...graph.aliases import is_view, written_by
+from ...graph.nodes import (
+    Region,
+    is_all_reduce,
+    leaves,
+    module_path,
+    name_of,
+    op_at,
+    size_hint,
+    source_line,
+    value,
+    values,
+)
+from ...ops import exchange
+from ...ops.collectives import all_reduce_norm, dispatch, expert_parallel_moe
+from ...ops.formula import Formula
+from ...ops.indexer import scores_for
+from ...ops.linear import Projection
+from ...ops.op import Op
+from ...ops.rows import Rotation, Row
+from ...patterns.diagnosis.unfused import unfused_work
+from ..regions import call_name, example
+
+
+class Started(NamedTuple):
+    name: str
+    ops: tuple[str, ...]
+    where: str
+
+
+class Leftover(NamedTuple):
+    op: str
+    where: str
+    line: str
+
+
+class Unfused(NamedTuple):
+    """Attention, top-k or expert work that stays with Inductor, and the passes that fuse its kind."""
+
+    what: str
+    passes: tuple[str, ...]
+    where: str
+    line: str
+    bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.what} stays with Inductor and moves about {self.bytes:,} bytes"
+
+
+class Collective(NamedTuple):
+    """The bytes that one rank hands in and gets back. An all-to-all moves only the rows that an expert wants."""
+
+    op: str
+    where: str
+    bytes_in: int
+    bytes_out: int
+
+
+def _fused_into(args: object) -> list[str]:
+    """The steps that ride in an op's arguments."""
+    if not isinstance(args, tuple | list):
+        return []
+    if isinstance(args, Formula):
+        return list(args.ops)
+    names = ["rope"] * isinstance(args, Rotation)
+    names += ["quantize_activations"] * (isinstance(args, Projection) and args.quantize)
+    names += [name for arg in args for name in _fused_into(arg)]
+    if isinstance(args, Row):
+        names += ["quantize_activations"] * any("fp8" in form for form in args.emits) + ["cache_write"] * bool(
+            args.cache
+        )
+    return names
+
+
+def _entries(launch: Launch, args: Any, where: str) -> list[Started]:
+    """A kernel that works through its tokens in chunks is listed once."""
+    found = _entries(launch.source, args[0], where) if launch.source else []
+    found = [entry for entry in found if not entry.name.endswith(":combine")]
+    own, kernel = launch.own(args), launch.kernel
+    names = kernel.launches(size_hint(tokens_of(own)), *own) if kernel and kernel.launches else [launch.name]
+    ops = tuple(dict.fromkeys([launch.name, *_fused_into(own)]))
+    found += [Started(f"{launch.provider}:{name}", ops, where) for name in names]
+    return found + (_entries(launch.select, scores_for(*own), where) if launch.select else [])
+
+
+def launches(graph: Graph, target: str) -> list[Started]:
+    """The GPU kernels that the plan starts, in order."""
+    with assuming(target):
+        planned = (node for node in graph.nodes if isinstance(node.target, Launch))
+        return [entry for n in planned for entry in _entries(n.target, values(n.args), module_path(n))]
+
+
+def _bytes(tensors: Any) -> int:
+    if isinstance(tensors, Activations):  # its scales travel without their padding
+        return _bytes(tensors.codes) + 4 * size_hint(tensors.codes.shape[0]) * size_hint(tensors.scales.shape[0])
+    if isinstance(tensors, Tensor):
+        return tensors.itemsize * math.prod(map(size_hint, tensors.shape))
+    return sum(map(_bytes, tensors)) if isinstance(tensors, tuple | list) else 0
+
+
+def collectives(graph: Graph) -> list[Collective]:
+    """At the sizes of the first call."""
+    found = []
+    for node in graph.nodes:
+        (space, _, name), op = name_of(node).rpartition("::"), op_at(node)
+        if op is all_reduce_norm:
+            name, moved = op.name, [values(node.args[0]).x] * 2
+        elif op is expert_parallel_moe:
+            name, moved = op.name, [values(node.args[:3]), value(node)]
+        elif op is dispatch or node.target is exchange.dispatch:
+            name, moved = dispatch.name, [values(node.args[:3]), value(node)]
+        elif node.target is operator.getitem or name == "wait_tensor":
+            continue
+        elif space == "_c10d_functional" or is_all_reduce(node) or node.target is exchange.combine:
+            moved = [values(node.args[0]), value(node)]
+        else:
+            continue
+        found.append(Collective(name, module_path(node), *map(_bytes, moved)))
+    return found
+
+
+def _computes(node: Node) -> bool:
+    if node.op != "call_function" or isinstance(node.target, Op) or node.target is operator.getitem:
+        return False
+    if isinstance(node.target, Region):
+        return bool(node.target.reason)
+    return bool(leaves(value(node), Tensor) or written_by(node)) and not is_view(node)
+
+
+def left_to_inductor(graph: Graph) -> list[Leftover]:
+    return [Leftover(name_of(n), module_path(n), source_line(n)) for n in graph.nodes if _computes(n)]
+
+
+def unfused(graph: Graph) -> list[Unfused]:
+    return [
+        Unfused(*work.kind, module_path(work.anchor), source_line(work.anchor), work.bytes_moved)
+        for work in unfused_work(graph)
+    ]
+
+
+def all_of(dynamo_graph: Graph) -> list[Leftover]:
+    """For a graph that no pass has read, and in which we cannot tell views from the rest."""
+    calls = (n for n in dynamo_graph.nodes if n.op.startswith("call") and leaves(example(n), Tensor))
+    return [Leftover(call_name(n), module_path(n), source_line(n)) for n in calls]

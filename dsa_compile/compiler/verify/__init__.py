@@ -1,0 +1,1 @@
+"""Find where a rewritten graph parts from eager."""

@@ -1,0 +1,1 @@
+"""Read and rewrite a graph safely: what every pass uses."""

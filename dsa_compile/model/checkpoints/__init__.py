@@ -1,0 +1,1 @@
+"""Read checkpoints into a model."""

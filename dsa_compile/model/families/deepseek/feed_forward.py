@@ -1,0 +1,93 @@
+"""The dense MLP and the mixture of experts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...layers.basic import FixedDtypes, Linear, Matrices, frozen
+from ...ranks import ALONE
+from .config import Config
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = Linear(width, inner), Linear(width, inner), Linear(inner, width)
+        self.copies = 1  # how many ranks hold this same piece, and so add it to their sum
+
+    def forward(self, x: Tensor) -> Tensor:
+        result = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return result if self.copies == 1 else result / self.copies
+
+
+class Router(FixedDtypes):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.k, self.groups, self.kept_groups = config.num_experts_per_tok, config.n_group, config.topk_group
+        self.normalize, self.scale = config.norm_topk_prob, config.routed_scaling_factor
+        self.weight = frozen(config.n_routed_experts, config.hidden_size)
+        self.e_score_correction_bias = frozen(config.n_routed_experts, dtype=torch.float32)
+
+    def has_model_dtype(self, name: str) -> bool:
+        """Rounding a float32 router changes which experts win."""
+        return name == "weight" and self.weight.dtype != torch.float32
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights and experts, [tokens, k]. The bias steers the choice and never the weights."""
+        scores = F.linear(x.float(), self.weight.float()).sigmoid()
+        choice = scores + self.e_score_correction_bias
+        if self.kept_groups < self.groups:
+            grouped = choice.unflatten(1, (self.groups, -1))
+            ranks = grouped.topk(2).values.sum(-1)
+            kept = torch.zeros_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(self.kept_groups).indices, True)
+            choice = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
+        experts = choice.topk(self.k).indices
+        weights = scores.gather(1, experts)
+        if self.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return weights * self.scale, experts
+
+
+class Experts(Matrices):
+    def __init__(self, count: int, width: int, inner: int, limit: float = 0) -> None:
+        super().__init__()
+        self.declare("gate_up_proj", (count, 2 * inner, width), parts=2)
+        self.declare("down_proj", (count, width, inner))
+        self.count, self.held, self.limit = count, range(count), limit
+        self.holds_shared = False  # as the stack's last expert, which runs where a token's first pick does
+
+    def forward(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+        if len(self.held) < self.count:  # another rank's expert gets weight 0, and kernels skip such picks
+            local = experts - self.held.start
+            experts = local.clamp(0, len(self.held) - 1)
+            here = experts == local
+            weights = weights.masked_fill(~here, 0)
+            if self.holds_shared:
+                weights = torch.cat([weights, here[:, :1].to(weights.dtype)], 1)
+                experts = F.pad(experts, (0, 1), value=len(self.held))
+        gate, up = torch.einsum("td,tkid->tki", x, self.matrix("gate_up_proj", x.dtype, experts)).chunk(2, -1)
+        if self.limit > 0:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        results = torch.einsum("tki,tkdi->tkd", F.silu(gate) * up, self.matrix("down_proj", x.dtype, experts))
+        return (results * weights[..., None]).sum(1).to(x.dtype)
+
+
+class MoE(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width, inner = config.hidden_size, config.moe_intermediate_size
+        self.gate = Router(config)
+        self.experts = Experts(config.n_routed_experts, width, inner, config.swiglu_limit)
+        self.shared_experts = MLP(width, inner * config.n_shared_experts) if config.n_shared_experts else None
+        self.peers = ALONE  # the ranks that bring other tokens and hold other experts
+
+    def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
+        """A token with slot -1 is padding, and is sent to no peer."""
+        weights, experts = self.gate(x)
+        if self.peers.size == 1:
+            routed = self.experts(x, weights, experts)
+        else:
+            experts = experts if slots is None else experts.masked_fill(slots[:, None] < 0, -1)
+            rows, weights, experts = self.peers.dispatch(x, weights, experts, len(self.experts.held))
+            routed = self.peers.combine(self.experts(rows, weights, experts), experts, len(self.experts.held))
+        return routed if self.shared_experts is None else routed + self.shared_experts(x)

@@ -1,0 +1,147 @@
+"""Decoder layers, the whole model, and the multi-token prediction layer."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...layers.basic import Angles, Head, Linear, Matrices, RMSNorm, Rotary, logits_of, refuse_other_formats
+from ...ranks import ALONE
+from .attention import Attention, Batch, LayerCache
+from .config import Config
+from .feed_forward import MLP, MoE
+from .residual import Residual, connection
+
+State = tuple[Tensor, Residual, Tensor | None]  # the last block's result, the residual, the top-k
+
+
+class Layer(nn.Module):
+    """A hidden state that enters or leaves is one rank's term of a sum, which is taken next to the norm after it."""
+
+    # A `Runner` compiles the halves apart, so dense and MoE layers share the graph that takes longest to trace.
+    compiled_methods = ("attend", "feed_forward")
+
+    def __init__(self, config: Config, has_indexer: bool, has_experts: bool) -> None:
+        super().__init__()
+        self.attn_hc, self.ffn_hc = connection(config), connection(config)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config, has_indexer)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = MoE(config) if has_experts else MLP(config.hidden_size, config.intermediate_size)
+        self.ranks = ALONE  # those that each compute a part of attention's and the MLP's sums
+
+    def attend(
+        self, hidden: Tensor, residual: Residual, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
+    ) -> State:
+        x, residual = self.attn_hc(self.ranks.sum(hidden), residual)
+        hidden, picked = self.self_attn(self.input_layernorm(x), topk, angles, batch, cache)
+        if topk is None and picked is not None:
+            self.ranks.all_compute(picked)
+        return hidden, residual, picked
+
+    def feed_forward(self, hidden: Tensor, residual: Residual, slots: Tensor | None = None) -> tuple[Tensor, Residual]:
+        x, residual = self.ffn_hc(self.ranks.sum(hidden), residual)
+        x = self.post_attention_layernorm(x)
+        return self.mlp(x, slots) if isinstance(self.mlp, MoE) else self.mlp(x), residual
+
+    def forward(
+        self, hidden: Tensor, residual: Residual, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
+    ) -> State:
+        hidden, residual, picked = self.attend(hidden, residual, topk, angles, batch, cache)
+        return *self.feed_forward(hidden, residual, batch.slots), picked
+
+
+class Embedding(Matrices):
+    weight: Tensor
+
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.declare("weight", (count, width))
+        self.ranks = ALONE
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if self.ranks.size == 1:
+            return F.embedding(tokens, self.weight)
+        rows = len(self.weight)
+        elsewhere = tokens[:, None] // rows != self.ranks.rank
+        return self.ranks.sum(F.embedding(tokens % rows, self.weight).masked_fill(elsewhere, 0))
+
+
+class Decoder(nn.Module):
+    compiled_on_gpu = ("hc_head", "norm")
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.rotary = Rotary(config)
+        self.layers = nn.ModuleList(
+            Layer(config, config.has_indexer(i), config.has_experts(i)) for i in range(config.num_hidden_layers)
+        )
+        self.hc_head = connection(config, writes=False)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.ranks = ALONE
+
+    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
+        """Normed hidden states."""
+        hidden, residual = self.hc_head.start(self.hc_head.spread(self.embed_tokens(tokens)))
+        hidden, angles, topk = self.ranks.part(hidden), self.rotary(batch.positions), None
+        for layer, cache in zip(self.layers, caches, strict=True):
+            hidden, residual, topk = layer(hidden, residual, None if cache.keys else topk, angles, batch, cache)
+        return self.norm(self.hc_head(self.ranks.sum(hidden), residual)[0])
+
+
+class Drafter(Layer):
+    """The checkpoint's extra layer: from a hidden state and the token after it, the next hidden state."""
+
+    compiled_on_gpu = ("enorm", "hnorm", "shared_head.norm")
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, has_indexer=config.is_sparse, has_experts=True)
+        width, eps = config.hidden_size, config.rms_norm_eps
+        self.enorm, self.hnorm = RMSNorm(width, eps), RMSNorm(width, eps)
+        self.eh_proj = Linear(2 * width, width)
+        self.shared_head = nn.ModuleDict({"norm": RMSNorm(width, eps)})
+
+    def draft(
+        self, embedded: Tensor, previous: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        """Normed hidden states, and the positions that each token picked, which are none under dense attention."""
+        embedded = embedded.masked_fill(batch.positions[:, None] == 0, 0)
+        hidden = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(previous)], -1))
+        hidden, residual, picked = self(self.ranks.part(hidden), torch.zeros_like(hidden), topk, angles, batch, cache)
+        picked = batch.positions.new_empty(len(hidden), 0) if picked is None else picked
+        return self.shared_head["norm"](self.ranks.sum(hidden) + residual), picked
+
+
+class CausalLM(nn.Module):
+    def __init__(self, config: Config, mtp: bool = False) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Decoder(config)
+        self.lm_head = None if config.tie_word_embeddings else Head(config)
+        self.mtp = Drafter(config) if mtp else None
+        self.ranks = ALONE  # those that run the same tokens, each with a share of the vocabulary
+        self.peers = ALONE  # those that run other tokens, in step with this one
+        self.stored_layers = config.num_hidden_layers  # in the checkpoint, where the drafter is the next layer
+        self.register_load_state_dict_pre_hook(refuse_other_formats)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.norm.weight.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.norm.weight.device
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self.lm_head is None:
+            logits = logits_of(hidden, self.model.embed_tokens.weight, self.config.head_dtype)
+        else:
+            logits = self.lm_head(hidden)
+        if self.ranks.size == 1:
+            return logits
+        return self.ranks.gather(logits[None]).transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
+
+    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
+        return self.logits(self.model(tokens, batch, caches))

@@ -1,0 +1,1 @@
+"""Patterns for attention and the indexer."""

@@ -1,0 +1,204 @@
+"""Dense attention under a mask that was scattered from a top-k, as attention over the picked rows.
+
+The heads share their keys, or a linear layer expands keys and values from a latent cache. That is absorbed:
+
+k, v = split(latent @ W.T); attention(q, cat(k, k_rope), v, scatter(picks))
+    ->    sparse_mla(cat(q_nope @ W_k, q_rope), rows picks of latent and k_rope) @ W_v.T
+"""
+
+import itertools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ...graph.nodes import Size, divides, known, name_of, require, same, value
+from ...ops.attention import Selected, Softmax, sparse_mla
+from ..engine.apply import Family, after, before
+from ..engine.axes import hint, holds
+from ..engine.concatenations import parts_along
+from ..engine.operand import Operand
+from ..engine.pattern import Match, Pattern
+from ..linear.weights import Gemm, gemm_at
+from .latent import SPARSE_MLA, formula_of, leads, plain_pages, queries_of, scale_of
+from .masks import Run, runs_of
+
+NOT_EXPANDED = "the heads do not share their keys, and those are not expanded from a latent cache in this graph"
+
+
+class Tables(NamedTuple):
+    """The rows that all heads attend to, each [batch, keys, width] or [batch * keys, width]."""
+
+    parts: list[Operand]
+    value_width: int
+    expansion: Operand | None = None  # [heads * (key + value width), latent width]
+
+
+def _is_shared(part: Operand) -> bool:
+    return all(same(stride, 0) for stride, _ in part.dims[2])
+
+
+def _expansion(m: Match) -> Gemm | None:
+    """The GEMM that makes each head's values, or None if the heads share them."""
+    values = m["values"]
+    if leads(values, m["keys"]) or (values.dims[2] and _is_shared(values)):
+        return None
+    gemm = gemm_at(values.node)
+    require((gemm and gemm.match.in_order) or not values.dims[2], NOT_EXPANDED)
+    return gemm if gemm and gemm.match.in_order else None
+
+
+def _tables(m: Match, gemm: Gemm | None) -> Tables:
+    values, keys = m["values"], [m[name] for name in ("keys", "tail") if name in m.operands]
+    if len(keys) == 1 and not leads(values, keys[0]):
+        m.nodes.update([keys[0].node] * (keys[0].node.op == "call_function"))
+        keys = parts_along(keys[0], 3)
+    require(len(keys) <= 2, f"the keys are joined from {len(keys)} parts")
+    if gemm is None:
+        require(all(map(_is_shared, keys)), NOT_EXPANDED)
+        require(leads(values, keys[0]), "the values are not the leading columns of the keys")
+        whole = keys[0].beside(keys[-1])
+        return Tables([part.without(2) for part in ([whole] if whole else keys)], values.shape[3])
+    require(keys[0].node is values.node, "keys and values are not expanded from a latent cache by one linear layer")
+    (batch, count, heads, size), latent, weight = keys[0].shape, gemm.match["x"], gemm.match["weight"]
+    (total, rank), share = weight.shape, size + values.shape[3]
+    per_head = all(part.has_strides(count * total, total, share, 1) for part in (keys[0], values))
+    split = same((keys[0].offset, values.offset, total, latent.shape[0]), (0, size, heads * share, batch * count))
+    require(
+        per_head and split and "bias" not in gemm.match.operands, "the expansion is not each head's key, then its value"
+    )
+    require(all(map(_is_shared, keys[1:])), "the heads do not share the keys' other part")
+    dtypes = {m.dtype, value(gemm.node).dtype, latent.dtype, *(part.dtype for part in keys)}
+    queries = all(holds(m.dtype, m[name].dtype) for name in ("q", "q_tail") if name in m.operands)
+    require(len(dtypes) == 1 and queries and isinstance(rank, int), "its parts differ in dtype, or a width is dynamic")
+    m.nodes |= gemm.match.nodes
+    return Tables([latent, *(part.without(2) for part in keys[1:])], rank, weight)
+
+
+def _pitch(table: Operand) -> Size | None:
+    """The rows from one batch entry to the next, if the table is the leading rows of each in a longer cache."""
+    if len(table.dims) != 3 or any(len(runs) != 1 for runs in table.dims):
+        return None
+    ((outer, batch),), ((inner, count),), ((step, width),) = table.dims
+    inside = known(table.offset + step * width <= inner) and known(batch * outer <= value(table.node).numel())
+    return outer // inner if inside and divides(inner, outer) and known(count * inner <= outer) else None
+
+
+def _flat(m: Match, tables: Tables, columns: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Each table as [rows, width], and the rows [tokens, k] that `columns` are. A whole cache is not copied for it."""
+    (batch, tokens, k), count, parts = columns.shape, m["keys"].shape[1], tables.parts
+    entries = torch.arange(batch, device=columns.device)[:, None, None]
+    joined = parts_along(parts[0], 1) if len(parts) == 1 and not tables.expansion else []
+    if len(joined) > 1 and hint(tokens * k) < hint(count):
+        m.nodes.add(parts[0].node)
+        start, picked = 0, None
+        for part in joined:
+            rows = m.tensor(part, parts[0].dtype)[entries, (columns - start).clamp(0, part.shape[1] - 1)]
+            picked = rows if picked is None else torch.where(columns[..., None] >= start, rows, picked)
+            start += part.shape[1]
+        assert picked is not None
+        flat, slots = [picked.flatten(0, 2)], torch.arange(columns.numel(), device=columns.device).view(columns.shape)
+    else:
+        pitches = [_pitch(part) for part in parts]
+        if all(pitch is not None and same(pitch, pitches[0]) for pitch in pitches):
+            count = pitches[0]
+            parts = [replace(p, dims=(p.dims[0], ((p.dims[1][0][0], count),), p.dims[2])) for p in parts]
+        flat, slots = [m.tensor(part.merged(0, len(part.dims) - 2)) for part in parts], columns + entries * count
+    return flat, slots.masked_fill(columns < 0, -1).flatten(0, 1).int()
+
+
+def _visible(m: Match, runs: list[Run]) -> tuple[Tensor, Tensor | None]:
+    """The columns [batch, tokens, k] that may be seen, -1 for none, and what the mask adds to their scores."""
+    columns, biases, start = [], [], 0
+    for run in runs:
+        own = run.columns(m.tensor_of)
+        if run.inside == 0:
+            entries = torch.zeros_like(own, dtype=run.mask.dtype)
+        else:
+            entries = m.tensor(run.mask) if run.picks is None else m.tensor(run.mask).gather(2, own.clamp_min(0))
+        hidden = (own < 0) | entries if "hidden" in m.operands else own < 0
+        columns.append((own + start).masked_fill(hidden, -1))
+        biases.append(entries.float())
+        start += run.mask.shape[2]
+    biased = "bias" in m.operands and any(run.inside != 0 for run in runs)
+    return torch.cat(columns, 2), torch.cat(biases, 2) * m.scalars.get("outer", 1.0) if biased else None
+
+
+def _require_cheaper(m: Match, gemm: Gemm | None, runs: list[Run]) -> None:
+    tokens, picks = m["q"].shape[1], sum((run.picks or run.mask).shape[2] for run in runs)
+    t, s, k, heads = map(hint, (tokens, m["keys"].shape[1], picks, m["q"].shape[2]))
+    require(k, "")
+    cheaper = k < s
+    if gemm:
+        total, rank = map(hint, gemm.match["weight"].shape)
+        cheaper = t * k * 2 * rank * heads < s * total * (rank + t)
+    require(cheaper or known(tokens == 1), f"for {t} tokens and {s} keys, dense attention costs less than gathering")
+    weights = m.passes("softmax") + m.passes("_softmax")
+    require(m.encloses(weights), "the attention weights are used too, so the dense scores are needed anyway")
+
+
+def _rewrite(m: Match, masking: str) -> Tensor:
+    gemm, runs = _expansion(m), runs_of(m["bias" if masking == "bias" else "hidden"], m.nodes)
+    if masking != "bias":
+        runs = [run if run.outside else Run(run.mask) for run in runs]
+    outside = [run.outside for run in runs if run.outside is not None]
+    require(outside, "the mask may leave more keys visible than those that were scattered into it")
+    fill = max(outside) if masking == "bias" else m.scalars["fill"]
+    scale = scale_of(m, fill)
+    _require_cheaper(m, gemm, runs)
+    tables, (columns, bias) = _tables(m, gemm), _visible(m, runs)
+
+    # A row that sees nothing is zeros for the op, as it is beside a sink. Otherwise it is NaN under -inf, except for
+    # SDPA, and the mean of all values under a finite fill.
+    sinks = m.tensor("sinks") if "sinks" in m.operands else None
+    zeros = sinks is not None or masking == "zeroed" or any(run.inside == 0 and not run.padded for run in runs)
+    zeros = zeros or (fill == -math.inf and bool(m.passes("scaled_dot_product_attention")))
+    if masking == "bias" and math.isfinite(fill) and not zeros:
+        swamps = bias is None and fill <= max(-1e9, torch.finfo(m["bias"].dtype).min)
+        require(swamps, f"the mask adds {fill:g} and not -inf, so a row that sees no pick would attend to other keys")
+    q, empty = queries_of(m), (columns < 0).all(-1).flatten()[:, None, None]
+    peak = None
+    if bias is not None:
+        bias = bias.masked_fill(columns < 0, -math.inf).flatten(0, 1)
+        peak = bias.amax(-1)
+        empty = peak[:, None, None] == -math.inf
+
+    if tables.expansion:
+        weight = m.tensor(tables.expansion, q.dtype).unflatten(0, (q.shape[1], -1))
+        size = weight.shape[1] - m["values"].shape[3]
+        to_key, to_value = weight.split([size, m["values"].shape[3]], 1)
+        absorbed = torch.einsum("thn,hnc->thc", q[..., :size], to_key)
+        q = torch.cat([absorbed, q[..., size:]], -1) if len(tables.parts) > 1 else absorbed
+    (rows, *tail), slots = _flat(m, tables, columns)
+    softmax = Softmax(m.holes[0], sinks) if m.holes else None
+    rest = plain_pages(*tail) if tail else None
+    selected = Selected(plain_pages(rows), slots, tables.value_width, rest, bias, softmax, peak)
+    out = sparse_mla(q, selected, scale)
+    if not zeros and math.isfinite(fill):
+        batch, tokens = columns.shape[:2]
+        values = m.tensor(tables.parts[0]).reshape(batch, m["keys"].shape[1], -1)[..., : tables.value_width]
+        mean = values.mean(1, keepdim=True).to(out.dtype).expand(batch, tokens, -1).reshape(batch * tokens, 1, -1)
+        out = torch.where(empty, mean, out)
+    elif not zeros:
+        out = out.masked_fill(empty, math.nan)
+    return torch.einsum("thc,hvc->thv", out, to_value) if tables.expansion else out
+
+
+def _pattern(form: str, split: bool, masking: str) -> Pattern:
+    shapes = {"q": "b t h c", "keys": "b n h c", "values": "b n h v"}
+    shapes |= {"q_tail": "b t h r", "tail": "b n h r"} if split else {}
+    shapes |= {"bias": "b t n"} if masking == "bias" else {"hidden": "bool: b t n"}
+    shapes |= {"sinks": "h"} if form == "sinks" else {}
+    formula = formula_of(masking, split, form, dense=True)
+    return Pattern(formula, shapes, lambda m: _rewrite(m, masking), broadcast=("keys", "values", "tail"))
+
+
+def _roots(softmax: Node) -> list[Node]:
+    return after(4)(softmax) if any(name_of(node) == "scatter" for node in before(9)(softmax)) else []
+
+
+_FORMS = itertools.product(("usual", "sinks", "score_mod"), (False, True), ("masked", "bias", "zeroed"))
+MASKED_ATTENTION = Family(list(itertools.starmap(_pattern, _FORMS)), SPARSE_MLA.anchors, _roots, sketched=True)

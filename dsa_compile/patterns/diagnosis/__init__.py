@@ -1,0 +1,1 @@
+"""Say what did not fuse, and why."""

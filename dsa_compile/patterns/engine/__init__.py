@@ -1,0 +1,1 @@
+"""Match a plain PyTorch function against a graph, however either is spelled."""

@@ -1,0 +1,130 @@
+"""Look for patterns around the nodes that hint at them, and put their replacements in the graph."""
+
+import math
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Node
+
+from ...graph.aliases import storages
+from ...graph.nodes import Declined, name_of, require, same, value
+from ...graph.rewriter import Rewriter, restrided
+from ...ops.op import Op
+from .axes import CASTS, COPIES, VIEWS, Axis, View, atoms
+from .matcher import Miss, Search
+from .pattern import Match, Pattern
+
+
+class Family(NamedTuple):
+    """Patterns for one formula, best first. Roots are tried around each node whose op is in `anchors`."""
+
+    patterns: Sequence[Pattern]
+    anchors: Collection[str] | None  # None for every node
+    roots: Callable[[Node], list[Node]]
+    near: float = 0.3  # a miss is worth reporting once this much of a pattern has matched
+    sketched: bool = False  # whether a `Sketch` says which of the lesser misses resemble it
+
+
+def only_moves(node: Node) -> bool:
+    return name_of(node) in VIEWS | COPIES | CASTS
+
+
+def _spread(start: Node, steps: int, neighbours: Callable[[Node], Collection[Node]]) -> list[Node]:
+    found, frontier = {start: 0}, [start]
+    while frontier:
+        node = frontier.pop()
+        for other in neighbours(node):
+            distance = found[node] + (not only_moves(other))
+            usable = other.op == "call_function" and not isinstance(other.target, Op)
+            if usable and distance <= steps and distance < found.get(other, math.inf):
+                found[other] = distance
+                frontier.append(other)
+    return sorted((n for n in found if isinstance(value(n), Tensor) and not only_moves(n)), reverse=True)
+
+
+def after(steps: int) -> Callable[[Node], list[Node]]:
+    """Nodes at most `steps` computations after the anchor, last first, so that the largest match wins."""
+    return lambda anchor: _spread(anchor, steps, lambda node: node.users)
+
+
+def before(steps: int) -> Callable[[Node], list[Node]]:
+    return lambda anchor: _spread(anchor, steps, lambda node: node.all_input_nodes)
+
+
+def with_final_cast(root: Node) -> Node:
+    """The cast that is all that happens to `root`, if there is one: the replacement yields that dtype directly."""
+    node = root
+    while len(node.users) == 1 and only_moves(user := next(iter(node.users))) and user.args[0] is node:
+        if not isinstance(value(user), Tensor) or not same(value(user).numel(), value(root).numel()):
+            break
+        if name_of(user) in CASTS:
+            before, now = value(root), value(user)
+            alike = now.is_floating_point() == before.is_floating_point() and now.device == before.device
+            return user if alike and 1 < now.itemsize < before.itemsize else root
+        node = user
+    return root
+
+
+def _fit(result: Tensor, view: View, axes: list[Axis]) -> Tensor:
+    """Lay a replacement's result out as the node that it replaces."""
+    like, order = value(view.node), [axes.index(axis) for axis in atoms(view.dims)]
+    require(same(result.numel(), like.numel()), "the replacement's result has another size")
+    if order != sorted(order):
+        result = result.reshape([axis.size for axis in axes]).permute(order)
+    result = result if same(result.shape, like.shape) else result.reshape(like.shape)
+    return restrided(result.to(like.dtype), like)
+
+
+def substitute(rewriter: Rewriter, match: Match, rewrite: Callable[[Match], Any], origin: Node) -> None:
+    """Replace a match by what `rewrite` computes from it. Raises `Declined` and changes nothing if that is unsafe."""
+    first = min(view.node for view, _ in match.results)
+    require(all(o.node < first or o.through == "rows" for o in match.operands.values()), "an operand comes too late")
+    match.tensor_of = rewriter.tensors
+
+    def build() -> list[Tensor]:
+        results = rewrite(match)
+        rewriter.aliases.require_movable(match.nodes, first)  # last, since a rewrite may take in more nodes
+        results = results if isinstance(results, tuple) else (results,)
+        fitted = [_fit(result, *where) for result, where in zip(results, match.results, strict=True)]
+        match.guard_floats()
+        held = set().union(*(storages(operand.node) for operand in match.operands.values()))
+        return [
+            x.clone() if id(x.untyped_storage()) in held else x for x in fitted
+        ]  # a later write must not reach them
+
+    for (view, _), new in zip(match.results, rewriter.emit(first, build, origin=origin)):
+        rewriter.replace(view.node, new)
+
+
+def rewrite_at(rewriter: Rewriter, family: Family, anchor: Node) -> Match | Miss:
+    """Apply the first pattern that fits around `anchor`, or return the closest miss."""
+    closest = Miss(-1, "")
+    roots = family.roots(anchor)
+    for pattern in family.patterns if roots else ():
+        assert pattern.rewrite is not None
+        for root in roots:
+            search = Search(pattern, with_final_cast(root), anchor if anchor <= root else None)
+            for match in search.unguarded():
+                try:
+                    substitute(rewriter, match, pattern.rewrite, anchor)
+                    return match
+                except Declined as declined:
+                    search.refuse(str(declined))
+            closest = max(closest, search.miss, key=lambda miss: miss.progress)
+    return closest
+
+
+def rewrite_all(rewriter: Rewriter, family: Family) -> Iterator[tuple[Node, Match | Miss]]:
+    """Each anchor with its match, and then each anchor that nearly matched and is still there."""
+    misses = []
+    calls = [n for n in rewriter.graph.nodes if n.op == "call_function" and n.target is not operator.getitem]
+    for anchor in calls[::-1] if family.anchors is None else [n for n in calls if name_of(n) in family.anchors]:
+        if not anchor._erased:
+            outcome = rewrite_at(rewriter, family, anchor)
+            if isinstance(outcome, Match):
+                yield anchor, outcome
+            elif outcome.progress >= family.near:
+                misses.append((anchor, outcome))
+    yield from ((anchor, miss) for anchor, miss in misses if not anchor._erased)

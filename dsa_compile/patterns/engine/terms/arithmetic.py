@@ -1,0 +1,307 @@
+"""Rules for pointwise maths, reductions and products."""
+
+import math
+import operator
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ....graph.nodes import Size, arguments, as_stored, leaves, name_of, same, value
+from ..axes import Index, View, walk_back
+from ..operand import Operand
+from .forms import CREATORS, LENGTHS, Apply, Product, Term, plus, put, read, rule, spread, times, written_to
+
+
+@rule("mul")
+def _mul(v: View, a: dict[str, Any]) -> Term | None:
+    for x, y in ((a["self"], a["other"]), (a["other"], a["self"])):
+        if isinstance(y, Node) and name_of(y) == "sigmoid" and y.args[0] is x:  # x * sigmoid(x) -> silu(x)
+            return Apply("silu", (spread(x, v.dims),))
+        if _tests_sign(y, x, "gt", "ge"):
+            return Apply("relu", (spread(x, v.dims),))
+    if a["self"] is a["other"]:
+        return _squared(spread(a["self"], v.dims))
+    return times(spread(a["self"], v.dims), spread(a["other"], v.dims))
+
+
+@rule("div", "true_divide")
+def _div(v: View, a: dict[str, Any]) -> Term | None:
+    below = spread(a["other"], v.dims)
+    if a.get("rounding_mode") or below == 0.0:
+        return None
+    if name_of(a["self"]) == "exp" and (dim := _reduces(a["other"], a["self"], "sum")) is not None:
+        return _softmax(v, {"self": a["self"].args[0], "dim": dim})
+    return times(spread(a["self"], v.dims), 1 / below if isinstance(below, float) else _inverse(below))
+
+
+def _inverse(term: Any) -> Term:
+    inner = read(walk_back(term)) if isinstance(term, View) else None
+    if isinstance(inner, Apply) and inner.op == "sqrt":
+        return inner._replace(op="rsqrt")
+    if isinstance(inner, Product) and len(inner.factors) == 1 and inner.scale and not inner.summed:
+        (root,) = inner.factors
+        if isinstance(root, View) and name_of(walk_back(root).node) in ("sqrt", *LENGTHS):
+            return times(_inverse(root), 1 / inner.scale)
+    return Apply("reciprocal", (term,))
+
+
+def _squared(term: Any) -> Term:
+    """x.norm() ** 2 is the sum of squares."""
+    inner = read(view) if isinstance(term, View) and name_of((view := walk_back(term)).node) in LENGTHS else None
+    return inner.args[0] if isinstance(inner, Apply) and inner.op == "sqrt" else times(term, term)
+
+
+def _reduces(result: Any, source: Any, *names: str) -> int | None:
+    """The dimension along which `result` is such a reduction of `source`, if it broadcasts back against it."""
+    if not all(isinstance(node, Node) and isinstance(value(node), Tensor) for node in (result, source)):
+        return None
+    whole, shape = Operand.of(result), value(source).shape
+    is_item = whole.node.target is operator.getitem
+    call = whole.node.all_input_nodes[0] if is_item else whole.node
+    if (
+        not whole.is_whole
+        or name_of(call) not in names
+        or call.args[0] is not source
+        or (is_item and whole.node.args[1])
+    ):
+        return None
+    dims = leaves(arguments(call).get("dim"), int)
+    if len(dims) != 1 or not shape or whole.dtype != value(source).dtype:
+        return None
+    kept = [1 if d == dims[0] % len(shape) else size for d, size in enumerate(shape)]
+    return dims[0] % len(shape) if same(value(result).shape, kept) else None
+
+
+def _tests_sign(condition: Any, x: Any, *names: str) -> bool:
+    """Whether `condition` is one of these comparisons of `x` with 0."""
+    return isinstance(condition, Node) and name_of(condition) in names and condition.args == (x, 0)
+
+
+def _choice(v: View, condition: Node, chosen: Any, other: Any) -> Term:
+    for x, rest, names in ((chosen, other, ("gt", "ge")), (other, chosen, ("lt", "le"))):
+        if _tests_sign(condition, x, *names) and _as_number(spread(rest, v.dims)) == 0.0:
+            return Apply("relu", (spread(x, v.dims),))
+    return Apply("where", (spread(condition, v.dims), *(written_to(v.node, arg, v.dims) for arg in (chosen, other))))
+
+
+def _as_number(term: Any) -> Any:
+    """The value of a tensor that is filled with one; any other term as it is."""
+    constant = read(walk_back(term)) if isinstance(term, View) else term
+    return constant if isinstance(constant, float) else term
+
+
+@rule("reciprocal")
+def _reciprocal(v: View, a: dict[str, Any]) -> Term | None:
+    return _inverse(spread(a["self"], v.dims))
+
+
+@rule("neg")
+def _neg(v: View, a: dict[str, Any]) -> Term | None:
+    return times(spread(a["self"], v.dims), -1.0)
+
+
+@rule("add", "sub")
+def _add(v: View, a: dict[str, Any]) -> Term | None:
+    if not isinstance(alpha := spread(a["alpha"], ()), float):
+        return None
+    other, sign = spread(a["other"], v.dims), alpha * (-1 if name_of(v.node) == "sub" else 1)
+    if sign != 1:
+        other = other * sign if isinstance(other, float) else times(other, float(sign))
+    return plus(spread(a["self"], v.dims), other)
+
+
+@rule("pow", "square")
+def _pow(v: View, a: dict[str, Any]) -> Term | None:
+    x, exponent = spread(a["self"], v.dims), spread(a.get("exponent", 2), v.dims)
+    if exponent == 2.0:
+        return _squared(x)
+    return (
+        Apply({-0.5: "rsqrt", 0.5: "sqrt"}[exponent], (x,)) if exponent in (-0.5, 0.5) else Apply("pow", (x, exponent))
+    )
+
+
+@rule("sum", "mean")
+def _sum(v: View, a: dict[str, Any]) -> Term | None:
+    shape, outer = value(a["self"]).shape, iter(v.dims)
+    reduced = {d % len(shape) for d in a.get("dim") or range(len(shape))} if shape else set()
+    if value(v.node).is_floating_point() != value(a["self"]).is_floating_point():
+        return None
+    dims = [
+        Index.over(n) if d in reduced and (not a.get("keepdim") or next(outer) is not None) else next(outer)
+        for d, n in enumerate(shape)
+    ]
+    summed = tuple(dims[d] for d in sorted(reduced))
+    return Product((View(a["self"], tuple(dims)),), 1.0, summed, summed if name_of(v.node) == "mean" else ())
+
+
+@rule(*LENGTHS)
+def _length(v: View, a: dict[str, Any]) -> Term | None:
+    dims = leaves(a.get("dim"), int)
+    if a.get("ord", a.get("p")) not in (2, None) or len(dims) != 1 or value(a["self"]).is_complex():
+        return None
+    total = _sum(v, {"self": a["self"], "dim": dims, "keepdim": a["keepdim"]})
+    return Apply("sqrt", (total._replace(factors=total.factors * 2),)) if isinstance(total, Product) else None
+
+
+def _contract(left: Node, right: Node, dims: Sequence[Index], transposed: bool = False) -> Product:
+    inner, rest = Index.over(value(left).shape[-1]), list(dims)
+    column = [rest.pop()] if value(right).ndim > 1 else []
+    row = [rest.pop()] if value(left).ndim > 1 else []
+    second = [*column, inner] if transposed else [inner, *column]
+    return times(spread(left, [*rest, *row, inner]), spread(right, [*rest, *second]), summed=[inner])
+
+
+@rule("matmul", "mm", "bmm", "mv")
+def _matmul(v: View, a: dict[str, Any]) -> Term | None:
+    left, right, *_ = a.values()
+    return _contract(left, right, v.dims)
+
+
+@rule("linear")
+def _linear(v: View, a: dict[str, Any]) -> Term | None:
+    return plus(_contract(a["input"], a["weight"], v.dims, transposed=True), a["bias"] and spread(a["bias"], v.dims))
+
+
+@rule("addmm")
+def _addmm(v: View, a: dict[str, Any]) -> Term | None:
+    plain = a["alpha"] == a["beta"] == 1
+    return plus(_contract(a["mat1"], a["mat2"], v.dims), spread(a["self"], v.dims)) if plain else None
+
+
+@rule("tensordot")
+def _tensordot(v: View, a: dict[str, Any]) -> Term | None:
+    outer, summed = iter(v.dims), [Index.over(value(a["self"]).shape[d]) for d in a["dims_self"]]
+
+    def factor(node: Node, reduced: Sequence[int]) -> View:
+        inner = {d % value(node).ndim: index for d, index in zip(reduced, summed)}
+        return spread(node, [inner[d] if d in inner else next(outer) for d in range(value(node).ndim)])
+
+    sizes = ([value(a[name]).shape[d] for d in a[f"dims_{name}"]] for name in ("self", "other"))
+    if not same(*sizes):
+        return None
+    return times(factor(a["self"], a["dims_self"]), factor(a["other"], a["dims_other"]), summed=summed)
+
+
+@rule("einsum")
+def _einsum(v: View, a: dict[str, Any]) -> Term | None:
+    inputs, arrow, output = a["equation"].replace(" ", "").partition("->")
+
+    def spelled(text: str, rank: int) -> str:
+        return text.replace("...", string.digits[10 - (rank - len(text) + 3) :] if "..." in text else "")
+
+    names = [spelled(text, value(node).ndim) for text, node in zip(inputs.split(","), a["tensors"])]
+    if not arrow:
+        output = "..." * ("..." in inputs) + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    if any(len(set(text)) < len(text) for text in names):
+        return None
+    indices, summed = dict(zip(spelled(output, len(v.dims)), v.dims)), []
+    for text, node in zip(names, a["tensors"]):
+        for letter, size in zip(text, value(node).shape):
+            if letter not in indices and not same(size, 1):
+                indices[letter] = Index.over(size)
+                summed.append(indices[letter])
+    factors = (spread(node, [indices.get(c, Index()) for c in text]) for text, node in zip(names, a["tensors"]))
+    return times(*factors, summed=summed)
+
+
+@rule("clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum")
+def _clamp(v: View, a: dict[str, Any]) -> Term | None:
+    def bound(name: str, default: float) -> Any:
+        given = a.get("other") if name_of(v.node) == {"min": "maximum", "max": "minimum"}[name] else a.get(name)
+        return default if given is None else _as_number(spread(given, v.dims))
+
+    x, low, high = spread(a["self"], v.dims), bound("min", -math.inf), bound("max", math.inf)
+    if (low, high) == (0.0, math.inf):
+        return Apply("relu", (x,))
+    if "other" in a and not (isinstance(low, float) and isinstance(high, float)):
+        return Apply(name_of(v.node), (x, spread(a["other"], v.dims)))
+    return Apply("clamp", (x, low, high))
+
+
+@rule(*CREATORS)
+def _constant(v: View, a: dict[str, Any]) -> Term | None:
+    fill = a.get("fill_value", a.get("s", "ones" in name_of(v.node)))
+    return as_stored(fill, value(v.node).dtype) if isinstance(fill, int | float) else None
+
+
+@rule("dropout")
+def _dropout(v: View, a: dict[str, Any]) -> Term | None:
+    return times(View(a["input"], v.dims)) if not a["train"] or a["p"] == 0 else None
+
+
+@rule("where")
+def _where(v: View, a: dict[str, Any]) -> Term | None:
+    return _choice(v, a["condition"], a["self"], a["other"])
+
+
+@rule("masked_fill")
+def _masked_fill(v: View, a: dict[str, Any]) -> Term | None:
+    return _choice(v, a["mask"], a["value"], a["self"])
+
+
+def _softmax_of(scores: Callable[[Index], Any], index: Index, size: Size) -> Apply:
+    over = Index.over(size)
+    return Apply("softmax", (scores(over),), (("runs over", over), ("yields", index)))
+
+
+@rule("softmax", "_softmax")
+def _softmax(v: View, a: dict[str, Any]) -> Term | None:
+    x, dim = a["self"], a["dim"]
+    if not v.dims:
+        return None
+    if name_of(x) == "sub" and arguments(x)["alpha"] == 1:  # less its maximum, which changes nothing
+        x = x.args[0] if _reduces(x.args[1], x.args[0], "amax", "max") == dim % len(v.dims) else x
+    if not v.dims[dim].covers(size := value(v.node).shape[dim]):
+        return _softmax_with_sink(v, x, dim, size - 1)
+    return _softmax_of(lambda over: View(x, put(v.dims, dim, over)), v.dims[dim], size)
+
+
+def _softmax_with_sink(v: View, joined: Node, dim: int, size: Size) -> Term | None:
+    """cat([scores, sink]).softmax()[:-1], or with the sink first."""
+    offset, cat = v.dims[dim].offset, Operand.of(joined)
+    yields, over = v.dims[dim]._replace(offset=0), Index.over(size)
+    if name_of(cat.node) not in ("cat", "concat") or not cat.is_whole or not yields.covers(size):
+        return None
+    given, shape = arguments(cat.node), value(cat.node).shape
+    if len(given["tensors"]) != 2 or not same(shape, cat.shape) or (given["dim"] - dim) % len(shape):
+        return None
+    scores, sink = given["tensors"][:: 1 if same(offset, 0) else -1]
+    if value(sink).ndim != len(shape) or not same(value(sink).shape[dim], 1):
+        return None
+    args = View(scores, put(v.dims, dim, over)), View(sink, put(v.dims, dim, Index()))
+    return Apply("softmax with a sink", args, (("runs over", over), ("yields", yields)))
+
+
+@rule("scaled_dot_product_attention")
+def _attention(v: View, a: dict[str, Any]) -> Term | None:
+    (*lead, row, column), keys, mask = v.dims, value(a["key"]), a["attn_mask"]
+    grouped = a["enable_gqa"] and not (same(keys.shape[-3], 1) or same(keys.shape[-3], value(v.node).shape[-3]))
+    if a["is_causal"] or a["dropout_p"] or grouped or not isinstance(keys.shape[-1], int):
+        return None
+    scale = keys.shape[-1] ** -0.5 if a["scale"] is None else spread(a["scale"], ())
+    key = Index.over(keys.shape[-2])
+
+    def scores(over: Index) -> Any:
+        inner = Index.over(keys.shape[-1])
+        dots = times(
+            spread(a["query"], [*lead, row, inner]), spread(a["key"], [*lead, over, inner]), scale, summed=[inner]
+        )
+        if mask is None or value(mask).dtype != torch.bool:
+            return plus(dots, mask and spread(mask, [*lead, row, over]))
+        return Apply("where", (spread(mask, [*lead, row, over]), dots, -math.inf))
+
+    return times(_softmax_of(scores, key, keys.shape[-2]), spread(a["value"], [*lead, key, column]), summed=[key])
+
+
+@rule("rms_norm")
+def _rms_norm(v: View, a: dict[str, Any]) -> Term | None:
+    x, count = value(a["input"]), len(a["normalized_shape"])
+    over = tuple(Index.over(n) for n in x.shape[-count:])
+    inner = View(a["input"], (*v.dims[:-count], *over))
+    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if a["eps"] is None else spread(a["eps"], ())
+    inverse = Apply("rsqrt", (plus(Product((inner, inner), 1.0, over, over), eps),))
+    return times(View(a["input"], v.dims), inverse, spread(a["weight"], v.dims) if a["weight"] else 1.0)

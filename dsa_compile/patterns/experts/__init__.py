@@ -1,0 +1,1 @@
+"""Patterns for routing and experts."""

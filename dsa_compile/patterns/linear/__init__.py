@@ -1,0 +1,1 @@
+"""Patterns for products with stored weights."""

@@ -1,0 +1,1 @@
+"""Patterns for norms, RoPE and other work on one token's row."""

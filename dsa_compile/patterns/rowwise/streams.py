@@ -1,0 +1,14 @@
+"""Sigmoid gates from a projection of several residual streams, normed after the product."""
+
+import torch
+from torch import Tensor
+
+from ..engine.pattern import Pattern
+
+
+def _gates(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
+    mixes = torch.einsum("tn,kgn->tkg", x, weight) * torch.rsqrt(x.square().mean(-1) + eps)[:, None, None]
+    return (mixes * scale[:, None] + bias).sigmoid()
+
+
+GATES = Pattern(_gates, {"x": "t n", "weight": "k g n", "scale": "k", "bias": "k g"})
