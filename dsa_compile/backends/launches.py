@@ -15,6 +15,7 @@ from ..ops.op import Op, op
 from ..ops.rows import row_jobs, row_op
 from ..ops.samples import Maker
 from .registry import Kernel
+from .symbols import labelled
 from .table import DECODE_TOKENS
 from .tuning import column_splits
 
@@ -111,9 +112,9 @@ class Launch(Op):
         keywords: dict[str, Any] = {"early": True} if self.early else {}
         if self.kernel.selects:
             keywords["select"] = self.select.bind() if self.select else self.kernel.selects.reference
-        run, kept = functools.partial(load(self.kernel), **keywords), slice(-self.after or None)
+        run, kept = functools.partial(labelled(self.name, load(self.kernel)), **keywords), slice(-self.after or None)
         if self.source and self.source.kernel:
-            split = load(self.source.kernel)
+            split = labelled(self.source.name, load(self.source.kernel))
             return lambda first, *rest: run(split(*first, combine=False), *rest[kept])
         return (lambda *args: run(*args[kept])) if self.after else run
 

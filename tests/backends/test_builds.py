@@ -17,6 +17,7 @@ from dsa_compile.backends.kernels.staging.indexer_inputs import fp4_queries, gat
 from dsa_compile.backends.kernels.staging.quantize import quantize_nvfp4
 from dsa_compile.backends.launches import load
 from dsa_compile.backends.registry import TRITON
+from dsa_compile.backends.symbols import labelled
 from dsa_compile.backends.table import GPUS
 from dsa_compile.backends.targets import missing
 from dsa_compile.backends.tuning import size_classes
@@ -65,6 +66,18 @@ def build_triton_kernels(target, preset, tokens, format):
 )
 def test_triton_kernels_build(case):
     in_a_compiling_process(f"build_triton_kernels(*{case})")
+
+
+def build_one_kernel_for_two_ops():
+    launch, args = Samples(PRESETS["tiny"], 1, 64, META).launch("add + norm", "triton")
+    with compiling_for("sm90") as built:
+        launch.bind()(*args)
+        labelled("another", load(launch.kernel))(*args)
+    assert [binary.name for binary in built] == ["dsa_fused_norm_rows", "dsa_another_rows"]
+
+
+def test_a_binary_is_named_for_its_launch():
+    in_a_compiling_process("build_one_kernel_for_two_ops()")
 
 
 def build_fp4_keys():

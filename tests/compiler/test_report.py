@@ -21,6 +21,7 @@ def test_a_fused_layer_lists_its_launches_and_leaves_nothing():
         "name": "triton:rows",
         "ops": ["fused_norm", "add", "norm", "quantize_activations"],
         "where": "layers.0.input_layernorm",
+        "symbol": "dsa_fused_norm_rows",
     }
     served = [kernel for kernel in found["kernels"] if kernel["op"] != "cache_write"]
     assert [launch["ops"][0] for launch in found["launches"]] == [kernel["op"] for kernel in served]

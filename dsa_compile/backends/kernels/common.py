@@ -12,6 +12,7 @@ from ...formats.caches import KINDS
 from ...formats.fp8 import FP8, Activations
 from ...formats.weights import Weight
 from ...ops.rows import Rotation
+from ..symbols import current_symbol
 
 PORTABLE = {"num_stages": 2, "STAGES": 2, "UNROLL": 1, "num_warps": 8}
 # Cache layouts go by their number, since Triton cannot nest a string in a tuple.
@@ -45,6 +46,29 @@ def _as_bytes(arg: Any) -> Any:
     return arg.view(torch.uint8) if isinstance(arg, Tensor) and arg.dtype == FP8 else arg
 
 
+class _Renamed(triton.JITFunction):
+    """A kernel under another symbol. Triton's disk cache would not tell the two apart."""
+
+    def __init__(self, kernel: triton.JITFunction, symbol: str) -> None:
+        super().__init__(kernel.fn, do_not_specialize=kernel.do_not_specialize, repr=lambda _: symbol)
+
+    @property
+    def cache_key(self) -> str:
+        return super().cache_key + self.repr(None)
+
+
+_RENAMED: dict[tuple[Any, str], _Renamed] = {}
+
+
+def _named_for_its_launch(kernel: Any) -> Any:
+    if not isinstance(kernel, triton.JITFunction):  # the interpreter runs it
+        return kernel
+    symbol = current_symbol(kernel.fn.__name__)
+    if (kernel.fn, symbol) not in _RENAMED:
+        _RENAMED[kernel.fn, symbol] = _Renamed(kernel, symbol)
+    return _RENAMED[kernel.fn, symbol]
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Where there is no FP8 type, kernels get its bytes, and convert them in `widened` and `narrowed`."""
     can = abilities()
@@ -54,7 +78,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         constants.pop("maxnreg", None)
     if can.hopper:  # ROCm's Triton rejects this keyword even when it is False
         constants["launch_pdl"] = True
-    kernel[grid](*(args if can.fp8 else _as_bytes(args)), **constants, PDL=can.hopper)
+    _named_for_its_launch(kernel)[grid](*(args if can.fp8 else _as_bytes(args)), **constants, PDL=can.hopper)
 
 
 def dense_rows(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from ...backends.choose import tokens_of
 from ...backends.launches import Launch
+from ...backends.symbols import Label, symbol_of
 from ...backends.targets import assuming
 from ...formats.fp8 import Activations
 from ...graph.aliases import is_view, written_by
@@ -39,6 +40,7 @@ class Started(NamedTuple):
     name: str
     ops: tuple[str, ...]
     where: str
+    symbol: str | None = None  # its name in a profile, if the kernel is ours
 
 
 class Leftover(NamedTuple):
@@ -92,7 +94,10 @@ def _entries(launch: Launch, args: Any, where: str) -> list[Started]:
     own, kernel = launch.own(args), launch.kernel
     names = kernel.launches(size_hint(tokens_of(own)), *own) if kernel and kernel.launches else [launch.name]
     ops = tuple(dict.fromkeys([launch.name, *_fused_into(own)]))
-    found += [Started(f"{launch.provider}:{name}", ops, where) for name in names]
+    is_ours = kernel is not None and kernel.provider in ("triton", "cuda") and isinstance(kernel.run, str)
+    for name in names:
+        symbol = symbol_of(Label.of(launch.name, own), name) if is_ours else None
+        found.append(Started(f"{launch.provider}:{name}", ops, where, symbol))
     return found + (_entries(launch.select, scores_for(*own), where) if launch.select else [])
 
 

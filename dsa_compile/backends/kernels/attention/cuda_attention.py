@@ -14,7 +14,7 @@ from ....ops.linear import Projection
 from ... import tuning
 from ...codegen import cuda_body
 from ...launches import SplitKV
-from ..cuda.launch import aligned, launch, runtime
+from ..cuda.launch import aligned, build, launch
 from . import expanded
 from .heads import combine_splits
 
@@ -43,7 +43,7 @@ def _project(latent: Tensor, lse: Tensor | None, projection: Projection) -> Tens
         "EARLY": int(early),
     }
     defines |= {"EPILOGUE": cuda_body(projection.epilogue)} if projection.epilogue else {}
-    kernel = runtime().function("project.cu", "project", latent.device, each * (max(rank, 256) + 8) * 2, **defines)
+    kernel = build("project.cu", "project", latent.device, each * (max(rank, 256) + 8) * 2, **defines)
     outputs = out[:2] if isinstance(out, Activations) else (out, None)
     strides = map(c_longlong, (*latent.stride()[:2], weight.scale.stride(0), 0 if other is None else other.stride(0)))
     inputs, sizes = (
@@ -74,7 +74,7 @@ def _defines(rows: Selected | Visible) -> tuple[dict[str, int | str], Tensor | N
 def _narrow_kernel(q: Tensor, settings: tuning.Settings, defines: dict[str, int | str]) -> Any:
     rows, stages = settings["ROWS"], settings["STAGES"]
     shared = stages * (rows * (656 if defines["FP8"] else 1168) + 48) + 256 * rows + 16  # sizeof(Shared)
-    return runtime().function("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, **defines)
+    return build("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, **defines)
 
 
 def _empty_splits(q: Tensor, splits: int, width: int) -> SplitKV:
@@ -89,7 +89,7 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = T
     if settings["TILES"] == 4:
         each = cdiv(cdiv(count, WIDE_ROWS), settings["splits"]) * WIDE_ROWS
         splits, blocks, threads, rest = cdiv(count, each), cdiv(heads, 64), 384, (each, c_float(scale))
-        kernel = runtime().function("wide_attention.cu", "attend", q.device, SHARED, **defines)
+        kernel = build("wide_attention.cu", "attend", q.device, SHARED, **defines)
     else:
         splits, blocks, threads = min(settings["splits"], cdiv(count, settings["ROWS"])), cdiv(heads, 16), 128
         kernel, rest = _narrow_kernel(q, settings, defines), (c_float(scale), None, None)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...symbols import current_symbol
+
 SOURCES = {path.name: path for path in Path(__file__).parents[1].rglob("*.cu")}
 HEADERS = sorted(Path(__file__).parents[1].rglob("*.cuh"))
 
@@ -16,6 +18,12 @@ HEADERS = sorted(Path(__file__).parents[1].rglob("*.cuh"))
 def runtime() -> Any:
     """Imported late, since the CUDA bindings exist only beside a CUDA build of torch."""
     return sys.modules.get(f"{__package__}.nvrtc") or importlib.import_module(".nvrtc", __package__)
+
+
+def build(file: str, name: str, device: torch.device, shared_bytes: int = 0, **defines: int | str) -> Any:
+    """The kernel `name` of a source file, which a macro renames for the launch that is running."""
+    symbol = current_symbol(name)
+    return runtime().function(file, symbol, device, shared_bytes, **defines, **{name: symbol})
 
 
 def aligned(x: Tensor) -> Tensor:

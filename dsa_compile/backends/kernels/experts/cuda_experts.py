@@ -8,7 +8,7 @@ from ....ops.experts import Mlp
 from ....ops.formula import SWIGLU, Formula
 from ... import tuning
 from ...codegen import cuda_body
-from ..cuda.launch import aligned, launch, runtime
+from ..cuda.launch import aligned, build, launch
 from . import triton_experts as grouped
 from .fp4_experts import fp4_moe, matrix_argument
 
@@ -26,7 +26,7 @@ def _fp8(
     picks, other, device = k + bool(shared), shared or routed, experts.device
     defines = settings | {"WIDTH": width, "INNER": inner, "PICKS": picks, "ACTIVATION": body}
     defines |= {"SHARED_INNER": other.gate.rows}
-    up, down = (runtime().function("fp8_experts.cu", f"experts_{name}", device, **defines) for name in ("up", "down"))
+    up, down = (build("fp8_experts.cu", f"experts_{name}", device, **defines) for name in ("up", "down"))
     hidden, out = (experts.new_empty(shape, dtype=torch.bfloat16) for shape in ((tokens, picks, inner), (tokens, rows)))
     inputs = aligned(x.codes), x.scales.contiguous(), experts, weights
     stored = (matrix_argument(matrix, 2) for matrix in (*routed[:2], *other[:2]))

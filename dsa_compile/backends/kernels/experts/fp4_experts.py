@@ -12,7 +12,7 @@ from ....ops.experts import Mlp
 from ....ops.formula import Formula
 from ... import tuning
 from ...codegen import cuda_body
-from ..cuda.launch import aligned, launch, runtime
+from ..cuda.launch import aligned, build, launch
 from .routing import group
 from .triton_experts import weighted_sum
 
@@ -83,7 +83,7 @@ def fp4_moe(
     inputs, tiles, sorted_tiles = x, tokens * k, (0, 0)
     if first["SORTED"]:
         inputs, threads = x.new_empty(x.shape), x.numel() // 32
-        permute = runtime().function(SOURCE, "fp4_experts_permute", x.device, **up.defines | common)
+        permute = build(SOURCE, "fp4_experts_permute", x.device, **up.defines | common)
         launch(permute, (cdiv(threads, 128), 1), 128, x, inputs, threads)
         groups = group(experts, weights, count, first["TILE"])
         tiles, sorted_tiles = len(groups.experts), (groups.experts.data_ptr(), groups.picks.data_ptr())
@@ -94,7 +94,7 @@ def fp4_moe(
     hidden, results = x.new_empty((picks, routed.gate.rows)), x.new_empty((picks, routed.down.rows))
     for stage, source, target in ((up, inputs, hidden), (down, hidden, results)):
         defines = stage.defines | common
-        kernel = runtime().function(SOURCE, stage.name, x.device, defines["SHARED_BYTES"], **defines)
+        kernel = build(SOURCE, stage.name, x.device, defines["SHARED_BYTES"], **defines)
         grid = (shared_tiles + tiles) * stage.blocks_per_tile, 1
         launch(kernel, grid, stage.threads, source, target, routing, *stage.matrices)
     return weighted_sum(results, results[tokens * k :] if shared else None, None, weights, 1)

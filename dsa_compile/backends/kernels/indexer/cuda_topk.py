@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ....ops.indexer import Context
 from ... import tuning
-from ..cuda.launch import launch, runtime
+from ..cuda.launch import build, launch
 
 
 def _select(
@@ -20,7 +20,7 @@ def _select(
     settings = tuning.topk(tokens)
     cluster, threads = settings["cluster"], settings["THREADS"]
     defines = {"CLUSTER": cluster, "THREADS": threads, "PAGE": page_size, "INDEX": index}
-    kernel = runtime().function("topk.cu", "select_top_k", scores.device, **defines)
+    kernel = build("topk.cu", "select_top_k", scores.device, **defines)
     strides = scores.stride(0), 0 if table is None else table.stride(0)
     sizes = *map(c_longlong, strides), length, picks.shape[1]
     launch(kernel, (tokens * cluster, 1), threads, scores, *where, picks, slots, *sizes, cluster=cluster)
