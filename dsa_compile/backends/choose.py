@@ -37,7 +37,7 @@ CONDITIONS: dict[str, tuple[Callable[[Sequence[Any]], bool], str]] = {
     "decode": (lambda args: is_decode(tokens_of(args)), f"up to {DECODE_TOKENS} tokens"),
     "few_heads": (lambda args: args[0].shape[1] <= FEW_HEADS, f"up to {FEW_HEADS} heads"),
     "narrow": (lambda args: args[3].gate.rows <= NARROW_EXPERTS, f"experts of up to {NARROW_EXPERTS} hidden values"),
-    "fp4": (lambda args: args[3].gate.base.endswith("fp4"), "FP4 experts"),
+    "fp4": (lambda args: args[3].gate.is_4_bit, "4-bit experts"),
 }
 
 

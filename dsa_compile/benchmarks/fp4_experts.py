@@ -64,7 +64,7 @@ def peer_calls(steps: Sequence[Step], run: Callable[..., Any], count: int) -> li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="deepseek-v3.2", choices=list(PRESETS))
-    parser.add_argument("--weights", default="mxfp4", choices=["mxfp4", "nvfp4"])
+    parser.add_argument("--weights", default="mxfp4", choices=["mxfp4", "nvfp4", "int4"])
     parser.add_argument("--tp", type=int, default=1, choices=[1, 2, 4, 8])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 16, 64, 256, 4096])
     asked, device = parser.parse_args(), default_device()

@@ -23,6 +23,18 @@ from ..formats.arrangements import DATA, SCALE, TENSOR_SCALE
 from ..ops.experts import Mlp
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]  # of the tokens, and what `with_shared_pick` gives
+HUMMING_SCHEMES: dict[str, dict[str, Any]] = {
+    "mxfp4": {"quant_method": "mxfp4"},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "nvfp4"},
+    "int4": {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "type": "int",
+        "num_bits": 4,
+        "strategy": "group",
+        "group_size": 32,
+    },
+}
 
 
 def with_shared_pick(weights: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -43,10 +55,15 @@ def _stacked(routed: Mlp, shared: Mlp) -> tuple[dict[str, Tensor], dict[str, Ten
     if routed.gate.base == "nvfp4":  # vLLM has one tensor scale for gate and up, so down makes up for up's own
         gate, up, down = (joined(matrix, TENSOR_SCALE) for matrix in range(3))
         first["weight_scale_2"], second["weight_scale_2"] = gate, down * up / gate
+    if routed.gate.base == "int4":
+        for tensors in (first, second):
+            tensors["weight_packed"] = tensors.pop("weight").view(torch.int32)
     return first, second
 
 
 def marlin(routed: Mlp, shared: Mlp, k: int, token_counts: Collection[int]) -> Experts:
+    if routed.gate.base == "int4":
+        raise RuntimeError("this baseline prepares only FP4 weights")
     first, second = _stacked(routed, shared)
     layer = SimpleNamespace(params_dtype=torch.bfloat16, num_experts=len(first["weight"]))
     layer.hidden_size, layer.intermediate_size_per_partition = routed.gate.columns, routed.gate.rows
@@ -97,8 +114,7 @@ def humming(routed: Mlp, shared: Mlp, k: int, token_counts: Collection[int]) -> 
     for prefix, tensors in zip(("w13", "w2"), _stacked(routed, shared)):
         for name, tensor in tensors.items():
             layer.register_parameter(f"{prefix}_{name}", nn.Parameter(tensor, requires_grad=False))
-    schemes = {"mxfp4": {"quant_method": "mxfp4"}, "nvfp4": {"quant_method": "modelopt", "quant_algo": "nvfp4"}}
-    humming_utils.convert_to_humming_moe_kernel_format(layer, quant_config=schemes[routed.gate.base])
+    humming_utils.convert_to_humming_moe_kernel_format(layer, quant_config=HUMMING_SCHEMES[routed.gate.base])
     kernel = _LoneHumming(layer.moe_config, humming_utils.get_humming_moe_quant_config(layer))
     kernel.build_only_for([tokens * picks for tokens in token_counts])
 

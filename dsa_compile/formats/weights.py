@@ -2,13 +2,14 @@
 
 import functools
 import re
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import fp4
+from . import fp4, int4
 from .arrangements import DATA, SCALE, TRAITS, base_of, rearranged, tiled, traits_of
 from .errors import DsaError
 from .fp8 import FP8, FP8_MAX, cdiv, in_groups, power_of_two_above, saturate, scale_groups
@@ -38,6 +39,7 @@ FORMATS = {
     "mxfp8": Format(FP8, 1, torch.uint8, 1, 32),
     "mxfp4": Format(torch.uint8, 2, torch.uint8, 1, 32),
     "nvfp4": Format(torch.uint8, 2, FP8, 1, 16, has_tensor_scale=True),
+    "int4": Format(torch.uint8, 2, torch.bfloat16, 1, 32),
 }
 
 
@@ -57,6 +59,11 @@ def describe(name: str) -> Format:
     return FORMATS[name]
 
 
+def _codes_of(name: str) -> ModuleType:
+    """What packs and unpacks the values of a 4-bit format."""
+    return int4 if base_of(name) == "int4" else fp4
+
+
 class Weight(NamedTuple):
     """A stored weight. Leading axes (experts) are shared by the first three tensors.
 
@@ -73,6 +80,10 @@ class Weight(NamedTuple):
     def base(self) -> str:
         """The format without its traits."""
         return base_of(self.format)
+
+    @property
+    def is_4_bit(self) -> bool:
+        return self.base != PLAIN and describe(self.format).values_per_byte == 2
 
     @property
     def rows(self) -> int:
@@ -105,7 +116,7 @@ class Weight(NamedTuple):
             return tiled(self.format, DATA, self.data, undo=True).to(dtype)
         spec = describe(self.format)
         data, scale = tiled(self.format, DATA, self.data, undo=True), tiled(self.format, SCALE, self.scale, undo=True)
-        values = fp4.unpack(data) if spec.values_per_byte == 2 else data
+        values = _codes_of(self.format).unpack(data) if self.is_4_bit else data
         scale = fp4.e8m0_to_float(scale) if spec.scale_dtype == torch.uint8 else scale.float()
         if self.tensor_scale is not None:
             scale = scale * self.tensor_scale[..., None, None]
@@ -134,6 +145,9 @@ class Weight(NamedTuple):
             scale = amax.clamp_min(1e-10) / FP8_MAX
             scale = power_of_two_above(scale) if "pow2" in traits_of(name) else scale
             step = scale.repeat_interleave(spec.block_rows, -2)[..., :rows, :]
+        elif base_of(name) == "int4":
+            scale = (amax / int4.HALF_RANGE).clamp_min(1e-10).to(spec.scale_dtype)
+            step = scale.float()
         elif spec.has_tensor_scale:
             peak = amax.amax((-2, -1)) if peak is None else peak.to(amax)
             tensor_scale = peak.clamp_min(1e-10) / (fp4.FP4_MAX * FP8_MAX)
@@ -143,5 +157,5 @@ class Weight(NamedTuple):
             scale = fp4.e8m0_for(amax)
             step = fp4.e8m0_to_float(scale)
         scaled = (groups / step[..., None]).flatten(-2)[..., :columns]
-        data = saturate(scaled) if spec.data_dtype == FP8 else fp4.pack(scaled)
+        data = saturate(scaled) if spec.data_dtype == FP8 else _codes_of(name).pack(scaled)
         return Weight(rearranged(name, DATA, data.contiguous()), rearranged(name, SCALE, scale), tensor_scale, name)

@@ -148,6 +148,11 @@ static u32 mul_bf16(u32 a, u32 b) {
   const auto product = [&](int shift) { return rounded(__uint_as_float(a >> shift << 16) * __uint_as_float(b >> shift << 16)); };
   return product(0) | product(16) << 16;
 }
+static u32 fma_bf16(u32 a, u32 b, u32 c) {
+  const auto half = [](u32 pair, int shift) { return __uint_as_float(pair >> shift << 16); };
+  const auto result = [&](int shift) { return fmaf(half(a, shift), half(b, shift), half(c, shift)); };
+  return to_bf16(result(0), result(16));
+}
 static u32 to_f16(float low, float high) { return encode(low, 5, 10) | encode(high, 5, 10) << 16; }
 static u16 to_fp8(float low, float high) { return encode(std::clamp(low, -448.f, 448.f), 4, 3) | encode(std::clamp(high, -448.f, 448.f), 4, 3) << 8; }
 static float2 from_fp8(u16 pair) { return {decode(pair & 255, 4, 3), decode(pair >> 8, 4, 3)}; }

@@ -133,6 +133,7 @@ def build_cuda_kernels():
         ("experts", 1, 16, {}),
         ("experts", 1, 16, {"format": "nvfp4"}),
         ("experts", 512, 16, {"format": "mxfp4"}),
+        ("experts", 8, 16, {"format": "int4"}),
     ]:
         sizes = dataclasses.replace(PRESETS["deepseek-v3.2"], num_attention_heads=heads, moe_intermediate_size=256)
         sizes = dataclasses.replace(sizes, kv_lora_rank=options.pop("rank", 512))

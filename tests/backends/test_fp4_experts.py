@@ -46,8 +46,10 @@ def check(launch, args):
         ("nvfp4", "experts", 7, BY_MMA | {"SORTED": 0, "TILE": 4, "M_TILES": 1, "up_STEPS": 2, "down_PASSES": 4}),
         ("mxfp4", "experts", 11, BY_MMA | {"SORTED": 1, "TILE": 16, "up_WARPS_K": 1, "up_STAGES": 2}),
         ("nvfp4", "routed experts", 35, BY_WGMMA | {"TILE": 32, "GRAIN": 16, "down_PASSES": 2}),
+        ("int4", "experts", 2, {}),
+        ("int4", "routed experts", 19, BY_WGMMA | {"TILE": 16, "GRAIN": 16, "down_PASSES": 2}),
     ],
-    ids=["one token", "several tiles an expert", "sorted", "wgmma"],
+    ids=["one token", "several tiles an expert", "sorted", "wgmma", "int4", "int4 by wgmma"],
 )
 def test_each_tiling(device, monkeypatch, format, case, tokens, settings):
     force(monkeypatch, settings)
@@ -74,6 +76,13 @@ def test_scales_far_from_one(device, shift):
     check(launch, (x * 2.0**-shift, experts, weights, Mlp(gate, up, routed.down), None))
 
 
+@pytest.mark.parametrize("shift", [-60, 30])
+def test_int4_scales_far_from_one_and_of_either_sign(device, shift):
+    launch, (x, experts, weights, routed, _) = Samples(SMALL, 1, 64, device, format="int4").launch("experts", "cuda")
+    gate, up = (matrix._replace(scale=matrix.scale * -(2.0**shift)) for matrix in routed[:2])
+    check(launch, (x * 2.0**-shift, experts, weights, Mlp(gate, up, routed.down), None))
+
+
 @pytest.mark.parametrize(("count", "k", "inner"), [(256, 8, 2048), (256, 8, 256), (8, 2, 14336), (32, 8, 384)])
 def test_each_step_launches_what_the_report_names_within_shared_memory(monkeypatch, count, k, inner):
     built = []
@@ -94,7 +103,7 @@ def test_each_step_launches_what_the_report_names_within_shared_memory(monkeypat
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4"])
 @pytest.mark.parametrize("inner", [256, 2048])
 @pytest.mark.parametrize("tokens", [1, 3, 16, 40, 200, 700])
 def test_real_sizes_are_right_and_repeat(device, format, inner, tokens):

@@ -84,7 +84,9 @@ def test_fp4_keys_at_real_sizes(device, case, preset, tokens):
 
 
 @pytest.mark.parametrize("case", WEIGHTED)
-@pytest.mark.parametrize(("format", "tokens"), [("plain", 3), ("mxfp4", 1), ("mxfp4", 6), ("nvfp4", 1), ("nvfp4", 6)])
+@pytest.mark.parametrize(
+    ("format", "tokens"), [("plain", 3), ("mxfp4", 1), ("mxfp4", 6), ("nvfp4", 1), ("nvfp4", 6), ("int4", 6)]
+)
 def test_other_weight_formats(device, case, format, tokens):
     check(Samples(ODD, tokens, 64, device, format=format), case)
 

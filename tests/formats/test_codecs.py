@@ -42,6 +42,22 @@ def test_nvfp4_is_torchaos():
     assert ours.decode(torch.float32).equal(theirs.dequantize(torch.float32))
 
 
+def test_int4_is_that_of_compressed_tensors():
+    helpers = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
+    integers, scales = torch.randint(-8, 8, (5, 64), dtype=torch.int8), torch.randn(5, 2).bfloat16()
+    ours = Weight(helpers.pack_to_int32(integers, 4).view(torch.uint8), scales, None, "int4")
+    assert ours.decode(torch.float32).equal(integers * scales.float().repeat_interleave(32, 1))
+
+
+def test_int4_counts_from_minus_eight_and_rounds_to_the_nearest_step():
+    word = torch.tensor([[0x70F8A910] * 4], dtype=torch.int32)
+    decoded = Weight(word.view(torch.uint8), torch.tensor([[0.5]]).bfloat16(), None, "int4").decode(torch.float32)
+    assert decoded[0, :8].tolist() == [-4, -3.5, 0.5, 1, 0, 3.5, -4, -0.5]
+    values = spread_values()
+    ours = Weight.encode(values, "int4")
+    assert ((ours.decode(torch.float32) - values).abs() <= 0.53 * ours.scale.repeat_interleave(32, 1)).all()
+
+
 def test_fp8_blocks_decode_as_torchaos_do():
     primitives = pytest.importorskip("torchao.quantization.quant_primitives")
     ours = Weight.encode(torch.randn(256, 384) * torch.logspace(-2, 2, 384), "fp8_block")

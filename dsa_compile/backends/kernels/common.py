@@ -295,6 +295,11 @@ def weight_tile(
             groups = start // 128 + tl.arange(0, BLOCK // 128)[None, :]
             scales = load_columns(scale + (rows // 128 * scale_row)[:, None], groups, (COLUMNS + 127) // 128, EVEN)
             return values * _spread(scales.to(tl.float32), 128)
+    elif FORMAT == "int4":
+        pairs = load_columns(base, start // 2 + tl.arange(0, BLOCK // 2)[None, :], COLUMNS // 2, EVEN).to(tl.int32)
+        groups = start // 32 + tl.arange(0, BLOCK // 32)[None, :]
+        scales = load_columns(scale + rows.to(tl.int64)[:, None] * scale_row, groups, COLUMNS // 32, EVEN)
+        return (tl.interleave(pairs & 15, pairs >> 4) - 8).to(tl.float32) * _spread(scales.to(tl.float32), 32)
     elif FORMAT != "mxfp4" and FORMAT != "nvfp4":  # FP8 in other blocks, whose scales meet 16-bit activations
         SPAN: tl.constexpr = min(_block_size(FORMAT, 1), BLOCK)
         values = widened(load_columns(base, start + tl.arange(0, BLOCK)[None, :], COLUMNS, EVEN)).to(tl.float32)

@@ -16,7 +16,7 @@ from ..contract import (
 
 
 def readable(weight: Weight, any_strides: bool = False) -> Reason:
-    whole_groups = not weight.base.endswith("fp4") or weight.columns % describe(weight.format).block_columns == 0
+    whole_groups = not weight.is_4_bit or weight.columns % describe(weight.format).block_columns == 0
     return first(
         static(*weight.data.shape),
         (

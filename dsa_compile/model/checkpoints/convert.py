@@ -21,8 +21,8 @@ PACKED = (torch.uint8, torch.int8)
 REGROUPED = ("mxfp8", "fp8_block")  # a checkpoint in the first may be held in the second, which has faster kernels
 
 
-def _expected(entry: Entry, format: str) -> list[tuple[Sequence[torch.dtype], list[list[int]]]]:
-    """For each field, the dtypes and the shapes that it may come in."""
+def _expected(entry: Entry, format: str, in_words: bool) -> list[tuple[Sequence[torch.dtype], list[list[int]]]]:
+    """For each field, the dtypes and the shapes that it may come in. Exporters pack INT4 `in_words` of 32 bits."""
     if format == PLAIN:
         return [(FLOATS, [list(entry.shape)])]
     spec, (rows, columns), single = describe(format), entry.shape, [[], [1], [1, 1]]
@@ -33,13 +33,16 @@ def _expected(entry: Entry, format: str) -> list[tuple[Sequence[torch.dtype], li
         return [([FP8], data), (FLOATS + E8M0, scale + single + [[rows], [rows, 1]] * (spec.block_rows == 1))]
     if spec.has_tensor_scale:
         return [(PACKED, data), ([FP8], scale), (FLOATS, single)]
+    if format == "int4":
+        words = [[rows, columns // 8]]
+        return [([torch.int32], words) if in_words else (PACKED, data), ([spec.scale_dtype], scale)]
     return [(PACKED, data), (E8M0, scale)]
 
 
 def _misfit(entry: Entry, given: Fields, format: str) -> str | None:
     if format != PLAIN and len(entry.shape) != 2:
         return f"{given[DATA].name} has dtype {given[DATA].dtype}, but only matrices can be quantized"
-    expected = _expected(entry, format)
+    expected = _expected(entry, format, in_words=given[DATA].dtype == torch.int32)
     for field, (dtypes, shapes) in enumerate(expected):
         if (part := given.get(field)) is None:
             return f"{entry.name} is {format}, but it is missing {tensor_names(entry.name, format)[field]}"
@@ -63,7 +66,7 @@ def format_of(entry: Entry, given: Fields, formats: Sequence[str]) -> str:
     data = given[DATA]
     if data.dtype in FLOATS:
         formats = [PLAIN]
-    elif data.dtype not in (FP8, *PACKED):
+    elif data.dtype not in (FP8, *PACKED, torch.int32):
         raise DsaError(f"{data.name} has dtype {data.dtype}, which belongs to no known quantization")
     elif not (alike := [f for f in formats if (describe(f).data_dtype == FP8) == (data.dtype == FP8)]):
         said = f"declares {formats[0]}" if formats else "leaves it unquantized"
@@ -81,11 +84,24 @@ def _share(entry: Entry, whole: Stored, shape: Sequence[int]) -> Stored:
     return whole.part(entry.cut.axis, entry.cut.run(shape)) if entry.cut else whole
 
 
+def _as_bytes(words: Stored) -> Stored:
+    """Values that are packed in little-endian words of four bytes."""
+    source, (*rows, columns) = words.source, words.where
+    assert isinstance(columns, range)
+    if isinstance(source, Tensor):
+        source = source.contiguous().view(torch.uint8)
+    else:
+        source = source._replace(dtype=torch.uint8, shape=[*source.shape[:-1], 4 * source.shape[-1]])
+    return Stored(words.name, source, (*rows, range(4 * columns.start, 4 * columns.stop)))
+
+
 def stored_share(entry: Entry, given: Fields, format: str, whole: bool = False) -> list[Stored]:
     """The rank's share of each field, or the `whole` of it. Scales have the format's shape, and multiply."""
     if format == PLAIN:
         return [given[DATA] if whole else _share(entry, given[DATA], entry.own_shape)]
     spec, data, scale = describe(format), given[DATA], given[SCALE]
+    if data.dtype == torch.int32:
+        data = _as_bytes(data)
     if scale.shape != list(grid := spec.scale_shape(*entry.shape)):
         scale = Stored.of(scale.name, scale.read().reshape(-1, 1).expand(grid))
     if entry.cut and not whole:

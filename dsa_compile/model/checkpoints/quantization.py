@@ -155,6 +155,10 @@ def _compressed_format(weights: Settings | None) -> str:
             return "nvfp4"
         case ["float", 4, _, 32]:
             return "mxfp4"
+        case ["int", 4, "group" | None, 32]:
+            if weights.get("actorder") in ("group", "dynamic", True):
+                raise DsaError("actorder gives each column a group of its own choosing, which no known format has")
+            return "int4"
         case ["float", 8, "block", _]:
             return _blocks(weights.get("block_structure"), "block_structure")
         case ["float", 8, "channel", _] | ["float", 8, None, -1]:
@@ -164,7 +168,8 @@ def _compressed_format(weights: Settings | None) -> str:
         case ["float", 8, "group" | None, group]:
             return _blocks([1, group], "group_size")
         case found:
-            raise DsaError(f"unknown compressed-tensors scheme {found}; known: floats of 8 bits, MXFP4 and NVFP4")
+            known = "floats of 8 bits, MXFP4, NVFP4, and integers of 4 bits in groups of 32"
+            raise DsaError(f"unknown compressed-tensors scheme {found}; known: {known}")
 
 
 def _compressed_tensors(settings: Settings) -> tuple[str, list[tuple[str, str]]]:

@@ -92,6 +92,13 @@ DEVICE u32 mul_bf16(u32 a, u32 b) {
   return pair;
 }
 
+// a * b + c on pairs, rounded once. Subnormal values are kept.
+DEVICE u32 fma_bf16(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
 // One half of a pair in both halves. As an operand of `mul_bf16` it costs no instruction.
 #define DEFINE_TWICE(half)                                                                                    \
   DEVICE u32 half##_twice(u32 pair) {                                                                         \

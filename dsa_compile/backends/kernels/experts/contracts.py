@@ -58,12 +58,12 @@ def _cuda_moe(
     matrices, fp8 = (*routed, *(shared or ())), is_fp8(routed.gate)
     scales = [w.scale for w in matrices if w.scale is not None]
     return (
-        first((fp8 or routed.gate.base.endswith("fp4"), f"takes FP8 or FP4 weights, not {routed.gate.format}"), bf16(x))
+        first((fp8 or routed.gate.is_4_bit, f"takes FP8 or 4-bit weights, not {routed.gate.format}"), bf16(x))
         or first((biases is None, "has no biases"))
         or _triton_moe(x, experts, weights, routed, shared)
         or in_cuda(activation)
         or first(
-            (fp8 or routed.down.rows % GROUP == 0, "needs rows in 128s on FP4 weights"),
+            (fp8 or routed.down.rows % GROUP == 0, "needs rows in 128s on 4-bit weights"),
             (all(w.rows % 64 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 64s and columns in 128s"),
             (max(w.columns for w in routed) <= 16384, "takes at most 16384 columns"),
             (all(scale.stride(-2) == scale.shape[-1] for scale in scales), "the scales have gaps"),

@@ -37,7 +37,7 @@ constexpr int SCALE_SLOTS = (STAGES + SCALE_CHUNKS - 2) / SCALE_CHUNKS + 1;
 struct Matrix {
   const u8 *data, *scale;
   const float* tensor_scale;
-  i64 data_stride, scale_stride, tensor_stride;  // between experts
+  i64 data_stride, scale_stride, tensor_stride;  // between experts, in elements
 };
 
 // With g = lane / 4, a lane works on rows g and g + 8 of each mma tile. The weight rows behind them are chosen so that its
@@ -108,7 +108,8 @@ struct Weights : Place {
       const Matrix& matrix = i ? second : first;
       const i64 row = GATED ? permuted_column(output) : output + i * M_TILES;
       data[i] = matrix.data + expert * matrix.data_stride + row * (columns / 2) + 64 * STEPS * warp_k + 16 * t;
-      scale[i] = matrix.scale + expert * matrix.scale_stride + (row + t / ROW_LANES * ROW_GAP) * (columns / GROUP) + piece * PIECE;
+      scale[i] = matrix.scale + expert * matrix.scale_stride * SCALE_SIZE +
+                 (row + t / ROW_LANES * ROW_GAP) * (columns / COLUMNS_PER_SCALE_BYTE) + piece * PIECE;
     }
   }
 
@@ -124,7 +125,7 @@ struct Weights : Place {
           cp_async_streaming_if(wanted, own_codes.from(shared.codes[to.stage][0][step][i * M_TILES + row]),
                                 data[i] + row * ROW_GAP * (columns / 2) + 64 * step);
       cp_async_streaming_if<PIECE>(copies_scales, copied_scales.from(shared.scales[to.scale_slot()][0][0][i * M_TILES][0]), scale[i]);
-      data[i] += ahead / 2, scale[i] += ahead / GROUP;
+      data[i] += ahead / 2, scale[i] += ahead / COLUMNS_PER_SCALE_BYTE;
     }
   }
 
@@ -132,7 +133,7 @@ struct Weights : Place {
     return *own_codes.from(shared.codes[at.stage][0][step][row]);
   }
 
-  DEVICE uint2 scales(const Shared& shared, Cursor at, int step, int row) const {
+  DEVICE Scales scales(const Shared& shared, Cursor at, int step, int row) const {
     const u32 first = at.scale_part() * CHUNK_SCALES + (WARPS_K > 1 ? warp_k : 0) * STEPS * SCALE_BYTES;
     const u8* own = own_scales.from(shared.scales[at.scale_slot()][first / PIECE][0][row][0]);
     return load_scales(own + first % PIECE + step * SCALE_BYTES);
@@ -244,7 +245,7 @@ struct Product : Place {
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
       uint4 codes[LANE_ROWS];
-      uint2 scales[LANE_ROWS];
+      Scales scales[LANE_ROWS];
 #pragma unroll
       for (int row = 0; row < LANE_ROWS; row++)
         codes[row] = weights.codes(shared, at, step, row), scales[row] = weights.scales(shared, at, step, row);
@@ -253,8 +254,8 @@ struct Product : Place {
         uint4 a[M_TILES][2];
 #pragma unroll
         for (int m = 0; m < M_TILES; m++) {
-          const uint4 upper = unpack(word(codes[2 * m], j), j < 2 ? scales[2 * m].x : scales[2 * m].y);
-          const uint4 lower = unpack(word(codes[2 * m + 1], j), j < 2 ? scales[2 * m + 1].x : scales[2 * m + 1].y);
+          const uint4 upper = unpack(word(codes[2 * m], j), scales[2 * m], j);
+          const uint4 lower = unpack(word(codes[2 * m + 1], j), scales[2 * m + 1], j);
           a[m][0] = make_uint4(upper.x, lower.x, upper.y, lower.y), a[m][1] = make_uint4(upper.z, lower.z, upper.w, lower.w);
         }
         multiply_word(a, RESIDENT ? chunk : at.stage, step, j);
@@ -357,7 +358,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) KERNEL(
   const i64 expert = shared.tile.expert;
   const int output = first_output + (8 * place.warp_m + place.g) * LANE_OUTPUTS;
   const Weights weights(first, second, expert, output, is_shared ? SHARED_COLUMNS : COLUMNS);
-  const auto gain = [&](const Matrix& m) { return UNPACKED_GAIN * (NVFP4 ? m.tensor_scale[expert * m.tensor_stride] : 1.f); };
+  const auto gain = [&](const Matrix& m) { return UNPACKED_GAIN * (FORMAT == NVFP4 ? m.tensor_scale[expert * m.tensor_stride] : 1.f); };
   run_narrowest<GRAIN>(shared, weights, x, routing, out + output, make_float2(gain(first), gain(second)));
 }
 

@@ -37,13 +37,13 @@ def _dividing(total: int, settings: tuning.Settings, *names: str) -> tuning.Sett
     return cut
 
 
-def _shared_bytes(defines: tuning.Settings, columns_per_scale: int) -> int:
-    """The size of the kernel's `Shared`."""
+def _shared_bytes(defines: tuning.Settings, columns_per_byte: int) -> int:
+    """The size of the kernel's `Shared`. `columns_per_byte` is that of the scales."""
     tile, stages, scale_chunks = defines["TILE"], defines["STAGES"], defines["SCALE_CHUNKS"]
     rows, chunk = 16 * defines["M_TILES"] * defines["WARPS_M"], STEP * defines["STEPS"] * defines["WARPS_K"]
     inputs = min(stages * chunk, defines["COLUMNS"]) * tile * 2
     codes = stages * rows * chunk // 2
-    scales = (cdiv(stages - 1, scale_chunks) + 1) * rows * scale_chunks * chunk // columns_per_scale
+    scales = (cdiv(stages - 1, scale_chunks) + 1) * rows * scale_chunks * chunk // columns_per_byte
     partial_sums = ((defines["WARPS_K"] - 1) * rows * max(tile, defines["GRAIN"]) + 32) * 4
     return inputs + codes + scales + partial_sums + cdiv(tile + 2, 4) * 16
 
@@ -56,16 +56,18 @@ class _Stage:
         self.name = "fp4_experts_up" if gated else "fp4_experts_down"
         self.matrices = [matrix_argument(matrix, 3) for matrix in (weight, routed[-1], other, shared[-1])]
 
-        columns_per_scale = describe(weight.format).block_columns
-        chunk_scales = STEP * settings["STEPS"] * settings["WARPS_K"] // columns_per_scale
+        spec = describe(weight.format)
+        columns_per_byte = spec.block_columns // spec.scale_dtype.itemsize
+        chunk_scales = STEP * settings["STEPS"] * settings["WARPS_K"] // columns_per_byte
         defines = settings | {"SCALE_CHUNKS": max(1, settings["SCALES_AT_ONCE"] // chunk_scales)}
         steps = math.gcd(weight.columns, other.columns) // STEP
         defines |= _dividing(steps, defines, "STEPS", "WARPS_K", "SCALE_CHUNKS")
         warp_outputs = settings["M_TILES"] * (8 if gated else 16)
         defines |= _dividing(math.gcd(weight.rows, other.rows) // warp_outputs, defines, "WARPS_M", "PASSES")
         defines |= {"ROWS": weight.rows, "COLUMNS": weight.columns, "GATED": int(gated)}
-        defines |= {"SHARED_ROWS": other.rows, "SHARED_COLUMNS": other.columns, "NVFP4": int(weight.base == "nvfp4")}
-        self.defines = defines | {"SHARED_BYTES": _shared_bytes(defines, columns_per_scale)}
+        defines |= {"SHARED_ROWS": other.rows, "SHARED_COLUMNS": other.columns}
+        shared_bytes = _shared_bytes(defines, columns_per_byte)
+        self.defines: dict[str, Any] = {**defines, "SHARED_BYTES": shared_bytes, "FORMAT": weight.base.upper()}
 
         self.threads = 32 * defines["WARPS_M"] * defines["WARPS_K"]
         self.blocks_per_tile = weight.rows // (warp_outputs * defines["WARPS_M"] * defines["PASSES"])
