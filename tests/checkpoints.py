@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.layers.basic import tensor_names
+from dsa_compile.model.layers.matrices import tensor_names
 
 SIZES = {
     "vocab_size": 200,

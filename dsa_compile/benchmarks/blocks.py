@@ -15,7 +15,7 @@ from ..model.families.deepseek.attention import Attention, Batch, LayerCache
 from ..model.families.deepseek.config import PRESETS, Config
 from ..model.families.deepseek.residual import Sum
 from ..model.families.deepseek.transformer import Layer
-from ..model.layers.basic import RMSNorm, Rotary
+from ..model.layers import RMSNorm, Rotary
 from ..model.ranks import ALONE
 from ..ops.experts import Mlp
 from ..ops.samples import fill, gate_and_up
@@ -68,7 +68,7 @@ def attention_inputs(case: Case, device: torch.device, fp8: bool) -> tuple[Any, 
         fill(Pages(caches[-1].data, layout))
     slots = locate(table, requests, positions[:, None], PAGE_SIZE)[:, 0].long()
     hidden, residual = (samples.normal(case.batch, config.hidden_size) for _ in range(2))
-    angles = Rotary(config).to(device)(positions)
+    angles = Rotary(config.qk_rope_head_dim, config.rope_theta, config.yarn).to(device)(positions)
     return hidden, residual, None, angles, Batch(positions, requests, slots, table), LayerCache(*caches)
 
 

@@ -19,9 +19,9 @@ import torch
 
 from ..backends.targets import default_device
 from ..model.checkpoints import build
-from ..model.families.deepseek import attention, feed_forward, residual, transformer
+from ..model.families.deepseek import attention, residual, transformer
 from ..model.families.deepseek.config import PRESETS, Config
-from ..model.layers import basic
+from ..model.layers import feed_forward, norms
 from . import blocks, timing
 
 COPIES, CONTEXT, TOKENS = 4, 8192, (1, 64)
@@ -38,10 +38,7 @@ def _field(line: str) -> tuple[str, str]:
 
 
 def _activation(code: str) -> Edit:
-    dense = code.replace("gate", "self.gate_proj(x)").replace("up", "self.up_proj(x)")
-    return Edit(
-        ("experts", "dense"), (("F.silu(gate) * up", code), ("F.silu(self.gate_proj(x)) * self.up_proj(x)", dense))
-    )
+    return Edit(("experts", "dense"), (("F.silu(gate) * up", code),))
 
 
 def _scoring(code: str, bias: bool, groups: bool) -> Edit:
@@ -100,8 +97,8 @@ EDITS = {
 @contextlib.contextmanager
 def edited(edit: Edit) -> Iterator[None]:
     """Inside, the model's classes are those of the edited source."""
-    modules, unused = (basic, attention, feed_forward, residual, transformer, build), {old for old, _ in edit.text}
-    classes = basic.RMSNorm, attention.Attention, feed_forward.MLP, feed_forward.Router, feed_forward.Experts
+    modules, unused = (norms, attention, feed_forward, residual, transformer, build), {old for old, _ in edit.text}
+    classes = norms.RMSNorm, attention.Attention, feed_forward.MLP, feed_forward.Router, feed_forward.Experts
     with contextlib.ExitStack() as stack:
         for original in (*classes, residual.Sum, transformer.Layer):
             source = inspect.getsource(original)

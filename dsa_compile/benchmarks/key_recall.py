@@ -9,7 +9,7 @@ LayerNorm's weight and bias make them. The queries are smaller there by as much,
 import torch
 
 from ..formats import fp4, fp8
-from ..model.layers.basic import hadamard
+from ..model.layers import hadamard
 
 KEYS, TOKENS, HEADS, WIDTH, TOPK = 16384, 8, 32, 128, 2048
 OUTLIERS = [5, 40, 77, 110]

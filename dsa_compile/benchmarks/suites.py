@@ -15,7 +15,7 @@ from ..backends.targets import default_device, missing, target_of
 from ..compiler.guards import mark_dynamic
 from ..model.checkpoints import build
 from ..model.families.deepseek.config import Config
-from ..model.families.deepseek.feed_forward import MoE, Router
+from ..model.layers import MoE, Router
 from ..serving.runner import compiled, mark_step
 from . import blocks, timing
 from .blocks import AttentionBlock, Case

@@ -14,7 +14,7 @@ from ..backends.vendors.deep_gemm import adapter as deep_gemm
 from ..formats.caches import Pages
 from ..formats.fp8 import Activations
 from ..formats.weights import Weight
-from ..model.layers.basic import Linear
+from ..model.layers import Linear
 from ..ops.attention import Selected
 from ..ops.indexer import Context, Queries, topk
 from ..ops.rows import Norm, Rotation, Row

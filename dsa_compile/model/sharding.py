@@ -18,9 +18,9 @@ from ..formats.errors import DsaError
 from ..formats.fp8 import cdiv
 from ..formats.weights import PLAIN, describe
 from .families.deepseek.attention import Attention
-from .families.deepseek.feed_forward import MLP, Experts, MoE
 from .families.deepseek.transformer import CausalLM, Layer
-from .layers.basic import COLUMNS, ROWS, Cut, Matrices, frozen
+from .layers import MLP, Experts, Matrices, MoE, frozen
+from .layers.matrices import COLUMNS, ROWS, Cut
 from .ranks import Ranks
 
 MODES = ("tensor", "expert", "data")
@@ -109,7 +109,7 @@ def _is_one_more_expert(shared: MLP | None, experts: Experts) -> bool:
     stacks = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "down_proj": "down_proj"}
     pairs = [(getattr(shared, name), stack) for name, stack in stacks.items()] if shared else []
     alike = not experts.limit and all(linear.formats["weight"] == experts.formats[stack] for linear, stack in pairs)
-    if shared is None or shared.copies > 1:
+    if shared is None or shared.copies > 1 or shared.limit:
         return False
     return alike and shared.down_proj.shapes["weight"] == experts.shapes["down_proj"][1:]
 

@@ -16,9 +16,9 @@ from ..compiler.options import Options
 from ..formats.arrangements import broken_promise, rearranged, traits_of, unstacked, without
 from ..formats.errors import DsaError
 from ..formats.weights import PLAIN, Weight
-from ..model.families.deepseek.feed_forward import Experts
 from ..model.families.deepseek.transformer import CausalLM
-from ..model.layers.basic import Matrices, tensor_names
+from ..model.layers import Experts, Matrices
+from ..model.layers.matrices import tensor_names
 from ..ops.collectives import dispatch, expert_parallel_moe
 from ..ops.exchange import Deal
 from ..ops.experts import Mlp, moe

@@ -18,8 +18,8 @@ from ..compiler.extensions import Target
 from ..compiler.options import Options
 from ..formats.errors import DsaError
 from ..model.families.deepseek.attention import Batch
-from ..model.families.deepseek.feed_forward import Experts
 from ..model.families.deepseek.transformer import CausalLM
+from ..model.layers import Experts
 from ..model.ranks import Ranks
 from ..ops.experts import moe
 from ..ops.formula import formulas_in

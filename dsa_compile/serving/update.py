@@ -23,8 +23,8 @@ from ..model.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
 from ..model.checkpoints.loading import BUFFER_BYTES, read_ahead
 from ..model.checkpoints.safetensors_file import Files
 from ..model.checkpoints.tensor_names import Fields, Stored, add, is_spare, sort_out
-from ..model.families.deepseek.feed_forward import Experts
 from ..model.families.deepseek.transformer import CausalLM
+from ..model.layers import Experts
 from ..model.ranks import Ranks
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]

@@ -22,7 +22,7 @@ from dsa_compile.formats.errors import DsaError
 from dsa_compile.formats.fp8 import Activations
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.families.deepseek.transformer import Layer
-from dsa_compile.model.layers.basic import Linear
+from dsa_compile.model.layers import Linear
 from dsa_compile.ops.experts import Biases
 from dsa_compile.ops.formula import SWIGLU
 from dsa_compile.ops.rows import Norm, Row, fused_norm

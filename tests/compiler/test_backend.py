@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 import dsa_compile
 from dsa_compile import DsaError
-from dsa_compile.model.layers.basic import RMSNorm
+from dsa_compile.model.layers import RMSNorm
 from tests.helpers import Rewriting, compare
 from tests.passes.test_concat_gemms import Projections
 

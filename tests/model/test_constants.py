@@ -11,7 +11,7 @@ from dsa_compile import CacheLayout, DsaError, PagedCache
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.attention import Batch
 from dsa_compile.model.families.deepseek.config import PRESETS, parse_config
-from dsa_compile.model.layers.basic import Rotary
+from dsa_compile.model.layers import Rotary
 from tests import checkpoints
 from tests.helpers import Rewriting
 from tests.model.test_against_transformers import agrees
@@ -54,7 +54,7 @@ M = 1 + 0.1 * math.log(40)
 def test_yarn_scales_cos_sin_and_softmax_as_the_engines_do(given, gain, softmax):
     rope = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096} | given
     config = parse_config({"model_type": "deepseek_v32", "rope_scaling": rope})
-    cos, _ = Rotary(config)(torch.zeros(1))
+    cos, _ = Rotary(config.qk_rope_head_dim, config.rope_theta, config.yarn)(torch.zeros(1))
     assert (float(cos[0, 0]), config.softmax_scale * 192**0.5) == pytest.approx((gain, softmax))
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from dsa_compile import CacheLayout, PagedCache
-from dsa_compile.model.layers.basic import rope
+from dsa_compile.model.layers import rope
 from dsa_compile.ops import rows
 from tests.helpers import Rewriting, compare
 

@@ -12,7 +12,7 @@ from dsa_compile.backends.vendors.deep_gemm.contracts import MEGA_MOE
 from dsa_compile.formats.arrangements import unstacked
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
-from dsa_compile.model.families.deepseek.feed_forward import Experts
+from dsa_compile.model.layers import Experts
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import shard
 from dsa_compile.serving.explain import explain_layers

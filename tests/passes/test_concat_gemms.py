@@ -11,7 +11,7 @@ from torch import nn
 
 import dsa_compile
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.layers.basic import Linear
+from dsa_compile.model.layers import Linear
 from tests.helpers import Rewriting, compare, held_bytes
 
 

@@ -13,7 +13,7 @@ from dsa_compile.benchmarks import blocks
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.families.deepseek.transformer import Layer
-from dsa_compile.model.layers.basic import Linear, RMSNorm
+from dsa_compile.model.layers import Linear, RMSNorm
 from dsa_compile.serving.explain import explain_layers
 from tests.helpers import PER_HEAD_GEMMS, Rewriting, respell_per_head_gemms
 

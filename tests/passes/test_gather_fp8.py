@@ -7,8 +7,7 @@ from torch import nn
 import dsa_compile
 from dsa_compile.benchmarks.blocks import random_block
 from dsa_compile.model.families.deepseek.config import PRESETS
-from dsa_compile.model.families.deepseek.feed_forward import MoE
-from dsa_compile.model.layers.basic import Linear
+from dsa_compile.model.layers import Linear, MoE
 from dsa_compile.model.ranks import Ranks
 from tests.helpers import Rewriting
 

@@ -12,7 +12,7 @@ from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.families.deepseek.residual import HyperConnection, Streams
 from dsa_compile.model.families.deepseek.transformer import Layer
-from dsa_compile.model.layers.basic import Linear
+from dsa_compile.model.layers import Linear
 from dsa_compile.serving.explain import explain_layers
 from tests.helpers import Rewriting
 

@@ -14,7 +14,7 @@ from dsa_compile.benchmarks import blocks
 from dsa_compile.benchmarks.edits import EDITS, block_and_inputs, rank_of
 from dsa_compile.compiler.options import Options
 from dsa_compile.model.families.deepseek.config import PRESETS
-from dsa_compile.model.layers.basic import Linear, RMSNorm
+from dsa_compile.model.layers import Linear, RMSNorm
 from tests.compiler.programs import _accepting_chooser
 from tests.helpers import Rewriting, compare
 

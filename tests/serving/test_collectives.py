@@ -21,7 +21,7 @@ from dsa_compile.compiler.options import Options
 from dsa_compile.model.checkpoints import build
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
-from dsa_compile.model.layers.basic import Linear, RMSNorm
+from dsa_compile.model.layers import Linear, RMSNorm
 from dsa_compile.model.ranks import ALONE
 from dsa_compile.model.sharding import shard
 from dsa_compile.ops.exchange import Deal

@@ -373,7 +373,7 @@ def test_a_stand_in_compiles_for_the_model_that_is_loading(compiles, monkeypatch
 
 PROCESS = """
 import torch
-from dsa_compile.model.families.deepseek.feed_forward import MLP
+from dsa_compile.model.layers import MLP
 from dsa_compile.serving.runner import _mark_arguments, compiled
 mlp, x = MLP(8, 16), torch.randn({rows}, 8)
 for weight in mlp.parameters():

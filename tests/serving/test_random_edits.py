@@ -15,7 +15,7 @@ import torch
 import dsa_compile
 from dsa_compile.compiler import backend, emit
 from dsa_compile.compiler.cache import cached_backend
-from dsa_compile.model.families.deepseek.feed_forward import MLP
+from dsa_compile.model.layers import MLP
 
 SEEDS = int(os.environ.get("DSA_FUZZ_SEEDS", "1"))
 ROUNDS, VALUES = 6, (1.0, 1.5, 3.0)

@@ -19,7 +19,7 @@ from dsa_compile.benchmarks.blocks import random_block
 from dsa_compile.cli.launch import run_on_ranks
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
-from dsa_compile.model.layers.basic import Linear
+from dsa_compile.model.layers import Linear
 from dsa_compile.model.ranks import ALONE
 from dsa_compile.model.sharding import MODES, shard
 from tests import checkpoints

@@ -14,7 +14,7 @@ from dsa_compile.formats.weights import Weight
 from dsa_compile.model.checkpoints import build
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
-from dsa_compile.model.layers.basic import tensor_names
+from dsa_compile.model.layers.matrices import tensor_names
 from dsa_compile.model.ranks import ALONE, Ranks
 from dsa_compile.model.sharding import shard
 from dsa_compile.serving import update

@@ -13,9 +13,9 @@ from ...formats.errors import DsaError
 from ...formats.weights import PLAIN, Weight
 from ..families.deepseek.attention import Attention
 from ..families.deepseek.config import Config
-from ..families.deepseek.feed_forward import Experts, Router
 from ..families.deepseek.transformer import CausalLM, Embedding
-from ..layers.basic import Cut, FixedDtypes, Linear, frozen, tensor_names
+from ..layers import Experts, FixedDtypes, Linear, Router, frozen
+from ..layers.matrices import Cut, tensor_names
 
 # Where in the stack each projection of an expert goes: (stacked matrix, part, number of parts).
 PROJECTIONS = {"gate_proj": ("gate_up_proj", 0, 2), "up_proj": ("gate_up_proj", 1, 2), "down_proj": ("down_proj", 0, 1)}

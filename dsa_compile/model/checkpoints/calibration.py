@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...formats.errors import DsaError
 from ...formats.weights import PLAIN
-from ..families.deepseek.feed_forward import Experts
+from ..layers import Experts
 from .tensor_names import Stored
 
 _NAME = re.compile(

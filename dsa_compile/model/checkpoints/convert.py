@@ -11,7 +11,7 @@ from ...formats.errors import DsaError
 from ...formats.fp4 import e8m0_to_float
 from ...formats.fp8 import FP8
 from ...formats.weights import PLAIN, Weight, describe
-from ..layers.basic import tensor_names
+from ..layers.matrices import tensor_names
 from .build import Entry, store
 from .tensor_names import Fields, Stored
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ....ops.storage import PagedCache
-from ...layers.basic import Angles, Cut, FixedDtypes, LayerNorm, Linear, RMSNorm, frozen, hadamard, rope
+from ...layers import Angles, FixedDtypes, LayerNorm, Linear, RMSNorm, frozen, hadamard, rope
+from ...layers.matrices import Cut
 from .config import INDEX_NORM_EPS, Config
 
 

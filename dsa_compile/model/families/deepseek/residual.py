@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...layers.basic import FixedDtypes, frozen
+from ...layers import FixedDtypes, frozen
 from .config import Config
 
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...layers.basic import Angles, Head, Linear, Matrices, RMSNorm, Rotary, logits_of, refuse_other_formats
+from ...layers import MLP, Angles, Head, Linear, Matrices, MoE, RMSNorm, Rotary, logits_of
+from ...layers.matrices import refuse_other_formats
 from ...ranks import ALONE
 from .attention import Attention, Batch, LayerCache
 from .config import Config
-from .feed_forward import MLP, MoE
 from .residual import Residual, connection
 
 State = tuple[Tensor, Residual, Tensor | None]  # the last block's result, the residual, the top-k
@@ -74,7 +74,7 @@ class Decoder(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.rotary = Rotary(config)
+        self.rotary = Rotary(config.qk_rope_head_dim, config.rope_theta, config.yarn)
         self.layers = nn.ModuleList(
             Layer(config, config.has_indexer(i), config.has_experts(i)) for i in range(config.num_hidden_layers)
         )
@@ -119,7 +119,9 @@ class CausalLM(nn.Module):
         super().__init__()
         self.config = config
         self.model = Decoder(config)
-        self.lm_head = None if config.tie_word_embeddings else Head(config)
+        self.lm_head = (
+            None if config.tie_word_embeddings else Head(config.hidden_size, config.vocab_size, config.head_dtype)
+        )
         self.mtp = Drafter(config) if mtp else None
         self.ranks = ALONE  # those that run the same tokens, each with a share of the vocabulary
         self.peers = ALONE  # those that run other tokens, in step with this one

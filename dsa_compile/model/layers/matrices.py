@@ -1,6 +1,5 @@
-"""Building blocks: stored matrices, RMSNorm and RoPE."""
+"""Modules that hold matrices, plain or quantized."""
 
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -13,9 +12,7 @@ from ...formats.arrangements import base_of
 from ...formats.errors import DsaError
 from ...formats.weights import PLAIN, Weight, describe
 from ...ops.storage import dequantize
-from ..families.deepseek.config import Config
 
-Angles = tuple[Tensor, Tensor]  # cos and sin, float32 [tokens, rope width / 2]
 ROWS, COLUMNS = -2, -1
 CONVERTS = "load_state_dict cannot convert weights, but dsa_compile.update_weights(model, named_tensors) does"
 
@@ -128,7 +125,7 @@ class Linear(Matrices):
 
 
 def logits_of(hidden: Tensor, weight: Tensor, head_dtype: str) -> Tensor:
-    """The head's product, in the dtype that `Config.head_dtype` names."""
+    """The head's product, in the dtype that `head_dtype` names."""
     dtype = hidden.dtype if head_dtype == "model" else getattr(torch, head_dtype)
     if dtype == hidden.dtype:
         return F.linear(hidden, weight)
@@ -139,76 +136,11 @@ def logits_of(hidden: Tensor, weight: Tensor, head_dtype: str) -> Tensor:
 
 
 class Head(Linear):
-    def __init__(self, config: Config) -> None:
-        super().__init__(config.hidden_size, config.vocab_size)
-        self.head_dtype = config.head_dtype
+    """From hidden states to logits. `head_dtype` names their dtype, or is "model"."""
+
+    def __init__(self, width: int, vocab_size: int, head_dtype: str = "model") -> None:
+        super().__init__(width, vocab_size)
+        self.head_dtype = head_dtype
 
     def forward(self, x: Tensor) -> Tensor:
         return logits_of(x, self.matrix("weight", x.dtype), self.head_dtype)
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.eps = frozen(width), eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * self.weight).to(x.dtype)
-
-
-class LayerNorm(FixedDtypes):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.bias = frozen(width, dtype=torch.float32), frozen(width, dtype=torch.float32)
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x.float(), self.weight.shape, self.weight, self.bias, self.eps).to(x.dtype)
-
-
-def rope(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
-    """Rotate pairs (2i, 2i + 1) of the last axis, or pairs (i, i + half)."""
-    cos, sin = (t if x.ndim == 2 else t[:, None] for t in angles)
-    a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-    turned = [a * cos - b * sin, b * cos + a * sin]
-    return (torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)).to(x.dtype)
-
-
-def hadamard(width: int) -> Tensor:
-    """An orthogonal matrix that spreads each channel evenly over a block, the largest power of two in `width`."""
-    block = torch.ones(1, 1, dtype=torch.float32, device="cpu")
-    while width % (2 * len(block)) == 0:
-        block = torch.cat([torch.cat([block, block], 1), torch.cat([block, -block], 1)])
-    return torch.block_diag(*[block * len(block) ** -0.5] * (width // len(block)))
-
-
-class Rotary(FixedDtypes):
-    """Positions to angles, with YaRN's stretch of the slow frequencies when the config has it."""
-
-    frequencies: Tensor
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        width, yarn = config.qk_rope_head_dim, config.yarn
-        pairs = torch.arange(width // 2, dtype=torch.float32, device="cpu")
-        periods = config.rope_theta ** (2 * pairs / width)
-        frequencies, self.gain = 1 / periods, 1.0
-        if yarn:
-            low, high = (
-                width
-                * math.log(yarn.original_max_position_embeddings / (turns * 2 * math.pi))
-                / (2 * math.log(config.rope_theta))
-                for turns in (yarn.beta_fast, yarn.beta_slow)
-            )
-            low, high = (math.floor(low), math.ceil(high)) if yarn.truncate else (low, high)
-            low, high = max(low, 0), min(high, width - 1)
-            kept = 1 - ((pairs - low) / (high - low or 1e-3)).clamp(0, 1)
-            frequencies = 1 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
-            self.gain = yarn.gain
-        self.register_buffer("frequencies", frequencies, persistent=False)
-
-    def forward(self, positions: Tensor) -> Angles:
-        angles = positions[:, None] * self.frequencies
-        cos, sin = angles.cos(), angles.sin()
-        return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)

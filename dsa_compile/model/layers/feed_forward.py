@@ -1,27 +1,34 @@
 """The dense MLP and the mixture of experts."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...layers.basic import FixedDtypes, Linear, Matrices, frozen
-from ...ranks import ALONE
-from .config import Config
+from ..ranks import ALONE
+from .matrices import FixedDtypes, Linear, Matrices, frozen
 
 
 class MLP(nn.Module):
-    def __init__(self, width: int, inner: int) -> None:
+    def __init__(self, width: int, inner: int, limit: float = 0) -> None:
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = Linear(width, inner), Linear(width, inner), Linear(inner, width)
+        self.limit = limit
         self.copies = 1  # how many ranks hold this same piece, and so add it to their sum
 
     def forward(self, x: Tensor) -> Tensor:
-        result = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        if self.limit > 0:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        result = self.down_proj(F.silu(gate) * up)
         return result if self.copies == 1 else result / self.copies
 
 
 class Router(FixedDtypes):
-    def __init__(self, config: Config) -> None:
+    """Sigmoid scores, a bias that balances the load, and groups. `config` has the keys of DeepSeek-V3's."""
+
+    def __init__(self, config: Any) -> None:
         super().__init__()
         self.k, self.groups, self.kept_groups = config.num_experts_per_tok, config.n_group, config.topk_group
         self.normalize, self.scale = config.norm_topk_prob, config.routed_scaling_factor
@@ -73,17 +80,20 @@ class Experts(Matrices):
 
 
 class MoE(nn.Module):
-    def __init__(self, config: Config) -> None:
+    """Routed experts and a shared one. `gate` may be any module that gives weights and experts, as `Router` does."""
+
+    def __init__(self, config: Any, gate: nn.Module | None = None, shared_limit: float = 0) -> None:
         super().__init__()
         width, inner = config.hidden_size, config.moe_intermediate_size
-        self.gate = Router(config)
-        self.experts = Experts(config.n_routed_experts, width, inner, config.swiglu_limit)
-        self.shared_experts = MLP(width, inner * config.n_shared_experts) if config.n_shared_experts else None
+        self.gate = Router(config) if gate is None else gate
+        self.experts = Experts(config.n_routed_experts, width, inner, getattr(config, "swiglu_limit", 0))
+        shared_inner = inner * config.n_shared_experts
+        self.shared_experts = MLP(width, shared_inner, shared_limit) if shared_inner else None
         self.peers = ALONE  # the ranks that bring other tokens and hold other experts
 
-    def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, slots: Tensor | None = None, *for_gate: Tensor) -> Tensor:
         """A token with slot -1 is padding, and is sent to no peer."""
-        weights, experts = self.gate(x)
+        weights, experts = self.gate(x, *for_gate)
         if self.peers.size == 1:
             routed = self.experts(x, weights, experts)
         else:
