@@ -12,10 +12,16 @@ if TYPE_CHECKING:
     from .formats.copies import manual_refresh as manual_refresh
     from .formats.copies import refresh as refresh
     from .formats.errors import DsaError as DsaError
+    from .model.caches import Compressed as Compressed
+    from .model.caches import LayerCache as LayerCache
+    from .model.caches import Paged as Paged
+    from .model.caches import RequestState as RequestState
+    from .model.caches import Windowed as Windowed
     from .model.checkpoints.load_model import load_model as load_model
-    from .model.families.deepseek.attention import Batch as Batch
-    from .model.families.deepseek.attention import LayerCache as LayerCache
+    from .ops.batch import Batch as Batch
+    from .ops.batch import PageTable as PageTable
     from .ops.storage import PagedCache as PagedCache
+    from .ops.storage import StateCache as StateCache
     from .serving.arrange import arrange_weights as arrange_weights
     from .serving.caches import allocate_caches as allocate_caches
     from .serving.generate import generate as generate
@@ -39,8 +45,14 @@ _HOMES = {
     "generate": "serving.generate",
     "allocate_caches": "serving.caches",
     "Runner": "serving.runner",
-    "Batch": "model.families.deepseek.attention",
-    "LayerCache": "model.families.deepseek.attention",
+    "Batch": "ops.batch",
+    "PageTable": "ops.batch",
+    "Paged": "model.caches",
+    "Windowed": "model.caches",
+    "Compressed": "model.caches",
+    "RequestState": "model.caches",
+    "LayerCache": "model.caches",
+    "StateCache": "ops.storage",
     "PagedCache": "ops.storage",
     "CacheLayout": "formats.caches",
 }

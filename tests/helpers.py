@@ -57,7 +57,7 @@ def only_triton():
 
 def in_runner(rewriting):
     """Makes `Runner`, and so `generate`, use a `Rewriting` as its dsa backend."""
-    return mock.patch("dsa_compile.serving.runner.dsa_backend", rewriting)
+    return mock.patch("dsa_compile.serving.compiled.dsa_backend", rewriting)
 
 
 def compare(function, *args, tolerance=1e-4, inductor=False, dynamic=None, **options):

@@ -9,18 +9,21 @@ from torch import Tensor, nn
 
 from ..backends.checks.check import row_error
 from ..backends.checks.samples import Samples
+from ..backends.targets import fp8_layouts
 from ..formats.caches import Pages, locate
+from ..model.caches import LayerCache
 from ..model.checkpoints import build
-from ..model.families.deepseek.attention import Attention, Batch, LayerCache
+from ..model.families.deepseek.attention import Attention
 from ..model.families.deepseek.config import PRESETS, Config
 from ..model.families.deepseek.residual import Sum
 from ..model.families.deepseek.transformer import Layer
 from ..model.layers import RMSNorm, Rotary
 from ..model.ranks import ALONE
+from ..ops.batch import Batch
 from ..ops.experts import Mlp
 from ..ops.samples import fill, gate_and_up
 from ..ops.storage import PagedCache
-from ..serving.caches import PAGE_SIZE, layouts
+from ..serving.caches import PAGE_SIZE
 
 
 class Case(NamedTuple):
@@ -63,7 +66,8 @@ def attention_inputs(case: Case, device: torch.device, fp8: bool) -> tuple[Any, 
     samples = Samples(config, case.batch, case.context, device, case.requests)
     table, requests, positions = samples.where
     caches = []
-    for layout in layouts(config, "cpu", torch.bfloat16, "fp8" if fp8 else "auto", PAGE_SIZE):
+    for layout in fp8_layouts("cpu", PAGE_SIZE).at(config, PAGE_SIZE):
+        layout = layout if fp8 else layout.unquantized()
         caches.append(PagedCache.allocate(layout, table.numel(), torch.bfloat16, device))
         fill(Pages(caches[-1].data, layout))
     slots = locate(table, requests, positions[:, None], PAGE_SIZE)[:, 0].long()

@@ -72,7 +72,7 @@ EDITS = {
             ("rope(k_rope,", "rope(self.k_norm(k_rope),"),
         ),
     ),
-    "norm on absorbed queries": Edit(ATTENTION, (("slots = self.slots(", f"{ABSORBED_NORM}slots = self.slots("),)),
+    "norm on absorbed queries": Edit(ATTENTION, (("slots = cache.", f"{ABSORBED_NORM}slots = cache."),)),
     "head temperatures": Edit(
         ATTENTION, (_field("self.heat = frozen(self.heads, dtype=torch.float32)"), (SCORES, f"{SCORES} * {HEAT}"))
     ),

@@ -16,7 +16,7 @@ from ..compiler.guards import mark_dynamic
 from ..model.checkpoints import build
 from ..model.families.deepseek.config import Config
 from ..model.layers import MoE, Router
-from ..serving.runner import compiled, mark_step
+from ..serving.compiled import compiled, mark_arguments
 from . import blocks, timing
 from .blocks import AttentionBlock, Case
 
@@ -92,7 +92,7 @@ def attention_setting(case: Case) -> Setting:
     layers = [blocks.random_block(make, "fp8_block", device, seed) for seed in seeds]
     inputs = [(layer, *blocks.attention_inputs(case, device, fp8=True)) for layer in layers]
     for _, hidden, residual, _, angles, batch, _ in inputs:
-        mark_step(hidden, residual, *angles, batch=batch)
+        mark_arguments(hidden, residual, *angles, batch)
     return compiled(AttentionBlock.forward, "dsa"), inputs
 
 

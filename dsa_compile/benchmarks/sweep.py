@@ -11,8 +11,8 @@ from collections.abc import Callable
 import torch
 
 from ..backends.targets import default_device
-from ..model.families.deepseek.attention import Batch
-from ..serving.runner import compiled, mark_step
+from ..ops.batch import Batch
+from ..serving.compiled import compiled, mark_arguments
 from . import blocks, timing
 
 COPIES = 4
@@ -22,7 +22,7 @@ def first_tokens(count: int, block: blocks.AttentionBlock, inputs: tuple) -> tup
     hidden, residual, _, angles, batch, cache = inputs
     hidden, residual, *rest = (t[:count].clone() for t in (hidden, residual, *angles, *batch[:3]))
     angles, batch = tuple(rest[:2]), Batch(*rest[2:], batch.block_table)
-    mark_step(hidden, residual, *angles, batch=batch)
+    mark_arguments(hidden, residual, *angles, batch)
     return block, hidden, residual, None, angles, batch, cache
 
 

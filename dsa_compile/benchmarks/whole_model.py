@@ -13,7 +13,10 @@ from ..model.checkpoints.load_model import load_model
 from ..model.families.deepseek.transformer import Layer
 from ..ops.samples import fill
 from ..serving.caches import PAGE_SIZE, allocate_caches
-from ..serving.runner import Runner, compiled, mark_step
+from ..serving.compiled import compiled, mark_arguments
+from ..serving.paging import Paging
+from ..serving.runner import Runner
+from ..serving.sampling import Draw
 from ..serving.session import Session
 from . import timing
 from .blocks import Case
@@ -30,7 +33,9 @@ def whole_model(cases: Sequence[Case], format: str, layers: int) -> Iterator[Row
         caches = allocate_caches(model, case.batch * pages, kv_cache="fp8")
         for paged in (paged for pair in caches for paged in pair if paged):
             fill(Pages(paged.data, paged.layout))
-        session = Session(Runner(model, caches), [pages] * case.batch, 64, 0, 0.0)
+        paging = Paging(model, PAGE_SIZE, chunk=1, drafts=0)
+        session = Session(Runner(model, caches), paging, case.batch, pages * PAGE_SIZE, 64, 0.0, Draw())
+        session.place([{"paged": range(row * pages, (row + 1) * pages)} for row in range(case.batch)])
         session.position += case.context - 1
         session.pending.random_(model.config.vocab_size)
 
@@ -43,10 +48,10 @@ def whole_model(cases: Sequence[Case], format: str, layers: int) -> Iterator[Row
         touched: float = build.weight_bytes(model) - model.model.embed_tokens.weight.nbytes
         for layer, cache in zip(model.model.layers, caches):
             picks = None if cache.keys else picks
-            mark_step(hidden, residual, picks, *angles, batch=batch)
+            mark_arguments(hidden, residual, picks, *angles, batch)
             attention.append(functools.partial(attend, layer, hidden, residual, picks, angles, batch, cache))
             hidden, residual, picks = attention[-1]()
-            mark_step(hidden, residual, batch=batch)
+            mark_arguments(hidden, residual, batch)
             mlps.append(functools.partial(feed_forward, layer, hidden, residual))
             if hasattr(layer.mlp, "experts"):
                 used = len(layer.mlp.gate(layer.post_attention_layernorm(hidden + residual))[1].unique())

@@ -72,3 +72,17 @@ def hooks_in_python(owner: nn.Module) -> Iterator[None]:
         for table, key, hook in hooks:
             if key in table:  # a hook may remove itself
                 table[key] = hook
+
+
+@contextlib.contextmanager
+def without_hooks(model: nn.Module) -> Iterator[None]:
+    """For a call that is no real step, which hooks must not see."""
+    tables = [*_global_hooks(), *(table for module in model.modules() for table in _own_hooks(module))]
+    before = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in zip(tables, before):
+            table.update(hooks)

@@ -1,6 +1,7 @@
 """The only ops that a plain model calls: read or write a paged cache, and dequantize a weight."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from ..formats import caches
 from ..formats.arrangements import DATA, SCALE, base_of, rearranged, traits_of
 from ..formats.caches import CacheLayout, Pages, parse_layout
 from ..formats.weights import Weight
+from .batch import PAGED, Batch
 
 LIBRARY = torch.library.Library("dsa", "FRAGMENT")
 
@@ -80,6 +82,10 @@ class PagedCache:
 
     data: Tensor
     layout: CacheLayout
+    _: KW_ONLY
+    table: str = PAGED  # which of a batch's tables has its pages
+    window: int = 0  # if not 0, only so many of the newest rows can be read
+    ratio: int = 1  # tokens to a row
     _key: str = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -94,6 +100,28 @@ class PagedCache:
         torch._dynamo.mark_static_address(data, guard=False)  # CUDA graphs refuse to write to other inputs
         return PagedCache(data, layout)
 
+    def on(self, data: Tensor) -> Self:
+        """The same cache in another tensor."""
+        return replace(self, data=data)
+
+    def append(self, batch: Batch, rows: Tensor) -> None:
+        """Store each token's row [tokens, width]. A compressed cache keeps those of the tokens that end a group."""
+        self.write(batch.of(self).slots, rows)
+
+    def visible(self, batch: Batch, picks: Tensor | None = None) -> Tensor:
+        """The slots [tokens, n] that each token sees, oldest first and up to its own, with -1 for unused entries.
+
+        With `picks`, which number the rows of the token's request, the slots of those. A pick of -1 stays -1.
+        """
+        own = batch.of(self)
+        if picks is None and self.window:
+            offsets = torch.arange(1 - self.window, 1, device=own.positions.device)
+            picks = (own.positions[:, None] + offsets).clamp_min(-1)
+        slots = self.locate(own.block_table, own.requests, picks)
+        if picks is not None:
+            return slots
+        return slots.masked_fill(torch.arange(slots.shape[1], device=slots.device) > own.positions[:, None], -1)
+
     def locate(self, block_table: Tensor, requests: Tensor, positions: Tensor | None = None) -> Tensor:
         """Slots of `positions` [tokens, n] in each token's request, keeping -1; of its whole context by default."""
         return locate(block_table, requests, positions, self._key)
@@ -105,3 +133,18 @@ class PagedCache:
     def write(self, slots: Tensor, values: Tensor) -> None:
         """Store `values` [tokens, width]. Slot -1 is padding and changes nothing."""
         write_rows(self.data, slots, values, self._key)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateCache(PagedCache):
+    """A tensor of `shape` in each slot. The first column of its block table has the slot to start a step from."""
+
+    shape: tuple[int, ...]
+
+    def load(self, batch: Batch) -> Tensor:
+        """Each request's state [requests, *shape] before its first token of this step. A new request's is zeros."""
+        return self.read(batch.of(self).block_table[:, 0], self.data.dtype).unflatten(1, self.shape)
+
+    def store(self, batch: Batch, states: Tensor) -> None:
+        """Given the state after each token [tokens, *shape], keep those that a later step may start from."""
+        self.append(batch, states.flatten(1))

@@ -1,8 +1,9 @@
 """Run a model's own `forward` in Python, with its repeated blocks compiled.
 
-A module names its blocks in two class attributes:
+A model's layers are the elements of its outermost `nn.ModuleList`s. Each layer is one block, compiled once for all the
+layers that are alike. A module may say otherwise in two class attributes:
 
-- `compiled_methods`: its own methods. Each is compiled once for all the modules that are alike.
+- `compiled_methods`: its own methods, each of which is a block.
 - `compiled_on_gpu`: paths of small submodules that it calls outside any block, where eager launches would add up.
 
 For the length of a step each of those methods is shadowed on its instance by the compiled one. All else runs as it does
@@ -13,19 +14,32 @@ import contextlib
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..model.caches import declares
+from ..model.protocol import has_drafter, has_forward
+
 Function = Callable[..., Any]
+Block = tuple[nn.Module, str]  # a module, and the name of its method
 _LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+
+def _settings(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Attributes that may steer its code. A layer's own number does not make it another kind."""
+    for name, value in vars(module).items():
+        is_setting = isinstance(value, bool | int | float | str) and not name.startswith(("_", "layer_i"))
+        if is_setting or (name == "cache" and declares(value)):
+            yield name, repr(value)
 
 
 def kind_of(module: nn.Module) -> tuple[Any, ...]:
     """Modules of one kind launch the same kernels."""
-    return tuple((name, p.dtype, p.shape) for name, p in module.named_parameters())
+    parameters = tuple((name, p.dtype, p.shape) for name, p in module.named_parameters())
+    return parameters, tuple((type(part), *_settings(part)) for part in module.modules())
 
 
 def standalone(tensor: Tensor) -> Tensor:
@@ -33,17 +47,47 @@ def standalone(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def find_blocks(module: nn.Module, with_small_ones: bool) -> Iterator[tuple[nn.Module, str]]:
-    """Each block, as a module and the name of its method."""
-    for path in getattr(type(module), "compiled_on_gpu", ()) if with_small_ones else ():
+def _layers_in(module: nn.Module) -> Iterator[nn.Module]:
+    if hasattr(type(module), "compiled_methods"):
+        yield module
+        return
+    for child in module.children():
+        inner = list(_layers_in(child))
+        names_its_blocks = any(hasattr(type(layer), "compiled_methods") for layer in inner)
+        is_layer = isinstance(module, nn.ModuleList) and not names_its_blocks and has_forward(child)
+        yield from [child] if is_layer else inner
+
+
+def _drafter_modules(model: nn.Module) -> set[nn.Module]:
+    return set(model.get_submodule("mtp").modules()) if has_drafter(model) else set()
+
+
+def find_layers(model: nn.Module) -> list[Block]:
+    """What the model's step calls again and again. With no layers, that is the step itself."""
+    drafter = _drafter_modules(model)
+    layers = [(layer, "forward") for layer in _layers_in(model) if layer not in drafter and has_forward(layer)]
+    return layers or [(model, "hidden_states")]
+
+
+def find_blocks(model: nn.Module, with_small_ones: bool) -> Iterator[Block]:
+    layers = list(_layers_in(model))
+    for layer in layers:
+        yield from ((layer, name) for name in getattr(type(layer), "compiled_methods", ("forward",)))
+    if not any(layer not in _drafter_modules(model) for layer in layers):
+        yield model, "hidden_states"
+    if has_drafter(model) and not list(_layers_in(model.get_submodule("mtp"))):
+        yield model, "draft"
+    if with_small_ones:
+        yield from _small_blocks(model, set(layers))
+
+
+def _small_blocks(module: nn.Module, layers: set[nn.Module]) -> Iterator[Block]:
+    for path in getattr(type(module), "compiled_on_gpu", ()):
         small = module.get_submodule(path)
         if any(True for _ in small.parameters()):
             yield small, "forward"
-    if methods := getattr(type(module), "compiled_methods", ()):
-        yield from ((module, name) for name in methods)
-    else:
-        for child in module.children():
-            yield from find_blocks(child, with_small_ones)
+    for child in () if module in layers else module.children():
+        yield from _small_blocks(child, layers)
 
 
 class _Shadow:
@@ -58,6 +102,25 @@ class _Shadow:
         if torch.compiler.is_compiling() or threading.get_ident() != self.thread:
             return self.method(*args, **kwargs)
         return self.run(self.module, self.method, args, kwargs)
+
+
+@contextlib.contextmanager
+def shadowed(model: nn.Module, blocks: Iterable[Block], run: Function) -> Iterator[None]:
+    """Inside, a call of one of these blocks is `run(module, method, args, kwargs)`."""
+    with _LOCKS.setdefault(model, threading.RLock()):
+        blocks = list(dict.fromkeys(blocks))
+        before = [vars(module).get(name) for module, name in blocks]
+        shadows = [_Shadow(module, getattr(module, name), run) for module, name in blocks]
+        try:
+            for (module, name), shadow in zip(blocks, shadows):
+                vars(module)[name] = shadow
+            yield
+        finally:
+            for (module, name), shadow, own in zip(blocks, shadows, before):
+                if vars(module).get(name) is shadow:  # unless a hook has replaced the method meanwhile
+                    del vars(module)[name]
+                    if own is not None:
+                        vars(module)[name] = own
 
 
 class CompiledBlocks:
@@ -94,17 +157,5 @@ class CompiledBlocks:
     def installed_in(self, model: nn.Module, once_for_each_kind: bool = False) -> Iterator[None]:
         """With `once_for_each_kind`, for warming up, a block gives the result of an earlier one that is like it."""
         run = self._once_for_each_kind() if once_for_each_kind else self._run
-        with _LOCKS.setdefault(model, threading.RLock()):
-            blocks = dict.fromkeys(find_blocks(model, self._with_small_ones))
-            before = [vars(module).get(name) for module, name in blocks]
-            shadows = [_Shadow(module, getattr(module, name), run) for module, name in blocks]
-            try:
-                for (module, name), shadow in zip(blocks, shadows):
-                    vars(module)[name] = shadow
-                yield
-            finally:
-                for (module, name), shadow, own in zip(blocks, shadows, before):
-                    if vars(module).get(name) is shadow:  # unless a hook has replaced the method meanwhile
-                        del vars(module)[name]
-                        if own is not None:
-                            vars(module)[name] = own
+        with shadowed(model, find_blocks(model, self._with_small_ones), run):
+            yield

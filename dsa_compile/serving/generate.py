@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..formats.errors import DsaError
-from ..model.families.deepseek.transformer import CausalLM
+from ..model import protocol
+from ..model.protocol import Model, device_of, peers_of, ranks_of
 from .caches import PAGE_SIZE
 from .scheduler import Scheduler, Watcher
 from .settings import Settings
@@ -29,29 +30,29 @@ class Generation:
     prompt_logprobs: list[list[float]] | None = None
 
 
-def _refuse_other_calls(model: CausalLM, prompts: Sequence[Sequence[int]], settings: Settings) -> None:
+def _refuse_other_calls(model: Model, prompts: Sequence[Sequence[int]], settings: Settings) -> None:
     """Ranks with other prompts would add up each other's hidden states, with no error."""
-    sharing = [ranks for ranks in (model.ranks, model.peers) if ranks.size > 1]
+    sharing = [ranks for ranks in (ranks_of(model), peers_of(model)) if ranks.size > 1]
     if not sharing:
         return
     call = [value for name, value in vars(settings).items() if name not in ("options", "seed")]
     digest = hashlib.blake2b(json.dumps([prompts, call, settings.seeds(len(prompts))]).encode()).hexdigest()
     for ranks in sharing:
-        if len(set(ranks.gather_text(digest, model.device))) > 1:
+        if len(set(ranks.gather_text(digest, device_of(model)))) > 1:
             raise DsaError("every rank must give generate the same prompts and settings, but they differ")
 
 
 @torch.no_grad()
-def complete(model: CausalLM, prompts: Sequence[Sequence[int]], settings: Settings, watcher: Watcher) -> Generation:
+def complete(model: Model, prompts: Sequence[Sequence[int]], settings: Settings, watcher: Watcher) -> Generation:
     """`generate`, for prompts that `settings` has checked."""
-    if settings.mtp and model.mtp is None:
+    if settings.mtp and not protocol.has_drafter(model):
         raise DsaError("mtp needs the multi-token prediction layer: load the model with mtp=True")
     _refuse_other_calls(model, prompts, settings)
     requests = Scheduler(model, prompts, settings, watcher).run()
     results: list[Any] = [(r.number, r.tokens, r.logprobs, r.prompt_logprobs, *r.tally) for r in requests]
-    if model.peers.size > 1:
+    if peers_of(model).size > 1:
         results = sorted(
-            r for text in model.peers.gather_text(json.dumps(results), model.device) for r in json.loads(text)
+            r for text in peers_of(model).gather_text(json.dumps(results), device_of(model)) for r in json.loads(text)
         )
     _, tokens, logprobs, scores, accepted, drafted = map(list, zip(*results))
     rate = sum(accepted) / sum(drafted) if sum(drafted) else None
@@ -59,7 +60,7 @@ def complete(model: CausalLM, prompts: Sequence[Sequence[int]], settings: Settin
 
 
 def generate(
-    model: CausalLM,
+    model: Model,
     prompts: Sequence[Sequence[int] | Tensor] | Tensor,
     *,
     max_new_tokens: int = 32,
@@ -81,9 +82,9 @@ def generate(
     With a `seed`, or one for each prompt, a request's noise depends on its seed and its prompt alone.
     On a parallel model, every rank makes the same call and gets the same result.
     """
-    if not isinstance(model, CausalLM) or model.device.type == "meta":
-        what = "one on the meta device" if isinstance(model, CausalLM) else f"a {type(model).__name__}"
-        raise DsaError(f"generate takes a model from load_model, with its weights loaded, but got {what}")
+    protocol.check(model)
+    if device_of(model).type == "meta":
+        raise DsaError("generate takes a model with its weights loaded, but got one on the meta device")
     settings = Settings(
         max_new_tokens=max_new_tokens,
         ignore_eos=ignore_eos,

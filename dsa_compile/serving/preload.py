@@ -9,36 +9,40 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..compiler.options import Options
 from ..model.checkpoints import build
-from ..model.families.deepseek.transformer import CausalLM
+from ..model.protocol import Model, has_drafter, peers_of, ranks_of
 from . import runner
 from .arrange import wanted_formats
-from .blocks import kind_of
+from .blocks import find_layers, kind_of
 from .caches import allocate_caches
 from .session import first_steps
 from .settings import Settings
 
 Watch = Callable[[Iterable[Any]], Iterable[Any]]
-Rehearse = Callable[[CausalLM, Mapping[str, Any]], None]  # takes the stand-in and the options
+Rehearse = Callable[[Model, Mapping[str, Any]], None]  # takes the stand-in and the options
 CHUNK = 4096  # tokens of a prefill step on a GPU
 HEADROOM = 2 << 30  # bytes, for the stand-in's activations and for what the loader converts
 
 
-def _stand_in(plan: CausalLM, options: Options) -> CausalLM:
+def _stand_in(plan: Model, options: Options) -> Model:
     """On the meta device, in the formats that `arrange_weights` will give the model."""
     model = copy.deepcopy(plan)
-    model.lm_head = model.mtp = None
-    layers, first = model.model.layers, {}  # type: ignore[var-annotated]
-    for i, layer in enumerate(layers):
-        layers[i] = first.setdefault(kind_of(layer), layer)
+    if has_drafter(model):
+        model.mtp = None
+    layers, first = {layer for layer, _ in find_layers(model)}, dict[Any, nn.Module]()
+    for parent in list(model.modules()):
+        for name, layer in list(parent.named_children()):
+            if layer in layers:
+                setattr(parent, name, first.setdefault(kind_of(layer), layer))
     for module, formats in wanted_formats(model, options).items():
         module.formats = formats
     return model
 
 
-def _fill_with_zeros(model: CausalLM, device: torch.device) -> None:
+def _fill_with_zeros(model: Model, device: torch.device) -> None:
     build.allocate(model, device)
     for parameter in model.parameters():
         parameter.detach().zero_()
@@ -47,8 +51,8 @@ def _fill_with_zeros(model: CausalLM, device: torch.device) -> None:
 def for_prompts(prompts: Sequence[Sequence[int]], settings: Settings) -> Rehearse:
     """The steps that `generate` starts with."""
 
-    def rehearse(model: CausalLM, options: Mapping[str, Any]) -> None:
-        shares = [prompts[rank :: model.peers.size] for rank in range(model.peers.size)]
+    def rehearse(model: Model, options: Mapping[str, Any]) -> None:
+        shares = [prompts[rank :: peers_of(model).size] for rank in range(peers_of(model).size)]
         tokens, pages = max(sum(map(len, share)) for share in shares), max(map(settings.pages, prompts))
         chunk = settings.prefill_chunk or CHUNK
         steps = first_steps(tokens, chunk, settings.mtp, settings.max_new_tokens, len(shares[0]), pages)
@@ -59,13 +63,13 @@ def for_prompts(prompts: Sequence[Sequence[int]], settings: Settings) -> Rehears
 
 
 def load_and_compile(
-    plan: CausalLM,
-    load: Callable[[Watch], CausalLM],
+    plan: Model,
+    load: Callable[[Watch], Model],
     device: torch.device,
     rehearse: Rehearse,
     options: Mapping[str, Any] | None = None,
     backend: str = "dsa",
-) -> CausalLM:
+) -> Model:
     """`load` fills `plan`, and passes its work through the function that it is given. All ranks call this together."""
     parsed = Options.parse(options)
     if not runner.builds_kernels(device, backend) or parsed.dump_dir:
@@ -73,12 +77,12 @@ def load_and_compile(
     stand_in = _stand_in(plan, parsed)
     needed = build.weight_bytes(plan) + build.weight_bytes(stand_in) + HEADROOM
     fits = torch.tensor([needed <= build.free_memory(device)], dtype=torch.int32, device=device)
-    if not plan.peers.gather(plan.ranks.gather(fits)).all():
+    if not peers_of(plan).gather(ranks_of(plan).gather(fits)).all():
         return load(iter)
     _fill_with_zeros(stand_in, device)
     failed = threading.Event()
 
-    def fill() -> CausalLM:
+    def fill() -> Model:
         with torch.cuda.device(device if device.type == "cuda" else -1):
             return load(lambda work: itertools.takewhile(lambda _: not failed.is_set(), work))
 

@@ -17,10 +17,10 @@ from ..backends.targets import target_of
 from ..compiler.extensions import Target
 from ..compiler.options import Options
 from ..formats.errors import DsaError
-from ..model.families.deepseek.attention import Batch
-from ..model.families.deepseek.transformer import CausalLM
 from ..model.layers import Experts
+from ..model.protocol import Model, device_of, peers_of, ranks_of
 from ..model.ranks import Ranks
+from ..ops.batch import Batch
 from ..ops.experts import moe
 from ..ops.formula import formulas_in
 from .arrange import _experts_call
@@ -30,15 +30,15 @@ FOLLOW_THE_EXPERTS = ("gather_fp8", "fuse_all_to_all")
 SHAPE_THE_WIRE = {"moe", "indexer", "rms_norm", "all_to_all", "deal_indexer", "fuse_all_reduce", *FOLLOW_THE_EXPERTS}
 
 
-def _from_all(model: CausalLM, item: Any) -> list[Any]:
+def _from_all(model: Model, item: Any) -> list[Any]:
     items = [item]
-    for group in (model.ranks, model.peers):
-        texts = Ranks(*group).gather_text(json.dumps(items), model.device)
+    for group in (ranks_of(model), peers_of(model)):
+        texts = Ranks(*group).gather_text(json.dumps(items), device_of(model))
         items = [item for text in texts for item in json.loads(text)]
     return items
 
 
-def _failures(model: CausalLM, chooser: Chooser) -> dict[str, str]:
+def _failures(model: Model, chooser: Chooser) -> dict[str, str]:
     """The providers whose kernel for this model's experts fails its self-check here."""
     kinds = {str(module.formats): module for module in model.modules() if isinstance(module, Experts)}
     found = {}
@@ -48,26 +48,26 @@ def _failures(model: CausalLM, chooser: Chooser) -> dict[str, str]:
             launch = Launch(moe, kernel)
             trusted = kernel not in KERNELS or is_proven(launch, args, chooser.base)
             would_serve = (kernel.inlines or not formulas_in(args)) and not kernel.refuses(*args)
-            if would_serve and not trusted and (reason := self_check.failure(launch, args, model.device)):
+            if would_serve and not trusted and (reason := self_check.failure(launch, args, device_of(model))):
                 found[kernel.provider] = reason
     return found
 
 
-def _peers_arrange_alike(model: CausalLM) -> bool:
+def _peers_arrange_alike(model: Model) -> bool:
     """An arrangement may ask something of the scales, and each peer holds other experts."""
     formats = str([module.formats for module in model.modules() if isinstance(module, Experts)])
-    return len(set(Ranks(*model.peers).gather_text(formats, model.device))) == 1
+    return len(set(Ranks(*peers_of(model)).gather_text(formats, device_of(model)))) == 1
 
 
-def agreed(model: CausalLM, backend: str, options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+def agreed(model: Model, backend: str, options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """The options, on a target without the kernels that some rank lacks, or whose experts are wrong on some rank.
 
     Kernels decide what travels, and NCCL does not notice ranks that disagree. This cannot wait for the compiler, which
     a rank with a warm cache never runs.
     """
-    if model.ranks.size * model.peers.size == 1:
+    if ranks_of(model).size * peers_of(model).size == 1:
         return options
-    settings, here = Options.parse(options), target_of(model.device)
+    settings, here = Options.parse(options), target_of(device_of(model))
     chooser = settings.chooser(here, here)
     has = [[op, k.provider] for op in chooser.chains for k in chooser.installed(op)] if backend == "dsa" else []
     asked = [backend, chooser.base, sorted(SHAPE_THE_WIRE & {*settings.disable}), sorted(settings.kernels.items())]
@@ -104,5 +104,5 @@ def padded(peers: Ranks, step: Callable[..., Any], batch: Batch, *rows: Tensor |
     def pad(x: Any, value: int = 0) -> Any:
         return x if x is None else F.pad(x, (0, 0) * (x.ndim - 1) + (0, missing), value=value)
 
-    batch = Batch(pad(batch.positions), pad(batch.requests), pad(batch.slots, -1), batch.block_table)
+    batch = batch.map_tokens(pad)
     return torch.utils._pytree.tree_map(lambda x: x[:count], step(batch, *map(pad, rows)))

@@ -1,77 +1,39 @@
-"""Run a model one step at a time, with each distinct attention or MLP block compiled once."""
+"""Run a model one step at a time, with each distinct block compiled once."""
 
 import contextlib
-import copy
-import functools
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 
 from ..backends import tuning
 from ..backends.registry import TABLE
 from ..backends.table import DECODE_TOKENS
 from ..backends.targets import target_of
-from ..compiler import guards, hooks, progress, torch_internals
-from ..compiler.cache.cached_backend import caching_backend as dsa_backend
+from ..compiler import guards, hooks
 from ..compiler.options import Options
 from ..compiler.pipeline import check_required
 from ..compiler.precompile import rehearsal
-from ..formats.copies import manual_refresh
 from ..formats.errors import DsaError
-from ..model.families.deepseek.attention import Batch, LayerCache
-from ..model.families.deepseek.transformer import CausalLM
-from ..ops.storage import PagedCache
-from .blocks import CompiledBlocks, standalone
+from ..formats.fp8 import cdiv
+from ..model import protocol
+from ..model.caches import Rows, declared, is_drafters, leaves
+from ..ops.batch import Batch, PageTable
+from .blocks import CompiledBlocks, shadowed, standalone
+from .caches import padding_batch
+from .compiled import check_backend, compiled, mark_arguments
+from .cuda_graphs import empty_cache_above
 from .explain import explain_layers
 from .rank_sync import agreed, padded
-from .step_checks import check_bounds, check_caches_are_apart, check_shapes
+from .step_checks import check_bounds, check_caches_are_apart, check_caches_fit, check_shapes
 
-BACKENDS = ("dsa", "inductor", "eager")
 WARM_UP_CACHE = 6 << 30  # bytes that the allocator may hold unused
 VENDOR_TILE = 64  # DeepGEMM chooses and builds its kernels by the number of such tiles of tokens
-_HOOKED_IN_PYTHON: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules whose hooks cannot be compiled
-
-
-def mark_step(*per_token: Any, batch: Batch) -> None:
-    """Tell Dynamo that the numbers of tokens, requests and pages vary."""
-    for tensor in tree_leaves((per_token, batch[:3])):
-        if tensor is not None:
-            guards.mark_dynamic(tensor, 0)
-    guards.mark_dynamic(batch.block_table, 0, 1)
-
-
-def _mark_arguments(*args: Any) -> None:
-    """Every tensor of a step has a row for each token, request or page."""
-    for arg in args:
-        if isinstance(arg, Tensor) and arg.ndim:
-            guards.mark_dynamic(arg, 0)
-        elif isinstance(arg, PagedCache):
-            guards.mark_dynamic(arg.data, 0)
-        elif isinstance(arg, Batch):
-            _mark_arguments(*arg[:3])
-            guards.mark_dynamic(arg.block_table, 0, 1)
-        elif isinstance(arg, tuple | list):
-            _mark_arguments(*arg)
 
 
 def builds_kernels(device: torch.device, backend: str) -> bool:
     return backend == "dsa" and device.type == "cuda" and bool(TABLE.get(target_of(device)))
-
-
-def _head_after_decoder(self: CausalLM, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
-    return self.logits(self.model(tokens, batch, caches))
-
-
-def _is_head_after_decoder(model: CausalLM) -> bool:
-    """Whether calling the model does that and no more. Then the head can be spared the rows that nobody asks for."""
-    code, plain = getattr(model.forward, "__code__", None), _head_after_decoder.__code__
-    same_code = code is not None and (code.co_code, code.co_names) == (plain.co_code, plain.co_names)
-    return same_code and type(model).__call__ is nn.Module.__call__ and not hooks.is_hooked(model)
 
 
 def every_class(max_tokens: int) -> list[tuple[int, int]]:
@@ -79,84 +41,21 @@ def every_class(max_tokens: int) -> list[tuple[int, int]]:
     return [(size, requests) for size in tuning.size_classes(max_tokens) for requests in (1, size)]
 
 
-def _empty_cache_above(size: int) -> None:
-    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > size:
-        torch.cuda.empty_cache()
+def _least_columns(model: nn.Module, caches: Sequence[Any]) -> dict[str, int]:
+    """How wide each block table must be for the top-k that picks among its rows."""
+    least: dict[str, int] = {}
+    for declaration, cache in zip(leaves(declared(model)), leaves(caches)):
+        rows = declaration.min_rows if isinstance(declaration, Rows) else 0
+        least[cache.table] = max(least.get(cache.table, 0), cdiv(rows, cache.layout.page_size))
+    return least
 
 
-def check_backend(backend: str, options: Mapping[str, Any] | None) -> None:
-    if backend not in BACKENDS:
-        raise DsaError(f"unknown backend {backend!r}; known: {', '.join(BACKENDS)}")
-    if options and backend != "dsa":
-        raise DsaError(f"{', '.join(options)} needs the dsa backend, not {backend}")
-    settings = Options.parse(options)
-    if any("layers." in glob for glob in settings.quantize_exclude):
-        raise DsaError("a runner's layers share one compiled graph, so quantize_exclude takes names within a layer")
-    if settings.cuda_graphs:
-        raise DsaError("a runner's whole step is captured in one CUDA graph, so it takes no cuda_graphs option")
-
-
-def _inductor_backend(graph: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    guards.add_missing_guards()
-    with torch_internals.autograd_cache_where_sound(graph):
-        return torch_internals.stock_inductor(graph, examples, {})
-
-
-def compiled(
-    function: Callable[..., Any],
-    backend: str,
-    options: Mapping[str, Any] | None = None,
-    mark: Callable[..., None] = lambda *_: None,
-) -> Callable[..., Any]:
-    """`mark` is given the arguments before Dynamo is, to say which sizes vary."""
-    check_backend(backend, options)
-    if backend == "eager":
-        return function
-    # Dynamo reuses a graph when the options are equal, so it gets copies that the caller cannot change.
-    own = {name: copy.copy(value) for name, value in (options or {}).items()}
-    chosen = dsa_backend if backend == "dsa" else _inductor_backend
-    # Only marked sizes vary in the whole block, so its graph does not depend on earlier ones. Nobody marks what is
-    # passed between pieces. The two settings also keep Dynamo from serving the pieces where the whole would do.
-    whole = torch.compile(function, backend=chosen, options=own or None, fullgraph=True, dynamic=False)
-    pieces = torch.compile(function, backend=chosen, options=own or None, fullgraph=False, dynamic=None)
-
-    def attempt(owner: nn.Module | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if owner is not None and owner in _HOOKED_IN_PYTHON:
-            if hooks.has_hooks(owner):
-                with hooks.hooks_in_python(owner):
-                    return pieces(*args, **kwargs)
-            _HOOKED_IN_PYTHON.discard(owner)
-        token = hooks.BLOCK_OWNER.set(owner)
-        try:
-            return whole(*args, **kwargs)
-        except Exception as error:  # nothing has run, if it is one of these two
-            if guards.is_out_of_variants(error):  # those of earlier edits and models have piled up
-                guards.forget_variants(function)
-            elif owner is not None and hooks.hooks_need_python(error, owner):
-                _HOOKED_IN_PYTHON.add(owner)
-            else:
-                raise
-        finally:
-            hooks.BLOCK_OWNER.reset(token)
-        return attempt(owner, args, kwargs)
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        mark(*args, *kwargs.values())
-        try:
-            with guards.strictly():
-                return attempt(args[0] if args and isinstance(args[0], nn.Module) else None, args, kwargs)
-        except Exception as error:
-            if isinstance(cause := torch_internals.root_cause(error), DsaError):
-                raise cause from None
-            raise
-
-    return run
-
-
-def _check_required(model: CausalLM, cache: LayerCache, options: Mapping[str, Any]) -> None:
+def _check_required(model: nn.Module, caches: Sequence[Any], options: Mapping[str, Any]) -> None:
     """No one graph holds both attention and experts, so the model is judged."""
-    layout, target = cache.latent.layout, {"target": target_of(model.device)}
-    report = explain_layers(model, target | dict(options), 1, "fp8" if layout.coded else "auto", layout.page_size)
+    layouts = [cache.layout for cache in leaves(caches)]
+    kv_cache = "fp8" if any(layout.coded and not layout.holds_keys for layout in layouts) else "auto"
+    target, page_size = target_of(protocol.device_of(model)), max(layout.page_size for layout in layouts)
+    report = explain_layers(model, {"target": target, **options}, 1, kv_cache, page_size)
     check_required(report, Options.parse(options))
 
 
@@ -169,27 +68,29 @@ class Runner:
 
     def __init__(
         self,
-        model: CausalLM,
-        caches: Sequence[LayerCache],
+        model: nn.Module,
+        caches: Sequence[Any],
         *,
         backend: str = "dsa",
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        depth = model.config.num_hidden_layers
-        if len(caches) != depth + bool(model.mtp):
-            raise DsaError(f"the model needs {depth + bool(model.mtp)} layer caches, got {len(caches)}")
+        protocol.check(model)
+        check_caches_fit(model, caches)
         check_caches_are_apart(caches)
-        self.model, self.caches = model, list(caches)
+        self.model: protocol.Model = model
+        self.caches = list(caches)
+        self._device, self._least_columns = protocol.device_of(model), _least_columns(model, caches)
+        self._depth = sum(not is_drafters(path) for path in declared(model))  # the caches after these are the drafter's
         check_backend(backend, options)
         if options and options.get("require"):
-            _check_required(model, caches[0], options)
+            _check_required(model, caches, options)
             options = {name: value for name, value in options.items() if name != "require"}
         options = agreed(model, backend, options)
-        self._has_kernels = bool(TABLE.get(target_of(model.device)))
-        self._builds_kernels = builds_kernels(model.device, backend)
+        self._has_kernels = bool(TABLE.get(target_of(self._device)))
+        self._builds_kernels = builds_kernels(self._device, backend)
         self._has_prefilled = False
         self._blocks = CompiledBlocks(
-            lambda block: compiled(block, backend, options, _mark_arguments), self._has_kernels
+            lambda block: compiled(block, backend, options, mark_arguments), self._has_kernels
         )
 
     @contextlib.contextmanager
@@ -201,28 +102,35 @@ class Runner:
     def _run(self, step: Callable[..., Any], batch: Batch, tokens: Tensor, *rows: Tensor | None) -> Any:
         """`step(batch, tokens, *rows)`, which calls the model or a part of it."""
         with self._compiling():
-            return padded(self.model.peers, step, self._prepared(batch), tokens, *rows)
-
-    @property
-    def _decoder_caches(self) -> list[LayerCache]:
-        return self.caches[: self.model.config.num_hidden_layers]
+            return padded(protocol.peers_of(self.model), step, self._prepared(batch), tokens, *rows)
 
     def _prepared(self, batch: Batch) -> Batch:
-        # One dtype and stride for each input, and no dimension of size 1, keep the number of variants down.
-        table, page_size = batch.block_table.int(), self.caches[0].latent.layout.page_size
-        pages = max(2, -(-self.model.config.index_topk // page_size))
-        padding = (0, max(0, pages - table.shape[1]), 0, max(0, 2 - table.shape[0]))
-        table = torch.nn.functional.pad(table, padding) if any(padding) else table.contiguous()
-        fields = *(t.long().contiguous() for t in batch[:3]), table
-        return Batch(*map(standalone, fields))
+        """One dtype and stride for each input, and no dimension of size 1, keep the number of variants down."""
+        tables = {}
+        for name, (slots, table) in batch.all_tables().items():
+            rows, columns = table.shape
+            padding = (0, max(0, 2 - columns, self._least_columns.get(name, 0) - columns), 0, max(0, 2 - rows))
+            table = torch.nn.functional.pad(table.int(), padding) if any(padding) else table.int().contiguous()
+            tables[name] = PageTable(slots, standalone(table))
+        batch = Batch.from_tables(batch.positions, batch.requests, tables)
+        return batch.map_tokens(lambda field, _: standalone(field.long().contiguous()))
 
     def _check(self, tokens: Tensor, batch: Batch) -> None:
         """For a caller's batch. Those of `generate` and of the plugin are made to fit."""
         check_shapes(tokens, batch)
         check_bounds(batch, self.caches)
 
+    def _hidden_states(self, batch: Batch, tokens: Tensor) -> Tensor:
+        return self.model.hidden_states(tokens, batch, self.caches[: self._depth])
+
     def _hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._run(lambda batch, tokens: self.model.model(tokens, batch, self._decoder_caches), batch, tokens)
+        return self._run(self._hidden_states, batch, tokens)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self.model.logits(hidden)
+
+    def _draft_logits(self, hidden: Tensor) -> Tensor:
+        return protocol.draft_logits(self.model, hidden)
 
     def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Write the tokens to the caches and return their final hidden states."""
@@ -230,19 +138,29 @@ class Runner:
         return self._hidden(tokens, batch)
 
     def _call_model(self, batch: Batch, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """What the decoder gave, and the model."""
+        """The hidden states that the model's `forward` computes on its way, and its result."""
         states: list[Tensor] = []
-        with self.model.model.register_forward_hook(lambda decoder, args, hidden: states.append(hidden)):
-            logits = self.model(tokens, batch, self._decoder_caches)
+        hidden_states = self.model.hidden_states
+
+        def keep(module: nn.Module, method: Any, args: Any, kwargs: Any) -> Tensor:
+            states.append(hidden_states(*args, **kwargs))
+            return states[-1]
+
+        with shadowed(self.model, [(self.model, "hidden_states")], keep):
+            logits = self.model(tokens, batch, self.caches[: self._depth])
         if not states:
-            raise DsaError("a runner needs a model whose forward calls its decoder, as self.model(...)")
+            raise DsaError("a runner needs a model whose forward calls self.hidden_states(tokens, batch, caches)")
         return states[-1], logits
 
     def _outputs(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Callable[[Any], Tensor]]:
-        """Run a step. Gives its hidden states, and a function from an index of rows to their logits."""
-        if _is_head_after_decoder(self.model):
+        """Run a step. Gives its hidden states, and a function from an index of rows to their logits.
+
+        The head is spared the rows that nobody asks for, unless calling the model would do more than run the head.
+        """
+        is_hooked = protocol.has_forward(self.model) and hooks.is_hooked(self.model)
+        if protocol.forward_adds_nothing(self.model) and not is_hooked:
             hidden = self._hidden(tokens, batch)
-            return hidden, lambda rows: self.model.logits(hidden[rows])
+            return hidden, lambda rows: self._logits(hidden[rows])
         hidden, logits = self._run(self._call_model, batch, tokens)
         return hidden, lambda rows: logits[rows]
 
@@ -255,15 +173,14 @@ class Runner:
 
     def _pad_step(self, size: int, requests: int, pages: int = 1) -> None:
         """Run padding through one layer of each kind, with a block table of `requests` by `pages`."""
-        tokens, positions, owners = (torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3))
-        batch = self._prepared(Batch(positions, owners, tokens - 1, tokens.new_zeros(requests, pages)))
+        tokens, batch = padding_batch(self.caches, size, requests, pages)
         with self._compiling(once_for_each_kind=True):
-            self.model.model(tokens, batch, self._decoder_caches)
+            self._hidden_states(self._prepared(batch), tokens)
 
     def _rehearse(self, steps: Iterable[tuple[int, ...]]) -> None:
         """Compile the graphs of these `_pad_step`s, while threads build their kernels. All ranks do so together."""
         if self._builds_kernels:
-            with rehearsal(self.model.device):
+            with rehearsal(self._device):
                 for step in dict.fromkeys(steps):
                     self._pad_step(*step)
 
@@ -272,10 +189,7 @@ class Runner:
         sizes = list(sizes)
         self._rehearse((size, 1) for size in sizes)
         for size in sizes:
-            tokens, positions, requests = (
-                torch.zeros(size, dtype=torch.int64, device=self.model.device) for _ in range(3)
-            )
-            self._hidden(tokens, Batch(positions, requests, tokens - 1, tokens.new_zeros(1, 1)))
+            self._hidden(*padding_batch(self.caches, size))
 
     def warm_up_all(self, max_tokens: int) -> None:
         """Compile every graph and build every kernel that a step of up to `max_tokens` tokens can need."""
@@ -289,53 +203,13 @@ class Runner:
             # While vLLM loads a model it forbids the cutting too, and each size would leave its own blocks.
             for step in sorted({*classes, *((min(size, max_tokens), 1) for size in tiles)}, reverse=True):
                 self._pad_step(*step)
-                _empty_cache_above(WARM_UP_CACHE)
+                empty_cache_above(WARM_UP_CACHE)
             torch.cuda.empty_cache()
 
-    def _draft(self, following: Tensor, hidden: Tensor, topk: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self._run(self._draft_step, batch, following, hidden, topk)
+    def _draft(self, following: Tensor, hidden: Tensor, picks: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The drafter's hidden states and picks, from the model's hidden states and the token after each."""
 
-    def _draft_step(
-        self, batch: Batch, following: Tensor, hidden: Tensor, topk: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        assert self.model.mtp is not None
-        decoder = self.model.model
-        embedded, angles = decoder.embed_tokens(following), decoder.rotary(batch.positions)
-        return self.model.mtp.draft(embedded, hidden, topk, angles, batch, self.caches[-1])
+        def step(batch: Batch, following: Tensor, hidden: Tensor, picks: Tensor | None) -> tuple[Tensor, Tensor]:
+            return self.model.draft(following, hidden, picks, batch, self.caches[self._depth :])
 
-
-@functools.cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
-    """One for all captures, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
-
-
-def _captured(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    """`torch.cuda.graph` would always empty the allocator's cache, which is slow once weights have been packed."""
-    torch.cuda.synchronize()
-    _empty_cache_above(torch.cuda.mem_get_info()[0])  # a graph's pool cannot take cached blocks
-    graph = torch.cuda.CUDAGraph()
-    # No weight changes during a `generate`, so the graph need not quantize any again.
-    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())), manual_refresh():
-        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog thread polls events
-        try:
-            step()
-        finally:
-            graph.capture_end()
-    return graph
-
-
-def graphed(step: Callable[[], None]) -> Callable[[], None]:
-    """A step on fixed buffers. Its first call runs it and so compiles it; later calls replay a CUDA graph."""
-    graphs: list[torch.cuda.CUDAGraph] = []
-
-    def run() -> None:
-        if graphs:
-            graphs[0].replay()
-            return
-        with progress.step("running a decode step"):
-            step()
-        with progress.step("capturing a decode step"):
-            graphs.append(_captured(step))
-
-    return run
+        return self._run(step, batch, following, hidden, picks)

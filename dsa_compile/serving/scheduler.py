@@ -14,11 +14,14 @@ from ..backends.registry import TABLE
 from ..backends.targets import target_of
 from ..compiler.hooks import has_hooks
 from ..formats.errors import DsaError
+from ..model.caches import Rows, declared, leaves
 from ..model.checkpoints.build import free_memory
-from ..model.families.deepseek.transformer import CausalLM
+from ..model.protocol import Model, device_of, dtype_of, end_tokens, peers_of, ranks_of
 from ..model.ranks import Ranks
 from .caches import allocate_caches, cache_bytes
-from .runner import Runner, graphed
+from .cuda_graphs import graphed
+from .paging import Paging
+from .runner import Runner
 from .sampling import Draw, key_of
 from .session import Session
 from .settings import Settings
@@ -27,6 +30,7 @@ STEPS_BETWEEN_CHECKS = 8  # how many captured steps are queued before the host l
 FEWEST_CAPTURED = 8  # rows: a smaller step would save less than its capture costs
 MEMORY_SHARE = 0.8  # of what is free; the rest is for prefill's activations and for CUDA graphs
 BYTES_PER_LOGIT = 48  # while sampling
+MOST_PICKED_EXPERTS = 8
 
 
 @dataclass(eq=False)
@@ -34,7 +38,7 @@ class Request:
     number: int  # among all the prompts, from 0
     prompt: Sequence[int]
     key: int = 0
-    pages: list[int] = field(default_factory=list)
+    pages: dict[str, list[int]] = field(default_factory=dict)  # in each table
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
@@ -53,74 +57,86 @@ class Watcher:
         """This rank's requests, each time the host has looked."""
 
 
-def captures(model: CausalLM) -> bool:
+def captures(model: Model) -> bool:
     """Reference kernels are far faster when they may read values back to the host, so their steps are not captured.
 
     Nor are those of a model with hooks, whose Python a replay would not run.
     """
-    return bool(TABLE.get(target_of(model.device))) and model.dtype.itemsize == 2 and not has_hooks(model)
+    return bool(TABLE.get(target_of(device_of(model)))) and dtype_of(model).itemsize == 2 and not has_hooks(model)
 
 
 def _most(ranks: Ranks, device: torch.device, *values: int) -> Sequence[int]:
     return values if ranks.size == 1 else ranks.gather(torch.tensor([values], device=device)).amax(0).tolist()
 
 
-def _gathered(model: CausalLM, context: int) -> int:
-    """How many values of keys or of expert weights the plain code gathers for each token."""
-    config = model.config
-    keys = context * (config.index_head_dim + 3 * config.index_n_heads) + 3 * config.index_topk * config.kv_lora_rank
-    keys = keys if config.is_sparse else 3 * context * (config.kv_lora_rank + config.num_attention_heads)
-    return max(keys, 6 * config.num_experts_per_tok * config.moe_intermediate_size * config.hidden_size)
+def _gathered(model: Model, context: int) -> int:
+    """A rough bound on how many values of cached rows or of experts' weights plain code gathers for each token."""
+    widest = max((d.width for d in leaves(declared(model)) if isinstance(d, Rows)), default=0)
+    stacks = [min(len(p), MOST_PICKED_EXPERTS) * p[0].numel() for p in model.parameters() if p.ndim == 3]
+    return max([3 * context * widest, *(3 * size for size in stacks)])
+
+
+def _default_chunk(device: torch.device, gathered: int) -> int:
+    if gathered:
+        return max(2, min(1024, (1 << 28) // gathered))
+    return 4096 if device.type == "cuda" else 1024
 
 
 class Scheduler:
-    def __init__(self, model: CausalLM, prompts: Sequence[Sequence[int]], settings: Settings, watcher: Watcher) -> None:
+    def __init__(self, model: Model, prompts: Sequence[Sequence[int]], settings: Settings, watcher: Watcher) -> None:
         self.model, self.settings, self.watcher = model, settings, watcher
-        peers, seeds = model.peers, settings.seeds(len(prompts))
+        self.device, self.peers = device_of(model), peers_of(model)
+        seeds = settings.seeds(len(prompts))
         self.requests = [
             Request(number, prompts[number], key_of(seeds[number], prompts[number]) if seeds else row)
-            for row, number in enumerate(range(peers.rank, len(prompts), peers.size))
+            for row, number in enumerate(range(self.peers.rank, len(prompts), self.peers.size))
         ]
-        self.width = max(map(settings.pages, prompts))
-        gathered = 0 if settings.backend == "dsa" else _gathered(model, self.width * settings.page_size)
-        longest = (
-            max(2, min(1024, (1 << 28) // gathered)) if gathered else 4096 if model.device.type == "cuda" else 1024
-        )
-        self.chunk = settings.prefill_chunk or longest
+        self.longest = max(map(settings.room, prompts))
+        gathered = 0 if settings.backend == "dsa" else _gathered(model, self.longest)
+        self.chunk = settings.prefill_chunk or _default_chunk(self.device, gathered)
+        self.paging = Paging(model, settings.page_size, self.chunk, settings.mtp)
+        # Each table's last page takes the writes of the rows that hold no request.
         self.scratch, self.room, all_fit = self._fit(gathered)
         # Drawing for the whole first batch keeps the others' samples as they are when a request leaves.
-        crowd = -(-len(prompts) // peers.size) if all_fit else 0
+        crowd = -(-len(prompts) // self.peers.size) if all_fit else 0
         self.draw = Draw(settings.top_k, settings.top_p, seeds is not None, crowd)
-        caches = allocate_caches(model, self.scratch + 1, kv_cache=settings.kv_cache, page_size=settings.page_size)
+        pages = {name: count + 1 for name, count in self.scratch.items()}
+        caches = allocate_caches(model, pages, kv_cache=settings.kv_cache, page_size=settings.page_size)
         self.runner = Runner(model, caches, backend=settings.backend, options=settings.options)
-        self.waiting, self.free = collections.deque(self.requests), collections.deque(range(self.scratch))
+        self.waiting = collections.deque(self.requests)
+        self.free = {name: collections.deque(range(count)) for name, count in self.scratch.items()}
         self.running: dict[Request, tuple[Session, int]] = {}
         self.captured, self.first_size = captures(model), 0
         self.steps: dict[int, tuple[Session, Callable[[], None]]] = {}
         self.failed = 0  # a prompt whose logits are not finite, from 1
 
-    def _fit(self, gathered: int) -> tuple[int, int, bool]:
-        """How many pages and requests there is memory for, and whether that is all of them."""
+    def _pages(self, request: Request) -> dict[str, int]:
+        return self.paging.pages(self.settings.room(request.prompt))
+
+    def _fit(self, gathered: int) -> tuple[dict[str, int], int, bool]:
+        """How many pages of each table and how many requests there is memory for, and whether that is all of them."""
         model, settings, count = self.model, self.settings, len(self.requests)
-        pages = sum(settings.pages(request.prompt) for request in self.requests)
-        per_token = 4 * gathered + BYTES_PER_LOGIT * model.config.vocab_size + 8 * self.width * settings.page_size
-        needed = cache_bytes(model, pages, target_of(model.device), settings.kv_cache, settings.page_size)
+        each = [self._pages(request) for request in self.requests]
+        pages = {name: sum(own[name] for own in each) for name in self.paging.kinds}
+        per_token = 4 * gathered + BYTES_PER_LOGIT * model.config.vocab_size + 8 * self.longest
+        needed = cache_bytes(model, pages, target_of(self.device), settings.kv_cache, settings.page_size)
         needed += count * (settings.mtp + 1) * per_token
-        free = -_most(model.ranks, model.device, -free_memory(model.device))[0]
-        sharing = model.ranks.size * model.peers.size if model.device.type == "cpu" else 1
+        free = -_most(ranks_of(model), self.device, -free_memory(self.device))[0]
+        sharing = ranks_of(model).size * self.peers.size if self.device.type == "cpu" else 1
         share = MEMORY_SHARE * free / sharing / max(1, needed)
         if share >= 1:
             return pages, count, True
-        return max(self.width, int(pages * share)), max(1, int(count * share)), False
+        least = self.paging.pages(self.longest)
+        pages = {name: max(least[name], int(total * share)) for name, total in pages.items()}
+        return pages, max(1, int(count * share)), False
 
     def _session(self, size: int) -> Session:
-        settings = self.settings
-        pages = [self.width] + [1] * (size - 1)
-        return Session(self.runner, pages, settings.max_new_tokens, settings.mtp, settings.temperature, self.draw)
+        new, temperature = self.settings.max_new_tokens, self.settings.temperature
+        return Session(self.runner, self.paging, size, self.longest, new, temperature, self.draw)
 
     def _collect(self, session: Session, requests: Sequence[Request]) -> None:
         """Bring the new tokens of a session's first rows to the host, and free the pages of those that have ended."""
-        ends = () if self.settings.ignore_eos else self.model.config.eos_token_ids
+        ends = () if self.settings.ignore_eos else end_tokens(self.model.config)
         for request, (tokens, logprobs, tally) in zip(requests, session.news([len(r.tokens) for r in requests])):
             seen, request.tally = len(request.tokens), tally
             request.tokens += tokens
@@ -134,10 +150,11 @@ class Scheduler:
                 self.failed = self.failed or request.number + 1
             if len(request.tokens) == length:
                 request.done = True
-                self.free += request.pages
+                for name, pages in request.pages.items():
+                    self.free[name] += pages
                 del self.running[request]
-        if failed := _most(self.model.peers, self.model.device, self.failed)[0]:
-            narrow = self.model.dtype == torch.float16
+        if failed := _most(self.peers, self.device, self.failed)[0]:
+            narrow = dtype_of(self.model) == torch.float16
             cause = "float16 overflows at 65504, so try bfloat16" if narrow else "a weight may be NaN, or far too large"
             raise DsaError(f"the logits for prompt {failed} are not finite (NaN or infinite): {cause}")
         self.watcher.update(self.requests)
@@ -145,13 +162,15 @@ class Scheduler:
     def _admit(self) -> None:
         new: list[Request] = []
         while self.waiting and len(self.running) + len(new) < self.room:
-            if (pages := self.settings.pages(self.waiting[0].prompt)) > len(self.free):
+            pages = self._pages(self.waiting[0])
+            if any(count > len(self.free[name]) for name, count in pages.items()):
                 break
             new.append(self.waiting.popleft())
-            new[-1].pages = [self.free.popleft() for _ in range(pages)]
-        if not (size := _most(self.model.peers, self.model.device, len(new))[0]):
+            new[-1].pages = {name: [self.free[name].popleft() for _ in range(count)] for name, count in pages.items()}
+        if not (size := _most(self.peers, self.device, len(new))[0]):
             return
-        session, rows = self._session(size), new + [Request(-1, [0], pages=[self.scratch])] * (size - len(new))
+        filler = Request(-1, [0], pages={name: [page] for name, page in self.scratch.items()})
+        session, rows = self._session(size), new + [filler] * (size - len(new))
         session.place([request.pages for request in rows])
         session.keys.copy_(torch.tensor([request.key for request in rows]))
         scores = session.prefill([request.prompt for request in rows], self.chunk, self.settings.prompt_logprobs)
@@ -187,7 +206,7 @@ class Scheduler:
             self._admit()
             missing = max((self.settings.max_new_tokens - len(request.tokens) for request in self.running), default=0)
             counts = len(self.running), missing, len(self.waiting)
-            running, missing, waiting = _most(self.model.peers, self.model.device, *counts)
+            running, missing, waiting = _most(self.peers, self.device, *counts)
             if running:
                 self._decode(running, missing)
             elif not waiting:

@@ -1,7 +1,7 @@
 """One batch of requests on the device: chunked prefill, and a decode step that never waits for the host."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ..compiler import progress
 from ..compiler.hooks import has_hooks
-from ..model.families.deepseek.attention import Batch
+from ..model.protocol import device_of, peers_of, ranks_of
+from ..ops.batch import PAGED, Batch
+from .paging import Paging
 from .runner import Runner
 from .sampling import COLDEST, Draw, sample
 
@@ -25,44 +27,50 @@ def first_steps(tokens: int, chunk: int, drafts: int, new: int, requests: int, p
 class Session:
     """A row for each request. Every tensor is changed in place, so a captured `decode` follows `take`."""
 
-    STATE = ("table", "keys", "pending", "position", "produced", "tokens", "logprobs", "tally")
+    STATE = ("keys", "pending", "position", "produced", "tokens", "logprobs", "tally")
 
     def __init__(
-        self, runner: Runner, pages: list[int], new: int, drafts: int, temperature: float, draw: Draw | None = None
+        self, runner: Runner, paging: Paging, rows: int, room: int, new: int, temperature: float, draw: Draw
     ) -> None:
-        self.runner, self.new, self.depth = runner, new, drafts
-        self.temperature, self.draw = temperature, draw or Draw()
-        self.page_size, count = runner.caches[0].latent.layout.page_size, len(pages)
-        firsts = itertools.accumulate(pages, initial=0)
-        with torch.device(runner.model.device):
-            self.table = torch.zeros(count, max(pages), dtype=torch.int32)
-            self.requests, self.offsets = torch.arange(count), torch.arange(drafts + 1)
-            self.keys = torch.zeros(count, dtype=torch.int64)  # of each request's noise
-            self.pending = torch.zeros(count, drafts + 1, dtype=torch.int64)  # the last token, then the drafts
-            self.position = torch.zeros(count, dtype=torch.int64)  # of the last token
-            self.produced = torch.zeros(count, dtype=torch.int64)
-            self.tokens = torch.zeros(count, new + 2 * drafts + 1, dtype=torch.int64)
-            self.logprobs = torch.zeros(count, new + 2 * drafts + 1)
-            self.tally = torch.zeros(count, 2, dtype=torch.int64)  # drafts accepted, drafts made
-        self.place([range(first, first + n) for first, n in zip(firsts, pages)])
+        """Each row has `room` for so many tokens, of which `new` are generated. Call `place` before a step."""
+        self.runner, self.paging, self.new, self.depth = runner, paging, new, paging.drafts
+        self.temperature, self.draw, self.device = temperature, draw, device_of(runner.model)
+        drafts = paging.drafts
+        with torch.device(self.device):
+            self.tables = {
+                name: torch.zeros(rows, paging.columns(name, room), dtype=torch.int32) for name in paging.kinds
+            }
+            self.requests, self.offsets = torch.arange(rows), torch.arange(drafts + 1)
+            self.keys = torch.zeros(rows, dtype=torch.int64)  # of each request's noise
+            self.pending = torch.zeros(rows, drafts + 1, dtype=torch.int64)  # the last token, then the drafts
+            self.position = torch.zeros(rows, dtype=torch.int64)  # of the last token
+            self.produced = torch.zeros(rows, dtype=torch.int64)
+            self.tokens = torch.zeros(rows, new + 2 * drafts + 1, dtype=torch.int64)
+            self.logprobs = torch.zeros(rows, new + 2 * drafts + 1)
+            self.tally = torch.zeros(rows, 2, dtype=torch.int64)  # drafts accepted, drafts made
 
-    def place(self, pages: Sequence[Sequence[int]]) -> None:
-        """Give each row its pages. The last one fills the rest of the table's width."""
-        width = self.table.shape[1]
-        self.table.copy_(torch.tensor([[*row, *[row[-1]] * (width - len(row))] for row in pages]))
+    def place(self, pages: Sequence[Mapping[str, Sequence[int]]]) -> None:
+        """Give each row its pages in each table. They repeat to the table's width, which makes a window's a ring."""
+        for name, table in self.tables.items():
+            cycles = [itertools.cycle(own[name]) for own in pages]
+            table.copy_(torch.tensor([list(itertools.islice(cycle, table.shape[1])) for cycle in cycles]))
 
-    def take(self, rows: Sequence[tuple["Session", int]], scratch: int) -> None:
-        """Hold these rows, of this session or of others. The rest are finished requests on the `scratch` page."""
+    def buffers(self) -> dict[str, Tensor]:
+        """All that a request has in its row."""
+        return {name: getattr(self, name) for name in self.STATE} | self.tables
+
+    def take(self, rows: Sequence[tuple["Session", int]], scratch: Mapping[str, int]) -> None:
+        """Hold these rows, of this session or of others. The rest are finished requests on the `scratch` pages."""
         runs = [(home, [row for _, row in run]) for home, run in itertools.groupby(rows, key=lambda row: row[0])]
-        for name in self.STATE:
-            state, parts = getattr(self, name), [getattr(home, name)[picks] for home, picks in runs]
-            state.fill_({"table": scratch, "produced": self.new}.get(name, 0))
+        finished = {"produced": self.new, **scratch}
+        for name, buffer in self.buffers().items():
+            parts = [home.buffers()[name][picks] for home, picks in runs]
+            buffer.fill_(finished.get(name, 0))
             if parts:
-                state[: len(rows)] = torch.cat(parts)
+                buffer[: len(rows)] = torch.cat(parts)
 
-    def batch(self, positions: Tensor, requests: Tensor) -> Batch:
-        pages = self.table[requests, positions // self.page_size].long()
-        return Batch(positions, requests, pages * self.page_size + positions % self.page_size, self.table)
+    def batch(self, positions: Tensor, requests: Tensor, real: Tensor | None = None) -> Batch:
+        return self.paging.batch(self.tables, positions, requests, real)
 
     def distribution(self, logits: Tensor) -> Tensor:
         """Log-probabilities. A NaN or +inf among a row's logits makes all of them NaN, which the host finds later."""
@@ -74,14 +82,14 @@ class Session:
             tokens = logprobs.argmax(-1)
         else:
             tokens = sample(logprobs, self.temperature, draw, self.keys[rows], self.produced[rows])
-            tokens = self.runner.model.ranks.gather(tokens)[: len(tokens)]  # ranks must go on from one draw
+            tokens = ranks_of(self.runner.model).gather(tokens)[: len(tokens)]  # ranks must go on from one draw
         return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
     def draft(self, hidden: Tensor, topk: Tensor) -> None:
         """Fill in the drafts, from the drafter's state at the position before each request's last token."""
-        reuse = topk if self.runner.model.config.index_share_for_mtp_iteration else None
+        reuse = topk if getattr(self.runner.model.config, "index_share_for_mtp_iteration", False) else None
         for i in range(1, self.depth + 1):
-            self.pending[:, i] = self.runner.model.logits(hidden).argmax(-1)
+            self.pending[:, i] = self.runner._draft_logits(hidden).argmax(-1)
             if i < self.depth:
                 batch = self.batch(self.position + i - 1, self.requests)
                 hidden, _ = self.runner._draft(self.pending[:, i], hidden, reuse, batch)
@@ -93,23 +101,23 @@ class Session:
         """
         if not self.runner._has_prefilled and not has_hooks(self.runner.model):
             self.runner._has_prefilled = True
-            self.runner._rehearse(first_steps(tokens, chunk, self.depth, self.new, *self.table.shape))
+            self.runner._rehearse(first_steps(tokens, chunk, self.depth, self.new, *self.tables[PAGED].shape))
 
     def prefill(self, prompts: Sequence[Sequence[int]], chunk: int, score: bool = False) -> list[list[float]]:
         """With `score`, gives the log-probability of each prompt's tokens after the first."""
-        device, lengths = self.table.device, [len(prompt) for prompt in prompts]
+        device, lengths = self.device, [len(prompt) for prompt in prompts]
         tokens = torch.tensor([token for prompt in prompts for token in prompt], device=device)
         positions = torch.cat([torch.arange(n) for n in lengths]).to(device)
         requests = torch.arange(len(prompts)).repeat_interleave(torch.tensor(lengths)).to(device)
         ends, states, scores = list(itertools.accumulate(lengths)), [], []
         # Peers take the same steps with the same numbers of tokens, so those with less to do run padding.
-        padding = 0, int(self.runner.model.peers.gather(tokens.new_tensor([len(tokens)])).max()) - len(tokens)
-        slots = F.pad(self.batch(positions, requests).slots, padding, value=-1)
+        padding = 0, int(peers_of(self.runner.model).gather(tokens.new_tensor([len(tokens)])).max()) - len(tokens)
+        real = F.pad(torch.ones_like(tokens, dtype=torch.bool), padding)
         tokens, positions, requests = (F.pad(t, padding) for t in (tokens, positions, requests))
         self._rehearse(len(tokens), chunk)
         for start in range(0, len(tokens), chunk):
             part = slice(start, start + chunk)
-            batch = Batch(positions[part].clone(), requests[part].clone(), slots[part].clone(), self.table)
+            batch = self.batch(positions[part].clone(), requests[part].clone(), real[part])
             with progress.step("running the prompts"):
                 hidden, logits_at = self.runner._outputs(tokens[part], batch)
             last = [end - 1 - start for end in ends if start < end <= start + chunk]
@@ -155,6 +163,6 @@ class Session:
         """For the first rows: the tokens after those `seen`, their log-probabilities, and the tally of drafts."""
         counts = [min(made, self.new) - old for made, old in zip(self.produced.tolist(), seen)]
         columns = torch.tensor(seen, dtype=torch.int64)[:, None] + torch.arange(max(counts, default=0))
-        columns = columns.clamp_max(self.new).to(self.table.device)
+        columns = columns.clamp_max(self.new).to(self.device)
         tokens, logprobs = (state.gather(1, columns).tolist() for state in (self.tokens, self.logprobs))
         return [(t[:n], p[:n], tally) for n, t, p, tally in zip(counts, tokens, logprobs, self.tally.tolist())]

@@ -9,8 +9,7 @@ from typing import Any
 
 from ..compiler.options import Options
 from ..formats.errors import DsaError
-from ..model.families.deepseek.config import Config
-from .runner import check_backend
+from .compiled import check_backend
 
 MAX_DRAFTS, MAX_PAGE_SIZE, MAX_PROMPTS = 64, 1 << 16, 1_000_000
 
@@ -85,11 +84,14 @@ class Settings:
             raise DsaError(f"seed has {len(seed)} entries, but there are {count} prompts")
         return [_integer("each seed", each) for each in seed]
 
-    def pages(self, prompt: Sequence[int]) -> int:
+    def room(self, prompt: Sequence[int]) -> int:
         """A finished request keeps verifying and drafting in place until the host looks, so drafts need room too."""
-        return -(-(len(prompt) + self.max_new_tokens + 3 * self.mtp) // self.page_size)
+        return len(prompt) + self.max_new_tokens + 3 * self.mtp
 
-    def checked(self, prompts: Any, config: Config) -> list[list[int]]:
+    def pages(self, prompt: Sequence[int]) -> int:
+        return -(-self.room(prompt) // self.page_size)
+
+    def checked(self, prompts: Any, config: Any) -> list[list[int]]:
         """The prompts as lists of token ids."""
         if not _is_sequence(prompts):
             raise DsaError(f"prompts must be a list of token id lists, or a 2-D tensor, got {reprlib.repr(prompts)}")
@@ -98,7 +100,7 @@ class Settings:
         self.seeds(_integer("the number of prompts", len(prompts), most=MAX_PROMPTS))
         return [self._prompt(number, prompt, config) for number, prompt in enumerate(prompts, 1)]
 
-    def _prompt(self, number: int, prompt: Any, config: Config) -> list[int]:
+    def _prompt(self, number: int, prompt: Any, config: Any) -> list[int]:
         if isinstance(prompt, str):
             raise DsaError(f"prompt {number} is text, but generate takes token ids: encode it with the tokenizer")
         if not _is_sequence(prompt):
@@ -106,10 +108,11 @@ class Settings:
             raise DsaError(f"prompt {number} must be a list of token ids, got {got}; one prompt is [[1, 2, 3]]")
         if not len(prompt):
             raise DsaError(f"prompt {number} is empty")
-        if len(prompt) + self.max_new_tokens > config.max_position_embeddings:
+        limit = getattr(config, "max_position_embeddings", None)
+        if limit is not None and len(prompt) + self.max_new_tokens > limit:
             raise DsaError(
                 f"prompt {number} has {len(prompt)} tokens, which with {self.max_new_tokens} new ones is past the "
-                f"model's limit of {config.max_position_embeddings} (max_position_embeddings)"
+                f"model's limit of {limit} (max_position_embeddings)"
             )
         ids = [t if type(t) is int else _integer(f"each token id in prompt {number}", t) for t in _plain(prompt)]
         if (bad := next((t for t in ids if not 0 <= t < config.vocab_size), None)) is not None:

@@ -16,7 +16,7 @@ from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.ranks import ALONE
 from dsa_compile.model.sharding import shard
 from dsa_compile.ops.forms import Swiglu
-from dsa_compile.serving.runner import graphed
+from dsa_compile.serving.cuda_graphs import graphed
 from tests import one_card
 from tests.serving.test_ranks_on_gpu import as_the_command_does
 

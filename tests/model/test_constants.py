@@ -9,9 +9,9 @@ import torch
 import dsa_compile
 from dsa_compile import CacheLayout, DsaError, PagedCache
 from dsa_compile.model.checkpoints.load_model import Source
-from dsa_compile.model.families.deepseek.attention import Batch
 from dsa_compile.model.families.deepseek.config import PRESETS, parse_config
 from dsa_compile.model.layers import Rotary
+from dsa_compile.ops.batch import Batch
 from tests import checkpoints
 from tests.helpers import Rewriting
 from tests.model.test_against_transformers import agrees

@@ -24,6 +24,8 @@ from dsa_compile.compiler.without_inductor import Direct
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving import preload, runner
+from dsa_compile.serving.compiled import compiled as compile_block
+from dsa_compile.serving.compiled import mark_arguments
 from dsa_compile.serving.settings import Settings
 from tests.helpers import only_triton
 
@@ -84,7 +86,7 @@ def restart():
 
 
 def compiled(function=call, **options):
-    return runner.compiled(function, "dsa", options, runner._mark_arguments)
+    return compile_block(function, "dsa", options, mark_arguments)
 
 
 def agrees(function, module, rows=3):
@@ -374,12 +376,12 @@ def test_a_stand_in_compiles_for_the_model_that_is_loading(compiles, monkeypatch
 PROCESS = """
 import torch
 from dsa_compile.model.layers import MLP
-from dsa_compile.serving.runner import _mark_arguments, compiled
+from dsa_compile.serving.compiled import compiled, mark_arguments
 mlp, x = MLP(8, 16), torch.randn({rows}, 8)
 for weight in mlp.parameters():
     weight.normal_()
 with torch.no_grad():
-    result = compiled(MLP.forward, "dsa", None, _mark_arguments)(mlp, x)
+    result = compiled(MLP.forward, "dsa", None, mark_arguments)(mlp, x)
     torch.testing.assert_close(result, mlp(x), rtol=1e-3, atol=1e-3)
 print(torch._dynamo.utils.counters["aot_autograd"]["total"])
 """

@@ -10,7 +10,7 @@ import dsa_compile
 from dsa_compile.backends.targets import default_device
 from dsa_compile.cli.launch import run_on_ranks, world_size
 from dsa_compile.model.sharding import shard
-from dsa_compile.serving.runner import graphed
+from dsa_compile.serving.cuda_graphs import graphed
 from tests import one_card
 
 pytestmark = pytest.mark.gpu

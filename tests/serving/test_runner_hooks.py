@@ -9,7 +9,7 @@ from torch import nn
 
 import dsa_compile
 from dsa_compile.model.families.deepseek.transformer import CausalLM
-from dsa_compile.serving import runner, scheduler
+from dsa_compile.serving import compiled, runner, scheduler
 from tests.helpers import Rewriting, in_runner
 
 PROMPT = torch.tensor([5, 9, 11, 2])
@@ -175,7 +175,7 @@ def test_a_hook_that_records_inside_a_block_sees_each_call_and_needs_no_new_grap
     with layer.mlp.gate.register_forward_hook(recorder(want)):
         results = [layer.feed_forward(*args) for args in inputs]
     with in_runner(rewriting := Rewriting()):
-        block, counts = runner.compiled(type(layer).feed_forward, "dsa", None, runner._mark_arguments), []
+        block, counts = compiled.compiled(type(layer).feed_forward, "dsa", None, compiled.mark_arguments), []
         with layer.mlp.gate.register_forward_hook(hook := recorder(got)):
             for args, result in zip(inputs, results):
                 torch.testing.assert_close(block(layer, *args), result, rtol=0, atol=1e-4)

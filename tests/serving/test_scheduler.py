@@ -9,6 +9,7 @@ import torch
 import dsa_compile
 from dsa_compile import DsaError, Runner, generate
 from dsa_compile.serving import scheduler
+from dsa_compile.serving.paging import Paging
 from dsa_compile.serving.sampling import Draw
 from dsa_compile.serving.session import Session
 from tests.serving.test_generate import tiny
@@ -55,14 +56,14 @@ def as_if_captured(monkeypatch):
     def graphed(step):
         session = step.__self__
         sizes.append(len(session.requests))
-        captured = {name: getattr(session, name).data_ptr() for name in session.STATE}
+        captured = {name: buffer.data_ptr() for name, buffer in session.buffers().items()}
 
         def replay():
             scratch = len(session.runner.caches[0].latent.data) - 1
-            pages = [page for row in session.table.tolist() for page in set(row) - {scratch}]
-            assert len(pages) == len(set(pages)) and (session.table[session.position == 0] == scratch).all()
+            pages = [page for row in session.tables["paged"].tolist() for page in set(row) - {scratch}]
+            assert len(pages) == len(set(pages)) and (session.tables["paged"][session.position == 0] == scratch).all()
             step()
-            assert captured == {name: getattr(session, name).data_ptr() for name in session.STATE}
+            assert captured == {name: buffer.data_ptr() for name, buffer in session.buffers().items()}
 
         return replay
 
@@ -116,7 +117,8 @@ def test_a_decode_step_reads_nothing_on_the_host(drafts, temperature, draw):
     embed = plan.model.embed_tokens
     runner._outputs = lambda tokens, batch: (embed(tokens), lambda rows: plan.logits(embed(tokens)[rows]))
     runner._draft = lambda tokens, hidden, topk, batch: (hidden, hidden)
-    session = Session(runner, [1, 1], 4, drafts, temperature, draw)
+    runner._draft_logits = plan.logits
+    session = Session(runner, Paging(plan, 64, 1, drafts), 2, 64, 4, temperature, draw)
     session.decode()
     with pytest.raises(NotImplementedError, match="meta tensor"):
         session.news([0, 0])

@@ -18,7 +18,7 @@ from dsa_compile.model.layers.matrices import tensor_names
 from dsa_compile.model.ranks import ALONE, Ranks
 from dsa_compile.model.sharding import shard
 from dsa_compile.serving import update
-from dsa_compile.serving.runner import graphed
+from dsa_compile.serving.cuda_graphs import graphed
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
 

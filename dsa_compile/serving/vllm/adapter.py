@@ -10,8 +10,9 @@ from ...backends.tuning import size_classes
 from ...compiler import guards
 from ...formats.caches import CacheLayout
 from ...formats.fp8 import cdiv
-from ...model.families.deepseek.attention import Batch, LayerCache
+from ...model.caches import LayerCache
 from ...model.families.deepseek.transformer import CausalLM
+from ...ops.batch import Batch
 from ...ops.storage import PagedCache
 from ..caches import allocate_caches
 from ..runner import Runner, every_class

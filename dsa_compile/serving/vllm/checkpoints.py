@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 
 from ...formats.errors import DsaError
 from ...model.checkpoints.load_model import Source
-from ..caches import PAGE_SIZE, layouts
+from ..caches import PAGE_SIZE, cache_bytes
 from . import DUMMY, NAME
 from .settings import drafts_with_mtp, kv_cache_of
 
@@ -54,6 +54,6 @@ def check_checkpoint_config(config: VllmConfig) -> None:
     """Refuse what config.json alone shows that the workers would refuse."""
     model, cache = config.model_config, config.cache_config
     source = open_source(model, config.load_config, weights=False).with_random_weights()
-    source.plan(model.dtype, layers=1, mtp=drafts_with_mtp(config))
+    plan = source.plan(model.dtype, layers=1, mtp=drafts_with_mtp(config))
     page_size = cache.block_size if cache.user_specified_block_size else PAGE_SIZE
-    layouts(source.config, "cpu", model.dtype, kv_cache_of(config), page_size)
+    cache_bytes(plan, 1, "cpu", kv_cache_of(config), page_size)

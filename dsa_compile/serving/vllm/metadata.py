@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...formats.fp8 import cdiv
-from ...model.families.deepseek.attention import Batch
+from ...ops.batch import Batch
 
 
 class Metadata(NamedTuple):

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...model.families.deepseek.attention import Batch, LayerCache
+from ...model.caches import LayerCache
 from ...model.families.deepseek.transformer import CausalLM, Decoder
+from ...ops.batch import Batch
 
 Handover = dict[str, Tensor]  # the residual stream, and the top-k if the next layer has no indexer
 

@@ -1,28 +1,14 @@
 """Latent attention: over all earlier tokens, or, in DeepSeek Sparse Attention, over those that an indexer picks."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
+from ....ops.batch import Batch
 from ....ops.storage import PagedCache
+from ...caches import LayerCache, Paged
 from ...layers import Angles, FixedDtypes, LayerNorm, Linear, RMSNorm, frozen, hadamard, rope
 from ...layers.matrices import Cut
 from .config import INDEX_NORM_EPS, Config
-
-
-class Batch(NamedTuple):
-    """Where each of a step's flat tokens belongs. A padding token has slot -1 and any valid position and request."""
-
-    positions: Tensor  # [tokens], within the token's request
-    requests: Tensor  # [tokens], rows of the block table
-    slots: Tensor  # [tokens], page * page size + offset
-    block_table: Tensor  # [requests, pages]; it must span at least `index_topk` positions
-
-
-class LayerCache(NamedTuple):
-    latent: PagedCache
-    keys: PagedCache | None  # None in a layer with no indexer of its own
 
 
 class Indexer(nn.Module):
@@ -52,7 +38,7 @@ class Indexer(nn.Module):
 
     def forward(self, x: Tensor, q_latent: Tensor, angles: Angles, batch: Batch, cache: PagedCache) -> Tensor:
         """The positions [tokens, topk] that each token attends to, with -1 for unused entries."""
-        cache.write(batch.slots, self.spread(self.rotate(self.k_norm(self.wk(x)), angles), cache))
+        cache.append(batch, self.spread(self.rotate(self.k_norm(self.wk(x)), angles), cache))
         q = self.spread(self.rotate(self.wq_b(q_latent).unflatten(1, (self.heads, self.width)), angles), cache)
         keys = cache.read(cache.locate(batch.block_table, batch.requests), x.dtype)  # [tokens, context, width]
         weights = self.weights_proj(x).float() * (self.heads * self.width) ** -0.5
@@ -86,13 +72,10 @@ class Attention(FixedDtypes):
         self.linear_gate = Linear(config.hidden_size, self.heads * self.value) if config.gated_mla else None
         self.sinks = frozen(self.heads, dtype=torch.float32) if config.learnable_sink else None
         self.cuts: dict[str, Cut] = {}
-
-    def slots(self, topk: Tensor | None, batch: Batch, cache: PagedCache) -> Tensor:
-        """The rows that each token attends to, with -1 for unused entries."""
-        slots = cache.locate(batch.block_table, batch.requests, topk)
-        if topk is None:
-            return slots.masked_fill(torch.arange(slots.shape[1], device=slots.device) > batch.positions[:, None], -1)
-        return slots
+        self.cache = LayerCache(
+            latent=Paged(self.rank + self.rope_width, holds="latent", tail=self.rope_width),
+            keys=Paged(config.index_head_dim, holds="index_keys", min_rows=config.index_topk) if has_indexer else None,
+        )
 
     def shares(self, scores: Tensor, unused: Tensor) -> Tensor:
         """A head's sink is one more logit, which brings no value."""
@@ -112,7 +95,7 @@ class Attention(FixedDtypes):
             q = self.q_proj(x).unflatten(1, (self.heads, -1))
         latent, k_rope = self.kv_a_proj_with_mqa(x).split([self.rank, self.rope_width], -1)
         row = torch.cat([self.kv_a_layernorm(latent), rope(k_rope, angles, self.interleaved)], -1)
-        cache.latent.write(batch.slots, row)
+        cache.latent.append(batch, row)
         if topk is None and self.is_sparse:
             assert self.indexer is not None and cache.keys is not None, "this layer needs an earlier layer's top-k"
             topk = self.indexer(x, q_latent, angles, batch, cache.keys)
@@ -122,7 +105,7 @@ class Attention(FixedDtypes):
         q_nope, q_rope = q.split([self.nope, self.rope_width], -1)
         q = torch.cat([torch.einsum("thn,hnc->thc", q_nope, to_key), rope(q_rope, angles, self.interleaved)], -1)
 
-        slots = self.slots(topk, batch, cache.latent)
+        slots = cache.latent.visible(batch, topk)
         keys = cache.latent.read(slots, x.dtype)  # [tokens, rows, rank + rope width]
         scores = torch.einsum("thc,tkc->thk", q, keys).float() * self.scale
         shares = self.shares(scores, slots[:, None] < 0)

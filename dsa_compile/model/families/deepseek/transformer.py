@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ....ops.batch import Batch
+from ...caches import LayerCache
 from ...layers import MLP, Angles, Head, Linear, Matrices, MoE, RMSNorm, Rotary, logits_of
 from ...layers.matrices import refuse_other_formats
 from ...ranks import ALONE
-from .attention import Attention, Batch, LayerCache
+from .attention import Attention
 from .config import Config
 from .residual import Residual, connection
 
@@ -145,5 +147,16 @@ class CausalLM(nn.Module):
             return logits
         return self.ranks.gather(logits[None]).transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
 
+    def hidden_states(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
+        return self.model(tokens, batch, caches)
+
     def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
-        return self.logits(self.model(tokens, batch, caches))
+        return self.logits(self.hidden_states(tokens, batch, caches))
+
+    def draft(
+        self, tokens: Tensor, hidden: Tensor, picks: Tensor | None, batch: Batch, caches: Sequence[LayerCache]
+    ) -> tuple[Tensor, Tensor]:
+        """From hidden states and the token after each, the next hidden states, and the positions that they picked."""
+        assert self.mtp is not None
+        embedded, angles = self.model.embed_tokens(tokens), self.model.rotary(batch.positions)
+        return self.mtp.draft(embedded, hidden, picks, angles, batch, caches[0])

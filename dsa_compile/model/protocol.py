@@ -1,0 +1,120 @@
+"""What the runtime asks of a model, which is any `nn.Module`. docs/own_model.md describes it for users.
+
+| required | |
+|---|---|
+| `config` | has `vocab_size`, and may have `eos_token_id` and `max_position_embeddings` |
+| `hidden_states(tokens, batch, caches)` | one row for each of a step's tokens |
+| `logits(hidden)` | the head |
+| `cache` on some modules | what they store: see caches.py |
+
+A drafter is a submodule `mtp` with `draft(tokens, hidden, picks, batch, caches)` on the model.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..formats.errors import DsaError
+from .caches import Declaration, declared, declares, leaves
+from .ranks import ALONE, Ranks
+
+Model = Any  # an `nn.Module` that has passed `check`
+METHODS = {"hidden_states": ("tokens", "batch", "caches"), "logits": ("hidden",)}
+DRAFT = {"draft": ("tokens", "hidden", "picks", "batch", "caches")}
+
+
+def _lacking_methods(model: nn.Module, methods: dict[str, tuple[str, ...]]) -> list[str]:
+    lacking = []
+    for name, arguments in methods.items():
+        method, wanted = getattr(model, name, None), f"a method {name}({', '.join(arguments)})"
+        if not callable(method):
+            lacking.append(wanted)
+            continue
+        try:
+            inspect.signature(method).bind(*arguments)
+        except TypeError:
+            lacking.append(f"{wanted}, where it has {name}{inspect.signature(method)}")
+    return lacking
+
+
+def _lacking_caches(model: nn.Module) -> list[str]:
+    lacking = [
+        f"the name `cache` for {f'{path}.{name}'.lstrip('.')} (put a module's declarations in one tuple)"
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name != "cache" and declares(value)
+    ]
+    caches = declared(model)
+    for path, cache in caches.items():
+        if others := [leaf for leaf in leaves(cache) if not isinstance(leaf, Declaration)]:
+            lacking.append(f"a declaration in place of the {type(others[0]).__name__} in {path}.cache")
+    if not caches and not lacking:
+        lacking.append("a module that declares what it stores, such as `self.cache = dsa_compile.Paged(width)`")
+    return lacking
+
+
+def check(model: object) -> None:
+    """Refuse a module that cannot be served, with all that it lacks."""
+    if not isinstance(model, nn.Module):
+        raise DsaError(f"a model must be an nn.Module, such as one from load_model, but got a {type(model).__name__}")
+    lacking = _lacking_methods(model, METHODS | (DRAFT if has_drafter(model) else {})) + _lacking_caches(model)
+    if not isinstance(getattr(getattr(model, "config", None), "vocab_size", None), int):
+        lacking.append("a `config` with an integer `vocab_size`")
+    if next(model.parameters(), None) is None:
+        lacking.append("parameters")
+    if lacking:
+        raise DsaError(f"{type(model).__name__} cannot be served. It lacks " + "; ".join(lacking))
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    """Of the activations: `model.dtype`, or else 16 bits if any parameter has them."""
+    if isinstance(stated := getattr(model, "dtype", None), torch.dtype):
+        return stated
+    return next((p.dtype for p in model.parameters() if p.dtype in (torch.bfloat16, torch.float16)), torch.float32)
+
+
+def ranks_of(model: nn.Module) -> Ranks:
+    """Those that run the same tokens, each with a share of the weights."""
+    return getattr(model, "ranks", ALONE)
+
+
+def peers_of(model: nn.Module) -> Ranks:
+    """Those that run other tokens, in step with this one."""
+    return getattr(model, "peers", ALONE)
+
+
+def has_drafter(model: nn.Module) -> bool:
+    return isinstance(getattr(model, "mtp", None), nn.Module)
+
+
+def draft_logits(model: Model, hidden: Tensor) -> Tensor:
+    """The drafter uses the model's head, unless the model has a `draft_logits` of its own."""
+    return getattr(model, "draft_logits", model.logits)(hidden)
+
+
+def end_tokens(config: Any) -> tuple[int, ...]:
+    ends = getattr(config, "eos_token_ids", None) or getattr(config, "eos_token_id", None)
+    return (ends,) if isinstance(ends, int) else tuple(ends or ())
+
+
+def _plain_forward(self: Model, tokens: Tensor, batch: Any, caches: Any) -> Tensor:
+    return self.logits(self.hidden_states(tokens, batch, caches))
+
+
+def forward_adds_nothing(model: nn.Module) -> bool:
+    """Whether the model has no `forward`, or one that is `logits` of `hidden_states` and no more."""
+    if type(model).__call__ is not nn.Module.__call__:
+        return False
+    code, plain = getattr(model.forward, "__code__", None), _plain_forward.__code__
+    is_plain = code is not None and (code.co_code, code.co_names) == (plain.co_code, plain.co_names)
+    return is_plain or not has_forward(model)
+
+
+def has_forward(model: nn.Module) -> bool:
+    return getattr(model.forward, "__func__", None) is not nn.Module.forward
