@@ -43,7 +43,10 @@ CONDITIONS: dict[str, tuple[Callable[[Sequence[Any]], bool], str]] = {
 
 @dataclass(frozen=True)
 class Chooser:
-    """`base` is the target's hardware. When that is not `here`, every library counts as installed."""
+    """`base` is the target's hardware. When that is not `here`, every library counts as installed.
+
+    If `invariant`, only kernels that declare so are chosen, and never by the number of tokens.
+    """
 
     target: str
     base: str
@@ -52,6 +55,7 @@ class Chooser:
     forced: Mapping[str, str] = field(default_factory=dict)
     extra: Sequence[Kernel] = ()
     dropped: Mapping[tuple[str, str], str] = field(default_factory=dict)  # (op, provider) -> how it failed
+    invariant: bool = False
 
     @staticmethod
     def of(target: str) -> "Chooser":
@@ -67,7 +71,8 @@ class Chooser:
         entries = [self.forced[op]] if op in self.forced else sorted(self.chain(op), key=lambda entry: "@" in entry)
         providers = dict.fromkeys(entry.partition("@")[0] for entry in entries)
         present = (provider for provider in providers if not (self.here and missing(provider)))
-        return [self._kernels[op, provider] for provider in present if (op, provider) in self._kernels]
+        kernels = [self._kernels[op, provider] for provider in present if (op, provider) in self._kernels]
+        return [kernel for kernel in kernels if kernel.invariant or not self.invariant]
 
     def chain(self, op: str) -> tuple[str, ...]:
         return tuple(entry for entry in self.chains.get(op, ()) if entry != "reference")
@@ -83,15 +88,20 @@ class Chooser:
         if not reason and not kernel.inlines and not isinstance(args[0], Row) and formulas_in(args):
             return "it has only the usual form of this op, and the model has its own"
         reason = reason or kernel.refuses(*args)
+        if reason is None and self.invariant:
+            if not kernel.is_invariant(*args):
+                return "it is not batch invariant"
+            if when == "decode":
+                return None
         if reason is None and when and not CONDITIONS[when][0](args):
             return f"it is the first choice only for {CONDITIONS[when][1]}"
         return reason
 
     def choose(self, op: Op, args: Sequence[Any], strict: bool = True) -> Launch:
         """With `strict`, it is an error when the kernel that the options ask for refuses."""
-        launch = self._first(op, args, strict)
+        launch = replace(self._first(op, args, strict), invariant=self.invariant)
         if launch.kernel and (inner := launch.kernel.selects):
-            return replace(launch, select=self._first(inner, scores_for(*args), strict))
+            return replace(launch, select=self.choose(inner, scores_for(*args), strict))
         return launch
 
     def _first(self, op: Op, args: Sequence[Any], strict: bool) -> Launch:

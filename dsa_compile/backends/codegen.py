@@ -28,6 +28,7 @@ TRITON = SHARED | {
         for prefix, along in REDUCED_AXES.items()
     },
 }
+PAIRWISE = TRITON | {"sum": "pairwise_sum(tl.where(inside, {0}, 0.0))"}
 CUDA = SHARED | {
     **{name: f"{name}f({{0}})" for name in ("log", "log1p", "sqrt", "tanh", "erf")},
     "div": "{0} / {1}",
@@ -49,22 +50,28 @@ def _lines(formula: Formula, templates: Mapping[str, str], number: str) -> list[
     ]
 
 
-def triton_source(formula: Formula) -> str:
+def triton_source(formula: Formula, pairwise: bool = False) -> str:
     """`inputs` is a tuple of float32 blocks, and reductions run over the lanes that are `inside`."""
     used = sorted({word for text in (*formula.steps, *formula.results) for word in text.split() if word[0] == "x"})
-    lines = [*(f"{name} = inputs[{name[1:]}]" for name in used), *_lines(formula, TRITON, "({})")]
+    lines = [
+        *(f"{name} = inputs[{name[1:]}]" for name in used),
+        *_lines(formula, PAIRWISE if pairwise else TRITON, "({})"),
+    ]
     return "\n    ".join(["def formula(inputs, inside):", *lines, f"return ({', '.join(formula.results)},)"]) + "\n"
 
 
 @functools.cache
-def triton_function(formula: Formula) -> Any:
+def triton_function(formula: Formula, pairwise: bool = False) -> Any:
+    """With `pairwise`, a row's sums have one order however many threads share it."""
     import triton
 
-    source = triton_source(formula)
+    from .kernels.common import pairwise_sum
+
+    source = triton_source(formula, pairwise)
     name = f"formula_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
     source, file = source.replace("formula", name, 1), f"<{name}>"
     linecache.cache[file] = len(source), None, source.splitlines(True), file  # where Triton looks for the source
-    scope: dict[str, Any] = {"tl": triton.language, "__name__": __name__}
+    scope: dict[str, Any] = {"tl": triton.language, "pairwise_sum": pairwise_sum, "__name__": __name__}
     exec(compile(source, file, "exec"), scope)
     return triton.jit(scope[name])
 

@@ -28,6 +28,7 @@ class Kernel(NamedTuple):
     `formats` are the ones that it wants weights arranged in, best first. A contract with `targets` holds only there.
     Only a kernel that `inlines` is offered experts, routing or attention with a `Formula` of the model's own.
     A `foreign` one serves an op of a user's, whose name may also be that of one of ours.
+    An `invariant` one gives a token the same bits at every size while `tuning.is_invariant()`; this may be a predicate.
 
     The scheduler reads the rest:
 
@@ -51,6 +52,7 @@ class Kernel(NamedTuple):
     formats: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     inlines: bool = False
+    invariant: bool | Callable[..., bool] = False
     splits: bool = False
     sums: bool = False
     groups: bool = False
@@ -58,6 +60,9 @@ class Kernel(NamedTuple):
     foreign: bool = False
     launches: Callable[..., Sequence[str]] | None = None
     collective: bool = False  # it checks itself at its first call, when all ranks are there
+
+    def is_invariant(self, *args: Any) -> bool:
+        return self.invariant(*args) if callable(self.invariant) else self.invariant
 
     def arrangements(self, format: str) -> list[str]:
         return [wanted for wanted in self.formats if base_of(wanted) == format] or [format]

@@ -14,10 +14,11 @@ from ..formats.weights import PLAIN, Weight
 from ..ops.op import Op, op
 from ..ops.rows import row_jobs, row_op
 from ..ops.samples import Maker
+from .fixed_order.mode import FixedOrder
 from .registry import Kernel
 from .symbols import labelled
 from .table import DECODE_TOKENS
-from .tuning import column_splits
+from .tuning import column_splits, invariantly
 
 
 class Partial(NamedTuple):
@@ -63,7 +64,8 @@ class Launch(Op):
 
     `select` takes the scores of a kernel that `selects`. With a `source`, the first argument is the tuple of that
     launch's arguments, and this kernel combines its splits. The last `after` arguments are unread, and only order the
-    launch. An `early` one waits for the launch ahead (PDL) only before its stores.
+    launch. An `early` one waits for the launch ahead (PDL) only before its stores. An `invariant` one gives a
+    token the same bits in any step.
     """
 
     op: Op
@@ -73,6 +75,7 @@ class Launch(Op):
     source: "Launch | None" = None
     after: int = 0
     early: bool = False
+    invariant: bool = False
     inline = False
 
     def __post_init__(self) -> None:
@@ -83,7 +86,7 @@ class Launch(Op):
         others = (
             f" {word} {x}:{x.name}" for word, x in (("after", self.source), ("then", self.select)) if x is not None
         )
-        return self.provider + " early" * self.early + "".join(others)
+        return self.provider + " early" * self.early + " invariant" * self.invariant + "".join(others)
 
     @property
     def provider(self) -> str:
@@ -107,12 +110,21 @@ class Launch(Op):
 
     def bind(self) -> Callable[..., Any]:
         """The function that runs it. This imports the kernel."""
-        if self.kernel is None:
-            return self.reference
+        run = self.reference if self.kernel is None else self._bind_kernel(self.kernel)
+        if not self.invariant:
+            return run
+
+        def run_invariantly(*args: Any) -> Any:
+            with invariantly() if self.kernel else FixedOrder():
+                return run(*args)
+
+        return run_invariantly
+
+    def _bind_kernel(self, kernel: Kernel) -> Callable[..., Any]:
         keywords: dict[str, Any] = {"early": True} if self.early else {}
-        if self.kernel.selects:
-            keywords["select"] = self.select.bind() if self.select else self.kernel.selects.reference
-        run, kept = functools.partial(labelled(self.name, load(self.kernel)), **keywords), slice(-self.after or None)
+        if kernel.selects:
+            keywords["select"] = self.select.bind() if self.select else kernel.selects.reference
+        run, kept = functools.partial(labelled(self.name, load(kernel)), **keywords), slice(-self.after or None)
         if self.source and self.source.kernel:
             split = labelled(self.source.name, load(self.source.kernel))
             return lambda first, *rest: run(split(*first, combine=False), *rest[kept])
@@ -143,19 +155,23 @@ class Side(NamedTuple):
     weight: Tensor
 
 
-def _split_shapes(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int) -> Tensor:
+def _split_shapes(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int, runs: int = 1) -> Tensor:
     width = weight.rows + (side.weight.shape[0] if side else 0)
     return rows_of(x).new_empty((splits, rows_of(x).shape[0], width), dtype=torch.float32)
 
 
 @op(shapes=_split_shapes)
-def split_linear(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int) -> Tensor:
-    """Float32 partial sums [splits, tokens, rows] over runs of columns, with `side`'s rows after the weight's."""
+def split_linear(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int, runs: int = 1) -> Tensor:
+    """Float32 partial sums [splits, tokens, rows] over runs of columns, with `side`'s rows after the weight's.
+
+    `runs` is passed only under `batch_invariant`, with one split. That is then the sum, in order, of what so many
+    splits would hold.
+    """
     step = cdiv(cdiv(weight.columns, GROUP), splits) * GROUP
     pairs = [(values_of(x).float(), weight.decode(torch.float32))]
     pairs += [(side.x.float(), side.weight.float())] if side else []
-    runs = [slice(i * step, (i + 1) * step) for i in range(splits)]
-    return torch.stack([torch.cat([a[:, run] @ b[:, run].T for a, b in pairs], -1) for run in runs])
+    shares = [slice(i * step, (i + 1) * step) for i in range(splits)]
+    return torch.stack([torch.cat([a[:, share] @ b[:, share].T for a, b in pairs], -1) for share in shares])
 
 
 @split_linear.sample("first GEMM")

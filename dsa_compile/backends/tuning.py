@@ -4,10 +4,13 @@ Settings depend on a step's size only through its bucket, and never on a context
 bucket builds every kernel that a server will launch.
 """
 
+import contextlib
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from ..formats.fp8 import GROUP, cdiv
 from .table import NARROW_EXPERTS
@@ -47,6 +50,43 @@ SORTED_AT_ONCE = 2048  # picks of experts; more take a launch that counts them f
 UNSORTED_PICKS = 128  # as many as a block of fp4_experts.cu can search for those of its expert
 LONG_RUN = 128  # tokens of one request, from which it pays to expand its context for them
 used: dict[str, Settings] = {}  # what kernels have asked for, which tells the tuner what to vary
+
+# Under `batch_invariant`, attention splits a token's rows in one way at every size.
+SEGMENTS, DENSE_SEGMENTS = 16, 32  # for attention.cu
+SEGMENT_BLOCKS = 32  # for each SM: past so many, one block takes all of a token's segments
+SEGMENT_ROWS, WIDE_SEGMENT_ROWS = 512, 1024  # for the Triton kernel, and for wide_attention.cu
+_INVARIANT: ContextVar[bool] = ContextVar("invariant", default=False)
+
+
+def is_invariant() -> bool:
+    """Whether the running launch must give a token the same bits at every size."""
+    return _INVARIANT.get()
+
+
+@contextlib.contextmanager
+def invariantly(wanted: bool = True) -> Iterator[None]:
+    outer = _INVARIANT.set(wanted)
+    try:
+        yield
+    finally:
+        _INVARIANT.reset(outer)
+
+
+def one_size(size: int, unless_hopper: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """For a rule that takes the tokens first: an invariant launch always gets the settings of this size.
+
+    `unless_hopper` is for rules that only choose tiles. Hopper's tensor cores sum in one order for all of those.
+    """
+
+    def decorate(rule: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(rule)
+        def pinned(tokens: int, *args: Any) -> Any:
+            is_free = not is_invariant() or (unless_hopper and current().hopper)
+            return rule(tokens if is_free else size, *args)
+
+        return pinned
+
+    return decorate
 
 
 @functools.cache
@@ -90,6 +130,7 @@ def column_splits(rows: int, columns: int, side_rows: int = 0) -> int:
     return next(further, best) if best * tiles < 1.4 * processors() else best
 
 
+@one_size(64, unless_hopper=True)
 def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -> Settings:
     wide = rows >= 80 * 128  # enough tiles of 128 rows to fill the GPU
     default = {"BLOCK_T": 128, "BLOCK_N": 128 if rows > 256 else 64, "num_warps": 8, "num_stages": 3}
@@ -111,11 +152,13 @@ def unpacks_once(tokens: int, heads: int) -> bool:
     return tokens > (256 if heads <= 32 else 128)
 
 
+@one_size(64, unless_hopper=True)
 def absorb(tokens: int, heads: int, size: int) -> Settings:
     default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 64), "BLOCK_C": 128 if heads > 32 else 64}
     return _tuned(default | {"num_warps": 4, "maxnreg": 128 * (tokens <= 4)}, "absorb", tokens, heads, size)
 
 
+@one_size(64, unless_hopper=True)
 def project(tokens: int, heads: int, size: int, hopper: bool) -> Settings:
     """`programs` is how many to aim for. Each takes its share of the tiles of tokens in one pipeline."""
     default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 128), "BLOCK_C": 64 if tokens > 64 else 128, "GROUPS": 1}
@@ -131,6 +174,7 @@ def cuda_project(tokens: int, blocks: int) -> Settings:
     return _tuned({"TOKENS": each}, "cuda_project", tokens, blocks)
 
 
+@one_size(64, unless_hopper=True)
 def scores(tokens: int, heads: int, key_bytes: int, hopper: bool) -> Settings:
     """`programs` is how many to aim for over all tokens."""
     if tokens <= 512:
@@ -144,6 +188,7 @@ def scores(tokens: int, heads: int, key_bytes: int, hopper: bool) -> Settings:
     return _tuned(default | {"num_stages": 5}, "scores", tokens, heads, key_bytes)
 
 
+@one_size(32)
 def attention(tokens: int, heads: int, width: int, hopper: bool) -> Settings:
     """`width` is a whole row's. Grouped-query attention has narrow rows, so it takes longer tiles and more splits."""
     if hopper and heads <= 16 and width <= 256:
@@ -165,9 +210,18 @@ def _attention_splits(blocks: int, processors: int) -> int:
     return min((1, 2, 3, 4, 5, 6, 8, 12, 16), key=cost) if blocks > 4 else 32
 
 
+def _in_segments(tokens: int, heads: int, layout: str, segments: int) -> Settings:
+    """One build of attention.cu serves every size. Once blocks abound, each takes all of a token's segments."""
+    splits = segments if bucket(tokens) * cdiv(heads, 16) * segments <= SEGMENT_BLOCKS * processors() else 1
+    rows, stages = (16, 3) if layout == "plain" else (32, 2)
+    return {"SEGMENTS": segments, "splits": splits, "ROWS": rows, "STAGES": stages}
+
+
 def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
     """TILES is 4 for wide_attention.cu, whose blocks take 64 heads. ROWS and STAGES are for attention.cu."""
-    tiles = 4 if heads > 32 and tokens > 1 else 1
+    tiles = 4 if heads > 32 and (tokens > 1 or is_invariant()) else 1
+    if is_invariant():
+        return {"TILES": tiles} | _in_segments(tokens, heads, layout, SEGMENTS)
     blocks = bucket(tokens) * cdiv(heads, 16 * tiles)
     splits = (
         _attention_splits(blocks, processors())
@@ -182,6 +236,8 @@ def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
 
 def cuda_dense_attention(tokens: int, heads: int, layout: str) -> Settings:
     """For attention.cu. A context may be far longer than a top-k, so a lone request is split further."""
+    if is_invariant():
+        return _in_segments(tokens, heads, layout, DENSE_SEGMENTS)
     blocks = bucket(tokens) * cdiv(heads, 16)
     splits = (
         64 if blocks <= 2 else 32 if blocks <= 8 else _attention_splits(blocks, processors()) if tokens <= 512 else 1
@@ -204,6 +260,7 @@ def expanded_attention(tokens: int, width: int, hopper: bool) -> Settings:
     return _tuned(default, "expanded_attention", tokens, width)
 
 
+@one_size(64)
 def stream_gates(tokens: int, streams: int, width: int) -> Settings:
     block = 16 if tokens <= 512 else 32
     splits = max(1, min(cdiv(width, 128), 64, 8 * processors() // cdiv(bucket(tokens), block)))
@@ -243,11 +300,13 @@ def fp4_experts(tokens: int, k: int, count: int, inner: int, width: int) -> tupl
         up = {"WARPS_M": 4, "WARPS_K": 1, "STEPS": 2, "STAGES": 2}
         down = up | {"PASSES": 1 if not narrow else 2 if tokens <= 8 else 4}
         # Fewer experts are cut into more blocks, to fill the GPU.
-        if tile <= 8:
+        if tile <= 8 and is_invariant():  # warps that shared the columns would sum in another order
+            up |= {"WARPS_M": 2 if tokens > 1 else 1, "STEPS": 4}
+        elif tile <= 8:
             up |= {"WARPS_M": 2, "WARPS_K": 2} if tokens > 1 else {"WARPS_M": 1, "WARPS_K": 4}
         if narrow and tokens <= 2:
             up |= {"M_TILES": 1, "STAGES": 3 if tokens == 1 else 2}
-        if not narrow and tokens == 1:
+        if not narrow and tokens == 1 and not is_invariant():
             down |= {"WARPS_M": 1, "WARPS_K": 2}
     default |= {f"up_{name}": value for name, value in (up | {"PASSES": 1}).items()}
     default |= {f"down_{name}": value for name, value in down.items()}
@@ -265,7 +324,8 @@ def _expert_tile(tokens: int, share: float) -> int:
     return power_of_two(int(bucket(tokens) * share * 1.4), 16, 64)
 
 
-def experts(stage: str, tokens: int, share: float, format: str) -> Settings:
+@one_size(64, unless_hopper=True)
+def experts(tokens: int, stage: str, share: float, format: str) -> Settings:
     """`stage` is "up" (gate and up together) or "down", and an expert gets `share` of the tokens.
 
     Both stages must agree on BLOCK_T, so it is not tuned.
@@ -275,6 +335,7 @@ def experts(stage: str, tokens: int, share: float, format: str) -> Settings:
     return _tuned(default, f"experts_{stage}", tokens, format) | {"BLOCK_T": _expert_tile(tokens, share)}
 
 
+@one_size(64, unless_hopper=True)
 def narrow_experts(
     tokens: int, share: float, inner: int, width: int, format: str, hopper: bool
 ) -> tuple[Settings, Settings]:

@@ -86,6 +86,11 @@ def rewrite_on_sound_kernels(
         if not failures:
             return result
         for (op, provider), reason in failures.items():
+            if options.batch_invariant:  # another graph of this model may have kept the kernel
+                raise DsaError(
+                    f"batch_invariant cannot be kept, since the {provider} kernel for {op} failed its self-check: "
+                    f"{reason}. Name another in the kernels option"
+                )
             self_check.warn_dropped(op, provider, reason)
         dropped |= failures
 
@@ -94,6 +99,8 @@ def inductor_settings(graph: GraphModule, options: Options, mode: str | None = N
     patches = torch_internals.mode_patches(mode or "default")
     patches |= torch_internals.mode_patches("reduce-overhead") if options.cuda_graphs else {}
     patches |= {"deterministic": True} if options.deterministic else {}
+    # What Inductor fuses depends on the sizes, so it must round after every op.
+    patches |= {"emulate_precision_casts": True, "pattern_matcher": False} if options.batch_invariant else {}
     return patches | ({"pattern_matcher": False} if any(map(_passes_for_attention, graph.graph.nodes)) else {})
 
 
@@ -131,8 +138,8 @@ def compile_rewritten(
         if must_propagate(error):
             raise
         why = f"Inductor fails on the rewritten graph with {describe(error)}"
-        if options.require:
-            raise DsaError(f"require is set, and {why}") from error
+        if options.require or options.batch_invariant:
+            raise DsaError(f"{'require' if options.require else 'batch_invariant'} is set, and {why}") from error
         logger.debug("%s", why, exc_info=True)
         result.report._fall_back(f"{why}, so it gets the graph as it was")
         return None
@@ -152,6 +159,8 @@ def compile_graph(
     function: Callable[..., Any] | None
     if direct and module and context and context.changed and needs_no_compiler(module):
         function = Direct.of(emit(module))
+    elif module and settings.batch_invariant and here == "cpu":  # Inductor's C++ skips roundings where it fuses
+        function = emit(module).forward
     else:
         with torch_internals.autograd_cache_where_sound(graph):
             function = compile_rewritten(result, graph, patches, settings)

@@ -129,7 +129,7 @@ def _custom_op(name: str, count: int, mutates: bool) -> Any:
 
 def kernel_of(launch: Launch) -> Callable[..., Any]:
     if launch.kernel is None:
-        return launch.reference
+        return launch.bind()
     try:
         function = launch.bind()
     except (ImportError, OSError) as error:

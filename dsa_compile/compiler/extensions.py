@@ -82,12 +82,14 @@ class Kernel:
     """Another way to run an op, tried before the table's unless a `Target` places it.
 
     `run` and `refuses` take the op's arguments; `refuses` sees fake tensors and returns a reason, or None to accept.
+    Under the option `batch_invariant`, a kernel is chosen only if it promises that here.
     """
 
     op: Op | str
     provider: str
     run: Callable[..., Any]
     refuses: Callable[..., str | None] | None = None
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class Options:
     quantize_exclude: Sequence[str] = ()
     cuda_graphs: bool = False
     deterministic: bool = False
+    batch_invariant: bool = False
     stochastic_rounding: bool = False
     dump_dir: str | os.PathLike[str] | None = None
     extensions: Sequence[Pattern | Pass | Kernel | Target] = ()
@@ -53,11 +54,14 @@ class Options:
         kinds: dict[str, tuple[Any, str]] = dict.fromkeys(
             ("disable", "require", "quantize_exclude", "extensions"), (lists, "a list")
         )
-        kinds |= dict.fromkeys(("cuda_graphs", "deterministic", "stochastic_rounding"), (bool, "True or False"))
+        switches = "cuda_graphs", "deterministic", "batch_invariant", "stochastic_rounding"
+        kinds |= dict.fromkeys(switches, (bool, "True or False"))
         kinds |= {"kernels": (Mapping, "a dict"), "dump_dir": (str | os.PathLike | None, "a path")}
         for name, (kind, wanted) in kinds.items():
             if not isinstance(getattr(self, name), kind):
                 raise DsaError(f"the option {name} must be {wanted}, got {getattr(self, name)!r}")
+        if self.batch_invariant and self.stochastic_rounding:
+            raise DsaError("batch_invariant cannot be kept with stochastic_rounding")
         for extension in self.extensions:
             if not isinstance(extension, Pattern | Pass | Kernel | Target):
                 raise DsaError(f"an extension must be a Pattern, Pass, Kernel or Target, got {extension!r}")
@@ -99,7 +103,7 @@ class Options:
         """A provider declares that it can split or group by having a kernel for that form of launch."""
         kernels = [
             registry.Kernel(getattr(k.op, "name", k.op), k.provider, k.run, *filter(None, [k.refuses]))._replace(
-                foreign=getattr(k.op, "is_foreign", False)
+                foreign=getattr(k.op, "is_foreign", False), invariant=k.batch_invariant
             )
             for k in self._of(Kernel)
         ]
@@ -135,4 +139,5 @@ class Options:
         for kernel in reversed(self._kernels):
             if (kernel.op, kernel.provider) not in placed:
                 chains[kernel.op] = (kernel.provider, *chains.get(kernel.op, ()))
-        return Chooser(name, base, chains, base in (here, machine, "cpu"), self.kernels, self._kernels)
+        is_here = base in (here, machine, "cpu")
+        return Chooser(name, base, chains, is_here, self.kernels, self._kernels, invariant=self.batch_invariant)

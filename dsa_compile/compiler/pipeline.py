@@ -234,6 +234,12 @@ def _attempt(
     return Rewritten(module, context, report)
 
 
+def _checked(result: Rewritten, options: Options) -> Rewritten:
+    if options.batch_invariant and result.report._fallbacks:
+        raise DsaError(f"batch_invariant cannot be kept, since {result.report._fallbacks[0]}")
+    return result
+
+
 def rewrite(
     graph: GraphModule,
     examples: Sequence[Any],
@@ -245,7 +251,7 @@ def rewrite(
     chooser = dataclasses.replace(chooser, dropped=dict(dropped or {}))
     if torch_internals.needs_gradients(graph):
         why = "gradients are needed, and the rewrites are for inference: call the model under torch.no_grad()"
-        return _skipped(_new_report(chooser), graph, options, why)
+        return _checked(_skipped(_new_report(chooser), graph, options, why), options)
     dump = Dump(Path(options.dump_dir)) if options.dump_dir else None
     observers, setbacks, result = [_trace, *observers, *filter(None, [dump])], _Setbacks(), None
     while result is None:
@@ -253,7 +259,7 @@ def rewrite(
     if dump:
         dump.finish(result.module, result.report)
     logger.info("%s", result.report)
-    return result
+    return _checked(result, options)
 
 
 def check_required(report: Report, options: Options) -> None:

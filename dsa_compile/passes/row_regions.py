@@ -27,21 +27,25 @@ GEMMS = "mm", "linear"
 
 
 def plain_gemms(context: Context) -> None:
-    """x @ W.T -> quantized_linear(x, W), on few tokens, for a 16-bit matrix whose input also meets quantized ones."""
+    """x @ W.T -> quantized_linear(x, W), on few tokens, for a 16-bit matrix whose input also meets quantized ones.
+
+    For `batch_invariant` that is every 16-bit matrix, on any number of tokens, since cuBLAS sums as the size suits it.
+    """
 
     def rewrite(m: Match) -> Tensor:
         args = m.tensor("x"), Weight(m.tensor("weight")), None
         context.require_kernel(quantized_linear, *args)
-        require(is_decode(args[0].shape[0]), "")
+        require(context.chooser.invariant or is_decode(args[0].shape[0]), "")
         return quantized_linear(*args)
 
     inputs = [Operand.of(node.args[0]) for node in context.rewriter.calls(quantized_linear)]
-    for node in sorted({reader for x in inputs for reader in accessors(x.node)}):
-        gemm = gemm_at(node)
+    beside = sorted({reader for x in inputs for reader in accessors(x.node)})
+    for node in list(context.rewriter.graph.nodes) if context.chooser.invariant else beside:
+        gemm = None if node._erased else gemm_at(node)
         if gemm and is_plain(gemm) and gemm.match.dtype == gemm.match["x"].dtype and value(node).shape[1] > SIDE_ROWS:
             with context.attempt(node):
                 substitute(context.rewriter, gemm.match, rewrite, node)
-                context.applied(node, "an unquantized GEMM beside quantized ones")
+                context.applied(node, "an unquantized GEMM" + " beside quantized ones" * (node in beside))
 
 
 def _joins_results(work: RowWork) -> bool:

@@ -16,6 +16,7 @@ from ..ops.indexer import scores_for
 from ..ops.op import Op
 from ..ops.rows import cache_write, snapshot
 from ..passes.context import Context, KernelRecord
+from .invariance import fix_orders
 
 
 def _snapshot(context: Context, source: Node, before: Node) -> Node:
@@ -65,6 +66,8 @@ def lower(context: Context) -> None:
     for node in [n for n in rewriter.graph.nodes if isinstance(n.target, Op) and n.target.inline]:
         if context.launch(node).kernel is None:
             rewriter.rebuild(node, node.target.formula, *node.args)
+    if context.chooser.invariant:
+        fix_orders(context)
     _protect_reads(context)
     for node in rewriter.graph.nodes:
         if isinstance(node.target, Op):

@@ -16,7 +16,7 @@ from torch.fx import Node
 from ..backends.choose import is_decode
 from ..backends.launches import SIDE_ROWS, Partial, Side, split_linear
 from ..backends.tuning import column_splits
-from ..formats.fp8 import Activations
+from ..formats.fp8 import Activations, rows_of
 from ..formats.weights import Weight
 from ..graph.aliases import accessors
 from ..graph.nodes import op_at, require, same, value, values
@@ -27,6 +27,13 @@ from ..ops.rows import Row, fused_norm
 from ..passes.context import Context, is_kernel
 from ..patterns.engine.operand import Operand
 from ..patterns.linear.weights import Gemm, gemm_at, is_plain, router_gemm
+
+
+def _in_splits(context: Context, x: Any, weight: Weight, side: Side | None, splits: int) -> Tensor:
+    """Many tokens fill the GPU unsplit. For `batch_invariant`, one program then adds up the same runs of columns."""
+    if is_decode(rows_of(x).shape[0]):
+        return split_linear(x, weight, side, splits)
+    return split_linear(x, weight, side, 1, *[splits] * context.chooser.invariant)
 
 
 def _router(context: Context, node: Node) -> None:
@@ -40,7 +47,7 @@ def _router(context: Context, node: Node) -> None:
     def build(weight: Weight) -> Tensor:
         x = gemm.match["x"].build(rewriter.tensors)
         context.require_kernel(split_linear, x, weight, None, 1)
-        return split_linear(x, weight, None, column_splits(weight.rows, weight.columns) if is_decode(x.shape[0]) else 1)
+        return _in_splits(context, x, weight, None, column_splits(weight.rows, weight.columns))
 
     parts = Partial(rewriter.emit(node, build, gemm.weight, origin=gemm.node), torch.float32)
     context.schedule(node, (parts, *node.args[1:]))
@@ -98,7 +105,7 @@ def _split(context: Context, node: Node) -> None:
     rows = {r: r.args[0] for r in readers if context.declares(r, "sums") and isinstance(r.args[0], Row)}
     rides = any(len(value(row.x).shape) == 2 for row in rows.values() if isinstance(row.x, Node))
     require(all(r in rows or (rides and context.declares(r, "run")) for r in readers), "")
-    require(bias is None and context.declares(node, "splits") and is_decode(tokens), "")
+    require(bias is None and context.declares(node, "splits") and (context.chooser.invariant or is_decode(tokens)), "")
     side = _side_gemm(context, node)
     splits = column_splits(width, values(weight).columns, values(side.weight).rows if side else 0)
     require(splits > 1 or side, "")
@@ -113,7 +120,7 @@ def _split(context: Context, node: Node) -> None:
 
     def build(x: Any, weight: Weight) -> Any:
         extra = side and Side(side.match["x"].build(rewriter.tensors), rewriter.tensors(side.weight.data))
-        parts, pieces = split_linear(x, weight, extra, splits), list[Any]()
+        parts, pieces = _in_splits(context, x, weight, extra, splits), list[Any]()
         for (reader, source), part in windows.items():
             run, shape = parts.narrow(2, part.offset, math.prod(part.shape[1:])), part.shape[1:]
             if reader in rows:

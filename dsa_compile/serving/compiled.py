@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from ..backends.fixed_order.mode import outside_fixed_order
 from ..compiler import guards, hooks, torch_internals
 from ..compiler.cache.cached_backend import caching_backend as dsa_backend
 from ..compiler.options import Options
@@ -95,7 +96,7 @@ def compiled(
     def run(*args: Any, **kwargs: Any) -> Any:
         mark(*args, *kwargs.values())
         try:
-            with guards.strictly():
+            with guards.strictly(), outside_fixed_order():
                 return attempt(args[0] if args and isinstance(args[0], nn.Module) else None, args, kwargs)
         except Exception as error:
             if isinstance(cause := torch_internals.root_cause(error), DsaError):

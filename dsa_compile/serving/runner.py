@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import tuning
+from ..backends.fixed_order.mode import FixedOrder
 from ..backends.registry import TABLE
 from ..backends.table import DECODE_TOKENS
 from ..backends.targets import target_of
@@ -89,6 +90,8 @@ class Runner:
         self._has_kernels = bool(TABLE.get(target_of(self._device)))
         self._builds_kernels = builds_kernels(self._device, backend)
         self._has_prefilled = False
+        # For what runs eagerly, outside the compiled blocks.
+        self._order: Any = FixedOrder if Options.parse(options).batch_invariant else contextlib.nullcontext
         self._blocks = CompiledBlocks(
             lambda block: compiled(block, backend, options, mark_arguments), self._has_kernels
         )
@@ -96,7 +99,8 @@ class Runner:
     @contextlib.contextmanager
     def _compiling(self, once_for_each_kind: bool = False) -> Iterator[None]:
         """Inside, the model's blocks are the compiled ones."""
-        with torch.no_grad(), guards.strictly(), self._blocks.installed_in(self.model, once_for_each_kind):
+        blocks = self._blocks.installed_in(self.model, once_for_each_kind)
+        with torch.no_grad(), guards.strictly(), blocks, self._order():
             yield
 
     def _run(self, step: Callable[..., Any], batch: Batch, tokens: Tensor, *rows: Tensor | None) -> Any:
@@ -127,10 +131,12 @@ class Runner:
         return self._run(self._hidden_states, batch, tokens)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return self.model.logits(hidden)
+        with self._order():
+            return self.model.logits(hidden)
 
     def _draft_logits(self, hidden: Tensor) -> Tensor:
-        return protocol.draft_logits(self.model, hidden)
+        with self._order():
+            return protocol.draft_logits(self.model, hidden)
 
     def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Write the tokens to the caches and return their final hidden states."""

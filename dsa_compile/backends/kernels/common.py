@@ -13,6 +13,7 @@ from ...formats.fp8 import FP8, Activations
 from ...formats.weights import Weight
 from ...ops.rows import Rotation
 from ..symbols import current_symbol
+from ..tuning import is_invariant
 
 PORTABLE = {"num_stages": 2, "STAGES": 2, "UNROLL": 1, "num_warps": 8}
 # Cache layouts go by their number, since Triton cannot nest a string in a tuple.
@@ -81,6 +82,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
     _named_for_its_launch(kernel)[grid](*(args if can.fp8 else _as_bytes(args)), **constants, PDL=can.hopper)
 
 
+def separate_roundings() -> dict[str, bool]:
+    """For an invariant launch: which products fuse with the sum after them may depend on a build's tiles."""
+    return {"enable_fp_fusion": False} if is_invariant() else {}
+
+
 def dense_rows(x: Tensor) -> Tensor:
     """Kernels take any strides but the last."""
     return x if x.stride(-1) == 1 or x.shape[-1] == 1 else x.contiguous()
@@ -125,6 +131,19 @@ def prefetch(pointers: tl.tensor, wanted: tl.tensor, BYTES: tl.constexpr) -> Non
     asm: tl.constexpr = """{ .reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3; setp.ne.and.u32 p, $2, 0, p;
         @p cp.async.bulk.prefetch.L2.global [$1], $2; }"""
     tl.inline_asm_elementwise(asm, "=&r,l,r,r", [aligned, size, aligned.numel], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.constexpr_function
+def _halvings(size: int) -> int:
+    return size.bit_length() - 1
+
+
+@triton.jit
+def pairwise_sum(x: tl.tensor) -> tl.tensor:
+    """Neighbours are added, then neighbouring sums. The order of `tl.sum` depends on which threads hold the values."""
+    for _ in tl.static_range(_halvings(x.shape[0])):
+        x = tl.sum(tl.reshape(x, (x.shape[0] // 2, 2)), 1)
+    return tl.sum(x)
 
 
 @triton.jit

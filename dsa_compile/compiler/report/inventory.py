@@ -11,6 +11,7 @@ from ...backends.choose import tokens_of
 from ...backends.launches import Launch
 from ...backends.symbols import Label, symbol_of
 from ...backends.targets import assuming
+from ...backends.tuning import invariantly
 from ...formats.fp8 import Activations
 from ...graph.aliases import is_view, written_by
 from ...graph.nodes import (
@@ -92,7 +93,8 @@ def _entries(launch: Launch, args: Any, where: str) -> list[Started]:
     found = _entries(launch.source, args[0], where) if launch.source else []
     found = [entry for entry in found if not entry.name.endswith(":combine")]
     own, kernel = launch.own(args), launch.kernel
-    names = kernel.launches(size_hint(tokens_of(own)), *own) if kernel and kernel.launches else [launch.name]
+    with invariantly(launch.invariant):
+        names = kernel.launches(size_hint(tokens_of(own)), *own) if kernel and kernel.launches else [launch.name]
     ops = tuple(dict.fromkeys([launch.name, *_fused_into(own)]))
     is_ours = kernel is not None and kernel.provider in ("triton", "cuda") and isinstance(kernel.run, str)
     for name in names:

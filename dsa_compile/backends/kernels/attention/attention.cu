@@ -2,6 +2,7 @@
 // every `splits`-th tile of its selected rows. The build defines ROWS (16 or 32 in a tile), STAGES (tiles in shared memory)
 // and, for latent.cuh, RANK and FP8. With PAGE, the page size, attention is dense: a token's rows are its request's up
 // to its position, and `slots` is the block table, `count` pages wide. Unless FILLS, a token with none is left unwritten.
+// With SEGMENTS there are always that many splits. If the grid has only one, its block takes them in turn and merges them.
 //
 // Rows stay in shared memory as they are stored. Each warp owns 128 latent columns, which is one FP8 group, and 16 of
 // the RoPE columns. Its queries and sums stay in registers, and warps exchange only their parts of the scores. FP8
@@ -11,6 +12,7 @@
 #include "softmax.cuh"
 #include "warpgroup.cuh"
 #include "latent.cuh"
+#include "segments.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, HEADS = 16, VALUE = RANK, WIDTH = RANK + 64;
 constexpr int GROUP = FP8 ? 8 : 16, ROPE = WARPS * GROUP + FP8;  // in units of 16 bytes; the scales take one
@@ -142,6 +144,42 @@ DEVICE void add_values(float (&sums)[16][4], const float (&probs)[TILES][4], con
   }
 }
 
+#ifdef SEGMENTS
+// Up to the last one that has a selected row. They are left in `s.lengths` too.
+DEVICE int used_tiles(Shared& s, const int* slots, int count) {
+  u32 length = 0;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < count; i += THREADS)
+    if (__ldcg(slots + i) >= 0) length = i / ROWS + 1;
+  length = __reduce_max_sync(~0u, length);
+  if (threadIdx.x % 32 == 0) s.lengths[threadIdx.x / 32] = length;
+  __syncthreads();
+  return max(max(s.lengths[0], s.lengths[1]), max(s.lengths[2], s.lengths[3]));
+}
+
+// Segment i has tiles i, i + SEGMENTS and so on. The first `longer` segments have one more than `each`.
+struct Segments {
+  u32 each = 0, longer = 0, done = 0, end = 0;
+
+  Segments() = default;
+  DEVICE Segments(u32 tiles) : each(tiles / SEGMENTS), longer(tiles % SEGMENTS), end(each + (longer > 0)) {}
+
+  // The tile that comes in this turn, segment after segment. After the last it is `none`.
+  DEVICE int tile_at(u32 turn, int none) const {
+    if (turn >= each * SEGMENTS + longer) return none;
+    const bool is_longer = turn < longer * (each + 1);
+    const u32 size = each + is_longer, at = is_longer ? turn : turn - longer, segment = at / size;
+    return (at - segment * size) * SEGMENTS + segment;
+  }
+
+  DEVICE bool one_ends_with(u32 turn) {
+    if (turn + 1 < end) return false;
+    end += each + (++done < longer);
+    return true;
+  }
+};
+#endif
+
 // `out` is [tokens, heads, splits, RANK], each split normalised by itself; `lse` holds log2 of their sums.
 extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     const u16* q, const u8* cache, const int* slots, const void* sinks, u16* out, float* lse,
@@ -166,7 +204,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
   constexpr u32 EACH = 1;
 #endif
   // An entry of `slots` stands for EACH rows. It is loaded a tile ahead, and no arithmetic waits for it until then.
+#ifdef SEGMENTS
+  const bool merges = splits == 1;
+  Segments segments = {};
+  if (merges) segments = Segments(EACH > 1 ? (count + ROWS - 1) / ROWS : used_tiles(s, slots, count));
+  const auto pick_at = [&](int tile, int row) { return (merges ? segments.tile_at(tile, count) : tile * splits + split) * ROWS + row; };
+#else
+  constexpr bool merges = false;
   const auto pick_at = [&](int tile, int row) { return (tile * splits + split) * ROWS + row; };
+#endif
   const auto entry_at = [&](int tile, int row) { return pick_at(tile, row) < count ? __ldcg(slots + pick_at(tile, row) / EACH) : -1; };
   const int own_row = OWN * warp + lane % OWN;
   const auto own_slot = [&](int tile, int entry) { return (int)(entry * EACH + pick_at(tile, own_row) % EACH); };
@@ -186,10 +232,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
   // A context shorter than the top-k leaves the last tiles empty.
   u32 length = 0;
 #pragma unroll 8
-  for (int i = threadIdx.x; i / ROWS * splits * ROWS < count; i += THREADS)
+  for (int i = threadIdx.x; !merges && i / ROWS * splits * ROWS < count; i += THREADS)
     if (entry_at(i / ROWS, i % ROWS) >= 0) length = i / ROWS + 1;
   length = __reduce_max_sync(~0u, length);
-  if (lane == 0) s.lengths[warp] = length;
+  if (lane == 0 && !merges) s.lengths[warp] = length;
   if (FP8) queries.to_float16();
   __syncthreads();
   const int tiles = max(max(s.lengths[0], s.lengths[1]), max(s.lengths[2], s.lengths[3]));
@@ -199,6 +245,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
   float sums[16][4] = {}, row_maxes[2], row_sums[2], top = FP8 ? 1e-30f : GAIN;
 #pragma unroll
   for (int h = 0; h < 2; h++) start_softmax(row_maxes[h], row_sums[h], sinks, min(head + 8 * h, heads - 1));
+#ifdef SEGMENTS
+  Merger mergers[2];
+  float merged[16][4] = {};
+#endif
   for (int tile = 0, stage = 0; tile < tiles; tile++, stage = (stage + 1) % STAGES) {
     mbarrier_wait(s.mbarriers[stage][warp], tile / STAGES);
     __syncthreads();
@@ -255,11 +305,35 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
       if (FP8) share *= scales[i / 4][i % 2] * unit;
     }
     if (has_latent(warp)) add_values(sums, scores, s.rows[stage], warp, lane);
+
+#ifdef SEGMENTS
+    if (merges && segments.one_ends_with(tile)) {  // it is rounded as if it were stored, and the next starts afresh
+#pragma unroll
+      for (int h = 0; h < 2; h++) {
+        const float row_sum = sum_over<4>(row_sums[h]), factor = __fdividef(top / GAIN, fmaxf(row_sum, 1e-30f));
+        mergers[h].next(row_maxes[h] + log2f(row_sum));
+#pragma unroll
+        for (int n = 0; n < 16; n++) {
+          mergers[h].add(merged[n] + 2 * h, to_bf16(sums[n][2 * h] * factor, sums[n][2 * h + 1] * factor));
+          sums[n][2 * h] = sums[n][2 * h + 1] = 0.f;
+        }
+        row_maxes[h] = -1e38f, row_sums[h] = 0.f;
+      }
+      top = FP8 ? 1e-30f : GAIN;
+    }
+#endif
   }
 
 #pragma unroll
   for (int h = 0; h < 2; h++) {
-    const float row_sum = sum_over<4>(row_sums[h]), factor = __fdividef(top / GAIN, fmaxf(row_sum, 1e-30f));
+    float row_sum = sum_over<4>(row_sums[h]), factor = __fdividef(top / GAIN, fmaxf(row_sum, 1e-30f));
+#ifdef SEGMENTS
+    if (merges) {
+      row_maxes[h] = mergers[h].highest, row_sum = mergers[h].weight, factor = mergers[h].inverse();
+#pragma unroll
+      for (int i = 0; i < 32; i++) sums[i / 2][2 * h + i % 2] = merged[i / 2][2 * h + i % 2];
+    }
+#endif
     const i64 place = (token * heads + head + 8 * h) * splits + split;
     if (head + 8 * h >= heads || !has_latent(warp)) continue;
     if (warp == 0 && t == 0) lse[place] = row_maxes[h] + log2f(row_sum);

@@ -77,7 +77,9 @@ def cuda_attention(q: Tensor, selected: Selected, scale: float) -> Reason:
 
 
 def _absorb_launches(tokens: int, q: Tensor, rows: HeadRows, tail: Tensor | None, *_: Any) -> list[str]:
-    return [*["tails"] * (tail is not None), "decode", "bmm"] if tuning.unpacks_once(tokens, rows.heads) else ["absorb"]
+    if not tuning.unpacks_once(tokens, rows.heads):
+        return ["absorb"]
+    return ["decode", "absorb"] if tuning.is_invariant() else [*["tails"] * (tail is not None), "decode", "bmm"]
 
 
 def _project_launches(tokens: int, x: Tensor, projection: Projection) -> list[str]:
@@ -89,21 +91,47 @@ def _attention_launches(settings: tuning.Settings, rows: int, selected: Selected
     return ["attend", *["combine"] * (min(settings["splits"], cdiv(selected.slots.shape[1], rows)) > 1)]
 
 
+def _in_runs_of(rows: int, selected: Selected) -> list[str]:
+    return ["attend", *["combine"] * (selected.slots.shape[1] > rows)]
+
+
 def _triton_attention_launches(tokens: int, q: Tensor, selected: Selected, scale: float) -> list[str]:
     settings = tuning.attention(tokens, q.shape[1], q.shape[2], current().hopper)
+    if tuning.is_invariant():
+        return _in_runs_of(tuning.SEGMENT_ROWS, selected)
     return _attention_launches(settings, settings["BLOCK_K"], selected)
 
 
 def _cuda_attention_launches(tokens: int, q: Tensor, selected: Selected, scale: float) -> list[str]:
     settings = tuning.cuda_attention(tokens, q.shape[1], selected.cache.layout.kind)
+    if tuning.is_invariant() and settings["TILES"] == 4:
+        return _in_runs_of(tuning.WIDE_SEGMENT_ROWS, selected)
     return _attention_launches(settings, 64 if settings["TILES"] == 4 else settings["ROWS"], selected)
 
 
 KERNELS = (
-    own_kernel("absorb_query", "kernels.attention.heads:absorb_query", triton_heads, _absorb_launches, early=True),
-    own_kernel("project_values", "kernels.attention.heads:project_values", _triton_projection, _project_launches),
     own_kernel(
-        "project_values", "kernels.attention.cuda_attention:project_values", _cuda_projection, "project", sums=True
+        "absorb_query",
+        "kernels.attention.heads:absorb_query",
+        triton_heads,
+        _absorb_launches,
+        early=True,
+        invariant=True,
+    ),
+    own_kernel(
+        "project_values",
+        "kernels.attention.heads:project_values",
+        _triton_projection,
+        _project_launches,
+        invariant=True,
+    ),
+    own_kernel(
+        "project_values",
+        "kernels.attention.cuda_attention:project_values",
+        _cuda_projection,
+        "project",
+        sums=True,
+        invariant=True,
     ),
     own_kernel(
         "sparse_mla",
@@ -111,6 +139,7 @@ KERNELS = (
         triton_attention,
         _triton_attention_launches,
         splits=True,
+        invariant=True,
     ),
     own_kernel(
         "sparse_mla",
@@ -118,5 +147,6 @@ KERNELS = (
         cuda_attention,
         _cuda_attention_launches,
         splits=True,
+        invariant=True,
     ),
 )

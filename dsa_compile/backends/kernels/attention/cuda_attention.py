@@ -42,6 +42,7 @@ def _project(latent: Tensor, lse: Tensor | None, projection: Projection) -> Tens
         "QUANTIZE": int(projection.quantize),
         "EARLY": int(early),
     }
+    defines |= {"IN_ORDER": 1} if tuning.is_invariant() and splits > 1 else {}
     defines |= {"EPILOGUE": cuda_body(projection.epilogue)} if projection.epilogue else {}
     kernel = build("project.cu", "project", latent.device, each * (max(rank, 256) + 8) * 2, **defines)
     outputs = out[:2] if isinstance(out, Activations) else (out, None)
@@ -74,6 +75,7 @@ def _defines(rows: Selected | Visible) -> tuple[dict[str, int | str], Tensor | N
 def _narrow_kernel(q: Tensor, settings: tuning.Settings, defines: dict[str, int | str]) -> Any:
     rows, stages = settings["ROWS"], settings["STAGES"]
     shared = stages * (rows * (656 if defines["FP8"] else 1168) + 48) + 256 * rows + 16  # sizeof(Shared)
+    defines = defines | ({"SEGMENTS": settings["SEGMENTS"]} if "SEGMENTS" in settings else {})
     return build("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, **defines)
 
 
@@ -82,21 +84,39 @@ def _empty_splits(q: Tensor, splits: int, width: int) -> SplitKV:
     return SplitKV(q.new_empty((*shape, width)), q.new_empty(shape, dtype=torch.float32))
 
 
+def _combined(split: SplitKV) -> Tensor:
+    """An invariant launch gives the bits of a block of attention.cu that takes every segment itself."""
+    tokens, heads, splits, rank = split.parts.shape
+    if splits == 1 or not tuning.is_invariant():
+        return combine_splits(split)
+    out = split.parts.new_empty((tokens, heads, rank))
+    launch(
+        build("combine.cu", "combine", out.device, RANK=rank, SPLITS=splits),
+        (tokens * heads, 1),
+        rank // 2,
+        *split,
+        out,
+    )
+    return out
+
+
 def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = True) -> Tensor | SplitKV:
     (tokens, heads, _), count, (data, layout) = q.shape, selected.slots.shape[1], selected.cache
     settings, (defines, sinks) = tuning.cuda_attention(tokens, heads, layout.kind), _defines(selected)
     rest: tuple[Any, ...]
     if settings["TILES"] == 4:
         each = cdiv(cdiv(count, WIDE_ROWS), settings["splits"]) * WIDE_ROWS
+        each = tuning.WIDE_SEGMENT_ROWS if tuning.is_invariant() else each
         splits, blocks, threads, rest = cdiv(count, each), cdiv(heads, 64), 384, (each, c_float(scale))
         kernel = build("wide_attention.cu", "attend", q.device, SHARED, **defines)
     else:
         splits, blocks, threads = min(settings["splits"], cdiv(count, settings["ROWS"])), cdiv(heads, 16), 128
+        splits = settings["splits"] if tuning.is_invariant() else splits
         kernel, rest = _narrow_kernel(q, settings, defines), (c_float(scale), None, None)
     out = _empty_splits(q, splits, selected.value_width)
     tensors = aligned(q), aligned(data), selected.slots.contiguous(), sinks, *out
     launch(kernel, (tokens * blocks, splits), threads, *tensors, heads, count, *rest)
-    return combine_splits(out) if combine else out
+    return _combined(out) if combine else out
 
 
 def dense_mla(
@@ -110,7 +130,7 @@ def dense_mla(
     tensors = aligned(q), aligned(data), table.int().contiguous(), sinks, *out
     rest = heads, table.shape[1], c_float(scale), *(t.long().contiguous() for t in where)
     launch(kernel, (tokens * cdiv(heads, 16), settings["splits"]), 128, *tensors, *rest)
-    return combine_splits(out) if combine else out
+    return _combined(out) if combine else out
 
 
 expanded_mla = functools.partial(expanded.expanded_mla, absorbed=dense_mla)

@@ -77,9 +77,21 @@ def _expanded_launches(absorbed: Any) -> Any:
 
 KERNELS = (
     own_kernel(
-        "dense_mla", "kernels.attention.triton_attention:dense_mla", triton_dense, _triton_launches, splits=True
+        "dense_mla",
+        "kernels.attention.triton_attention:dense_mla",
+        triton_dense,
+        _triton_launches,
+        splits=True,
+        invariant=True,
     ),
-    own_kernel("dense_mla", "kernels.attention.cuda_attention:dense_mla", cuda_dense, _cuda_launches, splits=True),
+    own_kernel(
+        "dense_mla",
+        "kernels.attention.cuda_attention:dense_mla",
+        cuda_dense,
+        _cuda_launches,
+        splits=True,
+        invariant=True,
+    ),
     own_kernel(
         "expanded_mla",
         "kernels.attention.expanded:expanded_mla",

@@ -26,6 +26,7 @@ from ..common import (
     prefetch,
     rotation_args,
     scale_stride,
+    separate_roundings,
     to_fp8,
     weight_args,
     weight_tile,
@@ -132,7 +133,9 @@ def absorb_query(
 ) -> Tensor:
     tokens, columns, extra = len(q), rows.weight.columns, 0 if tail is None else tail.shape[-1]
     out = q.new_empty((tokens, rows.heads, columns + extra))
-    if tuning.unpacks_once(tokens, rows.heads):
+    if tuning.unpacks_once(tokens, rows.heads) and tuning.is_invariant():  # cuBLAS picks its order by the size
+        rows, early = _decoded(rows, q), False
+    elif tuning.unpacks_once(tokens, rows.heads):
         _absorb_many(q, rows, tail, rotation, out)
         return out
     settings = tuning.absorb(tokens, rows.heads, rows.size)
@@ -150,7 +153,7 @@ def absorb_query(
         BLOCK_N=128 if rows.size % 128 == 0 else 64,
         BLOCK_TAIL=power_of_two(extra, 16),
         **_head_constants(rows),
-        **settings,
+        **settings | separate_roundings(),
     )
     return out
 

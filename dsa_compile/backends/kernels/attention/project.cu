@@ -2,8 +2,10 @@
 // 128 values of one head, which is one FP8 group, for TOKENS tokens.
 // The build defines RANK, TOKENS, SPLITS, QUANTIZE and EARLY (the weights may be read before the kernel ahead has ended).
 // It may define EPILOGUE, the body of a function of a value x0 and of x1 from `other`.
+// With IN_ORDER the splits are merged as segments.cuh does it, which gives the same bits for every TOKENS.
 
 #include "common.cuh"
+#include "segments.cuh"
 
 constexpr int THREADS = 256, LATENT = RANK, UNITS = RANK / 8, PITCH = LATENT + 8, TILES = (TOKENS + 7) / 8;
 constexpr int WAYS = TOKENS >= 4 || SPLITS == 1 ? 1 : 4 / TOKENS;  // threads that share the splits of 8 columns
@@ -66,6 +68,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 3
   }
 #endif
 
+#ifdef IN_ORDER
+  constexpr int WORDS = TOKENS < 4 ? 1 : 4, SHARES = LATENT / 2 / WORDS;
+  for (int item = thread; item < TOKENS * SHARES; item += THREADS) {
+    const int local = item / SHARES, column = item % SHARES * 2 * WORDS;
+    const i64 token = min(first_token + local, tokens - 1);
+    const u16* source = latent + token * token_stride + head * head_stride + column;
+    merge_segments<SPLITS, WORDS>((u32*)&mixed[local][column], source, lse + (token * heads + head) * SPLITS);
+  }
+#else
 #pragma unroll 1
   for (int done = 0; done < ITEMS; done += BATCH) {
     uint4 parts[BATCH][OWN];
@@ -91,6 +102,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 3
       if (way == 0 && local(item) < TOKENS) *(uint4*)&mixed[local(item)][column(item)] = values;
     }
   }
+#endif
   __syncthreads();
 
   float total[TILES][4] = {};

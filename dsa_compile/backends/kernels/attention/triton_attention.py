@@ -162,6 +162,7 @@ def _run(q: Tensor, selected: Selected, scale: float, combine: bool, context: An
     (tokens, heads, full), count = q.shape, slots.shape[1] * page_size
     settings = tuning.attention(tokens, heads, full, abilities().hopper)
     per_split = cdiv(cdiv(count, settings["BLOCK_K"]), settings["splits"]) * settings["BLOCK_K"]
+    per_split = max(tuning.SEGMENT_ROWS, settings["BLOCK_K"]) if tuning.is_invariant() else per_split
     most = settings.pop("splits")
     splits = most if context else cdiv(count, per_split)
     out = q.new_empty((tokens, heads, splits, width))

@@ -96,7 +96,21 @@ def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor,
 
 
 KERNELS = (
-    own_kernel("route", "kernels.experts.routing:route", _triton_route, "route", sums=True),
-    own_kernel("moe", "kernels.experts.triton_experts:moe", _triton_moe, _grouped_launches, takes_fp8=fp8_experts),
-    own_kernel("moe", "kernels.experts.cuda_experts:moe", _cuda_moe, _cuda_moe_launches, takes_fp8=fp8_experts),
+    own_kernel("route", "kernels.experts.routing:route", _triton_route, "route", sums=True, invariant=True),
+    own_kernel(
+        "moe",
+        "kernels.experts.triton_experts:moe",
+        _triton_moe,
+        _grouped_launches,
+        takes_fp8=fp8_experts,
+        invariant=True,
+    ),
+    own_kernel(
+        "moe",
+        "kernels.experts.cuda_experts:moe",
+        _cuda_moe,
+        _cuda_moe_launches,
+        takes_fp8=fp8_experts,
+        invariant=lambda *args: not fp8_experts(*args),
+    ),
 )

@@ -309,7 +309,7 @@ def moe(
     if narrow := inner <= NARROW_EXPERTS:
         first, second = tuning.narrow_experts(tokens, k / count, inner, width, format, abilities().hopper)
     else:
-        first, second = (tuning.experts(stage, tokens, k / count, format) for stage in ("up", "down"))
+        first, second = (tuning.experts(tokens, stage, k / count, format) for stage in ("up", "down"))
     tile = first["BLOCK_T"]
     groups = group(experts, weights, count, tile) if tokens > 1 else None
     layout = (groups.experts, groups.picks) if groups else (experts.contiguous(), weights.contiguous())

@@ -39,17 +39,24 @@ def _fp8_keys(queries: Queries, cache: Pages, *_: Any) -> str | None:
 
 KERNELS = (
     own_kernel(
-        "indexer", "kernels.indexer.scores:indexer", _triton_indexer, "scores", quantizes=_fp8_keys, selects=topk
+        "indexer",
+        "kernels.indexer.scores:indexer",
+        _triton_indexer,
+        "scores",
+        quantizes=_fp8_keys,
+        selects=topk,
+        invariant=True,
     ),
-    own_kernel("index_scores", "kernels.indexer.scores:index_scores", _triton_dense_scores, "scores"),
-    own_kernel("dense_topk", "kernels.indexer.cuda_topk:dense_topk", launches="select_top_k"),
-    own_kernel("dense_topk", "kernels.indexer.triton_topk:dense_topk", launches="topk"),
-    own_kernel("topk", "kernels.indexer.cuda_topk:topk", launches="select_top_k"),
+    own_kernel("index_scores", "kernels.indexer.scores:index_scores", _triton_dense_scores, "scores", invariant=True),
+    own_kernel("dense_topk", "kernels.indexer.cuda_topk:dense_topk", launches="select_top_k", invariant=True),
+    own_kernel("dense_topk", "kernels.indexer.triton_topk:dense_topk", launches="topk", invariant=True),
+    own_kernel("topk", "kernels.indexer.cuda_topk:topk", launches="select_top_k", invariant=True),
     own_kernel(
         "cache_slots",
         "kernels.indexer.slots:cache_slots",
         lambda positions, *_: first(static(positions.shape[1])),
         "slots",
+        invariant=True,
     ),
-    own_kernel("topk", "kernels.indexer.triton_topk:topk", launches="topk"),
+    own_kernel("topk", "kernels.indexer.triton_topk:topk", launches="topk", invariant=True),
 )

@@ -20,6 +20,7 @@ def _select(
     settings = tuning.topk(tokens)
     cluster, threads = settings["cluster"], settings["THREADS"]
     defines = {"CLUSTER": cluster, "THREADS": threads, "PAGE": page_size, "INDEX": index}
+    defines["ASCENDING"] = int(tuning.is_invariant())
     kernel = build("topk.cu", "select_top_k", scores.device, **defines)
     strides = scores.stride(0), 0 if table is None else table.stride(0)
     sizes = *map(c_longlong, strides), length, picks.shape[1]

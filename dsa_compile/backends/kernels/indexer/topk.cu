@@ -4,6 +4,7 @@
 // are placed by prefix sums, so they repeat bit for bit.
 // The build defines CLUSTER, THREADS, PAGE (the page size) and INDEX, the integer type of the requests and positions.
 // With PAGE 0 there are no requests, positions or pages: whole rows are ranked, and a pick is its own slot.
+// With ASCENDING the picks are in the order of their positions, and then the ties, whatever the size of the cluster.
 
 #include "common.cuh"
 
@@ -44,9 +45,11 @@ DEVICE u32 total_of(const u32* sums) {
   return __reduce_add_sync(~0u, threadIdx.x % 32 < THREADS / 32 ? sums[threadIdx.x % 32] : 0);
 }
 
-// Where a thread's item sits in the row. Blocks interleave, so a short row still spreads over the cluster.
-template <int BLOCKS> DEVICE int offset(u32 item) { return item / 4 * (BLOCKS * THREADS * 4) + item % 4; }
-template <int BLOCKS> DEVICE int position(int item, int rank) { return (rank * THREADS + threadIdx.x) * 4 + offset<BLOCKS>(item); }
+// Where a thread's item sits in the row. It has RUN neighbours at a time, and its picks follow those of the thread before.
+// Blocks interleave, so a short row still spreads over the cluster.
+template <int ITEMS> constexpr int RUN = ASCENDING ? ITEMS : 4;
+template <int BLOCKS, int ITEMS> DEVICE int offset(u32 item) { return item / RUN<ITEMS> * (BLOCKS * THREADS * RUN<ITEMS>) + item % RUN<ITEMS>; }
+template <int BLOCKS, int ITEMS> DEVICE int position(int item, int rank) { return (rank * THREADS + threadIdx.x) * RUN<ITEMS> + offset<BLOCKS, ITEMS>(item); }
 
 #if PAGE
 DEVICE int slot_of(const int* pages, u32 at) { return pages[at / PAGE] * PAGE + (int)(at % PAGE); }
@@ -63,14 +66,14 @@ DEVICE u32 key_of(u32 bits) {
 
 template <int BLOCKS, int ITEMS>
 DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int end) {
-  const int first = position<BLOCKS>(round * ITEMS, rank);
+  const int first = position<BLOCKS, ITEMS>(round * ITEMS, rank);
   uint4 bits[ITEMS / 4];
   row += first, end -= first;
 #pragma unroll
   for (int i = 0; i < ITEMS / 4; i++)
-    bits[i] = offset<BLOCKS>(4 * i) < end ? __ldcg((const uint4*)(row + offset<BLOCKS>(4 * i))) : make_uint4(0, 0, 0, 0);
+    bits[i] = offset<BLOCKS, ITEMS>(4 * i) < end ? __ldcg((const uint4*)(row + offset<BLOCKS, ITEMS>(4 * i))) : make_uint4(0, 0, 0, 0);
 #pragma unroll
-  for (int i = 0; i < ITEMS; i++) keys[i] = offset<BLOCKS>(i) < end ? key_of(word(bits[i / 4], i % 4)) : 0u;
+  for (int i = 0; i < ITEMS; i++) keys[i] = offset<BLOCKS, ITEMS>(i) < end ? key_of(word(bits[i / 4], i % 4)) : 0u;
 }
 
 // Lists in `places` the positions whose keys reach `least`, and gives their number.
@@ -83,7 +86,7 @@ DEVICE int gather(Shared& shared, const float* row, int rounds, int end, u32 lea
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) items |= (u32)(keys[i] >= least) << i;
     for (u32 next = count + sum_before((u32)__popc(items), sums); items; items &= items - 1)
-      shared.places[next++] = position<1>(round * ITEMS + __ffs(items) - 1, 0);
+      shared.places[next++] = position<1, ITEMS>(round * ITEMS + __ffs(items) - 1, 0);
     count += total_of(sums);
   }
   __syncthreads();
@@ -101,10 +104,11 @@ DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* 
   const int thread = threadIdx.x, rank = blockIdx.x % BLOCKS;
   u32 keys[ITEMS], places[ITEMS];
   if (KEYS == GATHERED) {
+    const auto entry = [&](int i) { return ASCENDING ? thread * ITEMS + i : i * THREADS + thread; };
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) places[i] = i * THREADS + thread < end ? shared.places[i * THREADS + thread] : 0;
+    for (int i = 0; i < ITEMS; i++) places[i] = entry(i) < end ? shared.places[entry(i)] : 0;
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) keys[i] = i * THREADS + thread < end ? key_of(__ldcg((const u32*)row + places[i])) : 0;
+    for (int i = 0; i < ITEMS; i++) keys[i] = entry(i) < end ? key_of(__ldcg((const u32*)row + places[i])) : 0;
     __syncthreads();
   }
   for (int bin = thread; bin < BINS; bin += THREADS) own[bin] = totals[0][bin] = totals[1][bin] = totals[2][bin] = 0;
@@ -177,7 +181,8 @@ DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* 
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) items |= (u32)(keys[i] > cut) << i;
   };
-  for (int round = 0; round < rounds; round++) {
+  constexpr bool BY_ROUND = ASCENDING && KEYS == LONG;  // a lone block places one round's picks after another's
+  for (int round = 0; round < rounds && !BY_ROUND; round++) {
     classify(round);
     count += __popc(items);
   }
@@ -192,9 +197,10 @@ DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* 
   }
   for (int round = 0; round < rounds; round++) {
     if (KEYS == LONG) classify(round);
+    if (BY_ROUND) next = count + sum_before((u32)__popc(items), sums[round % 2]), count += total_of(sums[round % 2]);
     for (; items; items &= items - 1, next++) {
       const int item = __ffs(items) - 1;
-      int at = position<BLOCKS>(round * ITEMS + item, rank);
+      int at = position<BLOCKS, ITEMS>(round * ITEMS + item, rank);
 #pragma unroll
       for (int i = 0; KEYS == GATHERED && i < ITEMS; i++) at = i == item ? places[i] : at;  // they stay in registers
       picks[next] = at, slots[next] = slot_of(pages, at);
@@ -212,7 +218,7 @@ DEVICE void take_ties(Shared& shared, const float* row, const int* pages, int* p
 #pragma unroll
     for (int i = 0; i < 4; i++) items |= (u32)(keys[i] == ties.key) << i;
     for (u32 next = taken + sum_before((u32)__popc(items), sums); items && next < k; items &= items - 1, next++) {
-      const int at = position<1>(round * 4 + __ffs(items) - 1, 0);
+      const int at = position<1, 4>(round * 4 + __ffs(items) - 1, 0);
       picks[next] = at, slots[next] = slot_of(pages, at);
     }
     taken += total_of(sums);
@@ -251,7 +257,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top
   } else if (end <= 32 * SPAN) {
     ties = select_row<CLUSTER, 32>(shared, row, pages, picks, slots, end, k);
   } else {
-    ties = select_row<CLUSTER, 24, LONG>(shared, row, pages, picks, slots, end, k);
+    if (ASCENDING && rank > 0) return;
+    ties = select_row<ASCENDING ? 1 : CLUSTER, 24, LONG>(shared, row, pages, picks, slots, end, k);
   }
   if (ties.count && rank == 0) take_ties(shared, row, pages, picks, slots, end, k, ties);
 }

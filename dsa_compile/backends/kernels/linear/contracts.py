@@ -26,6 +26,14 @@ KERNELS = (
         "linear",
         takes_fp8=fp8_weight,
         splits=True,
+        invariant=True,
     ),
-    own_kernel("split_linear", "kernels.linear.linear:split_linear", _triton_linear, "linear", takes_fp8=fp8_weight),
+    own_kernel(
+        "split_linear",
+        "kernels.linear.linear:split_linear",
+        _triton_linear,
+        "linear",
+        takes_fp8=fp8_weight,
+        invariant=True,
+    ),
 )

@@ -26,6 +26,7 @@ def _tile(
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
     STEPS: tl.constexpr,
+    RUN: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
@@ -34,6 +35,7 @@ def _tile(
     FLIPPED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """A program takes STEPS blocks of 128 columns. It sums each RUN of them apart, as a split of its own would."""
     rows, chosen = first_row + tl.arange(0, BLOCK_N), first_token + tl.arange(0, BLOCK_T)
     safe_rows = tl.minimum(rows, ROWS - 1)  # rows past the edge repeat the last one
     first = tl.program_id(1) * STEPS
@@ -44,11 +46,16 @@ def _tile(
         )
     pdl_wait(PDL)
     total = tl.zeros((BLOCK_T, BLOCK_N) if FLIPPED else (BLOCK_N, BLOCK_T), tl.float32)
+    finished = tl.zeros_like(total)
     for step in tl.range(0, STEPS, num_stages=STAGES, loop_unroll_factor=UNROLL):
         values, scales = activation_block(x, chosen, chosen < tokens, tokens, first + step, COLUMNS)
         total = multiply_block(
             total, weight, safe_rows, first_row, values, scales, first + step, COLUMNS, FORMAT, FLIPPED
         )
+        if RUN < STEPS and step % RUN == RUN - 1:
+            finished, total = finished + total, tl.zeros_like(total)
+    if RUN < STEPS:
+        total = finished
     if FLIPPED:
         total = tl.trans(total)
     if bias is not None:
@@ -71,6 +78,7 @@ def _linear(
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
     STEPS: tl.constexpr,
+    RUN: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr,
@@ -89,19 +97,21 @@ def _linear(
     if tile >= SIDE_TILES:
         _tile(
             x, weight, bias, out, ROWS + SIDE_ROWS, tokens, first_token, (tile - SIDE_TILES) * BLOCK_N,
-            ROWS, COLUMNS, FORMAT, STEPS, BLOCK_T, BLOCK_N, STAGES, UNROLL, PREFETCH, FLIPPED, PDL,
+            ROWS, COLUMNS, FORMAT, STEPS, RUN, BLOCK_T, BLOCK_N, STAGES, UNROLL, PREFETCH, FLIPPED, PDL,
         )  # fmt: skip
     elif SIDE_ROWS > 0:
         _tile(
             side_x, side_weight, None, out + ROWS, ROWS + SIDE_ROWS, tokens, first_token, tile * SIDE_BLOCK,
-            SIDE_ROWS, COLUMNS, "plain", STEPS, BLOCK_T, SIDE_BLOCK, min(STAGES, 4), 1, PREFETCH, False, PDL,
+            SIDE_ROWS, COLUMNS, "plain", STEPS, RUN, BLOCK_T, SIDE_BLOCK, min(STAGES, 4), 1, PREFETCH, False, PDL,
         )  # fmt: skip
 
 
-def _run(x: Tensor | Activations, weight: Weight, bias: Tensor | None, side: Side | None, out: Tensor) -> None:
+def _run(
+    x: Tensor | Activations, weight: Weight, bias: Tensor | None, side: Side | None, out: Tensor, runs: int = 1
+) -> None:
     splits, tokens, width = out.shape
     blocks = cdiv(weight.columns, GROUP)
-    assert blocks % splits == 0
+    assert blocks % (splits * runs) == 0
     settings = tuning.linear(tokens, weight.rows, weight.columns, weight.base, splits)
     tiles = cdiv(weight.rows, settings["BLOCK_N"]) + cdiv(width - weight.rows, 32)
     launch(
@@ -119,6 +129,7 @@ def _run(x: Tensor | Activations, weight: Weight, bias: Tensor | None, side: Sid
         COLUMNS=weight.columns,
         FORMAT=weight.base,
         STEPS=blocks // splits,
+        RUN=blocks // splits // runs,
         STAGES=settings["num_stages"],
         **settings,
     )
@@ -130,8 +141,8 @@ def quantized_linear(x: Tensor | Activations, weight: Weight, bias: Tensor | Non
     return out
 
 
-def split_linear(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int) -> Tensor:
+def split_linear(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int, runs: int = 1) -> Tensor:
     width = weight.rows + (len(side.weight) if side else 0)
     out = rows_of(x).new_empty((splits, len(rows_of(x)), width), dtype=torch.float32)
-    _run(x, weight, None, side, out)
+    _run(x, weight, None, side, out, runs)
     return out

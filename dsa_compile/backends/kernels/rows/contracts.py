@@ -41,10 +41,13 @@ KERNELS = (
             _triton_rows,
             "rows",
             sums=True,
+            invariant=True,
             groups=op in ("fused_norm", "cache_write"),
         )
         for op in ("quantize_activations", "fused_norm", "cache_write", "row_group")
     ),
-    own_kernel("stream_gates", "kernels.rows.streams:stream_gates", _stream_gates, lambda *_: ["mix", "gates"]),
-    own_kernel("matrix_formula", "kernels.rows.matrices:matrix_formula", launches="matrices"),
+    own_kernel(
+        "stream_gates", "kernels.rows.streams:stream_gates", _stream_gates, lambda *_: ["mix", "gates"], invariant=True
+    ),
+    own_kernel("matrix_formula", "kernels.rows.matrices:matrix_formula", launches="matrices", invariant=True),
 )

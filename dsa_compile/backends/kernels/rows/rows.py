@@ -13,7 +13,7 @@ from ....ops.formula import IDENTITY
 from ....ops.rows import Row
 from ...codegen import triton_function
 from ...launches import Partial
-from ...tuning import power_of_two
+from ...tuning import is_invariant, power_of_two
 from ..common import (
     FP4_KEYS,
     FP8_LATENT,
@@ -31,6 +31,7 @@ from ..common import (
     rotate,
     rotation_args,
     scale_stride,
+    separate_roundings,
     to_fp8,
     vector_scale,
 )
@@ -215,7 +216,7 @@ def _source(x: Tensor | Partial, rank: int) -> Source:
 
 def _part(row: Row, least: int, most: int = 1 << 20) -> Part:
     sources, count = tuple(_source(x, len(row.x.shape)) for x in (row.x, *row.others)), row.x.shape[-1]
-    constants = triton_function(row.formula or IDENTITY), count, power_of_two(count, least, most)
+    constants = triton_function(row.formula or IDENTITY, is_invariant()), count, power_of_two(count, least, most)
     return Part._make((sources, *map(constant, constants)))
 
 
@@ -243,5 +244,13 @@ def run_rows(*rows: Row) -> list[Tensor | Activations]:
     most = (1024 if few else 4096) if len(rows) == 1 and rows[0].is_pointwise else power_of_two(widest, GROUP)
     jobs = tuple(_job(row, outputs, most) for row, outputs in zip(rows, results))
     warps = power_of_two(min(widest, most) // (256 if few else 1024), 1 if widest <= 256 and not few else 4, 16)
-    launch(_rows, (tokens, len(rows), cdiv(widest, most)), jobs, tokens, JOBS=len(rows), num_warps=warps)
+    launch(
+        _rows,
+        (tokens, len(rows), cdiv(widest, most)),
+        jobs,
+        tokens,
+        JOBS=len(rows),
+        num_warps=warps,
+        **separate_roundings(),
+    )
     return [result for outputs in results for result in outputs]
