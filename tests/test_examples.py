@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+MODELS = {"llama", "own_dsa_model"}  # they only define a class, which test_example_models.py serves
 PRINTS = {
     "custom_pattern": "soft_cap -> one_buffer",
     "every_target": "indexer=deep_gemm sparse_mla=flash_mla",
@@ -16,7 +17,7 @@ PRINTS = {
 }
 
 
-@pytest.mark.parametrize("example", sorted(file.stem for file in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("example", sorted({file.stem for file in EXAMPLES.glob("*.py")} - MODELS))
 def test_example(example, capsys):
     runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
     out = capsys.readouterr().out

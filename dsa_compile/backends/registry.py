@@ -3,6 +3,7 @@
 from .contract import Kernel
 from .kernels.attention import contracts as attention
 from .kernels.attention import dense_contracts as dense_attention
+from .kernels.attention import paged_contracts as paged_attention
 from .kernels.experts import contracts as experts
 from .kernels.indexer import contracts as indexer
 from .kernels.linear import contracts as linear
@@ -19,6 +20,7 @@ KERNELS: tuple[Kernel, ...] = (
     *linear.KERNELS,
     *attention.KERNELS,
     *dense_attention.KERNELS,
+    *paged_attention.KERNELS,
     *indexer.KERNELS,
     *experts.KERNELS,
     *aiter.KERNELS,

@@ -82,7 +82,8 @@ class Row(NamedTuple):
 
     `x` is [tokens, width] or [tokens, heads, width], and `others` broadcast against it. `emits` names the forms in
     which the value is a result: "value", and "fp8" with a row for each head or "flat_fp8" with one for each token. The
-    formula's further results follow those, in the dtypes `kept`. With `cache`, the value is also written to `slots`.
+    formula's further results follow those, in the dtypes `kept`. With `cache`, the value is also written to `slots`,
+    with a token's heads side by side.
     """
 
     x: Tensor
@@ -134,7 +135,7 @@ class Row(NamedTuple):
             value = torch.cat([value, self.tail._values()[0]], -1)
         value = (self.rotation.apply(value) if self.rotation else value).to(self.dtype)
         if self.cache and self.slots is not None:
-            self.cache.write(self.slots, value)
+            self.cache.write(self.slots, value.flatten(1))
         forms = (
             value if name == "value" else Activations.encode(value.reshape(self._matrix(name))) for name in self.emits
         )

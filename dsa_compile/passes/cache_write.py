@@ -45,16 +45,43 @@ def _work(context: Context, part: Operand, write: Node) -> RowWork:
     return RowWork([as_rows(part)])
 
 
+def _by_head(values: Node) -> tuple[list[Operand], Rotation | None, list[Node]] | None:
+    """Like `_parts`, for a row that is [tokens, heads, width] flattened. Each head has the same runs of columns."""
+    whole, like = Operand.of(values), value(values)
+    heads = value(whole.node)
+    if not (whole.is_whole and heads.ndim == 3 and same(heads.shape[0], like.shape[0]) and heads.dtype == like.dtype):
+        return None
+    parts = pieces(whole.node)
+    if len(parts) > 2 or any(part.dtype != like.dtype for part in parts):
+        return None
+    taken, start = [whole.node] * (len(parts) - 1), 0
+    for index, part in enumerate(parts):
+        source, rotation = rotated(part)
+        if rotation and same(source.shape, part.shape) and source.dtype == like.dtype:
+            sources = [*parts[:index], source, *parts[index + 1 :]]
+            return sources, rotation._replace(start=rotation.start + start), [*taken, part.node]
+        start += part.shape[-1]
+    return (parts, None, taken) if taken else None
+
+
+def _work_by_head(context: Context, part: Operand, write: Node) -> RowWork:
+    if part.is_whole and not part.through and same(value(part.node).shape, part.shape):
+        with contextlib.suppress(Declined):
+            return row_work(context.rewriter.aliases, part.node, write, count=part.shape[1])
+    return RowWork([part])
+
+
 def _paged(context: Context, node: Node) -> None:
     data, slots, values, name = node.args
     assert isinstance(values, Node)
     require(value(values).ndim == 2, "the values are not [tokens, width]")
     rewriter, dtype, layout = context.rewriter, value(values).dtype, parse_layout(name)
-    parts, rotation, taken = _parts(values)
+    by_head = None if layout.groups else _by_head(values)  # a scale would span the heads
+    parts, rotation, taken = by_head or _parts(values)
     if layout.groups and parts[0].shape[-1] < layout.coded:
         parts, rotation, taken = [Operand.of(values)], None, []
     rewriter.aliases.require_movable(taken, node)
-    works = [_work(context, part, node) for part in parts]
+    works = [(_work_by_head if by_head else _work)(context, part, node) for part in parts]
 
     def build(data: torch.Tensor, slots: torch.Tensor, rotation: Rotation | None) -> Any:
         head, tail, *_ = *(work.row(rewriter.tensors, dtype) for work in works), None

@@ -17,6 +17,7 @@ from ..patterns.attention import indexer as indexer_patterns
 from ..patterns.attention import latent
 from ..patterns.attention.grouped import grouped, is_repeat
 from ..patterns.attention.masked import MASKED_ATTENTION
+from ..patterns.attention.paged import PAGED_ATTENTION
 from ..patterns.attention.top_k import rankings_of
 from ..patterns.diagnosis import near_misses
 from ..patterns.engine.capture import FLOATS
@@ -102,7 +103,13 @@ def sparse_mla(context: Context) -> None:
 
 
 def grouped_attention(context: Context) -> None:
-    """attention(q, repeat(k), repeat(v)) -> sparse_mla with a token for each group of heads, on few queries."""
+    """Attention of grouped heads on rows of a paged cache -> paged_attention(q, keys, values).
+
+    attention(q, repeat(k), repeat(v)) -> sparse_mla with a token for each group of heads, on few queries.
+    """
+    context.apply(PAGED_ATTENTION, "attention of grouped heads on the paged cache")
+    for node in [node for node in context.settled if node._erased]:
+        context.made_up_for("sparse_mla", node)
 
     def accept(*args: Any) -> None:
         require(context.chooser.objection(sparse_mla_op, values(args)) is None, "")

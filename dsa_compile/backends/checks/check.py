@@ -95,7 +95,7 @@ def _fault(launch: Launch, kernel: Kernel, args: Sequence[Any]) -> str | None:
             step = FP4_TOLERANCE if mine.cache.layout.kind == "fp4_keys" else FP8_TOLERANCE
             faults.append(_close("the cache", *rows, step if mine.cache.layout.coded else TOLERANCE))  # type: ignore
             for row in (mine, theirs):
-                row.cache.write(slots, torch.zeros(len(slots), row.width, device=slots.device))
+                row.cache.write(slots, torch.zeros(len(slots), row.cache.layout.width, device=slots.device))
             same_bytes = mine.cache.data.view(torch.uint8).equal(theirs.cache.data.view(torch.uint8))
             faults.append(None if same_bytes else "bytes outside the given slots changed")
     return next(filter(None, faults), None)

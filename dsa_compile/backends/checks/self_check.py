@@ -111,7 +111,8 @@ class _Inputs:
             case Selected():
                 return self.each(arg._replace(slots=None))._replace(slots=self.integers(arg.slots, -1, ROWS))  # type: ignore
             case Row() if arg.slots is not None:
-                slots = torch.randperm(max(ROWS, _size(arg.tokens)), device=self.device)[: _size(arg.tokens)]
+                tokens = _size(arg.slots.shape[0])
+                slots = torch.randperm(max(ROWS, tokens), device=self.device)[:tokens]
                 return self.each(arg._replace(slots=None))._replace(slots=slots.masked_fill(slots >= ROWS, -1))
             case Rotation():
                 angles = self.normal(arg.cos, torch.float32)

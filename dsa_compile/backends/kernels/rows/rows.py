@@ -115,9 +115,15 @@ def _codes(x: tl.tensor, cache: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _write(
-    cache: tl.tuple, slot: tl.tensor, x: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr
+    cache: tl.tuple,
+    slot: tl.tensor,
+    head: tl.tensor,
+    x: tl.tensor,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """Store a row's COUNT columns from FIRST on, in the cache's layout."""
+    """Store a row's COUNT columns from FIRST on, in the cache's layout. Only one without scales has heads."""
     PAGE: tl.constexpr = cache[4]
     CODED: tl.constexpr = cache[5]
     GAIN: tl.constexpr = 2.0 if cache[7] else 1.0
@@ -125,7 +131,7 @@ def _write(
     columns = FIRST + tl.arange(0, BLOCK)
     real = (slot >= 0) & (slot < tl.cast(cache[2], tl.int64) * PAGE)
     inside = real & (columns < FIRST + COUNT)
-    row = cache[0] + slot * cache[6]
+    row = cache[0] + slot * cache[6] + head * WIDTH
     if CODED == 0:
         tl.store(row + columns, x, inside)
     elif cache[3] == FP8_PLAIN:
@@ -176,13 +182,13 @@ def _run(job: tl.tuple, row: tl.tensor, rows: tl.tensor, PDL: tl.constexpr) -> N
         tail_inputs = _inputs(job.tail, token, head, ends, _inputs(job.tail, token, head, ends, None))
         tail = job.tail.FORMULA(tail_inputs, ends < job.tail.COUNT)[0]
         tail = tl.where(ends < job.tail.COUNT, tail, 0.0).to(job.DTYPE).to(tl.float32)
-        if job.rotation is not None:
+        if job.rotation is not None and job.rotation[5] >= COUNT:
             tail = _rotated(tail, token, COUNT, job.rotation).to(job.DTYPE).to(tl.float32)
     results = job.head.FORMULA(inputs, inside)
     for i in tl.static_range(len(job.kept)):
         tl.store(job.kept[i] + row * COUNT + columns, results[i + 1], inside)
     x = tl.where(inside, results[0], 0.0).to(job.DTYPE).to(tl.float32)
-    if job.rotation is not None and job.tail is None:
+    if job.rotation is not None and job.rotation[5] < COUNT:
         x = _rotated(x, token, 0, job.rotation).to(job.DTYPE).to(tl.float32)
     if job.value is not None:
         tl.store(job.value + row * COUNT + columns, x, inside)
@@ -193,9 +199,9 @@ def _run(job: tl.tuple, row: tl.tensor, rows: tl.tensor, PDL: tl.constexpr) -> N
         places = (groups + row % job.FLAT * (COUNT // 128)) * scale_stride(rows // job.FLAT) + row // job.FLAT
         tl.store(job.scales + places, scales, groups * 128 < COUNT)
     if job.cache is not None:
-        _write(job.cache, slot, x, 0, COUNT, job.WIDTH)
+        _write(job.cache, slot, head, x, 0, COUNT, job.WIDTH)
         if job.tail is not None:
-            _write(job.cache, slot, tail, COUNT, job.tail.COUNT, job.WIDTH)
+            _write(job.cache, slot, head, tail, COUNT, job.tail.COUNT, job.WIDTH)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ....graph.nodes import Size, arguments, as_stored, leaves, name_of, same, value
-from ..axes import Index, View, walk_back
+from ..axes import Index, View, unravel, walk_back
 from ..operand import Operand
 from .forms import CREATORS, LENGTHS, Apply, Product, Term, plus, put, read, rule, spread, times, written_to
 
@@ -276,11 +276,22 @@ def _softmax_with_sink(v: View, joined: Node, dim: int, size: Size) -> Term | No
     return Apply("softmax with a sink", args, (("runs over", over), ("yields", yields)))
 
 
+def _by_group(table: Node, lead: list[Index], attention: Node) -> list[Index] | None:
+    """The leading positions in keys or values that each serve a group of the result's heads."""
+    groups, heads = value(table).shape[-3], value(attention).shape[-3]
+    if same(groups, 1) or same(groups, heads):
+        return lead
+    halves = unravel(lead[-1], (groups, heads // groups))
+    return None if halves is None else [*lead[:-1], halves[0]]
+
+
 @rule("scaled_dot_product_attention")
 def _attention(v: View, a: dict[str, Any]) -> Term | None:
     (*lead, row, column), keys, mask = v.dims, value(a["key"]), a["attn_mask"]
-    grouped = a["enable_gqa"] and not (same(keys.shape[-3], 1) or same(keys.shape[-3], value(v.node).shape[-3]))
-    if a["is_causal"] or a["dropout_p"] or grouped or not isinstance(keys.shape[-1], int):
+    if a["is_causal"] or a["dropout_p"] or not isinstance(keys.shape[-1], int):
+        return None
+    key_lead, value_lead = (_by_group(a[name], lead, v.node) if a["enable_gqa"] else lead for name in ("key", "value"))
+    if key_lead is None or value_lead is None:
         return None
     scale = keys.shape[-1] ** -0.5 if a["scale"] is None else spread(a["scale"], ())
     key = Index.over(keys.shape[-2])
@@ -288,13 +299,14 @@ def _attention(v: View, a: dict[str, Any]) -> Term | None:
     def scores(over: Index) -> Any:
         inner = Index.over(keys.shape[-1])
         dots = times(
-            spread(a["query"], [*lead, row, inner]), spread(a["key"], [*lead, over, inner]), scale, summed=[inner]
+            spread(a["query"], [*lead, row, inner]), spread(a["key"], [*key_lead, over, inner]), scale, summed=[inner]
         )
         if mask is None or value(mask).dtype != torch.bool:
             return plus(dots, mask and spread(mask, [*lead, row, over]))
         return Apply("where", (spread(mask, [*lead, row, over]), dots, -math.inf))
 
-    return times(_softmax_of(scores, key, keys.shape[-2]), spread(a["value"], [*lead, key, column]), summed=[key])
+    values = spread(a["value"], [*value_lead, key, column])
+    return times(_softmax_of(scores, key, keys.shape[-2]), values, summed=[key])
 
 
 @rule("rms_norm")
