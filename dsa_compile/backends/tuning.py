@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..formats.fp8 import GROUP, cdiv
-from .table import NARROW_EXPERTS
+from .table import DECODE_TOKENS, NARROW_EXPERTS
 from .targets import current
 
 Settings = dict[str, int]
@@ -246,6 +246,34 @@ def cuda_dense_attention(tokens: int, heads: int, layout: str) -> Settings:
     if blocks * splits <= processors():  # a block has an SM's shared memory to itself
         default |= {"ROWS": 32, "STAGES": 4}
     return _tuned(default, "cuda_dense_attention", tokens, heads, layout)
+
+
+def attends_as_prefill(tokens: int, requests: int) -> bool:
+    """Whether many tokens are likely to share a context, given the height of the block table."""
+    return tokens > DECODE_TOKENS or (tokens > 32 and bucket(tokens) >= 16 * requests)
+
+
+def paged_attention(
+    tokens: int, prefill: bool, key_heads: int, group: int, width: int, itemsize: int, hopper: bool
+) -> Settings:
+    """A program takes BLOCK_Q queries, which are tokens times the heads of a group, through BLOCK_K rows at a time.
+
+    `width` is that of a key and a value together, each padded to a power of two.
+    """
+    keys = power_of_two((32768 if hopper else 16384) // (width * itemsize), 16, 64)
+    most_queries = 64 if itemsize == 2 else 16
+    default = {"BLOCK_Q": most_queries, "BLOCK_K": keys, "splits": 1, "num_warps": 4, "num_stages": 3}
+    if is_invariant():
+        return default
+    if not prefill:
+        default["BLOCK_Q"] = power_of_two(group, 16, most_queries)
+    elif tokens > DECODE_TOKENS and width <= 256 and itemsize == 2:
+        default |= {"BLOCK_Q": 128, "num_warps": 8}
+    if tokens <= DECODE_TOKENS:
+        tiles = cdiv(bucket(tokens) * group, default["BLOCK_Q"]) if prefill else bucket(tokens)
+        default["splits"] = max(1, min(32 if hopper else 4, 4 * processors() // (tiles * key_heads)))
+    form = "prefill" if prefill else "decode"
+    return _tuned(default, "paged_attention", tokens, form, key_heads, group, width * itemsize)
 
 
 def expansion(hopper: bool) -> Settings:

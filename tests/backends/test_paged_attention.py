@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
+from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import row_error
-from dsa_compile.backends.kernels.attention import paged, paged_tiles
+from dsa_compile.backends.kernels.attention import paged
 from dsa_compile.formats.caches import CacheLayout, Pages, locate
 from dsa_compile.ops.attention import Softmax
 from dsa_compile.ops.formula import IDENTITY, Formula
@@ -44,13 +45,6 @@ def check(args):
         assert row_error(got.nan_to_num(), want.nan_to_num()) < (1e-5 if want.dtype == torch.float32 else 0.01)
 
 
-@pytest.fixture
-def few_splits(monkeypatch):
-    """The interpreter is slow."""
-    monkeypatch.setattr(paged_tiles, "MOST_SPLITS_ELSEWHERE", 2)
-
-
-@pytest.mark.usefixtures("few_splits")
 @pytest.mark.parametrize("runs", [DECODE, MIXED], ids=["decode", "mixed"])
 @pytest.mark.parametrize(
     "sizes",
@@ -68,12 +62,10 @@ def test_sizes(device, runs, sizes):
     check(arguments(device, runs, **sizes))
 
 
-@pytest.mark.usefixtures("few_splits")
 def test_a_group_that_is_larger_than_a_tile(device):
     check(arguments(device, [(0, [20, 21])], heads=71, groups=1))
 
 
-@pytest.mark.usefixtures("few_splits")
 @pytest.mark.parametrize("score_mod", [IDENTITY, SOFT_CAP])
 def test_sinks_a_soft_cap_and_rope(device, score_mod):
     angles = torch.randn(5, 8, device=device)
@@ -82,23 +74,22 @@ def test_sinks_a_soft_cap_and_rope(device, score_mod):
 
 
 @pytest.mark.parametrize("empty", [0.0, math.nan])
-@pytest.mark.parametrize("splits", [1, 2])
-def test_a_token_that_sees_nothing(device, monkeypatch, empty, splits):
-    for name in ("MOST_SPLITS", "MOST_SPLITS_ELSEWHERE"):
-        monkeypatch.setattr(paged_tiles, name, splits)
-    check(arguments(device, [(0, [-1, 0, 1]), (1, [-1])], empty=empty))
+@pytest.mark.parametrize("one_split", [False, True])
+def test_a_token_that_sees_nothing(device, empty, one_split):
+    with tuning.invariantly(one_split):
+        check(arguments(device, [(0, [-1, 0, 1]), (1, [-1])], empty=empty))
 
 
-@pytest.mark.usefixtures("few_splits")
 def test_a_list_of_slots(device):
     q, keys, values, (table, requests, positions), how = arguments(device, DECODE)
     picks = (positions[:, None] - 2 * torch.arange(70, device=device)).clamp_min(-1)
     check((q, keys, values, locate(table, requests, picks.flip(1), 16), how))
 
 
-def test_in_a_fixed_order_a_token_has_the_same_bits_in_any_step(device):
-    q, keys, values, context, how = arguments(device, MIXED)
-    together = paged.paged_attention(q, keys, values, context, how, fixed_order=True)
-    for token in (slice(0, 1), slice(4, 5), slice(45, 46)):
-        alone = paged.paged_attention(q[token], keys, values, context.rows(token), how, fixed_order=True)
-        assert alone.equal(together[token])
+@pytest.mark.parametrize("sizes", [{}, {"window": 70, "width": 128}], ids=str)
+def test_an_invariant_launch_gives_a_token_the_same_bits_in_any_step(device, sizes):
+    q, keys, values, context, how = arguments(device, MIXED, **sizes)
+    with tuning.invariantly():
+        together = paged.paged_attention(q, keys, values, context, how)
+        for token in (slice(0, 1), slice(4, 5), slice(45, 46)):
+            assert paged.paged_attention(q[token], keys, values, context.rows(token), how).equal(together[token])

@@ -20,10 +20,11 @@ from ....formats.fp8 import FP8, cdiv
 from ....ops.formula import IDENTITY
 from ....ops.indexer import Context
 from ....ops.paged_attention import Grouped, HeadColumns
+from ... import tuning
 from ...codegen import triton_function
 from ...tuning import power_of_two
 from ..common import abilities, constant, dense_rows, launch, load_rotated, pdl_wait, rotation_args, widened
-from . import paged_tiles
+from .paged_contracts import tiles_for
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e38)  # a running maximum starts here, since -inf less itself is NaN
@@ -246,38 +247,38 @@ def _gain(cache: Pages) -> float:
     return 0.5 if cache.layout.fnuz else 1.0
 
 
-def paged_attention(
-    q: Tensor, keys: Pages, values: Pages, seen: Context | Tensor, how: Grouped, *, fixed_order: bool = False
-) -> Tensor:
+def paged_attention(q: Tensor, keys: Pages, values: Pages, seen: Context | Tensor, how: Grouped) -> Tensor:
     q, (tokens, heads, _), width = dense_rows(q), q.shape, how.values.width
     group, nan_if_empty = heads // how.keys.heads, how.empty != 0
-    requests = len(seen.block_table) if isinstance(seen, Context) else None
-    tiles = paged_tiles.choose(tokens, requests, q, how, abilities().hopper, fixed_order)
+    planned = isinstance(seen, Context) and tuning.attends_as_prefill(tokens, len(seen.block_table))
+    settings = tiles_for(tokens, planned, q, how, abilities().hopper)
+    block_q, block_k, splits = settings["BLOCK_Q"], settings["BLOCK_K"], settings["splits"]
     if isinstance(seen, Context):
         table, page_size = dense_rows(seen.block_table), keys.layout.page_size
-        context, tile_tokens = (seen.requests.contiguous(), seen.positions.contiguous()), max(1, tiles.queries // group)
+        context, tile_tokens = (seen.requests.contiguous(), seen.positions.contiguous()), max(1, block_q // group)
     else:
         table, page_size, context, tile_tokens = dense_rows(seen), 1, None, 1
 
     plan, programs = None, tokens
-    if tiles.planned:
+    if planned:
         plan = q.new_empty(tokens + 1, dtype=torch.int32)
         programs = min(tokens, cdiv(tokens, tile_tokens) + len(table))  # enough, if each request's tokens are in a row
         launch(_plan, (1,), context, plan, tokens, TOKENS=tile_tokens, num_warps=8)
 
     out = q.new_empty((tokens, heads, width))
     parts, lse = out, None
-    if tiles.splits > 1:
-        parts = q.new_empty((tokens, heads, tiles.splits, width), dtype=torch.float32)
-        lse = q.new_empty((tokens, heads, tiles.splits), dtype=torch.float32)
+    if splits > 1:
+        parts = q.new_empty((tokens, heads, splits, width), dtype=torch.float32)
+        lse = q.new_empty((tokens, heads, splits), dtype=torch.float32)
     score_mod, sinks = how.softmax or (IDENTITY, None)
-    head_tiles = how.keys.heads * cdiv(group, tiles.queries)
+    head_tiles = how.keys.heads * cdiv(group, block_q)
+    depth = settings["num_stages"] if abilities().hopper else 2
     # Where a tile spans pages, the pipeline has two levels of loads, which share its stages.
-    stages = tiles.stages if page_size % tiles.keys == 0 else 2 * tiles.stages - 1
-    unmasked_loop = tiles.planned and how.window is None and not fixed_order
+    stages = depth if page_size % block_k == 0 else 2 * depth - 1
+    unmasked_loop = planned and how.window is None and not tuning.is_invariant()
     launch(
         _attend,
-        (programs * head_tiles, tiles.splits),
+        (programs * head_tiles, splits),
         (q, *q.stride()[:2]),
         rotation_args(how.rotation),
         _cache_args(keys, how.keys),
@@ -294,15 +295,15 @@ def paged_attention(
         table.shape[1] * page_size,
         table.stride(0),
         tuple(map(constant, (heads, group, page_size, how.window or 0, nan_if_empty))),
-        tuple(map(constant, (tiles.queries, tiles.keys, tile_tokens, stages, unmasked_loop))),
+        tuple(map(constant, (block_q, block_k, tile_tokens, stages, unmasked_loop))),
         HEAD_TILES=head_tiles,
         SCORE_MOD=triton_function(score_mod) if score_mod.steps else None,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        num_warps=settings["num_warps"],
+        num_stages=depth,
     )
     if lse is not None:
-        sizes = {"WIDTH": width, "SPLITS": tiles.splits, "NAN_IF_EMPTY": nan_if_empty}
-        blocks = {"BLOCK_WIDTH": power_of_two(width), "BLOCK_SPLITS": power_of_two(tiles.splits)}
-        warps = power_of_two(width * tiles.splits // 512, 1, 4)
+        sizes = {"WIDTH": width, "SPLITS": splits, "NAN_IF_EMPTY": nan_if_empty}
+        blocks = {"BLOCK_WIDTH": power_of_two(width), "BLOCK_SPLITS": power_of_two(splits)}
+        warps = power_of_two(width * splits // 512, 1, 4)
         launch(_combine, (tokens * heads,), parts, lse, out, **sizes, **blocks, num_warps=warps)
     return out

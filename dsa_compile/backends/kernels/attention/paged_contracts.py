@@ -1,15 +1,18 @@
 """The contract of our kernel for grouped-query attention on paged caches."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ....formats.caches import Pages
+from ....formats.fp8 import cdiv
 from ....ops.indexer import Context
 from ....ops.paged_attention import Grouped
+from ... import tuning
 from ...contract import HALVES, Reason, first, static
 from ...targets import current
 from ..contracts import own_kernel
-from . import paged_tiles
 
 WIDEST_HEAD = 256
 
@@ -32,13 +35,24 @@ def _refuses(q: Tensor, keys: Pages, values: Pages, seen: Context | Tensor, how:
     )
 
 
+def tiles_for(tokens: int, prefill: bool, q: Tensor, how: Grouped, hopper: bool) -> tuning.Settings:
+    width = tuning.power_of_two(how.keys.width, 16) + tuning.power_of_two(how.values.width, 16)
+    key_heads, group = how.keys.heads, q.shape[1] // how.keys.heads
+    settings = tuning.paged_attention(tokens, prefill, key_heads, group, width, q.itemsize, hopper)
+    if how.window:
+        settings["splits"] = min(settings["splits"], cdiv(how.window, settings["BLOCK_K"]))
+    return settings
+
+
 def _launches(tokens: int, q: Tensor, keys: Pages, values: Pages, seen: Context | Tensor, how: Grouped) -> list[str]:
-    requests = None
+    prefill = False
     if isinstance(seen, Context):
-        height = seen.block_table.shape[0]
-        requests = height if isinstance(height, int) else height.node.hint  # a comparison would add a guard
-    tiles = paged_tiles.choose(tokens, requests, q, how, current().hopper)
-    return ["plan"] * tiles.planned + ["attend"] + ["combine"] * (tiles.splits > 1)
+        requests: Any = seen.block_table.shape[0]  # comparing a symbolic size would add a guard
+        prefill = tuning.attends_as_prefill(tokens, requests if isinstance(requests, int) else requests.node.hint)
+    splits = tiles_for(tokens, prefill, q, how, current().hopper)["splits"]
+    return ["plan"] * prefill + ["attend"] + ["combine"] * (splits > 1)
 
 
-KERNELS = (own_kernel("paged_attention", "kernels.attention.paged:paged_attention", _refuses, _launches),)
+KERNELS = (
+    own_kernel("paged_attention", "kernels.attention.paged:paged_attention", _refuses, _launches, invariant=True),
+)
