@@ -44,19 +44,21 @@ CUDA = SHARED | {
 
 
 def _lines(formula: Formula, templates: Mapping[str, str], number: str) -> list[str]:
-    return [
-        f"v{i} = " + templates[function].format(*(word if is_name(word) else number.format(word) for word in words))
-        for i, (function, *words) in enumerate(map(str.split, formula.steps))
-    ]
+    """An assignment for each step. `number` is the language's way to write a constant."""
+    lines = []
+    for index, step in enumerate(formula.steps):
+        function, *words = step.split()
+        operands = [word if is_name(word) else number.format(word) for word in words]
+        lines.append(f"v{index} = {templates[function].format(*operands)}")
+    return lines
 
 
 def triton_source(formula: Formula, pairwise: bool = False) -> str:
     """`inputs` is a tuple of float32 blocks, and reductions run over the lanes that are `inside`."""
-    used = sorted({word for text in (*formula.steps, *formula.results) for word in text.split() if word[0] == "x"})
-    lines = [
-        *(f"{name} = inputs[{name[1:]}]" for name in used),
-        *_lines(formula, PAIRWISE if pairwise else TRITON, "({})"),
-    ]
+    words = " ".join([*formula.steps, *formula.results]).split()
+    inputs = sorted({word for word in words if word.startswith("x")})
+    lines = [f"{name} = inputs[{name[1:]}]" for name in inputs]
+    lines += _lines(formula, PAIRWISE if pairwise else TRITON, "({})")
     return "\n    ".join(["def formula(inputs, inside):", *lines, f"return ({', '.join(formula.results)},)"]) + "\n"
 
 

@@ -19,7 +19,7 @@ from .emit import CallSite, call_sites, emit
 from .guards import add_missing_guards
 from .options import Options
 from .pipeline import Rewritten, check_required, describe, device_of, logger, must_propagate, rewrite
-from .without_inductor import Direct, needs_no_compiler
+from .without_inductor import KernelSequence, needs_no_compiler
 
 
 class Compiled(NamedTuple):
@@ -146,9 +146,13 @@ def compile_rewritten(
 
 
 def compile_graph(
-    graph: GraphModule, examples: Sequence[Any], mode: str | None, options: Mapping[str, Any] | None, direct: bool
+    graph: GraphModule,
+    examples: Sequence[Any],
+    mode: str | None,
+    options: Mapping[str, Any] | None,
+    may_skip_inductor: bool,
 ) -> Compiled:
-    """With `direct`, a graph that leaves nothing to Inductor does not go there."""
+    """With `may_skip_inductor`, a graph that leaves nothing to Inductor does not go there."""
     settings, here = Options.parse(options), target_of(device_of(examples))
     patches = inductor_settings(graph, settings, mode)
     if settings.chooser(here, here).base != here:
@@ -157,8 +161,8 @@ def compile_graph(
     module, context, report = result = rewrite_on_sound_kernels(graph, examples, settings, dropped)
     check_required(report, settings)
     function: Callable[..., Any] | None
-    if direct and module and context and context.changed and needs_no_compiler(module):
-        function = Direct.of(emit(module))
+    if may_skip_inductor and module and context and context.changed and needs_no_compiler(module):
+        function = KernelSequence.of(emit(module))
     elif module and settings.batch_invariant and here == "cpu":  # Inductor's C++ skips roundings where it fuses
         function = emit(module).forward
     else:
@@ -179,7 +183,7 @@ def backend(
     graph: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     add_missing_guards()
-    return compile_graph(graph, examples, mode, options, direct=False).function()
+    return compile_graph(graph, examples, mode, options, may_skip_inductor=False).function()
 
 
 backend.reset = torch_internals.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -95,7 +95,10 @@ def _ops_version() -> str:
 
 
 def _results(results: Any, count: int) -> Any:
-    return None if count == 0 else results[0] if count == 1 else tuple(results)
+    """As a custom op with so many results returns them."""
+    if count == 0:
+        return None
+    return results[0] if count == 1 else tuple(results)
 
 
 def invoke(written: list[Tensor], read: list[Tensor], sizes: list[int], key: str) -> Any:
@@ -181,10 +184,13 @@ def _site(node: Node, args: Any, mutates: bool) -> CallSite:
 def _emit_call(graph: Graph, node: Node, new: dict[Node, Any]) -> Any:
     written = list(dict.fromkeys(written_by(node)))
     others = [source for source in node.all_input_nodes if source not in written]
-    groups = written, *([n for n in others if isinstance(value(n), Tensor) == wanted] for wanted in (True, False))
+    read = [source for source in others if isinstance(value(source), Tensor)]
+    sizes = [source for source in others if source not in read]
+    groups = written, read, sizes
     slots = {source: Slot(g, i) for g, group in enumerate(groups) for i, source in enumerate(group)}
     site = _site(node, map_arg(node.args, slots.__getitem__), bool(written))
-    call = graph.call_function(custom_op(site), (*([new[n] for n in group] for group in groups), site.key))
+    lists = [[new[source] for source in group] for group in groups]
+    call = graph.call_function(custom_op(site), (*lists, site.key))
     count = site.results
     items = iter([call] if count == 1 else [graph.call_function(operator.getitem, (call, i)) for i in range(count)])
     return map_aggregate(value(node), lambda leaf: next(items) if isinstance(leaf, Tensor) else leaf)

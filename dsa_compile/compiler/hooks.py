@@ -32,6 +32,11 @@ def _own_hooks(module: nn.Module) -> list[dict[int, Hook]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def _all_hooks(model: nn.Module) -> list[dict[int, Hook]]:
+    """Every table of hooks that a call of the model could run."""
+    return _global_hooks() + [table for module in model.modules() for table in _own_hooks(module)]
+
+
 def is_hooked(module: nn.Module) -> bool:
     """Whether a call of this very module runs a hook."""
     return any(_own_hooks(module)) or any(_global_hooks())
@@ -62,7 +67,7 @@ def _call_in_python(hook: Hook, *args: Any) -> Any:
 @contextlib.contextmanager
 def hooks_in_python(owner: nn.Module) -> Iterator[None]:
     """Inside, each hook in this module breaks the graph."""
-    tables = [*_global_hooks(), *(table for module in owner.modules() for table in _own_hooks(module))]
+    tables = _all_hooks(owner)
     hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
     try:
         for table, key, hook in hooks:
@@ -77,7 +82,7 @@ def hooks_in_python(owner: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def without_hooks(model: nn.Module) -> Iterator[None]:
     """For a call that is no real step, which hooks must not see."""
-    tables = [*_global_hooks(), *(table for module in model.modules() for table in _own_hooks(module))]
+    tables = _all_hooks(model)
     before = [dict(table) for table in tables]
     try:
         for table in tables:

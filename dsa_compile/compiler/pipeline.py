@@ -199,7 +199,7 @@ def _attempt(
         return first
 
     try:
-        module, fake_mode = to_aten(graph, examples, regions.outline(graph, setbacks.data_dependent))
+        module, fake_mode = to_aten(graph, examples, regions.partition(graph, setbacks.data_dependent))
         rewriter = Rewriter(module.graph, fake_mode)
     except Exception as error:
         if must_propagate(error):

@@ -33,7 +33,9 @@ class Span(NamedTuple):
     cause: Node
 
 
-class Outline(NamedTuple):
+class Partition(NamedTuple):
+    """The regions of a graph, and the values that must stay inside them."""
+
     spans: list[Span]
     foreign: set[Node]
 
@@ -112,19 +114,26 @@ def _foreign_calls(nodes: list[Node]) -> Iterator[tuple[Node, Node, str]]:
     yield from ((node, nodes[-2], "a functorch transform") for node in opened)
 
 
-def _merged(runs: list[tuple[int, int, str, Node]]) -> list[tuple[int, int, str, Node]]:
+class Run(NamedTuple):
+    """Consecutive nodes, by the places of the first and the last, that the passes cannot read."""
+
+    first: int
+    last: int
+    reason: str
+    cause: Node
+
+
+def _merged(runs: list[Run]) -> list[Run]:
     """Runs that overlap or touch become one, which keeps the first telling reason."""
-    out: list[tuple[int, int, str, Node]] = []
-    for first, last, reason, cause in sorted(runs, key=lambda run: (run[0], -run[1])):
-        if out and first <= out[-1][1] + 1:
-            start, end, *why = out.pop()
-            first, last, (reason, cause) = (
-                start,
-                max(last, end),
-                why if why[0] not in ("", OBJECT) or not reason else (reason, cause),
-            )
-        out.append((first, last, reason, cause))
-    return out
+    merged: list[Run] = []
+    for run in sorted(runs, key=lambda run: (run.first, -run.last)):
+        if merged and run.first <= merged[-1].last + 1:
+            earlier = merged.pop()
+            tells_more = run.reason and earlier.reason in ("", OBJECT)
+            kept = run if tells_more else earlier
+            run = kept._replace(first=earlier.first, last=max(run.last, earlier.last))
+        merged.append(run)
+    return merged
 
 
 def _lives(node: Node) -> list[list[Node]]:
@@ -148,12 +157,13 @@ def _span(module: GraphModule, nodes: list[Node], reason: str, cause: Node, fore
     return Span(Region(GraphModule(module, graph), reason), nodes, inputs, outputs, cause)
 
 
-def outline(module: GraphModule, data_dependent: bool) -> Outline:
+def partition(module: GraphModule, data_dependent: bool) -> Partition:
     """With `data_dependent`, such sizes are foreign too. Raises `Declined` if no part can be rewritten safely."""
     nodes = list(module.graph.nodes)
     require(not any(map(_chooses_a_stream, nodes)), "the graph works on several streams")
-    place, foreign = {node: i for i, node in enumerate(nodes)}, _foreign_values(nodes, data_dependent)
-    calls = [(place[first], place[last], reason, first) for first, last, reason in _foreign_calls(nodes)]
+    place = {node: i for i, node in enumerate(nodes)}
+    foreign = _foreign_values(nodes, data_dependent)
+    calls = [Run(place[first], place[last], reason, first) for first, last, reason in _foreign_calls(nodes)]
     holders: dict[int, list[Node]] = defaultdict(list)
     for node in nodes if calls or foreign else ():
         for storage in _memory(node):
@@ -170,7 +180,7 @@ def outline(module: GraphModule, data_dependent: bool) -> Outline:
 
     while True:
         lives = [(life, reason) for node, reason in foreign.items() for life in _lives(node) if life]
-        runs = _merged(calls + [(place[min(life)], place[max(life)], why, min(life)) for life, why in lives])
+        runs = _merged(calls + [Run(place[min(life)], place[max(life)], why, min(life)) for life, why in lives])
         stuck = {
             node: reason
             for first, last, reason, _ in runs
@@ -182,7 +192,7 @@ def outline(module: GraphModule, data_dependent: bool) -> Outline:
         }
         if not stuck:
             spans = [_span(module, nodes[a : b + 1], why, cause, set(foreign)) for a, b, why, cause in runs]
-            return Outline(spans, set(foreign))
+            return Partition(spans, set(foreign))
         foreign |= stuck
 
 

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from ..graph.nodes import leaves, require, value, values
 from . import torch_internals
-from .regions import Outline, Span, example
+from .regions import Partition, Span, example
 
 
 def _stand_in() -> Tensor:
@@ -17,9 +17,9 @@ def _stand_in() -> Tensor:
 
 
 class _Retracing(Interpreter):
-    def __init__(self, module: GraphModule, outline: Outline) -> None:
+    def __init__(self, module: GraphModule, partition: Partition) -> None:
         super().__init__(module, garbage_collect_values=False)
-        self.foreign, self.spans = outline.foreign, {node: span for span in outline.spans for node in span.nodes}
+        self.foreign, self.spans = partition.foreign, {node: span for span in partition.spans for node in span.nodes}
         self.outer: list[tuple[str, bool, torch.dtype]] = []
 
     def _like(self, node: Node) -> Any:
@@ -70,7 +70,7 @@ def _set_autocast(device: str, enabled: bool, dtype: torch.dtype) -> None:
         torch.set_autocast_dtype(device, dtype)
 
 
-def _check(module: GraphModule, dynamo_graph: GraphModule, outline: Outline) -> None:
+def _check(module: GraphModule, dynamo_graph: GraphModule, partition: Partition) -> None:
     """An op that `make_fx` cannot see leaves its result behind as a constant."""
     constants = (getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr"))
     require(not any(map(torch_internals.is_fake, constants)), "an op in it cannot be traced a second time")
@@ -78,17 +78,17 @@ def _check(module: GraphModule, dynamo_graph: GraphModule, outline: Outline) -> 
     require(not unknown, f"{unknown and unknown[0].name} has no value when traced a second time")
     mine, theirs = (leaves(graph.graph.output_node().args, object) for graph in (module, dynamo_graph))
     for new, old in zip(values(mine), theirs):
-        if isinstance(old, Node) and old not in outline.foreign and isinstance(like := example(old), Tensor):
+        if isinstance(old, Node) and old not in partition.foreign and isinstance(like := example(old), Tensor):
             require((new.dtype, new.ndim) == (like.dtype, like.ndim), "a result changes when traced a second time")
 
 
-def to_aten(dynamo_graph: GraphModule, examples: Sequence[Any], outline: Outline) -> tuple[GraphModule, Any]:
+def to_aten(dynamo_graph: GraphModule, examples: Sequence[Any], partition: Partition) -> tuple[GraphModule, Any]:
     """The graph, and the fake mode of its values."""
     originals, fake_mode = dynamo_graph.graph.find_nodes(op="placeholder"), torch_internals.fake_mode()
     with fake_mode:
-        stand_ins = {node: _stand_in() for node in originals if node in outline.foreign}
+        stand_ins = {node: _stand_in() for node in originals if node in partition.foreign}
     fakes = [stand_ins[n] if n in stand_ins else torch_internals.fake(x) for n, x in zip(originals, examples)]
-    interpreter = _Retracing(dynamo_graph, outline)
+    interpreter = _Retracing(dynamo_graph, partition)
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             module = torch_internals.trace(interpreter.run, fakes)
@@ -101,5 +101,5 @@ def to_aten(dynamo_graph: GraphModule, examples: Sequence[Any], outline: Outline
         node.meta["static"] &= original not in stand_ins
         if value(node) is None:
             node.meta["val"] = fake
-    _check(module, dynamo_graph, outline)
+    _check(module, dynamo_graph, partition)
     return module, fake_mode

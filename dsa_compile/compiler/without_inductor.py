@@ -31,13 +31,16 @@ class Step(NamedTuple):
     last_uses: Sequence[int]
 
 
-class Direct:
+class KernelSequence:
+    """Calls a graph's nodes in order, and frees each value after its last use."""
+
     def __init__(self, steps: Sequence[Step], results: Any) -> None:
-        self._parts, self._results = (steps, results), filler(results)
+        self._parts = steps, results
+        self._results = filler(results)
         self._steps = [(step.target, filler(step.args), filler(step.kwargs), step.last_uses) for step in steps]
 
     @staticmethod
-    def of(emitted: GraphModule) -> "Direct":
+    def of(emitted: GraphModule) -> "KernelSequence":
         graph = emitted.graph
         calls = [node for node in graph.nodes if node.op == "call_function"]
         slots = {node: Slot(0, i) for i, node in enumerate([*graph.find_nodes(op="placeholder"), *calls])}
@@ -51,7 +54,7 @@ class Direct:
             )
             for node in calls
         ]
-        return Direct(steps, map_arg(graph.output_node().args[0], slots.__getitem__))
+        return KernelSequence(steps, map_arg(graph.output_node().args[0], slots.__getitem__))
 
     def __call__(self, *inputs: Any) -> Any:
         values = list(inputs)
@@ -63,4 +66,4 @@ class Direct:
         return self._results(groups)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Direct, self._parts
+        return KernelSequence, self._parts

@@ -48,7 +48,8 @@ class Tiling(NamedTuple):
         axes = [-1, *self.rows, matrix.shape[-1] // torch.Size(self.columns).numel(), *self.columns]
         order = list(self.order)
         if undo:
-            axes, order = [axes[i] for i in order], [order.index(i) for i in range(len(order))]
+            axes = [axes[i] for i in order]
+            order = [order.index(i) for i in range(len(order))]
         return matrix.reshape(axes).permute(order).reshape(matrix.shape)
 
 

@@ -61,7 +61,8 @@ def _found(members: Sequence[Tensor]) -> Tensor | None:
 
 def obstacle(members: Sequence[Tensor]) -> str | None:
     """Why these tensors, in this order, can be neither found in a pack nor moved into one."""
-    packs, rows = [pack_of(m) for m in members], tuple(len(m) for m in members)
+    packs = [pack_of(m) for m in members]
+    rows = tuple(len(m) for m in members)
     if any(m.untyped_storage().nbytes() != m.nbytes or not m.is_contiguous() for m in members):
         return "a weight is a view of a larger tensor, which moving it would cut it off from"
     if len({id(m.untyped_storage()) for m in members}) < len(members):

@@ -121,7 +121,8 @@ class Row(NamedTuple):
             else Activations.empty(like, *self._matrix(name), self.dtype)
             for name in self.emits
         ]
-        return [*emitted, *(like.new_empty(shape, dtype=dtype) for dtype in self.kept)]
+        kept = [like.new_empty(shape, dtype=dtype) for dtype in self.kept]
+        return [*emitted, *kept]
 
     def _values(self) -> list[Tensor]:
         inputs = self.x, *self.others

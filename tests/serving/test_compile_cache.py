@@ -20,7 +20,7 @@ from dsa_compile import extend
 from dsa_compile.backends.targets import default_device
 from dsa_compile.compiler import backend, emit, guards, pipeline
 from dsa_compile.compiler.cache import cache_key, cached_backend, store
-from dsa_compile.compiler.without_inductor import Direct
+from dsa_compile.compiler.without_inductor import KernelSequence
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving import preload, runner
@@ -113,7 +113,7 @@ def test_a_cached_graph_keeps_to_the_sizes_that_the_passes_chose_it_for(compiles
         (rows,) = [size for size in examples if isinstance(size, torch.SymInt)]
         answer = "small" if rows <= 8 else "large"
         compiles.append(graph)
-        return backend.Compiled(Direct([], (answer,)))
+        return backend.Compiled(KernelSequence([], (answer,)))
 
     monkeypatch.setattr(cached_backend, "compile_graph", for_small_steps)
     for sizes in ((3, 20, 8), (20, 5, 9), (8, 9, 2)):

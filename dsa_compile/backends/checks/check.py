@@ -79,7 +79,8 @@ def fault(launch: Launch, args: Sequence[Any]) -> str | None:
 def _fault(launch: Launch, kernel: Kernel, args: Sequence[Any]) -> str | None:
     copies = {id(t): t.clone() for t in launch.writes(*args)}
     twin: Any = map_aggregate(args, lambda leaf: copies.get(id(leaf), leaf))
-    op, own, got = launch.op, launch.own(args), launch.bind()(*args)
+    op, own = launch.op, launch.own(args)
+    got = launch.bind()(*args)
     if op.compare:
         return op.compare(got, summed(own), kernel.quantizes(*own))
     want = launch.reference(*twin)

@@ -64,12 +64,12 @@ def caching_backend(
     except Exception as error:  # whatever has no key is compiled
         progress.logger.info("a graph is not cached, because %s", describe(error))
         with progress.step("compiling graphs"):
-            return compile_graph(graph, examples, None, options, direct=True).function()
+            return compile_graph(graph, examples, None, options, may_skip_inductor=True).function()
     with progress.step("loading compiled graphs"):
         compiled = _load(key, guards)
     if compiled is None:
         with progress.step("compiling graphs"):
             with torch_internals.serializable():
-                compiled = compile_graph(graph, examples, None, options, direct=True)
+                compiled = compile_graph(graph, examples, None, options, may_skip_inductor=True)
             _save(key, guards, compiled)
     return compiled.function()

@@ -14,7 +14,7 @@ from ...ops.op import Op
 from .. import torch_internals
 from ..backend import Compiled
 from ..emit import custom_op, restore
-from ..without_inductor import Direct
+from ..without_inductor import KernelSequence
 
 
 def _referents() -> list[Any]:
@@ -57,14 +57,14 @@ class _Unpickler(pickle.Unpickler):
 
 
 def dumps(compiled: Compiled) -> bytes:
-    graph = compiled.graph if isinstance(compiled.graph, Direct) else torch_internals.serialized(compiled.graph)
+    graph = compiled.graph if isinstance(compiled.graph, KernelSequence) else torch_internals.serialized(compiled.graph)
     _Pickler(file := io.BytesIO()).dump((graph, compiled.derived, compiled.sites))
     return file.getvalue()
 
 
 def loads(data: bytes) -> Compiled:
     graph, derived, sites = _Unpickler(io.BytesIO(data)).load()
-    is_direct = isinstance(graph, Direct)
+    skips_inductor = isinstance(graph, KernelSequence)
     for site in sites:
-        restore(site) if is_direct else custom_op(site)
-    return Compiled(graph if is_direct else torch_internals.deserialized(graph), derived, sites)
+        restore(site) if skips_inductor else custom_op(site)
+    return Compiled(graph if skips_inductor else torch_internals.deserialized(graph), derived, sites)

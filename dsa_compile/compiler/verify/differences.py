@@ -10,7 +10,10 @@ from ...passes.context import Context
 from ..torch_internals import dense_parts
 
 # The largest relative L2 error of a row.
-FLOAT32, HALF, FP8, FP4 = 1e-3, 3e-2, 0.15, 0.4
+FLOAT32 = 1e-3
+HALF = 3e-2
+FP8 = 0.15
+FP4 = 0.4
 
 
 def _dense_error(got: Tensor, want: Tensor) -> float:

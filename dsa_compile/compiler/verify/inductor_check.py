@@ -51,11 +51,12 @@ class _Forcing(Interpreter):
         return self.forced.get(node, result)
 
 
-class Trial:
+class InductorCheck:
     """Runs of one graph, each on its own copy of every input but the weights that nothing writes to."""
 
     def __init__(self, graph: GraphModule, examples: Sequence[Any], result: Rewritten) -> None:
-        self.graph, self.examples, self.result, self.context = graph, examples, result, result.context
+        self.graph, self.examples = graph, examples
+        self.result, self.context = result, result.context
         written = written_inputs(result.context, len(examples))
         self.private = written | {i for i, x in enumerate(examples) if not isinstance(x, torch.nn.Parameter)}
         tensors = leaves([example(node) for node in graph.graph.nodes], Tensor)

@@ -23,7 +23,7 @@ from ..report.listing import line_of, listing
 from ..report.report import Report
 from ..torch_internals import is_fake
 from .differences import FLOAT32, FP4, FP8, HALF, differs, error, input_differs
-from .inductor_check import Trial
+from .inductor_check import InductorCheck
 from .replay import Replay, maker, replay
 
 
@@ -43,7 +43,9 @@ class Verification:
 
     def __str__(self) -> str:
         verdict = "every pass agrees with eager" if self.ok else f"{self.failed_pass}: {self.reason}"
-        return "\n".join([verdict, *[f"  at {self.node}"] * bool(self.node), *(f"  tie: {tie}" for tie in self.ties)])
+        where = [f"  at {self.node}"] if self.node else []
+        ties = [f"  tie: {tie}" for tie in self.ties]
+        return "\n".join([verdict, *where, *ties])
 
 
 def _ranking(node: Node, before: Replay) -> Node | None:
@@ -166,13 +168,13 @@ class _Checker:
             self.fail(name, None, note)
         if not self.result.ok:
             return
-        trial = Trial(graph, examples, rewritten)
+        check = InductorCheck(graph, examples, rewritten)
         changed = rewritten.context and rewritten.context.changed
-        if changed and (reason := trial.difference(trial.run(self.traced), trial.run(graph))):
+        if changed and (reason := check.difference(check.run(self.traced), check.run(graph))):
             self.fail("trace", None, f"as ATen ops, before any pass, {reason}")
         elif self.options.chooser(here, here).base != here:
             rewritten.report._notes.append("the inputs are not on the target, so Inductor's code is not checked")
-        elif (finding := trial.inductor(self.options)) and finding.is_tie:
+        elif (finding := check.inductor(self.options)) and finding.is_tie:
             self.result.ties.append(f"inductor: {finding.reason}")
         elif finding:
             self.fail("inductor", finding.node, f"in Inductor's code, {finding.reason}")

@@ -89,7 +89,8 @@ def _mega_moe(
     swiglu, nvfp4 = Swiglu.of(activation), routed.gate.base == "nvfp4"
     blocks, formats = is_fp8(routed.gate), MEGA_MOE[target]
     # The scales of FP8 blocks are read four rows at a time, and we store no padding.
-    inner, width = 256 if nvfp4 or blocks else GROUP, 512 if blocks else 256
+    inner = 256 if nvfp4 or blocks else GROUP
+    width = 512 if blocks else 256
     return (
         stored_as(formats, routed.gate, inner, width)
         or stored_as(tuple(map(unstacked, formats)), routed.down, width, inner)
