@@ -13,6 +13,7 @@ from ..backends.targets import fp8_layouts
 from ..formats.caches import Pages, locate
 from ..model.caches import LayerCache
 from ..model.checkpoints import build
+from ..model.checkpoints.random_weights import randomize
 from ..model.families.deepseek.attention import Attention
 from ..model.families.deepseek.config import PRESETS, Config
 from ..model.families.deepseek.residual import Sum
@@ -56,7 +57,7 @@ class AttentionBlock(nn.Module):
 def random_block(make: Callable[[], nn.Module], format: str, device: torch.device, seed: int = 0) -> Any:
     with torch.device("meta"):
         block = make()
-    build.randomize(block, format, torch.bfloat16, device, seed)
+    randomize(block, format, torch.bfloat16, device, seed)
     return block
 
 

@@ -97,7 +97,7 @@ EDITS = {
 @contextlib.contextmanager
 def edited(edit: Edit) -> Iterator[None]:
     """Inside, the model's classes are those of the edited source."""
-    modules, unused = (norms, attention, feed_forward, residual, transformer, build), {old for old, _ in edit.text}
+    modules, unused = (norms, attention, feed_forward, residual, transformer), {old for old, _ in edit.text}
     classes = norms.RMSNorm, attention.Attention, feed_forward.MLP, feed_forward.Router, feed_forward.Experts
     with contextlib.ExitStack() as stack:
         for original in (*classes, residual.Sum, transformer.Layer):

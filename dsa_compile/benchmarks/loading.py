@@ -15,13 +15,14 @@ import torch
 from safetensors import safe_open
 
 from ..backends.targets import default_device
-from ..model.checkpoints import build
+from ..model.checkpoints import build, tensor_names
+from ..model.checkpoints.entries import WeightEntry, store
 from ..model.checkpoints.load_model import Source
 from ..model.families.deepseek.transformer import CausalLM
 from ..model.ranks import Ranks
 from ..model.sharding import MODES, shard
 
-Destinations = dict[str, tuple[torch.Tensor, build.Entry]]
+Destinations = dict[str, tuple[torch.Tensor, WeightEntry]]
 
 
 def drop_page_cache(files: list[Path]) -> None:
@@ -32,7 +33,7 @@ def drop_page_cache(files: list[Path]) -> None:
 
 
 def destinations(model: CausalLM) -> Destinations:
-    entries = build.entries(model, model.stored_layers)
+    entries = tensor_names.entries(model)
     return {name: (tensor, entry) for entry in entries for name, tensor in entry.tensors()}
 
 
@@ -42,8 +43,9 @@ def one_tensor_at_a_time(files: list[Path], wanted: Destinations) -> None:
             for name in filter(wanted.__contains__, file.keys()):
                 (target, entry), values = wanted[name], file.get_tensor(name)
                 if (cut := entry.cut) and target.ndim:
-                    values = values.movedim(cut.axis, 0)[cut.run(target.shape)].movedim(0, cut.axis)
-                build.store(target, values)
+                    (run,) = cut.runs(target.shape, values.shape)
+                    values = values.movedim(cut.axis, 0)[run].movedim(0, cut.axis)
+                store(target, values)
 
 
 def main() -> None:

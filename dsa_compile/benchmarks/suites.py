@@ -176,7 +176,7 @@ def _vllm_experts(row: Row, inputs: Sequence[tuple[Any, ...]]) -> None:
     routed, shared = blocks.expert_weights(block)
     route, reference = compiled(Router.forward, "dsa"), blocks.in_float32(block)
     routes = (route(block.gate, x) for _, x in inputs)
-    picks = [vllm_experts.with_shared_pick(weights, experts, block.experts.count) for weights, experts in routes]
+    picks = [vllm_experts.with_shared_pick(weights, experts, block.experts.expert_count) for weights, experts in routes]
 
     def call(experts: vllm_experts.Experts, turn: int) -> torch.Tensor:
         route(block.gate, inputs[turn][1])

@@ -17,7 +17,7 @@ from ..compiler import progress
 from ..formats.errors import DsaError
 from ..model.checkpoints.build import require_memory, weight_bytes
 from ..model.checkpoints.load_model import Source
-from ..model.families.deepseek.transformer import CausalLM
+from ..model.protocol import Model, peers_of
 from ..model.ranks import Ranks
 from ..model.sharding import shard
 from ..serving.arrange import arrange_weights
@@ -45,7 +45,7 @@ def _show_step(status: Status, record: logging.LogRecord) -> None:
 
 
 @dataclass
-class Job:
+class Generation:
     """What every rank is given."""
 
     source: Source
@@ -57,11 +57,11 @@ class Job:
     stops: Sequence[str]
     stream: bool  # rank 0 shows the completions as they come
 
-    def plan(self, ranks: Ranks) -> CausalLM:
+    def plan(self, ranks: Ranks) -> Model:
         model = self.source.plan(parse_dtype(self.dtype), self.layers, self.settings.mtp > 0)
         return shard(model, self.parallel, ranks)
 
-    def load(self, prompts: Sequence[Sequence[int]], ranks: Ranks, notes: Console) -> CausalLM:
+    def load(self, prompts: Sequence[Sequence[int]], ranks: Ranks, notes: Console) -> Model:
         settings, device, model = self.settings, default_device(), self.plan(ranks)
         pages, caching = max(map(settings.pages, prompts)), (settings.kv_cache, settings.page_size)
         needs = {"weights": weight_bytes(model), "cache": cache_bytes(model, pages, target_of(device), *caching)}
@@ -69,10 +69,10 @@ class Job:
         require_memory({what: size * sharing for what, size in needs.items()}, device)
         if self.explain and ranks.rank == 0:
             options = {**(settings.options or {}), "target": target_of(device)}
-            report = explain_layers(model, options, len(prompts[:: model.peers.size]), *caching)
+            report = explain_layers(model, options, len(prompts[:: peers_of(model).size]), *caching)
             notes.print(f"{report.summary()}\n", markup=False, highlight=False, soft_wrap=True)
 
-        def load(watch: Watch) -> CausalLM:
+        def load(watch: Watch) -> Model:
             return self.source.load(
                 model, device, lambda items: watch(track(items, "loading", console=notes, transient=True))
             )

@@ -19,7 +19,7 @@ from ..formats.errors import DsaError
 from .terminal import as_one_line, printable
 
 app = typer.Typer(
-    help="Compile and run DeepSeek-V3.2 and GLM-5.x from plain PyTorch.",
+    help="Compile and run DeepSeek-V3.2, GLM-5.x or a model of your own from plain PyTorch.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -27,7 +27,9 @@ app = typer.Typer(
 
 PRESETS = "tiny, deepseek-v3.2, glm-5, glm-5.2, glm-5.3, deepseek-v3, kimi-k2, hy4"
 Model = Annotated[str, Argument(help=f"A checkpoint folder, a hub name, or a preset: {PRESETS}.")]
-Weights = Annotated[str | None, Option(help="A preset's format: bf16, fp8_block, mxfp8, mxfp4 or nvfp4.")]
+ModelClass = Annotated[str | None, Option(help="Your own model, as FILE.py:Class or module:Class.")]
+RandomWeights = Annotated[bool, Option("--random-weights", help="Use seeded random weights, and no weight files.")]
+Weights = Annotated[str | None, Option(help="Random weights' format: bf16, fp8_block, mxfp8, mxfp4, nvfp4 or int4.")]
 Layers = Annotated[int | None, Option(help="Keep only the first N layers.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")]
 KvCache = Annotated[str, Option(help="auto or fp8. Add +fp4_keys for the indexer's keys in MXFP4.")]
@@ -45,11 +47,12 @@ def _stdout_kept_clean() -> Iterator[Console]:
         yield Console(stderr=True)
 
 
-def _open(model: str, weights: str | None, quantize: str | None) -> Any:
+def _open(model: str, weights: str | None, quantize: str | None, model_class: str | None, random: bool) -> Any:
     from ..model.checkpoints.load_model import Source
-    from ..model.families.deepseek.config import PRESETS
+    from ..model.registry import PRESETS
 
-    return Source.open(model, weights or ("bf16" if quantize and model in PRESETS else None))
+    weights = weights or ("bf16" if quantize and model in PRESETS else None)
+    return Source.open(model, weights, model_class=model_class, random=random)
 
 
 def _options(**given: Any) -> dict[str, Any]:
@@ -93,6 +96,8 @@ def generate(
     dtype: Dtype = None,
     kv_cache: KvCache = "auto",
     page_size: PageSize = 64,
+    model_class: ModelClass = None,
+    random_weights: RandomWeights = False,
     weights: Weights = None,
     layers: Layers = None,
     quantize: Quantize = None,
@@ -106,7 +111,7 @@ def generate(
     stream = sys.stdout.isatty() and not as_json
     with _stdout_kept_clean():
         from ..serving.settings import Settings
-        from .generate import Job
+        from .generate import Generation
         from .prompts import Prompt, parse_ids, read_prompts
 
         settings = Settings(
@@ -126,7 +131,8 @@ def generate(
         prompts = [Prompt(f"prompt {number}", "prompt", text) for number, text in enumerate(prompt or (), 1)]
         prompts += [Prompt("--prompt-ids", "prompt_ids", parse_ids(text)) for text in prompt_ids or ()]
         prompts += [line for path in prompt_file or () for line in read_prompts(path)]
-        job = Job(_open(model, weights, quantize), dtype, layers, parallel, explain, settings, stop or (), stream)
+        source = _open(model, weights, quantize, model_class, random_weights)
+        job = Generation(source, dtype, layers, parallel, explain, settings, stop or (), stream)
         result = job.run(prompts, chat, tp)
     if result is None:
         return
@@ -151,6 +157,8 @@ def explain(
     dtype: Dtype = None,
     kv_cache: KvCache = "auto",
     page_size: PageSize = 64,
+    model_class: ModelClass = None,
+    random_weights: RandomWeights = False,
     weights: Weights = None,
     layers: Layers = None,
     quantize: Quantize = None,
@@ -175,7 +183,9 @@ def explain(
             raise DsaError(f"--html needs a file in an existing folder, got {html}")
         target = target_named(target) if target else target_of(default_device())
         options = _options(target=target, quantize=quantize, disable=disable, dump_dir=dump_dir)
-        plan = _open(model, weights, quantize).outline(parse_dtype(dtype), layers)
+        source = _open(model, weights, quantize, model_class, random_weights)
+        source = source if source.has_weight_files else source.with_random_weights()
+        plan = source.plan(parse_dtype(dtype), layers)
         report = explain_layers(shard(plan, parallel, Ranks(0, tp)), options, tokens, kv_cache, page_size)
     if html:
         html.write_text(report.to_html(), encoding="utf-8")
@@ -196,7 +206,7 @@ def bench(
     tp: Annotated[int | None, Option(min=1, help="Time one rank's share of the heads, or of each expert.")] = None,
     batch: Annotated[int | None, Option(min=1, help="Tokens in the step.")] = None,
     context: Annotated[int | None, Option(min=1, help="Tokens in each request's cache.")] = None,
-    weights: Annotated[str, Option(help="For moe and model: bf16, fp8_block, mxfp4 or nvfp4.")] = "fp8_block",
+    weights: Annotated[str, Option(help="For moe and model: bf16, fp8_block, mxfp4, nvfp4 or int4.")] = "fp8_block",
     layers: Annotated[int, Option(min=1, help="For model: how many layers.")] = 5,
     baselines: Annotated[str, Option(help="Which to time, or none.")] = "no_vendor,vendor_chain,inductor,eager",
     profile: Annotated[bool, Option("--profile", help="Also list each kernel's time.")] = False,
@@ -235,7 +245,7 @@ def doctor(
     with _stdout_kept_clean():
         from .doctor import TOKENS, examine
 
-        source = _open(model, weights, None)
+        source = _open(model, weights, None, None, False)
         format = source.checkpoint.scheme.default if source.checkpoint else source.preset_format
         found = examine(source.config, "plain" if format == "bf16" else format, verify)
     faults = [check for check in found.get("checks", ()) if check["fault"]]

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import math
 import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -124,17 +125,18 @@ class Codec:
 
     def __init__(self, source: Source) -> None:
         self.folder = source.checkpoint.folder if source.checkpoint else None
-        self.model_type, self.context = source.config.model_type, source.config.max_position_embeddings
+        self.model_type = str(source.checkpoint.raw_config.get("model_type")) if source.checkpoint else ""
+        self.context = getattr(source.config, "max_position_embeddings", None) or math.inf
 
     @functools.cached_property
     def tokenizer(self) -> Any:
         assert self.folder is not None
         if not (self.folder / "tokenizer.json").exists():
             raise DsaError(f"text needs a tokenizer, but {self.folder} has no tokenizer.json: use --prompt-ids")
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PretrainedConfig
 
         try:  # only the config's type bears on the tokenizer, and transformers refuses some configs that we read
-            config = AutoConfig.for_model(self.model_type)
+            config = AutoConfig.for_model(self.model_type) if self.model_type in CONFIG_MAPPING else PretrainedConfig()
             return AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare exceptions
             raise DsaError(f"cannot load the tokenizer in {self.folder}: {error}") from None

@@ -17,13 +17,12 @@ from ..backends.targets import target_of
 from ..compiler.extensions import Target
 from ..compiler.options import Options
 from ..formats.errors import DsaError
-from ..model.layers import Experts
 from ..model.protocol import Model, device_of, peers_of, ranks_of
 from ..model.ranks import Ranks
 from ..ops.batch import Batch
 from ..ops.experts import moe
 from ..ops.formula import formulas_in
-from .arrange import _experts_call
+from .arrange import experts_call, holds_experts
 
 # With these passes, what travels to the experts depends on their kernel, and so on how each rank has arranged them.
 FOLLOW_THE_EXPERTS = ("gather_fp8", "fuse_all_to_all")
@@ -40,10 +39,10 @@ def _from_all(model: Model, item: Any) -> list[Any]:
 
 def _failures(model: Model, chooser: Chooser) -> dict[str, str]:
     """The providers whose kernel for this model's experts fails its self-check here."""
-    kinds = {str(module.formats): module for module in model.modules() if isinstance(module, Experts)}
+    kinds = {str(module.formats): module for module in model.modules() if holds_experts(module)}
     found = {}
     for module in kinds.values():
-        args = _experts_call(module, module.formats, model)
+        args = experts_call(module, module.formats, model)
         for kernel in chooser.installed(moe.name):
             launch = Launch(moe, kernel)
             trusted = kernel not in KERNELS or is_proven(launch, args, chooser.base)
@@ -55,7 +54,7 @@ def _failures(model: Model, chooser: Chooser) -> dict[str, str]:
 
 def _peers_arrange_alike(model: Model) -> bool:
     """An arrangement may ask something of the scales, and each peer holds other experts."""
-    formats = str([module.formats for module in model.modules() if isinstance(module, Experts)])
+    formats = str([module.formats for module in model.modules() if holds_experts(module)])
     return len(set(Ranks(*peers_of(model)).gather_text(formats, device_of(model)))) == 1
 
 

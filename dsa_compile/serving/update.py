@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,20 +15,19 @@ from ..formats.copies import refresh
 from ..formats.errors import DsaError
 from ..formats.fp8 import FP8
 from ..formats.weights import FORMATS, PLAIN, Weight
-from ..model.checkpoints import build, convert
-from ..model.checkpoints.build import Entry
+from ..model import protocol
+from ..model.checkpoints import convert
 from ..model.checkpoints.calibration import Calibration
-from ..model.checkpoints.checkpoint import EMBEDDING, HEAD, Checkpoint
+from ..model.checkpoints.checkpoint import Checkpoint
+from ..model.checkpoints.entries import WeightEntry
 from ..model.checkpoints.loading import BUFFER_BYTES, read_ahead
 from ..model.checkpoints.safetensors_file import Files
-from ..model.checkpoints.tensor_names import Fields, Stored, add, is_spare, sort_out
-from ..model.families.deepseek.transformer import CausalLM
-from ..model.layers import Experts
+from ..model.checkpoints.tensor_names import WeightNames
+from ..model.checkpoints.tensor_parts import Fields, Stored, add
 from ..model.ranks import Ranks
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 SCRATCH_BYTES = 256 << 20  # how much may wait on the device until it is written
-_EXPERT = re.compile(r"(.*\.)(experts\.(?:0|[1-9]\d*)|shared_experts)\.(gate|up|down)_proj\.weight")
 # These keep their tensors as they are. Any other producer may compute them on demand, or reuse a buffer.
 _STABLE: tuple[type, ...] = (dict, list, tuple, type({}.items()))
 
@@ -37,16 +35,18 @@ _STABLE: tuple[type, ...] = (dict, list, tuple, type({}.items()))
 class Given(NamedTuple):
     """What has come for one weight."""
 
-    entry: Entry
+    entry: WeightEntry
     fields: Fields
     is_held: bool  # False for another rank's expert, which is only checked
+    partner: str | None  # the projection with which this one must share its tensor scale
+    is_tied: bool  # it has several names, and may come under each
 
     @property
     def is_complete(self) -> bool:
         fields = self.fields
         if DATA not in fields:
             return False
-        if fields[DATA].dtype not in (FP8, *convert.PACKED):
+        if fields[DATA].dtype not in (FP8, *convert.PACKED, torch.int32) or convert.holds_integers(self.entry):
             return True
         return SCALE in fields and (fields[SCALE].dtype != FP8 or TENSOR_SCALE in fields)
 
@@ -55,53 +55,42 @@ class Given(NamedTuple):
         held = self.entry.weight.base
         return convert.format_of(self.entry, self.fields, [held] * (held != PLAIN) + list(FORMATS))
 
-    @property
-    def partner(self) -> str | None:
-        """The projection with which this one must share its tensor scale."""
-        if "one_scale" not in traits_of(self.entry.weight.format):
-            return None
-        expert = _EXPERT.fullmatch(self.entry.name)
-        if not expert or expert[3] == "down":
-            return None
-        return f"{expert[1]}{expert[2]}.{'up' if expert[3] == 'gate' else 'gate'}_proj.weight"
-
 
 Group = list[Given]  # a complete weight, alone or with its partner
 
 
 class _Finder:
-    """Entries by name. Only modules that are asked for are listed, since a trainer may send a few tensors."""
+    """Entries by name. Only weights that are asked for are listed, since a trainer may send a few tensors."""
 
-    def __init__(self, model: CausalLM, checks_all_experts: bool) -> None:
-        self.model, self.checks_all_experts = model, checks_all_experts
-        self.modules = dict(build.modules(model, model.stored_layers))
-        self.listed: dict[str, dict[str, Entry]] = {}
+    def __init__(self, names: WeightNames, checks_all_experts: bool) -> None:
+        self.names, self.checks_all_experts = names, checks_all_experts
+        self.listed: dict[str, dict[str, WeightEntry]] = {}  # by the parameter's path
+        self.modules: set[nn.Module] = set()  # that hold those
 
     def find(self, name: str, given_as: str) -> Given | None:
         """None for a weight that is rightly absent: another rank's, or a spare one."""
-        name = EMBEDDING if name == HEAD and self.model.lm_head is None else name
-        expert, prefix = _EXPERT.fullmatch(name), name[: name.rfind(".") + 1]
-        prefix = f"{expert[1]}experts." if expert and prefix not in self.modules else prefix  # a part of the stack
-        module = self.modules.get(prefix)
-        if module is not None and prefix not in self.listed:
-            self.listed[prefix] = {entry.name: entry for entry in build.own_entries(prefix, module)}
-        if entry := self.listed.get(prefix, {}).get(name):
-            return Given(entry, {}, is_held=True)
-        number = expert[2].partition(".")[2] if expert else ""
-        if expert and number and isinstance(module, Experts) and int(number) < module.count:
-            alike = self.listed[prefix][f"{prefix}{module.held.start}.{expert[3]}_proj.weight"]
-            return Given(alike._replace(name=name), {}, is_held=False) if self.checks_all_experts else None
-        on_rank_0 = module is not None and name.endswith("o_proj.bias") and self.model.config.attention_bias
-        if on_rank_0 or is_spare(name, self.model):
+        found = self.names.locate(name)
+        if found is None:
+            if self.names.is_spare(name):
+                return None
+            raise DsaError(f"the model has no weight named {given_as}")
+        place = found.place
+        if place.path not in self.listed:
+            self.listed[place.path] = {entry.name: entry for entry in place.entries()}
+            self.modules.add(place.module)
+        entries, is_held = self.listed[place.path], found.name in self.listed[place.path]
+        if not is_held and not self.checks_all_experts:
             return None
-        raise DsaError(f"the model has no weight named {given_as}")
+        entry = entries[found.name] if is_held else next(iter(entries.values()))._replace(name=found.name)
+        partner = found.partner if "one_scale" in traits_of(entry.weight.format) else None
+        return Given(entry, {}, is_held, partner, is_tied=place.path in self.names.tied)
 
 
 class _Memory:
     """The addresses of a model's parameters. Storages would not do, since merged weights have several each."""
 
-    def __init__(self, model: CausalLM) -> None:
-        spans = sorted(map(self._span, model.parameters()))
+    def __init__(self, model: nn.Module) -> None:
+        spans = sorted(map(self._span, (*model.parameters(), *model.buffers())))
         self.starts, self.ends = [start for start, _ in spans], list(itertools.accumulate((e for _, e in spans), max))
 
     @staticmethod
@@ -118,7 +107,7 @@ class _Memory:
         )
 
 
-def _stored(pair: Any, model: CausalLM) -> Stored:
+def _stored(pair: Any) -> Stored:
     if not (isinstance(pair, Sequence) and len(pair) == 2 and isinstance(pair[0], str)):
         raise DsaError(f"update_weights takes a mapping or (name, tensor) pairs, but got a {type(pair).__name__} in it")
     name, tensor = pair
@@ -126,7 +115,7 @@ def _stored(pair: Any, model: CausalLM) -> Stored:
         raise DsaError(f"{name} must be a tensor with values, got {repr(tensor)[:60]}")
     if hasattr(tensor, "full_tensor"):
         raise DsaError(f"{name} is a DTensor: pass its full_tensor(), from which each rank takes its share")
-    return Stored.of(re.sub(r"^mtp\.", f"model.layers.{model.stored_layers}.", name), tensor)
+    return Stored.of(name, tensor)
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -170,7 +159,7 @@ def _tensors(weight: Weight) -> list[Tensor]:
     return [tensor for tensor in weight[:3] if isinstance(tensor, Tensor)]
 
 
-def _is_in_place(entry: Entry, weight: Weight) -> bool:
+def _is_in_place(entry: WeightEntry, weight: Weight) -> bool:
     """Whether a weight was given as the very memory that holds it, so that there is nothing to write."""
     pairs = zip(_tensors(weight), _tensors(entry.weight))
     return all(
@@ -214,18 +203,22 @@ class WeightUpdate:
     """
 
     def __init__(
-        self, model: CausalLM, together: Sequence[Ranks] | None = None, holds: Callable[[str], bool] = lambda name: True
+        self,
+        model: nn.Module,
+        together: Sequence[Ranks] | None = None,
+        holds: Callable[[str], bool] = lambda name: True,
     ) -> None:
-        if not isinstance(model, CausalLM) or model.device.type == "meta":
-            raise DsaError("update_weights takes a model from load_model, with its weights loaded")
-        together = (model.ranks, model.peers) if together is None else together
-        self.model, self.holds = model, holds
+        if not isinstance(model, nn.Module) or {p.device.type for p in model.parameters()} in (set(), {"meta"}):
+            raise DsaError("update_weights takes a model with its weights loaded, such as one from load_model")
+        peers = protocol.peers_of(model)
+        together = (protocol.ranks_of(model), peers) if together is None else together
+        self.names, self.device, self.holds = WeightNames(model), protocol.device_of(model), holds
         self.together = [ranks for ranks in together if ranks.size > 1 and ranks.group]
-        self.finder = _Finder(model, checks_all_experts=model.peers.size > 1 and model.peers not in together)
-        self.memory, self.calibration = _Memory(model), Calibration(self.finder.modules)
+        self.finder = _Finder(self.names, checks_all_experts=peers.size > 1 and peers not in together)
+        self.memory, self.calibration = _Memory(model), Calibration(self.names)
         self.waiting: dict[str, Given] = {}
         self.done: dict[str, str] = {}  # the tensor that completed each weight
-        self.embedding: Tensor | None = None  # its new values, which a tied head must repeat
+        self.tied: dict[str, Tensor] = {}  # the new values of each tied weight, which its other names must repeat
         self.is_open = True
 
     def add(self, named_tensors: NamedTensors) -> None:
@@ -257,7 +250,7 @@ class WeightUpdate:
             kind = type(named_tensors).__name__
             raise DsaError(f"update_weights takes a mapping or (name, tensor) pairs, got {kind}")
         for pair in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
-            yield _stored(pair, self.model)
+            yield _stored(pair)
 
     @torch.inference_mode()
     def _apply(
@@ -276,22 +269,21 @@ class WeightUpdate:
             for group, weights in itertools.chain(ready, converted):
                 for given, weight in zip(group, weights):
                     convert.write(given.entry, weight)
-                    if given.entry.name == EMBEDDING:
-                        self.embedding = given.entry.weight.data[: len(weight.data)]
+                    if given.is_tied:  # the caller may reuse its tensor, so from now on the model's own is compared
+                        self.tied[given.entry.name] = given.entry.weight.data.flatten()[: weight.data.numel()]
             if is_last:
                 self.calibration.write(replace=from_files)
-            if self.model.device.type == "cuda":  # the next call may come on another stream
-                torch.cuda.current_stream(self.model.device).synchronize()
+            if self.device.type == "cuda":  # the next call may come on another stream
+                torch.cuda.current_stream(self.device).synchronize()
             self.is_open = not is_last
         finally:
             if not self.is_open:
                 self._close()
 
     def _close(self) -> None:
-        written: list[nn.Module] = [self.finder.modules[prefix] for prefix in self.finder.listed]
         # Views of a parameter would keep the compiler from merging it with its neighbours.
-        self.finder.listed, self.waiting, self.embedding = {}, {}, None
-        for module in written:
+        self.finder.listed, self.waiting, self.tied = {}, {}, {}
+        for module in self.finder.modules:
             refresh(module)
 
     @contextlib.contextmanager
@@ -307,14 +299,14 @@ class WeightUpdate:
 
     def _first_refusal(self, refusal: str) -> str:
         for ranks in self.together:
-            refusal = next(filter(None, ranks.gather_text(refusal, self.model.device)), "")
+            refusal = next(filter(None, ranks.gather_text(refusal, self.device)), "")
         return refusal
 
     def _groups(self, tensors: Iterable[Stored], is_stable: bool) -> Iterator[Group]:
         """Each weight once all that it needs has come. What is left waiting is copied."""
         borrowed: list[tuple[str, int]] = []
         for tensor in (tensor for tensor in tensors if self.holds(tensor.name)):
-            for name, field, part in sort_out(tensor, self.model.config.n_routed_experts):
+            for name, field, part in self.names.sort_out(tensor):
                 self.calibration.note(part)
                 if (given := self.waiting.get(name) or self.finder.find(name, tensor.name)) is None:
                     continue
@@ -342,7 +334,7 @@ class WeightUpdate:
                 given.fields[field] = Stored.of(part.name, copy)._replace(halved=part.halved)
 
     def _with_shares(self, groups: Iterable[Group], from_files: bool) -> Iterator[tuple[Group, list[Weight]]]:
-        return _read_from_files(groups, self.model.device) if from_files else map(_read, groups)
+        return _read_from_files(groups, self.device) if from_files else map(_read, groups)
 
     def _checked(
         self, groups: Iterable[Group], is_stable: bool, from_files: bool
@@ -354,24 +346,26 @@ class WeightUpdate:
             if not group[0].is_held:
                 continue
             if all(_is_in_place(given.entry, weight) for given, weight in zip(group, weights)):
-                self._check_tie(group[0].entry, weights[0])
+                self._check_tie(group[0], weights[0])
                 continue
             room -= sum(tensor.nbytes for weight in weights for tensor in _tensors(weight))
             may_change = not is_stable or self.memory.backs(group)
             if may_change:
                 weights = [_copied(weight, "cpu" if room < 0 else weight.data.device) for weight in weights]
-            self._check_tie(group[0].entry, weights[0])
+            self._check_tie(group[0], weights[0])
             if may_change or room >= 0:
                 ready.append(([given._replace(fields={}) for given in group], weights))
             else:
                 later.append(group)
         return ready, later
 
-    def _check_tie(self, entry: Entry, weight: Weight) -> None:
-        if entry.name == EMBEDDING and self.model.lm_head is None:
-            if self.embedding is not None and not self.embedding.equal(weight.data.to(self.embedding.device)):
-                raise DsaError(f"the model ties {HEAD} to {EMBEDDING}, but their new values differ")
-            self.embedding = weight.data
+    def _check_tie(self, given: Given, weight: Weight) -> None:
+        if not given.is_tied:
+            return
+        name, values = given.entry.name, weight.data.flatten()
+        earlier = self.tied.setdefault(name, values)
+        if earlier is not values and not earlier.view(torch.uint8).equal(values.to(earlier.device).view(torch.uint8)):
+            raise DsaError(f"{name} is tied to another weight, but their new values differ")
 
     def _refuse_incomplete(self) -> None:
         for given in sorted(self.waiting.values(), key=lambda given: given.is_complete):
@@ -381,7 +375,7 @@ class WeightUpdate:
             raise DsaError(f"{name} is incomplete with only {came}: give its values and its scales in one update")
 
 
-def update_weights(model: CausalLM, named_tensors: NamedTensors) -> None:
+def update_weights(model: nn.Module, named_tensors: NamedTensors) -> None:
     """Replace some or all weights with whole tensors under a checkpoint's names, quantized or not.
 
     Each is cut to this rank's share, and quantized and arranged as the model holds it. No parameter moves, so compiled

@@ -74,7 +74,7 @@ def test_mtp_prints_the_acceptance_rate(command):
         ("generate tiny --prompt-ids 1 --dtype int8", "unknown dtype"),
         ("generate tiny --prompt-ids 1 --backend eager --quantize mxfp4", "needs the dsa backend"),
         ("generate glm-5 --prompt-ids 1 --parallel data --tp 0", "--tp must be at least 1"),
-        ("explain glm-5 --tp 3", "64 attention heads do not divide among 3 ranks"),
+        ("explain glm-5 --tp 3", "self_attn.heads is 64, which does not divide among 3 ranks"),
         ("generate ./nowhere --prompt-ids 1", "neither a folder"),
         ("explain tiny --target tpu", "unknown target"),
         ("explain tiny --weights int4", "unknown weight format"),

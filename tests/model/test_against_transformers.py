@@ -49,7 +49,7 @@ def test_through_inductor(folders, answers, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_wrong_indexer_rope_pairing_is_noticed(folders, answers, family):
     source = Source.open(folders[family])
-    source.checkpoint.config = dataclasses.replace(source.config, indexer_rope_interleave=family == "deepseek")
+    source.config = dataclasses.replace(source.config, indexer_rope_interleave=family == "deepseek")
     assert not agrees(source.load(source.plan(), torch.device("cpu")), answers[family], backend="eager")
 
 

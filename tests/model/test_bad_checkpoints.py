@@ -72,7 +72,7 @@ def test_pickles_are_not_loaded(folders, tmp_path):
         ({"vocab_size": 1e20}, "vocab_size cannot be"),
         ({"num_hidden_layers": 10**6}, "num_hidden_layers cannot be 1000000: the limit is 512"),
         ({"n_routed_experts": 10**7}, "the limit is 4096"),
-        ({"n_routed_experts": 4096}, "is missing model.layers.1.mlp.experts.4095"),
+        ({"n_routed_experts": 4096}, "is missing model.layers.1.mlp.experts.8.gate_proj"),
         ({"num_hidden_layers": 512, "mlp_layer_types": None}, "is missing model.layers.2.input_layernorm"),
         ({"q_lora_rank": None}, "q_lora_rank is null, but the indexer"),
         ({"kv_lora_rank": None}, "kv_lora_rank must be int, got null"),

@@ -11,13 +11,14 @@ from safetensors.torch import save_file
 
 from dsa_compile import DsaError, generate, load_model
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.checkpoints import build
-from dsa_compile.model.checkpoints.checkpoint import EMBEDDING, HEAD, INDEX
+from dsa_compile.model.checkpoints.checkpoint import INDEX
 from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.checkpoints.tensor_names import entries
 from dsa_compile.model.families.deepseek.config import PRESETS, parse_config
 from tests.checkpoints import FP8_BLOCKS, MX, PROMPTS, YARN, compressed, format_of, oracle, tensors_of, variant
 from tests.model.test_sharding import assert_shares_make_the_whole
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 Q = "model.layers.0.self_attn.q_a_proj.weight"
 EXPERTS = "model.layers.1.mlp.experts"
 
@@ -115,7 +116,7 @@ def exported(folder, attention, mlp=None, also=()):
 
 
 def assert_holds(model, values):
-    held = {entry.name: entry.weight.decode(torch.float32) for entry in build.entries(model)}
+    held = {entry.name: entry.weight.decode(torch.float32) for entry in entries(model)}
     torch.testing.assert_close(held, values, rtol=0, atol=0)
 
 

@@ -1,5 +1,6 @@
 """Dense DeepSeek-V3, Kimi K2 and Hy4, against transformers in float32."""
 
+import dataclasses
 import json
 
 import pytest
@@ -9,9 +10,8 @@ import transformers
 import dsa_compile
 from dsa_compile import DsaError
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.checkpoints import build
 from dsa_compile.model.checkpoints.load_model import Source
-from dsa_compile.model.families.deepseek.config import PRESETS, parse_config
+from dsa_compile.model.families.deepseek.config import parse_config
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import shard
 from tests import checkpoints
@@ -54,7 +54,7 @@ def test_kimi_k2_is_v3_under_another_name(kin, tmp_path):
 
 def test_drafts_leave_a_dense_model_s_tokens_alone():
     config = parse_config(checkpoints.SIZES | {"model_type": "deepseek_v3", "index_topk": 0, "n_group": 4})
-    source = Source("dense", config.first_layers(2), None, "bf16")
+    source = Source("dense", dataclasses.replace(config, num_hidden_layers=2), None, "bf16")
     model = source.load(source.plan(torch.float32, mtp=True), torch.device("cpu"))
     plain, drafted = (
         dsa_compile.generate(model, checkpoints.PROMPTS, max_new_tokens=5, ignore_eos=True, backend="eager", mtp=n)
@@ -135,4 +135,4 @@ def test_another_family_s_settings_are_ignored_as_in_transformers():
 
 @pytest.mark.parametrize(("preset", "billions"), [("deepseek-v3", 671), ("kimi-k2", 1026), ("hy4", 770)])
 def test_presets_have_the_published_sizes(preset, billions):
-    assert round(sum(p.numel() for p in build.skeleton(PRESETS[preset]).parameters()) / 1e9) == billions
+    assert round(sum(p.numel() for p in Source.open(preset, "bf16").plan().parameters()) / 1e9) == billions

@@ -8,10 +8,11 @@ import torch
 from safetensors.torch import save_file
 
 from dsa_compile import DsaError, load_model
-from dsa_compile.model.checkpoints import build, loading
+from dsa_compile.model.checkpoints import loading
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.checkpoints.safetensors_file import Files
-from dsa_compile.model.checkpoints.tensor_names import Stored
+from dsa_compile.model.checkpoints.tensor_names import entries
+from dsa_compile.model.checkpoints.tensor_parts import Stored
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import shard
@@ -37,7 +38,7 @@ def test_a_rank_gets_its_share_whatever_the_buffers_hold(
     folder = checkpoints.quantized(folders["deepseek"], tmp_path / "q", scheme)[0]
     source, stored = Source.open(folder), checkpoints.tensors_of(folder)
     model = source.load(shard(source.plan(torch.bfloat16), mode, Ranks(1, 2)), device)
-    for entry in build.entries(model):
+    for entry in entries(model):
         for name, held in entry.tensors():
             want = stored[name].to(held.dtype).float()
             if (cut := entry.cut) and held.ndim:

@@ -9,7 +9,8 @@ from dsa_compile import DsaError, load_model
 from dsa_compile.model.checkpoints import build, calibration
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.checkpoints.safetensors_file import FileTensor
-from dsa_compile.model.checkpoints.tensor_names import Stored
+from dsa_compile.model.checkpoints.tensor_names import WeightNames, entries
+from dsa_compile.model.checkpoints.tensor_parts import Stored
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import MODES, shard
@@ -24,7 +25,7 @@ def share_of(source, mode, rank, size=2):
 
 
 def values(model):
-    return {entry.name: (entry.weight.decode(torch.float32), entry.cut) for entry in build.entries(model)}
+    return {entry.name: (entry.weight.decode(torch.float32), entry.cut) for entry in entries(model)}
 
 
 def assert_shares_make_the_whole(source, mode, size=2):
@@ -90,9 +91,9 @@ def test_two_ranks_each_hold_about_half_of_a_real_model(mode):
 @pytest.mark.parametrize(
     ("mode", "size", "message"),
     [
-        ("tensor", 3, "128 attention heads do not divide among 3 ranks"),
+        ("tensor", 3, "self_attn.heads is 128, which does not divide among 3 ranks"),
         ("data", 6, "256 routed experts do not divide among 6 ranks"),
-        ("tensor", 128, "192 rows of q_b_proj, but in fp8_block 128 rows share a scale"),
+        ("tensor", 128, "192 rows of model.layers.0.self_attn.q_b_proj, but in fp8_block 128 rows share a scale"),
         ("pipeline", 2, "unknown parallel mode 'pipeline'"),
     ],
 )
@@ -103,12 +104,11 @@ def test_what_does_not_divide_is_refused(mode, size, message):
 
 def test_the_activation_scale_of_a_stack_covers_a_shared_expert_in_it():
     plan = Source("tiny", PRESETS["tiny"], None, "fp8_block").plan(layers=2)
-    modules = dict(build.modules(plan, 2))
     names = [f"model.layers.1.mlp.{expert}.down_proj.input_scale" for expert in ("experts.0", "shared_experts")]
-    calibration.declare(modules, names)
+    calibration.declare(WeightNames(plan), names)
     for size, largest in ((1, 2.0), (2, 3.0)):
         experts = shard(plan, "data", Ranks(0, size)).model.layers[1].mlp.experts
-        scales = calibration.Calibration(modules)
+        scales = calibration.Calibration(WeightNames(plan))
         for name, scale in zip(names, (2.0, 3.0)):
             scales.note(Stored.of(name, torch.tensor(scale)))
         scales.write(replace=True)

@@ -18,8 +18,8 @@ from dsa_compile.backends.vendors import group_setup
 from dsa_compile.benchmarks.blocks import random_block
 from dsa_compile.cli.launch import run_on_ranks
 from dsa_compile.compiler.options import Options
-from dsa_compile.model.checkpoints import build
 from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.checkpoints.tensor_names import entries
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.layers import Linear, RMSNorm
 from dsa_compile.model.ranks import ALONE
@@ -77,7 +77,7 @@ def the_shared_expert_is_updated_in_its_stack(ranks):
     model, name = share_of("data", ranks), "model.layers.0.mlp.shared_experts.up_proj.weight"
     dsa_compile.update_weights(model, {name: torch.ones(128, 256)})
     assert model.model.layers[0].mlp.experts.gate_up_proj[4, 128:].eq(1).all()
-    assert sum("shared_experts" in entry.name for entry in build.entries(model)) == 3
+    assert sum("shared_experts" in entry.name for entry in entries(model)) == 3
 
 
 @contextlib.contextmanager

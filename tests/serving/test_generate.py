@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 import dsa_compile
 from dsa_compile import DsaError, generate
-from dsa_compile.model.checkpoints import build
 from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.checkpoints.tensor_names import entries
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving.session import Session
 from tests import checkpoints
@@ -187,9 +187,9 @@ def test_a_drafter_that_predicts_the_model_is_accepted():
 
 
 def test_the_drafter_loads_from_the_layer_after_the_last(folders, tmp_path):
-    drafter = build.skeleton(Source.open(folders["deepseek"]).config, mtp=True)
-    build.randomize(drafter, "bf16", torch.float32, torch.device("cpu"))
-    extra = {e.name: e.weight.data.clone() for e in build.entries(drafter, 2) if e.name.startswith("model.layers.2.")}
+    source = Source.open(folders["deepseek"], random=True)
+    drafter = source.load(source.plan(mtp=True), torch.device("cpu"))
+    extra = {e.name: e.weight.data.clone() for e in entries(drafter) if e.name.startswith("model.layers.2.")}
     assert {"model.layers.2.enorm.weight", "model.layers.2.shared_head.norm.weight"} < set(extra)
     extra["model.layers.2.shared_head.head.weight"] = torch.zeros(200, 160)
     save_file(tensors_of(folders["deepseek"]) | extra, variant(folders["deepseek"], tmp_path) / "model.safetensors")

@@ -11,8 +11,8 @@ import dsa_compile
 from dsa_compile import DsaError, update_weights
 from dsa_compile.formats.arrangements import rearranged
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.checkpoints import build
 from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.checkpoints.tensor_names import entries
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.layers.matrices import tensor_names
 from dsa_compile.model.ranks import ALONE, Ranks
@@ -41,7 +41,7 @@ def model_in(format, mode="tensor", ranks=ALONE, mtp=False, device="cpu", **chan
 
 def named(model):
     """The model's tensors as a checkpoint holds them."""
-    return {name: t.clone() for entry in build.entries(model, 1) for name, t in entry.tensors()}
+    return {name: t.clone() for entry in entries(model) for name, t in entry.tensors()}
 
 
 def bits(model):
@@ -78,7 +78,7 @@ def test_floats_are_quantized_into_the_same_memory(trained, format):
     addresses = [p.data_ptr() for p in model.parameters()]
     update_weights(model, trained)
     assert addresses == [p.data_ptr() for p in model.parameters()]
-    for entry in build.entries(model, 1):
+    for entry in entries(model):
         got, want = entry.weight.decode(torch.float32), trained[entry.name].float()
         assert got.equal(Weight.encode(want, entry.weight.format).decode(torch.float32)), entry.name
         assert (got - want).norm() < 0.13 * want.norm()
@@ -90,8 +90,8 @@ def test_a_rank_takes_its_share_of_floats_and_of_codes(trained, format, mode):
     twin = copy.deepcopy(shares[1])
     for model in (whole, *shares):
         update_weights(model, trained)
-    held = [{e.name: (e.weight.decode(torch.float32), e.cut) for e in build.entries(share)} for share in shares]
-    for entry in build.entries(whole):
+    held = [{e.name: (e.weight.decode(torch.float32), e.cut) for e in entries(share)} for share in shares]
+    for entry in entries(whole):
         parts, cuts = zip(*(share[entry.name] for share in held if entry.name in share))
         joined = torch.cat(parts, cuts[0].axis)[: entry.shape[0]] if cuts[0] else parts[0]
         assert joined.equal(entry.weight.decode(torch.float32)), entry.name
@@ -202,7 +202,7 @@ def test_a_model_s_own_experts_may_change_places(monkeypatch, format, given_as, 
     model = model_in(format)
     experts = model.model.layers[0].mlp.experts
     want = [experts.matrix(name, torch.float32).roll(1, 0) for name in experts.formats]
-    own = {name: tensor for entry in build.entries(model, 1) for name, tensor in entry.tensors()}
+    own = {name: tensor for entry in entries(model) for name, tensor in entry.tensors()}
     moved = {re.sub(r"(?<=experts\.)\d", lambda e: str((int(e[0]) + 1) % 4), name): t for name, t in own.items()}
     update_weights(model, given_as(moved))
     assert all(experts.matrix(name, torch.float32).equal(rolled) for name, rolled in zip(experts.formats, want))

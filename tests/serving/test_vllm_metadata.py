@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import dsa_compile
-from dsa_compile.model.checkpoints import build
 from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.checkpoints.tensor_names import entries
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving.vllm import metadata_kernel, register
 from dsa_compile.serving.vllm.adapter import Adapter
@@ -159,7 +159,7 @@ def test_pipeline_stages_hold_each_weight_once_and_give_the_whole_models_results
 
     tokens, positions = torch.randint(512, (40,)), torch.arange(40)
     metadata = Metadata(torch.tensor([0, 40]), torch.tensor([40]), torch.full((1, 4), 3), positions + 3 * PAGE, 40)
-    update = {name: tensor * 1.5 for entry in build.entries(whole, 5) for name, tensor in entry.tensors()}
+    update = {name: tensor * 1.5 for entry in entries(whole) for name, tensor in entry.tensors()}
     for weights in ({}, update):
         dsa_compile.update_weights(whole, weights)
         passed, keys = {}, []

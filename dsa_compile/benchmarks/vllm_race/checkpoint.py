@@ -17,9 +17,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ...model.checkpoints import build
-from ...model.checkpoints.tensor_names import PUBLISHED
+from ...model.checkpoints import tensor_names
+from ...model.checkpoints.entries import WeightEntry
+from ...model.checkpoints.load_model import Source
 from ...model.families.deepseek.config import Config, foreign_keys
+from ...model.families.deepseek.weight_names import PUBLISHED
 
 VERSION = 1
 ARCHITECTURES = {"deepseek_v32": "DeepseekV32ForCausalLM", "glm_moe_dsa": "GlmMoeDsaForCausalLM"}
@@ -98,7 +100,7 @@ def _values(name: str, shape: tuple[int, ...], config: Config, embedding: Tensor
     return values
 
 
-def _stored(entry: build.Entry, config: Config, embedding: Tensor) -> dict[str, Tensor]:
+def _stored(entry: WeightEntry, config: Config, embedding: Tensor) -> dict[str, Tensor]:
     (name, like), *scales = entry.tensors()
     values = _values(name, tuple(like.shape), config, embedding)
     if not scales:
@@ -113,10 +115,7 @@ def _stored(entry: build.Entry, config: Config, embedding: Tensor) -> dict[str, 
 
 
 def plan(config: Config) -> torch.nn.Module:
-    model = build.skeleton(config, mtp=not config.hc_mult)
-    format_of = build.preset_format("mxfp8" if config.hc_mult else "fp8_block")
-    build.choose_storage(model, torch.bfloat16, format_of, mtp_layer=config.num_hidden_layers)
-    return model
+    return Source("race", config, None, "mxfp8" if config.hc_mult else "fp8_block").plan(mtp=not config.hc_mult)
 
 
 def is_written(folder: Path, config: Config) -> bool:
@@ -130,12 +129,12 @@ def is_written(folder: Path, config: Config) -> bool:
 def write(folder: Path, config: Config) -> None:
     """A file for each layer. The config comes last, so a folder that has one is whole."""
 
-    def file_of(entry: build.Entry) -> str:
+    def file_of(entry: WeightEntry) -> str:
         layer = re.match(r"model\.layers\.(\d+)\.", entry.name)
         return f"model-{layer[1] if layer else 'ends'}.safetensors"
 
     folder.mkdir(parents=True, exist_ok=True)
-    entries, files = sorted(build.entries(plan(config), config.num_hidden_layers), key=file_of), {}
+    entries, files = sorted(tensor_names.entries(plan(config)), key=file_of), {}
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         embedding = _embedding(config)

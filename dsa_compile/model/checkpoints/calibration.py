@@ -5,49 +5,47 @@ A stack of experts keeps one: the largest, under which no expert's input saturat
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from ...formats.errors import DsaError
 from ...formats.weights import PLAIN
-from ..layers import Experts
-from .tensor_names import Stored
+from ..parameters import weight_of
+from .tensor_names import WeightNames
+from .tensor_parts import Stored
 
-_NAME = re.compile(
-    r"(.*\.)(?:shared_experts\.|experts\.(?:\d+\.)?)(gate_up|gate|up|down)_proj[._]input_(global_)?scale"
-)
-Modules = Mapping[str, nn.Module]  # by the prefix of their tensors in a checkpoint
+_INPUT_SCALE = re.compile(r"(.*)[._]input_(global_)?scale")
 
 
-def _place(modules: Modules, name: str) -> tuple[Experts, str] | None:
+def _holder(names: WeightNames, name: str) -> tuple[nn.Module, str] | None:
+    """The module that keeps this tensor's scale, and the name of its buffer."""
     if "input_" not in name:  # most names, for which this is much quicker than the pattern
         return None
-    if (found := _NAME.fullmatch(name)) and isinstance(module := modules.get(f"{found[1]}experts."), Experts):
-        if ".shared_experts." in name and not module.holds_shared:
-            return None
-        stack = "down_proj" if found[2] == "down" else "gate_up_proj"
-        return None if module.stored(stack).base == PLAIN else (module, f"{stack}_input_scale")
-    return None
+    found = _INPUT_SCALE.fullmatch(name)
+    stack = names.stack_of(found[1]) if found else None
+    if stack is None or weight_of(stack.module, stack.attribute).base == PLAIN:
+        return None
+    return stack.module, f"{stack.attribute}_input_scale"
 
 
-def declare(modules: Modules, names: Iterable[str]) -> None:
+def declare(names: WeightNames, given: Iterable[str]) -> None:
     """Buffers outside `state_dict`, whose keys must not depend on how a checkpoint was calibrated."""
-    for module, key in {place for name in names if (place := _place(modules, name))}:
+    for module, key in {holder for name in given if (holder := _holder(names, name))}:
         module.register_buffer(key, torch.ones((), dtype=torch.float32, device="cpu"), persistent=False)
 
 
 class Calibration:
     """Gathers a model's activation scales from among other tensors, and writes them when all have come."""
 
-    def __init__(self, modules: Modules) -> None:
-        self.modules = modules
+    def __init__(self, names: WeightNames) -> None:
+        self.names = names
         self.largest: dict[Tensor, float] = {}
 
     def note(self, tensor: Stored) -> None:
-        place = _place(self.modules, tensor.name)
-        if place is None or (held := getattr(*place, None)) is None:
+        holder = _holder(self.names, tensor.name)
+        if holder is None or (held := getattr(*holder, None)) is None:
             return
         values = tensor.read().float()
         values = 1 / values if tensor.name.endswith("global_scale") else values
@@ -60,5 +58,7 @@ class Calibration:
     def write(self, replace: bool) -> None:
         """An update may bring only some experts' scales, so without `replace` a scale only grows."""
         for held, scale in self.largest.items():
-            if scale:
-                held.fill_(scale) if replace else held.clamp_(min=scale)
+            if scale and replace:
+                held.fill_(scale)
+            elif scale:
+                held.clamp_(min=scale)

@@ -1,6 +1,5 @@
 """Load a Hugging Face folder. Every header is checked before any weight is read, and only safetensors are opened."""
 
-import dataclasses
 import itertools
 import re
 import warnings
@@ -10,21 +9,29 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from ...formats.arrangements import DATA
 from ...formats.errors import DsaError
 from ...formats.weights import PLAIN
-from ..families.deepseek.config import Config, parse_config
-from ..families.deepseek.transformer import CausalLM
+from ..caches import is_drafters
 from ..layers.rope_config import overridden
+from ..parameters import format_of
 from . import build, calibration, convert, loading
-from .json_values import read_json
+from .entries import Place, WeightEntry
+from .json_values import read_json, without_nulls
 from .quantization import read_scheme
 from .safetensors_file import Files
-from .tensor_names import Fields, Stored, add, is_spare, some, sort_out
+from .tensor_names import WeightNames, some
+from .tensor_parts import Fields, Stored, add
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+MOST_MISSING = 10_000  # names that are listed before the search for more ends
+COMPARED_ROWS = 4096  # at a time
+
+
+class TiedWeightsDiffer(DsaError):
+    """The model holds one weight where the files have two."""
 
 
 def _shards(folder: Path) -> tuple[list[str], dict[str, str]]:
@@ -49,12 +56,40 @@ def _shards(folder: Path) -> tuple[list[str], dict[str, str]]:
     return names, weight_map
 
 
-def _equal(first: Fields, second: Fields) -> bool:
-    a, b = first[DATA], second[DATA]
-    if len(first) > 1 or len(second) > 1 or (a.dtype, a.shape) != (b.dtype, b.shape) or a.dtype not in convert.FLOATS:
+def _equal(a: Stored, b: Stored) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
         return False
-    runs = (slice(start, start + 4096) for start in range(0, a.shape[0], 4096))
-    return len(a.shape) == 2 and all(a.part(0, run).read().equal(b.part(0, run).read()) for run in runs)
+    if not a.shape:
+        return a.read().equal(b.read())
+    runs = (slice(start, start + COMPARED_ROWS) for start in range(0, a.shape[0], COMPARED_ROWS))
+    return all(a.part(0, run).read().view(torch.uint8).equal(b.part(0, run).read().view(torch.uint8)) for run in runs)
+
+
+def _merge_tied(weights: dict[str, Fields], names: WeightNames) -> None:
+    """A weight with several names may be stored under any of them, or under several with the same values."""
+    for name in list(weights) if names.tied else ():
+        found = names.locate(name)
+        if found is None or found.name == name:
+            continue
+        copy = weights.pop(name)
+        kept = weights.setdefault(found.name, copy)
+        if kept is not copy and not (kept.keys() == copy.keys() and all(_equal(kept[i], copy[i]) for i in kept)):
+            raise TiedWeightsDiffer(f"the model ties {name} to {found.name}, but their stored values differ")
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """A model with vision keeps the language model's settings apart, as `text_config`."""
+    raw = read_json(folder / "config.json")
+    if isinstance(raw.get("text_config"), dict):
+        raw = raw["text_config"] | without_nulls(raw)
+    if (folder / "generation_config.json").exists():
+        generation = read_json(folder / "generation_config.json")
+        raw |= without_nulls({"eos_token_id": generation.get("eos_token_id")})
+    return raw
+
+
+def _enclosing(name: str) -> list[str]:
+    return list(itertools.accumulate(name.split("."), "{}.{}".format))
 
 
 class Contents(NamedTuple):
@@ -65,18 +100,13 @@ class Contents(NamedTuple):
     formats: dict[str, str]  # in which the weights that the model needs are stored
 
 
-_CONTENTS: weakref.WeakKeyDictionary[CausalLM, Contents] = weakref.WeakKeyDictionary()  # from a plan until it is loaded
+_CONTENTS: weakref.WeakKeyDictionary[nn.Module, Contents] = weakref.WeakKeyDictionary()  # from planning until loading
 
 
 class Checkpoint:
     def __init__(self, folder: Path, overrides: Mapping[str, Any] | None = None) -> None:
         self.folder = folder
-        raw = read_json(folder / "config.json")
-        if (folder / "generation_config.json").exists():
-            generation = read_json(folder / "generation_config.json")
-            raw |= {key: generation[key] for key in ("eos_token_id",) if generation.get(key) is not None}
-        self.raw_config = overridden(raw, overrides or {})
-        self.config = parse_config(self.raw_config)
+        self.raw_config = overridden(_read_config(folder), overrides or {})
         self.scheme = read_scheme(folder, self.raw_config)
         self.regroups = False
 
@@ -108,76 +138,76 @@ class Checkpoint:
                 raise DsaError(f"{name} is in both {first} and {others[0]}, and no {INDEX} chooses between them")
             yield found[chosen[name] if others else first]
 
-    def _weights(self, files: Files) -> dict[str, Fields]:
+    def _weights(self, files: Files, names: WeightNames) -> dict[str, Fields]:
         weights: dict[str, Fields] = {}
         for tensor in self.tensors(files):
-            for name, field, part in sort_out(tensor, self.config.n_routed_experts):
+            for name, field, part in names.sort_out(tensor):
                 add(weights.setdefault(name, {}), name, field, part)
-        if self.config.tie_word_embeddings and DATA in weights.get(HEAD, {}):
-            weights.setdefault(EMBEDDING, weights[HEAD])
+        _merge_tied(weights, names)
         return weights
 
-    def _format(self, entry: build.Entry, given: Fields) -> str:
+    def _format(self, entry: WeightEntry, given: Fields) -> str:
         return convert.format_of(entry, given, self.scheme.candidates(entry.name.removesuffix(".weight")))
 
-    def _check_unused(self, weights: dict[str, Fields], used: set[str], model: CausalLM) -> None:
-        """A stray tensor in our modules or layers, such as an adapter or one more norm, may change the result."""
-        unused = [name for name in weights if name not in used and name != HEAD and not is_spare(name, model)]
+    def _check_missing(self, weights: dict[str, Fields], names: WeightNames) -> None:
+        def absent(places: Iterator[Place]) -> list[str]:
+            wanted = (name for place in places for name in place.entry_names())
+            return list(itertools.islice((n for n in wanted if DATA not in weights.get(n, {})), MOST_MISSING))
+
+        parameters = [place for place in names.places if not place.is_buffer]
+        if missing := absent(place for place in parameters if not is_drafters(place.path)):
+            message = f"{self.folder} is missing {some(missing)}"
+            if strays := [name for name in weights if not names.locate(name) and not names.is_spare(name)]:
+                message += f". It has {some(strays)}, which the model lacks: its checkpoint_names can rename weights"
+            raise DsaError(message)
+        if missing := absent(place for place in parameters if is_drafters(place.path)):
+            raise DsaError(f"--mtp needs a multi-token prediction layer, but {self.folder} is missing {some(missing)}")
+        if missing := absent(place for place in names.places if place.is_buffer):
+            warnings.warn(f"{self.folder} lacks the buffers {some(missing)}, which keep their values", stacklevel=2)
+
+    def _check_unused(self, weights: dict[str, Fields], used: set[str], names: WeightNames) -> None:
+        """A stray tensor in the model's modules or layers, such as an adapter or one more norm, may change results."""
+        unused = [name for name in weights if name not in used and not names.is_spare(name)]
         unused = list(dict.fromkeys(part.name for name in unused for part in weights[name].values()))
+        if not unused:
+            return
         modules = {name.rpartition(".")[0] for name in used}
-        modules |= {layer[0] for name in modules if (layer := re.match(r"model\.layers\.\d+", name))}
-        inside = [n for n in unused if not modules.isdisjoint(itertools.accumulate(n.split("."), "{}.{}".format))]
-        if not model.config.is_sparse:  # a sparse checkpoint may be run with dense attention on purpose
-            inside = [name for name in inside if ".self_attn.indexer." not in name]
-        if inside:
-            raise DsaError(f"nothing in the model consumes {some(inside)}, which may change what its module computes")
-        if unused:
-            warnings.warn(f"{self.folder}: the architecture does not use {some(unused)}", stacklevel=2)
+        modules |= {layer[0] for name in modules if (layer := re.match(r".*?\b\d+\b", name))}
+        if inside := [name for name in unused if not modules.isdisjoint(_enclosing(name))]:
+            raise DsaError(
+                f"nothing in the model consumes {some(inside)}, which may change what its module computes. "
+                "A model's ignored_weights can skip a tensor"
+            )
+        warnings.warn(f"{self.folder}: the architecture does not use {some(unused)}", stacklevel=2)
 
-    def _check_counts(self, weights: dict[str, Fields], config: Config) -> None:
-        """A config that claims more layers or experts than the files have is refused before any is built."""
-        layers = range(config.num_hidden_layers)
-        last = [f"model.layers.{i}.input_layernorm.weight" for i in layers]
-        expert = f"mlp.experts.{config.n_routed_experts - 1}.down_proj.weight"
-        last += [f"model.layers.{i}.{expert}" for i in layers if config.has_experts(i)]
-        if missing := [name for name in last if name not in weights]:
-            raise DsaError(f"{self.folder} is missing {some(missing)}")
-
-    def plan(self, dtype: torch.dtype, layers: int | None = None, mtp: bool = False) -> CausalLM:
-        """The model on the meta device, once it is known that the files hold what it needs."""
-        files = Files()
-        weights, config, depth = self._weights(files), self.config, self.config.num_hidden_layers
-        if mtp and not config.hc_mult and f"model.layers.{depth}.eh_proj.weight" not in weights:
-            raise DsaError(f"--mtp needs a multi-token prediction layer, but {self.folder} has no model.layers.{depth}")
-        if config.tie_word_embeddings and all(DATA in weights.get(name, {}) for name in (HEAD, EMBEDDING)):
-            config = dataclasses.replace(config, tie_word_embeddings=_equal(weights[HEAD], weights[EMBEDDING]))
-        self._check_counts(weights, config.first_layers(layers))
-        model = build.skeleton(config, mtp, layers)
-        entries = list(build.entries(model, depth))
-        if missing := [entry.name for entry in entries if DATA not in weights.get(entry.name, {})]:
-            raise DsaError(f"{self.folder} is missing {some(missing)}")
-        stored = {entry.name: self._format(entry, weights[entry.name]) for entry in entries}
+    def fit(self, model: nn.Module, dtype: torch.dtype) -> None:
+        """Check that the files hold what a model on the meta device needs, and give it their formats."""
+        files, names = Files(), WeightNames(model)
+        weights = self._weights(files, names)
+        self._check_missing(weights, names)
+        given = (entry for place in names.places for entry in place.entries() if DATA in weights.get(entry.name, {}))
+        stored = {entry.name: self._format(entry, weights[entry.name]) for entry in given}
         formats = {name: self.held(format) for name, format in stored.items()}
-        self._check_unused(weights, set(formats), model)
-        build.choose_storage(
-            model, dtype, formats.__getitem__, lambda n: weights[n][DATA].dtype == torch.float32, depth
-        )
-        calibration.declare(dict(build.modules(model, depth)), weights)
-        if wider := [e.name for e in build.entries(model, depth) if e.weight.format == PLAIN != formats[e.name]]:
-            reason = "embeddings, routers and a layer's routed experts in mixed formats are held unquantized"
+        self._check_unused(weights, set(formats), names)
+        build.choose_storage(model, dtype, formats.__getitem__, lambda name: weights[name][DATA].dtype == torch.float32)
+        calibration.declare(names, weights)
+        plain = (place for place in names.places if format_of(place.module, place.attribute) == PLAIN)
+        if wider := [name for place in plain for name in place.entry_names() if formats.get(name, PLAIN) != PLAIN]:
+            reason = "only linear layers, and stacks whose experts share a format, are held quantized"
             warnings.warn(f"dequantizing {some(wider)} to {dtype}: {reason}", stacklevel=2)
         _CONTENTS[model] = Contents(files, weights, stored)
-        return model
 
-    def load(self, model: CausalLM, device: torch.device, progress: loading.Progress = iter) -> None:
-        """Allocate a model from `plan` and fill it. A rank reads only its share."""
-        files, weights, formats = _CONTENTS.pop(model)
+    def fill(self, model: nn.Module, device: torch.device, progress: loading.Progress, only: build.Selection) -> None:
+        """Read the allocated parameters of a model that was given to `fit`. A rank reads only its share."""
+        (files, weights, formats), names = _CONTENTS[model], WeightNames(model)
         files.check_unchanged()
-        build.allocate(model, device)
-        entries = build.entries(model, self.config.num_hidden_layers)
+        places = (place for place in names.places if place.is_buffer or only(place.path))
+        entries = (entry for place in places for entry in place.entries() if entry.name in formats)
         loading.fill(((entry, weights[entry.name], formats[entry.name]) for entry in entries), device, progress)
-        scales = calibration.Calibration(dict(build.modules(model, self.config.num_hidden_layers)))
+        scales = calibration.Calibration(names)
         for part in (part for given in weights.values() for part in given.values()):
             scales.note(part)
         scales.write(replace=True)
         files.check_unchanged()
+        if only is build.everything:
+            del _CONTENTS[model]

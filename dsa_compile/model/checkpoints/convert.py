@@ -12,19 +12,26 @@ from ...formats.fp4 import e8m0_to_float
 from ...formats.fp8 import FP8
 from ...formats.weights import PLAIN, Weight, describe
 from ..layers.matrices import tensor_names
-from .build import Entry, store
-from .tensor_names import Fields, Stored
+from .entries import WeightEntry, store
+from .safetensors_file import FileTensor
+from .tensor_parts import Fields, Stored, joined
 
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 PACKED = (torch.uint8, torch.int8)
+INTEGERS = (torch.int64, torch.int32, torch.int16, *PACKED, torch.bool)
 REGROUPED = ("mxfp8", "fp8_block")  # a checkpoint in the first may be held in the second, which has faster kernels
 
 
-def _expected(entry: Entry, format: str, in_words: bool) -> list[tuple[Sequence[torch.dtype], list[list[int]]]]:
+def holds_integers(entry: WeightEntry) -> bool:
+    """As a table of indices does. They are no codes of a quantized matrix."""
+    return entry.weight.format == PLAIN and not entry.weight.data.is_floating_point()
+
+
+def _expected(entry: WeightEntry, format: str, in_words: bool) -> list[tuple[Sequence[torch.dtype], list[list[int]]]]:
     """For each field, the dtypes and the shapes that it may come in. Exporters pack INT4 `in_words` of 32 bits."""
     if format == PLAIN:
-        return [(FLOATS, [list(entry.shape)])]
+        return [(INTEGERS if holds_integers(entry) else FLOATS, [list(entry.shape)])]
     spec, (rows, columns), single = describe(format), entry.shape, [[], [1], [1, 1]]
     data, scale = [list(spec.data_shape(rows, columns))], [list(spec.scale_shape(rows, columns))]
     if format == "mxfp8":
@@ -39,7 +46,7 @@ def _expected(entry: Entry, format: str, in_words: bool) -> list[tuple[Sequence[
     return [(PACKED, data), (E8M0, scale)]
 
 
-def _misfit(entry: Entry, given: Fields, format: str) -> str | None:
+def _misfit(entry: WeightEntry, given: Fields, format: str) -> str | None:
     if format != PLAIN and len(entry.shape) != 2:
         return f"{given[DATA].name} has dtype {given[DATA].dtype}, but only matrices can be quantized"
     expected = _expected(entry, format, in_words=given[DATA].dtype == torch.int32)
@@ -61,10 +68,10 @@ def _misfit(entry: Entry, given: Fields, format: str) -> str | None:
     return None
 
 
-def format_of(entry: Entry, given: Fields, formats: Sequence[str]) -> str:
+def format_of(entry: WeightEntry, given: Fields, formats: Sequence[str]) -> str:
     """The first of the quantized `formats` that the tensors fit. A float matrix is plain whatever a config says."""
     data = given[DATA]
-    if data.dtype in FLOATS:
+    if data.dtype in FLOATS or holds_integers(entry):
         formats = [PLAIN]
     elif data.dtype not in (FP8, *PACKED, torch.int32):
         raise DsaError(f"{data.name} has dtype {data.dtype}, which belongs to no known quantization")
@@ -79,9 +86,11 @@ def format_of(entry: Entry, given: Fields, formats: Sequence[str]) -> str:
     raise DsaError(_misfit(entry, given, formats[0]))
 
 
-def _share(entry: Entry, whole: Stored, shape: Sequence[int]) -> Stored:
+def _share(entry: WeightEntry, whole: Stored, shape: Sequence[int]) -> Stored:
     """What a parameter of this shape holds."""
-    return whole.part(entry.cut.axis, entry.cut.run(shape)) if entry.cut else whole
+    if entry.cut is None:
+        return whole
+    return joined([whole.part(entry.cut.axis, run) for run in entry.cut.runs(shape, whole.shape)])
 
 
 def _as_bytes(words: Stored) -> Stored:
@@ -91,11 +100,12 @@ def _as_bytes(words: Stored) -> Stored:
     if isinstance(source, Tensor):
         source = source.contiguous().view(torch.uint8)
     else:
+        assert isinstance(source, FileTensor)
         source = source._replace(dtype=torch.uint8, shape=[*source.shape[:-1], 4 * source.shape[-1]])
     return Stored(words.name, source, (*rows, range(4 * columns.start, 4 * columns.stop)))
 
 
-def stored_share(entry: Entry, given: Fields, format: str, whole: bool = False) -> list[Stored]:
+def stored_share(entry: WeightEntry, given: Fields, format: str, whole: bool = False) -> list[Stored]:
     """The rank's share of each field, or the `whole` of it. Scales have the format's shape, and multiply."""
     if format == PLAIN:
         return [given[DATA] if whole else _share(entry, given[DATA], entry.own_shape)]
@@ -125,7 +135,9 @@ def checked_scales(scales: Tensor, dtype: torch.dtype, owners: Sequence[tuple[st
     return values if dtype == torch.float32 else scales
 
 
-def _read_codes(entry: Entry, given: Fields, format: str, whole: bool = False, buffer: Tensor | None = None) -> Weight:
+def _read_codes(
+    entry: WeightEntry, given: Fields, format: str, whole: bool = False, buffer: Tensor | None = None
+) -> Weight:
     spec, (data, *parts) = describe(format), stored_share(entry, given, format, whole)
     codes, scales = data.read(buffer).view(spec.data_dtype), []
     for part, dtype in zip(parts, (spec.scale_dtype, torch.float32)):
@@ -134,21 +146,21 @@ def _read_codes(entry: Entry, given: Fields, format: str, whole: bool = False, b
     return Weight(codes, scales[0], scales[1].reshape(()) if scales[1:] else None, format)
 
 
-def values_of(entry: Entry, given: Fields, format: str) -> Stored:
+def values_of(entry: WeightEntry, given: Fields, format: str) -> Stored:
     """The whole weight as floats."""
     if format == PLAIN:
         return given[DATA]
     return Stored.of(given[DATA].name, _read_codes(entry, given, format, whole=True).decode(torch.float32))
 
 
-def read_share(entry: Entry, given: Fields, format: str, buffer: Tensor | None = None) -> Weight:
+def read_share(entry: WeightEntry, given: Fields, format: str, buffer: Tensor | None = None) -> Weight:
     """The share as it is stored, or as floats if it has to be converted and the stored scales may not cut with it."""
     if format == entry.weight.base != PLAIN or (format, entry.weight.base) == REGROUPED:
         return _read_codes(entry, given, format, buffer=buffer)
     return Weight(_share(entry, values_of(entry, given, format), entry.own_shape).read(buffer))
 
 
-def as_held(entry: Entry, share: Weight, pow2: bool = False, peak: Tensor | None = None) -> Weight:
+def as_held(entry: WeightEntry, share: Weight, pow2: bool = False, peak: Tensor | None = None) -> Weight:
     """A share in the model's format and a checkpoint's order. `pow2` and `peak` steer the scales if it is quantized."""
     held = entry.weight
     if share.format == held.base:
@@ -163,7 +175,7 @@ def as_held(entry: Entry, share: Weight, pow2: bool = False, peak: Tensor | None
     return Weight.encode(values, held.base + "+pow2" * pow2, peak)
 
 
-def write(entry: Entry, weight: Weight) -> None:
+def write(entry: WeightEntry, weight: Weight) -> None:
     """In place. Tiles may span gate and up, so an arranged matrix takes the checkpoint's order while it is written."""
     holder = entry.stack or entry.weight
 

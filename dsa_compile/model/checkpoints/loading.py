@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ...formats.arrangements import DATA
 from . import convert
-from .build import Entry
-from .tensor_names import Fields, Stored
+from .entries import WeightEntry
+from .tensor_parts import Fields, Stored
 
 THREADS = 8
 AHEAD = THREADS + 2  # reads that may be under way or waiting, each with a buffer
@@ -55,7 +55,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Copy:
+class JoinedCopy:
     """Pieces of one stored dtype that follow each other in a parameter."""
 
     pieces: list[Piece]
@@ -82,7 +82,7 @@ class Copy:
         if field != DATA:
             names = [(piece.part.name, piece.size) for piece in self.pieces]
             values = convert.checked_scales(values, target.dtype, names)
-        elif values.itemsize == 1:
+        elif values.itemsize == target.itemsize == 1:
             values = values.view(target.dtype)
         return lambda: target.copy_(values)
 
@@ -90,7 +90,7 @@ class Copy:
 class Conversion(NamedTuple):
     """A weight that the model holds in another format than the files do."""
 
-    entry: Entry
+    entry: WeightEntry
     given: Fields
     format: str
 
@@ -103,7 +103,7 @@ def _pieces(part: Stored, target: Tensor, field: int) -> Iterator[Piece]:
     """What does not fit into a buffer is cut into runs of rows."""
     shape, address = part.shape, target.data_ptr()
     count = math.prod(shape)
-    if count < target.numel():  # a rank's share of the vocabulary may run past its end
+    if count < target.numel():  # a rank's share may run past the tensor's end
         target[shape[0] :].zero_()
     if count * part.itemsize <= BUFFER_BYTES:
         yield from [Piece(address, count, part, target, field)] if count else []
@@ -115,9 +115,9 @@ def _pieces(part: Stored, target: Tensor, field: int) -> Iterator[Piece]:
         yield Piece(address + row * width * target.itemsize, rows.shape[0] * width, rows, target, field)
 
 
-def _jobs(weights: Iterable[tuple[Entry, Fields, str]]) -> list[Copy | Conversion]:
+def _jobs(weights: Iterable[tuple[WeightEntry, Fields, str]]) -> list[JoinedCopy | Conversion]:
     """Parameters keep their order, so that ranks on one machine go through the files together."""
-    jobs: list[Copy | Conversion] = []
+    jobs: list[JoinedCopy | Conversion] = []
     by_parameter: dict[int, list[Piece]] = {}
     for entry, given, format in weights:
         if format != entry.weight.format:
@@ -130,16 +130,16 @@ def _jobs(weights: Iterable[tuple[Entry, Fields, str]]) -> list[Copy | Conversio
         copy = None
         for piece in sorted(pieces, key=lambda piece: piece.address):
             if copy is None or not copy.takes(piece):
-                jobs.append(copy := Copy([], 0))
+                jobs.append(copy := JoinedCopy([], 0))
             copy.pieces.append(piece)
             copy.size += piece.size
     return jobs
 
 
 @torch.no_grad()
-def fill(weights: Iterable[tuple[Entry, Fields, str]], device: torch.device, progress: Progress = iter) -> None:
+def fill(weights: Iterable[tuple[WeightEntry, Fields, str]], device: torch.device, progress: Progress = iter) -> None:
     """Write each entry's share of what is given for it, which is stored in the named format."""
     jobs = _jobs(weights)
-    sizes = (job.size * job.pieces[0].part.itemsize if isinstance(job, Copy) else BUFFER_BYTES for job in jobs)
+    sizes = (job.size * job.pieces[0].part.itemsize if isinstance(job, JoinedCopy) else BUFFER_BYTES for job in jobs)
     for write in read_ahead((job.read for job in progress(jobs)), device, max(sizes, default=0)):
         write()

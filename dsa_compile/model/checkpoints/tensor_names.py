@@ -1,4 +1,12 @@
-"""Tensors as exporters name and stack them, sorted into one matrix's values, scales and tensor scale.
+"""Match a checkpoint's tensors to a model's weights, by name.
+
+A weight has the name of its parameter, unless the model has one of these attributes:
+
+- `checkpoint_names`: regular expressions with their replacements, from the model's names to the checkpoint's.
+- `checkpoint_aliases`: the same, from other spellings that files may have to the checkpoint's usual names.
+- `ignored_weights`: regular expressions for tensors that the model has no use for.
+
+A quantized matrix comes as up to three tensors:
 
 | exporter | values | scales | tensor scale |
 |---|---|---|---|
@@ -7,108 +15,29 @@
 | compressed-tensors | `weight`, or `weight_packed` in FP4 | `weight_scale` | `weight_global_scale`, which divides |
 """
 
-import math
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
+from torch import nn
 
 from ...formats.arrangements import DATA, SCALE, TENSOR_SCALE
 from ...formats.errors import DsaError
-from ..families.deepseek.transformer import CausalLM
-from .safetensors_file import FileTensor
+from ..layers.feed_forward import ExpertShare
+from ..parameters import data_name, is_stack, projections_of, weight_names
+from .entries import Place, Projection, WeightEntry
+from .tensor_parts import Stored
 
-FIELDS = {"": DATA, "_packed": DATA, "_scale": SCALE, "_scale_inv": SCALE}
-FIELDS |= {"_scale_2": TENSOR_SCALE, "_global_scale": TENSOR_SCALE}
-_SUFFIX = f"({'|'.join(FIELDS)})"
-_MATRIX = re.compile(rf"(.*\.weight){_SUFFIX}")
-_STACK = re.compile(rf"(.*\.mlp\.experts)\.(gate_up|gate|up|down)_proj(?:[._]weight)?{_SUFFIX}")
+FIELDS = {"_packed": DATA, "_scale_inv": SCALE, "_scale_2": TENSOR_SCALE, "_global_scale": TENSOR_SCALE}
+FIELDS |= {"_scale": SCALE}  # last, since another suffix ends with it
+HEAD = "lm_head.weight"  # which `tie_word_embeddings` makes a name of the embedding
+_NUMBER = re.compile(r"0|[1-9]\d*")
 _UNNEEDED = re.compile(
     r"[._](input|output|activation|[kvq]|kv|prob_output)(_global)?_(scale|zero_point)(_2)?$"  # but see calibration.py
     r"|\.(q|[kv]_cache)\.scale$"
     r"|\.weight_(zero_point(_2)?|shape)$"  # asymmetric schemes are refused by their config
     r"|\.(inv_freq|cos_cached|sin_cached)$"
-    r"|layers\.\d+\.(embed_tokens|shared_head\.head)\."  # the drafter's copies
-    r"|^model\.mtp_layers\."  # Hy4's drafter
 )
-# Hy4's names, and ours for them. transformers has others in its modules, and yet others in the files that it saves.
-PUBLISHED = {
-    ".hc_attn_layer.hc_pre.hc_": ".attn_hc.",
-    ".hc_mlp_layer.hc_pre.hc_": ".ffn_hc.",
-    ".hc_head.hc_head_": ".hc_head.",
-    ".learnable_sink_param": ".sinks",
-}
-RENAMED = PUBLISHED | {
-    ".hc_head.hc_": ".hc_head.",
-    ".self_attn.gate_proj.": ".self_attn.linear_gate.",
-    ".hc_pre.hc_attn_layer.hc_": ".attn_hc.",
-    ".hc_pre.hc_mlp_layer.hc_": ".ffn_hc.",
-    ".hc_pre.hc_head.hc_head_": ".hc_head.",
-    ".mlp.linear_gate.": ".mlp.gate_proj.",
-    ".shared_experts.linear_gate.": ".shared_experts.gate_proj.",
-}
-_RENAMED = re.compile("|".join(map(re.escape, RENAMED)))
-
-
-class Stored(NamedTuple):
-    """A part of a tensor. Nothing is read before `read`, and then no more than the part."""
-
-    name: str
-    source: Tensor | FileTensor
-    where: tuple[int | range, ...]
-    halved: bool = False  # these are the first or the last rows of one grid of scales for gate and up
-
-    @staticmethod
-    def of(name: str, tensor: Tensor | FileTensor) -> "Stored":
-        return Stored(name, tensor, tuple(map(range, tensor.shape)))
-
-    @property
-    def dtype(self) -> torch.dtype | str:
-        return self.source.dtype
-
-    @property
-    def itemsize(self) -> int:
-        dtype = self.source.dtype
-        assert isinstance(dtype, torch.dtype)
-        return dtype.itemsize
-
-    @property
-    def shape(self) -> list[int]:
-        return [len(run) for run in self.where if isinstance(run, range)]
-
-    def part(self, axis: int, which: int | slice) -> "Stored":
-        where: list[Any] = list(self.where)
-        at = [i for i, run in enumerate(where) if isinstance(run, range)][axis]
-        where[at] = where[at][which]
-        return Stored(self.name, self.source, tuple(where), self.halved)
-
-    def read(self, buffer: Tensor | None = None) -> Tensor:
-        """A view, if the tensor is in memory. From a file it goes into the `buffer` of bytes, if it fits."""
-        if isinstance(self.source, Tensor):
-            index = tuple(slice(run.start, run.stop) if isinstance(run, range) else run for run in self.where)
-            return self.source[index]
-        if not isinstance(self.dtype, torch.dtype):
-            raise DsaError(f"{self.name} has dtype {self.dtype}, which belongs to no known quantization")
-        size = math.prod(self.shape) * self.itemsize
-        if not size:
-            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        if buffer is None or len(buffer) < size:
-            buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
-        self.read_into(buffer[:size].numpy())
-        return buffer[:size].view(self.dtype).view(self.shape)
-
-    def read_into(self, buffer: np.ndarray) -> None:
-        """Fill a flat array of bytes."""
-        if isinstance(self.source, Tensor):
-            torch.from_numpy(buffer).view(self.source.dtype).view(self.shape).copy_(self.read())
-        else:
-            self.source.read_into(buffer, self.where)
-
-
-Fields = dict[int, Stored]  # by DATA, SCALE and TENSOR_SCALE
 
 
 def some(names: Sequence[str]) -> str:
@@ -126,42 +55,180 @@ def _halves(both: Stored, field: int) -> tuple[Stored, Stored]:
     return both.part(0, slice(half)), both.part(0, slice(half, None))
 
 
-def sort_out(tensor: Stored, experts: int) -> Iterator[tuple[str, int, Stored]]:
-    """Each weight that a tensor holds something of: its usual name, which field that is, and the part."""
-    name = _RENAMED.sub(lambda found: RENAMED[found[0]], tensor.name)
-    if stack := _STACK.fullmatch(name):
-        prefix, projections, field = stack[1], stack[2].split("_"), FIELDS[stack[3]]
-        shape = tensor.shape
-        if (field == DATA and len(shape) != 3) or shape[:1] not in ([], [experts]):
-            raise DsaError(f"{tensor.name} has shape {shape}, but the config implies a stack of {experts} experts")
-        for expert in range(experts):
+def _pattern(text: str, attribute: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, TypeError) as error:
+        raise DsaError(f"{attribute} has {text!r}, which is no regular expression: {error}") from None
+
+
+def _renaming(model: nn.Module, attribute: str) -> Callable[[str], str]:
+    table = getattr(model, attribute, {})
+    if not isinstance(table, Mapping):
+        raise DsaError(f"{attribute} must be a dict from regular expressions to their replacements, got {table!r}")
+    rules = [(_pattern(text, attribute), replacement) for text, replacement in table.items()]
+
+    def renamed(name: str) -> str:
+        for pattern, replacement in rules:
+            try:
+                name = pattern.sub(replacement, name)
+            except (re.error, TypeError, IndexError) as error:
+                raise DsaError(f"{attribute} cannot replace {pattern.pattern!r} by {replacement!r}: {error}") from None
+        return name
+
+    return renamed
+
+
+class Located(NamedTuple):
+    """The weight that a name stands for."""
+
+    place: Place
+    name: str  # of its entry, which differs if the weight is tied
+    partner: str | None = None  # the entry of the same expert in the other half of the stack
+
+
+class WeightNames:
+    """The names of one model's weights. It holds no view of a parameter, and lists no experts, so it is cheap."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.in_checkpoint = _renaming(model, "checkpoint_names")
+        self._usual = _renaming(model, "checkpoint_aliases")
+        ignored = getattr(model, "ignored_weights", ())
+        ignored = [ignored] if isinstance(ignored, str) else ignored
+        self._ignored = [_UNNEEDED, *(_pattern(text, "ignored_weights") for text in ignored)]
+        self.places: list[Place] = []  # each parameter and buffer once
+        self.tied: set[str] = set()  # the paths of those that have several names
+        self._tensors: dict[str, Located] = {}
+        self._stacks: dict[str, tuple[Place, tuple[Projection, ...]]] = {}  # also by the name of each half
+        self._experts: dict[tuple[str, str], tuple[Place, int]] = {}  # by what stands around the expert's number
+        self._first: dict[int, Place] = {}
+        self._add_module(model, "", self.places)
+        self._dropped: list[Place] = []
+        for path, layer in getattr(model, "dropped_layers", {}).items():
+            self._add_module(layer, path, self._dropped)
+        self._dropped_paths = {place.path for place in self._dropped}
+        self._tie_head(model)
+
+    def _add_module(self, root: nn.Module, root_path: str, places: list[Place]) -> None:
+        for path, module in root.named_modules(prefix=root_path, remove_duplicate=False):
+            prefix = f"{path}." if path else ""
+            for attribute in weight_names(module):
+                place = self._place(module, prefix, attribute)
+                first = self._first.setdefault(id(getattr(module, data_name(module, attribute))), place)
+                if first is place:
+                    places.append(place)
+                else:
+                    self.tied.add(first.path)
+                self._add_names(place, prefix, first)
+
+    def _place(self, module: nn.Module, prefix: str, attribute: str) -> Place:
+        names = projections_of(attribute) if is_stack(module, attribute) else ()
+        projections = tuple(self._projection(module, prefix, name) for name in names)
+        path = prefix + data_name(module, attribute)
+        return Place(module, attribute, path, self.in_checkpoint(prefix + attribute), projections)
+
+    def _projection(self, module: nn.Module, prefix: str, name: str) -> Projection:
+        """The renaming may move an expert's number anywhere, so two experts' names are compared to find it."""
+        first, second = (self.in_checkpoint(f"{prefix}{expert}.{name}.weight") for expert in (0, 1))
+        at = next((i for i, (a, b) in enumerate(zip(first, second)) if a != b), None)
+        if at is None:
+            raise DsaError(f"checkpoint_names gives every expert of {prefix}{name} the name {first}")
+        shared = None
+        if isinstance(module, ExpertShare) and module.holds_shared:
+            shared = self.in_checkpoint(f"{prefix.removesuffix('experts.')}shared_experts.{name}.weight")
+        return Projection(first[:at], first[at + 1 :], shared)
+
+    def _add_names(self, named: Place, prefix: str, place: Place) -> None:
+        """`named` is `place`, or is tied to it."""
+        if taken := self._tensors.get(named.name) or self._stacks.get(named.name):
+            raise DsaError(f"checkpoint_names gives both {taken[0].path} and {named.path} the name {named.name}")
+        if not named.projections:
+            self._tensors[named.name] = Located(place, place.name)
+            return
+        self._stacks[named.name] = place, named.projections
+        shared = [projection.shared for projection in named.projections]
+        for part, (name, projection) in enumerate(zip(projections_of(named.attribute), named.projections)):
+            self._stacks.setdefault(self.in_checkpoint(prefix + name), (place, (projection,)))
+            self._experts[projection.before_number, projection.after_number] = place, part
+            if projection.shared:
+                partner = shared[1 - part] if len(shared) > 1 else None
+                self._tensors[projection.shared] = Located(place, projection.shared, partner)
+
+    def _tie_head(self, model: nn.Module) -> None:
+        head, config = self.in_checkpoint(HEAD), getattr(model, "config", None)
+        if not getattr(config, "tie_word_embeddings", False) or head in self._tensors:
+            return
+        if embedding := next((place for place in self.places if isinstance(place.module, nn.Embedding)), None):
+            self._tensors[head] = Located(embedding, embedding.name)
+            self.tied.add(embedding.path)
+
+    def _locate(self, name: str) -> Located | None:
+        if found := self._tensors.get(name):
+            return found
+        for number in reversed(list(_NUMBER.finditer(name))):
+            if stack := self._experts.get((name[: number.start()], name[number.end() :])):
+                (place, part), expert = stack, int(number[0][:20])
+                if expert >= place.expert_count:
+                    return None
+                names = [projection.name(expert) for projection in place.projections]
+                return Located(place, names[part], names[1 - part] if len(names) > 1 else None)
+        return None
+
+    def locate(self, name: str) -> Located | None:
+        """For a name that `sort_out` gave. Another rank's expert is found too."""
+        found = self._locate(name)
+        return None if found is None or found.place.path in self._dropped_paths else found
+
+    def is_spare(self, name: str) -> bool:
+        """Whether checkpoints may well hold this weight, which `locate` does not find."""
+        spellings = name, self.in_checkpoint(name)
+        return bool(self._locate(name)) or any(rule.search(text) for rule in self._ignored for text in spellings)
+
+    def _without_suffix(self, name: str) -> tuple[str, int]:
+        """The weight or the stack that a tensor belongs to, and which field of it that is."""
+        if name in self._tensors or name in self._stacks:
+            return name, DATA
+        suffix = next((suffix for suffix in FIELDS if name.endswith(suffix)), "")
+        base, field = name.removesuffix(suffix), FIELDS.get(suffix, DATA)
+        if base.endswith((".weight", "_weight")) and (stack := base[: -len(".weight")]) in self._stacks:
+            return stack, field
+        is_weight = base.endswith(".weight") or base in self._tensors or base in self._stacks or self._locate(base)
+        return (base, field) if is_weight else (name, DATA)
+
+    def _resolved(self, given: str) -> tuple[str, int]:
+        """The checkpoint's names come first. The model's own serve too, so that its `state_dict` loads."""
+        usual = self._usual(given)
+        name, field = self._without_suffix(usual)
+        if (renamed := self.in_checkpoint(usual)) == usual or name in self._stacks or self._locate(name):
+            return name, field
+        other, other_field = self._without_suffix(renamed)
+        return (other, other_field) if other in self._stacks or self._locate(other) else (name, field)
+
+    def stack_of(self, module: str) -> Place | None:
+        """The stack that holds what a checkpoint has as this module: a projection of one expert, or of all."""
+        name, _ = self._resolved(f"{module}.weight")
+        found = self._stacks.get(name) or self._locate(name)
+        return found[0] if found and found[0].projections and found[0].path not in self._dropped_paths else None
+
+    def sort_out(self, tensor: Stored) -> Iterator[tuple[str, int, Stored]]:
+        """Each weight that a tensor holds something of: its name, which field that is, and the part."""
+        (name, field), shape = self._resolved(tensor.name), tensor.shape
+        if name not in self._stacks:
+            if field == SCALE and len(shape) == 4 and shape[1::2] == [1, 1]:  # ModelOpt's FP8 block scales
+                tensor = tensor.part(3, 0).part(1, 0)
+            yield name, field, tensor
+            return
+        place, projections = self._stacks[name]
+        count = place.expert_count
+        if (field == DATA and len(shape) != 3) or shape[:1] not in ([], [count]):
+            raise DsaError(f"{tensor.name} has shape {shape}, but the config implies a stack of {count} experts")
+        for expert in range(count):
             own = tensor.part(0, expert) if shape else tensor
-            for projection, part in zip(projections, _halves(own, field) if projections[1:] else [own]):
-                yield f"{prefix}.{expert}.{projection}_proj.weight", field, part
-    elif matrix := _MATRIX.fullmatch(name):
-        if len(tensor.shape) == 4 and tensor.shape[1::2] == [1, 1]:  # ModelOpt's FP8 block scales
-            tensor = tensor.part(3, 0).part(1, 0)
-        yield matrix[1], FIELDS[matrix[2]], tensor
-    else:
-        yield name, DATA, tensor
+            for projection, part in zip(projections, _halves(own, field) if len(projections) > 1 else [own]):
+                yield projection.name(expert), field, part
 
 
-def add(fields: Fields, name: str, field: int, part: Stored) -> None:
-    if field in fields:
-        raise DsaError(f"{name} is given twice, in {fields[field].name} and in {part.name}")
-    fields[field] = part
-
-
-def is_spare(name: str, model: CausalLM) -> bool:
-    """Whether checkpoints of this architecture may well hold such a tensor, though the model has no use for it."""
-    if _UNNEEDED.search(name):
-        return True
-    if not (found := re.match(r"model\.layers\.(\d+)\.(self_attn\.indexer\.)?", name)):
-        return False
-    config, layer = model.config, int(found[1])
-    if layer < config.num_hidden_layers:
-        return bool(found[2]) and config.is_sparse and not config.has_indexer(layer)
-    drafters = range(
-        model.stored_layers + bool(model.mtp), model.stored_layers + max(1, config.num_nextn_predict_layers)
-    )
-    return layer < model.stored_layers or layer in drafters
+def entries(model: nn.Module) -> Iterator[WeightEntry]:
+    """All that a model holds, under a checkpoint's names."""
+    for place in WeightNames(model).places:
+        yield from place.entries()

@@ -1,6 +1,6 @@
 """The dense MLP and the mixture of experts."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -11,22 +11,26 @@ from .matrices import FixedDtypes, Linear, Matrices, frozen
 
 
 class MLP(nn.Module):
+    """SwiGLU. A positive `limit` clamps its two inputs."""
+
+    tp_plan: ClassVar = {"": "mlp"}
+
     def __init__(self, width: int, inner: int, limit: float = 0) -> None:
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = Linear(width, inner), Linear(width, inner), Linear(inner, width)
         self.limit = limit
-        self.copies = 1  # how many ranks hold this same piece, and so add it to their sum
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_proj(x), self.up_proj(x)
         if self.limit > 0:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        result = self.down_proj(F.silu(gate) * up)
-        return result if self.copies == 1 else result / self.copies
+        return self.down_proj(F.silu(gate) * up)
 
 
 class Router(FixedDtypes):
     """Sigmoid scores, a bias that balances the load, and groups. `config` has the keys of DeepSeek-V3's."""
+
+    float32_if_stored_so = ("weight",)
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -55,23 +59,40 @@ class Router(FixedDtypes):
         return weights * self.scale, experts
 
 
-class Experts(Matrices):
+class ExpertShare(nn.Module):
+    """A module whose stacks may hold only this rank's run of the experts."""
+
+    expert_count: int  # on all ranks together
+    held: range
+    holds_shared = False  # the shared expert, as the stacks' last, which runs where a token's first pick does
+
+    def own_picks(self, weights: Tensor, experts: Tensor) -> tuple[Tensor, Tensor]:
+        """The picks as places in the stacks. Another rank's expert gets weight 0, and kernels skip such picks."""
+        if len(self.held) == self.expert_count:
+            return weights, experts
+        local = experts - self.held.start
+        experts = local.clamp(0, len(self.held) - 1)
+        here = experts == local
+        weights = weights.masked_fill(~here, 0)
+        if self.holds_shared:
+            weights = torch.cat([weights, here[:, :1].to(weights.dtype)], 1)
+            experts = F.pad(experts, (0, 1), value=len(self.held))
+        return weights, experts
+
+
+class Experts(Matrices, ExpertShare):
+    """`count` stacked SwiGLU experts. A positive `limit` clamps the activation's two inputs."""
+
+    tp_plan: ClassVar = {"": "experts"}
+
     def __init__(self, count: int, width: int, inner: int, limit: float = 0) -> None:
         super().__init__()
         self.declare("gate_up_proj", (count, 2 * inner, width), parts=2)
         self.declare("down_proj", (count, width, inner))
-        self.count, self.held, self.limit = count, range(count), limit
-        self.holds_shared = False  # as the stack's last expert, which runs where a token's first pick does
+        self.expert_count, self.held, self.limit = count, range(count), limit
 
     def forward(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-        if len(self.held) < self.count:  # another rank's expert gets weight 0, and kernels skip such picks
-            local = experts - self.held.start
-            experts = local.clamp(0, len(self.held) - 1)
-            here = experts == local
-            weights = weights.masked_fill(~here, 0)
-            if self.holds_shared:
-                weights = torch.cat([weights, here[:, :1].to(weights.dtype)], 1)
-                experts = F.pad(experts, (0, 1), value=len(self.held))
+        weights, experts = self.own_picks(weights, experts)
         gate, up = torch.einsum("td,tkid->tki", x, self.matrix("gate_up_proj", x.dtype, experts)).chunk(2, -1)
         if self.limit > 0:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
@@ -81,6 +102,8 @@ class Experts(Matrices):
 
 class MoE(nn.Module):
     """Routed experts and a shared one. `gate` may be any module that gives weights and experts, as `Router` does."""
+
+    tp_plan: ClassVar = {"": "all_reduce", "gate": "whole"}
 
     def __init__(self, config: Any, gate: nn.Module | None = None, shared_limit: float = 0) -> None:
         super().__init__()

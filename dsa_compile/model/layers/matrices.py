@@ -1,8 +1,8 @@
 """Modules that hold matrices, plain or quantized."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,6 @@ from ...formats.errors import DsaError
 from ...formats.weights import PLAIN, Weight, describe
 from ...ops.storage import dequantize
 
-ROWS, COLUMNS = -2, -1
 CONVERTS = "load_state_dict cannot convert weights, but dsa_compile.update_weights(model, named_tensors) does"
 
 
@@ -26,18 +25,6 @@ def tensor_names(name: str, format: str) -> tuple[str, str, str]:
     return name, name + ("_scale_inv" if format.startswith("fp8") else "_scale"), f"{name}_scale_2"
 
 
-class Cut(NamedTuple):
-    """A rank holds only run number `piece` of the rows or columns of a tensor of shape `whole`."""
-
-    axis: int
-    piece: int
-    whole: tuple[int, ...]
-
-    def run(self, shape: Sequence[int]) -> slice:
-        """Where on the axis a share of this shape lies. Scales are cut like the values that they cover."""
-        return slice(self.piece * shape[self.axis], (self.piece + 1) * shape[self.axis])
-
-
 def refuse_other_formats(root: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
     """Before `load_state_dict` writes anything: it would cast values and codes into each other, and skip scales."""
     owners = {path: m for path, m in root.named_modules(prefix=prefix[:-1]) if isinstance(m, Matrices)}
@@ -45,7 +32,7 @@ def refuse_other_formats(root: nn.Module, state: Mapping[str, Any], prefix: str,
         path, _dot, name = re.sub(r"(?<=experts\.)\d+\.\w+\.", "", key).rpartition(".")
         if path not in owners or not name.startswith(("weight", *owners[path].formats)):
             continue
-        if (held := getattr(owners[path], name, None)) is None:
+        if (held := (owners[path]._parameters | owners[path]._buffers).get(name)) is None:
             raise DsaError(f"the model holds {key} under another name or in another format: {CONVERTS}")
         if isinstance(given, Tensor) and given.dtype != held.dtype and 1 in (given.itemsize, held.itemsize):
             raise DsaError(f"{key} is held as {held.dtype} and given as {given.dtype}: {CONVERTS}")
@@ -77,7 +64,6 @@ class Matrices(FixedDtypes):
         super().__init__()
         self.formats: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.cuts: dict[str, Cut] = {}
         self.register_load_state_dict_pre_hook(refuse_other_formats)
 
     def declare(
@@ -89,10 +75,10 @@ class Matrices(FixedDtypes):
             self.register_parameter(name, frozen(*shape, dtype=dtype))
             return
         spec, (*lead, rows, columns) = describe(format), shape
-        self.register_parameter(name, frozen(*lead, *spec.data_shape(rows, columns), dtype=spec.data_dtype))
+        data_name, scale_name, tensor_scale_name = self.parameter_names(name)
+        self.register_parameter(data_name, frozen(*lead, *spec.data_shape(rows, columns), dtype=spec.data_dtype))
         lead += [parts] if parts > 1 else []
         scale = frozen(*lead, *spec.scale_shape(rows // parts, columns), dtype=spec.scale_dtype)
-        _, scale_name, tensor_scale_name = tensor_names(name, format)
         self.register_parameter(scale_name, scale)
         if spec.has_tensor_scale:
             self.register_parameter(tensor_scale_name, frozen(*lead, dtype=torch.float32))
@@ -100,11 +86,14 @@ class Matrices(FixedDtypes):
     def has_model_dtype(self, name: str) -> bool:
         return name == "bias" or base_of(self.formats.get(name, "")) == PLAIN
 
+    def parameter_names(self, name: str) -> tuple[str, str, str]:
+        """Of a matrix's values, its scales and its tensor scale. It may lack the last two."""
+        return tensor_names(name, self.formats[name])
+
     def stored(self, name: str) -> Weight:
-        format = self.formats[name]
-        _, scale, tensor_scale = tensor_names(name, format)
+        data, scale, tensor_scale = self.parameter_names(name)
         scales = getattr(self, scale, None), getattr(self, tensor_scale, None)
-        return Weight(getattr(self, name), *scales, format, getattr(self, f"{name}_input_scale", None))
+        return Weight(getattr(self, data), *scales, self.formats[name], getattr(self, f"{name}_input_scale", None))
 
     def matrix(self, name: str, dtype: torch.dtype, index: Tensor | None = None) -> Tensor:
         """The values of a matrix, or of the experts that `index` picks."""

@@ -7,11 +7,11 @@ from ....ops.batch import Batch
 from ....ops.storage import PagedCache
 from ...caches import LayerCache, Paged
 from ...layers import Angles, FixedDtypes, LayerNorm, Linear, RMSNorm, frozen, hadamard, rope
-from ...layers.matrices import Cut
 from .config import INDEX_NORM_EPS, Config
 
 
 class Indexer(nn.Module):
+    unquantized = ("weights_proj",)
     hadamard: Tensor
 
     def __init__(self, config: Config) -> None:
@@ -52,6 +52,8 @@ class Indexer(nn.Module):
 class Attention(FixedDtypes):
     """Multi-head latent attention in its absorbed form: `kv_b_proj` acts on queries and results, never on the cache."""
 
+    unquantized = ("linear_gate",)
+
     def __init__(self, config: Config, has_indexer: bool) -> None:
         super().__init__()
         self.heads, self.rank, self.scale = config.num_attention_heads, config.kv_lora_rank, config.softmax_scale
@@ -71,11 +73,18 @@ class Attention(FixedDtypes):
         self.indexer = Indexer(config) if has_indexer else None
         self.linear_gate = Linear(config.hidden_size, self.heads * self.value) if config.gated_mla else None
         self.sinks = frozen(self.heads, dtype=torch.float32) if config.learnable_sink else None
-        self.cuts: dict[str, Cut] = {}
         self.cache = LayerCache(
             latent=Paged(self.rank + self.rope_width, holds="latent", tail=self.rope_width),
             keys=Paged(config.index_head_dim, holds="index_keys", min_rows=config.index_topk) if has_indexer else None,
         )
+
+    @property
+    def tp_plan(self) -> dict[str, str]:
+        """The heads are shared out. The latents and the indexer stay whole: every head reads the same cache rows."""
+        queries = {"q_a_proj": "whole", "q_b_proj": "colwise"} if self.has_q_latent else {"q_proj": "colwise"}
+        by_head = dict.fromkeys(("kv_b_proj", "linear_gate", "sinks"), "colwise")
+        whole = dict.fromkeys(("kv_a_proj_with_mqa", "indexer"), "whole")
+        return {"heads": "colwise", **queries, **by_head, "o_proj": "rowwise", **whole}
 
     def shares(self, scores: Tensor, unused: Tensor) -> Tensor:
         """A head's sink is one more logit, which brings no value."""

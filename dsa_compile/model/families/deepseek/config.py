@@ -2,7 +2,6 @@
 
 import dataclasses
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 from ....formats.errors import DsaError
@@ -137,10 +136,9 @@ class Config:
         magnitude = self.yarn.magnitude(self.yarn.mscale_all_dim) if self.yarn else 1.0
         return (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * magnitude**2
 
-    def first_layers(self, count: int | None) -> "Config":
-        if count is not None and not (isinstance(count, Integral) and 1 <= count <= self.num_hidden_layers):
-            raise DsaError(f"--layers must be between 1 and {self.num_hidden_layers}, got {count!r}")
-        return dataclasses.replace(self, num_hidden_layers=count or self.num_hidden_layers)
+    @staticmethod
+    def from_json(raw: dict[str, Any]) -> "Config":
+        return parse_config(raw)
 
 
 _GLM = Config(

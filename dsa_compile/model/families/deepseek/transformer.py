@@ -1,16 +1,17 @@
 """Decoder layers, the whole model, and the multi-token prediction layer."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ....formats.errors import DsaError
 from ....ops.batch import Batch
 from ...caches import LayerCache
-from ...layers import MLP, Angles, Head, Linear, Matrices, MoE, RMSNorm, Rotary, logits_of
-from ...layers.matrices import refuse_other_formats
+from ...layers import MLP, Angles, Head, Linear, MoE, RMSNorm, Rotary, logits_of
 from ...ranks import ALONE
+from . import weight_names
 from .attention import Attention
 from .config import Config
 from .residual import Residual, connection
@@ -23,6 +24,7 @@ class Layer(nn.Module):
 
     # A `Runner` compiles the halves apart, so dense and MoE layers share the graph that takes longest to trace.
     compiled_methods = ("attend", "feed_forward")
+    tp_plan: ClassVar = {"": "manual", "attn_hc": "whole", "ffn_hc": "whole"}  # attention and the MLP have their own
 
     def __init__(self, config: Config, has_indexer: bool, has_experts: bool) -> None:
         super().__init__()
@@ -54,28 +56,13 @@ class Layer(nn.Module):
         return *self.feed_forward(hidden, residual, batch.slots), picked
 
 
-class Embedding(Matrices):
-    weight: Tensor
-
-    def __init__(self, count: int, width: int) -> None:
-        super().__init__()
-        self.declare("weight", (count, width))
-        self.ranks = ALONE
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        if self.ranks.size == 1:
-            return F.embedding(tokens, self.weight)
-        rows = len(self.weight)
-        elsewhere = tokens[:, None] // rows != self.ranks.rank
-        return self.ranks.sum(F.embedding(tokens % rows, self.weight).masked_fill(elsewhere, 0))
-
-
 class Decoder(nn.Module):
     compiled_on_gpu = ("hc_head", "norm")
+    tp_plan: ClassVar = {"": "manual", "hc_head": "whole"}
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.rotary = Rotary(config.qk_rope_head_dim, config.rope_theta, config.yarn)
         self.layers = nn.ModuleList(
             Layer(config, config.has_indexer(i), config.has_experts(i)) for i in range(config.num_hidden_layers)
@@ -97,6 +84,8 @@ class Drafter(Layer):
     """The checkpoint's extra layer: from a hidden state and the token after it, the next hidden state."""
 
     compiled_on_gpu = ("enorm", "hnorm", "shared_head.norm")
+    tp_plan: ClassVar = Layer.tp_plan | {"eh_proj": "whole"}
+    unquantized = ("eh_proj",)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config, has_indexer=config.is_sparse, has_experts=True)
@@ -117,8 +106,16 @@ class Drafter(Layer):
 
 
 class CausalLM(nn.Module):
+    """DeepSeek-V3 and V3.2, GLM-5, Kimi K2 and Hy4. With `mtp` it has the checkpoint's drafter too."""
+
+    config_class: ClassVar[type] = Config
+    tp_plan: ClassVar = {"model.embed_tokens": "embedding_rowwise", "lm_head": "colwise_gather_output"}
+    unquantized = ("lm_head",)
+
     def __init__(self, config: Config, mtp: bool = False) -> None:
         super().__init__()
+        if mtp and config.hc_mult:
+            raise DsaError(f"--mtp cannot run the multi-token prediction layer of {config.model_type}")
         self.config = config
         self.model = Decoder(config)
         self.lm_head = (
@@ -127,8 +124,9 @@ class CausalLM(nn.Module):
         self.mtp = Drafter(config) if mtp else None
         self.ranks = ALONE  # those that run the same tokens, each with a share of the vocabulary
         self.peers = ALONE  # those that run other tokens, in step with this one
-        self.stored_layers = config.num_hidden_layers  # in the checkpoint, where the drafter is the next layer
-        self.register_load_state_dict_pre_hook(refuse_other_formats)
+        self.checkpoint_names = {r"^mtp\.": f"model.layers.{config.num_hidden_layers}."}
+        self.checkpoint_aliases = weight_names.aliases(config)
+        self.ignored_weights = weight_names.ignored(config, mtp)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -140,12 +138,8 @@ class CausalLM(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.lm_head is None:
-            logits = logits_of(hidden, self.model.embed_tokens.weight, self.config.head_dtype)
-        else:
-            logits = self.lm_head(hidden)
-        if self.ranks.size == 1:
-            return logits
-        return self.ranks.gather(logits[None]).transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
+            return logits_of(hidden, self.model.embed_tokens.weight, self.config.head_dtype)
+        return self.lm_head(hidden)
 
     def hidden_states(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
         return self.model(tokens, batch, caches)

@@ -1,0 +1,27 @@
+"""Layers to build a model from. None is required: plain PyTorch modules load, shard and compile as well."""
+
+from .model.families.deepseek.attention import Attention, Indexer
+from .model.families.deepseek.config import Config
+from .model.families.deepseek.transformer import CausalLM, Layer
+from .model.layers import MLP, Experts, Head, LayerNorm, Linear, MoE, RMSNorm, Rotary, Router, Yarn, rope
+from .model.ranks import Ranks
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "CausalLM",
+    "Config",
+    "Experts",
+    "Head",
+    "Indexer",
+    "Layer",
+    "LayerNorm",
+    "Linear",
+    "MoE",
+    "RMSNorm",
+    "Ranks",
+    "Rotary",
+    "Router",
+    "Yarn",
+    "rope",
+]

@@ -1,0 +1,33 @@
+"""The families that come with the package: the class for each `model_type`, and the presets.
+
+It is the only way from the loader to a family. A class that the user names needs no entry here.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..formats.errors import DsaError
+from .families.deepseek import config as deepseek
+from .families.deepseek.transformer import CausalLM
+
+
+class Preset(NamedTuple):
+    """A model that needs no files, since its weights are random."""
+
+    config: Any  # its `model_type` gives the class
+    format: str = "fp8_block"
+
+
+MODEL_TYPES: dict[str, type[nn.Module]] = dict.fromkeys(deepseek.FAMILIES, CausalLM)
+PRESETS = {name: Preset(config) for name, config in deepseek.PRESETS.items()}
+PRESETS["hy4"] = Preset(deepseek.PRESETS["hy4"], "mxfp8")
+
+
+def family_of(model_type: Any) -> type[nn.Module]:
+    if str(model_type) not in MODEL_TYPES:
+        raise DsaError(
+            f"unknown model type {model_type!r}; known: {', '.join(MODEL_TYPES)}. "
+            "To run a class of your own, name it with model_class or --model-class"
+        )
+    return MODEL_TYPES[model_type]
