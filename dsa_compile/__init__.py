@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from .model.caches import RequestState as RequestState
     from .model.caches import Windowed as Windowed
     from .model.checkpoints.load_model import load_model as load_model
+    from .model.picks import ExpertPicks as ExpertPicks
+    from .model.picks import IndexPicks as IndexPicks
+    from .model.picks import record_picks as record_picks
+    from .model.picks import replay_picks as replay_picks
     from .ops.batch import Batch as Batch
     from .ops.batch import PageTable as PageTable
     from .ops.storage import PagedCache as PagedCache
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from .serving.caches import allocate_caches as allocate_caches
     from .serving.generate import generate as generate
     from .serving.runner import Runner as Runner
+    from .serving.training import token_logprobs as token_logprobs
     from .serving.update import update_weights as update_weights
 
 __version__ = "0.1.0"
@@ -55,6 +60,11 @@ _HOMES = {
     "StateCache": "ops.storage",
     "PagedCache": "ops.storage",
     "CacheLayout": "formats.caches",
+    "ExpertPicks": "model.picks",
+    "IndexPicks": "model.picks",
+    "record_picks": "model.picks",
+    "replay_picks": "model.picks",
+    "token_logprobs": "serving.training",
 }
 __all__ = list(_HOMES)
 

@@ -170,7 +170,8 @@ class Pages(NamedTuple):
         real = slots >= 0
         source = torch.where(real, torch.arange(len(slots), device=slots.device), real.int().argmax())
         target = slots[source].clamp_min(0).long()
-        for field, new in zip(self.layout.fields(self.data), self.layout.encode(values[source])):
+        rows = torch.where(real[:, None], values, values[source].detach())  # a repeat must not add to the gradient
+        for field, new in zip(self.layout.fields(self.data), self.layout.encode(rows)):
             place = self.layout.place(field, target)
             old = field[place]
             field[place] = torch.where(real.any(), new.to(field.dtype).reshape(old.shape), old)

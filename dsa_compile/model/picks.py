@@ -6,18 +6,18 @@ A module holds an `ExpertPicks` or an `IndexPicks` as an attribute, and passes i
 import contextlib
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..formats.errors import DsaError
-
-if TYPE_CHECKING:
-    from .families.deepseek.attention import Batch
+from ..ops.batch import Batch
+from .caches import is_drafters
 
 KINDS = ("experts", "index")
 FREE = -2  # in given picks: the model chooses for this token by itself
+OTHER_BATCH = "the picks to replay are for another batch than this step's: give replay_picks the step's batch"
 RequestPicks = dict[str, Tensor]  # for each choice's name, [the request's tokens, k]
 
 
@@ -45,7 +45,7 @@ class Picks:
         if self.given is None:
             return picks
         if self.given.shape != picks.shape:
-            raise DsaError("the picks to replay are for another batch than this step's")
+            raise DsaError(OTHER_BATCH)
         given = self.given.to(picks.dtype)
         return torch.where(given == FREE, picks, given) if self.has_free_tokens else given
 
@@ -101,7 +101,7 @@ def picks_of(model: nn.Module, kind: str | None = None) -> dict[str, Picks]:
     return {
         f"{path}.{attribute}".removeprefix("."): value
         for path, module in model.named_modules()
-        if path.partition(".")[0] != "mtp"
+        if not is_drafters(path)
         for attribute, value in vars(module).items()
         if isinstance(value, Picks) and kind in (None, value.kind)
     }
@@ -192,6 +192,12 @@ def checked_picks(model: nn.Module, picks: Any) -> list[RequestPicks]:
     return checked
 
 
+def check_given_fit(points: Iterable[Picks], tokens: int) -> None:
+    """Before a compiled step, in which Dynamo would bury the same refusal in an error of its own."""
+    if any(point.given is not None and len(point.given) != tokens for point in points):
+        raise DsaError(OTHER_BATCH)
+
+
 def tokens_in(picks: RequestPicks) -> int:
     return len(next(iter(picks.values())))
 
@@ -205,7 +211,7 @@ def record_picks(model: nn.Module, kind: str | None = None) -> Iterator[Callable
 
 
 @contextlib.contextmanager
-def replay_picks(model: nn.Module, picks: Sequence[Mapping[str, Any]], batch: "Batch") -> Iterator[None]:
+def replay_picks(model: nn.Module, picks: Sequence[Mapping[str, Any]], batch: Batch) -> Iterator[None]:
     """Inside, a step on `batch` takes the given path. `picks[r]` is for request r, as `generate` returns it."""
     checked, points = checked_picks(model, picks), picks_of(model)
     lengths = torch.tensor([tokens_in(each) for each in checked])

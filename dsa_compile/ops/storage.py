@@ -9,6 +9,7 @@ from torch import Tensor
 from ..formats import caches
 from ..formats.arrangements import DATA, SCALE, base_of, rearranged, traits_of
 from ..formats.caches import CacheLayout, Pages, parse_layout
+from ..formats.errors import DsaError
 from ..formats.weights import Weight
 from .batch import PAGED, Batch
 
@@ -132,7 +133,14 @@ class PagedCache:
 
     def write(self, slots: Tensor, values: Tensor) -> None:
         """Store `values` [tokens, width]. Slot -1 is padding and changes nothing."""
-        write_rows(self.data, slots, values, self._key)
+        if not (torch.is_grad_enabled() and values.requires_grad):
+            write_rows(self.data, slots, values, self._key)
+        elif self.layout.kind == "plain":
+            _write_rows(self.data, slots, values, self._key)  # in ops that autograd follows
+        elif self.layout.holds_keys:  # they only rank tokens, and a top-k has no gradient
+            write_rows(self.data, slots, values.detach(), self._key)
+        else:
+            raise DsaError(f"no gradient passes through a cache in layout {self._key}: use a plain one, or no_grad")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -104,10 +104,15 @@ class _Shadow:
         return self.run(self.module, self.method, args, kwargs)
 
 
+def lock_of(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """Held through each step, and by whoever else changes the model for the length of one."""
+    return _LOCKS.setdefault(model, threading.RLock())
+
+
 @contextlib.contextmanager
 def shadowed(model: nn.Module, blocks: Iterable[Block], run: Function) -> Iterator[None]:
     """Inside, a call of one of these blocks is `run(module, method, args, kwargs)`."""
-    with _LOCKS.setdefault(model, threading.RLock()):
+    with lock_of(model):
         blocks = list(dict.fromkeys(blocks))
         before = [vars(module).get(name) for module, name in blocks]
         shadows = [_Shadow(module, getattr(module, name), run) for module, name in blocks]

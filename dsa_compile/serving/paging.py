@@ -7,7 +7,7 @@
 | a request's state | a ring with a place for the last token and for each draft, so that a rejection undoes nothing |
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ class Paging:
         self.step = max(chunk, 3 * drafts + 1)  # the drafter runs ahead of what the model has verified
         self.kinds: dict[str, Declaration] = {PAGED: Paged(1)}  # a batch has this table even if no cache uses it
         self.kinds |= {declaration.table: declaration for declaration in leaves(declared(model))}
+        rows = [declaration for declaration in leaves(declared(model)) if not isinstance(declaration, RequestState)]
+        self.least_context = max((each.min_rows * getattr(each, "ratio", 1) for each in rows), default=0)  # for a top-k
 
     def columns(self, name: str, tokens: int) -> int:
         """How wide a block table must be for a context of so many tokens."""
@@ -38,6 +40,17 @@ class Paging:
             name: self.columns(name, min(tokens, kind.window + self.step) if isinstance(kind, Windowed) else tokens)
             for name, kind in self.kinds.items()
         }
+
+    def tables_in_order(self, lengths: Sequence[int], device: torch.device) -> tuple[dict[str, Tensor], dict[str, int]]:
+        """Block tables for requests that fit one step each and lie one after another, and each table's page count."""
+        tables, pages = {}, {}
+        for name in self.kinds:
+            counts = torch.tensor([self.columns(name, length) for length in lengths])
+            columns = torch.arange(self.columns(name, max(self.least_context, *lengths)))
+            firsts = counts.cumsum(0) - counts
+            tables[name] = (firsts[:, None] + columns % counts[:, None]).to(device, torch.int32)
+            pages[name] = int(counts.sum())
+        return tables, pages
 
     def batch(self, tables: Mapping[str, Tensor], positions: Tensor, requests: Tensor, real: Tensor | None) -> Batch:
         """`tables` list each request's pages, and a ring's again and again. Tokens that are not `real` are padding."""

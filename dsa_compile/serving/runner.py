@@ -20,6 +20,7 @@ from ..formats.errors import DsaError
 from ..formats.fp8 import cdiv
 from ..model import protocol
 from ..model.caches import Rows, declared, is_drafters, leaves
+from ..model.picks import check_given_fit, picks_of
 from ..ops.batch import Batch, PageTable
 from .blocks import CompiledBlocks, shadowed, standalone
 from .caches import padding_batch
@@ -82,6 +83,7 @@ class Runner:
         self.caches = list(caches)
         self._device, self._least_columns = protocol.device_of(model), _least_columns(model, caches)
         self._depth = sum(not is_drafters(path) for path in declared(model))  # the caches after these are the drafter's
+        self._picks = list(picks_of(model).values())
         check_backend(backend, options)
         if options and options.get("require"):
             _check_required(model, caches, options)
@@ -122,6 +124,7 @@ class Runner:
     def _check(self, tokens: Tensor, batch: Batch) -> None:
         """For a caller's batch. Those of `generate` and of the plugin are made to fit."""
         check_shapes(tokens, batch)
+        check_given_fit(self._picks, len(tokens))
         check_bounds(batch, self.caches)
 
     def _hidden_states(self, batch: Batch, tokens: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ The host looks only between bursts of steps. Ranks take the same steps on the sa
 """
 
 import collections
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from ..model.ranks import Ranks
 from .caches import allocate_caches, cache_bytes
 from .cuda_graphs import graphed
 from .paging import Paging
+from .picks import NO_REQUEST, DecodePicks, PickLog, PrefillPicks
 from .runner import Runner
 from .sampling import Draw, key_of
 from .session import Session
@@ -83,8 +85,12 @@ def _default_chunk(device: torch.device, gathered: int) -> int:
 
 
 class Scheduler:
-    def __init__(self, model: Model, prompts: Sequence[Sequence[int]], settings: Settings, watcher: Watcher) -> None:
-        self.model, self.settings, self.watcher = model, settings, watcher
+    def __init__(
+        self, model: Model, prompts: Sequence[Sequence[int]], settings: Settings, watcher: Watcher, log: PickLog | None
+    ) -> None:
+        self.model, self.settings, self.watcher, self.log = model, settings, watcher, log
+        self.captured = captures(model)
+        self.burst = STEPS_BETWEEN_CHECKS if self.captured else 1
         self.device, self.peers = device_of(model), peers_of(model)
         seeds = settings.seeds(len(prompts))
         self.requests = [
@@ -106,7 +112,7 @@ class Scheduler:
         self.waiting = collections.deque(self.requests)
         self.free = {name: collections.deque(range(count)) for name, count in self.scratch.items()}
         self.running: dict[Request, tuple[Session, int]] = {}
-        self.captured, self.first_size = captures(model), 0
+        self.first_size = 0
         self.steps: dict[int, tuple[Session, Callable[[], None]]] = {}
         self.failed = 0  # a prompt whose logits are not finite, from 1
 
@@ -119,6 +125,8 @@ class Scheduler:
         each = [self._pages(request) for request in self.requests]
         pages = {name: sum(own[name] for own in each) for name in self.paging.kinds}
         per_token = 4 * gathered + BYTES_PER_LOGIT * model.config.vocab_size + 8 * self.longest
+        if self.log:  # a burst's picks, and a step's on their way
+            per_token += 4 * (self.burst + 3) * (self.log.recorded_width + self.log.followed_width)
         needed = cache_bytes(model, pages, target_of(self.device), settings.kv_cache, settings.page_size)
         needed += count * (settings.mtp + 1) * per_token
         free = -_most(ranks_of(model), self.device, -free_memory(self.device))[0]
@@ -169,8 +177,9 @@ class Scheduler:
             new[-1].pages = {name: [self.free[name].popleft() for _ in range(count)] for name, count in pages.items()}
         if not (size := _most(self.peers, self.device, len(new))[0]):
             return
-        filler = Request(-1, [0], pages={name: [page] for name, page in self.scratch.items()})
+        filler = Request(NO_REQUEST, [0], pages={name: [page] for name, page in self.scratch.items()})
         session, rows = self._session(size), new + [filler] * (size - len(new))
+        session.picks = PrefillPicks(self.log, [request.number for request in rows]) if self.log else None
         session.place([request.pages for request in rows])
         session.keys.copy_(torch.tensor([request.key for request in rows]))
         scores = session.prefill([request.prompt for request in rows], self.chunk, self.settings.prompt_logprobs)
@@ -186,9 +195,15 @@ class Scheduler:
             return min(rounded, self.first_size) if count <= self.first_size else rounded
         return count if self.settings.backend == "eager" else max(count, min(2, self.first_size))
 
+    def _exchanging_picks(self, session: Session) -> contextlib.AbstractContextManager[None]:
+        if not isinstance(session.picks, DecodePicks):
+            return contextlib.nullcontext()
+        return session.picks.burst([(r.number, len(r.prompt) + len(r.tokens) - 1) for r in self.running])
+
     def _decode(self, count: int, missing: int) -> None:
         if (size := self._size(count)) not in self.steps:
             session = self._session(size)
+            session.picks = DecodePicks(self.log, size, self.burst * (self.settings.mtp + 1)) if self.log else None
             kept = self.steps if self.captured else {}
             self.steps = kept | {size: (session, graphed(session.decode) if self.captured else session.decode)}
         session, step = self.steps[size]
@@ -196,8 +211,9 @@ class Scheduler:
         if rows != list(self.running.values()) or len(rows) < size:  # a row left behind must not write to freed pages
             session.take(list(self.running.values()), self.scratch)
             self.running = dict(zip(self.running, rows))
-        for _ in range(min(-(-missing // (self.settings.mtp + 1)), STEPS_BETWEEN_CHECKS if self.captured else 1)):
-            step()
+        with self._exchanging_picks(session):
+            for _ in range(min(-(-missing // (self.settings.mtp + 1)), self.burst)):
+                step()
         self._collect(session, list(self.running))
 
     def run(self) -> list[Request]:

@@ -1,7 +1,8 @@
 """One batch of requests on the device: chunked prefill, and a decode step that never waits for the host."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,12 @@ from torch import Tensor
 
 from ..compiler import progress
 from ..compiler.hooks import has_hooks
+from ..model.picks import recording
 from ..model.protocol import device_of, peers_of, ranks_of
 from ..ops.batch import PAGED, Batch
+from .blocks import lock_of
 from .paging import Paging
+from .picks import DecodePicks, PrefillPicks
 from .runner import Runner
 from .sampling import COLDEST, Draw, sample
 
@@ -35,6 +39,7 @@ class Session:
         """Each row has `room` for so many tokens, of which `new` are generated. Call `place` before a step."""
         self.runner, self.paging, self.new, self.depth = runner, paging, new, paging.drafts
         self.temperature, self.draw, self.device = temperature, draw, device_of(runner.model)
+        self.picks: PrefillPicks | DecodePicks | None = None  # if picks are recorded or followed
         drafts = paging.drafts
         with torch.device(self.device):
             self.tables = {
@@ -72,6 +77,13 @@ class Session:
     def batch(self, positions: Tensor, requests: Tensor, real: Tensor | None = None) -> Batch:
         return self.paging.batch(self.tables, positions, requests, real)
 
+    def outputs(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Callable[[Any], Tensor]]:
+        """A step of the model: its hidden states, and a function from an index of rows to their logits."""
+        if self.picks is None:
+            return self.runner._outputs(tokens, batch)
+        with lock_of(self.runner.model), self.picks.step(batch):
+            return self.runner._outputs(tokens, batch)
+
     def distribution(self, logits: Tensor) -> Tensor:
         """Log-probabilities. A NaN or +inf among a row's logits makes all of them NaN, which the host finds later."""
         return logits.float().log_softmax(-1)
@@ -97,10 +109,13 @@ class Session:
     def _rehearse(self, tokens: int, chunk: int) -> None:
         """Before a runner's first prefill, get its chunks' kernels and the decode step's built side by side.
 
-        Hooks would take those steps for real ones.
+        Hooks would take those steps for real ones, and no picks are given for them.
         """
-        if not self.runner._has_prefilled and not has_hooks(self.runner.model):
-            self.runner._has_prefilled = True
+        log = self.picks and self.picks.log
+        if self.runner._has_prefilled or has_hooks(self.runner.model) or (log and log.followed):
+            return
+        self.runner._has_prefilled = True
+        with lock_of(self.runner.model), recording(log.recorded.values() if log else ()):
             self.runner._rehearse(first_steps(tokens, chunk, self.depth, self.new, *self.tables[PAGED].shape))
 
     def prefill(self, prompts: Sequence[Sequence[int]], chunk: int, score: bool = False) -> list[list[float]]:
@@ -119,7 +134,7 @@ class Session:
             part = slice(start, start + chunk)
             batch = self.batch(positions[part].clone(), requests[part].clone(), real[part])
             with progress.step("running the prompts"):
-                hidden, logits_at = self.runner._outputs(tokens[part], batch)
+                hidden, logits_at = self.outputs(tokens[part], batch)
             last = [end - 1 - start for end in ends if start < end <= start + chunk]
             following = tokens.roll(-1)[part]
             if last:
@@ -145,7 +160,7 @@ class Session:
         """Run the last token and its drafts, and keep the model's own choices as far as the drafts agree with them."""
         width = self.depth + 1
         batch = self.batch((self.position[:, None] + self.offsets).flatten(), self.requests.repeat_interleave(width))
-        hidden, logits_at = self.runner._outputs(self.pending.flatten(), batch)
+        hidden, logits_at = self.outputs(self.pending.flatten(), batch)
         chosen, logprobs = (t.view(-1, width) for t in self.choose(logits_at(slice(None)), slice(None), self.draw))
         self.tokens.scatter_(1, self.produced[:, None] + self.offsets, chosen)
         self.logprobs.scatter_(1, self.produced[:, None] + self.offsets, logprobs)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..compiler.options import Options
 from ..formats.errors import DsaError
+from ..model.picks import KINDS
 from .compiled import check_backend
 
 MAX_DRAFTS, MAX_PAGE_SIZE, MAX_PROMPTS = 64, 1 << 16, 1_000_000
@@ -57,6 +58,8 @@ class Settings:
     kv_cache: str
     page_size: int
     prefill_chunk: int | None = None
+    return_picks: bool | str = False
+    picks: Sequence[Mapping[str, Any]] | None = None  # checked against the model, before anything is compiled
 
     def __post_init__(self) -> None:
         if self.prompt_logprobs not in (None, False, True):
@@ -69,6 +72,9 @@ class Settings:
         self.page_size = _integer("page_size", self.page_size, 1, MAX_PAGE_SIZE)
         if self.prefill_chunk is not None:
             self.prefill_chunk = _integer("prefill_chunk", self.prefill_chunk, 1)
+        if not isinstance(self.return_picks, bool | str) or self.return_picks not in (False, True, *KINDS):
+            kinds = " or ".join(map(repr, KINDS))
+            raise DsaError(f"return_picks must be True, False, {kinds}, got {reprlib.repr(self.return_picks)}")
         if self.mtp and self.temperature:
             raise DsaError("multi-token prediction is greedy, so it takes no temperature")
         Options.parse(self.options)
@@ -93,28 +99,35 @@ class Settings:
 
     def checked(self, prompts: Any, config: Any) -> list[list[int]]:
         """The prompts as lists of token ids."""
-        if not _is_sequence(prompts):
-            raise DsaError(f"prompts must be a list of token id lists, or a 2-D tensor, got {reprlib.repr(prompts)}")
-        if not len(prompts):
-            raise DsaError("there is no prompt")
-        self.seeds(_integer("the number of prompts", len(prompts), most=MAX_PROMPTS))
-        return [self._prompt(number, prompt, config) for number, prompt in enumerate(prompts, 1)]
-
-    def _prompt(self, number: int, prompt: Any, config: Any) -> list[int]:
-        if isinstance(prompt, str):
-            raise DsaError(f"prompt {number} is text, but generate takes token ids: encode it with the tokenizer")
-        if not _is_sequence(prompt):
-            got = reprlib.repr(_plain(prompt))
-            raise DsaError(f"prompt {number} must be a list of token ids, got {got}; one prompt is [[1, 2, 3]]")
-        if not len(prompt):
-            raise DsaError(f"prompt {number} is empty")
-        limit = getattr(config, "max_position_embeddings", None)
-        if limit is not None and len(prompt) + self.max_new_tokens > limit:
-            raise DsaError(
-                f"prompt {number} has {len(prompt)} tokens, which with {self.max_new_tokens} new ones is past the "
-                f"model's limit of {limit} (max_position_embeddings)"
-            )
-        ids = [t if type(t) is int else _integer(f"each token id in prompt {number}", t) for t in _plain(prompt)]
-        if (bad := next((t for t in ids if not 0 <= t < config.vocab_size), None)) is not None:
-            raise DsaError(f"token id {bad} in prompt {number} is out of range: the vocabulary has {config.vocab_size}")
+        ids = checked_prompts(prompts, config, self.max_new_tokens)
+        self.seeds(len(ids))
         return ids
+
+
+def checked_prompts(prompts: Any, config: Any, new_tokens: int = 0) -> list[list[int]]:
+    if not _is_sequence(prompts):
+        raise DsaError(f"prompts must be a list of token id lists, or a 2-D tensor, got {reprlib.repr(prompts)}")
+    if not len(prompts):
+        raise DsaError("there is no prompt")
+    _integer("the number of prompts", len(prompts), most=MAX_PROMPTS)
+    return [_checked_prompt(number, prompt, config, new_tokens) for number, prompt in enumerate(prompts, 1)]
+
+
+def _checked_prompt(number: int, prompt: Any, config: Any, new_tokens: int) -> list[int]:
+    if isinstance(prompt, str):
+        raise DsaError(f"prompt {number} is text, but generate takes token ids: encode it with the tokenizer")
+    if not _is_sequence(prompt):
+        got = reprlib.repr(_plain(prompt))
+        raise DsaError(f"prompt {number} must be a list of token ids, got {got}; one prompt is [[1, 2, 3]]")
+    if not len(prompt):
+        raise DsaError(f"prompt {number} is empty")
+    limit = getattr(config, "max_position_embeddings", None)
+    if limit is not None and len(prompt) + new_tokens > limit:
+        raise DsaError(
+            f"prompt {number} has {len(prompt)} tokens, which with {new_tokens} new ones is past the "
+            f"model's limit of {limit} (max_position_embeddings)"
+        )
+    ids = [t if type(t) is int else _integer(f"each token id in prompt {number}", t) for t in _plain(prompt)]
+    if (bad := next((t for t in ids if not 0 <= t < config.vocab_size), None)) is not None:
+        raise DsaError(f"token id {bad} in prompt {number} is out of range: the vocabulary has {config.vocab_size}")
+    return ids

@@ -47,6 +47,13 @@ def in_turns(model):
     return dsa_compile.generate(model, prompts, max_new_tokens=5, backend="eager", **settings)
 
 
+def picks_as_lists(model):
+    return [
+        {name: t.sort().values.tolist() for name, t in each.items()}
+        for each in generated(model, return_picks=True).picks
+    ]
+
+
 def refusal_of_one_peer(model):
     if model.peers.rank:
         model.model.norm.weight[0] = torch.nan
@@ -89,6 +96,7 @@ def on_each_rank(ranks):
         with pytest.MonkeyPatch.context() as patch:  # rank 1 has room for one request at a time
             patch.setattr("dsa_compile.serving.scheduler.free_memory", lambda device: 1 if ranks.rank else 1 << 40)
             found[f"{mode} in turns"] = in_turns(share_of(mode, ranks))
+            found[f"{mode} picks"] = picks_as_lists(share_of(mode, ranks))
     found["overflow"] = refusal_of_one_peer(share_of("data", ranks))
     torch.manual_seed(ranks.rank)
     found["sampled"] = generated(share_of("tensor", ranks), temperature=2.0).tokens
@@ -112,6 +120,7 @@ def test_two_ranks_give_the_tokens_of_one_in_every_mode(monkeypatch):
     for got in first["tensor in turns"], first["data in turns"]:
         assert got.tokens == alone.tokens
         torch.testing.assert_close(got.prompt_logprobs, alone.prompt_logprobs, rtol=0, atol=1e-3)
+    assert first["tensor picks"] == first["data picks"] == picks_as_lists(share_of("tensor", ALONE))
     assert first["fp8"] == [(1, 0, True)] * 3
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..picks import ExpertPicks
 from ..ranks import ALONE
 from .matrices import FixedDtypes, Linear, Matrices, frozen
 
@@ -38,6 +39,7 @@ class Router(FixedDtypes):
         self.normalize, self.scale = config.norm_topk_prob, config.routed_scaling_factor
         self.weight = frozen(config.n_routed_experts, config.hidden_size)
         self.e_score_correction_bias = frozen(config.n_routed_experts, dtype=torch.float32)
+        self.picks = ExpertPicks(self.k, config.n_routed_experts)
 
     def has_model_dtype(self, name: str) -> bool:
         """Rounding a float32 router changes which experts win."""
@@ -52,7 +54,7 @@ class Router(FixedDtypes):
             ranks = grouped.topk(2).values.sum(-1)
             kept = torch.zeros_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(self.kept_groups).indices, True)
             choice = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
-        experts = choice.topk(self.k).indices
+        experts = self.picks(choice.topk(self.k).indices)
         weights = scores.gather(1, experts)
         if self.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

@@ -118,7 +118,9 @@ def logits_of(hidden: Tensor, weight: Tensor, head_dtype: str) -> Tensor:
     dtype = hidden.dtype if head_dtype == "model" else getattr(torch, head_dtype)
     if dtype == hidden.dtype:
         return F.linear(hidden, weight)
-    if dtype == torch.float32 and hidden.is_cuda and hidden.itemsize == 2:  # needs no float32 copy of the weight
+    is_training = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+    if dtype == torch.float32 and hidden.is_cuda and hidden.itemsize == 2 and not is_training:
+        # This needs no float32 copy of the weight, but autograd cannot follow it.
         logits = torch.mm(hidden.reshape(-1, hidden.shape[-1]), weight.T, out_dtype=dtype)
         return logits.view(*hidden.shape[:-1], len(weight))
     return F.linear(hidden.to(dtype), weight.to(dtype))

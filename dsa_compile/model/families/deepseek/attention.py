@@ -7,6 +7,7 @@ from ....ops.batch import Batch
 from ....ops.storage import PagedCache
 from ...caches import LayerCache, Paged
 from ...layers import Angles, FixedDtypes, LayerNorm, Linear, RMSNorm, frozen, hadamard, rope
+from ...picks import IndexPicks
 from .config import INDEX_NORM_EPS, Config
 
 
@@ -26,6 +27,7 @@ class Indexer(nn.Module):
         self.weights_proj = Linear(config.hidden_size, self.heads)
         # All its entries have one size, so rounding them changes no ranking.
         self.register_buffer("hadamard", hadamard(self.width).bfloat16(), persistent=False)
+        self.picks = IndexPicks(self.topk)
 
     def spread(self, x: Tensor, cache: PagedCache) -> Tensor:
         """In FP4 a large channel would drown its neighbours, so queries and keys are mixed. Their products stay."""
@@ -46,7 +48,7 @@ class Indexer(nn.Module):
         last = batch.positions[:, None]
         future = torch.arange(scores.shape[1], device=x.device) > last
         best = scores.masked_fill(future, -torch.inf).topk(self.topk, sorted=False).indices
-        return best.masked_fill(best > last, -1).int()
+        return self.picks(best.masked_fill(best > last, -1).int())
 
 
 class Attention(FixedDtypes):
