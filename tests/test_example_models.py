@@ -1,0 +1,105 @@
+"""The two examples that define a model: they load real checkpoints, give transformers' tokens, and fuse."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from dsa_compile import DsaError, generate, load_model
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.serving.explain import explain_layers
+from tests import checkpoints
+from tests.helpers import Rewriting, in_runner
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+LLAMA, CAPPED = f"{EXAMPLES}/llama.py:Llama", f"{EXAMPLES}/own_dsa_model.py:CappedModel"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = {"vocab_size": 200, "hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 2}
+SMALL |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 32}
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e3, "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def greedy(model, prompt, count):
+    ids = torch.tensor([prompt])
+    return model.generate(ids, do_sample=False, min_new_tokens=count, max_new_tokens=count)[0, len(prompt) :].tolist()
+
+
+def write_llama(folder, **settings):
+    config = transformers.LlamaConfig(**SMALL, initializer_range=0.1, eos_token_id=None, **settings)
+    model = transformers.LlamaForCausalLM(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.normal_(std=0.1)
+    model.save_pretrained(folder)
+    return model
+
+
+def plan_of(model, tokens):
+    report = explain_layers(model, {"target": "sm90"}, tokens).to_dict()
+    return [launch["symbol"] for launch in report["launches"]], [entry["op"] for entry in report["left_to_inductor"]]
+
+
+def test_smollm_gives_the_tokens_of_transformers():
+    texts = "The capital of France is", "def fibonacci(n):\n    if n < 2:\n"
+    prompts = transformers.AutoTokenizer.from_pretrained(SMOLLM)(list(texts))["input_ids"]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    model = load_model(SMOLLM, model_class=LLAMA, dtype=torch.float32)
+    with in_runner(rewriting := Rewriting()):
+        ours = generate(model, prompts, max_new_tokens=6)
+    assert ours.tokens == [greedy(theirs, prompt, 6) for prompt in prompts]
+    assert set(rewriting.ops) == {"cache_write", "paged_attention"}
+
+
+def test_llama_with_scaled_rope_biases_and_a_head_of_its_own(tmp_path):
+    theirs = write_llama(tmp_path, rope_parameters=LLAMA_3, attention_bias=True, mlp_bias=True)
+    prompt = checkpoints.PROMPTS[0]
+    ours = generate(load_model(tmp_path, model_class=LLAMA), [prompt], prompt_logprobs=True, backend="eager")
+    logprobs = theirs(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+    wanted = logprobs.gather(1, torch.tensor(prompt)[1:, None])[:, 0]
+    torch.testing.assert_close(torch.tensor(ours.prompt_logprobs[0]), wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"sliding_window": 64}, "sliding_window"),
+        ({"model_type": "granite"}, "model_type"),
+    ],
+)
+def test_llama_refuses_what_it_lacks(tmp_path, setting, named):
+    (tmp_path / "config.json").write_text(json.dumps(SMALL | setting))
+    with pytest.raises(DsaError, match=named):
+        load_model(tmp_path, model_class=LLAMA, random_weights=True)
+
+
+def test_the_dsa_model_is_deepseek_but_for_its_cap(folders, monkeypatch):
+    model_class = runpy.run_path(str(EXAMPLES / "own_dsa_model.py"))["CappedModel"]
+    model, prompts = load_model(folders["deepseek"], model_class=model_class), checkpoints.PROMPTS[1:]
+
+    def scores(model, **how):
+        return torch.tensor(generate(model, prompts, max_new_tokens=1, prompt_logprobs=True, **how).prompt_logprobs[0])
+
+    uncapped = scores(load_model(folders["deepseek"]), backend="eager")
+    monkeypatch.setitem(model_class.__init__.__globals__, "SOFT_CAP", 1e4)
+    torch.testing.assert_close(scores(model, backend="eager"), uncapped, atol=1e-3, rtol=1e-3)
+    monkeypatch.setitem(model_class.__init__.__globals__, "SOFT_CAP", 1.0)
+    capped = scores(model, backend="eager")
+    assert (capped - uncapped).abs().max() > 0.05
+    with in_runner(rewriting := Rewriting()):
+        torch.testing.assert_close(scores(model), capped, atol=1e-3, rtol=1e-3)
+    assert {"indexer", "sparse_mla", "moe"} <= set(rewriting.ops)
+
+
+def test_the_dsa_model_has_the_launches_of_deepseek(tmp_path):
+    config = {"model_type": "deepseek_v32", "first_k_dense_replace": 0, "num_attention_heads": 16}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    sources = (Source.open(tmp_path, "fp8_block", model_class=name, random=True) for name in (CAPPED, None))
+    own, deepseek = (plan_of(source.plan(layers=1), 1) for source in sources)
+    assert own == deepseek and own[1] == []
