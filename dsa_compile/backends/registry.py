@@ -1,6 +1,7 @@
 """Every kernel's contract. None imports its kernel, so any machine can reason about any target."""
 
 from .contract import Kernel
+from .kernels.attention import cache_rows_contracts as cache_rows
 from .kernels.attention import contracts as attention
 from .kernels.attention import dense_contracts as dense_attention
 from .kernels.attention import paged_contracts as paged_attention
@@ -21,6 +22,7 @@ KERNELS: tuple[Kernel, ...] = (
     *attention.KERNELS,
     *dense_attention.KERNELS,
     *paged_attention.KERNELS,
+    *cache_rows.KERNELS,
     *indexer.KERNELS,
     *experts.KERNELS,
     *aiter.KERNELS,

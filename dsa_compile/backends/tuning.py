@@ -288,6 +288,19 @@ def expanded_attention(tokens: int, width: int, hopper: bool) -> Settings:
     return _tuned(default, "expanded_attention", tokens, width)
 
 
+@one_size(16)
+def joint_attention(tokens: int, heads: int, width: int, counts: Sequence[int], hopper: bool) -> Settings:
+    """`counts` are the most rows that a token has in each cache."""
+    block = power_of_two(heads, 16, 64 if hopper and tokens > 16 else 16)
+    splits = max(1, min(32, (2 if block == 16 else 1) * processors() // (bucket(tokens) * cdiv(heads, block))))
+    default = {"BLOCK_H": block, "BLOCK_K": 32, "splits": splits, "num_warps": 8 if block > 16 else 4, "num_stages": 3}
+    settings = _tuned(default, "joint_attention", tokens, heads, width)
+    if is_invariant():  # the counts follow the width of the step's block tables
+        return settings
+    tiles = sum(cdiv(count, settings["BLOCK_K"]) for count in counts)
+    return settings | {"splits": max(1, min(settings["splits"], tiles))}
+
+
 @one_size(64)
 def stream_gates(tokens: int, streams: int, width: int) -> Settings:
     block = 16 if tokens <= 512 else 32

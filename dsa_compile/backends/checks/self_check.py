@@ -19,6 +19,7 @@ from ...formats.errors import DsaError
 from ...formats.fp8 import Activations, cdiv
 from ...formats.weights import PLAIN, Weight
 from ...ops.attention import Selected
+from ...ops.cache_rows import CacheRows
 from ...ops.dense import Visible
 from ...ops.experts import Biases, Mlp
 from ...ops.formula import formulas_in
@@ -106,7 +107,7 @@ class _Inputs:
                 return cache
             case Context():
                 return self.context(arg)
-            case Visible():
+            case Visible() | CacheRows():
                 return _Inputs(self.device, arg.cache.layout.page_size).each(arg)
             case Selected():
                 return self.each(arg._replace(slots=None))._replace(slots=self.integers(arg.slots, -1, ROWS))  # type: ignore
