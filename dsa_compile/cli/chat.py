@@ -38,7 +38,7 @@ def _text_of(where: str, content: Any) -> Any:
         return content
     texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in content]
     if not all(isinstance(text, str) for text in texts):
-        raise DsaError(f"{where}: a message has a part that is not text, which the model cannot read")
+        raise DsaError(f"{where}: a message has a part that is not text, such as an image, which the model cannot read")
     return "\n".join(texts)
 
 

@@ -25,7 +25,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-PRESETS = "tiny, deepseek-v3.2, glm-5, glm-5.2, glm-5.3, deepseek-v3, kimi-k2, hy4"
+PRESETS = (
+    "tiny, deepseek-v3.2, glm-5, glm-5.2, glm-5.3, deepseek-v3, kimi-k2, hy4, moonlight, kimi-k2.5, deepseek-v4-flash, "
+    "deepseek-v4-pro, tiny-v4"
+)
 Model = Annotated[str, Argument(help=f"A checkpoint folder, a hub name, or a preset: {PRESETS}.")]
 ModelClass = Annotated[str | None, Option(help="Your own model, as FILE.py:Class or module:Class.")]
 RandomWeights = Annotated[bool, Option("--random-weights", help="Use seeded random weights, and no weight files.")]

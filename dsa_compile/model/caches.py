@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from ..formats.errors import DsaError
 from ..ops.batch import PAGED
 
-CONTENTS = ("rows", "latent", "index_keys")
+CONTENTS = ("rows", "latent", "index_keys", "exact")
 Cache = TypeVar("Cache")
 
 
@@ -31,7 +31,8 @@ class Rows:
 
     width: int
     _: KW_ONLY
-    holds: str = "rows"  # the target picks a byte layout for MLA's "latent" and for an indexer's "index_keys"
+    # The target picks a byte layout for MLA's "latent" and for an indexer's "index_keys". "exact" is never quantized.
+    holds: str = "rows"
     tail: int = 0  # a latent's last columns, which carry RoPE and stay in 16 bits
     min_rows: int = 0  # every block table spans at least so many rows, so that a top-k has enough to pick from
 

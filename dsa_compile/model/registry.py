@@ -10,6 +10,9 @@ from torch import nn
 from ..formats.errors import DsaError
 from .families.deepseek import config as deepseek
 from .families.deepseek.transformer import CausalLM
+from .families.deepseek_v4 import config as deepseek_v4
+from .families.deepseek_v4.model import DeepseekV4
+from .families.kimi_k25 import K25, KimiK25
 
 
 class Preset(NamedTuple):
@@ -20,8 +23,14 @@ class Preset(NamedTuple):
 
 
 MODEL_TYPES: dict[str, type[nn.Module]] = dict.fromkeys(deepseek.FAMILIES, CausalLM)
+MODEL_TYPES |= {"kimi_k25": KimiK25, "deepseek_v4": DeepseekV4}
 PRESETS = {name: Preset(config) for name, config in deepseek.PRESETS.items()}
 PRESETS["hy4"] = Preset(deepseek.PRESETS["hy4"], "mxfp8")
+PRESETS["moonlight"] = Preset(deepseek.PRESETS["moonlight"], "bf16")
+PRESETS["kimi-k2.5"] = Preset(K25, "int4")
+PRESETS["deepseek-v4-flash"] = Preset(deepseek_v4.FLASH, "mxfp4")
+PRESETS["deepseek-v4-pro"] = Preset(deepseek_v4.PRO, "mxfp4")
+PRESETS["tiny-v4"] = Preset(deepseek_v4.TINY, "mxfp4")
 
 
 def family_of(model_type: Any) -> type[nn.Module]:

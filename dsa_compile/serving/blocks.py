@@ -4,13 +4,15 @@ A model's layers are the elements of its outermost `nn.ModuleList`s. Each layer 
 layers that are alike. A module may say otherwise in two class attributes:
 
 - `compiled_methods`: its own methods, each of which is a block.
-- `compiled_on_gpu`: paths of small submodules that it calls outside any block, where eager launches would add up.
+- `compiled_on_gpu`: small submodules, by path, or methods that it calls outside any block, where eager launches would
+  add up.
 
 For the length of a step each of those methods is shadowed on its instance by the compiled one. All else runs as it does
 in a plain call, hooks and overrides included.
 """
 
 import contextlib
+import inspect
 import threading
 import types
 import weakref
@@ -83,9 +85,10 @@ def find_blocks(model: nn.Module, with_small_ones: bool) -> Iterator[Block]:
 
 def _small_blocks(module: nn.Module, layers: set[nn.Module]) -> Iterator[Block]:
     for path in getattr(type(module), "compiled_on_gpu", ()):
-        small = module.get_submodule(path)
-        if any(True for _ in small.parameters()):
-            yield small, "forward"
+        if inspect.isfunction(getattr(type(module), path, None)):
+            yield module, path
+        elif any(True for _ in module.get_submodule(path).parameters()):
+            yield module.get_submodule(path), "forward"
     for child in () if module in layers else module.children():
         yield from _small_blocks(child, layers)
 

@@ -35,7 +35,7 @@ def layout_of(declaration: Declaration, target: str, dtype: torch.dtype, kv_cach
             layout = layout._replace(kind="fp4_keys")
         elif kv_cache != "auto" or (target != "cpu" and dtype.itemsize == 2):
             layout = layout._replace(kind=fp8.keys, fnuz=fp8.fnuz)
-    elif kv_cache.startswith("fp8"):
+    elif kv_cache.startswith("fp8") and declaration.holds != "exact":
         kind = fp8.latent if declaration.holds == "latent" else "fp8_plain"
         layout = layout._replace(kind=kind, tail=declaration.tail * (kind == "fp8_latent"), fnuz=fp8.fnuz)
     layout.check()

@@ -110,6 +110,11 @@ class Checkpoint:
         self.scheme = read_scheme(folder, self.raw_config)
         self.regroups = False
 
+    def assume(self, defaults: Mapping[str, Any]) -> None:
+        """What a model class means where config.json is silent."""
+        self.raw_config = {**defaults, **self.raw_config}
+        self.scheme = read_scheme(self.folder, self.raw_config)
+
     @property
     def can_regroup(self) -> bool:
         return convert.REGROUPED[0] in self.scheme.formats

@@ -91,7 +91,9 @@ class Source:
                 raise DsaError(f"the preset {name} is no config for {model_class}: give a folder with a config.json")
             return Source(name, config, None, weights or format, True, model_class)
         checkpoint = Checkpoint(_folder(name), overrides)
-        config = config_for(named_class or family_of(checkpoint.raw_config.get("model_type")), checkpoint.raw_config)
+        found_class = named_class or family_of(checkpoint.raw_config.get("model_type"))
+        checkpoint.assume(getattr(found_class, "config_defaults", {}))
+        config = config_for(found_class, checkpoint.raw_config)
         if weights in REGROUPED and checkpoint.can_regroup:
             checkpoint.regroups = weights == REGROUPED[1]
         elif weights and random:

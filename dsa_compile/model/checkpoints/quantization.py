@@ -84,7 +84,7 @@ def _fp8(settings: Settings) -> tuple[str, list[tuple[str, str]]]:
     if (settings.get("fmt") or "e4m3") != "e4m3":
         raise DsaError(f"unknown FP8 format {settings['fmt']!r}; known: e4m3")
     block, experts = settings.get("weight_block_size"), settings.get("store_dtype") or settings.get("expert_dtype")
-    overrides = [("*.mlp.experts.*", "mxfp4")] if experts in ("mxfp4", "fp4") else []
+    overrides = [("*.experts.*", "mxfp4")] if experts in ("mxfp4", "fp4") else []
     return PER_TENSOR if block is None else _blocks(block, "weight_block_size"), overrides
 
 
@@ -197,7 +197,7 @@ def read_scheme(folder: Path, config: Settings) -> Scheme:
     if not settings:
         return Scheme()
     try:
-        settings = settings | (settings.get("quantization") or {})
+        settings = {"expert_dtype": config.get("expert_dtype")} | settings | (settings.get("quantization") or {})
         method = settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else None)
         read = METHODS.get(re.sub(r"(?<=^modelopt)_.*", "", str(method).lower()).replace("_", "-"))
         if read is None:

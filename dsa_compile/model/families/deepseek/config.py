@@ -8,7 +8,7 @@ from ....formats.errors import DsaError
 from ...checkpoints.json_values import listed, scalars, without_nulls
 from ...layers.rope_config import Yarn, rope_settings, yarn_of
 
-DENSE = ("deepseek_v3", "kimi_k2")
+DENSE = ("deepseek_v3", "kimi_k2", "kimi_k25")
 HEAD_DTYPES = ("model", "float32", "bfloat16", "float16")
 INDEX_NORM_EPS = 1e-6  # of the indexer's keys, whatever `rms_norm_eps` is
 # The most of each size: many times what any published model has. Every other integer is below 2 ** 31.
@@ -233,6 +233,27 @@ PRESETS["kimi-k2"] = dataclasses.replace(
     rope_theta=5e4,
     num_nextn_predict_layers=0,
     yarn=Yarn(32.0, 4096, beta_fast=1.0, mscale=1.0, mscale_all_dim=1.0),
+)
+PRESETS["moonlight"] = dataclasses.replace(
+    FAMILIES["deepseek_v3"],
+    vocab_size=163840,
+    hidden_size=2048,
+    num_hidden_layers=27,
+    num_attention_heads=16,
+    q_lora_rank=None,
+    intermediate_size=11264,
+    moe_intermediate_size=1408,
+    first_k_dense_replace=1,
+    n_routed_experts=64,
+    n_shared_experts=2,
+    num_experts_per_tok=6,
+    n_group=1,
+    topk_group=1,
+    routed_scaling_factor=2.446,
+    rms_norm_eps=1e-5,
+    max_position_embeddings=8192,
+    rope_theta=5e4,
+    num_nextn_predict_layers=0,
 )
 PRESETS["hy4"] = dataclasses.replace(
     _HY4,

@@ -1,0 +1,163 @@
+"""DeepSeek-V4's sizes: presets, and config.json as DeepSeek publishes it and as transformers saves it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from ....formats.errors import DsaError
+from ...checkpoints.json_values import listed, scalars, without_nulls
+from ...layers.rope_config import Yarn, rope_settings, yarn_of
+
+# Beside its window, a layer attends to nothing, to the best of many compressed rows, or to all of a few.
+WINDOW, SPARSE, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
+BY_RATIO = {0: WINDOW, 4: SPARSE, 128: HEAVY}
+PUBLISHED_YARN = Yarn(16.0, 65536, attention_factor=1.0)
+LIMITS = {"num_hidden_layers": 512, "n_routed_experts": 4096, "hc_mult": 16, "hc_sinkhorn_iters": 100}
+MAY_BE_ZERO = ("num_hash_layers", "n_shared_experts", "num_nextn_predict_layers")
+ONLY = {"hidden_act": "silu", "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "norm_topk_prob": True}
+ONLY |= {"num_key_value_heads": 1, "attention_bias": False, "mlp_bias": False, "tie_word_embeddings": False}
+
+
+@dataclass(frozen=True)
+class V4Config:
+    """Fields are named as in config.json. The defaults are those of Flash."""
+
+    model_type: str = "deepseek_v4"
+    vocab_size: int = 129280
+    hidden_size: int = 4096
+    num_hidden_layers: int = 43
+    num_attention_heads: int = 64
+    head_dim: int = 512
+    qk_rope_head_dim: int = 64
+    q_lora_rank: int = 1024
+    o_groups: int = 8
+    o_lora_rank: int = 1024
+    sliding_window: int = 128
+    layer_types: tuple[str, ...] = (WINDOW, WINDOW, *(SPARSE, HEAVY) * 20, SPARSE)
+    compress_rate_csa: int = 4
+    compress_rate_hca: int = 128
+    index_n_heads: int = 64
+    index_head_dim: int = 128
+    index_topk: int = 512
+    moe_intermediate_size: int = 2048
+    n_routed_experts: int = 256
+    n_shared_experts: int = 1
+    num_experts_per_tok: int = 6
+    num_hash_layers: int = 3
+    routed_scaling_factor: float = 1.5
+    swiglu_limit: float = 10.0
+    hc_mult: int = 4
+    hc_sinkhorn_iters: int = 20
+    hc_eps: float = 1e-6
+    rms_norm_eps: float = 1e-6
+    max_position_embeddings: int = 1048576
+    rope_theta: float = 1e4
+    compress_rope_theta: float = 1.6e5
+    yarn: Yarn | None = PUBLISHED_YARN  # only in the layers that compress
+    num_nextn_predict_layers: int = 1
+    eos_token_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least, most = int(name not in MAY_BE_ZERO), LIMITS.get(name, 1 << 24)
+            if type(value) is int and not least <= value <= most:
+                raise DsaError(f"{name} must be between {least} and {most}, got {value}")
+        if len(self.layer_types) < self.num_hidden_layers or not set(self.layer_types) <= set(BY_RATIO.values()):
+            kinds = ", ".join(f"{kind} ({ratio})" for ratio, kind in BY_RATIO.items())
+            raise DsaError(
+                f"layer_types or compress_ratios needs, for each of {self.num_hidden_layers} layers: {kinds}"
+            )
+        if self.num_attention_heads % self.o_groups:
+            raise DsaError(f"{self.num_attention_heads} attention heads do not make {self.o_groups} o_groups")
+        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim >= min(self.head_dim, self.index_head_dim):
+            raise DsaError(f"qk_rope_head_dim {self.qk_rope_head_dim} must be even, and less than a head's width")
+        if self.num_experts_per_tok > self.n_routed_experts:
+            raise DsaError(f"num_experts_per_tok {self.num_experts_per_tok} is more than there are experts")
+        if min(self.rope_theta, self.compress_rope_theta) <= 1 or min(self.rms_norm_eps, self.hc_eps) < 0:
+            raise DsaError("rope_theta and compress_rope_theta must be more than 1, and no eps may be negative")
+
+    def ratio(self, kind: str) -> int:
+        """The tokens to a compressed row in such a layer, or 0."""
+        return {WINDOW: 0, SPARSE: self.compress_rate_csa, HEAVY: self.compress_rate_hca}[kind]
+
+    @classmethod
+    def from_json(cls, raw: dict[str, Any]) -> "V4Config":
+        for key, only in ONLY.items():
+            if (value := raw.get(key, only)) != only:
+                raise DsaError(f"{key} is {value!r}, but only {only!r} is implemented")
+        rates = _object(raw, "compress_rates")
+        rates = without_nulls({"compress_rate_csa": rates.get(SPARSE), "compress_rate_hca": rates.get(HEAVY)})
+        bases, compressing = _rope(raw)
+        values = scalars(cls, rates | raw | bases | _rope_width(raw) | _hash_layers(raw))
+        yarn = yarn_of({"attention_factor": 1.0} | compressing, values.get("max_position_embeddings", 1 << 20))
+        kinds = listed(raw, "layer_types") or tuple(BY_RATIO.get(n, "") for n in listed(raw, "compress_ratios", int))
+        return cls(**values, layer_types=kinds, yarn=yarn, eos_token_ids=listed(raw, "eos_token_id", int))
+
+
+def _object(raw: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(found := raw.get(key) or {}, dict):
+        raise DsaError(f"{key} must be an object, got {found!r}")
+    return found
+
+
+def _rope(raw: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The two bases, and the settings of the layers that compress. transformers saves an object for each kind."""
+    settings = rope_settings(raw)
+    main, compressing = _object(settings, "main"), _object(settings, "compress")
+    if not (main and compressing):
+        return {}, settings
+    if yarn_of(main, 1):
+        raise DsaError("rope_parameters has YaRN for the layers that do not compress, which is not implemented")
+    bases = {"rope_theta": main.get("rope_theta"), "compress_rope_theta": compressing.get("rope_theta")}
+    return without_nulls(bases), without_nulls(compressing)
+
+
+def _rope_width(raw: dict[str, Any]) -> dict[str, Any]:
+    share, width = raw.get("partial_rotary_factor"), raw.get("head_dim", V4Config.head_dim)
+    return {"qk_rope_head_dim": int(share * width)} if isinstance(share, float) and isinstance(width, int) else {}
+
+
+def _hash_layers(raw: dict[str, Any]) -> dict[str, Any]:
+    kinds = listed(raw, "mlp_layer_types")
+    count = kinds.count("hash_moe")
+    if set(kinds[count:]) - {"moe"}:
+        raise DsaError("mlp_layer_types must have hash_moe for the first layers, and moe for the rest")
+    return {"num_hash_layers": count} if kinds else {}
+
+
+FLASH = V4Config(eos_token_ids=(1,))
+PRO = dataclasses.replace(
+    FLASH,
+    hidden_size=7168,
+    num_hidden_layers=61,
+    num_attention_heads=128,
+    q_lora_rank=1536,
+    o_groups=16,
+    layer_types=(HEAVY, HEAVY, *(SPARSE, HEAVY) * 29, SPARSE),
+    index_topk=1024,
+    moe_intermediate_size=3072,
+    n_routed_experts=384,
+    routed_scaling_factor=2.5,
+)
+TINY = V4Config(
+    vocab_size=512,
+    hidden_size=256,
+    num_hidden_layers=3,
+    num_attention_heads=4,
+    head_dim=128,
+    qk_rope_head_dim=32,
+    q_lora_rank=128,
+    o_groups=2,
+    o_lora_rank=128,
+    sliding_window=16,
+    layer_types=(WINDOW, SPARSE, HEAVY),
+    compress_rate_hca=16,
+    index_n_heads=16,
+    index_topk=8,
+    moe_intermediate_size=256,
+    n_routed_experts=8,
+    num_experts_per_tok=2,
+    num_hash_layers=1,
+    hc_sinkhorn_iters=3,
+    max_position_embeddings=4096,
+)
