@@ -14,6 +14,7 @@ from ..backends.choose import Chooser
 from ..backends.launches import Launch
 from ..backends.registry import TRITON
 from ..compiler.cache import store
+from ..formats.errors import DsaError
 from ..model.families.deepseek.config import Config
 from ..ops.indexer import scores_for
 from ..ops.op import Op
@@ -43,6 +44,10 @@ def _serving(chooser: Chooser, samples: Samples, case: str, op: Op) -> str:
 
 
 def examine(config: Config, format: str, verify: bool) -> dict[str, Any]:
+    if not isinstance(config, Config):
+        raise DsaError(
+            "doctor takes its sizes from a model like deepseek-v3.2: for any other, explain lists the kernels"
+        )
     device = targets.default_device()
     chooser = Chooser.of(targets.target_of(device))
     libraries = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}

@@ -76,7 +76,8 @@ def dtype_of(model: nn.Module) -> torch.dtype:
     """Of the activations: `model.dtype`, or else 16 bits if any parameter has them."""
     if isinstance(stated := getattr(model, "dtype", None), torch.dtype):
         return stated
-    return next((p.dtype for p in model.parameters() if p.dtype in (torch.bfloat16, torch.float16)), torch.float32)
+    dtypes = (p.dtype for name, p in model.named_parameters() if not name.endswith("_scale"))  # INT4's are bfloat16
+    return next((dtype for dtype in dtypes if dtype in (torch.bfloat16, torch.float16)), torch.float32)
 
 
 def ranks_of(model: nn.Module) -> Ranks:

@@ -56,7 +56,7 @@ def _moved(arguments: Any, device: torch.device | str) -> Any:
     return tree_map(move, arguments)
 
 
-def _layer_calls(model: nn.Module, *step: Any) -> list[LayerCall]:
+def layer_calls(model: nn.Module, *step: Any) -> list[LayerCall]:
     """Run a step on shapes alone, and note what each layer is given. Only the first layer of each kind runs."""
     calls, results = [], {}
 
@@ -120,7 +120,7 @@ def explain_layers(
     caches = allocate_caches(model, pages, kv_cache=kv_cache, page_size=page_size, target=settings.target)
     caches = [cache for path, cache in zip(declarations, caches) if not is_drafters(path)]
     token_ids, batch = padding_batch(caches, tokens, requests=2, pages=pages)
-    calls = _layer_calls(model, token_ids, batch, caches)
+    calls = layer_calls(model, token_ids, batch, caches)
 
     paths = {module: ".".join(path.split(".")[-2:]) for path, module in model.named_modules()}
     total, reports = Report(str(settings.target)), dict[Any, Report]()

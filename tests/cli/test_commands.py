@@ -11,6 +11,8 @@ import dsa_compile
 from dsa_compile.backends.cards import target_named
 from dsa_compile.benchmarks import display
 from tests import checkpoints
+from tests.model import own_models
+from tests.serving.test_ranks import ON_CPU
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,6 +46,18 @@ def test_text_goes_through_the_folders_tokenizer(command, folders, tmp_path):
     assert result["tokens"][0] == result["tokens"][1] and result["text"][0].split() == [
         f"w{i}" for i in result["tokens"][0]
     ]
+
+
+def test_a_class_in_a_file_is_explained_and_runs_on_two_ranks(command, monkeypatch, tmp_path):
+    for name, value in ON_CPU.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "config.json").write_text(json.dumps(own_models.SIZES | {"dtype": "float32"}))
+    model = tmp_path, "--model-class", f"{own_models.__file__}:GPT"
+    assert "all_reduce" in command("explain", *model, "--tp", 2, "--layers", 1, "--target", "h100")[1]
+    run = "--random-weights", "--prompt-ids", "3,4", "--prompt-logprobs", "--max-new-tokens", 1, "--backend", "eager"
+    one, two = (json.loads(command("generate", *model, *run, "--json", "--tp", size)[1]) for size in (1, 2))
+    assert one["tokens"] == two["tokens"]
+    assert one["prompt_logprobs"][0] == pytest.approx(two["prompt_logprobs"][0], abs=1e-3)
 
 
 def test_mtp_prints_the_acceptance_rate(command):

@@ -26,7 +26,7 @@ class SelfAttention(nn.Module):
         slots = cache.visible(batch)
         k, v = cache.read(slots, x.dtype).unflatten(-1, (2, self.n_head, -1)).unbind(2)
         scores = torch.einsum("thd,tshd->ths", q.unflatten(1, (self.n_head, -1)), k) * self.heat[:, None]
-        scores = scores + self.slope[:, None] * torch.arange(slots.shape[1])
+        scores = scores + self.slope[:, None] * torch.arange(slots.shape[1], device=x.device)
         shares = scores.masked_fill(slots[:, None] < 0, -torch.inf).softmax(-1).to(x.dtype)
         return self.c_proj(torch.einsum("ths,tshd->thd", shares, v).flatten(1))
 

@@ -139,6 +139,19 @@ def test_a_quantized_checkpoint_stays_quantized_in_plain_layers(tmp_path, format
     assert_alike(model, plain)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_quantized_plain_layers_run_on_our_kernels(tmp_path, device, format):
+    folder, plain = quantized(tmp_path, format)
+    model = load_model(folder, model_class=GPT, dtype=torch.bfloat16, device=device)
+    dsa_compile.arrange_weights(model)
+    settings = {"max_new_tokens": 3, "prompt_logprobs": True}
+    got = dsa_compile.generate(model, PROMPTS, options={"require": ["quantize", "moe"]}, **settings)
+    want = dsa_compile.generate(plain, PROMPTS, backend="eager", **settings)
+    errors = torch.tensor(got.prompt_logprobs[0]) - torch.tensor(want.prompt_logprobs[0])
+    assert errors.abs().median() < 0.3
+
+
 def test_quantized_plain_layers_compile_update_and_cast(tmp_path):
     folder, plain = quantized(tmp_path, "fp8_block")
     model, blank = load_model(folder, model_class=GPT), load_model(folder, model_class=GPT, random_weights=True)
@@ -208,6 +221,8 @@ def on_two_ranks(folder, fp8_folder, plain, ranks):
         update_weights(model, trained(1).state_dict())
         assert_alike(model, trained(1))
     assert_alike(load_model(folder, model_class=HeadlessGPT, parallel="tensor"), trained())
+    ours = functools.partial(load_model, "tiny", model_class=OfOurLayers, dtype=torch.float32)
+    assert_alike(ours(parallel="tensor"), ours())
     with in_runner(rewriting := Rewriting()):
         assert_alike(load_model(fp8_folder, model_class=GPT, parallel="expert"), plain, "dsa")
     return rewriting.applied("moe")
@@ -218,6 +233,15 @@ def test_two_ranks_give_the_same_tokens_before_and_after_an_update(monkeypatch, 
     for name, value in ON_CPU.items():
         monkeypatch.setenv(name, value)
     assert run_on_ranks(functools.partial(on_two_ranks, folder, *quantized(tmp_path / "fp8", "fp8_block")), 2) == 1
+
+
+def test_a_sum_that_the_code_would_skip_is_refused(folder):
+    source = Source.open(folder, model_class=HeadlessGPT)
+    model = source.load(shard(source.plan(), "tensor", Ranks(0, 2)), CPU)
+    for moe in (block.moe for block in model.h):
+        moe.forward = lambda x, moe=moe: moe.pool(x, x[:, :2].long(), x[:, :2]) + moe.c_fc(x) @ moe.c_proj.weight.T
+    with pytest.raises(DsaError, match=r"sums the result of h\.0\.moe\.c_proj .* never calls that module"):
+        dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 1), backend="eager")
 
 
 def test_a_subclass_of_ours_runs_a_preset_and_must_plan_what_it_adds():
@@ -243,6 +267,26 @@ class Sizes:
     n_expert: int
     block_size: int
     n_layer: int = 7
+
+
+class OfOurLayers(nn.Module):
+    """Its blocks bring their own plans."""
+
+    tp_plan = {"embed": "embedding_rowwise"}  # noqa: RUF012
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.embed = config, nn.Embedding(config.vocab_size, config.hidden_size)
+        self.rotary = layers.Rotary(config.qk_rope_head_dim)
+        self.attention, self.moe = layers.Attention(config, has_indexer=True), layers.MoE(config)
+
+    def hidden_states(self, tokens, batch, caches):
+        x = self.embed(tokens)
+        x = x + self.attention(x, None, self.rotary(batch.positions), batch, caches[0])[0]
+        return x + self.moe(x)
+
+    def logits(self, hidden):
+        return hidden @ self.embed.weight.T / 100
 
 
 def test_a_dataclass_takes_its_fields_from_the_config(folder):

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from ...formats.weights import PLAIN, Weight
+from ..layers.matrices import Matrices
+from ..parameters import shape_of
 from . import build
-from .entries import WeightEntry, store
+from .entries import Place, WeightEntry, store
 from .loading import Progress
 from .tensor_names import WeightNames
 
-FEWEST_QUANTIZED_ROWS = 128  # of an nn.Linear: one block of FP8 scales
+NARROWEST_QUANTIZED = 128  # rows or columns of a plain module's matrix: one block of FP8 scales
 
 
 def _fill_entry(entry: WeightEntry, seed: int, is_embedding: bool) -> None:
@@ -43,19 +45,20 @@ def fill(root: nn.Module, seed: int = 0, progress: Progress = iter, only: build.
 def never_quantized(root: nn.Module) -> set[str]:
     """The matrices that published checkpoints keep in 16 bits whatever their config says, by checkpoint name.
 
-    A module may name them in `unquantized`. Of nn.Linears, the head, the routers and other small ones count too.
+    A module may name them in `unquantized`. In plain modules the head, routers and narrow matrices count too.
     """
     names = WeightNames(root)
     listed = {getattr(module, name, None) for module in root.modules() for name in getattr(module, "unquantized", ())}
     rows = {place.expert_count for place in names.places if place.projections}
     rows.add(getattr(getattr(root, "config", None), "vocab_size", 0))
 
-    def is_kept(module: nn.Module) -> bool:
-        if module in listed or not isinstance(module, nn.Linear):
-            return module in listed
-        return module.out_features in rows or module.out_features < FEWEST_QUANTIZED_ROWS
+    def is_kept(place: Place) -> bool:
+        if place.module in listed or isinstance(place.module, Matrices):
+            return place.module in listed
+        *_, own_rows, columns = 0, 0, *shape_of(place.module, place.attribute)
+        return min(own_rows, columns) < NARROWEST_QUANTIZED or (not place.projections and own_rows in rows)
 
-    return {place.name for place in names.places if is_kept(place.module)}
+    return {name for place in names.places if is_kept(place) for name in place.entry_names()}
 
 
 def preset_formats(root: nn.Module, format: str) -> Callable[[str], str]:

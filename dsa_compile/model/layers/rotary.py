@@ -1,5 +1,6 @@
 """Rotations: RoPE, with YaRN, and the Hadamard matrix."""
 
+import functools
 import math
 
 import torch
@@ -19,6 +20,7 @@ def rope(x: Tensor, angles: Angles, interleaved: bool) -> Tensor:
     return (torch.stack(turned, -1).flatten(-2) if interleaved else torch.cat(turned, -1)).to(x.dtype)
 
 
+@functools.cache
 def hadamard(width: int) -> Tensor:
     """An orthogonal matrix that spreads each channel evenly over a block, the largest power of two in `width`."""
     block = torch.ones(1, 1, dtype=torch.float32, device="cpu")
