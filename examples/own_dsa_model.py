@@ -8,10 +8,10 @@ Attention and its indexer are written out, as the parts to change. The experts c
 from typing import ClassVar
 
 import torch
-from dsa_compile.layers import MLP, Config, LayerNorm, MoE, Ranks, Rotary, rope
 from torch import Tensor, nn
 
 from dsa_compile import Batch, DsaError, IndexPicks, Paged, PagedCache
+from dsa_compile.layers import MLP, Config, LayerNorm, MoE, Ranks, Rotary, rope
 
 SOFT_CAP = 50.0
 Angles = tuple[Tensor, Tensor]

@@ -105,6 +105,20 @@ def _as_if_arranged(model: nn.Module, settings: Options) -> Iterator[set[str]]:
             module.formats = formats
 
 
+@contextlib.contextmanager
+def _buffers_beside_parameters(model: nn.Module) -> Iterator[None]:
+    """A model that has no weights yet keeps its buffers on the CPU, for their values."""
+    is_planned = protocol.device_of(model).type == "meta"
+    before = {module: dict(module._buffers) for module in model.modules() if is_planned}
+    try:
+        for module, buffers in before.items():
+            module._buffers.update(_moved(buffers, "meta"))
+        yield
+    finally:
+        for module, buffers in before.items():
+            module._buffers.update(buffers)
+
+
 def explain_layers(
     model: nn.Module,
     options: Mapping[str, Any],
@@ -124,7 +138,7 @@ def explain_layers(
 
     paths = {module: ".".join(path.split(".")[-2:]) for path, module in model.named_modules()}
     total, reports = Report(str(settings.target)), dict[Any, Report]()
-    with _as_if_arranged(model, settings) as formats:
+    with _as_if_arranged(model, settings) as formats, _buffers_beside_parameters(model):
         for call in calls:
             is_new = call.kind not in reports
             if is_new:

@@ -295,6 +295,14 @@ def test_a_dataclass_takes_its_fields_from_the_config(folder):
     assert config == Sizes(**SIZES) and config.eos_token_id == 5
 
 
+def test_the_keys_that_the_runtime_reads_are_checked(folder):
+    config = Source.open(saved(folder, {}, vocab_size=51.0, eos_token_id=[1.0, 2]), model_class=GPT).config
+    assert repr((config.vocab_size, config.eos_token_id)) == "(51, [1, 2])"
+    for change, message in ({"eos_token_id": "2"}, "eos_token_id cannot be '2'"), ({"n_layer": 10**6}, "limit is 512"):
+        with pytest.raises(DsaError, match=message):
+            Source.open(saved(folder, {}, **change), model_class=GPT)
+
+
 def test_another_process_can_read_a_source_whose_class_is_in_a_file(folder, monkeypatch):
     (folder / "mine.py").write_text(
         "from tests.model.own_models import GPT\nclass Settings:\n    from_json = classmethod(lambda cls, raw: cls())\n"

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ...formats.errors import DsaError
+from .json_values import listed
 
 ModelClass = type[nn.Module] | str  # the class, "FILE.py:Class" or "module:Class"
 MAX_LAYERS = 512
@@ -78,6 +79,16 @@ class JsonConfig(SimpleNamespace):
     """The keys of config.json as attributes."""
 
 
+def _with_checked_keys(raw: dict[str, Any]) -> dict[str, Any]:
+    """The keys that the runtime reads itself, as integers. What the others mean is the class's affair."""
+    checked = dict(raw)
+    for key in ("vocab_size", "max_position_embeddings", "eos_token_id"):
+        if raw.get(key) is not None:
+            values = listed(raw, key, int)
+            checked[key] = list(values) if isinstance(raw[key], list) else values[0]
+    return checked
+
+
 def _from_keys(config_class: type, raw: dict[str, Any]) -> Any:
     if hasattr(config_class, "from_json"):
         return config_class.from_json(raw)
@@ -93,7 +104,7 @@ def _from_keys(config_class: type, raw: dict[str, Any]) -> Any:
 
 def config_for(model_class: type[nn.Module], raw: dict[str, Any]) -> Any:
     """What `model_class` is built from, given the contents of config.json."""
-    config_class = getattr(model_class, "config_class", None)
+    config_class, raw = getattr(model_class, "config_class", None), _with_checked_keys(raw)
     try:
         config = JsonConfig(**raw) if config_class is None else _from_keys(config_class, raw)
     except DsaError:
