@@ -35,7 +35,7 @@ def test_the_hardware_matrix_is_the_kernel_table():
 
 
 def test_every_pass_and_option_is_described_in_order():
-    assert re.findall(r"^\| `(\w+)` \|", text_of("passes.md"), re.M) == list(Options().passes)
+    assert re.findall(r"^\| `(\w+)` \|", text_of("passes.md"), re.M) == list(Options().rewrites)
     assert re.findall(r"^\| `(\w+)` \|", text_of("options.md"), re.M) == [f.name for f in dataclasses.fields(Options)]
 
 

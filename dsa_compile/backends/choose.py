@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from ..formats.errors import DsaError
-from ..ops.formula import formulas_in
+from ..ops.formula import own_formulas
 from ..ops.indexer import scores_for
 from ..ops.op import Op
 from ..ops.rows import Row
@@ -85,7 +85,7 @@ class Chooser:
         if (op, provider) in self.dropped:
             return f"it failed its self-check: {self.dropped[op, provider]}"
         reason = missing(provider) if self.here else None
-        if not reason and not kernel.inlines and not isinstance(args[0], Row) and formulas_in(args):
+        if not reason and not kernel.inlines and not isinstance(args[0], Row) and own_formulas(args):
             return "it has only the usual form of this op, and the model has its own"
         reason = reason or kernel.refuses(*args)
         if reason is None and self.invariant:
@@ -111,8 +111,6 @@ class Chooser:
         rejected: dict[str, str] = {}
         for entry in (forced,) if forced else self.chain(op.name):
             provider = entry.partition("@")[0]
-            if (kernel := self._kernels.get((op.name, provider))) and kernel.foreign != op.is_foreign:
-                continue
             if (reason := self._refusal(op.name, entry, args)) is None:
                 rejected.pop(provider, None)
                 return Launch(op, self._kernels[op.name, provider], tuple(rejected.items()))

@@ -10,7 +10,8 @@ from ..formats.arrangements import base_of, without
 from ..formats.fp8 import GROUP, Activations
 from ..formats.weights import Weight
 from ..ops.attention import Selected
-from ..ops.experts import Mlp
+from ..ops.experts import Biases, Mlp
+from ..ops.formula import SWIGLU, Formula
 from ..ops.op import Op
 from .table import NARROW_EXPERTS
 
@@ -27,7 +28,6 @@ class Kernel(NamedTuple):
     its first argument as FP8 `Activations`; `quantizes` gives "fp8" or "fp4" if it rounds activations by itself.
     `formats` are the ones that it wants weights arranged in, best first. A contract with `targets` holds only there.
     Only a kernel that `inlines` is offered experts, routing or attention with a `Formula` of the model's own.
-    A `foreign` one serves an op of a user's, whose name may also be that of one of ours.
     An `invariant` one gives a token the same bits at every size while `tuning.is_invariant()`; this may be a predicate.
 
     The scheduler reads the rest:
@@ -57,7 +57,6 @@ class Kernel(NamedTuple):
     sums: bool = False
     groups: bool = False
     early: bool = False
-    foreign: bool = False
     launches: Callable[..., Sequence[str]] | None = None
     collective: bool = False  # it checks itself at its first call, when all ranks are there
 
@@ -131,9 +130,8 @@ def stacked(routed: Mlp, up_first: bool) -> Reason:
     )
 
 
-def swiglu_alone(own: Sequence[Any]) -> Reason:
-    """`own` are the last arguments of `moe`, which the usual form leaves out."""
-    return first((not any(own[1:]), "has no biases"), (not own, "has only plain SwiGLU"))
+def swiglu_alone(activation: Formula, biases: Biases | None) -> Reason:
+    return first((biases is None, "has no biases"), (activation == SWIGLU, "has only plain SwiGLU"))
 
 
 def one_format(routed: Mlp, shared: Mlp | None) -> Reason:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..formats.fp8 import GROUP, Activations, cdiv, rows_of, values_of
 from ..formats.weights import PLAIN, Weight
 from ..ops.op import Op, op
-from ..ops.rows import row_jobs, row_op
+from ..ops.rows import Row, row_jobs
 from ..ops.samples import Maker
 from .fixed_order.mode import FixedOrder
 from .registry import Kernel
@@ -133,7 +133,14 @@ class Launch(Op):
 
 # Two forms of launch have kernels, and so names, of their own.
 
-row_group = row_op("row_group", "Several independent row computations, side by side in one launch.")
+
+@op(
+    shapes=lambda *rows: [result for row in rows for result in row.empty_results()],
+    writes=lambda *rows: [row.cache.data for row in rows if row.cache],
+)
+def row_group(*rows: Row) -> list[Tensor | Activations]:
+    """Several independent row computations, side by side in one launch."""
+    return [result for row in rows for result in row.run()]
 
 
 @row_group.sample("row group")

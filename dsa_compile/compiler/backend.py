@@ -13,7 +13,7 @@ from ..backends.registry import KERNELS
 from ..backends.targets import target_of
 from ..formats import copies
 from ..formats.errors import DsaError
-from ..passes.context import Context
+from ..passes.context import PassContext
 from . import regions, torch_internals
 from .emit import CallSite, call_sites, emit
 from .guards import add_missing_guards
@@ -44,16 +44,16 @@ class Compiled(NamedTuple):
         return call if steps else graph
 
 
-def _derivations(context: Context) -> list[tuple[Callable[..., Any], list[int]]]:
+def _derivations(context: PassContext) -> list[tuple[Callable[..., Any], list[int]]]:
     position = {node: i for i, node in enumerate(context.rewriter.inputs)}
     return [(derived.resolve, [position[source] for source in derived.sources]) for derived in context.derived]
 
 
-def with_derived_inputs(function: Callable[..., Any], context: Context) -> Callable[..., Any]:
+def with_derived_inputs(function: Callable[..., Any], context: PassContext) -> Callable[..., Any]:
     return Compiled(function, _derivations(context)).function()
 
 
-def _failures(context: Context, device: torch.device) -> dict[tuple[str, str], str]:
+def _failures(context: PassContext, device: torch.device) -> dict[tuple[str, str], str]:
     """A user's own kernel is the user's to check, with `verify`."""
     found = {}
     with torch_internals.outside_tracing():

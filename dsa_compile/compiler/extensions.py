@@ -6,15 +6,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
+from ..backends.registry import KERNELS
 from ..formats.errors import DsaError
 from ..graph.nodes import require, value
 from ..ops.op import Op
-from ..passes.context import Context, Site
+from ..passes.context import PassContext
+from ..passes.records import Site
 from ..patterns.engine import pattern
 from ..patterns.engine.apply import Family, only_moves
 from ..patterns.engine.matcher import own_miss
+
+
+def _itself_if_it_computes(node: Node) -> list[Node]:
+    return [node] if isinstance(value(node), Tensor) and not only_moves(node) else []
 
 
 @dataclass(frozen=True)
@@ -47,15 +53,15 @@ class Pattern:
         arguments: dict[str, Any] = {name: match.tensor(name, match.read_as(name)) for name in match.operands}
         arguments |= match.scalars
         reason = self.check(**arguments) if self.check else None
-        require(reason is None, str(reason))
+        require(reason is None, str(reason) or "its check declines the site")
         return self.replacement(**arguments)
 
     @functools.cached_property
     def _family(self) -> Family:
-        own = pattern.Pattern(self.formula, dict(self.shapes), self._rewrite)
-        return Family([own], None, lambda n: [n] * (isinstance(value(n), Tensor) and not only_moves(n)), near=0.6)
+        own = pattern.Template(self.formula, dict(self.shapes), self._rewrite)
+        return Family([own], anchors=None, roots=_itself_if_it_computes, near=0.6)
 
-    def _apply(self, context: Context) -> None:
+    def _apply(self, context: PassContext) -> None:
         context.apply(self._family, self.name)
 
 
@@ -67,7 +73,7 @@ class Pass:
     run: Callable[[Graph], int]
     after: str = "canonicalise"
 
-    def _apply(self, context: Context) -> None:
+    def _apply(self, context: PassContext) -> None:
         before = str(context.rewriter.graph)
         count = self.run(context.rewriter.graph)
         if not isinstance(count, int):
@@ -106,4 +112,6 @@ def op(formula: Callable[..., Tensor]) -> Op:
 
     Its arguments are positional. Where no kernel accepts, the formula itself is compiled.
     """
+    if any(kernel.op == formula.__name__ for kernel in KERNELS):  # kernels are found by their op's name
+        raise DsaError(f"there is already an op called {formula.__name__}: give the function another name")
     return Op(formula)

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +13,8 @@ from ..backends.cards import target_named
 from ..backends.choose import Chooser
 from ..backends.registry import TABLE
 from ..formats.errors import DsaError
-from ..passes.context import Context
 from .extensions import Kernel, Pass, Pattern, Target
-from .order import ESSENTIAL, NEWER, PASSES
+from .order import ESSENTIAL, PASSES, REWRITES, Rewrite, rewrites_named
 
 PROVIDERS = ("deep_gemm", "mega_moe", "flash_mla", "flash_attn", "flashinfer", "aiter", "cuda", "triton", "reference")
 
@@ -72,9 +71,11 @@ class Options:
             _known("target", self.target, known)
         if self.quantize is not None:
             _known("quantize format", self.quantize, ("fp8_block", "mxfp4"))
-        for name in (*self.disable, *self.require):
-            _known("pass", name, self.passes)
         for name in self.disable:
+            _known("pass", name, self.rewrites | PASSES)
+        for name in self.require:
+            _known("rewrite", name, self.rewrites)
+        for name in self.disabled:
             if name in ESSENTIAL or name in self.require:
                 why = "it is also required" if name in self.require else "kernels depend on it"
                 raise DsaError(f"the pass {name} cannot be disabled: {why}")
@@ -103,7 +104,7 @@ class Options:
         """A provider declares that it can split or group by having a kernel for that form of launch."""
         kernels = [
             registry.Kernel(getattr(k.op, "name", k.op), k.provider, k.run, *filter(None, [k.refuses]))._replace(
-                foreign=getattr(k.op, "is_foreign", False), invariant=k.batch_invariant
+                invariant=k.batch_invariant
             )
             for k in self._of(Kernel)
         ]
@@ -117,18 +118,23 @@ class Options:
         ]
 
     @functools.cached_property
-    def passes(self) -> dict[str, Callable[[Context], None]]:
-        taken = {extension.name for extension in self._of(Pattern | Pass)}
-        steps = [("dsa." * (step in NEWER and step.__name__ in taken) + step.__name__, step) for step in PASSES]
-        added: dict[str, int] = {}
+    def rewrites(self) -> dict[str, Rewrite]:
+        """Ours and the extensions', in the order in which they run."""
+        steps = list(REWRITES.items())
+        added: dict[str, int] = {}  # how many extensions already follow each rewrite
         for extension in self._of(Pattern | Pass):
             names = [name for name, _ in steps]
             if extension.name in names:
-                raise DsaError(f"there is already a pass called {extension.name}")
-            _known("pass to run after", extension.after, names[:-1])
-            added[extension.after] = added.get(extension.after, 0) + 1
-            steps.insert(names.index(extension.after) + added[extension.after], (extension.name, extension._apply))
+                raise DsaError(f"there is already a pass called {extension.name}: give the extension another name")
+            _known("pass to run after", extension.after, [n for n in dict.fromkeys([*names, *PASSES]) if n != "lower"])
+            after = rewrites_named(extension.after, names)[-1]
+            added[after] = added.get(after, 0) + 1
+            steps.insert(names.index(after) + added[after], (extension.name, extension._apply))
         return dict(steps)
+
+    @functools.cached_property
+    def disabled(self) -> list[str]:
+        return [rewrite for name in self.disable for rewrite in rewrites_named(name, self.rewrites)]
 
     def chooser(self, here: str, machine: str) -> Chooser:
         """For inputs on the target `here`, on a machine whose best device is `machine`."""

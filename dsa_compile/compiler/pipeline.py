@@ -23,7 +23,8 @@ from ..formats.errors import DsaError
 from ..graph.nodes import Declined, Region
 from ..graph.rewriter import Rewriter
 from ..ops.formula import formulas_in
-from ..passes.context import Context, PassRecord, Site
+from ..passes.context import PassContext
+from ..passes.records import RewriteRecord, Site
 from . import regions, torch_internals
 from .options import Options
 from .order import ESSENTIAL
@@ -34,12 +35,12 @@ from .retrace import to_aten
 
 logger = logging.getLogger("dsa_compile")
 # Called with "input", then with each pass's name. "input" comes again if the passes start over.
-Observer = Callable[[str, GraphModule, Context], None]
+Observer = Callable[[str, GraphModule, PassContext], None]
 
 
 class Rewritten(NamedTuple):
     module: GraphModule | None  # None when the passes were skipped
-    context: Context | None
+    context: PassContext | None
     report: Report
 
 
@@ -83,7 +84,7 @@ class Dump:
             raise DsaError(f"cannot write to dump_dir {root}: {error.strerror}") from None
         self.steps, self.previous = itertools.count(), ""
 
-    def __call__(self, name: str, module: GraphModule, context: Context) -> None:
+    def __call__(self, name: str, module: GraphModule, context: PassContext) -> None:
         if name == "input":
             self.steps, self.previous = itertools.count(), ""
             for file in self.folder.glob("[0-9][0-9]_*"):
@@ -103,7 +104,7 @@ class Dump:
         (self.folder / "report.json").write_text(json.dumps(report.to_dict(), indent=1))
 
 
-def _trace(name: str, module: GraphModule, context: Context) -> None:
+def _trace(name: str, module: GraphModule, context: PassContext) -> None:
     if name == "input" or context.record.sites or name == "lower":
         torch_internals.log_graph(f"dsa_{name}", lambda: listing(module.graph))
 
@@ -117,7 +118,7 @@ def _crash_note(name: str, error: str, module: GraphModule) -> str:
 
 def _run(
     module: GraphModule,
-    context: Context,
+    context: PassContext,
     options: Options,
     report: Report,
     observers: Sequence[Observer],
@@ -128,10 +129,9 @@ def _run(
     """
     for observe in observers:
         observe("input", module, context)
-    for name, step in options.passes.items():
-        context.record = PassRecord(name, skipped="disabled" if name in options.disable else None)
-        context.settled, context.hints = set(), {}
-        report._passes.append(context.record)
+    for name, step in options.rewrites.items():
+        context.start(RewriteRecord(name, skipped="disabled" if name in options.disabled else None))
+        report._rewrites.append(context.record)
         if name in crashed:
             context.record.skipped = f"it crashed with {crashed[name]}"
             report._crashes[name] = _crash_note(name, crashed[name], module)
@@ -167,7 +167,7 @@ def _new_report(chooser: Chooser) -> Report:
 def _skipped(report: Report, graph: GraphModule, options: Options, why: str) -> Rewritten:
     if not report._crashes:
         report._fall_back(f"no pass runs, because {why}")
-    report._passes = [PassRecord(name, skipped=why) for name in options.passes]
+    report._rewrites = [RewriteRecord(name, skipped=why) for name in options.rewrites]
     report._left = inventory.all_of(graph.graph)
     return Rewritten(None, None, report)
 
@@ -209,12 +209,12 @@ def _attempt(
         return None if blame_data_dependent_sizes() else _skipped(report, graph, options, why)
     _note_regions(module, report)
     settings = options.quantize, options.quantize_exclude, options.stochastic_rounding
-    context = Context(rewriter, chooser, dict(zip(rewriter.inputs, examples)), *settings)
+    context = PassContext(rewriter, chooser, dict(zip(rewriter.inputs, examples)), *settings)
     context.unused_forms = set(setbacks.unused_forms)
     try:
         with torch.no_grad():
             if not _run(module, context, options, report, observers, setbacks.crashed):
-                return _skipped(report, graph, options, report._passes[-1].name + " crashed")
+                return _skipped(report, graph, options, report._rewrites[-1].name + " crashed")
     except _PassRaised as crash:
         if not blame_data_dependent_sizes():
             setbacks.crashed.update([crash.args])
@@ -229,7 +229,7 @@ def _attempt(
         inventory.launches(module.graph, chooser.base),
         inventory.left_to_inductor(module.graph),
     )
-    for record in report._passes if not context.changed else ():
+    for record in report._rewrites if not context.changed else ():
         record.sites.clear()  # Inductor gets Dynamo's graph, and none of the canonical forms
     return Rewritten(module, context, report)
 
@@ -265,9 +265,9 @@ def rewrite(
 def check_required(report: Report, options: Options) -> None:
     if options.require and report._crashes:
         raise DsaError(f"require is set, and {next(iter(report._crashes.values())).rpartition(';')[0]}")
-    records = {record.name: record for record in report._passes}
+    records = {record.name: record for record in report._rewrites}
     for name in options.require:
-        record = records.get(name, PassRecord(name))
+        record = records.get(name, RewriteRecord(name))
         if not record.sites:
             reasons = [f"{site.where or 'top'}: {site.text}" for site in record.declined] + report._fallbacks
             why = record.skipped or "; ".join(reasons[:5]) or "nothing in the graph resembles its pattern"

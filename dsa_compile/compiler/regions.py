@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from ..graph.aliases import changes_metadata, is_lazy
-from ..graph.nodes import Region, leaves, require
+from ..graph.nodes import Region, index_of, leaves, require
 from . import torch_internals
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -206,7 +206,7 @@ def inline(module: GraphModule) -> GraphModule:
         with graph.inserting_before(node):
             results = graph.graph_copy(body.graph, dict(zip(body.graph.find_nodes(op="placeholder"), node.args)))
         for item in list(node.users):
-            item.replace_all_uses_with(results[item.args[1]])
+            item.replace_all_uses_with(results[index_of(item)])
             graph.erase_node(item)
         graph.erase_node(node)
     module.recompile()

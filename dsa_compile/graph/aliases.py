@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..ops.op import Op
-from .nodes import Region, arguments, is_aten, leaves, name_of, require, same, value
+from .nodes import Declined, Region, arguments, is_aten, leaves, name_of, require, same, value
 
 # Norms and observers update these arguments, though their schemas do not say so.
 STATISTICS = ("running_mean", "running_var", "running_min", "running_max")
@@ -34,9 +34,8 @@ def laid_out_alike(a: Any, b: Any) -> bool:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.layout == b.layout == torch.strided):
         return False
     kinds = [(t.dtype, t.device, t.is_conj(), t.is_neg()) for t in (a, b)]
-    return kinds[0] == kinds[1] and same(
-        (a.shape, a.stride(), a.storage_offset()), (b.shape, b.stride(), b.storage_offset())
-    )
+    windows = [(t.shape, t.stride(), t.storage_offset()) for t in (a, b)]
+    return kinds[0] == kinds[1] and same(*windows)
 
 
 @functools.cache
@@ -54,12 +53,13 @@ def _written_arguments(op: Any) -> tuple[str, ...]:
         return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
     if op.namespace not in ("aten", "dsa"):  # nothing holds a composite op to its schema
         return names if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd) else ()
-    return tuple(name for name in names if name in (*STATISTICS, "scale", "zero_point")) * any(
-        name in STATISTICS for name in names
-    )
+    if not any(name in STATISTICS for name in names):
+        return ()
+    return tuple(name for name in names if name in (*STATISTICS, "scale", "zero_point"))
 
 
 def written_by(node: Node) -> list[Node]:
+    """The arguments that a call may write to."""
     if node.op != "call_function":
         return []
     if isinstance(node.target, Op):
@@ -104,6 +104,8 @@ def accessors(node: Node) -> list[Node]:
 
 
 class Aliases:
+    """An index of one graph: for each storage, the calls that write to it and the inputs that lie in it."""
+
     def __init__(self, graph: Graph) -> None:
         self._writers: dict[int, list[Node]] = defaultdict(list)
         self._inputs: dict[int, list[Node]] = defaultdict(list)
@@ -114,9 +116,8 @@ class Aliases:
             for node in inputs if len(inputs) > 1 else ():
                 node.meta["overlaps"] = inputs
         for node in graph.nodes:
-            require(
-                not (is_aten(node) and changes_metadata(name_of(node))), f"{name_of(node)} reshapes a tensor in place"
-            )
+            if is_aten(node) and changes_metadata(name_of(node)):
+                raise Declined(f"{name_of(node)} reshapes a tensor in place")
             self.add(node)
 
     def add(self, node: Node) -> None:
@@ -134,6 +135,7 @@ class Aliases:
         return [source for storage in storages(node) for source in self._inputs.get(storage, ())]
 
     def require_unchanged(self, nodes: Iterable[Node], first: Node, last: Node) -> None:
+        """Decline if anything writes to one of `nodes` between two places in the graph."""
         first, last = sorted((first, last))
         for node in nodes:
             for writer in self.writers(node):
@@ -144,3 +146,10 @@ class Aliases:
         for node in nodes:
             if not is_view(node):
                 self.require_unchanged([node, *node.all_input_nodes], node, to)
+
+    def is_movable(self, nodes: Iterable[Node], to: Node) -> bool:
+        try:
+            self.require_movable(nodes, to)
+        except Declined:
+            return False
+        return True

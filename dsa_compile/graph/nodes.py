@@ -1,6 +1,6 @@
 """Reading graph nodes: values, arguments, sizes and where they came from."""
 
-import inspect
+import functools
 import operator
 import re
 from pathlib import Path
@@ -12,12 +12,18 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..ops.op import Op
+
 Size = Any  # int or torch.SymInt
 known = statically_known_true  # never adds a guard
 
 
 class Declined(Exception):
     """A rewrite does not apply. The message is the reason that the report shows."""
+
+
+class NoKernel(Declined):
+    """The target has no kernel at all for a fused op. That is no fault of the model's, so the report leaves it out."""
 
 
 class Region:
@@ -40,6 +46,7 @@ class Region:
 
 
 def require(condition: object, reason: str) -> None:
+    """Decline with `reason` unless the condition holds. Code that meets a site of another kind just returns."""
     if not condition:
         raise Declined(reason)
 
@@ -83,9 +90,33 @@ def as_stored(number: float, dtype: torch.dtype) -> float:
 
 
 def leaves(tree: Any, kind: Any) -> list[Any]:
+    """The items of this type in nested tuples, lists and dicts."""
     found: list[Any] = []
     map_aggregate(tree, lambda leaf: found.append(leaf) if isinstance(leaf, kind) else None)
     return found
+
+
+def is_item(node: Node) -> bool:
+    """Whether a node takes one result out of a call that has several."""
+    return node.target is operator.getitem
+
+
+def call_of(node: Node) -> Node:
+    """The call whose result an item is. Any other node is its own call."""
+    return input_of(node) if is_item(node) else node
+
+
+def index_of(node: Node) -> int | None:
+    """Which of a call's results an item is, or None for any other node."""
+    if not is_item(node):
+        return None
+    _, index = node.args
+    return index
+
+
+def input_of(node: Node) -> Any:
+    """What a view, a cast or another op of one tensor acts on. Schemas call it `self` or `input`."""
+    return next(iter(node.args), None)
 
 
 def op_at(node: Node) -> Any:
@@ -98,14 +129,15 @@ def is_aten(node: Node) -> bool:
 
 
 def name_of(node: Node) -> str:
-    """ "mul" for any overload of `aten.mul`. An item of a result tuple is named after the op that made it."""
+    """Such as "mul" for any overload of `aten.mul`. An item is named after the op that made it."""
     if node.op != "call_function":
         return "an input"
-    if node.target is operator.getitem:
-        return name_of(node.all_input_nodes[0])
-    if is_aten(node) and (space := node.target.namespace) != "aten":
-        return f"{space}::{node.target.overloadpacket.__name__}"
-    return node.target.overloadpacket.__name__ if is_aten(node) else repr(op_at(node))
+    if is_item(node):
+        return name_of(call_of(node))
+    if not is_aten(node):
+        return repr(op_at(node))
+    namespace, name = node.target.namespace, node.target.overloadpacket.__name__
+    return name if namespace == "aten" else f"{namespace}::{name}"
 
 
 def has_data_bounds(node: Node) -> bool:
@@ -114,12 +146,17 @@ def has_data_bounds(node: Node) -> bool:
     return cuts and any(isinstance(value(n), torch.Tensor) for n in node.all_input_nodes[1:])
 
 
+@functools.cache
+def _schema_defaults(target: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in target._schema.arguments}
+
+
 def arguments(node: Node) -> dict[str, Any]:
-    """An ATen call's arguments by schema name, with defaults filled in; or a semantic op's, by its formula's names."""
-    if formula := getattr(op_at(node), "formula", None):
-        return dict(zip(inspect.signature(formula).parameters, node.args))
-    schema = node.target._schema.arguments
-    return {a.name: a.default_value for a in schema} | dict(zip((a.name for a in schema), node.args)) | {**node.kwargs}
+    """A call's arguments by name: a semantic op's as its formula names them, and any other's as its schema does."""
+    if isinstance(op := op_at(node), Op):
+        return dict(zip(op.parameters, node.args))
+    defaults = _schema_defaults(node.target)
+    return {**defaults, **dict(zip(defaults, node.args)), **node.kwargs}
 
 
 def along_rows(node: Node) -> bool:
@@ -134,18 +171,20 @@ def attribute_path(source: str) -> str:
 
 
 def module_path(node: Node) -> str:
+    """The module whose `forward` made a node, such as "layers.3.mlp"."""
     stack = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     return attribute_path(stack[-1]) if stack else ""
 
 
 def source_line(node: Node) -> str:
+    """The innermost line of the model's own code that made a node, such as "attention.py:141"."""
+    package = Path(__file__).parents[1]
+    libraries = str(Path(torch.__file__).parent), str(package / "ops"), str(package / "compiler")
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    libraries = (
-        str(Path(torch.__file__).parent),
-        *(str(Path(__file__).parents[1] / name) for name in ("ops", "compiler")),
-    )
-    ours = [(file, line) for file, line in frames if not file.startswith(libraries)]
-    return f"{Path(ours[-1][0]).name}:{ours[-1][1]}" if ours else ""
+    for file, line in reversed(frames):
+        if not file.startswith(libraries):
+            return f"{Path(file).name}:{line}"
+    return ""
 
 
 def is_all_reduce(node: Node) -> bool:

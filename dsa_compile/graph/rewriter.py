@@ -13,12 +13,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..ops.op import RECORDER, Op
 from .aliases import Aliases, is_lazy, is_opaque, written_by
-from .nodes import has_data_bounds, leaves, require, same, value
+from .nodes import arguments, has_data_bounds, index_of, leaves, require, same, value
 
 ORIGIN = ("nn_module_stack", "stack_trace")
-ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "Mod": operator.mod}
-ARITHMETIC |= {"PythonMod": operator.mod, "Pow": operator.pow, "CleanDiv": operator.floordiv}
-ARITHMETIC |= {"Max": torch.sym_max, "Min": torch.sym_min}
+# How to compute each kind of symbolic size from its parts.
+ARITHMETIC = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
 
 
 class _Recorder(TorchDispatchMode):
@@ -94,6 +103,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def has_effect(node: Node) -> bool:
+    """Whether a node must stay even if nothing uses its value."""
     if node.op != "call_function":
         return node.op != "get_attr"
     if isinstance(node.target, Op):
@@ -116,6 +126,8 @@ def _same_window(base: Tensor, like: Tensor) -> Tensor:
 
 
 class Rewriter:
+    """Edits one graph, and keeps its fake values and its index of aliases up to date."""
+
     def __init__(self, graph: Graph, fake_mode: Any) -> None:
         self.graph, self.fake_mode = graph, fake_mode
         self.aliases = Aliases(graph)
@@ -130,6 +142,7 @@ class Rewriter:
         return list(self.graph.find_nodes(op="placeholder"))
 
     def calls(self, *targets: Any) -> list[Node]:
+        """The calls of these ops, in the graph's order."""
         return sorted(n for target in targets for n in self.graph.find_nodes(op="call_function", target=target))
 
     def tensors(self, tree: Any) -> Any:
@@ -162,8 +175,15 @@ class Rewriter:
                 self.follow(new, value(old).untyped_storage(), written)
         else:
             for item in list(old.users):
-                self.replace(item, new[item.args[1]])
+                self.replace(item, new[index_of(item)])
         self.erase(old)
+
+    def update(self, node: Node, **changes: Any) -> None:
+        """Give a call other arguments, by name, and erase what only the old ones needed."""
+        old = arguments(node)
+        for name, new in changes.items():
+            node.update_arg(list(old).index(name), new)
+        self.prune_from(*leaves([old[name] for name in changes], Node))
 
     def _sink_users(self, node: Node) -> None:
         """A value may now be made later than it was, after views of it that nothing had read yet."""

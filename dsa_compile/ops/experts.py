@@ -179,7 +179,7 @@ def moe(
 ) -> Tensor:
     """The weighted sum of each token's experts, plus the shared one. FP8 input makes the hidden rows FP8 too.
 
-    Kernels skip a pick of weight 0. `activation` is passed only when it is not SwiGLU, or before `biases`.
+    Kernels skip a pick of weight 0.
     """
     values, lossy = values_of(x), isinstance(x, Activations)
     gate, up, down = (matrix[experts] for matrix in routed.decode(values.dtype))

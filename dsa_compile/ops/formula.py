@@ -95,3 +95,13 @@ def formulas_in(args: Any) -> list[Formula]:
     if isinstance(args, Formula):
         return [args]
     return [found for arg in args for found in formulas_in(arg)] if isinstance(args, tuple | list) else []
+
+
+def is_plain_swiglu(arg: Any) -> bool:
+    """Every kernel for experts has it built in."""
+    return isinstance(arg, Formula) and arg == SWIGLU
+
+
+def own_formulas(args: Sequence[Any]) -> list[Formula]:
+    """Those among an op's arguments that a kernel must inline."""
+    return formulas_in([arg for arg in args if not is_plain_swiglu(arg)])

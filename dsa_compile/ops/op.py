@@ -1,5 +1,6 @@
 """What a semantic op is."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -45,15 +46,12 @@ class Op:
         self.__module__ = formula.__module__
         self.__doc__ = formula.__doc__
         self.formula = formula
+        self.parameters = tuple(inspect.signature(formula).parameters)
         self.inline = shapes is None
         self.shapes = shapes or formula
         self.reference = reference or formula
         self.writes = writes or (lambda *_: [])
         self.coarse, self.compare, self.valid = coarse, compare, valid
-
-    @property
-    def is_foreign(self) -> bool:
-        return self.__module__.partition(".")[0] != __name__.partition(".")[0]
 
     def sample(self, case: str) -> Callable[[Function], Function]:
         """Names a function that makes this op's arguments. The tests, `doctor --verify` and the tuner run each case."""

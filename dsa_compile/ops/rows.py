@@ -10,7 +10,7 @@ from torch import Tensor
 from ..formats.caches import Pages, locate
 from ..formats.fp8 import Activations
 from .formula import SWIGLU, Formula, Steps
-from .op import Op, op
+from .op import op
 from .samples import Maker
 
 
@@ -143,21 +143,33 @@ class Row(NamedTuple):
         return [*forms, *kept]
 
 
-def row_op(name: str, doc: str) -> Op:
-    def formula(*rows: Row) -> list[Tensor | Activations]:
-        return [result for row in rows for result in row.run()]
-
-    formula.__name__, formula.__doc__ = name, doc
-    return Op(
-        formula,
-        shapes=lambda *rows: [result for row in rows for result in row.empty_results()],
-        writes=lambda *rows: [row.cache.data for row in rows if row.cache],
-    )
+def _row_shapes(row: Row) -> list[Tensor | Activations]:
+    return row.empty_results()
 
 
-cache_write = row_op("cache_write", "Compute a row for each token and store it in the cache's layout.")
-quantize_activations = row_op("quantize_activations", "Rows in FP8, and the pointwise work that makes them.")
-fused_norm = row_op("fused_norm", "A norm with the row-wise work around it, such as a residual add and quantization.")
+def _row_writes(row: Row) -> list[Tensor]:
+    return [row.cache.data] if row.cache else []
+
+
+# A target may give each of these three jobs to another kernel, so each is an op.
+
+
+@op(shapes=_row_shapes, writes=_row_writes)
+def cache_write(row: Row) -> list[Tensor | Activations]:
+    """Compute a row for each token and store it in the cache's layout."""
+    return row.run()
+
+
+@op(shapes=_row_shapes, writes=_row_writes)
+def quantize_activations(row: Row) -> list[Tensor | Activations]:
+    """Rows in FP8, and the pointwise work that makes them."""
+    return row.run()
+
+
+@op(shapes=_row_shapes, writes=_row_writes)
+def fused_norm(row: Row) -> list[Tensor | Activations]:
+    """A norm with the row-wise work around it, such as a residual add and quantization."""
+    return row.run()
 
 
 def in_fp8(x: Tensor) -> Activations:

@@ -1,1 +1,1 @@
-"""Graph rewrites and fusion."""
+"""The rewrites. Each is a function of a `PassContext`; compiler/order.py puts them into passes."""

@@ -5,26 +5,29 @@ sparse_mla(...) @ W[:, n:].T            ->    project_values(sparse_mla(...), W)
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
-from ..graph.nodes import Declined, require, same, value
+from ..graph.nodes import Declined, arguments, require, same, value
 from ..ops.attention import sparse_mla
 from ..ops.dense import dense_mla
 from ..ops.linear import HeadRows, Projection, absorb_query, project_values
 from ..patterns.engine.apply import after, substitute
-from ..patterns.engine.concatenations import per_head, pieces, rotated
-from ..patterns.engine.matcher import Match, Search
+from ..patterns.engine.concatenations import concatenated_parts, per_head, rotated
+from ..patterns.engine.matcher import Search
 from ..patterns.engine.operand import Operand
+from ..patterns.engine.pattern import Match
 from ..patterns.linear.weights import PER_HEAD, head_rows
-from ..patterns.rowwise.rows import row_work
-from .context import Context
+from ..patterns.rowwise.regions import grow_region
+from .context import PassContext
 
 
 def _per_head_products(node: Node, like: Any, rows_axis: int) -> Iterator[tuple[Match, HeadRows]]:
+    """Ways to read a node as a product with each head's rows of a stored matrix, on the tokens and heads of `like`."""
     for match in Search(PER_HEAD, node).matches():
         rows = head_rows(match["weight"], rows_axis)
         if rows and same(match["x"].shape[:2], like.shape[:2]):
@@ -32,69 +35,79 @@ def _per_head_products(node: Node, like: Any, rows_axis: int) -> Iterator[tuple[
             yield match, rows
 
 
-def _query_weight(q: Node) -> tuple[Match, HeadRows] | None:
-    latent, *rest = pieces(q)
+def _query_product(q: Node) -> tuple[Match, HeadRows] | None:
+    """The per-head product that makes the leading columns of the queries."""
+    latent, *rest = concatenated_parts(q)
     if len(rest) > 1 or latent.through or latent.node.op != "call_function":
         return None
     flat = latent.merged(0, len(latent.dims) - 1)
-    return next((found for found in _per_head_products(latent.node, value(q), 1) if found[0].flat.equals(flat)), None)
+    for match, rows in _per_head_products(latent.node, value(q), rows_axis=1):
+        if match.flat.equals(flat):
+            return (match, rows) if match.dtype == value(q).dtype else None
+    return None
 
 
-def _before_row_work(context: Context, q: Node) -> Node:
+def _before_row_work(context: PassContext, q: Node) -> Node:
     """The queries as they were before row-wise code, such as a norm or a scale for each head."""
     last = Operand.of(q).node
     with contextlib.suppress(Declined):
-        first = row_work(context.rewriter.aliases, last, last).inputs[0].node
-        if same(value(first).shape, value(q).shape) and value(first).is_contiguous():
-            return first
+        if region := grow_region(context.rewriter.aliases, last, last):
+            first = region.inputs[0].node
+            if same(value(first).shape, value(q).shape) and value(first).is_contiguous():
+                return first
     return q
 
 
-def _query(context: Context, attention: Node) -> None:
-    q = _before_row_work(context, attention.all_input_nodes[0])
-    reader = attention if q is attention.args[0] else q
-    found, rewriter, dtype = _query_weight(q), context.rewriter, value(q).dtype
-    require(found and found[0].dtype == dtype, "")
-    assert found is not None
-    (match, rows), rest = found, pieces(q)[1:]
-    tail, rotation = rotated(rest[0]) if rest else (None, None)
-    if tail and not (rotation and same(tail.shape[:2], value(q).shape[:2]) and tail.dtype == dtype):
-        tail, rotation = per_head(rest[0], Operand.of(q)), None
-        require(tail, "")
-    taken = [*match.nodes, Operand.of(q).node, *([rest[0].node] if rotation else [])]
-    rewriter.aliases.require_movable(taken, reader)
+def _query_side(context: PassContext, attention: Node) -> None:
+    rewriter, attended = context.rewriter, arguments(attention)["q"]
+    q = _before_row_work(context, attended)
+    found, dtype = _query_product(q), value(q).dtype
+    if found is None:
+        return
+    match, rows = found
+    replaced = [*match.nodes, Operand.of(q).node]
+    tail: Operand | None = None
+    rotation = None
+    for part in concatenated_parts(q)[1:]:  # at most one: the columns that are not absorbed
+        tail, rotation = rotated(part)
+        if rotation and same(tail.shape[:2], value(q).shape[:2]) and tail.dtype == dtype:
+            replaced.append(part.node)
+        else:
+            tail, rotation = per_head(part, Operand.of(q)), None
+            require(tail, "the queries' last columns are not laid out by token and head")
+    place = attention if q is attended else q
+    rewriter.aliases.require_movable(replaced, place)
 
     def build() -> Tensor:
-        x, end = (part and part.build(rewriter.tensors).to(dtype) for part in (match["x"], tail))
+        x = match["x"].build(rewriter.tensors).to(dtype)
+        end = tail.build(rewriter.tensors).to(dtype) if tail else None
         args = x, rewriter.tensors(rows), end, rewriter.tensors(rotation)
         context.require_kernel(absorb_query, *args)
         return absorb_query(*args)
 
-    absorbed = rewriter.emit(reader, build, origin=match.root)
-    if reader is attention:
-        attention.update_arg(0, absorbed)
-        rewriter.prune_from(q)
+    absorbed = rewriter.emit(place, build, origin=match.root)
+    if place is attention:
+        rewriter.update(attention, q=absorbed)
     else:
         rewriter.replace(q, absorbed)
-    context.applied(match.root, f"query GEMM on {rows.weight.format} weights" + " + RoPE" * bool(rotation))
+    context.applied(match.root, f"query GEMM on {rows.weight.format} weights" + (" + RoPE" if rotation else ""))
 
 
-def _values(context: Context, attention: Node) -> None:
-    def rewrite(m: Match) -> Tensor:
+def _value_side(context: PassContext, attention: Node) -> None:
+    def rewrite(rows: HeadRows, m: Match) -> Tensor:
         args = m.tensor("x", m.dtype), Projection(m.tensor_of(rows))
         context.require_kernel(project_values, *args)
         return project_values(*args)
 
     for reader in after(2)(attention):
-        for match, rows in _per_head_products(reader, value(attention), 2):
+        for match, rows in _per_head_products(reader, value(attention), rows_axis=2):
             if match["x"].node is attention:
-                substitute(context.rewriter, match, rewrite, reader)
+                substitute(context.rewriter, match, functools.partial(rewrite, rows), reader)
                 context.applied(reader, f"value GEMM on {rows.weight.format} weights")
                 return
 
 
-def absorb(context: Context) -> None:
+def absorb(context: PassContext) -> None:
     for attention in context.rewriter.calls(sparse_mla, dense_mla):
-        for side in (_query, _values):
-            with context.attempt(attention):
-                side(context, attention)
+        context.try_each([attention], _query_side)
+        context.try_each([attention], _value_side)

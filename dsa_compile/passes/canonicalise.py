@@ -5,7 +5,6 @@ it in, and otherwise the passes run again without it.
 """
 
 import contextlib
-import operator
 from typing import Any
 
 import torch
@@ -13,22 +12,22 @@ from torch.fx import Node
 
 from ..formats.errors import DsaError
 from ..graph.aliases import accessors, is_view, laid_out_alike, storages, written_by
-from ..graph.nodes import Declined, arguments, is_aten, module_path, name_of, same, value, values
+from ..graph.nodes import Declined, arguments, call_of, input_of, is_aten, module_path, name_of, same, value, values
 from ..graph.rewriter import has_effect, restrided
 from ..ops.storage import read_rows, write_rows
 from ..patterns.attention.top_k import order_is_unread
 from ..patterns.engine.apply import only_moves
 from ..patterns.engine.axes import CASTS, VIEWS
 from ..patterns.engine.operand import Operand
-from ..patterns.respellings import RESPELLINGS
-from .context import Context
+from ..patterns.respellings import RESPELLINGS, Respelling
+from .context import PassContext
 
 aten = torch.ops.aten
 
 
-def _drop_identity(context: Context, node: Node) -> bool:
+def _drop_identity(context: PassContext, node: Node) -> bool:
     """x.to(x.dtype), x[:], x.contiguous() on a contiguous x, and their like."""
-    source = node.args[0] if node.args else None
+    source = input_of(node)
     if not is_aten(node) or not isinstance(source, Node) or name_of(node) == "detach" or not is_view(node):
         return False
     if not laid_out_alike(value(node), value(source)) or has_effect(node):
@@ -40,7 +39,7 @@ def _drop_identity(context: Context, node: Node) -> bool:
     return True
 
 
-def _drop_idle_dropout(context: Context, node: Node) -> bool:
+def _drop_idle_dropout(context: PassContext, node: Node) -> bool:
     """It counts as random even so, which would keep its input alive after a rewrite."""
     given = arguments(node) if node.target is aten.dropout.default else None
     if not given or (given["train"] and given["p"] != 0):
@@ -54,7 +53,7 @@ def _is_temporary(target: Node, write: Node) -> bool:
     memory, names, pending = storages(target), {target}, [target]
     while pending:
         node = pending.pop()
-        call = node.all_input_nodes[0] if node.target is operator.getitem else node
+        call = call_of(node)
         if call.op != "call_function" or written_by(call) or not is_aten(call):
             return False
         near = {n for n in (*node.users, *node.all_input_nodes) if n is not write and storages(n) & memory} - names
@@ -63,9 +62,9 @@ def _is_temporary(target: Node, write: Node) -> bool:
     return all(user in names or user <= write for node in names for user in node.users)
 
 
-def _out_of_place(context: Context, node: Node) -> bool:
+def _out_of_place(context: PassContext, node: Node) -> bool:
     """x.op_(...) -> x.op(...), when `x` is a temporary that nothing else looks at afterwards."""
-    name, target = name_of(node), node.args[0]
+    name, target = name_of(node), input_of(node)
     if not name.endswith("_") or written_by(node) != [target] or torch.Tag.nondeterministic_seeded in node.target.tags:
         return False
     pure = getattr(getattr(aten, name[:-1], None), node.target._overloadname, None)
@@ -86,7 +85,7 @@ def _out_of_place(context: Context, node: Node) -> bool:
     return True
 
 
-def _is_unread_write(context: Context, node: Node) -> bool:
+def _is_unread_write(context: PassContext, node: Node) -> bool:
     """x.clamp_(...) on a temporary that nothing looks at afterwards."""
     if name_of(node) not in ("clamp_", "masked_fill_", "fill_", "zero_") or node.users:
         return False
@@ -95,7 +94,7 @@ def _is_unread_write(context: Context, node: Node) -> bool:
     return not is_constant and not context.rewriter.aliases.inputs_behind(target) and max(accessors(target)) is node
 
 
-def _equal_values(context: Context, a: Any, b: Any, depth: int = 6) -> bool:
+def _equal_values(context: PassContext, a: Any, b: Any, depth: int = 6) -> bool:
     """Whether two arguments are the same, or are computed alike from tensors that the graph never writes."""
     if isinstance(a, tuple | list) and isinstance(b, tuple | list):
         return len(a) == len(b) and all(_equal_values(context, x, y, depth) for x, y in zip(a, b))
@@ -117,7 +116,7 @@ def _is_rotation_table(node: Node) -> bool:
     return is_aten(node) and name_of(source) in ("cos", "sin")
 
 
-def _share_rotation_tables(context: Context) -> None:
+def _share_rotation_tables(context: PassContext) -> None:
     """RoPE may compute its cosine or sine twice, and its pattern takes one of each."""
     earlier: list[Node] = []
     for node in list(filter(_is_rotation_table, context.rewriter.graph.nodes)):
@@ -129,7 +128,7 @@ def _share_rotation_tables(context: Context) -> None:
             earlier.append(node)
 
 
-def _check_layouts(context: Context) -> None:
+def _check_layouts(context: PassContext) -> None:
     """A reader that disagrees with the writer raises nothing when it runs, and its results look plausible."""
     seen: dict[object, str] = {}
     for node in context.rewriter.calls(read_rows, write_rows):
@@ -140,29 +139,41 @@ def _check_layouts(context: Context) -> None:
                 raise DsaError(f"one cache tensor is used both as {seen[place]} and as {given['layout']}")
 
 
-def canonicalise(context: Context) -> None:
+def _simplify(context: PassContext, node: Node, under_autocast: bool) -> None:
+    if name_of(node) == "_assert_tensor_metadata":
+        context.rewriter.graph.erase_node(node)
+        return
+    if _drop_identity(context, node) or _drop_idle_dropout(context, node):
+        return
+    # Under autocast, an op and its in-place form may differ in dtype.
+    in_place = is_aten(node) and written_by(node) and storages(node)
+    if in_place and not under_autocast and _out_of_place(context, node):
+        context.applied(node, f"{name_of(node)}_ out of place")
+    elif _is_unread_write(context, node):
+        context.rewriter.graph.erase_node(node)
+
+
+def _respell(context: PassContext, respelling: Respelling) -> None:
+    for node in context.rewriter.calls(*respelling.targets):
+        if node._erased or node.name in context.unused_forms:
+            continue
+        with contextlib.suppress(Declined):  # no near miss: most products and copies are no site of any pattern
+            if new := respelling.respell(context.rewriter, node):
+                context.forms[node.name] = new
+                context.applied(node, respelling.text)
+
+
+def canonicalise(context: PassContext) -> None:
     rewriter = context.rewriter
     _check_layouts(context)
-    autocasts = rewriter.calls(torch.amp._enter_autocast)  # there, an op and its in-place form may differ in dtype
     for node in rewriter.calls(aten.copy_.default):
         if not node.users and same(value(node).numel(), 0):
             rewriter.erase(node)
+    under_autocast = bool(rewriter.calls(torch.amp._enter_autocast))
     for node in list(rewriter.graph.nodes):
-        if node.op != "call_function" or node._erased:
-            continue
-        if name_of(node) == "_assert_tensor_metadata":
-            rewriter.graph.erase_node(node)
-        elif _drop_identity(context, node) or _drop_idle_dropout(context, node):
-            continue
-        elif is_aten(node) and written_by(node) and storages(node) and not autocasts and _out_of_place(context, node):
-            context.applied(node, f"{name_of(node)}_ out of place")
-        elif _is_unread_write(context, node):
-            rewriter.graph.erase_node(node)
+        if node.op == "call_function" and not node._erased:
+            _simplify(context, node, under_autocast)
     _share_rotation_tables(context)
-    for targets, respell, text in RESPELLINGS:
-        for node in rewriter.calls(*targets):
-            with contextlib.suppress(Declined):
-                if not node._erased and node.name not in context.unused_forms and (new := respell(rewriter, node)):
-                    context.forms[node.name] = new
-                    context.applied(node, text)
+    for respelling in RESPELLINGS:
+        _respell(context, respelling)
     context.unordered = set(filter(order_is_unread, rewriter.calls(aten.topk.default)))

@@ -4,7 +4,6 @@ a = x @ A.T; b = x @ B.T    ->    a, b = (x @ pack(A, B).T).split(...)
 """
 
 import gc
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,17 +16,19 @@ from ..formats import packs
 from ..formats.sharing import has_alias
 from ..formats.weights import PLAIN, Weight, describe
 from ..graph.aliases import is_view
-from ..graph.nodes import is_aten, leaves, module_path, name_of, require, same, value, values
+from ..graph.nodes import arguments, is_aten, is_item, leaves, module_path, name_of, require, same, value, values
 from ..graph.rewriter import restrided
 from ..ops.linear import quantized_linear
 from ..ops.op import Op
 from ..patterns.engine.axes import CASTS, VIEWS
 from ..patterns.engine.operand import Operand
 from ..patterns.linear.weights import gemm_at
-from .context import Context
+from .context import PassContext
 
 
 class Member(NamedTuple):
+    """One GEMM of a group. `inner` are the nodes that spell it, and `objection` says why it cannot be merged."""
+
     node: Node
     x: Operand
     weight: Any  # a Weight of nodes
@@ -50,8 +51,8 @@ class Member(NamedTuple):
 
 def _member(node: Node) -> Member | None:
     if node.target is quantized_linear:
-        x, weight, bias = node.args
-        return Member(node, Operand.of(x), weight, bias, {node})
+        given = arguments(node)
+        return Member(node, Operand.of(given["x"]), given["weight"], given["bias"], {node})
     gemm = gemm_at(node)
     if gemm is None or gemm.weight.format != PLAIN or gemm.weight.data is gemm.match["x"].node:
         return None
@@ -66,8 +67,8 @@ def _member(node: Node) -> Member | None:
     return Member(node, match["x"], gemm.weight, bias and bias.node, match.nodes, objection)
 
 
-def _objection(context: Context, member: Member) -> str | None:
-    tensors = [t for t in member.weight[:2] if t is not None]
+def _objection(context: PassContext, member: Member) -> str | None:
+    tensors = [t for t in (member.weight.data, member.weight.scale) if t is not None]
     if member.objection or not all(t.meta.get("static") for t in tensors):
         return member.objection or "the weight is no parameter or buffer"
     if any(context.rewriter.aliases.writers(t) for t in (*tensors, *filter(None, [member.bias]))):
@@ -77,7 +78,7 @@ def _objection(context: Context, member: Member) -> str | None:
     return "each weight has a scale of its own for the whole tensor" if member.weight.tensor_scale else None
 
 
-def _ordered(context: Context, members: list[Member]) -> list[Member]:
+def _ordered(context: PassContext, members: list[Member]) -> list[Member]:
     """Later GEMMs first, so that a graph without the optional ones (the indexer's) finds the rest side by side.
 
     A weight that ends inside a block of scales can only go last.
@@ -93,11 +94,11 @@ def _ordered(context: Context, members: list[Member]) -> list[Member]:
     return [m for m in reversed(members) if not m.rows % block] + ragged[:1]
 
 
-def _sees_strides(context: Context, node: Node) -> bool:
+def _sees_strides(context: PassContext, node: Node) -> bool:
     """Whether anything downstream could tell a slice of a wider result from a contiguous tensor."""
     for user in node.users:
         if is_view(user):
-            follows = user.target is operator.getitem or name_of(user) in VIEWS | CASTS
+            follows = is_item(user) or name_of(user) in VIEWS | CASTS
             if not follows or user.target is torch.ops.aten.view.dtype or _sees_strides(context, user):
                 return True
         elif not isinstance(user.target, Op):
@@ -107,28 +108,25 @@ def _sees_strides(context: Context, node: Node) -> bool:
     return bool(context.rewriter.aliases.writers(node))
 
 
-def _real(context: Context, parts: Iterable[Node | None]) -> list[Tensor]:
+def _real(context: PassContext, parts: Iterable[Node | None]) -> list[Tensor]:
     """The first call's tensors for those of these nodes that have one with memory behind it."""
     examples = leaves([context.examples.get(part) for part in parts], Tensor)
     return [t for t in examples if t.untyped_storage().device.type != "meta"]
 
 
-def _joined(context: Context, parts: Sequence[Node], must_pack: bool) -> Any:
+def _joined(context: PassContext, parts: Sequence[Node], must_pack: bool) -> Any:
     """An input that holds the parts' rows. Small parts that cannot be packed are listed, to be joined in the graph."""
     fakes, examples = values(parts), _real(context, parts)
     reason = packs.obstacle(examples) if len(examples) == len(parts) else None
     if context.chooser.base != "cpu" and any(t.nbytes % packs.ALIGNMENT for t in fakes[:-1]):
         reason = f"a weight would not start on a {packs.ALIGNMENT}-byte boundary"
-    if (
-        len({t.dtype for t in fakes}) > 1
-        or len(set(parts)) < len(parts)
-        or not all(p.meta.get("static") for p in parts)
-    ):
+    distinct_and_static = len(set(parts)) == len(parts) and all(part.meta.get("static") for part in parts)
+    if len({t.dtype for t in fakes}) > 1 or not distinct_and_static:
         reason = "the weights differ in dtype, or one is used twice"
-    if any(part in derived.sources for derived in context.derived if derived.resolve is packs.packed for part in parts):
-        known = [d.inputs[0] for d in context.derived if d.resolve is packs.packed and d.sources == tuple(parts)]
-        if known:
-            return known[0]
+    known_packs = {derived.sources: derived for derived in context.derived if derived.resolve is packs.packed}
+    if tuple(parts) in known_packs:
+        return known_packs[tuple(parts)].inputs[0]
+    if any(part in sources for sources in known_packs for part in parts):
         reason = "a weight is already packed with the GEMMs of another input"
     if reason:
         require(not must_pack, reason)
@@ -137,14 +135,16 @@ def _joined(context: Context, parts: Sequence[Node], must_pack: bool) -> Any:
     return context.derive(packs.packed, parts, like, device=fakes[0].device)[0]
 
 
-def _merge(context: Context, members: list[Member]) -> None:
+def _merge(context: PassContext, members: list[Member]) -> None:
     rewriter, first = context.rewriter, min(m.node for m in members)
     format, _, dtype = members[0].kind
     biases = [m.bias for m in members]
     require(all(b is None or b < first for b in biases), "a bias is computed after the first GEMM")
     data = _joined(context, [m.weight.data for m in members], must_pack=True)
     scale = None if format == PLAIN else _joined(context, [m.weight.scale for m in members], must_pack=False)
-    bias = _joined(context, biases, must_pack=False) if all(biases) else biases if any(biases) else None
+    bias: Any = biases if any(biases) else None
+    if all(biases):
+        bias = _joined(context, biases, must_pack=False)
 
     def build(data: Tensor, scale: Any, bias: Any) -> list[Tensor]:
         x = members[0].x.build(rewriter.tensors).to(dtype)
@@ -154,9 +154,8 @@ def _merge(context: Context, members: list[Member]) -> None:
         if format == PLAIN:
             out = F.linear(x, data.to(dtype), bias)
         else:
-            out = quantized_linear(
-                x, Weight(data, torch.cat(scale) if isinstance(scale, list) else scale, None, format), bias
-            )
+            scale = torch.cat(scale) if isinstance(scale, list) else scale
+            out = quantized_linear(x, Weight(data, scale, None, format), bias)
         results = []
         for member, piece in zip(members, out.split([m.rows for m in members], -1)):
             like = value(member.node)
@@ -171,7 +170,7 @@ def _merge(context: Context, members: list[Member]) -> None:
     context.applied([m.node for m in members], f"one GEMM for {rows}")
 
 
-def _same_values(context: Context, a: Member, b: Member) -> bool:
+def _same_values(context: PassContext, a: Member, b: Member) -> bool:
     """Whether nothing writes to the shared input, or to a copy of it, from one GEMM to the other."""
     watched = {n for m in (a, b) for node in m.inner if node is not m.node for n in (node, *node.all_input_nodes)}
     start = min((*(n for n in a.inner | b.inner if not is_view(n)), a.node))
@@ -179,7 +178,7 @@ def _same_values(context: Context, a: Member, b: Member) -> bool:
     return not any(start < writer < b.node for writer in writers)
 
 
-def _sharing_an_input(context: Context) -> list[list[Member]]:
+def _sharing_an_input(context: PassContext) -> list[list[Member]]:
     by_source: dict[Node, list[list[Member]]] = {}
     for member in filter(None, map(_member, context.rewriter.graph.nodes)):
         groups = by_source.setdefault(member.x.node, [])
@@ -190,7 +189,7 @@ def _sharing_an_input(context: Context) -> list[list[Member]]:
     return sorted((g for groups in by_source.values() for g in groups if len(g) > 1), key=lambda g: g[0].node)
 
 
-def _mergeable(context: Context, members: list[Member]) -> list[list[Member]]:
+def _mergeable(context: PassContext, members: list[Member]) -> list[list[Member]]:
     """Split GEMMs on one input into groups that can merge, and say why any is left alone."""
     groups: list[list[Member]] = []
     for member in members:
@@ -211,14 +210,14 @@ def _mergeable(context: Context, members: list[Member]) -> list[list[Member]]:
     return [_ordered(context, group) for group in groups if len(group) > 1]
 
 
-def concat_gemms(context: Context) -> None:
+def concat_gemms(context: PassContext) -> None:
     sharing = _sharing_an_input(context)
     if any(map(has_alias, _real(context, (m.weight.data for members in sharing for m in members)))):
         gc.collect()  # an alias that is only waiting to be freed must not stop a merge
     # Last first: a GEMM's result may be the input of a later group, and merging replaces it.
     for members in reversed(sharing):
         for group in _mergeable(context, members):
-            with context.attempt([m.node for m in group]):
-                require(len(group) > 1, "")
-                _merge(context, group)
+            if len(group) > 1:
+                with context.attempt([m.node for m in group]):
+                    _merge(context, group)
     context.record.sites.reverse()

@@ -4,6 +4,7 @@ x @ dequantize(w, scales).T    ->    quantized_linear(x, w, scales)
 """
 
 from torch import Tensor
+from torch.fx import Node
 
 from ..formats.weights import PLAIN
 from ..graph.nodes import require, value
@@ -11,7 +12,7 @@ from ..ops.linear import quantized_linear
 from ..patterns.engine.apply import substitute
 from ..patterns.engine.pattern import Match
 from ..patterns.linear.weights import expert_weight, gemm_at
-from .context import Context
+from .context import PassContext
 
 
 def _as_quantized(m: Match) -> Tensor:
@@ -22,11 +23,12 @@ def _as_quantized(m: Match) -> Tensor:
     return quantized_linear(m.tensor("x", m.dtype), expert_weight(m.tensor_of, m["weight"]), bias)
 
 
-def quantize(context: Context) -> None:
-    for node in list(context.rewriter.graph.nodes):
-        gemm = None if node._erased else gemm_at(node)
-        if gemm and gemm.weight.format != PLAIN:
-            with context.attempt(node):
-                format = gemm.weight.format
-                substitute(context.rewriter, gemm.match, _as_quantized, node)
-                context.applied(node, f"GEMM on {format} weights")
+def _on_stored_weight(context: PassContext, node: Node) -> None:
+    gemm = gemm_at(node)
+    if gemm and (format := gemm.weight.format) != PLAIN:
+        substitute(context.rewriter, gemm.match, _as_quantized, node)
+        context.applied(node, f"GEMM on {format} weights")
+
+
+def quantize(context: PassContext) -> None:
+    context.try_each(context.rewriter.graph.nodes, _on_stored_weight)

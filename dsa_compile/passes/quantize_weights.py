@@ -7,7 +7,6 @@ What decides which tokens or experts are chosen keeps its precision. That is jud
 
 import fnmatch
 import functools
-import operator
 from typing import Any
 
 import torch
@@ -15,9 +14,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..formats import copies
-from ..formats.weights import PLAIN, describe
+from ..formats.weights import PLAIN, Weight, describe
 from ..graph.aliases import accessors
-from ..graph.nodes import Declined, Region, is_aten, name_of, require, same, value
+from ..graph.nodes import Declined, Region, arguments, is_aten, is_item, name_of, require, same, value
 from ..ops.experts import Mlp, moe, route
 from ..ops.indexer import index_scores, indexer
 from ..ops.storage import dequantize
@@ -25,24 +24,32 @@ from ..patterns.engine.apply import only_moves
 from ..patterns.engine.matcher import Search
 from ..patterns.engine.operand import Operand
 from ..patterns.linear.weights import CONTRACTIONS, PER_HEAD, expert_weight, gemm_at, head_rows
-from .context import Context, WeightRecord
+from .context import PassContext
+from .records import WeightRecord
+
+ASKED_FOR = "the quantize option asks for it"
 
 
 def weight_name(weight: Node) -> str:
     return weight.meta.get("name", weight.name).removesuffix(".weight")
 
 
+def _head_weights_of(node: Node) -> Node | None:
+    if node.target is index_scores:
+        return arguments(node)["weights"]
+    return arguments(node)["queries"].weights if node.target is indexer else None
+
+
 def _steers(node: Node, steps: int = 4) -> bool:
     """Whether a value goes, nearly unchanged, into a choice of experts or into the indexer's head weights."""
     for user in node.users:
-        args: Any = user.args
         region = user.target if isinstance(user.target, Region) else None
         if user.target is route or name_of(user) == "topk" or (region and region.calls("topk")):
             return True
-        if (user.target is indexer and args[0].weights is node) or (user.target is index_scores and args[1] is node):
+        if _head_weights_of(user) is node:
             return True
         light = is_aten(user) and (torch.Tag.pointwise in user.target.tags or "softmax" in name_of(user))
-        moves = only_moves(user) or user.target is operator.getitem
+        moves = only_moves(user) or is_item(user)
         if (moves or ((light or region) and steps)) and _steers(user, steps - (not moves)):
             return True
     return False
@@ -63,26 +70,22 @@ def _readers(weight: Node) -> list[Node]:
     return [r for reader in accessors(weight) for r in (_readers(reader) if only_moves(reader) else [reader])]
 
 
-def _check(context: Context, weight: Node, where: str) -> None:
+def _check(context: PassContext, weight: Node, where: str) -> None:
+    """Decline, with the reason that the report's list of weights shows, unless this one is to be quantized."""
     readers, format = _readers(weight), str(context.quantize)
     require(not any(_steers(r) for r in readers if r.target is not moe), "it steers a top-k choice")
     require(context.quantize, "it is stored unquantized")
-    excluded = (
-        glob
-        for glob in context.quantize_exclude
-        for name in (where, f"model.{where}")
-        if fnmatch.fnmatchcase(name, glob)
-    )
-    require(not (glob := next(excluded, None)), f"quantize_exclude has {glob!r}")
+    for glob in context.quantize_exclude:
+        excluded = fnmatch.fnmatchcase(where, glob) or fnmatch.fnmatchcase(f"model.{where}", glob)
+        require(not excluded, f"quantize_exclude has {glob!r}")
     require(all(_multiplies(reader, weight) for reader in readers), "it is also used outside a linear layer")
-    require(
-        not context.rewriter.aliases.writers(weight) and value(weight).is_contiguous(), "it is written to or strided"
-    )
+    is_written = context.rewriter.aliases.writers(weight)
+    require(not is_written and value(weight).is_contiguous(), "it is written to or strided")
     group = describe(format).block_columns
     require(format == "fp8_block" or value(weight).shape[-1] % group == 0, f"its columns are not in groups of {group}")
 
 
-def _replace(context: Context, weight: Node) -> None:
+def _replace(context: PassContext, weight: Node) -> None:
     format, fake, rewriter = str(context.quantize), value(weight), context.rewriter
     like = copies.empty_copy(fake, format, "meta")
     data, scale = context.derive(functools.partial(copies.copy_of, format), [weight], *like, device=fake.device)
@@ -91,15 +94,17 @@ def _replace(context: Context, weight: Node) -> None:
     rewriter.follow(decoded, fake.untyped_storage(), [])
 
 
-def _experts_as_stored(context: Context, node: Node) -> None:
-    tensors = context.rewriter.tensors
+def _experts_as_stored(context: PassContext, node: Node) -> None:
+    """moe(dequantize(copy)) -> moe(copy)."""
+    rewriter, routed = context.rewriter, arguments(node)["routed"]
 
-    def build(mlp: Any) -> Mlp:
-        return Mlp(*(tensors(w) if w.format != PLAIN else expert_weight(tensors, Operand.of(w.data)) for w in mlp))
+    def as_stored(weight: Any) -> Weight:
+        if weight.format != PLAIN:
+            return rewriter.tensors(weight)
+        return expert_weight(rewriter.tensors, Operand.of(weight.data))
 
-    if any(Operand.of(w.data).node.target is dequantize for w in node.args[3]):
-        with context.attempt(node):
-            node.update_arg(3, context.rewriter.emit(node, lambda: build(node.args[3])))
+    if any(Operand.of(weight.data).node.target is dequantize for weight in routed):
+        rewriter.update(node, routed=rewriter.emit(node, lambda: Mlp(*map(as_stored, routed))))
 
 
 def _stored_format(weight: Node) -> str | None:
@@ -109,32 +114,33 @@ def _stored_format(weight: Node) -> str | None:
         return None
     for reader in _readers(weight):
         if reader.target is dequantize:
-            return str(reader.args[3]) if reader.args[0] is weight else None
+            return arguments(reader)["format"] if arguments(reader)["data"] is weight else None
         if reader.target is moe:
-            stored: Any = reader.args[3]
+            stored = arguments(reader)["routed"]
             return next((w.format for w in stored if Operand.of(w.data).node is weight), None)
     is_weight = fake.is_floating_point() and any(_multiplies(reader, weight) for reader in _readers(weight))
     return PLAIN if is_weight else None
 
 
-def quantize_weights(context: Context) -> None:
+def _quantize(context: PassContext, weight: Node) -> None:
+    where, stored = weight_name(weight), str(value(weight).dtype).removeprefix("torch.")
+    try:
+        _check(context, weight, where)
+    except Declined as reason:
+        context.weights.append(WeightRecord(where, stored, stored, str(reason)))
+        return
+    context.applied(_readers(weight)[0], f"{stored} weight quantized to {context.quantize}", lossy=True)
+    context.weights.append(WeightRecord(where, stored, str(context.quantize), ASKED_FOR))
+    _replace(context, weight)
+
+
+def quantize_weights(context: PassContext) -> None:
     if not (context.quantize or context.rewriter.calls(dequantize)):
         return
     for weight in context.rewriter.inputs:
-        format, where = _stored_format(weight), weight_name(weight)
+        format = _stored_format(weight)
         if format == PLAIN:
-            stored = str(value(weight).dtype).removeprefix("torch.")
-            try:
-                _check(context, weight, where)
-            except Declined as reason:
-                context.weights.append(WeightRecord(where, stored, stored, str(reason)))
-                continue
-            context.applied(_readers(weight)[0], f"{stored} weight quantized to {context.quantize}", lossy=True)
-            context.weights.append(
-                WeightRecord(where, stored, str(context.quantize), "the quantize option asks for it")
-            )
-            _replace(context, weight)
+            _quantize(context, weight)
         elif format:
-            context.weights.append(WeightRecord(where, format, format, "it runs as stored"))
-    for node in context.rewriter.calls(moe):
-        _experts_as_stored(context, node)
+            context.weights.append(WeightRecord(weight_name(weight), format, format, "it runs as stored"))
+    context.try_each(context.rewriter.calls(moe), _experts_as_stored)

@@ -1,12 +1,11 @@
-"""Passes that turn a formula, however it is spelled, into one semantic op."""
+"""Rewrites that turn a formula, however it is spelled, into one semantic op."""
 
-import functools
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ..graph.nodes import along_rows, arguments, require, value, values
+from ..graph.nodes import NoKernel, along_rows, arguments, require, value, values
 from ..graph.rewriter import restrided
 from ..ops import rows
 from ..ops.attention import sparse_mla as sparse_mla_op
@@ -21,33 +20,35 @@ from ..patterns.attention.paged import PAGED_ATTENTION
 from ..patterns.attention.top_k import rankings_of
 from ..patterns.diagnosis import near_misses
 from ..patterns.engine.capture import FLOATS
-from ..patterns.engine.concatenations import per_head, pieces, rotated
+from ..patterns.engine.concatenations import concatenated_parts, per_head, rotated
+from ..patterns.engine.operand import Operand
 from ..patterns.engine.pattern import Match
 from ..patterns.experts import routed
 from ..patterns.experts import routing as routers
 from ..patterns.experts.sorted_experts import SORTED_EXPERTS, raise_added_back
 from ..patterns.rowwise import norms
-from .context import Context
+from .context import PassContext
 
 aten = torch.ops.aten
 
 
-def rms_norm(context: Context) -> None:
+def rms_norm(context: PassContext) -> None:
     """x * rsqrt(mean(x ** 2) + eps) * weight -> norm(x)."""
     context.apply(norms.RMS_NORM, "RMSNorm")
 
 
-def _widen(context: Context, cat: Node) -> None:
+def _widen(context: PassContext, cat: Node) -> None:
     """cat(x[:a], rope(x[a:b]), x[b:]) -> rope(x) on columns a to b."""
-    parts = pieces(cat)
+    parts = concatenated_parts(cat)
     turned = [part for part in parts if rotated(part)[1]]
-    require(len(turned) == 1 and len(parts) > 1 and value(cat).is_contiguous(), "")
+    if len(turned) != 1 or len(parts) == 1 or not value(cat).is_contiguous():
+        return
     inner, (source, rotation) = turned[0].node, rotated(turned[0])
-    columns = [source if part is turned[0] else per_head(part, source) for part in parts]
-    require(all(x and x.dtype == part.dtype == value(cat).dtype for x, part in zip(columns, parts)), "")
-    whole: Any = functools.reduce(lambda left, right: left and left.beside(right), columns)  # type: ignore
-    require(whole, "")
-    assert rotation is not None
+    windows = [source if part is turned[0] else per_head(part, source) for part in parts]
+    columns = [x for x, part in zip(windows, parts) if x and x.dtype == part.dtype == value(cat).dtype]
+    whole = Operand.side_by_side(columns) if len(columns) == len(parts) else None
+    if whole is None or rotation is None:
+        return
     wide = rotation._replace(start=rotation.start + sum(x.shape[-1] for x in parts[: parts.index(turned[0])]))
     context.rewriter.aliases.require_movable([inner], cat)
     tensors = context.rewriter.tensors
@@ -58,33 +59,33 @@ def _widen(context: Context, cat: Node) -> None:
     context.rewriter.replace(cat, context.rewriter.emit(cat, build, origin=inner))
 
 
-def rope(context: Context) -> None:
+def rope(context: PassContext) -> None:
     """A rotation of pairs, of halves or of complex numbers -> rope(x)."""
     context.apply(norms.ROPE, "RoPE")
-    for cat in context.rewriter.calls(aten.cat.default):
-        with context.attempt(cat):
-            _widen(context, cat)
+    context.try_each(context.rewriter.calls(aten.cat.default), _widen)
 
 
-def routing(context: Context) -> None:
+def routing(context: PassContext) -> None:
     """Scores, a bias, the best groups, the best experts, their normalised weights -> route(logits)."""
     context.apply(routers.GATHERED, "routing")
     context.apply(routers.TOP_VALUES, "routing")
     context.note_near_misses(near_misses.ROUTER, "a router")
 
 
-def moe(context: Context) -> None:
+def _raise_added_back(context: PassContext, total: Node) -> None:
+    if raise_added_back(context.rewriter, total):
+        context.applied(total, "experts on rows sorted for grouped GEMMs")
+
+
+def moe(context: PassContext) -> None:
     """sum over k of weight * down[e](activation(gate[e] x, up[e] x)) -> moe(x)."""
     context.apply(routed.EXPERTS, "routed experts")
     context.apply(SORTED_EXPERTS, "experts on rows sorted for grouped GEMMs")
-    for total in context.rewriter.calls(aten.scatter_add.default, aten.index_add.default):
-        with context.attempt(total):
-            raise_added_back(context.rewriter, total)
-            context.applied(total, "experts on rows sorted for grouped GEMMs")
+    context.try_each(context.rewriter.calls(aten.scatter_add.default, aten.index_add.default), _raise_added_back)
     context.note_near_misses(near_misses.EXPERTS, "routed experts")
 
 
-def shared_expert(context: Context) -> None:
+def shared_expert(context: PassContext) -> None:
     """moe(x) + mlp(x) -> moe(x) with a shared expert, if the same kernel still serves."""
 
     def accept(match: Match, args: tuple[Any, ...]) -> None:
@@ -95,14 +96,14 @@ def shared_expert(context: Context) -> None:
     context.apply(routed.fold_shared(accept), "shared expert folded into the experts' kernels")
 
 
-def sparse_mla(context: Context) -> None:
+def sparse_mla(context: PassContext) -> None:
     """softmax(q . rows[picks]) . rows[picks] -> sparse_mla(q, rows, picks)."""
     context.apply(MASKED_ATTENTION, "dense attention under a top-k mask, as attention over the picked rows")
     context.apply(latent.SPARSE_MLA, "attention over selected rows")
     context.note_near_misses(near_misses.ATTENTION, "attention over selected rows")
 
 
-def grouped_attention(context: Context) -> None:
+def grouped_attention(context: PassContext) -> None:
     """Attention of grouped heads on rows of a paged cache -> paged_attention(q, keys, values).
 
     attention(q, repeat(k), repeat(v)) -> sparse_mla with a token for each group of heads, on few queries.
@@ -112,23 +113,26 @@ def grouped_attention(context: Context) -> None:
         context.made_up_for("sparse_mla", node)
 
     def accept(*args: Any) -> None:
-        require(context.chooser.objection(sparse_mla_op, values(args)) is None, "")
+        if objection := context.chooser.objection(sparse_mla_op, values(args)):
+            raise NoKernel(objection)  # Inductor's attention is a fair choice here
 
-    if context.chooser.chain(sparse_mla_op.name) and any(map(is_repeat, context.rewriter.graph.nodes)):
+    if context.has_kernel(sparse_mla_op) and any(map(is_repeat, context.rewriter.graph.nodes)):
         context.apply(grouped(accept), "each group of heads reads its keys and values where they lie")
 
 
-def indexer(context: Context) -> None:
+def indexer(context: PassContext) -> None:
     """topk(sum over heads of weight * relu(q . key)) -> indexer(q, cache), or index_scores(q, keys) under the top-k."""
     if context.rewriter.calls(read_rows):
         context.apply(indexer_patterns.PAGED, "scores and top-k on the paged cache")
     context.apply(indexer_patterns.SCORES, "scores on contiguous keys")
 
 
-def _raise_top_k(context: Context, node: Node) -> None:
-    scores, k, _, largest, in_order = arguments(node).values()
-    require(largest and along_rows(node) and value(scores).dtype in FLOATS, "")
-    any_order = not in_order or node in context.unordered
+def _raise_top_k(context: PassContext, node: Node) -> None:
+    given = arguments(node)
+    scores, k = given["self"], given["k"]
+    if not (given["largest"] and along_rows(node) and value(scores).dtype in FLOATS):
+        return
+    any_order = not given["sorted"] or node in context.unordered
     require(any_order, "the picks make more than a mask, so their order counts: pass sorted=False")
     require(isinstance(k, int) and k > 0, "k is dynamic or zero")
 
@@ -142,9 +146,8 @@ def _raise_top_k(context: Context, node: Node) -> None:
     context.applied(node, "top-k of an indexer's scores, in any order")
 
 
-def top_k(context: Context) -> None:
+def top_k(context: PassContext) -> None:
     """topk(mask(index_scores(q, keys))) -> dense_topk, with a kernel."""
-    for scores in context.rewriter.calls(index_scores) if context.chooser.chain(dense_topk.name) else ():
-        for node in rankings_of(scores):
-            with context.attempt(node):
-                _raise_top_k(context, node)
+    if context.has_kernel(dense_topk):
+        for scores in context.rewriter.calls(index_scores):
+            context.try_each(rankings_of(scores), _raise_top_k)

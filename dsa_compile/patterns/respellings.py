@@ -3,16 +3,15 @@
 A respelling gives the new node that a rewrite must take in, or None where it does not apply.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from ..graph.aliases import accessors, storages
-from ..graph.nodes import arguments, leaves, name_of, require, same, value
+from ..graph.nodes import arguments, input_of, leaves, name_of, require, same, value
 from ..graph.rewriter import Rewriter, restrided
 from ..ops.storage import dequantize
 from .attention import sinks
@@ -26,26 +25,30 @@ aten = torch.ops.aten
 
 def _dequantize_first(rewriter: Rewriter, node: Node) -> Node | None:
     """dequantize(w[i], scales[i]) -> dequantize(w, scales)[i]."""
-    parts = [part for part in node.args[:3] if isinstance(part, Node)]
-    if not all(part.target is aten.index.Tensor and part.args[1] == parts[0].args[1] for part in parts):
+    given = arguments(node)
+    lookups = {name: given[name] for name in ("data", "scale", "tensor_scale") if given[name] is not None}
+    if any(lookup.target is not aten.index.Tensor for lookup in lookups.values()):
         return None
-    index: Any = parts[0].args[1]
-    if len(index) != 1 or value(parts[0].all_input_nodes[0]).ndim < 3:
+    indices = arguments(given["data"])["indices"]
+    if any(arguments(lookup)["indices"] != indices for lookup in lookups.values()):
         return None
-    rewriter.aliases.require_movable(parts, node)
-    whole = [part.args[0] if isinstance(part, Node) else None for part in node.args[:3]]
-    first = rewriter.call(node, dequantize, *whole, *node.args[3:])
-    rewriter.replace(node, rewriter.emit(node, lambda w, i: w[i], first, index[0]))
+    if len(indices) != 1 or value(input_of(given["data"])).ndim < 3:
+        return None
+    rewriter.aliases.require_movable(lookups.values(), node)
+    stacks = {name: input_of(lookup) for name, lookup in lookups.items()}
+    first = rewriter.call(node, dequantize, *(given | stacks).values())
+    rewriter.rebuild(node, lambda weights, picks: weights[picks], first, *indices)
     return first
 
 
 def _by_flat_row(rewriter: Rewriter, node: Node) -> Node | None:
     """pages[page, position % size] -> pages.flatten(0, 1)[page * size + position % size]."""
-    table, indices = node.args
+    table, indices = input_of(node), arguments(node)["indices"]
     if len(indices) != 2 or None in indices or not value(table).is_contiguous() or value(indices[0]).itemsize < 4:
         return None
     size, offset = value(table).shape[1], Operand.of(indices[1]).node
-    if name_of(offset) != "remainder" or isinstance(offset.args[1], Node) or not same(offset.args[1], size):
+    divisor = arguments(offset)["other"] if name_of(offset) == "remainder" else None
+    if divisor is None or isinstance(divisor, Node) or not same(divisor, size):
         return None
     if rewriter.aliases.writers(offset) or rewriter.aliases.writers(indices[1]):
         return None
@@ -79,20 +82,19 @@ def _filled_by_copies(rewriter: Rewriter, node: Node) -> Node | None:
         return None
     if any(copy.target is not aten.copy_.default or copy.users for copy in copies):
         return None
-    slices = [copy.args[0] for copy in copies if copy.args[0] is not node]
+    targets = [input_of(copy) for copy in copies]
+    slices = [target for target in targets if target is not node]
     if any(len(target.users) > 1 for target in slices):
         return None
-    windows = [Operand.of(copy.args[0]) for copy in copies]
+    windows = [Operand.of(target) for target in targets]
     if any(len(window.dims) != like.ndim for window in windows):
         return None
-    whole = functools.reduce(lambda left, right: left and left.beside(right), windows)  # type: ignore
-    if (
-        not whole
-        or not whole.equals(Operand.of(node))
-        or any(user < copies[-1] and user not in slices for user in node.users)
-    ):
+    whole = Operand.side_by_side(windows)
+    if not (whole and whole.equals(Operand.of(node))):
         return None
-    parts = [copy.args[1] for copy in copies]
+    if any(user < copies[-1] and user not in slices for user in node.users):
+        return None
+    parts = [arguments(copy)["src"] for copy in copies]
     if any(copies[0] <= writer <= copies[-1] for part in parts for writer in rewriter.aliases.writers(part)):
         return None
 
@@ -120,7 +122,8 @@ def _copies_side_by_side(rewriter: Rewriter, second: Node) -> Node | None:
     first = max((node for node in accessors(second.all_input_nodes[0]) if node < second), default=None)
     if first is None or first.target is not second.target or first.users or second.users:
         return None
-    targets, parts = zip(first.args[:2], second.args[:2])
+    targets = input_of(first), input_of(second)
+    parts = arguments(first)["src"], arguments(second)["src"]
     shapes = [value(node).shape for node in leaves((targets, parts), Node) if isinstance(value(node), Tensor)]
     if len(shapes) < 4 or not shapes[0] or not all(same(shape, shapes[0]) for shape in shapes):
         return None
@@ -137,7 +140,7 @@ def _copies_side_by_side(rewriter: Rewriter, second: Node) -> Node | None:
 
     def build(left: Tensor, right: Tensor) -> Tensor:
         target, both = whole.build(rewriter.tensors), (torch.stack if interleaved else torch.cat)([left, right], -1)
-        require(id(target.untyped_storage()) in storages(a.node), "")
+        require(id(target.untyped_storage()) in storages(a.node), "the joined columns are no view of the target")
         target.copy_(both.flatten(-2) if interleaved else both)
         return both
 
@@ -147,18 +150,23 @@ def _copies_side_by_side(rewriter: Rewriter, second: Node) -> Node | None:
     return Operand.of(new).node
 
 
-RESPELLINGS: tuple[tuple[tuple[Any, ...], Callable[[Rewriter, Node], Node | None], str], ...] = (
-    ((aten.index.Tensor,), _by_flat_row, "a lookup by page and offset as one by row"),
-    ((aten.repeat_interleave.self_int,), _repeated_by_expanding, "repeat_interleave as a copy of an expanded view"),
-    ((dequantize,), _dequantize_first, "dequantize before the expert lookup"),
-    (
-        (aten.new_empty.default, aten.empty.memory_format),
-        _filled_by_copies,
-        "a tensor filled by copies as a concatenation",
+class Respelling(NamedTuple):
+    targets: tuple[Any, ...]
+    respell: Callable[[Rewriter, Node], Node | None]
+    text: str  # for the report
+
+
+EMPTY = aten.new_empty.default, aten.empty.memory_format
+RESPELLINGS = (
+    Respelling((aten.index.Tensor,), _by_flat_row, "a lookup by page and offset as one by row"),
+    Respelling(
+        (aten.repeat_interleave.self_int,), _repeated_by_expanding, "repeat_interleave as a copy of an expanded view"
     ),
-    ((aten.copy_.default,), _copies_side_by_side, "two assignments to neighbouring columns as one"),
-    ((aten.mul.Tensor, aten.div.Tensor), scale_first, "a scale held in a tensor, applied to the queries"),
-    ((aten.div.Tensor,), sinks.in_the_denominator, "a sink in the softmax's denominator as one more score"),
-    ((aten.logsumexp.default,), sinks.as_a_gate, "a sink that gates by the log-sum-exp as one more score"),
-    (tuple(EXPANSIONS), expanded, "a composite function in simpler ones"),
+    Respelling((dequantize,), _dequantize_first, "dequantize before the expert lookup"),
+    Respelling(EMPTY, _filled_by_copies, "a tensor filled by copies as a concatenation"),
+    Respelling((aten.copy_.default,), _copies_side_by_side, "two assignments to neighbouring columns as one"),
+    Respelling((aten.mul.Tensor, aten.div.Tensor), scale_first, "a scale held in a tensor, applied to the queries"),
+    Respelling((aten.div.Tensor,), sinks.in_the_denominator, "a sink in the softmax's denominator as one more score"),
+    Respelling((aten.logsumexp.default,), sinks.as_a_gate, "a sink that gates by the log-sum-exp as one more score"),
+    Respelling(tuple(EXPANSIONS), expanded, "a composite function in simpler ones"),
 )

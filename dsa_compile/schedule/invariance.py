@@ -17,7 +17,7 @@ from ..graph.nodes import is_all_reduce, is_aten, leaves, name_of, size_hint, so
 from ..graph.rewriter import restrided
 from ..ops.exchange import c10d
 from ..ops.op import op
-from ..passes.context import Context
+from ..passes.context import PassContext
 
 
 def _writes_first(target: Any) -> bool:
@@ -51,7 +51,7 @@ def _of_fixed_size(item: Any) -> Any:
     return item.node.hint if isinstance(item, torch.SymInt | torch.SymFloat) else item
 
 
-def _inexact_parts(context: Context, node: Node) -> list[Any]:
+def _inexact_parts(context: PassContext, node: Node) -> list[Any]:
     """The ops behind a node that `FixedOrder` replaces. Raises if it refuses one."""
     args, kwargs = values((node.args, node.kwargs))
     if is_exact(node.target, args, kwargs):
@@ -70,7 +70,7 @@ def _sums_over_dynamic_size(node: Node) -> bool:
     return bool(free_symbols(shapes) - free_symbols([x.shape for x in leaves(value(node), Tensor)]))
 
 
-def _take_out(context: Context, node: Node, parts: list[Any]) -> None:
+def _take_out(context: PassContext, node: Node, parts: list[Any]) -> None:
     rewriter, written = context.rewriter, written_by(node)
     on_gpu = any(x.is_cuda for x in leaves(value(node), Tensor))
     if on_gpu and not set(parts).isdisjoint(PRODUCTS) and _sums_over_dynamic_size(node):
@@ -91,7 +91,7 @@ def _take_out(context: Context, node: Node, parts: list[Any]) -> None:
     rewriter.rebuild(node, build, node.args, node.kwargs)
 
 
-def fix_orders(context: Context) -> None:
+def fix_orders(context: PassContext) -> None:
     """On a GPU that leaves Inductor the pointwise ops, which it is told to round one by one."""
     context.changed = True
     for node in list(context.rewriter.graph.nodes):

@@ -15,16 +15,17 @@ from ..graph.rewriter import restrided
 from ..ops.indexer import scores_for
 from ..ops.op import Op
 from ..ops.rows import cache_write, snapshot
-from ..passes.context import Context, KernelRecord
+from ..passes.context import PassContext
+from ..passes.records import KernelRecord
 from .invariance import fix_orders
 
 
-def _snapshot(context: Context, source: Node, before: Node) -> Node:
+def _snapshot(context: PassContext, source: Node, before: Node) -> Node:
     context.changed = True
     return context.rewriter.emit(before, lambda x: restrided(snapshot(x), value(source)), source)
 
 
-def _protect_reads(context: Context) -> None:
+def _protect_reads(context: PassContext) -> None:
     """Inductor may delay a plain read of a tensor past a custom op's write to it, and then sees the new values."""
     last_write: dict[Node, Node] = {}
     for node in context.rewriter.graph.nodes:
@@ -47,7 +48,7 @@ def _protect_reads(context: Context) -> None:
                     result.replace_all_uses_with(copy, users.__contains__)
 
 
-def _record(context: Context, node: Node, launch: Launch, args: Any) -> None:
+def _record(context: PassContext, node: Node, launch: Launch, args: Any) -> None:
     """For the report and the self-check, which take the kernels of one call apart."""
     if launch.source:
         _record(context, node, launch.source, args[0])
@@ -61,7 +62,7 @@ def _record(context: Context, node: Node, launch: Launch, args: Any) -> None:
         _record(context, node, launch.select, scores_for(*own))
 
 
-def lower(context: Context) -> None:
+def lower(context: PassContext) -> None:
     rewriter = context.rewriter
     for node in [n for n in rewriter.graph.nodes if isinstance(n.target, Op) and n.target.inline]:
         if context.launch(node).kernel is None:

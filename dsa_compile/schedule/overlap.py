@@ -7,8 +7,8 @@ from torch.fx import Node
 from ..backends.choose import is_decode, tokens_of
 from ..backends.launches import row_group
 from ..graph.aliases import accessors, is_view, storages, written_by
-from ..graph.nodes import Declined, op_at, require, same, value, values
-from ..passes.context import Context
+from ..graph.nodes import Declined, arguments, op_at, require, same, value, values
+from ..passes.context import PassContext
 
 MOST_ROWS = 5
 
@@ -18,19 +18,22 @@ def _late_views(node: Node, to: Node) -> list[Node]:
     late = []
     for source in node.all_input_nodes:
         if source >= to:
-            require(source is not to and (is_view(source) or source.target is operator.getitem), "")
+            require(
+                source is not to and (is_view(source) or source.target is operator.getitem), "an input is made later"
+            )
             late += [*_late_views(source, to), source]
     return late
 
 
-def _hoist(context: Context, node: Node, first: Node) -> bool:
+def _hoist(context: PassContext, node: Node, first: Node) -> bool:
     """Move the views that `node` reads ahead of `first`, if it can run there."""
     try:
         views = _late_views(node, first)
         context.rewriter.aliases.require_movable([node], first)
         reads = set().union(*map(storages, node.all_input_nodes))
-        require(not any(storages(target) & reads for target in written_by(first)), "")
-        require(not any(first <= other < node for target in written_by(node) for other in accessors(target)), "")
+        require(not any(storages(target) & reads for target in written_by(first)), "an input is written to")
+        seen = any(first <= other < node for target in written_by(node) for other in accessors(target))
+        require(not seen, "what it writes is used in between")
     except Declined:
         return False
     for view in views:
@@ -47,9 +50,10 @@ def _producers(node: Node) -> set[Node]:
     return found
 
 
-def _beside_top_k(context: Context, node: Node, ahead: Node) -> None:
+def _beside_top_k(context: PassContext, node: Node, ahead: Node) -> None:
     """The top-k keeps only a few SMs busy. What `node` reads must be complete before the scores start."""
-    require(is_decode(tokens_of(values(node.args))), "")
+    if not is_decode(tokens_of(values(node.args))):
+        return
     require(not any(map(context.rewriter.aliases.writers, node.all_input_nodes)), "its inputs are written to")
     others = sorted(_producers(node) - _producers(ahead))
     require(all(context.declares(other, "groups") for other in others), "its inputs are not the indexer's")
@@ -63,8 +67,8 @@ def _beside_top_k(context: Context, node: Node, ahead: Node) -> None:
     context.applied(node, "the query GEMM runs beside the top-k")
 
 
-def _group(context: Context, group: list[Node]) -> None:
-    rows = [node.args[0] for node in group]
+def _group(context: PassContext, group: list[Node]) -> None:
+    rows = [arguments(node)["row"] for node in group]
     context.require_kernel(row_group, *rows)
     launch = context.chooser.choose(row_group, values(rows))
     summing = any(op_at(node) is not node.target for node in group)
@@ -77,12 +81,12 @@ def _group(context: Context, group: list[Node]) -> None:
     context.applied(group, f"{len(group)} row computations in one launch")
 
 
-def _joins(context: Context, node: Node, group: list[Node]) -> bool:
-    alike = same(values(node.args[0]).tokens, values(group[0].args[0]).tokens)
+def _joins(context: PassContext, node: Node, group: list[Node]) -> bool:
+    alike = same(*(values(arguments(member)["row"]).tokens for member in (node, group[0])))
     return len(group) < MOST_ROWS and alike and _hoist(context, node, group[0])
 
 
-def overlap(context: Context) -> None:
+def overlap(context: PassContext) -> None:
     ahead = None
     for node in list(context.rewriter.graph.nodes):
         if context.declares(node, "selects"):

@@ -23,7 +23,7 @@ from ..ops.collectives import dispatch, expert_parallel_moe
 from ..ops.exchange import Deal
 from ..ops.experts import Mlp, moe
 from ..ops.forms import Swiglu
-from ..ops.formula import formulas_in
+from ..ops.formula import own_formulas
 from ..ops.linear import quantized_linear
 from ..ops.samples import gate_and_up
 
@@ -71,7 +71,7 @@ def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: Model, fa
     if not holds_experts(module):
         return True
     args, case = experts_call(module, formats, model), (kernel.provider, *formats.values())
-    if case in failed or (formulas_in(args) and not kernel.inlines) or kernel.refuses(*args):
+    if case in failed or (own_formulas(args) and not kernel.inlines) or kernel.refuses(*args):
         return False
     # Our own kernels cannot read every arrangement, so a vendor's must prove itself before the bytes move.
     moves = formats != module.formats and not _is_planned(module)

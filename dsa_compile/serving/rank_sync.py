@@ -21,7 +21,7 @@ from ..model.protocol import Model, device_of, peers_of, ranks_of
 from ..model.ranks import Ranks
 from ..ops.batch import Batch
 from ..ops.experts import moe
-from ..ops.formula import formulas_in
+from ..ops.formula import own_formulas
 from .arrange import experts_call, holds_experts
 
 # With these passes, what travels to the experts depends on their kernel, and so on how each rank has arranged them.
@@ -46,7 +46,7 @@ def _failures(model: Model, chooser: Chooser) -> dict[str, str]:
         for kernel in chooser.installed(moe.name):
             launch = Launch(moe, kernel)
             trusted = kernel not in KERNELS or is_proven(launch, args, chooser.base)
-            would_serve = (kernel.inlines or not formulas_in(args)) and not kernel.refuses(*args)
+            would_serve = (kernel.inlines or not own_formulas(args)) and not kernel.refuses(*args)
             if would_serve and not trusted and (reason := self_check.failure(launch, args, device_of(model))):
                 found[kernel.provider] = reason
     return found

@@ -274,7 +274,7 @@ def check(seed, route="dynamo"):
         except Exception:
             logging.exception("seed %s", seed)
             got = []
-    fired = {record.name for report in reports for record in report._passes if record.sites}
+    fired = {record.name for report in reports for record in report._rewrites if record.sites}
     if any(re.search("crashed|raised|fails", note) for report in reports for note in report._fallbacks):
         return route, "crashes", fired
     if agree(got, want):

@@ -25,7 +25,7 @@ def test_random_programs_equal_eager_and_every_pass_fires_in_them():
             unproven += verdict != "equal"
     assert unproven <= len(SEEDS) // 100
     # fuse_all_to_all needs experts that are arranged for Mega MoE, which these programs do not have.
-    assert len(SEEDS) < USUAL or set(Options().passes) - fired == {"fuse_all_to_all", "lower"}
+    assert len(SEEDS) < USUAL or set(Options().rewrites) - fired == {"fuse_all_to_all", "lower"}
 
 
 def test_a_slice_of_torchs_own_samples():

@@ -223,11 +223,21 @@ def test_a_pattern_that_would_miss_its_own_formula_is_refused(formula, reason):
         Pattern("mine", formula, {"a": "t d"}, formula)
 
 
-def test_an_extension_may_have_the_name_of_a_newer_pass_or_op(device):
-    @op
+def test_an_op_cannot_have_the_name_of_one_that_our_kernels_serve():
     def dense_mla(x):
         return x * 2
 
-    pattern = Pattern("dense_mla", lambda x: x.tanh() + x, {"x": "n"}, lambda x: dense_mla(x.tanh() + x) / 2)
-    rewriting = compare(lambda x: x + x.tanh(), torch.randn(4, device=device), target="sm90", extensions=[pattern])
-    assert (rewriting.applied("dense_mla"), rewriting.applied("dsa.dense_mla"), rewriting.ops) == (1, 0, [])
+    with pytest.raises(DsaError, match="already an op called dense_mla"):
+        op(dense_mla)
+
+
+def test_a_passs_name_stands_for_its_rewrites():
+    options = {"disable": ["fuse_rows"], "extensions": [Pass("mine", lambda graph: 0, after="fuse_gemms")]}
+    entries = dsa_compile.explain(length, *ARGS, options=options).to_dict()["passes"]
+    names = [entry["name"] for entry in entries]
+    assert names[names.index("mine") - 1] == "plain_gemms"
+    assert [entry["name"] for entry in entries if entry["skipped"]] == [
+        "fuse_into_kernels",
+        "fuse_norm",
+        "fuse_pointwise",
+    ]

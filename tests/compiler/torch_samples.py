@@ -156,7 +156,7 @@ def check(name, calls, placed, inductor):
         return "wrong without us too", notes
     if not right or any(report._crashes for report in reports):
         return "FAILED", notes
-    if any(record.sites for report in reports for record in report._passes):
+    if any(record.sites for report in reports for record in report._rewrites):
         return "equal, rewritten", notes
     return "equal, left to Inductor with a warning" if notes else "equal, untouched", notes
 

@@ -221,5 +221,5 @@ def test_an_output_gate_joins_the_value_gemms_epilogue(monkeypatch, device):
     small = dataclasses.replace(PRESETS["tiny"], hidden_size=512, index_topk=64)
     block, args = block_and_inputs(edit, "attention", small, 2, 64, device)
     got = torch.compile(block, backend=(rewriting := Rewriting()), fullgraph=True)(*args)
-    assert "by the value GEMM, together with sigmoid + mul" in str(rewriting.report) and rewriting.applied("split_k")
+    assert "sigmoid + mul + quantization by the value GEMM" in str(rewriting.report) and rewriting.applied("split_k")
     assert row_error(got[0], blocks.in_float32(block)(args[0].float(), args[1].float(), *args[2:])[0]) < 0.1

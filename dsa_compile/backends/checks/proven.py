@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...ops.formula import formulas_in
+from ...ops.formula import own_formulas
 from ..launches import Launch
 
 # For each target, each provider's ops. A kernel is added here after its tests have passed on such a card.
@@ -28,4 +28,4 @@ def is_proven(launch: Launch, args: Sequence[Any], target: str) -> bool:
     """A kernel that inlines a formula is generated for this model, so it is never proven."""
     parts = (part for part in (launch, launch.source, launch.select) if part is not None and part.kernel)
     by_provider = PROVEN.get(target, {})
-    return not formulas_in(args) and all(part.name in by_provider.get(part.provider, ()) for part in parts)
+    return not own_formulas(args) and all(part.name in by_provider.get(part.provider, ()) for part in parts)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule
 
-from ...passes.context import PassRecord
+from ...passes.records import RewriteRecord
 from .. import torch_internals
 from ..options import Options
 from ..pipeline import Observer, Rewritten, check_required, rewrite
@@ -93,7 +93,7 @@ def trace(
     total = Report(reports[0].target if reports else options.target or "cpu")
     for report in reports:
         total._merge(report)
-    total._passes = total._passes or [PassRecord(name) for name in options.passes]
+    total._rewrites = total._rewrites or [RewriteRecord(name) for name in options.rewrites]
     if len(reports) != 1:
         total._notes.append(f"Dynamo found {len(reports)} graphs; no rewrite reaches across a graph break")
     return total

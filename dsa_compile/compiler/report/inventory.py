@@ -16,6 +16,8 @@ from ...formats.fp8 import Activations
 from ...graph.aliases import is_view, written_by
 from ...graph.nodes import (
     Region,
+    arguments,
+    input_of,
     is_all_reduce,
     leaves,
     module_path,
@@ -28,7 +30,7 @@ from ...graph.nodes import (
 )
 from ...ops import exchange
 from ...ops.collectives import all_reduce_norm, dispatch, expert_parallel_moe
-from ...ops.formula import Formula
+from ...ops.formula import Formula, is_plain_swiglu
 from ...ops.indexer import scores_for
 from ...ops.linear import Projection
 from ...ops.op import Op
@@ -72,20 +74,22 @@ class Collective(NamedTuple):
     bytes_out: int
 
 
-def _fused_into(args: object) -> list[str]:
-    """The steps that ride in an op's arguments."""
-    if not isinstance(args, tuple | list):
+def _fused_into(arg: object) -> list[str]:
+    """The steps that ride in an op's argument."""
+    if isinstance(arg, Formula):
+        return list(arg.ops)
+    if isinstance(arg, Rotation):
+        return ["rope"]
+    if not isinstance(arg, tuple | list):
         return []
-    if isinstance(args, Formula):
-        return list(args.ops)
-    names = ["rope"] * isinstance(args, Rotation)
-    names += ["quantize_activations"] * (isinstance(args, Projection) and args.quantize)
-    names += [name for arg in args for name in _fused_into(arg)]
-    if isinstance(args, Row):
-        names += ["quantize_activations"] * any("fp8" in form for form in args.emits) + ["cache_write"] * bool(
-            args.cache
-        )
-    return names
+    steps = [step for item in arg for step in _fused_into(item)]
+    if isinstance(arg, Projection) and arg.quantize:
+        steps.insert(0, "quantize_activations")
+    if isinstance(arg, Row) and any("fp8" in form for form in arg.emits):
+        steps.append("quantize_activations")
+    if isinstance(arg, Row) and arg.cache:
+        steps.append("cache_write")
+    return steps
 
 
 def _entries(launch: Launch, args: Any, where: str) -> list[Started]:
@@ -95,7 +99,7 @@ def _entries(launch: Launch, args: Any, where: str) -> list[Started]:
     own, kernel = launch.own(args), launch.kernel
     with invariantly(launch.invariant):
         names = kernel.launches(size_hint(tokens_of(own)), *own) if kernel and kernel.launches else [launch.name]
-    ops = tuple(dict.fromkeys([launch.name, *_fused_into(own)]))
+    ops = tuple(dict.fromkeys([launch.name, *_fused_into([arg for arg in own if not is_plain_swiglu(arg)])]))
     is_ours = kernel is not None and kernel.provider in ("triton", "cuda") and isinstance(kernel.run, str)
     for name in names:
         symbol = symbol_of(Label.of(launch.name, own), name) if is_ours else None
@@ -118,21 +122,26 @@ def _bytes(tensors: Any) -> int:
     return sum(map(_bytes, tensors)) if isinstance(tensors, tuple | list) else 0
 
 
+def _tokens_sent(node: Node) -> list[Any]:
+    given = arguments(node)
+    return values([given["x"], given["weights"], given["experts"]])
+
+
 def collectives(graph: Graph) -> list[Collective]:
     """At the sizes of the first call."""
     found = []
     for node in graph.nodes:
         (space, _, name), op = name_of(node).rpartition("::"), op_at(node)
         if op is all_reduce_norm:
-            name, moved = op.name, [values(node.args[0]).x] * 2
+            name, moved = op.name, [values(arguments(node)["row"]).x] * 2
         elif op is expert_parallel_moe:
-            name, moved = op.name, [values(node.args[:3]), value(node)]
+            name, moved = op.name, [_tokens_sent(node), value(node)]
         elif op is dispatch or node.target is exchange.dispatch:
-            name, moved = dispatch.name, [values(node.args[:3]), value(node)]
+            name, moved = dispatch.name, [_tokens_sent(node), value(node)]
         elif node.target is operator.getitem or name == "wait_tensor":
             continue
         elif space == "_c10d_functional" or is_all_reduce(node) or node.target is exchange.combine:
-            moved = [values(node.args[0]), value(node)]
+            moved = [values(input_of(node)), value(node)]
         else:
             continue
         found.append(Collective(name, module_path(node), *map(_bytes, moved)))

@@ -1,13 +1,12 @@
 """A graph as text, one line a node."""
 
-import operator
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from ...backends.launches import Launch
-from ...graph.nodes import is_aten, name_of, value
+from ...graph.nodes import call_of, index_of, is_aten, is_item, name_of, value
 
 SHORT = {"float32": "f32", "float16": "f16", "bfloat16": "bf16", "float8_e4m3fn": "fp8", "int64": "i64", "int32": "i32"}
 
@@ -36,7 +35,7 @@ def _text(arg: Any) -> str:
 
 def line_of(node: Node) -> str:
     args = ", ".join([*map(_text, node.args), *(f"{key}={_text(item)}" for key, item in node.kwargs.items())])
-    call = f"{node.args[0]}[{node.args[1]}]" if node.target is operator.getitem else f"{op_of(node)}({args})"
+    call = f"{call_of(node)}[{index_of(node)}]" if is_item(node) else f"{op_of(node)}({args})"
     kernel = f"  # {node.target}" if isinstance(node.target, Launch) else ""
     return f"{node.name}{f': {kind_of(node)}' * bool(kind_of(node))} = {call}{kernel}"
 

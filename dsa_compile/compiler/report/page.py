@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from ...graph.nodes import module_path, source_line
 from ...ops.op import Op
-from ...passes.context import Context
+from ...passes.context import PassContext
 from ...patterns.engine.apply import only_moves
 from .listing import kind_of, line_of, op_of
 
@@ -30,7 +30,7 @@ class Snapshots:
     def __init__(self) -> None:
         self.steps: list[dict[str, Any]] = []
 
-    def __call__(self, name: str, module: GraphModule, context: Context) -> None:
+    def __call__(self, name: str, module: GraphModule, context: PassContext) -> None:
         if name == "input":
             self.steps = []
         elif not context.record.sites and name != "lower":

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...passes.context import KernelRecord, PassRecord, Site, WeightRecord
+from ...passes.records import KernelRecord, RewriteRecord, Site, WeightRecord
 from .inventory import Collective, Leftover, Started, Unfused
 from .page import render
 
@@ -32,7 +32,7 @@ def folded(rows: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(head + (_ranges(ns) if ns else "") + tail or "(top)", text) for (head, tail, text), ns in groups.items()]
 
 
-def _summary(record: PassRecord) -> str:
+def _summary(record: RewriteRecord) -> str:
     counts = f"{len(record.sites)} applied" + f", {len(record.declined)} declined" * bool(record.declined)
     return f"skipped, {record.skipped}" if record.skipped else f"{counts} ({record.seconds * 1e3:.0f} ms)"
 
@@ -48,7 +48,7 @@ def _counted(names: Iterable[str], most: int = 6) -> str:
     return ", ".join(shown + [f"and {len(counts) - most} more"] * (len(counts) > most))
 
 
-def _lines(record: PassRecord) -> list[tuple[str, str]]:
+def _lines(record: RewriteRecord) -> list[tuple[str, str]]:
     def said(site: Site, verb: str = "") -> tuple[str, str]:
         return site.where, f"{verb}{site.text}{' [lossy]' * site.lossy}{_at(site)}"
 
@@ -60,7 +60,7 @@ class Report:
     """The result of `explain`. Print it, or read `to_dict()`."""
 
     target: str
-    _passes: list[PassRecord] = field(default_factory=list)
+    _rewrites: list[RewriteRecord] = field(default_factory=list)
     _kernels: list[KernelRecord] = field(default_factory=list)
     _weights: list[WeightRecord] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
@@ -83,10 +83,10 @@ class Report:
         def moved(records: Iterable[Any]) -> list[Any]:
             return [record._replace(where=".".join(filter(None, (prefix, record.where)))) for record in records]
 
-        mine = {record.name: record for record in self._passes}
-        for record in other._passes:
+        mine = {record.name: record for record in self._rewrites}
+        for record in other._rewrites:
             if record.name not in mine:
-                self._passes.append(mine.setdefault(record.name, PassRecord(record.name, skipped=record.skipped)))
+                self._rewrites.append(mine.setdefault(record.name, RewriteRecord(record.name, skipped=record.skipped)))
             if not record.skipped and record.name not in self._crashes:
                 mine[record.name].skipped = None
             mine[record.name].sites += moved(record.sites)
@@ -105,10 +105,10 @@ class Report:
 
     def applied(self, name: str) -> int:
         """How many sites a pass rewrote."""
-        return {record.name: len(record.sites) for record in self._passes}[name]
+        return {record.name: len(record.sites) for record in self._rewrites}[name]
 
     def to_dict(self) -> dict[str, Any]:
-        def entry(record: PassRecord) -> dict[str, Any]:
+        def entry(record: RewriteRecord) -> dict[str, Any]:
             return {
                 "name": record.name,
                 "applied": len(record.sites),
@@ -127,7 +127,7 @@ class Report:
             "version": FORMAT_VERSION,
             "target": self.target,
             "notes": list(self._notes),
-            "passes": [entry(record) for record in self._passes],
+            "passes": [entry(record) for record in self._rewrites],
             "kernels": [kernel(record) for record in self._kernels],
             "weights": [record._asdict() for record in self._weights],
             "launches": [launch._asdict() | {"ops": list(launch.ops)} for launch in self._launches],
@@ -151,9 +151,9 @@ class Report:
                 f"  {line or '(no source line)'}: {_counted(left.op for left in self._left if left.line == line)}"
             )
         lines += [f"  and at {len(places) - MOST_PLACES} more lines"] * (len(places) > MOST_PLACES)
-        lossy = [record.name for record in self._passes for site in record.sites if site.lossy]
+        lossy = [record.name for record in self._rewrites for site in record.sites if site.lossy]
         lines.append(f"lossy: {_counted(lossy + [k.op for k in self._kernels if k.lossy]) or 'nothing'}")
-        for record in self._passes:
+        for record in self._rewrites:
             left = [Site(work.where, work.line, str(work)) for work in self._unfused if work.passes[0] == record.name]
             misses = folded((site.where, site.text + _at(site)) for site in (*record.declined, *left))
             lines += [f"near miss: {record.name} in {where}: {text}" for where, text in misses]
@@ -171,7 +171,7 @@ class Report:
         """One self-contained page that steps through the passes, with the graph before and after each."""
         passes = [
             {"name": record.name, "applied": len(record.sites), "summary": _summary(record), "lines": _lines(record)}
-            for record in self._passes
+            for record in self._rewrites
         ]
         content = {"target": self.target, "summary": self.summary(), "passes": passes}
         return render(content | {"kernels": self._kernel_rows(), "graphs": self._graphs})
@@ -181,10 +181,10 @@ class Report:
             return [title, *(f"  {where}: {text}" for where, text in rows)]
 
         lines = [self.summary(), ""]
-        busy = [record for record in self._passes if record.sites or record.declined or record.skipped]
+        busy = [record for record in self._rewrites if record.sites or record.declined or record.skipped]
         for record in busy:
             lines += block(f"{record.name}: {_summary(record)}", _lines(record))
-        if idle := [record.name for record in self._passes if record not in busy and record.name != "lower"]:
+        if idle := [record.name for record in self._rewrites if record not in busy and record.name != "lower"]:
             lines.append(f"nothing to do: {', '.join(idle)}")
         if self._weights:
             weights = folded((w.where, f"{w.stored} -> {w.runs_in}: {w.why}") for w in self._weights)

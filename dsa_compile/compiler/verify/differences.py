@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...formats.caches import CacheLayout, Pages, parse_layout
+from ...graph.nodes import arguments
 from ...ops.storage import write_rows
-from ...passes.context import Context
+from ...passes.context import PassContext
 from ..torch_internals import dense_parts
 
 # The largest relative L2 error of a row.
@@ -44,13 +45,13 @@ def differs(got: Tensor, want: Tensor, tolerance: float) -> bool:
 
 def _layout(writer: Node, cache: Node) -> CacheLayout | None:
     if writer.target is write_rows:
-        return parse_layout(writer.args[3])
+        return parse_layout(arguments(writer)["layout"])
     return next(
         (row.cache.layout for row in writer.args if getattr(row, "cache", None) and row.cache.data is cache), None
     )
 
 
-def input_differs(context: Context, node: Node, got: Tensor, want: Tensor, tolerance: float) -> bool:
+def input_differs(context: PassContext, node: Node, got: Tensor, want: Tensor, tolerance: float) -> bool:
     """For an input that the graph writes to. A quantized cache is compared by its values."""
     layout = next(filter(None, (_layout(writer, node) for writer in context.rewriter.aliases.writers(node))), None)
     if layout and layout.coded:

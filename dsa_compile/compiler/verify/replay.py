@@ -13,9 +13,9 @@ from torch.fx.node import map_arg
 from ...backends.launches import split_linear
 from ...formats import packs
 from ...graph.aliases import is_lazy, is_view, storages
-from ...graph.nodes import leaves, name_of, op_at
+from ...graph.nodes import input_of, leaves, name_of, op_at
 from ...ops.op import Op
-from ...passes.context import Context
+from ...passes.context import PassContext
 
 
 class Replay(NamedTuple):
@@ -32,7 +32,7 @@ class Replay(NamedTuple):
     own_views: dict[Node, Any]
 
 
-def written_inputs(context: Context | None, count: int) -> set[int]:
+def written_inputs(context: PassContext | None, count: int) -> set[int]:
     """Which of Dynamo's inputs the graph may write to."""
     if context is None:
         return set(range(count))
@@ -56,7 +56,7 @@ def copied(inputs: Sequence[Any], which: Collection[int]) -> list[Any]:
     return [twin(x) if i in which and isinstance(x, Tensor) else x for i, x in enumerate(inputs)]
 
 
-def with_derived(context: Context, inputs: Sequence[Any]) -> dict[Node, Any]:
+def with_derived(context: PassContext, inputs: Sequence[Any]) -> dict[Node, Any]:
     """The value of each input of the rewritten graph. Nothing is packed: merged weights are concatenated."""
     env = dict(zip(context.examples, inputs))
     for resolve, sources, derived in context.derived:
@@ -88,7 +88,7 @@ def _is_uninitialised(node: Node) -> bool:
 
 
 def replay(
-    module: GraphModule, context: Context, before: Replay | None, inspect: Callable[[Node, Any], None]
+    module: GraphModule, context: PassContext, before: Replay | None, inspect: Callable[[Node, Any], None]
 ) -> Replay:
     """A node with a twin passes on the twin's value, so a difference shows where it arises and not downstream."""
     examples, aliases = list(context.examples.values()), context.rewriter.aliases
@@ -109,7 +109,7 @@ def replay(
                 inspect(node, args)
             env[node] = result = node.target(*args, **kwargs)
             now.passed_on[node] = result
-            if (is_view(node) or node.target is operator.getitem) and isinstance(base := node.args[0], Node):
+            if (is_view(node) or node.target is operator.getitem) and isinstance(base := input_of(node), Node):
                 own = now.own_views.get(base, now.results.get(base))
                 if own is not None and own is not env[base] and not aliases.writers(node):
                     now.own_views[node] = node.target(own, *args[1:], **kwargs)

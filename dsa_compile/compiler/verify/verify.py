@@ -14,7 +14,7 @@ from ...backends.targets import target_of
 from ...formats.errors import DsaError
 from ...graph.nodes import leaves, module_path, op_at, source_line
 from ...ops.indexer import indexer
-from ...passes.context import Context
+from ...passes.context import PassContext
 from ..emit import emit
 from ..options import Options
 from ..pipeline import Rewritten, device_of
@@ -92,7 +92,7 @@ class _Checker:
             self.result.failed_pass, self.result.reason = name, reason
             self.result.node = node and line_of(node) + f" ({where})" * bool(where)
 
-    def compare(self, name: str, now: Replay, before: Replay, context: Context, tolerance: float) -> None:
+    def compare(self, name: str, now: Replay, before: Replay, context: PassContext, tolerance: float) -> None:
         swapped: dict[Node, Tensor] = {}  # for an op that selects, the rows in which it chose otherwise
         faults: dict[Node, str] = {}
         for node, got, twin in sorted(now.pairs, key=lambda pair: pair[1].is_floating_point()):
@@ -131,7 +131,7 @@ class _Checker:
             if error(now.written[cache], context.examples[cache]):
                 self.fail(name, context.rewriter.aliases.writers(cache)[0], f"eager leaves {cache.meta['name']} alone")
 
-    def __call__(self, name: str, module: GraphModule, context: Context) -> None:
+    def __call__(self, name: str, module: GraphModule, context: PassContext) -> None:
         examples, text = leaves(list(context.examples.values()), Tensor), listing(module.graph)
         _require_real(examples)
         if name == "input":

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...graph.aliases import is_copy
-from ...graph.nodes import name_of, require, same
+from ...graph.nodes import name_of, same
 from ...ops.attention import Selected, Softmax, sparse_mla
 from ...ops.formula import IDENTITY
 from ..engine.apply import Family, after
 from ..engine.axes import hint, holds
 from ..engine.operand import Operand
-from ..engine.pattern import Match, Pattern
+from ..engine.pattern import Match, Template
 from .latent import HIDING_FILL, SPARSE_MLA, plain_pages
 
 MOST_QUERIES = 64  # of one group: its heads, times the tokens that have the same mask
@@ -46,15 +46,19 @@ def _formula(masking: str, has_sinks: bool) -> Callable[..., Tensor]:
     return formula
 
 
-def _rewrite(m: Match, accept: Accept) -> Tensor:
+def _rewrite(m: Match, accept: Accept) -> Tensor | None:
     keys, values, fill = m["keys"], m["values"], m.scalars.get("fill", -math.inf)
     (groups, count, _), heads, width = keys.shape, hint(m["q"].shape[1]), values.shape[2]
-    require(same(heads, m["q"].shape[1]) and 1 < heads <= MOST_QUERIES and hint(count) and hint(groups), "")
+    if not (same(heads, m["q"].shape[1]) and 1 < heads <= MOST_QUERIES and hint(count) and hint(groups)):
+        return None
     repeats = [node for node in m.nodes if is_repeat(node)]
-    require(all(any(Operand.of(node).node is table.node for node in repeats) for table in (keys, values)), "")
+    if not (all(any(Operand.of(node).node is table.node for node in repeats) for table in (keys, values))):
+        return None
     weights = [node for node in m.nodes if "softmax" in name_of(node) or name_of(node) == "exp"]
-    require(m.encloses(repeats + weights), "")  # or they would be computed anyway
-    require(keys.dtype == values.dtype == m.dtype and holds(m.dtype, m["q"].dtype) and fill <= HIDING_FILL, "")
+    if not (m.encloses(repeats + weights)):  # or they would be computed anyway
+        return None
+    if not (keys.dtype == values.dtype == m.dtype and holds(m.dtype, m["q"].dtype) and fill <= HIDING_FILL):
+        return None
 
     q = m.tensor("q", m.dtype).reshape(groups, heads, keys.shape[2])
     q = torch.cat([torch.zeros(groups, heads, width, dtype=q.dtype, device=q.device), q], -1)
@@ -77,14 +81,14 @@ def _rewrite(m: Match, accept: Accept) -> Tensor:
     args: Any = q, Selected(rows, slots, width, tail, bias, softmax, peak), m.scalars["scale"]
     accept(*args)
     out = sparse_mla(*args)
-    return out if empty is None or m.passes("scaled_dot_product_attention") else out.masked_fill(empty, math.nan)
+    return out if empty is None or m.nodes_named("scaled_dot_product_attention") else out.masked_fill(empty, math.nan)
 
 
 def grouped(accept: Accept) -> Family:
-    def pattern(masking: str, optional: dict[str, str]) -> Pattern:
+    def pattern(masking: str, optional: dict[str, str]) -> Template:
         shapes = {"q": "b h c", "keys": "b n c", "values": "b n v"} | optional
-        return Pattern(_formula(masking, "sinks" in optional), shapes, lambda m: _rewrite(m, accept), tuple(optional))
+        return Template(_formula(masking, "sinks" in optional), shapes, lambda m: _rewrite(m, accept), tuple(optional))
 
     masks = {"masked": {"hidden": "bool: b n"}, "bias": {"bias": "b n"}, "none": {}}
     patterns = [pattern(masking, mask | sinks) for sinks in ({}, {"sinks": "b h"}) for masking, mask in masks.items()]
-    return Family(patterns, SPARSE_MLA.anchors, after(4), sketched=True)
+    return Family(patterns, SPARSE_MLA.anchors, after(4), diagnosed=True)

@@ -10,21 +10,26 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...formats.caches import CacheLayout, Pages, parse_layout
-from ...graph.nodes import name_of, require, same
+from ...graph.nodes import arguments, name_of, require, same
 from ...ops.attention import Selected, Softmax, sparse_mla
 from ..engine.apply import Family, after, before
 from ..engine.axes import holds
 from ..engine.matcher import first_match
 from ..engine.operand import Operand
-from ..engine.pattern import LOOKUPS, Match, Pattern, hole
+from ..engine.pattern import LOOKUPS, Match, Template, hole
 
 HIDING_FILL = -9984.0  # the highest that counts as a mask: -1e4, as bfloat16 holds it
-_IS_NEGATIVE = Pattern(lambda index: index < 0, {"index": "int: n"})
-_NOT_NEGATIVE = Pattern(lambda index: index >= 0, {"index": "int: n"})
+_IS_NEGATIVE = Template(lambda index: index < 0, {"index": "int: n"})
+_NOT_NEGATIVE = Template(lambda index: index >= 0, {"index": "int: n"})
 
 
 def formula_of(masking: str, split: bool, form: str, dense: bool = False) -> Callable[..., Tensor]:
-    """`dense` attention has no `rows`, and each head may have keys of its own."""
+    """One spelling of attention.
+
+    `masking` is "none", an additive "bias", "masked" scores, or "zeroed", which also zeroes the masked shares. `split`
+    scores are the sum of two products. `form` is "usual", "score_mod" for pointwise code of the scores, or "sinks".
+    `dense` attention has no `rows`, and each head may have keys of its own.
+    """
 
     def formula(  # type: ignore[no-untyped-def]
         q, keys, values, scale: float, tail_scale: float, inner: float, outer: float, fill: float,
@@ -55,13 +60,19 @@ def formula_of(masking: str, split: bool, form: str, dense: bool = False) -> Cal
 
 
 def plain_pages(rows: Tensor) -> Pages:
+    """A table [rows, width] as a cache with one row a page."""
     return Pages(rows[:, None], CacheLayout("plain", rows.shape[1], 1))
+
+
+def pages_read_by(m: Match, read: Node) -> Pages:
+    given = arguments(read)
+    return Pages(m.tensor_of(given["data"]), parse_layout(given["layout"]))
 
 
 def _pages(m: Match, table: Operand) -> Pages:
     if table.through == "rows":
         require(table.is_whole, "only some columns of the cache are used as keys")
-        return Pages(m.tensor_of(table.node.args[0]), parse_layout(str(table.node.args[2])))
+        return pages_read_by(m, table.node)
     return plain_pages(m.tensor(table.merged(0, 1)))
 
 
@@ -69,9 +80,9 @@ def _hides_negative_rows(hidden: Operand, rows: Operand) -> bool:
     """Whether the mask is just `rows < 0`, which the op applies by itself."""
     pattern = _NOT_NEGATIVE if hidden.through == "not" else _IS_NEGATIVE
     test = first_match(pattern, hidden.node) if hidden.node.op == "call_function" else None
-    return bool(
-        test and hidden.is_whole and rows.is_whole and test["index"].is_whole and test["index"].node is rows.node
-    )
+    if test is None or test["index"].node is not rows.node:
+        return False
+    return hidden.is_whole and rows.is_whole and test["index"].is_whole
 
 
 def scale_of(m: Match, fill: float) -> float:
@@ -98,27 +109,32 @@ def queries_of(m: Match) -> Tensor:
     return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
+def _slots(m: Match, keys: Operand) -> Tensor:
+    """The picks [tokens, k], as rows of a table in which all batch entries follow each other."""
+    slots, (batches, length) = m.tensor("rows"), keys.shape[:2]
+    if keys.through == "rows":
+        # A paged read gives zeros for slot -1, and unmasked those would take part in the softmax.
+        implied = "hidden" in m.operands and _hides_negative_rows(m["hidden"], m["rows"])
+        require(implied, "the mask is not `slots < 0`, so padding may be attended to")
+    else:
+        slots = torch.where(slots < 0, slots + length, slots)
+        if not same(batches, 1):
+            slots = slots + torch.arange(batches, device=slots.device)[:, None, None] * length
+    return slots if slots.ndim == 2 else slots.flatten(0, 1)
+
+
 def _rewrite(m: Match, masking: str) -> Tensor:
     keys, tail, width = m["keys"], m.operands.get("tail"), m["values"].shape[2]
     outer, fill = m.scalars.get("outer", 1.0), m.scalars.get("fill", -math.inf)
     scale = scale_of(m, fill)
     require(leads(m["values"], keys), "the values are not the leading columns of the keys")
     q = queries_of(m)
-    if tail:
-        keys, tail = (whole, None) if (whole := keys.beside(tail)) else (keys, tail)
+    if tail and (whole := keys.beside(tail)):
+        keys, tail = whole, None
     paged = keys.through == "rows"
     require(not tail or (tail.through == "rows") == paged, "half of each key is paged")
 
-    slots = m.tensor("rows")
-    batches, length = keys.shape[:2]
-    if not paged:
-        slots = torch.where(slots < 0, slots + length, slots)
-        if not same(batches, 1):
-            slots = slots + torch.arange(batches, device=slots.device)[:, None, None] * length
-    # A paged read gives zeros for slot -1, and unmasked those would take part in the softmax.
-    implied = "hidden" in m.operands and _hides_negative_rows(m["hidden"], m["rows"])
-    require(implied or not paged, "the mask is not `slots < 0`, so padding may be attended to")
-    slots = slots if slots.ndim == 2 else slots.flatten(0, 1)
+    slots = _slots(m, keys)
     bias = m.tensor(m["bias"].merged(0, 1), torch.float32) * outer if masking == "bias" else None
     # A row with nothing to attend to is zeros for the op and for SDPA, NaN for softmax, and a mean for a finite fill.
     sinks = m.tensor("sinks") if "sinks" in m.operands else None
@@ -132,25 +148,19 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         if not zeros and math.isfinite(fill):
             q, hidden, zeros = q.masked_fill(empty[..., None], 0), hidden & ~empty, True
         slots = slots.masked_fill(hidden, -1)
-    selected = Selected(
-        _pages(m, keys),
-        slots.int(),
-        width,
-        _pages(m, tail) if tail else None,
-        bias,
-        Softmax(m.holes[0], sinks) if m.holes else None,
-        peak,
-    )
+    softmax = Softmax(m.holes[0], sinks) if m.holes else None
+    selected = Selected(_pages(m, keys), slots.int(), width, tail and _pages(m, tail), bias, softmax, peak)
     out = sparse_mla(q, selected, scale)
     return out if zeros or empty is None else out.masked_fill(empty[..., None], math.nan)
 
 
-def _pattern(form: str, split: bool, masking: str) -> Pattern:
+def _pattern(form: str, split: bool, masking: str) -> Template:
     shapes = {"q": "b t h c", "keys": "b n c", "values": "b n v", "rows": "int: b t k"}
     shapes |= {"q_tail": "b t h r", "tail": "b n r"} if split else {}
-    shapes |= {"none": {}, "bias": {"bias": "b t k"}}.get(masking, {"hidden": "bool: b t k"})
+    if masking != "none":
+        shapes |= {"bias": "b t k"} if masking == "bias" else {"hidden": "bool: b t k"}
     shapes |= {"sinks": "h"} if form == "sinks" else {}
-    return Pattern(formula_of(masking, split, form), shapes, lambda m: _rewrite(m, masking), ("hidden", "bias"))
+    return Template(formula_of(masking, split, form), shapes, lambda m: _rewrite(m, masking), ("hidden", "bias"))
 
 
 def _roots(softmax: Node) -> list[Node]:
@@ -165,5 +175,5 @@ SPARSE_MLA = Family(
     list(itertools.starmap(_pattern, _FORMS)),
     anchors={"softmax", "_softmax", "exp", "scaled_dot_product_attention"},
     roots=_roots,
-    sketched=True,
+    diagnosed=True,
 )

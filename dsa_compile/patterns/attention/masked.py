@@ -21,10 +21,10 @@ from ..engine.apply import Family, after, before
 from ..engine.axes import hint, holds
 from ..engine.concatenations import parts_along
 from ..engine.operand import Operand
-from ..engine.pattern import Match, Pattern
+from ..engine.pattern import Match, Template
 from ..linear.weights import Gemm, gemm_at
 from .latent import SPARSE_MLA, formula_of, leads, plain_pages, queries_of, scale_of
-from .masks import Run, runs_of
+from .masks import MaskPart, mask_parts
 
 NOT_EXPANDED = "the heads do not share their keys, and those are not expanded from a latent cache in this graph"
 
@@ -54,7 +54,8 @@ def _expansion(m: Match) -> Gemm | None:
 def _tables(m: Match, gemm: Gemm | None) -> Tables:
     values, keys = m["values"], [m[name] for name in ("keys", "tail") if name in m.operands]
     if len(keys) == 1 and not leads(values, keys[0]):
-        m.nodes.update([keys[0].node] * (keys[0].node.op == "call_function"))
+        if keys[0].node.op == "call_function":
+            m.nodes.add(keys[0].node)
         keys = parts_along(keys[0], 3)
     require(len(keys) <= 2, f"the keys are joined from {len(keys)} parts")
     if gemm is None:
@@ -67,9 +68,8 @@ def _tables(m: Match, gemm: Gemm | None) -> Tables:
     (total, rank), share = weight.shape, size + values.shape[3]
     per_head = all(part.has_strides(count * total, total, share, 1) for part in (keys[0], values))
     split = same((keys[0].offset, values.offset, total, latent.shape[0]), (0, size, heads * share, batch * count))
-    require(
-        per_head and split and "bias" not in gemm.match.operands, "the expansion is not each head's key, then its value"
-    )
+    unbiased = "bias" not in gemm.match.operands
+    require(per_head and split and unbiased, "the expansion is not each head's key, then its value")
     require(all(map(_is_shared, keys[1:])), "the heads do not share the keys' other part")
     dtypes = {m.dtype, value(gemm.node).dtype, latent.dtype, *(part.dtype for part in keys)}
     queries = all(holds(m.dtype, m[name].dtype) for name in ("q", "q_tail") if name in m.operands)
@@ -110,7 +110,7 @@ def _flat(m: Match, tables: Tables, columns: Tensor) -> tuple[list[Tensor], Tens
     return flat, slots.masked_fill(columns < 0, -1).flatten(0, 1).int()
 
 
-def _visible(m: Match, runs: list[Run]) -> tuple[Tensor, Tensor | None]:
+def _visible(m: Match, runs: list[MaskPart]) -> tuple[Tensor, Tensor | None]:
     """The columns [batch, tokens, k] that may be seen, -1 for none, and what the mask adds to their scores."""
     columns, biases, start = [], [], 0
     for run in runs:
@@ -127,23 +127,23 @@ def _visible(m: Match, runs: list[Run]) -> tuple[Tensor, Tensor | None]:
     return torch.cat(columns, 2), torch.cat(biases, 2) * m.scalars.get("outer", 1.0) if biased else None
 
 
-def _require_cheaper(m: Match, gemm: Gemm | None, runs: list[Run]) -> None:
+def _require_cheaper(m: Match, gemm: Gemm | None, runs: list[MaskPart]) -> None:
     tokens, picks = m["q"].shape[1], sum((run.picks or run.mask).shape[2] for run in runs)
     t, s, k, heads = map(hint, (tokens, m["keys"].shape[1], picks, m["q"].shape[2]))
-    require(k, "")
+    require(k, "no row is picked")
     cheaper = k < s
     if gemm:
         total, rank = map(hint, gemm.match["weight"].shape)
         cheaper = t * k * 2 * rank * heads < s * total * (rank + t)
     require(cheaper or known(tokens == 1), f"for {t} tokens and {s} keys, dense attention costs less than gathering")
-    weights = m.passes("softmax") + m.passes("_softmax")
+    weights = m.nodes_named("softmax") + m.nodes_named("_softmax")
     require(m.encloses(weights), "the attention weights are used too, so the dense scores are needed anyway")
 
 
 def _rewrite(m: Match, masking: str) -> Tensor:
-    gemm, runs = _expansion(m), runs_of(m["bias" if masking == "bias" else "hidden"], m.nodes)
+    gemm, runs = _expansion(m), mask_parts(m["bias" if masking == "bias" else "hidden"], m.nodes)
     if masking != "bias":
-        runs = [run if run.outside else Run(run.mask) for run in runs]
+        runs = [run if run.outside else MaskPart(run.mask) for run in runs]
     outside = [run.outside for run in runs if run.outside is not None]
     require(outside, "the mask may leave more keys visible than those that were scattered into it")
     fill = max(outside) if masking == "bias" else m.scalars["fill"]
@@ -155,7 +155,7 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     # SDPA, and the mean of all values under a finite fill.
     sinks = m.tensor("sinks") if "sinks" in m.operands else None
     zeros = sinks is not None or masking == "zeroed" or any(run.inside == 0 and not run.padded for run in runs)
-    zeros = zeros or (fill == -math.inf and bool(m.passes("scaled_dot_product_attention")))
+    zeros = zeros or (fill == -math.inf and bool(m.nodes_named("scaled_dot_product_attention")))
     if masking == "bias" and math.isfinite(fill) and not zeros:
         swamps = bias is None and fill <= max(-1e9, torch.finfo(m["bias"].dtype).min)
         require(swamps, f"the mask adds {fill:g} and not -inf, so a row that sees no pick would attend to other keys")
@@ -187,13 +187,13 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     return torch.einsum("thc,hvc->thv", out, to_value) if tables.expansion else out
 
 
-def _pattern(form: str, split: bool, masking: str) -> Pattern:
+def _pattern(form: str, split: bool, masking: str) -> Template:
     shapes = {"q": "b t h c", "keys": "b n h c", "values": "b n h v"}
     shapes |= {"q_tail": "b t h r", "tail": "b n h r"} if split else {}
     shapes |= {"bias": "b t n"} if masking == "bias" else {"hidden": "bool: b t n"}
     shapes |= {"sinks": "h"} if form == "sinks" else {}
     formula = formula_of(masking, split, form, dense=True)
-    return Pattern(formula, shapes, lambda m: _rewrite(m, masking), broadcast=("keys", "values", "tail"))
+    return Template(formula, shapes, lambda m: _rewrite(m, masking), broadcast=("keys", "values", "tail"))
 
 
 def _roots(softmax: Node) -> list[Node]:
@@ -201,4 +201,4 @@ def _roots(softmax: Node) -> list[Node]:
 
 
 _FORMS = itertools.product(("usual", "sinks", "score_mod"), (False, True), ("masked", "bias", "zeroed"))
-MASKED_ATTENTION = Family(list(itertools.starmap(_pattern, _FORMS)), SPARSE_MLA.anchors, _roots, sketched=True)
+MASKED_ATTENTION = Family(list(itertools.starmap(_pattern, _FORMS)), SPARSE_MLA.anchors, _roots, diagnosed=True)

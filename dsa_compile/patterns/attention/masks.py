@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...graph.nodes import Size, along_rows, arguments, is_aten, known, name_of, same, value
+from ...graph.nodes import Size, along_rows, arguments, call_of, index_of, is_aten, known, name_of, same, value
 from ..engine.axes import CASTS, Index, View, walk_back
 from ..engine.concatenations import parts_along
 from ..engine.operand import Operand
@@ -18,7 +18,7 @@ DEPTH = 6  # how many ops may lie between a scatter and the mask
 ABSORBING = {"add": -math.inf, "bitwise_and": 0.0, "logical_and": 0.0, "bitwise_or": 1.0, "logical_or": 1.0}
 
 
-class Run(NamedTuple):
+class MaskPart(NamedTuple):
     """Some columns of a mask [batch, tokens, keys]. Where it has `picks`, it is `outside` at every other column, and
     `inside` at those. None is a value that depends on more than the picks.
     """
@@ -49,8 +49,8 @@ def _differ(picks: Operand, width: Size, nodes: set[Node]) -> bool:
     if not picks.is_whole or not same(shape[-1:], picks.shape[-1:]) or picks.dtype not in (torch.int32, torch.int64):
         return False
     if name_of(node) == "topk":
-        nodes.add(topk := node.all_input_nodes[0])
-        return along_rows(topk) and node.args[1] == 1
+        nodes.add(topk := call_of(node))
+        return along_rows(topk) and index_of(node) == 1
     if name_of(node) not in ("where", "masked_fill") or not is_aten(node):
         return False
 
@@ -91,16 +91,26 @@ class _Reading:
             return float(marked) if self._are_the_marks(term) else None
         if term.op not in ("not", "where", *ABSORBING):
             return None
-        args: Any = [self(arg, marked, depth - 1) for arg in term.args]
+        return self._combine(term, [self(arg, marked, depth - 1) for arg in term.args])
+
+    def _combine(self, term: Apply, known: list[Any]) -> float | None:
+        """A function's value, where its arguments have these. None is a value that depends on more than the marks."""
         if term.op == "not":
-            return None if args[0] is None else float(not args[0])
+            (inner,) = known
+            return None if inner is None else float(not inner)
         if term.op == "where":
-            return args[1 if args[0] else 2] if args[0] is not None or args[1] == args[2] else None
-        if term.op == "add":
-            return -math.inf if -math.inf in args else None if None in args else sum(args)
-        if not all(isinstance(arg, View) and value(arg.node).dtype == torch.bool for arg in term.args):
+            condition, chosen, other = known
+            if condition is None and chosen != other:
+                return None
+            return chosen if condition else other
+        on_masks = all(isinstance(arg, View) and value(arg.node).dtype == torch.bool for arg in term.args)
+        if term.op != "add" and not on_masks:
             return None
-        return ABSORBING[term.op] if ABSORBING[term.op] in args else None if None in args else args[0]
+        if ABSORBING[term.op] in known:
+            return ABSORBING[term.op]
+        if None in known:
+            return None
+        return sum(known) if term.op == "add" else known[0]
 
     def _are_the_marks(self, term: Apply) -> bool:
         if term.along[0][1].axes != self.keys.axes or not self.keys.axes:
@@ -110,24 +120,24 @@ class _Reading:
         return mine.node is theirs.node and all(a is over or a.is_like(b) for a, b in zip(mine.dims, theirs.dims))
 
 
-def _run(mask: Operand, nodes: set[Node]) -> Run:
+def _read_part(mask: Operand, nodes: set[Node]) -> MaskPart:
     if not (found := mask.as_view()):
-        return Run(mask)
+        return MaskPart(mask)
     view, (batch, tokens, keys) = found
     reading = _Reading(keys, passed := set[Node]())
     inside, outside = (reading(view, marked) for marked in (True, False))
     if reading.marks is None or outside is None:
-        return Run(mask)
+        return MaskPart(mask)
     nodes |= {node for node in passed if node.op == "call_function"}
-    picks, over = reading.marks.args[0], reading.marks.along[1][1]
+    (picks,), (_, (_, over)) = reading.marks.args, reading.marks.along
     scatter = next(node for node in picks.node.users if node in passed and name_of(node) == "scatter")
     padded = not same(value(scatter).shape[arguments(scatter)["dim"]], mask.shape[2])
     picks = Operand.bind(walk_back(picks, None, nodes.add), [index.axes for index in (batch, tokens, over)])
-    return Run(mask, picks, inside, outside, padded, _differ(picks, mask.shape[2], nodes))
+    return MaskPart(mask, picks, inside, outside, padded, _differ(picks, mask.shape[2], nodes))
 
 
-def runs_of(mask: Operand, nodes: set[Node]) -> list[Run]:
+def mask_parts(mask: Operand, nodes: set[Node]) -> list[MaskPart]:
     """A mask's columns, as they were concatenated. The nodes that this relies on are added to `nodes`."""
     parts = parts_along(mask, 2)
     nodes.update([mask.node] if parts[0] is not mask else [])
-    return [_run(part, nodes) for part in parts]
+    return [_read_part(part, nodes) for part in parts]

@@ -28,19 +28,19 @@ from ..engine.axes import holds
 from ..engine.concatenations import rotated
 from ..engine.matcher import first_match
 from ..engine.operand import Operand
-from ..engine.pattern import Match, Pattern, hole
+from ..engine.pattern import Match, Template, hole
 from .dense import causal_slots
 from .latent import SPARSE_MLA, scale_of
 
-_IS_NEGATIVE = Pattern(lambda slots: slots < 0, {"slots": "int: n"})
-_NOT_NEGATIVE = Pattern(lambda slots: slots >= 0, {"slots": "int: n"})
+_IS_NEGATIVE = Template(lambda slots: slots < 0, {"slots": "int: n"})
+_NOT_NEGATIVE = Template(lambda slots: slots >= 0, {"slots": "int: n"})
 
 
 def _latest(last: Tensor, offsets: Tensor) -> Tensor:
     return (last[:, None] + offsets).clamp_min(-1)
 
 
-_LATEST = Pattern(_latest, {"last": "int: t", "offsets": "int: w"})
+_LATEST = Template(_latest, {"last": "int: t", "offsets": "int: w"})
 
 
 def _formula(form: str, masking: str) -> Callable[..., Tensor]:
@@ -175,17 +175,19 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     softmax = Softmax(m.holes[0], sinks) if m.holes else None
 
     # A token that sees nothing reads rows of zeros, so only a plain softmax over nothing but -inf gives another result.
-    zeros = masking == "zeroed" or sinks is not None or math.isfinite(fill) or m.passes("scaled_dot_product_attention")
+    zeros = (
+        masking == "zeroed" or sinks is not None or math.isfinite(fill) or m.nodes_named("scaled_dot_product_attention")
+    )
     how = Grouped(key_columns, value_columns, scale, rotation, softmax, window, 0.0 if zeros else math.nan)
     return paged_attention(q, keys, values, seen, how)
 
 
-def _pattern(form: str, masking: str) -> Pattern:
+def _pattern(form: str, masking: str) -> Template:
     shapes: dict[str, Any] = {"q": "t g h c", "keys": "n g c", "values": "m g v", "hidden": "bool: t k"}
     shapes |= {"key_slots": "int: t k", "value_slots": "int: t k"}
     shapes |= {"zeroed": "bool: t k"} if masking == "zeroed" else {}
     shapes |= {"sinks": "g h"} if form == "sinks" else {}
-    return Pattern(_formula(form, masking), shapes, lambda m: _rewrite(m, masking))
+    return Template(_formula(form, masking), shapes, lambda m: _rewrite(m, masking))
 
 
 def _roots(softmax: Node) -> list[Node]:
@@ -193,4 +195,4 @@ def _roots(softmax: Node) -> list[Node]:
 
 
 _FORMS = itertools.product(("usual", "score_mod", "sinks"), ("zeroed", "masked", "added"))
-PAGED_ATTENTION = Family(list(itertools.starmap(_pattern, _FORMS)), SPARSE_MLA.anchors, _roots, sketched=True)
+PAGED_ATTENTION = Family(list(itertools.starmap(_pattern, _FORMS)), SPARSE_MLA.anchors, _roots, diagnosed=True)

@@ -1,14 +1,13 @@
 """Move a scale that is held in a tensor from attention's scores to its queries, where the patterns expect none."""
 
-import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from ...graph.aliases import laid_out_alike
-from ...graph.nodes import arguments, name_of, require, same, value
+from ...graph.nodes import arguments, is_item, name_of, require, same, value
 from ...graph.rewriter import Rewriter
 from ..engine.apply import after, only_moves
 from ..engine.axes import CASTS, View, atoms, hint, step_back
@@ -29,20 +28,20 @@ class Dots(NamedTuple):
 def _dots_behind(view: View) -> Dots:
     """Declines unless a value is a sum of such products, each times a constant, that nothing else reads."""
     node, name = view.node, name_of(view.node)
-    require(len(node.users) == 1 and node.target is not operator.getitem and isinstance(value(node), Tensor), "")
-    require(value(node).is_floating_point() and value(node).itemsize > 1, "")
+    require(len(node.users) == 1 and not is_item(node) and isinstance(value(node), Tensor), "the scores are shared")
+    require(value(node).is_floating_point() and value(node).itemsize > 1, "the scores are not floats")
     sources = node.all_input_nodes
     if name in ("einsum", "matmul", "bmm"):
-        require(len(sources) == 2, "")
+        require(len(sources) == 2, "the product is not of two tensors")
         return Dots([view], [node])
     if name == "add" and len(sources) == 2 and arguments(node)["alpha"] == 1:
         parts = [spread(source, view.dims) for source in sources]
-    elif name in ("mul", "div") and isinstance(node.args[1], int | float) and not node.kwargs:
+    elif name in ("mul", "div") and isinstance(arguments(node)["other"], int | float) and not node.kwargs:
         parts = [View(sources[0], view.dims)]
     else:
-        require(only_moves(node), "")
+        require(only_moves(node), f"the scores come from {name}")
         parts = [View(sources[0], view.dims) if name in CASTS else step_back(view)]
-    require(all(isinstance(part, View) and part.through is None for part in parts), "")
+    require(all(isinstance(part, View) and part.through is None for part in parts), "a view cannot be followed")
     found = list(map(_dots_behind, parts))
     return Dots([p for dots in found for p in dots.products], [node, *(n for dots in found for n in dots.nodes)])
 
@@ -57,10 +56,11 @@ def _along_queries(scale: View, product: View) -> Operand:
     """The scale for each element of a product's queries. Declines if it varies with the keys."""
     q, term = _queries(product.node), read(product)
     factors = [f for f in term.factors if isinstance(f, View) and f.node is q] if isinstance(term, Product) else []
-    require(len(factors) == 1, "")
+    require(len(factors) == 1, "the queries are not one factor of the product")
     dims = factors[0].dims
-    require(set(atoms(scale.dims)) <= set(atoms(dims)), "")
-    require(all(index.is_prefix and index.covers(size) for index, size in zip(dims, value(q).shape)), "")
+    require(set(atoms(scale.dims)) <= set(atoms(dims)), "the scale varies with the keys")
+    whole = all(index.is_prefix and index.covers(size) for index, size in zip(dims, value(q).shape))
+    require(whole, "the scores come from only some of the queries")
     return Operand.bind(scale, [index.axes if set(index.axes) & set(atoms(scale.dims)) else () for index in dims])
 
 
@@ -68,15 +68,17 @@ def scale_first(rewriter: Rewriter, node: Node) -> Node | None:
     """(q @ k) * s -> (q * s) @ k, for one scale, or one for each token or head."""
     if len(node.all_input_nodes) != 2 or not all(isinstance(value(n), Tensor) for n in node.all_input_nodes):
         return None
-    scores: Any
-    scores, scale = node.args
+    scores, scale = arguments(node)["self"], arguments(node)["other"]
     if node.target is torch.ops.aten.mul.Tensor and hint(value(scores).numel()) < hint(value(scale).numel()):
         scores, scale = scale, scores
-    require(laid_out_alike(value(scores), value(node)), "")
+    if not laid_out_alike(value(scores), value(node)):
+        return None
     dims, single = View.of(node).dims, same(value(scale).numel(), 1)
     dots = _dots_behind(View(scores, dims))
-    require(any(name_of(n) in SOFTMAXES + RECTIFIERS * single for n in after(3)(node)), "")
-    require(not any(rewriter.aliases.writers(n) for n in (scale, node, *dots.nodes)), "")
+    readers = (*SOFTMAXES, *RECTIFIERS) if single else SOFTMAXES
+    if not any(name_of(later) in readers for later in after(3)(node)):
+        return None
+    require(not any(rewriter.aliases.writers(n) for n in (scale, node, *dots.nodes)), "the scores are written to")
     windows = [None if single else _along_queries(spread(scale, dims), product) for product in dots.products]
     if scale > min(dots.nodes):
         rewriter.aliases.require_movable(dots.nodes, node)

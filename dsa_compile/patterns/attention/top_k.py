@@ -1,12 +1,10 @@
 """A top-k of an indexer's scores, under any mask, whose picks may come in any order."""
 
-import operator
-
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...graph.nodes import along_rows, divides, is_aten, known, name_of, same, value
+from ...graph.nodes import along_rows, call_of, divides, input_of, is_aten, is_item, known, name_of, same, value
 from ...graph.rewriter import has_effect
 from ..engine.apply import after
 from ..engine.axes import CASTS, COPIES, RESHAPES
@@ -18,7 +16,7 @@ ELEMENTWISE = {"where", "masked_fill", "__and__", "__or__"} | CASTS | COPIES  # 
 def _ignores_order(node: Node, picks: set[Node]) -> bool:
     """A scatter of one number along rows, or a use of the picks' size or device alone."""
     if node.target in (aten.scatter.value, aten.scatter_.value):
-        return along_rows(node) and node.args[0] not in picks
+        return along_rows(node) and input_of(node) not in picks
     return name_of(node) in ("sym_size", "new_zeros", "new_ones", "new_full")
 
 
@@ -30,7 +28,7 @@ def _moves_with(node: Node, picks: set[Node], like: Tensor) -> bool:
     if not (result.ndim and same(result.numel(), like.numel()) and divides(like.shape[-1], result.shape[-1])):
         return False
     if name_of(node) == "searchsorted" or (name_of(node) == "gather" and along_rows(node)):
-        return node.args[0] not in picks and node.kwargs.get("sorter") not in picks
+        return input_of(node) not in picks and node.kwargs.get("sorter") not in picks
     others = [value(n) for n in node.all_input_nodes if n not in picks and isinstance(value(n), Tensor)]
     elementwise = name_of(node) in RESHAPES | ELEMENTWISE or torch.Tag.pointwise in node.target.tags
     return elementwise and all(x.ndim == 0 or same(x.shape[-1], 1) for x in others)
@@ -39,7 +37,7 @@ def _moves_with(node: Node, picks: set[Node], like: Tensor) -> bool:
 def order_is_unread(topk: Node) -> bool:
     """Whether its results reach nothing but the places that a mask marks."""
     picks, like = set(topk.users), value(topk)[1]
-    if not (like.ndim and known(like.shape[-1] > 0)) or any(item.target is not operator.getitem for item in picks):
+    if not (like.ndim and known(like.shape[-1] > 0)) or not all(map(is_item, picks)):
         return False
     pending = {user for item in picks for user in item.users}
     while pending:
@@ -55,4 +53,4 @@ def order_is_unread(topk: Node) -> bool:
 def rankings_of(scores: Node) -> list[Node]:
     """The top-k calls a few steps after the scores."""
     items = (node for node in after(6)(scores) if name_of(node) == "topk")
-    return sorted({item.all_input_nodes[0] for item in items})
+    return sorted({call_of(item) for item in items})

@@ -4,7 +4,6 @@ It goes by what is left in the graph, so it does not matter whether any pattern 
 """
 
 import math
-import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,14 +12,14 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ...graph.aliases import is_view
-from ...graph.nodes import Region, arguments, is_aten, leaves, name_of, op_at, same, size_hint, value
+from ...graph.nodes import Region, arguments, is_aten, is_item, leaves, name_of, op_at, same, size_hint, value
 from ...ops.indexer import index_scores
 from ..engine.apply import after, before
 from ..engine.operand import Operand
 from ..engine.pattern import LOOKUPS
 from ..experts.routing import picks_experts
 from ..experts.sorted_experts import GROUPED
-from .near_misses import SDPA, is_product, nodes_between
+from .near_misses import SDPA, first_product, is_product, last_product, nodes_between
 
 READ_ROWS = "dsa::read_rows"
 RANKINGS = "topk", "sort", "argsort"
@@ -102,7 +101,7 @@ def _attention(node: Node) -> Work | None:
     if name_of(node) not in ("softmax", "_softmax", "exp"):
         return None
     scores = max((n for n in before(9)(node) if is_product(n) and not _ranks_between(n, node)), default=None)
-    values = min(filter(is_product, after(5)(node)), default=None)
+    values = first_product(after(5)(node))
     if not (scores and values and _multiplies_activations(scores) and _multiplies_activations(values)):
         return None
     if _ranks_between(node, values):  # a router's softmax
@@ -114,7 +113,7 @@ def _ranking(node: Node) -> Work | None:
     if name_of(node) not in RANKINGS or not (ranked := value(node.all_input_nodes[0])).is_floating_point():
         return None
     earlier = before(9)(node)
-    scores = max(filter(is_product, earlier), default=None)
+    scores = last_product(earlier)
     fused_scores = [n for step in (node, *earlier) for n in _sources(step) if op_at(n) is index_scores]
     if fused_scores:
         return Work(TOP_K, node, {node})
@@ -130,7 +129,7 @@ def _ranking(node: Node) -> Work | None:
 
 def _context_copy(node: Node) -> Work | None:
     """The scores have a kernel, but their keys are first copied out of the pages."""
-    keys = Operand.of(node.args[2]).node if op_at(node) is index_scores else None
+    keys = Operand.of(arguments(node)["keys"]).node if op_at(node) is index_scores else None
     return Work(CONTEXT_COPY, keys, {keys}) if keys and name_of(keys) == READ_ROWS else None
 
 
@@ -188,7 +187,7 @@ FINDERS: tuple[Callable[[Node], Work | None], ...] = (
 
 def unfused_work(graph: Graph) -> Iterator[Work]:
     """No node is in two of them."""
-    calls = [node for node in graph.nodes if node.op == "call_function" and node.target is not operator.getitem]
+    calls = [node for node in graph.nodes if node.op == "call_function" and not is_item(node)]
     taken: set[Node] = set()
     for find in FINDERS:
         for node in calls:

@@ -1,7 +1,7 @@
 """Look for patterns around the nodes that hint at them, and put their replacements in the graph."""
 
+import itertools
 import math
-import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,25 +9,26 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...graph.aliases import storages
-from ...graph.nodes import Declined, name_of, require, same, value
+from ...graph.nodes import Declined, NoKernel, input_of, is_item, name_of, require, same, value
 from ...graph.rewriter import Rewriter, restrided
 from ...ops.op import Op
 from .axes import CASTS, COPIES, VIEWS, Axis, View, atoms
-from .matcher import Miss, Search
-from .pattern import Match, Pattern
+from .matcher import NO_MISS, Miss, Search
+from .pattern import Match, Template
 
 
 class Family(NamedTuple):
-    """Patterns for one formula, best first. Roots are tried around each node whose op is in `anchors`."""
+    """Templates for one formula, best first. Roots are tried around each node whose op is in `anchors`."""
 
-    patterns: Sequence[Pattern]
+    patterns: Sequence[Template]
     anchors: Collection[str] | None  # None for every node
     roots: Callable[[Node], list[Node]]
     near: float = 0.3  # a miss is worth reporting once this much of a pattern has matched
-    sketched: bool = False  # whether a `Sketch` says which of the lesser misses resemble it
+    diagnosed: bool = False  # whether a `LookAlike` decides which of the lesser misses are worth reporting
 
 
 def only_moves(node: Node) -> bool:
+    """Whether a node is a view, a copy or a cast."""
     return name_of(node) in VIEWS | COPIES | CASTS
 
 
@@ -50,13 +51,14 @@ def after(steps: int) -> Callable[[Node], list[Node]]:
 
 
 def before(steps: int) -> Callable[[Node], list[Node]]:
+    """Nodes at most `steps` computations before the anchor, last first."""
     return lambda anchor: _spread(anchor, steps, lambda node: node.all_input_nodes)
 
 
 def with_final_cast(root: Node) -> Node:
     """The cast that is all that happens to `root`, if there is one: the replacement yields that dtype directly."""
     node = root
-    while len(node.users) == 1 and only_moves(user := next(iter(node.users))) and user.args[0] is node:
+    while len(node.users) == 1 and only_moves(user := next(iter(node.users))) and input_of(user) is node:
         if not isinstance(value(user), Tensor) or not same(value(user).numel(), value(root).numel()):
             break
         if name_of(user) in CASTS:
@@ -77,54 +79,70 @@ def _fit(result: Tensor, view: View, axes: list[Axis]) -> Tensor:
     return restrided(result.to(like.dtype), like)
 
 
-def substitute(rewriter: Rewriter, match: Match, rewrite: Callable[[Match], Any], origin: Node) -> None:
-    """Replace a match by what `rewrite` computes from it. Raises `Declined` and changes nothing if that is unsafe."""
+class _OtherCode(Exception):
+    """Ends the recording of a replacement that has turned out not to apply."""
+
+
+def substitute(rewriter: Rewriter, match: Match, rewrite: Callable[[Match], Any], origin: Node) -> bool:
+    """Replace a match by what `rewrite` computes from it. Raises `Declined` and changes nothing if that is unsafe.
+
+    `rewrite` returns None if the match is other code that only has the same formula. Then the result is False.
+    """
     first = min(view.node for view, _ in match.results)
     require(all(o.node < first or o.through == "rows" for o in match.operands.values()), "an operand comes too late")
     match.tensor_of = rewriter.tensors
 
     def build() -> list[Tensor]:
         results = rewrite(match)
+        if results is None:
+            raise _OtherCode
         rewriter.aliases.require_movable(match.nodes, first)  # last, since a rewrite may take in more nodes
         results = results if isinstance(results, tuple) else (results,)
         fitted = [_fit(result, *where) for result, where in zip(results, match.results, strict=True)]
         match.guard_floats()
+        # A later write to a result must not reach an operand.
         held = set().union(*(storages(operand.node) for operand in match.operands.values()))
-        return [
-            x.clone() if id(x.untyped_storage()) in held else x for x in fitted
-        ]  # a later write must not reach them
+        return [x.clone() if id(x.untyped_storage()) in held else x for x in fitted]
 
-    for (view, _), new in zip(match.results, rewriter.emit(first, build, origin=origin)):
+    try:
+        replacements = rewriter.emit(first, build, origin=origin)
+    except _OtherCode:
+        return False
+    for (view, _), new in zip(match.results, replacements):
         rewriter.replace(view.node, new)
+    return True
 
 
 def rewrite_at(rewriter: Rewriter, family: Family, anchor: Node) -> Match | Miss:
-    """Apply the first pattern that fits around `anchor`, or return the closest miss."""
-    closest = Miss(-1, "")
-    roots = family.roots(anchor)
-    for pattern in family.patterns if roots else ():
-        assert pattern.rewrite is not None
-        for root in roots:
-            search = Search(pattern, with_final_cast(root), anchor if anchor <= root else None)
-            for match in search.unguarded():
-                try:
-                    substitute(rewriter, match, pattern.rewrite, anchor)
+    """Apply the first template that fits around `anchor`, or return the closest miss."""
+    closest = NO_MISS
+    for template, root in itertools.product(family.patterns, family.roots(anchor)):
+        assert template.rewrite is not None
+        search = Search(template, with_final_cast(root), anchor if anchor <= root else None)
+        for match in search.unguarded():
+            try:
+                if substitute(rewriter, match, template.rewrite, anchor):
                     return match
-                except Declined as declined:
-                    search.refuse(str(declined))
-            closest = max(closest, search.miss, key=lambda miss: miss.progress)
+                search.refuse(None)
+            except NoKernel:
+                search.refuse(None)
+            except Declined as declined:
+                search.refuse(str(declined))
+        closest = max(closest, search.miss, key=lambda miss: miss.progress)
     return closest
 
 
 def rewrite_all(rewriter: Rewriter, family: Family) -> Iterator[tuple[Node, Match | Miss]]:
     """Each anchor with its match, and then each anchor that nearly matched and is still there."""
+    calls = [node for node in rewriter.graph.nodes if node.op == "call_function" and not is_item(node)]
+    anchors = calls[::-1] if family.anchors is None else [node for node in calls if name_of(node) in family.anchors]
     misses = []
-    calls = [n for n in rewriter.graph.nodes if n.op == "call_function" and n.target is not operator.getitem]
-    for anchor in calls[::-1] if family.anchors is None else [n for n in calls if name_of(n) in family.anchors]:
-        if not anchor._erased:
-            outcome = rewrite_at(rewriter, family, anchor)
-            if isinstance(outcome, Match):
-                yield anchor, outcome
-            elif outcome.progress >= family.near:
-                misses.append((anchor, outcome))
+    for anchor in anchors:
+        if anchor._erased:
+            continue
+        outcome = rewrite_at(rewriter, family, anchor)
+        if isinstance(outcome, Match):
+            yield anchor, outcome
+        elif outcome.reason and outcome.progress >= family.near:
+            misses.append((anchor, outcome))
     yield from ((anchor, miss) for anchor, miss in misses if not anchor._erased)

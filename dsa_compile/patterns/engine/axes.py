@@ -6,7 +6,6 @@ dropped batch dimensions all vanish before matching.
 """
 
 import math
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,19 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...graph.nodes import Size, divides, has_data_bounds, is_aten, known, name_of, same, value
+from ...graph.nodes import (
+    Size,
+    call_of,
+    divides,
+    has_data_bounds,
+    index_of,
+    input_of,
+    is_aten,
+    known,
+    name_of,
+    same,
+    value,
+)
 
 RESHAPES = {"view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 VIEWS = RESHAPES | {"expand", "expand_as", "broadcast_to"}
@@ -81,10 +92,12 @@ class Index(NamedTuple):
 
 
 def hint(size: Size) -> int:
+    """A size's value in the first call. One that depends on data counts as large."""
     return size if isinstance(size, int) else size.node.hint or 1 << 20
 
 
 def atoms(indices: Iterable[Index]) -> tuple[Axis, ...]:
+    """All their axes, in order."""
     return tuple(axis for index in indices for axis in index.axes)
 
 
@@ -140,17 +153,17 @@ class View(NamedTuple):
 
 def _placement(node: Node) -> tuple[Sequence[Size], Size] | None:
     """The strides and offset that a view op's result would have if its source were contiguous."""
-    call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    call = call_of(node)
     if not is_aten(call) or call.target is torch.ops.aten.view.dtype or not isinstance(value(node), Tensor):
         return None
-    name, source = name_of(call), call.args[0] if call.args else None
+    name, source = name_of(call), input_of(call)
     if not isinstance(source, Node) or name not in VIEWS | {"repeat"}:
         return None
     if has_data_bounds(call):
         return None
     fake = value(source)
     with _disable_current_modes(), fake.fake_mode:  # a rewrite that is being recorded must not see this
-        args, kwargs = map_arg((call.args[1:], call.kwargs), value)
+        (_, *args), kwargs = map_arg((call.args, call.kwargs), value)
         blank = torch.empty(fake.shape, dtype=torch.uint8, device=fake.device)
         if name != "repeat":
             result = call.target(blank, *args, **kwargs)
@@ -158,7 +171,7 @@ def _placement(node: Node) -> tuple[Sequence[Size], Size] | None:
             result = blank.expand(value(node).shape)
         else:
             return None
-        result = result if call is node else result[node.args[1]]
+        result = result if call is node else result[index_of(node)]
     return result.stride(), result.storage_offset()
 
 
@@ -176,7 +189,7 @@ def step_back(view: View, rounds_to: torch.dtype | None = None) -> View | None:
         return None
     name = name_of(node)
     if name in COPIES | CASTS:
-        source: Any = node.args[0]
+        source = input_of(node)
         before, after = value(source), value(node)
         integers = rounds_to and {before.dtype, after.dtype} <= {torch.int32, torch.int64}
         rounding = after.dtype == rounds_to and before.dtype.is_floating_point and after.dtype.is_floating_point
@@ -191,12 +204,13 @@ def step_back(view: View, rounds_to: torch.dtype | None = None) -> View | None:
     if node.meta["placement"] is None:
         return None
     strides, offset = node.meta["placement"]
-    source = (node.all_input_nodes[0] if node.target is operator.getitem else node).args[0]
+    source = input_of(call_of(node))
     dims = unravel(ravel(view.dims, strides, offset), value(source).shape)
     return None if dims is None else View(source, dims, view.through)
 
 
 def walk_back(view: View, rounds_to: torch.dtype | None = None, visit: Callable[[Node], Any] = id) -> View:
+    """Step back as far as possible, and `visit` each node that is passed."""
     while earlier := step_back(view, rounds_to):
         visit(view.node)
         view = earlier

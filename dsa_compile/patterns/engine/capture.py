@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...graph.nodes import Declined, arguments, as_stored, is_aten, name_of, require, same, value
+from ...graph.nodes import Declined, arguments, as_stored, input_of, is_aten, name_of, require, same, value
 from ...ops.formula import Formula, Steps
-from ...ops.rows import norm
+from ...ops.rows import Norm, norm
 from .axes import CASTS, COPIES, VIEWS, Index, View, atoms, walk_back
 from .terms import spread
 
@@ -20,13 +20,15 @@ MOST_NODES, MOST_INPUTS = 32, 12
 COMPARISONS = "gt", "ge", "lt", "le"
 # These ops convert a number, or a tensor with no dimensions, to their other operands' dtype before they use it.
 CONVERTING = *COMPARISONS, "where", "maximum", "minimum", "clamp", "clip", "clamp_min", "clamp_max", "hardtanh"
+REDUCTIONS = "softmax", "_softmax", "sum", "mean", "amax", "var"
+NOT_ALONG_ROWS = "a reduction does not run along the result's rows"
 Term = str | float
 
 
 def _scaled(s: Steps, x: Term, factor: Term) -> Term:
-    return (
-        x if factor == 1 else x * factor if isinstance(x, float) and isinstance(factor, float) else s("mul", x, factor)
-    )
+    if factor == 1:
+        return x
+    return x * factor if isinstance(x, float) and isinstance(factor, float) else s("mul", x, factor)
 
 
 def _clamp(s: Steps, x: str, low: Term | None = None, high: Term | None = None) -> str:
@@ -48,14 +50,14 @@ def _softplus(s: Steps, x: str, beta: Term, threshold: Term) -> str:
 
 
 def _power(s: Steps, x: Term, exponent: Term) -> str:
-    require(isinstance(x, str) and exponent in (-1, -0.5, 0.5, 2, 3), "")
+    require(isinstance(x, str) and exponent in (-1, -0.5, 0.5, 2, 3), "a formula has no such power")
     if exponent in (2, 3):
         return s("mul", x, x if exponent == 2 else s("mul", x, x))
     return s("div", 1, x) if exponent == -1 else s("sqrt" if exponent == 0.5 else "rsqrt", x)
 
 
 def _divide(s: Steps, x: Term, y: Term, rounding_mode: str | None = None) -> str:
-    require(rounding_mode is None, "")
+    require(rounding_mode is None, "the division rounds to integers")
     return s("mul", x, 1 / y) if isinstance(y, float) and y else s("div", x, y)
 
 
@@ -147,33 +149,45 @@ class Capture:
         return Formula(tuple(self.steps), (self.result, *further), tuple(dict.fromkeys(names)))
 
     def read(self, view: View) -> str:
+        """The name of a value in the formula: a step's if it can be computed there, and otherwise an input's."""
         view = walk_back(view, None, self.passed.add)
-        require(view.through is None, "")
+        require(view.through is None, "a value is negated or complex")
         if known := next((name for other, name in self.computed if _same_place(other, view)), None):
             return known
-        if (
-            view.node.op == "call_function"
-            and view.node not in self.stop
-            and len(self.computed) + self.depth < MOST_NODES
-        ):
-            lengths, self.depth = [len(part) for part in (self.steps, self.inputs, self.computed)], self.depth + 1
+        has_room = len(self.computed) + self.depth < MOST_NODES
+        if view.node.op == "call_function" and view.node not in self.stop and has_room:
             try:
-                name = self._compute(view)
-                if self._keeps_rounding(view.node):
-                    name = self.steps.rounded(name, value(view.node).dtype)
-                self.computed.append((view, name))
-                return name
+                return self._as_steps(view)
             except Declined:
-                del self.steps[lengths[0] :], self.inputs[lengths[1] :], self.computed[lengths[2] :]
                 self.stop.add(view.node)
-            finally:
-                self.depth -= 1
-        if not any(_same_place(other, view) for other in self.inputs):
-            like = value(view.node)
-            readable = like.dtype in FLOATS and like.device == value(self.root.node).device
-            require(readable and len(self.inputs) < MOST_INPUTS, "")
-            self.inputs.append(view)
-        return f"x{next(i for i, other in enumerate(self.inputs) if _same_place(other, view))}"
+        return self._as_input(view)
+
+    def _as_steps(self, view: View) -> str:
+        """Add the steps that compute a value. If that is declined, none of them stays."""
+        steps, inputs, computed = len(self.steps), len(self.inputs), len(self.computed)
+        self.depth += 1
+        try:
+            name = self._compute(view)
+        except Declined:
+            del self.steps[steps:], self.inputs[inputs:], self.computed[computed:]
+            raise
+        finally:
+            self.depth -= 1
+        if self._keeps_rounding(view.node):
+            name = self.steps.rounded(name, value(view.node).dtype)
+        self.computed.append((view, name))
+        return name
+
+    def _as_input(self, view: View) -> str:
+        for i, known in enumerate(self.inputs):
+            if _same_place(known, view):
+                return f"x{i}"
+        like = value(view.node)
+        require(like.dtype in FLOATS, f"an input is {like.dtype}")
+        require(like.device == value(self.root.node).device, "an input is on another device")
+        require(len(self.inputs) < MOST_INPUTS, f"the code has more than {MOST_INPUTS} inputs")
+        self.inputs.append(view)
+        return f"x{len(self.inputs) - 1}"
 
     def _keeps_rounding(self, node: Node) -> bool:
         dtype = value(node).dtype
@@ -196,70 +210,76 @@ class Capture:
 
     def _argument(self, arg: Any, dims: tuple[Index, ...]) -> Any:
         if isinstance(arg, Node):
-            require(isinstance(value(arg), Tensor), "")
+            require(isinstance(value(arg), Tensor), "an operand is a run-time number")
             return self.read(spread(arg, dims))
         if arg is None or isinstance(arg, str):
             return arg
-        require(isinstance(arg, int | float) and abs(arg) < 1e38, "")
+        require(isinstance(arg, int | float) and abs(arg) < 1e38, "a constant is no finite float32")
         return float(arg)
 
     def _compute(self, view: View) -> str:
         node, like = view.node, value(view.node)
-        require(isinstance(like, Tensor) and like.dtype in (*FLOATS, torch.bool), "")
+        require(isinstance(like, Tensor) and like.dtype in (*FLOATS, torch.bool), "a value is no float or mask")
         if node.target is norm:
-            x, (weight, bias, eps, centered), _ = node.args
-            return self._norm(view, x, weight, bias, eps, centered)
-        require(is_aten(node) and not node.target._schema.is_mutable, "")
-        name, given = name_of(node), arguments(node)
-        require((like.dtype == torch.bool) == (name in COMPARISONS), "")
+            given = arguments(node)
+            return self._norm(view, given["x"], given["how"])
+        name = name_of(node)
+        require(is_aten(node) and not node.target._schema.is_mutable, f"{name} is no pure ATen op")
+        require((like.dtype == torch.bool) == (name in COMPARISONS), "a mask is not made by a comparison")
+        given = arguments(node)
         if name in CASTS:
-            source = value(node.args[0])
-            require(source.dtype in FLOATS and source.device == like.device, "")
-            return self._argument(node.args[0], view.dims)
+            source = value(input_of(node))
+            require(source.dtype in FLOATS and source.device == like.device, "a cast changes more than precision")
+            return self._argument(input_of(node), view.dims)
         if name in POINTWISE:
-            numbers = [arg for key, arg in given.items() if isinstance(arg, Node) and key != "condition"]
-            require(numbers and all(getattr(value(arg), "dtype", None) in FLOATS for arg in numbers), "")
-            require(name != "where" or len(given) == 3, "")
-            if name in CONVERTING:
-                dtype = _common_dtype(numbers)
-                terms = [self._converted(arg, view.dims, dtype, name in COMPARISONS) for arg in given.values()]
-            else:
-                terms = [self._argument(arg, view.dims) for arg in given.values()]
-            return POINTWISE[name](self.steps, *terms)
+            return self._pointwise(view, name, given)
         if name == "layer_norm":
-            require(len(given["normalized_shape"]) == 1, "")
-            return self._norm(view, given["input"], given["weight"], given["bias"], given["eps"], True)
-        require(name in ("softmax", "_softmax", "sum", "mean", "amax", "var"), "")
+            require(len(given["normalized_shape"]) == 1, "the norm runs over several dimensions")
+            return self._norm(view, given["input"], Norm(given["weight"], given["bias"], given["eps"], centered=True))
+        require(name in REDUCTIONS, f"a formula has no {name}")
         return self._reduction(view, name, given)
+
+    def _pointwise(self, view: View, name: str, given: dict[str, Any]) -> str:
+        numbers = [arg for key, arg in given.items() if isinstance(arg, Node) and key != "condition"]
+        all_floats = all(getattr(value(arg), "dtype", None) in FLOATS for arg in numbers)
+        require(numbers and all_floats, f"{name} takes other values than floats")
+        require(name != "where" or len(given) == 3, "`where` gives indices")
+        if name in CONVERTING:
+            dtype = _common_dtype(numbers)
+            terms = [self._converted(arg, view.dims, dtype, name in COMPARISONS) for arg in given.values()]
+        else:
+            terms = [self._argument(arg, view.dims) for arg in given.values()]
+        return POINTWISE[name](self.steps, *terms)
 
     def _row(self, x: Any, lead: tuple[Index, ...]) -> str:
         """The whole row of `x` at `lead`, which must not depend on the column."""
-        require(isinstance(self.width, int) and same(value(x).shape[-1:], (self.width,)), "")
-        require(set(atoms(lead)).isdisjoint(self.root.dims[-1].axes), "")
+        as_wide = isinstance(self.width, int) and same(value(x).shape[-1:], (self.width,))
+        require(as_wide, "a reduction runs over rows of another width")
+        require(set(atoms(lead)).isdisjoint(self.root.dims[-1].axes), "each column takes another row's reduction")
         return self.read(View(x, (*lead, self.root.dims[-1])))
 
-    def _norm(self, view: View, x: Any, weight: Any, bias: Any, eps: Any, centered: bool) -> str:
-        require(self.width and view.dims and view.dims[-1].is_like(self.root.dims[-1]), "")
+    def _norm(self, view: View, x: Node, how: Norm) -> str:
+        require(self.width and view.dims and view.dims[-1].is_like(self.root.dims[-1]), NOT_ALONG_ROWS)
         row = self._row(x, view.dims[:-1])
-        weight, bias, eps = (self._argument(arg, view.dims) for arg in (weight, bias, eps))
-        return self.steps.norm(row, value(x).shape[-1], eps, centered, weight, bias)
+        weight, bias, eps = (self._argument(arg, view.dims) for arg in (how.weight, how.bias, how.eps))
+        return self.steps.norm(row, value(x).shape[-1], eps, how.centered, weight, bias)
 
     def _reduction(self, view: View, name: str, given: dict[str, Any]) -> str:
         x, dim, s = given["self"], given.get("dim"), self.steps
         dims, rank = [dim] if isinstance(dim, int) else list(dim or ()), value(x).ndim
-        require(self.width and rank and [d % rank for d in dims] == [rank - 1], "")
-        require(value(x).dtype in FLOATS and value(view.node).itemsize >= value(x).itemsize, "")
-        require(value(view.node).dtype in (value(x).dtype, torch.float32), "")
+        require(self.width and rank and [d % rank for d in dims] == [rank - 1], NOT_ALONG_ROWS)
+        keeps_precision = value(x).dtype in FLOATS and value(view.node).dtype in (value(x).dtype, torch.float32)
+        require(keeps_precision, f"{name} rounds its operand")
         row, width = self._row(x, view.dims[: rank - 1]), value(x).shape[-1]
         if name.endswith("softmax"):
-            require(view.dims[-1].is_like(self.root.dims[-1]), "")
+            require(view.dims[-1].is_like(self.root.dims[-1]), NOT_ALONG_ROWS)
             powers = s("exp", s("sub", row, s("amax", row)))
             return s("div", powers, s("sum", powers))
         if name != "var":
             return s.mean(row, width) if name == "mean" else s(name, row)
         correction = given.get("unbiased", given.get("correction"))
         count, centered = width - (1 if correction is None else correction), s("sub", row, s.mean(row, width))
-        require(count > 0, "")
+        require(count > 0, "the variance has no degrees of freedom")
         return s("mul", s("sum", s("mul", centered, centered)), 1 / count)
 
 

@@ -13,7 +13,7 @@ from .operand import Operand
 from .terms.forms import put
 
 
-def pieces(node: Node) -> list[Operand]:
+def concatenated_parts(node: Node) -> list[Operand]:
     """The parts that were concatenated along the last axis to make a node's value; just itself if none were."""
     whole = Operand.of(node)
     if whole.result_of(torch.ops.aten.cat.default) and whole.dtype == value(node).dtype:
@@ -46,8 +46,8 @@ def rotated(operand: Operand) -> tuple[Operand, Rotation | None]:
     """The input [tokens, heads, width] and rotation of the `rope` that made an operand, or the operand and None."""
     if not _produced_by(rope, operand):
         return operand, None
-    x, rotation, _ = operand.node.args
-    return Operand.of(x), rotation
+    given = arguments(operand.node)
+    return Operand.of(given["x"]), given["rotation"]
 
 
 def as_rows(operand: Operand) -> Operand:
@@ -60,8 +60,7 @@ def as_rows(operand: Operand) -> Operand:
 def per_head(operand: Operand, like: Operand) -> Operand | None:
     """An operand [..., width] with the [tokens, heads] of `like`, if only dimensions of size 1 are in the way."""
     real = [runs for runs in operand.dims[:-1] if runs]
-    if not same(
-        [size for size in operand.shape[:-1] if not same(size, 1)], [n for n in like.shape[:2] if not same(n, 1)]
-    ):
+    own, wanted = ([size for size in shape if not same(size, 1)] for shape in (operand.shape[:-1], like.shape[:2]))
+    if not same(own, wanted):
         return None
     return replace(operand, dims=(*(real.pop(0) if runs else () for runs in like.dims[:2]), operand.dims[-1]))

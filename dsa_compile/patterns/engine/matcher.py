@@ -7,7 +7,6 @@ played by several axes (batch and sequence) or by none (one token).
 
 import itertools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ...graph.nodes import Declined, name_of, require, same, value
+from ...graph.nodes import Declined, call_of, index_of, input_of, is_item, name_of, require, same, value
 from ...ops.formula import Formula
 from ...ops.op import Op
 from .axes import CASTS, VIEWS, Axis, Index, View, atoms, hint, walk_back
 from .capture import captures
 from .operand import Operand
-from .pattern import HOLE, KINDS, Leaf, Match, Pattern, absorb
+from .pattern import HOLE, KINDS, Leaf, Match, Template, multiplied
 from .terms import COMMUTATIVE, CREATORS, LENGTHS, Apply, Product, negated, read
 
 SCALINGS = 6  # how many a product is read through; the rest stay in its operands, which keeps the search linear
@@ -44,10 +43,10 @@ class Flaw(NamedTuple):
 
 
 class Miss(NamedTuple):
-    """How much of the pattern had matched, from 0 to 1, and what went wrong then."""
+    """How much of the pattern had matched, from 0 to 1, and what went wrong then. With no reason, nothing did."""
 
     progress: float
-    reason: str
+    reason: str | None
 
     @property
     def is_whole(self) -> bool:
@@ -55,7 +54,29 @@ class Miss(NamedTuple):
         return self.progress >= 1
 
 
+class Bound(NamedTuple):
+    """A leaf or a function of the pattern, and the graph's value that it matched."""
+
+    wanted: Any
+    found: Any
+
+
+class Constant(NamedTuple):
+    """A constant of the graph's, and the name of the pattern's argument that captured it, if one did."""
+
+    name: str | None
+    number: float
+
+
+NO_MISS = Miss(-1, None)
+ONE_FLAW, TURNED_DOWN = 1.5, 2  # the progress of misses whose structure was all there
+# What a search has learned so far: the nodes that it passed, the pattern's terms that it matched, each `Formula` that
+# fills a hole, and records of the kinds above.
 Facts = tuple[Any, ...]
+
+
+def _of_kind(facts: Facts, kind: Any) -> list[Any]:
+    return [fact for fact in facts if isinstance(fact, kind)]
 
 
 def _describe(term: Any) -> str:
@@ -68,8 +89,10 @@ def _describe(term: Any) -> str:
 
 def _is_unary(term: Any) -> bool:
     """A pointwise function of one tensor."""
-    takes_one = isinstance(term, Apply) and term.args and all(isinstance(arg, float) for arg in term.args[1:])
-    return bool(takes_one and not term.along)
+    if not isinstance(term, Apply) or not term.args or term.along:
+        return False
+    _, *others = term.args
+    return all(isinstance(other, float) for other in others)
 
 
 def _read_with(node: Node, depth: int = 3) -> Iterator[Node]:
@@ -83,13 +106,17 @@ def _read_with(node: Node, depth: int = 3) -> Iterator[Node]:
 
 def _cone(root: Node, operands: Collection[Operand]) -> set[Node]:
     """Every node whose value goes into `root`'s, back to the operands."""
-    ends, found, pending = {operand.node for operand in operands if operand.through != "rows"}, set(), [root]
+    ends = {operand.node for operand in operands if operand.through != "rows"}
+    found, pending = set(), [root]
     while pending:
         node = pending.pop()
-        if node not in found and node not in ends and node.op == "call_function":
-            found.add(node)
-            name = name_of(node)
-            pending += [] if name in CREATORS else node.all_input_nodes[: 1 if name in VIEWS | CASTS else None]
+        if node in found or node in ends or node.op != "call_function":
+            continue
+        found.add(node)
+        if name_of(node) in VIEWS | CASTS:  # any other tensor that they take gives only a shape or a dtype
+            pending.append(input_of(node))
+        elif name_of(node) not in CREATORS:
+            pending += node.all_input_nodes
     return found
 
 
@@ -97,12 +124,10 @@ def _counterpart(extra: Node, wanted: Node, found: Node) -> Node | None:
     """The graph's node for a further result of a pattern, given that the pattern's `wanted` matched `found`."""
     if extra is wanted:
         return found
-    if (
-        not all(node.target is operator.getitem for node in (extra, wanted, found))
-        or extra.args[0] is not wanted.args[0]
-    ):
+    if not all(map(is_item, (extra, wanted, found))) or call_of(extra) is not call_of(wanted):
         return None
-    return next((item for item in found.args[0].users if item.args[1] == extra.args[1]), None)  # a top-k's other half
+    siblings = call_of(found).users  # such as a top-k's other half
+    return next((item for item in siblings if index_of(item) == index_of(extra)), None)
 
 
 def _count(indices: Sequence[Index]) -> Any:
@@ -112,15 +137,15 @@ def _count(indices: Sequence[Index]) -> Any:
 class Search:
     """All ways in which a pattern matches at one root. `miss` is the closest failure."""
 
-    def __init__(self, pattern: Pattern, root: Node, anchor: Node | None = None) -> None:
+    def __init__(self, pattern: Template, root: Node, anchor: Node | None = None) -> None:
         self.pattern, self.traced, self.root, self.anchor = pattern, pattern.traced, root, anchor
-        self.miss = Miss(-1, "")
+        self.miss = NO_MISS
         # Rounding to the result's own precision along the way is the kernel's to keep or skip; any other is meaning.
         self.rounds_to = value(root).dtype
 
     def reaches_anchor(self, facts: Facts) -> bool:
         if self.anchor and isinstance(self.anchor.target, Op):  # a semantic op can only be an operand
-            return any(type(f) is list and isinstance(f[0], Leaf) and f[1].node is self.anchor for f in facts)
+            return any(isinstance(b.wanted, Leaf) and b.found.node is self.anchor for b in _of_kind(facts, Bound))
         seen = (n for fact in facts if isinstance(fact, Node) for n in (fact, *_read_with(fact)))
         return self.anchor is None or any(node is self.anchor for node in seen)
 
@@ -131,6 +156,7 @@ class Search:
         self.refuse(reason, progress)
 
     def canonical(self, term: Any) -> tuple[Any, Facts]:
+        """A term of the graph in canonical form, and the nodes that were passed to read it so."""
         seen: list[Node] = []
         while True:
             if isinstance(term, View):
@@ -153,22 +179,23 @@ class Search:
         elif len(done.factors) + len(todo) <= count:
             inner, nodes = self.canonical(todo[0])
             if isinstance(inner, Product) and inner.factors and (left := scalings - (len(inner.factors) == 1)) >= 0:
-                opened = absorb(done, inner._replace(factors=()))
+                opened = multiplied(done, inner._replace(factors=()))
                 yield from self.products(opened, inner.factors + todo[1:], count, seen + nodes, left)
             if not isinstance(todo[0], Product):
-                yield from self.products(absorb(done, todo[0]), todo[1:], count, seen, scalings)
+                yield from self.products(multiplied(done, todo[0]), todo[1:], count, seen, scalings)
 
     def number(self, wanted: float, found: float, facts: Facts) -> Iterator[Facts]:
         name = None
         if marker := self.traced.markers.get(wanted):
             name, found = marker.name, marker.form(found)
-            wanted = next((fact[1] for fact in facts if type(fact) is tuple and fact[0] == name), found)
+            wanted = next((earlier.number for earlier in _of_kind(facts, Constant) if earlier.name == name), found)
         if math.isclose(wanted, found, rel_tol=1e-9):
-            yield (*facts, (name, found))
+            yield (*facts, Constant(name, found))
         else:
             self.fail(facts, f"found the constant {found:g} where {wanted:g} was expected")
 
     def each(self, patterns: Sequence[Any], terms: Sequence[Any], facts: Facts, any_order: bool) -> Iterator[Facts]:
+        """Ways to match each of `patterns` with one of `terms`."""
         if not patterns:
             yield facts
             return
@@ -177,37 +204,49 @@ class Search:
                 yield from self.each(patterns[1:], (*terms[:i], *terms[i + 1 :]), more, any_order)
 
     def unify(self, pattern: Any, term: Any, facts: Facts) -> Iterator[Facts]:
+        """Ways to match one term of the pattern with one of the graph, each as `facts` and what it adds to them."""
         if isinstance(pattern, Leaf):
-            if isinstance(term, View):
-                seen: list[Node] = []
-                view = walk_back(term, None, seen.append)
-                link = Link(pattern.name, pattern.dims, view.dims, leaf=pattern.name)
-                yield (*facts, *seen, pattern, link, [pattern, view])
-            else:
-                self.fail(facts, f"found {_describe(term)} where the tensor {pattern.name} was expected")
+            yield from self.unify_leaf(pattern, term, facts)
         elif isinstance(pattern, Product):
             yield from self.unify_product(pattern, term, facts)
         elif isinstance(pattern, Apply) and pattern.op == HOLE:
-            yield from self.unify_hole(pattern, term, facts) if isinstance(term, View) else ()
+            if isinstance(term, View):
+                yield from self.unify_hole(pattern, term, facts)
         else:
             found, nodes = self.canonical(term)
             if isinstance(pattern, float) and isinstance(found, float):
                 yield from self.number(pattern, found, facts + nodes)
             elif isinstance(pattern, Apply) and isinstance(found, Apply) and pattern.op == found.op:
-                pairs = zip(pattern.along, found.along)
-                links = (Link(f"what {found.op} {role}", (a,), (b,), True) for (role, a), (_, b) in pairs)
-                facts = (*facts, *nodes, pattern, *links, [pattern.source, found.source])
-                if len(pattern.args) == len(found.args):
-                    yield from self.each(pattern.args, found.args, facts, found.op in COMMUTATIVE)
-                if found.op == "where":
-                    condition, chosen, other = found.args
-                    yield from self.each(pattern.args, (negated(condition), other, chosen), facts, False)
+                yield from self.unify_function(pattern, found, facts + nodes)
             else:
-                wanted = "a constant" if isinstance(pattern, float) else _describe(pattern)
-                flaw = Flaw(f"found {_describe(found)} where {wanted} was expected")
-                self.fail(facts + nodes, flaw.reason)
-                if _is_unary(pattern) and _is_unary(found) and not any(isinstance(fact, Flaw) for fact in facts):
-                    yield from self.unify(pattern.args[0], found.args[0], (*facts, *nodes, flaw))
+                yield from self.pass_over_flaw(pattern, found, facts + nodes)
+
+    def unify_leaf(self, pattern: Leaf, term: Any, facts: Facts) -> Iterator[Facts]:
+        if not isinstance(term, View):
+            self.fail(facts, f"found {_describe(term)} where the tensor {pattern.name} was expected")
+            return
+        seen: list[Node] = []
+        view = walk_back(term, None, seen.append)
+        link = Link(pattern.name, pattern.dims, view.dims, leaf=pattern.name)
+        yield (*facts, *seen, pattern, link, Bound(pattern, view))
+
+    def unify_function(self, pattern: Apply, found: Apply, facts: Facts) -> Iterator[Facts]:
+        pairs = zip(pattern.along, found.along)
+        links = (Link(f"what {found.op} {role}", (a,), (b,), True) for (role, a), (_, b) in pairs)
+        facts = (*facts, pattern, *links, Bound(pattern.source, found.source))
+        if len(pattern.args) == len(found.args):
+            yield from self.each(pattern.args, found.args, facts, found.op in COMMUTATIVE)
+        if found.op == "where":
+            condition, chosen, other = found.args
+            yield from self.each(pattern.args, (negated(condition), other, chosen), facts, False)
+
+    def pass_over_flaw(self, pattern: Any, found: Any, facts: Facts) -> Iterator[Facts]:
+        wanted = "a constant" if isinstance(pattern, float) else _describe(pattern)
+        flaw = Flaw(f"found {_describe(found)} where {wanted} was expected")
+        self.fail(facts, flaw.reason)
+        if _is_unary(pattern) and _is_unary(found) and not _of_kind(facts, Flaw):
+            (wanted_input, *_), (found_input, *_) = pattern.args, found.args
+            yield from self.unify(wanted_input, found_input, (*facts, flaw))
 
     def unify_hole(self, pattern: Apply, term: View, facts: Facts) -> Iterator[Facts]:
         """Inputs take the hole's arguments in the order in which they lie. One that is missing repeats another."""
@@ -216,9 +255,8 @@ class Search:
             for order in itertools.permutations(inputs):
                 formula = found.formula().on_inputs([order.index(view) for view in found.inputs])
                 terms = list(itertools.islice(itertools.cycle(order), len(pattern.args)))
-                yield from self.each(
-                    pattern.args, terms, (*facts, *found.nodes, *found.passed, pattern, formula), False
-                )
+                filled = (*facts, *found.nodes, *found.passed, pattern, formula)
+                yield from self.each(pattern.args, terms, filled, False)
 
     def unify_product(self, pattern: Product, term: Any, facts: Facts) -> Iterator[Facts]:
         wanted = sorted(pattern.factors, key=lambda factor: isinstance(factor, Leaf))
@@ -258,12 +296,8 @@ class Search:
             require(not link.ordered or played == list(atoms(link.graph)), f"{link.place} is in another order")
         return roles
 
-    def conclude(self, start: View, facts: Facts) -> Match:
-        links = [fact for fact in facts if isinstance(fact, Link)]
-        roles = self.roles(links)
-
-        def played(index: Index) -> list[Axis]:
-            return [axis for role in index.axes for axis in roles[role]]
+    def bind_operand(self, name: str, uses: list[tuple[Leaf, Operand]], links: list[Link]) -> Operand:
+        """The one tensor that stands for an argument in all the places where the formula uses it."""
 
         def blurred(operand: Operand, leaf: Leaf) -> Operand:
             """Merge neighbouring dimensions that occur in the same places, as nothing tells where one ends."""
@@ -272,44 +306,45 @@ class Search:
                 operand = operand.merged(dim, dim + 1) if places[dim] == places[dim + 1] else operand
             return operand
 
+        operand = max((use for _, use in uses), key=lambda use: sum(map(bool, use.dims)))
+        agree = all(operand.equals(use) or blurred(operand, leaf).equals(blurred(use, leaf)) for leaf, use in uses)
+        require(agree, f"two different tensors stand for {name}")
+        kind = KINDS[self.pattern.shapes[name].rpartition(":")[0]]
+        is_float = operand.dtype.is_floating_point or operand.dtype.is_complex
+        fits = is_float == kind.is_floating_point and (operand.dtype == torch.bool) == (kind == torch.bool)
+        require(fits, f"{name} is {operand.dtype}")
+        return operand
+
+    def conclude(self, start: View, facts: Facts) -> Match:
+        """Once the structure has matched: give the axes their roles, and bind the arguments and results."""
+        links = _of_kind(facts, Link)
+        roles = self.roles(links)
+
+        def played(*indices: Index) -> list[Axis]:
+            return [axis for role in atoms(indices) for axis in roles[role]]
+
         uses: dict[str, list[tuple[Leaf, Operand]]] = defaultdict(list)
-        results = {self.root: (start, [axis for index in self.traced.root.dims for axis in played(index)])}
         further: dict[Node, dict[Node, Any]] = {extra: {} for extra in self.traced.extras}
-        for wanted, found in (fact for fact in facts if type(fact) is list):
+        for wanted, found in _of_kind(facts, Bound):
             if isinstance(wanted, Leaf):
                 uses[wanted.name].append((wanted, Operand.bind(found, [played(index) for index in wanted.dims])))
             elif wanted:
                 for extra in self.traced.extras:
                     if node := _counterpart(extra, wanted.node, found.node):
-                        axes = [axis for index in wanted.dims for axis in played(index)]
-                        further[extra].setdefault(node, (found._replace(node=node), axes))
-        operands = {
-            name: max((o for _, o in found), key=lambda o: sum(map(bool, o.dims))) for name, found in uses.items()
-        }
-        for name, operand in operands.items():
-            agree = all(operand.equals(o) or blurred(operand, leaf).equals(blurred(o, leaf)) for leaf, o in uses[name])
-            require(agree, f"two different tensors stand for {name}")
-            kind = KINDS[self.pattern.shapes[name].rpartition(":")[0]]
-            is_float = operand.dtype.is_floating_point or operand.dtype.is_complex
-            fits = is_float == kind.is_floating_point and (operand.dtype == torch.bool) == (kind == torch.bool)
-            require(fits, f"{name} is {operand.dtype}")
-        for found in further.values():
-            require(
-                len(found) == 1, "one of its results is computed twice" if found else "one of its results is missing"
-            )
-            results |= found
-        captured = {fact[0]: fact[1] for fact in facts if type(fact) is tuple and fact[0]}
+                        further[extra].setdefault(node, (found._replace(node=node), played(*wanted.dims)))
+        operands = {name: self.bind_operand(name, places, links) for name, places in uses.items()}
+
+        results = {self.root: (start, played(*self.traced.root.dims))}
+        for candidates in further.values():
+            require(candidates, "one of its results is missing")
+            require(len(candidates) == 1, "one of its results is computed twice")
+            results |= candidates
+
         integers = {marker.name for marker in self.traced.markers.values() if marker.is_integer}
-        scalars = {name: int(number) if name in integers else number for name, number in captured.items()}
-        nodes = _cone(self.root, operands.values()) | {fact for fact in facts if isinstance(fact, Node)}
-        return Match(
-            self.root,
-            operands,
-            scalars,
-            nodes,
-            list(results.values()),
-            [fact for fact in facts if isinstance(fact, Formula)],
-        )
+        captured = [constant for constant in _of_kind(facts, Constant) if constant.name]
+        scalars = {name: int(number) if name in integers else number for name, number in captured}
+        nodes = _cone(self.root, operands.values()) | set(_of_kind(facts, Node))
+        return Match(self.root, operands, scalars, nodes, list(results.values()), _of_kind(facts, Formula))
 
     def matches(self) -> Iterator[Match]:
         for match in self.unguarded():
@@ -327,20 +362,20 @@ class Search:
                 continue
             flaw = next((fact for fact in facts if isinstance(fact, Flaw)), None)
             if self.reaches_anchor(facts) and flaw:
-                self.refuse(flaw.reason, 1.5)
+                self.refuse(flaw.reason, ONE_FLAW)
             elif self.reaches_anchor(facts):
                 yield match
 
-    def refuse(self, reason: str, progress: float = 2) -> None:
+    def refuse(self, reason: str | None, progress: float = TURNED_DOWN) -> None:
         """Note that a whole match was turned down."""
         self.miss = max(self.miss, Miss(progress, reason), key=lambda miss: miss.progress)
 
 
-def first_match(pattern: Pattern, root: Node) -> Match | None:
+def first_match(pattern: Template, root: Node) -> Match | None:
     return next(Search(pattern, root).matches(), None)
 
 
-def own_miss(pattern: Pattern) -> str | None:
+def own_miss(pattern: Template) -> str | None:
     """Why a pattern does not match its own formula at other sizes and constants, or None if it does."""
     search = Search(pattern, pattern.trace(1).root.node)
     if (match := next(search.unguarded(), None)) is None:

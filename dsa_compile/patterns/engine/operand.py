@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...formats.caches import parse_layout
-from ...graph.nodes import Size, known, require, same, value
+from ...graph.nodes import Size, arguments, known, require, same, value
 from .axes import Axis, Index, View, ravel, row_major, unravel, walk_back
 
 Runs = tuple[tuple[Size, Size], ...]  # (stride, size), outermost first
@@ -19,8 +19,8 @@ Runs = tuple[tuple[Size, Size], ...]  # (stride, size), outermost first
 def shape_behind(node: Node, through: str | None) -> Sequence[Size]:
     if through != "rows":
         return value(node).shape
-    layout = parse_layout(str(node.args[2]))
-    return value(node.all_input_nodes[0]).shape[0] * layout.page_size, layout.width
+    layout = parse_layout(arguments(node)["layout"])
+    return value(arguments(node)["data"]).shape[0] * layout.page_size, layout.width
 
 
 def _joined(runs: list[tuple[Size, Size]]) -> Runs:
@@ -100,6 +100,7 @@ class Operand:
         return replace(self, dims=(*self.dims[:dim], *self.dims[dim + 1 :]))
 
     def result_of(self, target: Any) -> bool:
+        """Whether it is the whole result of a call of `target`."""
         return self.node.target is target and self.through is None and self.is_whole
 
     def has_strides(self, *strides: Size) -> bool:
@@ -116,6 +117,14 @@ class Operand:
         (stride, size), extra = self.dims[-1][0], other.shape[-1]
         follows = replace(self, offset=self.offset + stride * size, dims=(*self.dims[:-1], ((stride, extra),)))
         return replace(self, dims=(*self.dims[:-1], ((stride, size + extra),))) if follows.equals(other) else None
+
+    @staticmethod
+    def side_by_side(windows: Sequence["Operand"]) -> "Operand | None":
+        """All the windows as one, if each one's columns follow those of the one before."""
+        whole: Operand | None = windows[0]
+        for window in windows[1:]:
+            whole = whole and whole.beside(window)
+        return whole
 
     def paired_with(self, other: "Operand") -> "tuple[Operand, bool] | None":
         """The window whose columns these two are, and whether they alternate in it."""

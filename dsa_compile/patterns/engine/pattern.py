@@ -1,4 +1,4 @@
-"""A pattern, which is a plain PyTorch function in canonical form, and what a match of one holds."""
+"""A template, which is a pattern's plain PyTorch function in canonical form, and what a match of one holds."""
 
 import functools
 import inspect
@@ -44,6 +44,8 @@ def _hole(view: View, given: dict[str, Any]) -> Apply:
 
 @dataclass
 class Match:
+    """Where a template matched. `operands` and `scalars` are its arguments, and `nodes` the code that it covers."""
+
     root: Node
     operands: dict[str, Operand]
     scalars: dict[str, float]
@@ -109,7 +111,7 @@ class Match:
             pending += users
         return True
 
-    def passes(self, name: str) -> list[Node]:
+    def nodes_named(self, name: str) -> list[Node]:
         """The matched nodes of an ATen op."""
         return sorted(node for node in self.nodes if name_of(node) == name)
 
@@ -139,7 +141,7 @@ class Traced(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Pattern:
+class Template:
     """`function` is the formula. `shapes` names each tensor argument's axes ("t h d", "int: t k", "bool: t k", or a
     number for a fixed size); its other arguments, annotated `float` or `int`, capture the graph's constants. Further
     results after the first must be values that it passes on the way. Arguments in `broadcast` may lack axes.
@@ -158,9 +160,11 @@ class Pattern:
         """Each variant has other sizes and constants."""
         parameters = inspect.signature(self.function).parameters
         sizes = defaultdict[str, int](itertools.count(16 + 16 * variant).__next__)
+        constants = [parameter for name, parameter in parameters.items() if name not in self.shapes]
+        # Unlikely numbers, by which the constants are found again in the traced graph.
         scalars = {
-            name: 3 + i + variant if parameter.annotation in (int, "int") else 0.7310586 + i / 97 + variant / 7
-            for i, (name, parameter) in enumerate(p for p in parameters.items() if p[0] not in self.shapes)
+            constant.name: 3 + i + variant if constant.annotation in (int, "int") else 0.7310586 + i / 97 + variant / 7
+            for i, constant in enumerate(constants)
         }
 
         def example(text: str) -> Tensor:
@@ -191,12 +195,14 @@ class Pattern:
                 if (term := read(view)) is None:
                     raise DsaError(f"a pattern cannot use {name_of(view.node)}: it has no canonical form")
             if isinstance(term, Product):
-                return functools.reduce(absorb, map(expand, term.factors), term._replace(factors=()))
+                return functools.reduce(multiplied, map(expand, term.factors), term._replace(factors=()))
             if isinstance(term, Apply):
                 next(count)
                 args = tuple(map(expand, term.args))
-                if term.op == "where" and isinstance(args[0], Apply) and args[0].op == "not":
-                    args = args[0].args[0], args[2], args[1]
+                if term.op == "where":
+                    condition, chosen, other = args
+                    if isinstance(condition, Apply) and condition.op == "not":
+                        args = negated(condition), other, chosen
                 return term._replace(args=args)
             return term
 
@@ -209,7 +215,8 @@ class Pattern:
         return Traced(expand(root), root, results[1:], markers, next(count))
 
 
-def absorb(product: Product, factor: Any) -> Product:
+def multiplied(product: Product, factor: Any) -> Product:
+    """With one more factor, which is opened up if it is a product itself."""
     if not isinstance(factor, Product):
         return product._replace(factors=(*product.factors, factor))
     factors, summed = product.factors + factor.factors, product.summed + factor.summed

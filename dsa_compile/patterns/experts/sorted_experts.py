@@ -4,7 +4,6 @@ The routing weights may scale the rows before the GEMMs, after them, or once the
 a scatter, by a gather with the inverse order, or by being added to their tokens.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,26 +12,26 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...formats.weights import Weight
-from ...graph.nodes import Declined, Size, arguments, name_of, require, same, value
+from ...graph.nodes import Declined, Size, arguments, call_of, index_of, input_of, name_of, require, same, value
 from ...graph.rewriter import Rewriter, restrided
-from ...ops.experts import Mlp, moe
+from ...ops.experts import Biases, Mlp, moe
 from ..engine.apply import Family, after, before
 from ..engine.axes import CASTS, View, walk_back
 from ..engine.matcher import Search, first_match
 from ..engine.operand import Operand
-from ..engine.pattern import Match, Pattern
+from ..engine.pattern import Match, Template
 from ..engine.terms import read
-from .routed import GATED, own_form
+from .routed import GATED, activation_of
 
 GROUPED = ("_grouped_mm", "transformers::grouped_mm_fallback")  # the second is the first, where torch lacks it
 UNGROUPED, UNSORTED = "the rows are not grouped by their experts", "the rows are not put back in order"
 
-_LOOKUP = Pattern(lambda table, index: table[index], {"table": "n d", "index": "int: p"})
-_SCALED = Pattern(lambda rows, weights: rows * weights[:, None], {"rows": "p d", "weights": "p"})
-_BIASED = Pattern(lambda rows, table, index: rows + table[index], {"rows": "p d", "table": "n d", "index": "int: p"})
+_LOOKUP = Template(lambda table, index: table[index], {"table": "n d", "index": "int: p"})
+_SCALED = Template(lambda rows, weights: rows * weights[:, None], {"rows": "p d", "weights": "p"})
+_BIASED = Template(lambda rows, table, index: rows + table[index], {"rows": "p d", "table": "n d", "index": "int: p"})
 
 
-class Projection(NamedTuple):
+class GroupedGemm(NamedTuple):
     """Some columns of a grouped GEMM with `weight` [experts, in, out], and of its `bias` [experts, out]."""
 
     rows: Node
@@ -65,11 +64,11 @@ class _Walk:
         """The arguments of the op behind a node, which must be one of `names`."""
         node = _behind(node)
         require(name_of(node) in names, f"found {name_of(node)} where {names[0]} was expected")
-        maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+        maker = call_of(node)
         self.nodes |= {maker, node}
         return list(arguments(maker).values())
 
-    def match(self, pattern: Pattern, node: Any) -> Match | None:
+    def match(self, pattern: Template, node: Any) -> Match | None:
         node = _behind(node)
         found = first_match(pattern, node) if node.op == "call_function" else None
         self.nodes |= found.nodes if found else set()
@@ -78,23 +77,23 @@ class _Walk:
     def sort_by(self, order: Any) -> None:
         self.order = _behind(order)
         self.ids, *how = self.call(order, "sort", "argsort")
-        is_order = name_of(self.order) == "argsort" or self.order.args[1] == 1
+        is_order = name_of(self.order) == "argsort" or index_of(self.order) == 1
         require(is_order and value(self.ids).ndim == 1 and not how[-1], UNGROUPED)
 
     def in_order(self, node: Any) -> Operand | None:
         """The value for each pick, if `node` is those as the rows are sorted."""
         found = self.match(_LOOKUP, node)
-        fits = (
-            found and _behind(found["index"]) is self.order and same(found["table"].shape, (value(self.ids).numel(), 1))
-        )
-        return found["table"].without(1) if found and fits else None
+        if found is None or _behind(found["index"]) is not self.order:
+            return None
+        return found["table"].without(1) if same(found["table"].shape, (value(self.ids).numel(), 1)) else None
 
     def is_ids(self, node: Any, in_order: bool) -> bool:
         """Whether it is the sorted experts, or without `in_order` the experts in either order."""
         node, ids = _behind(node), Operand.of(self.ids)
-        self.nodes.update([node] * (node.op == "call_function"))
+        if node.op == "call_function":
+            self.nodes.add(node)
         if name_of(node) == "sort":
-            return node.args == (self.order.args[0], 0)
+            return call_of(node) is call_of(self.order) and index_of(node) == 0
         found = self.in_order(node)
         return found.equals(ids) if found else not in_order and node is ids.node and ids.is_whole
 
@@ -157,7 +156,7 @@ class _Walk:
         self.masks.append(mask)
         return rows
 
-    def projection(self, window: Operand) -> Projection:
+    def projection(self, window: Operand) -> GroupedGemm:
         """`window` is [picks, columns]."""
         shape, runs = value(window.node).shape, window.dims[1]
         fits = len(shape) == 2 and len(runs) == 1 and same(shape[0], window.shape[0]) and window.has_strides(shape[1])
@@ -170,14 +169,14 @@ class _Walk:
         require(not any(unused) and value(rows).ndim == 2 and value(weight).ndim == 3, UNGROUPED)
         require(not bias or same(bias.shape, value(weight).shape[::2]), "a bias is not one row for each expert")
         self.ends.add(_behind(ends))
-        return Projection(rows, weight, bias, slice(window.offset, window.offset + step * (count - 1) + 1, step))
+        return GroupedGemm(rows, weight, bias, slice(window.offset, window.offset + step * (count - 1) + 1, step))
 
-    def gated(self, hidden: Node) -> tuple[Match, Projection, Projection]:
+    def gated(self, hidden: Node) -> tuple[Match, GroupedGemm, GroupedGemm]:
         """The activation takes in as much code as it must to reach the GEMMs."""
         for found in (found for pattern in GATED for found in Search(pattern, _behind(hidden)).matches()):
             trial = _Walk(set(found.nodes))
             try:
-                require(found.in_order and same(found["gate"].shape, value(hidden).shape), "")
+                require(found.in_order and same(found["gate"].shape, value(hidden).shape), "the gate has another shape")
                 gate, up = trial.projection(found["gate"]), trial.projection(found["up"])
             except Declined:
                 continue
@@ -191,7 +190,7 @@ class _Walk:
         require(len(self.ends) == 1, UNGROUPED)
         counts, *_ = self.call(*self.ends, "cumsum")
         counts = _behind(counts)
-        counted, bins, low, high = self.call(counts.args[0] if name_of(counts) in CASTS else counts, "histc")
+        counted, bins, low, high = self.call(input_of(counts) if name_of(counts) in CASTS else counts, "histc")
         exact, counted = value(counted).itemsize >= 4, _behind(counted)
         ids = counted.all_input_nodes[0] if name_of(counted) in CASTS else counted
         self.nodes |= {node for node in (counts, counted) if node.op == "call_function"}
@@ -219,9 +218,8 @@ class _Walk:
         require(picked, UNGROUPED)
         assert picked is not None
         k, count, length = self.picks_per_token(picked["index"]), value(down.weight).shape[0], picked["table"].shape[0]
-        require(
-            same((value(self.ids).numel(), like.numel()), (length * k, length * value(down.weight).shape[2])), UNGROUPED
-        )
+        require(same(value(self.ids).numel(), length * k), UNGROUPED)
+        require(same(like.numel(), length * value(down.weight).shape[2]), UNGROUPED)
         self.require_grouped(count, zeroed)
         parts = gate, up, down
         require(len({part.bias is None for part in parts}) == 1, "only some of the experts' products have a bias")
@@ -238,7 +236,7 @@ class _Walk:
         routed = Mlp(*(Weight(tensor_of(part.weight).mT[:, part.columns]) for part in parts))
         biases = [part.bias.build(tensor_of)[:, part.columns] for part in parts if part.bias]
         x = x.to(dtype).to(torch.promote_types(dtype, like.dtype))
-        out = moe(x, ids, shares, routed, None, *own_form(activation.holes, biases))
+        out = moe(x, ids, shares, routed, None, activation_of(activation), Biases(*biases) if biases else None)
         return out.unflatten(0, (length, k)).sum(1) if earlier else out
 
 
@@ -264,8 +262,8 @@ def _weighted(results: Tensor, weights: Tensor) -> Tensor:
 
 SORTED_EXPERTS = Family(
     [
-        Pattern(_weighted, {"results": "t k d", "weights": "t k"}, _as_moe),
-        Pattern(lambda results: results.sum(1), {"results": "t k d"}, _as_moe),
+        Template(_weighted, {"results": "t k d", "weights": "t k"}, _as_moe),
+        Template(lambda results: results.sum(1), {"results": "t k d"}, _as_moe),
     ],
     anchors={"mul", "sum", "bmm", "matmul", "einsum"},
     roots=_roots,
@@ -273,11 +271,12 @@ SORTED_EXPERTS = Family(
 )
 
 
-def raise_added_back(rewriter: Rewriter, total: Node) -> None:
+def raise_added_back(rewriter: Rewriter, total: Node) -> bool:
     """base.scatter_add(0, order // k, results * weights[order]) -> base + moe(...), and so for `index_add`."""
     base, dim, tokens, results, *alpha = arguments(total).values()
     like, walk = value(total), _Walk(set())
-    require(_follows_grouped_gemm(total) and like.ndim == 2, "")
+    if not (_follows_grouped_gemm(total) and like.ndim == 2):
+        return False
     rows = Operand.of(tokens)
     by_row = len(rows.dims) == 1 or (same(rows.shape, value(results).shape) and rows.has_strides(1, 0))
     require(dim in (0, -2) and alpha in ([], [1]) and by_row, "the rows are not added to their tokens")
@@ -293,3 +292,4 @@ def raise_added_back(rewriter: Rewriter, total: Node) -> None:
         return restrided(out if is_zero else out + base, like)
 
     rewriter.rebuild(total, build, base)
+    return True

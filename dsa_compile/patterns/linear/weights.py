@@ -10,22 +10,25 @@ from torch.fx import Node
 
 from ...formats.arrangements import traits_of, without
 from ...formats.weights import PLAIN, Weight, describe
-from ...graph.nodes import name_of, require, same, value
+from ...graph.nodes import arguments, name_of, require, same, value
 from ...ops.linear import HeadRows
 from ...ops.storage import dequantize
 from ..engine.matcher import Search
 from ..engine.operand import Operand
-from ..engine.pattern import Match, Pattern
+from ..engine.pattern import Match, Template
 
 CONTRACTIONS = {"linear", "matmul", "mm", "addmm", "bmm", "einsum"}
-_LINEAR = Pattern(lambda x, weight: F.linear(x, weight), {"x": "t k", "weight": "n k"})
-_BIASED = Pattern(lambda x, weight, bias: F.linear(x, weight, bias), {"x": "t k", "weight": "n k", "bias": "n"})
-PER_HEAD = Pattern(lambda x, weight: torch.einsum("thi,hio->tho", x, weight), {"x": "t h i", "weight": "h i o"})
+_LINEAR = Template(lambda x, weight: F.linear(x, weight), {"x": "t k", "weight": "n k"})
+_BIASED = Template(lambda x, weight, bias: F.linear(x, weight, bias), {"x": "t k", "weight": "n k", "bias": "n"})
+PER_HEAD = Template(lambda x, weight: torch.einsum("thi,hio->tho", x, weight), {"x": "t h i", "weight": "h i o"})
 
 
 def stored(node: Node) -> Weight:
     """The nodes that hold the weight which `node` is, or dequantizes."""
-    return Weight(*node.args[:4], *node.args[5:]) if node.target is dequantize else Weight(node)
+    if node.target is not dequantize:
+        return Weight(node)
+    given = arguments(node)
+    return Weight(*(given[name] for name in Weight._fields))
 
 
 class Gemm(NamedTuple):
@@ -40,6 +43,7 @@ class Gemm(NamedTuple):
 
 
 def gemm_at(node: Node) -> Gemm | None:
+    """A node as a linear layer, however it is spelled. Of two operands, the one more like a weight is the weight."""
     if name_of(node) not in CONTRACTIONS or not isinstance(value(node), Tensor):
         return None
 
@@ -62,13 +66,11 @@ def is_plain(gemm: Gemm | None) -> bool:
     return whole and x.dtype == weight.dtype and same(value(gemm.node).shape, (x.shape[0], weight.shape[0]))
 
 
-def router_gemm(route: Node) -> Gemm:
+def router_gemm(route: Node) -> Gemm | None:
     """The plain product that a call of `route` takes its float32 logits from."""
-    source = Operand.of(route.args[0])
+    source = Operand.of(arguments(route)["logits"])
     gemm = gemm_at(source.node) if source.is_whole and source.dtype == torch.float32 else None
-    require(is_plain(gemm) and same(source.shape, value(source.node).shape), "")
-    assert gemm is not None
-    return gemm
+    return gemm if is_plain(gemm) and same(source.shape, value(source.node).shape) else None
 
 
 def head_rows(weight: Operand, rows_axis: int) -> HeadRows | None:

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 
 from ...graph.nodes import arguments, leaves, name_of, require, value
 from ...graph.rewriter import Rewriter, restrided
-from ..engine.capture import FLOATS
+from ..engine.capture import FLOATS, NOT_ALONG_ROWS
 
 aten = torch.ops.aten
 
@@ -25,15 +25,16 @@ def _hardsigmoid(x: Tensor) -> Tensor:
 
 
 def _power(x: Tensor, exponent: float) -> Tensor:
-    require(isinstance(exponent, int | float) and (exponent == 4 or (exponent % 1 and abs(exponent) != 0.5)), "")
+    require(isinstance(exponent, int | float), "the exponent is not a constant")
+    require(exponent == 4 or (exponent % 1 and abs(exponent) != 0.5), "a formula has this power, or cannot have it")
     return (x * x) * (x * x) if exponent == 4 else (x.log() * exponent).exp()
 
 
 def _moments(x: Tensor, dim: Any, correction: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
     """`correction` may also be the older flag `unbiased`."""
-    require(dim and x.ndim and list(dim) in ([-1], [x.ndim - 1]) and isinstance(x.shape[-1], int), "")
+    require(dim and x.ndim and list(dim) in ([-1], [x.ndim - 1]) and isinstance(x.shape[-1], int), NOT_ALONG_ROWS)
     count = x.shape[-1] - (1 if correction is None else correction)
-    require(count > 0, "")
+    require(count > 0, "the variance has no degrees of freedom")
     centered = x - x.mean(-1, keepdim=True)
     return (centered * centered).sum(-1, keepdim=keepdim) / count, x.mean(-1, keepdim=keepdim)
 
@@ -44,7 +45,7 @@ def _std_and_mean(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _length(x: Tensor, order: Any, dim: Any, keepdim: bool, dtype: Any) -> Tensor:
-    require(order == 2 and dim and list(dim) in ([-1], [x.ndim - 1]), "")
+    require(order == 2 and dim and list(dim) in ([-1], [x.ndim - 1]), "it is not each row's Euclidean length")
     return (x * x).sum(-1, keepdim=keepdim).sqrt()
 
 

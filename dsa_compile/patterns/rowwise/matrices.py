@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...graph.aliases import Aliases
-from ...graph.nodes import arguments, is_aten, name_of, require, same, value
+from ...graph.nodes import arguments, input_of, is_aten, name_of, require, same, value
 from ...ops.formula import Formula, Steps
 from ..engine.capture import FLOATS, MOST_INPUTS, POINTWISE
 
@@ -62,18 +62,21 @@ def _reduction(s: Steps, node: Node, x: str) -> str:
         powers = s("exp", s("sub", x, s(f"{axis}_amax", x)))
         return s("div", powers, s(f"{axis}_sum", powers))
     if name == "mean":
-        return s("mul", s(f"{axis}_sum", x), 1 / value(node.args[0]).shape[-1 if axis == "row" else -2])
+        return s("mul", s(f"{axis}_sum", x), 1 / value(input_of(node)).shape[-1 if axis == "row" else -2])
     return s(f"{axis}_{name}", x)
 
 
-def matrix_work(aliases: Aliases, root: Node) -> MatrixWork:
-    """Declines if there is none."""
+def matrix_work(aliases: Aliases, root: Node) -> MatrixWork | None:
+    """The code on small matrices that ends in `root`, if it is worth a kernel."""
     like = value(root)
-    require(isinstance(like, Tensor) and like.ndim >= 2, "")
-    require(all(isinstance(n, int) and 1 < n <= MOST_SIDE for n in like.shape[-2:]) and _is_step(root, like), "")
+    if not (isinstance(like, Tensor) and like.ndim >= 2):
+        return None
+    if not (all(isinstance(n, int) and 1 < n <= MOST_SIDE for n in like.shape[-2:]) and _is_step(root, like)):
+        return None
     nodes = _behind(aliases, root)
     axes = [_axis(node) for node in nodes if name_of(node) in REDUCING]
-    require(sum(a != b for a, b in itertools.pairwise(axes)) >= LEAST_TURNS, "")
+    if sum(a != b for a, b in itertools.pairwise(axes)) < LEAST_TURNS:
+        return None
     inputs = sorted({source for node in nodes for source in node.all_input_nodes} - {*nodes})
     require(len(inputs) <= MOST_INPUTS, f"the code on these matrices has more than {MOST_INPUTS} inputs")
     aliases.require_movable(nodes, root)
@@ -82,12 +85,14 @@ def matrix_work(aliases: Aliases, root: Node) -> MatrixWork:
     def term(arg: Any) -> Any:
         if isinstance(arg, Node):
             return names[arg]
-        require(arg is None or isinstance(arg, str) or (isinstance(arg, int | float) and abs(arg) < 1e38), "")
-        return float(arg) if isinstance(arg, int | float) else arg
+        if arg is None or isinstance(arg, str):
+            return arg
+        require(isinstance(arg, int | float) and abs(arg) < 1e38, "a constant is no finite float32")
+        return float(arg)
 
     for node in nodes:
         if name_of(node) in REDUCING:
-            names[node] = _reduction(steps, node, term(node.args[0]))
+            names[node] = _reduction(steps, node, term(input_of(node)))
         else:
             names[node] = POINTWISE[name_of(node)](steps, *map(term, arguments(node).values()))
     return MatrixWork(nodes, inputs, Formula(tuple(steps), (names[root],), tuple(dict.fromkeys(map(name_of, nodes)))))

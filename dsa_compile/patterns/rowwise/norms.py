@@ -10,7 +10,7 @@ from ...graph.nodes import Declined, require
 from ...ops.rows import Norm, Rotation, norm, rope
 from ..engine.apply import Family, after
 from ..engine.operand import Operand
-from ..engine.pattern import Match, Pattern
+from ..engine.pattern import Match, Template
 from ..engine.terms import LENGTHS
 
 
@@ -30,21 +30,22 @@ def _weighted_by_length(x: Tensor, weight: Tensor, inner: float, outer: float) -
     return _by_length(x, inner, outer) * weight
 
 
-def _as_norm(m: Match) -> Tensor:
+def _as_norm(m: Match) -> Tensor | None:
     require(isinstance(m["x"].shape[1], int), "the width is dynamic")
     if "eps" not in m.scalars:
         is_mean = m.scalars["outer"] > 0 and math.isclose(m.scalars["outer"] ** 2, m.scalars["inner"] * m["x"].shape[1])
-        require(is_mean, "")  # such as a division by the length alone
+        if not is_mean:  # such as a division by the length alone
+            return None
     weight = m.tensor("weight") if "weight" in m.operands else None
     return norm(m.tensor("x"), Norm(weight, None, m.scalars.get("eps", 0.0)), m.dtype)
 
 
 RMS_NORM = Family(
     [
-        Pattern(_weighted, {"x": "t d", "weight": "d"}, _as_norm),
-        Pattern(_scaled, {"x": "t d"}, _as_norm),
-        Pattern(_weighted_by_length, {"x": "t d", "weight": "d"}, _as_norm),
-        Pattern(_by_length, {"x": "t d"}, _as_norm),
+        Template(_weighted, {"x": "t d", "weight": "d"}, _as_norm),
+        Template(_scaled, {"x": "t d"}, _as_norm),
+        Template(_weighted_by_length, {"x": "t d", "weight": "d"}, _as_norm),
+        Template(_by_length, {"x": "t d"}, _as_norm),
     ],
     anchors={"rsqrt", "sqrt", "pow", "rms_norm", *LENGTHS},
     roots=after(4),
@@ -81,8 +82,8 @@ def _as_rope(m: Match) -> Tensor:
 
 ROPE = Family(
     [
-        Pattern(_turned, {"a": "t h i", "b": "t h i", "cos": "t i", "sin": "t i"}, _as_rope),
-        Pattern(_rotate_half, {"x": "t h i 2", "a": "t h i", "b": "t h i", "cos": "t i 2", "sin": "t i 2"}, _as_rope),
+        Template(_turned, {"a": "t h i", "b": "t h i", "cos": "t i", "sin": "t i"}, _as_rope),
+        Template(_rotate_half, {"x": "t h i 2", "a": "t h i", "b": "t h i", "cos": "t i 2", "sin": "t i 2"}, _as_rope),
     ],
     anchors={"cat", "concat", "stack", "view_as_real"},
     roots=after(2),

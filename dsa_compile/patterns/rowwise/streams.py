@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..engine.pattern import Pattern
+from ..engine.pattern import Template
 
 
 def _gates(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -11,4 +11,4 @@ def _gates(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, eps: float) -
     return (mixes * scale[:, None] + bias).sigmoid()
 
 
-GATES = Pattern(_gates, {"x": "t n", "weight": "k g n", "scale": "k", "bias": "k g"})
+GATES = Template(_gates, {"x": "t n", "weight": "k g n", "scale": "k", "bias": "k g"})

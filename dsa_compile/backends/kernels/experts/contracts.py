@@ -27,7 +27,15 @@ def _triton_route(logits: Tensor, bias: Tensor, routing: Routing) -> Reason:
     return first(static(logits.shape[-1])) or first((logits.shape[-1] <= 4096, "takes at most 4096 experts"))
 
 
-def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *own: Any) -> Reason:
+def _triton_moe(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+    biases: Biases | None = None,
+) -> Reason:
     any_strides = routed.gate.format == PLAIN and not shared
     unreadable = next(filter(None, (readable(w, any_strides) for w in (*routed, *(shared or ())))), None)
     packed_rows = any_strides or all(w.data.stride(-2) == w.data.shape[-1] for w in (*routed, *(shared or ())))
@@ -37,7 +45,7 @@ def _triton_moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared
         or one_format(routed, shared)
         or first(
             (packed_rows, "the weights' rows are not packed"),
-            (not (shared and any(own[1:])), "has no biases beside a shared expert"),
+            (not (shared and biases), "has no biases beside a shared expert"),
             (
                 routed.gate.format != PLAIN or routed.gate.data.dtype == x.dtype,
                 "weights and activations differ in dtype",

@@ -13,6 +13,7 @@ from ....formats.fp8 import FNUZ, Activations, cdiv, halved_to_fnuz, saturate
 from ....formats.weights import Weight
 from ....ops.attention import Selected
 from ....ops.experts import Mlp, live_picks
+from ....ops.formula import SWIGLU, Formula
 from ....ops.indexer import Context, Queries, Select
 from ....ops.linear import Projection
 from ...kernels.indexer.scores import in_chunks
@@ -88,7 +89,15 @@ def _routing(experts: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tens
     return torch.where(dead, spare, ids).int(), weights, None
 
 
-def moe(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: None) -> Tensor:
+def moe(
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: None,
+    activation: Formula = SWIGLU,
+    biases: None = None,
+) -> Tensor:
     (first, first_scale), (second, second_scale) = _shuffled(routed.gate.followed_by(routed.up)), _shuffled(routed.down)
     ids, weights, mask = _routing(experts, weights, len(first))
     return _function("fused_moe")(

@@ -11,7 +11,8 @@ from ....formats.caches import Pages
 from ....formats.fp8 import FP8, GROUP
 from ....formats.weights import Weight
 from ....ops.attention import Selected
-from ....ops.experts import Mlp
+from ....ops.experts import Biases, Mlp
+from ....ops.formula import SWIGLU, Formula
 from ....ops.indexer import Context, Queries, topk
 from ....ops.linear import Projection
 from ...contract import (
@@ -39,12 +40,19 @@ def _linear(target: str, x: Tensor, weight: Weight, bias: Tensor | None) -> Reas
 
 
 def _moe(
-    target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *own: Any
+    target: str,
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+    biases: Biases | None = None,
 ) -> Reason:
     step = 256 if routed.gate.base == "mxfp4" else GROUP  # AITER would pad the scales of any other size
     reasons = (stored_as(EXPERTS[target], weight, step, step) for weight in routed)
     return (
-        swiglu_alone(own)
+        swiglu_alone(activation, biases)
         or next(filter(None, reasons), None)
         or first(bf16(x), (shared is None, "has no shared expert"))
         or one_format(routed, None)

@@ -19,6 +19,7 @@ from ....formats.fp8 import GROUP, Activations
 from ....formats.weights import Weight
 from ....ops.epilogues import Epilogue
 from ....ops.experts import Mlp, Routing
+from ....ops.formula import SWIGLU, Formula
 from ....ops.indexer import Context, Queries, Select
 from ...kernels.attention.runs import find_runs
 from ...kernels.experts.routing import group
@@ -102,7 +103,15 @@ def linear_route(x: Tensor, weight: Weight, bias: Tensor | None, routing: Routin
     return weights, experts
 
 
-def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Tensor:
+def moe(
+    x: Tensor | Activations,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+    biases: None = None,
+) -> Tensor:
     count, tile = len(routed.gate.data), library.get_mk_alignment_for_contiguous_layout()
     groups, exponents, x = group(experts, weights, count, tile), isinstance(x, Tensor), _in_fp8(x)
 

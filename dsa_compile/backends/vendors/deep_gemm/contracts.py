@@ -1,7 +1,6 @@
 """The contracts of DeepGEMM, with its Mega MoE."""
 
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -65,11 +64,18 @@ def _mega_gate(x: Tensor, weight: Weight, bias: Tensor | None, routing: Routing)
 
 
 def _deep_gemm_moe(
-    target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *own: Any
+    target: str,
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+    biases: Biases | None = None,
 ) -> Reason:
     reasons = (_deep_gemm_linear(target, x, weight, None) for weight in (*routed, *(shared or ())))
     return (
-        swiglu_alone(own)
+        swiglu_alone(activation, biases)
         or next(filter(None, reasons), None)
         or one_format(routed, shared)
         or stacked(routed, up_first=False)

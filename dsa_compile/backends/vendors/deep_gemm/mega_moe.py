@@ -116,7 +116,13 @@ def _run(
 
 
 def moe(
-    x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: None, activation: Formula = SWIGLU
+    x: Tensor | Activations,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: None,
+    activation: Formula = SWIGLU,
+    biases: None = None,
 ) -> Tensor:
     buffer = _own_buffer(routed, experts.shape[1])
     return _run(buffer, x, experts, weights, routed, activation, wrap=len(routed.down.data))

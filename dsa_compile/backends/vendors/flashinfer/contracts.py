@@ -1,7 +1,6 @@
 """The contracts of FlashInfer's experts and collectives."""
 
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -9,7 +8,8 @@ from ....formats.arrangements import traits_of
 from ....formats.fp8 import GROUP, Activations
 from ....ops.collectives import AllReduce
 from ....ops.exchange import Deal
-from ....ops.experts import Mlp
+from ....ops.experts import Biases, Mlp
+from ....ops.formula import SWIGLU, Formula
 from ....ops.rows import Row
 from ...contract import (
     Kernel,
@@ -42,7 +42,14 @@ def _flashinfer_rounding(x: Tensor, experts: Tensor, weights: Tensor, routed: Ml
 
 
 def _flashinfer(
-    target: str, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, *own: Any
+    target: str,
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula = SWIGLU,
+    biases: Biases | None = None,
 ) -> Reason:
     reasons = (stored_as(FLASHINFER[target], weight, GROUP, GROUP) for weight in routed)
     uncalibrated = "per_tensor" in traits_of(routed.gate.format) and any(w.input_scale is None for w in routed)
@@ -50,7 +57,7 @@ def _flashinfer(
         experts.shape[1] <= 32 and len(routed.up.data) <= 2048
     )
     return (
-        swiglu_alone(own)
+        swiglu_alone(activation, biases)
         or next(filter(None, reasons), None)
         or first(
             bf16(x),

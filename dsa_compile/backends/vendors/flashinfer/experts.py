@@ -10,6 +10,7 @@ from ....formats.arrangements import traits_of
 from ....formats.fp8 import Activations, cdiv, saturate
 from ....formats.weights import Weight
 from ....ops.experts import Mlp, live_picks
+from ....ops.formula import SWIGLU, Formula
 
 library: Any = importlib.import_module("flashinfer.fused_moe")
 RENORMALIZE = 1  # a routing method without groups. Given the picks, the kernel only sorts them
@@ -62,7 +63,15 @@ def _trtllm(x: Activations, picks: Tensor, weights: Tensor, first: Weight, secon
     return out
 
 
-def moe(x: Tensor | Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: None) -> Tensor:
+def moe(
+    x: Tensor | Activations,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: None,
+    activation: Formula = SWIGLU,
+    biases: None = None,
+) -> Tensor:
     first, second = routed.up.followed_by(routed.gate), routed.down
     picks, weights = live_picks(experts, weights, len(first.data)), weights.float().contiguous()
     if isinstance(x, Activations):

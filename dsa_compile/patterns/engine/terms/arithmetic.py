@@ -1,7 +1,6 @@
 """Rules for pointwise maths, reductions and products."""
 
 import math
-import operator
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ....graph.nodes import Size, arguments, as_stored, leaves, name_of, same, value
+from ....graph.nodes import Size, arguments, as_stored, call_of, index_of, input_of, leaves, name_of, same, value
 from ..axes import Index, View, unravel, walk_back
 from ..operand import Operand
 from .forms import CREATORS, LENGTHS, Apply, Product, Term, plus, put, read, rule, spread, times, written_to
@@ -19,7 +18,7 @@ from .forms import CREATORS, LENGTHS, Apply, Product, Term, plus, put, read, rul
 @rule("mul")
 def _mul(v: View, a: dict[str, Any]) -> Term | None:
     for x, y in ((a["self"], a["other"]), (a["other"], a["self"])):
-        if isinstance(y, Node) and name_of(y) == "sigmoid" and y.args[0] is x:  # x * sigmoid(x) -> silu(x)
+        if isinstance(y, Node) and name_of(y) == "sigmoid" and input_of(y) is x:  # x * sigmoid(x) -> silu(x)
             return Apply("silu", (spread(x, v.dims),))
         if _tests_sign(y, x, "gt", "ge"):
             return Apply("relu", (spread(x, v.dims),))
@@ -34,7 +33,7 @@ def _div(v: View, a: dict[str, Any]) -> Term | None:
     if a.get("rounding_mode") or below == 0.0:
         return None
     if name_of(a["self"]) == "exp" and (dim := _reduces(a["other"], a["self"], "sum")) is not None:
-        return _softmax(v, {"self": a["self"].args[0], "dim": dim})
+        return _softmax(v, {"self": input_of(a["self"]), "dim": dim})
     return times(spread(a["self"], v.dims), 1 / below if isinstance(below, float) else _inverse(below))
 
 
@@ -52,7 +51,10 @@ def _inverse(term: Any) -> Term:
 def _squared(term: Any) -> Term:
     """x.norm() ** 2 is the sum of squares."""
     inner = read(view) if isinstance(term, View) and name_of((view := walk_back(term)).node) in LENGTHS else None
-    return inner.args[0] if isinstance(inner, Apply) and inner.op == "sqrt" else times(term, term)
+    if isinstance(inner, Apply) and inner.op == "sqrt":
+        (squares,) = inner.args
+        return squares
+    return times(term, term)
 
 
 def _reduces(result: Any, source: Any, *names: str) -> int | None:
@@ -60,14 +62,8 @@ def _reduces(result: Any, source: Any, *names: str) -> int | None:
     if not all(isinstance(node, Node) and isinstance(value(node), Tensor) for node in (result, source)):
         return None
     whole, shape = Operand.of(result), value(source).shape
-    is_item = whole.node.target is operator.getitem
-    call = whole.node.all_input_nodes[0] if is_item else whole.node
-    if (
-        not whole.is_whole
-        or name_of(call) not in names
-        or call.args[0] is not source
-        or (is_item and whole.node.args[1])
-    ):
+    call = call_of(whole.node)
+    if not whole.is_whole or name_of(call) not in names or input_of(call) is not source or index_of(whole.node):
         return None
     dims = leaves(arguments(call).get("dim"), int)
     if len(dims) != 1 or not shape or whole.dtype != value(source).dtype:
@@ -119,9 +115,9 @@ def _pow(v: View, a: dict[str, Any]) -> Term | None:
     x, exponent = spread(a["self"], v.dims), spread(a.get("exponent", 2), v.dims)
     if exponent == 2.0:
         return _squared(x)
-    return (
-        Apply({-0.5: "rsqrt", 0.5: "sqrt"}[exponent], (x,)) if exponent in (-0.5, 0.5) else Apply("pow", (x, exponent))
-    )
+    if exponent in (-0.5, 0.5):
+        return Apply("sqrt" if exponent > 0 else "rsqrt", (x,))
+    return Apply("pow", (x, exponent))
 
 
 @rule("sum", "mean")
@@ -130,10 +126,10 @@ def _sum(v: View, a: dict[str, Any]) -> Term | None:
     reduced = {d % len(shape) for d in a.get("dim") or range(len(shape))} if shape else set()
     if value(v.node).is_floating_point() != value(a["self"]).is_floating_point():
         return None
-    dims = [
-        Index.over(n) if d in reduced and (not a.get("keepdim") or next(outer) is not None) else next(outer)
-        for d, n in enumerate(shape)
-    ]
+    dims = []
+    for d, size in enumerate(shape):
+        own = next(outer) if d not in reduced or a.get("keepdim") else Index()
+        dims.append(Index.over(size) if d in reduced else own)
     summed = tuple(dims[d] for d in sorted(reduced))
     return Product((View(a["self"], tuple(dims)),), 1.0, summed, summed if name_of(v.node) == "mean" else ())
 
@@ -253,8 +249,9 @@ def _softmax(v: View, a: dict[str, Any]) -> Term | None:
     x, dim = a["self"], a["dim"]
     if not v.dims:
         return None
-    if name_of(x) == "sub" and arguments(x)["alpha"] == 1:  # less its maximum, which changes nothing
-        x = x.args[0] if _reduces(x.args[1], x.args[0], "amax", "max") == dim % len(v.dims) else x
+    if name_of(x) == "sub" and (shift := arguments(x))["alpha"] == 1:
+        less_its_maximum = _reduces(shift["other"], shift["self"], "amax", "max") == dim % len(v.dims)
+        x = shift["self"] if less_its_maximum else x  # which changes nothing
     if not v.dims[dim].covers(size := value(v.node).shape[dim]):
         return _softmax_with_sink(v, x, dim, size - 1)
     return _softmax_of(lambda over: View(x, put(v.dims, dim, over)), v.dims[dim], size)

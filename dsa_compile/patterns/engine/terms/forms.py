@@ -1,7 +1,6 @@
 """The canonical forms, and reading a node as one."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ....graph.nodes import arguments, as_stored, is_aten, is_run_time_float, name_of, same, value
+from ....graph.nodes import arguments, as_stored, call_of, is_aten, is_run_time_float, name_of, same, value
 from ..axes import Index, View
 
 
@@ -50,7 +49,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 def read(view: View) -> Term | None:
     """The canonical form of the op behind a view, or None for an input or an op without one."""
-    call = view.node.all_input_nodes[0] if view.node.target is operator.getitem else view.node
+    call = call_of(view.node)
     if not is_aten(call) or call.target._schema.is_mutable or view.through not in (None, "not"):
         return None
     if not isinstance(value(view.node), Tensor):
@@ -73,7 +72,8 @@ def negated(term: Term) -> Term:
     if isinstance(term, View):
         return term._replace(through=None if term.through else "not")
     if isinstance(term, Apply) and term.op == "not":
-        return term.args[0]
+        (inner,) = term.args
+        return inner
     return float(not term) if isinstance(term, float) else Apply("not", (term,))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ....graph.nodes import leaves, name_of, same, value
+from ....graph.nodes import index_of, leaves, name_of, same, value
 from ..axes import Index, View, unravel, walk_back
 from ..operand import shape_behind
 from .forms import Apply, Term, is_integer, negated, plus, put, read, rule, spread, times, written_to
@@ -38,7 +38,7 @@ def _topk(v: View, a: dict[str, Any]) -> Term | None:
     if not v.dims or not isinstance(k, int) or not v.dims[dim].covers(k):
         return None
     over = Index.over(value(a["self"]).shape[dim])
-    op = f"{'top' if a['largest'] else 'bottom'}-k {'indices' if v.node.args[1] else 'values'}"
+    op = f"{'top' if a['largest'] else 'bottom'}-k {'indices' if index_of(v.node) else 'values'}"
     return Apply(op, (View(a["self"], put(v.dims, dim, over)), float(k)), (("ranks", over), ("yields", v.dims[dim])))
 
 
@@ -48,7 +48,7 @@ def _largest(v: View, a: dict[str, Any]) -> Term | None:
     if "other" in a:
         return Apply("max", (spread(a["self"], v.dims), spread(a["other"], v.dims)))
     shape, dims = value(a["self"]).shape, leaves(a.get("dim"), int)
-    if not shape or len(dims) != 1 or (name_of(v.node) == "max" and v.node.args[1]):
+    if not shape or len(dims) != 1 or index_of(v.node):
         return None
     dim = dims[0] % len(shape)
     over = Index.over(shape[dim])
