@@ -9,7 +9,9 @@ beforehand, so vLLM itself can only be slower. Our time includes reading the hea
 import argparse
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -61,7 +63,7 @@ def main() -> None:
     source, device = Source.open(args.folder), default_device()
     files = sorted(args.folder.glob("*.safetensors"))
 
-    def timed(function, *arguments) -> float:
+    def timed(function: Callable[..., Any], *arguments: Any) -> float:
         drop_page_cache(files if args.cold else [])
         start = time.perf_counter()
         function(*arguments)
@@ -74,7 +76,7 @@ def main() -> None:
         start = time.perf_counter()
         model = shard(source.plan(mtp=args.mtp), args.parallel, Ranks(args.ranks - 1, args.ranks))
         planning = time.perf_counter() - start
-        ours = timed(source.checkpoint.load, model, device)
+        ours = timed(source.load, model, device)
         wanted = destinations(model)
         theirs, size = timed(one_tensor_at_a_time, files, wanted), build.weight_bytes(model) / 1e9
         print(f"{run:3} {size:10.2f} {len(wanted):8} {planning:8.2f} {ours:8.2f} {theirs:12.2f}", flush=True)

@@ -102,5 +102,6 @@ def add_mixin(module: nn.Module, mixin: type, **attributes: Any) -> None:
     """Change a module's class to one that inherits from `mixin` first, as torch's parametrizations do."""
     if taken := [name for name in attributes if hasattr(module, name)]:
         raise DsaError(f"{type(module).__name__} has an attribute {taken[0]}, but loading needs that name: rename it")
-    module.__class__ = _subclass(mixin, type(module))
+    kind: type = type(module)
+    module.__class__ = _subclass(mixin, kind)
     vars(module).update(attributes)

@@ -15,9 +15,8 @@ from torch import nn
 from ...formats.errors import DsaError
 from ..parameters import weight_names
 
-WORDS = ("colwise", "packed_colwise", "rowwise", "embedding_rowwise", "colwise_gather_output")
-WORDS += ("experts", "mlp", "all_reduce", "manual", "whole")
 SUMS = ("experts", "mlp", "all_reduce", "manual")  # these answer for the sum over ranks of all that is inside them
+WORDS = ("colwise", "packed_colwise", "rowwise", "embedding_rowwise", "colwise_gather_output", *SUMS, "whole")
 # transformers' other words, which differ from ours only in training.
 SYNONYMS = {"moe_tp_experts": "experts", "replicated_with_grad_allreduce": "whole", "mla_kv_a_proj": "whole"}
 
