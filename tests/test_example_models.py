@@ -79,6 +79,32 @@ def test_llama_refuses_what_it_lacks(tmp_path, setting, named):
         load_model(tmp_path, model_class=LLAMA, random_weights=True)
 
 
+def test_a_small_llama_decodes_on_our_kernels_alone(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SMALL))
+    model = Source.open(tmp_path, model_class=LLAMA, random=True).plan(torch.bfloat16, layers=1)
+    launches, left = plan_of(model, 1)
+    assert len(launches) == 10 and left == []
+    assert {"mm", "linear"} <= set(plan_of(model, 300)[1])  # a prefill's GEMMs stay with cuBLAS
+
+
+def test_llama_on_the_gpus_kernels(tmp_path, device):
+    write_llama(tmp_path)
+    model, prompt = load_model(tmp_path, model_class=LLAMA, dtype=torch.bfloat16, device=device, layers=1), [3, 9, 4]
+    wanted = generate(model, [prompt], max_new_tokens=1, prompt_logprobs=True, backend="eager")
+    with in_runner(rewriting := Rewriting(target="sm90")):
+        got = generate(model, [prompt], max_new_tokens=1, prompt_logprobs=True)
+    assert rewriting.applied("plain_gemms") == 4
+    assert got.prompt_logprobs[0] == pytest.approx(wanted.prompt_logprobs[0], abs=0.05)
+
+
+def test_the_dsa_model_loads_fp8(folders, tmp_path):
+    stored = checkpoints.quantized(folders["deepseek"], tmp_path, "fp8_block")
+    models = [load_model(folder, model_class=CAPPED, dtype=torch.float32) for folder in stored]
+    assert models[0].model.layers[0].self_attn.q_a_proj.weight_packed.dtype == torch.float8_e4m3fn
+    packed, plain = (generate(model, checkpoints.PROMPTS[2:], max_new_tokens=3, backend="eager") for model in models)
+    assert packed.tokens == plain.tokens and packed.logprobs[0] == pytest.approx(plain.logprobs[0], abs=1e-4)
+
+
 def test_the_dsa_model_is_deepseek_but_for_its_cap(folders, monkeypatch):
     model_class = runpy.run_path(str(EXAMPLES / "own_dsa_model.py"))["CappedModel"]
     model, prompts = load_model(folders["deepseek"], model_class=model_class), checkpoints.PROMPTS[1:]

@@ -130,6 +130,11 @@ def column_splits(rows: int, columns: int, side_rows: int = 0) -> int:
     return next(further, best) if best * tiles < 1.4 * processors() else best
 
 
+def is_small_matrix(rows: int, columns: int) -> bool:
+    """Whether a 16-bit GEMM on few tokens takes less time to read it than to start."""
+    return rows * columns <= 1 << 21 and columns <= 2048
+
+
 @one_size(64, unless_hopper=True)
 def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -> Settings:
     wide = rows >= 80 * 128  # enough tiles of 128 rows to fill the GPU
@@ -143,6 +148,8 @@ def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -
         if splits > 1 and format == "fp8_block" and tokens <= 64:  # all tiles must be resident at once
             each = cdiv(splits * (cdiv(rows, 64) + 2), processors()) * (64 + default["BLOCK_T"]) * GROUP
             default["num_stages"] = max(3, min(stages, (current().shared_kb - 8) * 1024 // each))
+        if format == "plain" and splits == 1 and is_small_matrix(rows, columns) and not is_invariant():
+            default |= {"BLOCK_N": 16 if rows <= 16 * processors() else 32, "num_stages": 6}  # to reach most SMs
     default["FLIPPED"] = int(format == "fp8_block" and tokens > 32)
     return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 * (tokens <= 64)}, "linear", tokens, rows, columns, format)
 

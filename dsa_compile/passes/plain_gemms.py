@@ -1,4 +1,5 @@
-"""Run a 16-bit GEMM on our kernel too, where its input also meets quantized weights.
+"""Run a 16-bit GEMM on our kernel too, where its input also meets quantized weights, or where it is small and
+the graph has paged attention.
 
 x @ W.T    ->    quantized_linear(x, W)
 
@@ -11,10 +12,12 @@ from torch.fx import Node
 
 from ..backends.choose import is_decode
 from ..backends.launches import SIDE_ROWS
+from ..backends.tuning import is_small_matrix
 from ..formats.weights import Weight
 from ..graph.aliases import accessors
 from ..graph.nodes import arguments, value
 from ..ops.linear import quantized_linear
+from ..ops.paged_attention import paged_attention
 from ..patterns.engine.apply import substitute
 from ..patterns.engine.operand import Operand
 from ..patterns.engine.pattern import Match
@@ -39,9 +42,17 @@ def _on_our_kernel(context: PassContext, node: Node) -> None:
         context.applied(node, "an unquantized GEMM on our kernel")
 
 
+def _if_small(context: PassContext, node: Node) -> None:
+    shape = gemm.match["weight"].shape if (gemm := gemm_at(node)) else ()
+    if shape and all(isinstance(size, int) for size in shape) and is_small_matrix(*shape):
+        _on_our_kernel(context, node)
+
+
 def plain_gemms(context: PassContext) -> None:
     if context.chooser.invariant:
         context.try_each(context.rewriter.graph.nodes, _on_our_kernel)
         return
     inputs = [Operand.of(arguments(node)["x"]).node for node in context.rewriter.calls(quantized_linear)]
     context.try_each(sorted({reader for x in inputs for reader in accessors(x)}), _on_our_kernel)
+    if context.rewriter.calls(paged_attention):
+        context.try_each(context.rewriter.graph.nodes, _if_small)

@@ -82,7 +82,7 @@ def _group(context: PassContext, group: list[Node]) -> None:
 
 
 def _joins(context: PassContext, node: Node, group: list[Node]) -> bool:
-    alike = same(*(values(arguments(member)["row"]).tokens for member in (node, group[0])))
+    alike = same(*(values(arguments(member)["row"]).x.shape[0] for member in (node, group[0])))
     return len(group) < MOST_ROWS and alike and _hoist(context, node, group[0])
 
 

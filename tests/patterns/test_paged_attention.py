@@ -191,3 +191,17 @@ def test_each_head_is_rotated_on_its_way_into_the_cache(device, name, kind):
     args = x, angles, torch.tensor([5, -1, 2], device=device), PagedCache.allocate(layout, 2, x.dtype, device)
     rewriting = compare(write, *args, tolerance=0.02, target="sm90")
     assert "cache_write" in rewriting.ops and not calls(rewriting, "aten.cat")
+
+
+def test_keys_and_values_reach_their_two_caches_in_one_launch(device):
+    def write(x, angles, slots, key_cache, value_cache):
+        k, v = x.chunk(2, -1)
+        key_cache.write(slots, rope(k.unflatten(1, (3, -1)), angles).flatten(1))
+        value_cache.write(slots, v)
+
+    x, angles = torch.randn(3, 6 * 32, device=device).bfloat16(), torch.randn(3, 1, 16, device=device)
+    caches = (PagedCache.allocate(CacheLayout("plain", 3 * 32, PAGE), 2, x.dtype, device) for _ in range(2))
+    rewriting = compare(
+        write, x, angles, torch.tensor([5, -1, 2], device=device), *caches, tolerance=0.02, target="sm90"
+    )
+    assert rewriting.applied("overlap") == 1

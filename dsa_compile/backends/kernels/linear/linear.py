@@ -39,8 +39,9 @@ def _tile(
     rows, chosen = first_row + tl.arange(0, BLOCK_N), first_token + tl.arange(0, BLOCK_T)
     safe_rows = tl.minimum(rows, ROWS - 1)  # rows past the edge repeat the last one
     first = tl.program_id(1) * STEPS
-    if PDL and PREFETCH > 0 and (FORMAT == "fp8_block" or FORMAT == "plain") and COLUMNS % (128 * STEPS) == 0:
-        BYTES: tl.constexpr = min(PREFETCH, STEPS * (256 if FORMAT == "plain" else 128))
+    STAYS_IN_ROW: tl.constexpr = COLUMNS % (128 * STEPS) == 0 or (COLUMNS < 128 * STEPS and COLUMNS % 16 == 0)
+    if PDL and PREFETCH > 0 and (FORMAT == "fp8_block" or FORMAT == "plain") and STAYS_IN_ROW:
+        BYTES: tl.constexpr = min(PREFETCH, min(COLUMNS, 128 * STEPS) * (2 if FORMAT == "plain" else 1))
         prefetch(
             weight[0] + safe_rows.to(tl.int64) * weight[3] + first * 128, (rows < ROWS) & (first_token == 0), BYTES
         )

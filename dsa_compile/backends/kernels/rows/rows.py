@@ -206,9 +206,10 @@ def _run(job: tl.tuple, row: tl.tensor, rows: tl.tensor, PDL: tl.constexpr) -> N
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rows(jobs: tl.tuple, tokens: tl.tensor, JOBS: tl.constexpr, PDL: tl.constexpr) -> None:
+    """A job with fewer heads than another leaves some programs idle."""
     for i in tl.static_range(JOBS):
-        if tl.program_id(1) == i:
-            _run(jobs[i], tl.program_id(0).to(tl.int64), tokens, PDL)
+        if tl.program_id(1) == i and (JOBS == 1 or tl.program_id(0) < tokens * jobs[i].HEADS):
+            _run(jobs[i], tl.program_id(0).to(tl.int64), tokens * jobs[i].HEADS, PDL)
 
 
 def _source(x: Tensor | Partial, rank: int) -> Source:
@@ -245,14 +246,15 @@ def _job(row: Row, results: list[Any], most: int) -> Job:
 
 
 def run_rows(*rows: Row) -> list[Tensor | Activations]:
-    results, tokens, widest = [row.empty_results() for row in rows], rows[0].tokens, max(row.width for row in rows)
-    few = tokens <= 64
+    results, tokens, widest = [row.empty_results() for row in rows], rows[0].x.shape[0], max(row.width for row in rows)
+    programs = max(row.tokens for row in rows)
+    few = programs <= 64
     most = (1024 if few else 4096) if len(rows) == 1 and rows[0].is_pointwise else power_of_two(widest, GROUP)
     jobs = tuple(_job(row, outputs, most) for row, outputs in zip(rows, results))
     warps = power_of_two(min(widest, most) // (256 if few else 1024), 1 if widest <= 256 and not few else 4, 16)
     launch(
         _rows,
-        (tokens, len(rows), cdiv(widest, most)),
+        (programs, len(rows), cdiv(widest, most)),
         jobs,
         tokens,
         JOBS=len(rows),
