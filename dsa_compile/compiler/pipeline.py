@@ -20,11 +20,11 @@ from ..backends.codegen import triton_source
 from ..backends.registry import TABLE
 from ..backends.targets import default_device, target_of
 from ..formats.errors import DsaError
-from ..graph.nodes import Declined, Region
+from ..graph.nodes import Declined, Region, source_line
 from ..graph.rewriter import Rewriter
 from ..ops.formula import formulas_in
 from ..passes.context import PassContext
-from ..passes.records import RewriteRecord, Site
+from ..passes.records import RewriteRecord
 from . import regions, torch_internals
 from .options import Options
 from .order import ESSENTIAL
@@ -34,7 +34,7 @@ from .report.report import Report
 from .retrace import to_aten
 
 logger = logging.getLogger("dsa_compile")
-# Called with "input", then with each pass's name. "input" comes again if the passes start over.
+# Called with "input", then with each rewrite's name. "input" comes again if the passes start over.
 Observer = Callable[[str, GraphModule, PassContext], None]
 
 
@@ -73,7 +73,7 @@ def device_of(examples: Sequence[Any]) -> torch.device:
 
 
 class Dump:
-    """Writes each pass's graph and diff to a new folder under `dump_dir`."""
+    """Writes each rewrite's graph and diff to a new folder under `dump_dir`."""
 
     def __init__(self, root: Path) -> None:
         try:
@@ -175,10 +175,8 @@ def _skipped(report: Report, graph: GraphModule, options: Options, why: str) -> 
 def _note_regions(module: GraphModule, report: Report) -> None:
     for node in module.graph.nodes:
         if isinstance(node.target, Region) and node.target.reason:
-            line = Site.at(node, "").line
-            report._fall_back(
-                f"Inductor gets the code around {node.target.reason} as it is" + f" ({line})" * bool(line)
-            )
+            place = f" ({line})" if (line := source_line(node)) else ""
+            report._fall_back(f"Inductor gets the code around {node.target.reason} as it is{place}")
 
 
 def _attempt(
@@ -225,12 +223,11 @@ def _attempt(
     report._kernels, report._weights = context.kernels, context.weights
     report._collectives = inventory.collectives(module.graph)
     report._unfused = inventory.unfused(module.graph)
-    report._launches, report._left = (
-        inventory.launches(module.graph, chooser.base),
-        inventory.left_to_inductor(module.graph),
-    )
-    for record in report._rewrites if not context.changed else ():
-        record.sites.clear()  # Inductor gets Dynamo's graph, and none of the canonical forms
+    report._launches = inventory.launches(module.graph, chooser.base)
+    report._left = inventory.left_to_inductor(module.graph)
+    if not context.changed:  # Inductor gets Dynamo's graph, and none of the canonical forms
+        for record in report._rewrites:
+            record.sites.clear()
     return Rewritten(module, context, report)
 
 

@@ -81,6 +81,12 @@ class PassContext:
             record, site = found
             record.declined.remove(site)
 
+    def made_up_for_matches(self, earlier_rewrite: str) -> None:
+        """The same for every node that the running rewrite's patterns have replaced."""
+        for node in self.settled:
+            if node._erased:
+                self.made_up_for(earlier_rewrite, node)
+
     @contextmanager
     def attempt(self, nodes: Node | Sequence[Node]) -> Iterator[None]:
         """A `Declined` inside ends the block, and its reason goes on record for these nodes."""

@@ -10,6 +10,7 @@ from ..ops import dense
 from ..ops.attention import Softmax, sparse_mla
 from ..ops.indexer import Context
 from ..ops.linear import absorb_query, project_values
+from ..patterns.attention.causal import causal_attention
 from ..patterns.attention.dense import causal_slots
 from .context import PassContext
 
@@ -35,8 +36,14 @@ def _read_block_table(context: PassContext, node: Node) -> None:
 
 
 def dense_mla(context: PassContext) -> None:
-    """sparse_mla(q, every slot up to the token's position) -> dense_mla(q, block table, positions)."""
+    """sparse_mla(q, every slot up to the token's position) -> dense_mla(q, block table, positions).
+
+    With a kernel, so is attention against all the rows of a cache, under a causal mask.
+    """
     context.try_each(context.rewriter.calls(sparse_mla), _read_block_table)
+    if context.has_kernel(dense.dense_mla):
+        context.apply(causal_attention(context.require_kernel), "causal attention over all the rows of a cache")
+        context.made_up_for_matches("sparse_mla")
 
 
 def _expand(context: PassContext, value_gemm: Node) -> None:

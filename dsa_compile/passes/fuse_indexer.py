@@ -5,6 +5,7 @@ from torch.fx import Node
 from ..formats.caches import parse_layout
 from ..graph.nodes import arguments, call_of, index_of, require, same, value
 from ..ops.indexer import indexer
+from ..ops.paged_scores import paged_index_scores
 from ..ops.slots import cache_slots
 from ..ops.storage import locate
 from ..patterns.engine.concatenations import rotated
@@ -28,7 +29,7 @@ def _take_in_rope(context: PassContext, node: Node) -> None:
 
 def indexer_rope(context: PassContext) -> None:
     """indexer(rope(q)) -> indexer(q, rotation)."""
-    context.try_each(context.rewriter.calls(indexer), _take_in_rope)
+    context.try_each(context.rewriter.calls(indexer, paged_index_scores), _take_in_rope)
 
 
 def _same_values(a: Node, b: Node) -> bool:

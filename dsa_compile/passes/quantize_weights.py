@@ -19,6 +19,7 @@ from ..graph.aliases import accessors
 from ..graph.nodes import Declined, Region, arguments, is_aten, is_item, name_of, require, same, value
 from ..ops.experts import Mlp, moe, route
 from ..ops.indexer import index_scores, indexer
+from ..ops.paged_scores import paged_index_scores
 from ..ops.storage import dequantize
 from ..patterns.engine.apply import only_moves
 from ..patterns.engine.matcher import Search
@@ -37,7 +38,7 @@ def weight_name(weight: Node) -> str:
 def _head_weights_of(node: Node) -> Node | None:
     if node.target is index_scores:
         return arguments(node)["weights"]
-    return arguments(node)["queries"].weights if node.target is indexer else None
+    return arguments(node)["queries"].weights if node.target in (indexer, paged_index_scores) else None
 
 
 def _steers(node: Node, steps: int = 4) -> bool:

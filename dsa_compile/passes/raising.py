@@ -11,6 +11,7 @@ from ..ops import rows
 from ..ops.attention import sparse_mla as sparse_mla_op
 from ..ops.experts import moe as moe_op
 from ..ops.indexer import dense_topk, index_scores
+from ..ops.paged_scores import paged_index_scores
 from ..ops.storage import read_rows
 from ..patterns.attention import indexer as indexer_patterns
 from ..patterns.attention import latent
@@ -109,8 +110,7 @@ def grouped_attention(context: PassContext) -> None:
     attention(q, repeat(k), repeat(v)) -> sparse_mla with a token for each group of heads, on few queries.
     """
     context.apply(PAGED_ATTENTION, "attention of grouped heads on the paged cache")
-    for node in [node for node in context.settled if node._erased]:
-        context.made_up_for("sparse_mla", node)
+    context.made_up_for_matches("sparse_mla")
 
     def accept(*args: Any) -> None:
         if objection := context.chooser.objection(sparse_mla_op, values(args)):
@@ -124,7 +124,7 @@ def indexer(context: PassContext) -> None:
     """topk(sum over heads of weight * relu(q . key)) -> indexer(q, cache), or index_scores(q, keys) under the top-k."""
     if context.rewriter.calls(read_rows):
         context.apply(indexer_patterns.PAGED, "scores and top-k on the paged cache")
-    context.apply(indexer_patterns.SCORES, "scores on contiguous keys")
+    context.apply(indexer_patterns.SCORES, "the scores, with the mask and the top-k as they are written")
 
 
 def _raise_top_k(context: PassContext, node: Node) -> None:
@@ -149,5 +149,5 @@ def _raise_top_k(context: PassContext, node: Node) -> None:
 def top_k(context: PassContext) -> None:
     """topk(mask(index_scores(q, keys))) -> dense_topk, with a kernel."""
     if context.has_kernel(dense_topk):
-        for scores in context.rewriter.calls(index_scores):
+        for scores in context.rewriter.calls(index_scores, paged_index_scores):
             context.try_each(rankings_of(scores), _raise_top_k)

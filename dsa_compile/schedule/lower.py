@@ -51,7 +51,8 @@ def _protect_reads(context: PassContext) -> None:
 def _record(context: PassContext, node: Node, launch: Launch, args: Any) -> None:
     """For the report and the self-check, which take the kernels of one call apart."""
     if launch.source:
-        _record(context, node, launch.source, args[0])
+        source_args, *_ = args
+        _record(context, node, launch.source, source_args)
     own, kernel, place = launch.own(args), launch.kernel, (module_path(node), source_line(node))
     lossy = isinstance(own[0], Activations) or bool(kernel and kernel.quantizes(*own))
     context.calls.append((replace(launch, select=None), args))

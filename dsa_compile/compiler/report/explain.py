@@ -57,7 +57,10 @@ def trace(
     observers: Sequence[Observer] = (),
     finish: Callable[[GraphModule, Sequence[Any], Rewritten], None] | None = None,
 ) -> Report:
-    """`finish` sees each graph after its passes, and may consume it."""
+    """The report for a call. `finish` sees each graph after its passes, and may consume it.
+
+    The call is first traced as one `whole` graph, which runs nothing. If Dynamo cannot do that, it runs on copies.
+    """
     reports: list[Report] = []
     function, whole, reached = getattr(function, "_orig_mod", function), True, False
 
@@ -68,7 +71,8 @@ def trace(
         written = written_inputs(result.context, len(examples))
         if finish:
             finish(graph, examples, result)
-        result.report._graphs = [{"title": f"graph {len(reports)}", "steps": snapshots.steps}] * bool(snapshots.steps)
+        if snapshots.steps:
+            result.report._graphs = [{"title": f"graph {len(reports)}", "steps": snapshots.steps}]
         reports.append(result.report)
 
         def run(*inputs: Any) -> Any:

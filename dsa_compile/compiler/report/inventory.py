@@ -1,7 +1,6 @@
 """What a compiled graph consists of: calls of our kernels, and the ops that are left to Inductor."""
 
 import math
-import operator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,6 +18,7 @@ from ...graph.nodes import (
     arguments,
     input_of,
     is_all_reduce,
+    is_item,
     leaves,
     module_path,
     name_of,
@@ -39,7 +39,9 @@ from ...patterns.diagnosis.unfused import unfused_work
 from ..regions import call_name, example
 
 
-class Started(NamedTuple):
+class StartedKernel(NamedTuple):
+    """One entry of the report's launches. `name` is "provider:kernel", and `ops` are those that it computes."""
+
     name: str
     ops: tuple[str, ...]
     where: str
@@ -53,7 +55,7 @@ class Leftover(NamedTuple):
 
 
 class Unfused(NamedTuple):
-    """Attention, top-k or expert work that stays with Inductor, and the passes that fuse its kind."""
+    """Attention, top-k or expert work that stays with Inductor, and the rewrites that fuse its kind."""
 
     what: str
     passes: tuple[str, ...]
@@ -92,10 +94,12 @@ def _fused_into(arg: object) -> list[str]:
     return steps
 
 
-def _entries(launch: Launch, args: Any, where: str) -> list[Started]:
+def _entries(launch: Launch, args: Any, where: str) -> list[StartedKernel]:
     """A kernel that works through its tokens in chunks is listed once."""
-    found = _entries(launch.source, args[0], where) if launch.source else []
-    found = [entry for entry in found if not entry.name.endswith(":combine")]
+    found = []
+    if launch.source:  # its splits are combined by this launch
+        source_args, *_ = args
+        found = [entry for entry in _entries(launch.source, source_args, where) if not entry.name.endswith(":combine")]
     own, kernel = launch.own(args), launch.kernel
     with invariantly(launch.invariant):
         names = kernel.launches(size_hint(tokens_of(own)), *own) if kernel and kernel.launches else [launch.name]
@@ -103,11 +107,11 @@ def _entries(launch: Launch, args: Any, where: str) -> list[Started]:
     is_ours = kernel is not None and kernel.provider in ("triton", "cuda") and isinstance(kernel.run, str)
     for name in names:
         symbol = symbol_of(Label.of(launch.name, own), name) if is_ours else None
-        found.append(Started(f"{launch.provider}:{name}", ops, where, symbol))
+        found.append(StartedKernel(f"{launch.provider}:{name}", ops, where, symbol))
     return found + (_entries(launch.select, scores_for(*own), where) if launch.select else [])
 
 
-def launches(graph: Graph, target: str) -> list[Started]:
+def launches(graph: Graph, target: str) -> list[StartedKernel]:
     """The GPU kernels that the plan starts, in order."""
     with assuming(target):
         planned = (node for node in graph.nodes if isinstance(node.target, Launch))
@@ -138,7 +142,7 @@ def collectives(graph: Graph) -> list[Collective]:
             name, moved = op.name, [_tokens_sent(node), value(node)]
         elif op is dispatch or node.target is exchange.dispatch:
             name, moved = dispatch.name, [_tokens_sent(node), value(node)]
-        elif node.target is operator.getitem or name == "wait_tensor":
+        elif is_item(node) or name == "wait_tensor":
             continue
         elif space == "_c10d_functional" or is_all_reduce(node) or node.target is exchange.combine:
             moved = [values(input_of(node)), value(node)]
@@ -149,7 +153,8 @@ def collectives(graph: Graph) -> list[Collective]:
 
 
 def _computes(node: Node) -> bool:
-    if node.op != "call_function" or isinstance(node.target, Op) or node.target is operator.getitem:
+    """Whether Inductor has work to do for a node."""
+    if node.op != "call_function" or isinstance(node.target, Op) or is_item(node):
         return False
     if isinstance(node.target, Region):
         return bool(node.target.reason)

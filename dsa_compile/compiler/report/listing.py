@@ -37,7 +37,8 @@ def line_of(node: Node) -> str:
     args = ", ".join([*map(_text, node.args), *(f"{key}={_text(item)}" for key, item in node.kwargs.items())])
     call = f"{call_of(node)}[{index_of(node)}]" if is_item(node) else f"{op_of(node)}({args})"
     kernel = f"  # {node.target}" if isinstance(node.target, Launch) else ""
-    return f"{node.name}{f': {kind_of(node)}' * bool(kind_of(node))} = {call}{kernel}"
+    kind = f": {kind_of(node)}" if kind_of(node) else ""
+    return f"{node.name}{kind} = {call}{kernel}"
 
 
 def listing(graph: Graph) -> str:

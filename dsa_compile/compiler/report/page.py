@@ -1,13 +1,13 @@
-"""The report as one HTML page that steps through the passes."""
+"""The report as one HTML page that steps through the rewrites."""
 
 import json
-import operator
 from pathlib import Path
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from ...graph.nodes import module_path, source_line
+from ...backends.launches import Launch
+from ...graph.nodes import is_item, module_path, source_line
 from ...ops.op import Op
 from ...passes.context import PassContext
 from ...patterns.engine.apply import only_moves
@@ -15,7 +15,7 @@ from .listing import kind_of, line_of, op_of
 
 
 def _hidden(node: Node) -> bool:
-    return node.op == "call_function" and (only_moves(node) or node.target is operator.getitem)
+    return node.op == "call_function" and (only_moves(node) or is_item(node))
 
 
 def _drawn_sources(node: Node) -> list[str]:
@@ -25,7 +25,7 @@ def _drawn_sources(node: Node) -> list[str]:
 
 
 class Snapshots:
-    """An observer that keeps a drawable copy of one graph, at the start and after each pass that changed it."""
+    """An observer that keeps a drawable copy of one graph, at the start and after each rewrite that changed it."""
 
     def __init__(self) -> None:
         self.steps: list[dict[str, Any]] = []
@@ -42,7 +42,7 @@ class Snapshots:
                 "role": "semantic" if isinstance(node.target, Op) else node.op,
                 "weight": bool(node.meta.get("static")),
                 "kind": kind_of(node),
-                "kernel": "".join(k.provider if k else "reference" for k in node.meta.get("kernels", ())[:1]),
+                "kernel": node.target.provider if isinstance(node.target, Launch) else "",
                 "from": _drawn_sources(node),
                 "text": line_of(node),
                 "where": " ".join(filter(None, (module_path(node), source_line(node)))),

@@ -112,7 +112,8 @@ def replay(
             if (is_view(node) or node.target is operator.getitem) and isinstance(base := input_of(node), Node):
                 own = now.own_views.get(base, now.results.get(base))
                 if own is not None and own is not env[base] and not aliases.writers(node):
-                    now.own_views[node] = node.target(own, *args[1:], **kwargs)
+                    _, *rest = args
+                    now.own_views[node] = node.target(own, *rest, **kwargs)
             if type(result) is not Tensor or result.is_nested or storages(node) & held or _is_uninitialised(node):
                 continue
             mutable = bool(aliases.writers(node))

@@ -1,15 +1,16 @@
-"""Slots that name a token's whole context, up to its own position."""
+"""Slots and rows that are a token's whole context, up to its own position."""
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...formats.caches import parse_layout
+from ...formats.caches import Pages, parse_layout
 from ...graph.nodes import Declined, arguments, require, same, value
-from ...ops.storage import locate
+from ...ops.storage import locate, read_rows
 from ..engine.matcher import first_match
 from ..engine.operand import Operand
 from ..engine.pattern import Match, Template
+from .latent import pages_read_by
 
 
 def _causal(slots: Tensor, last: Tensor) -> Tensor:
@@ -26,6 +27,26 @@ _CAUSAL = [Template(formula, {"slots": "int: t s", "last": "int: t"}) for formul
 def locates_whole_context(node: Node) -> bool:
     """Whether a node gives each token the slots of all its request's pages."""
     return node.target is locate and arguments(node)["positions"] is None
+
+
+def reads_whole_contexts(keys: Operand) -> bool:
+    """Whether [tokens, keys, width] are all the rows of each token's request in a paged cache."""
+    if not keys.result_of(read_rows):
+        return False
+    slots = Operand.of(arguments(keys.node)["slots"])
+    located = slots.result_of(locate) and locates_whole_context(slots.node)
+    return located and same(value(slots.node).shape, keys.shape[:2])
+
+
+def whole_contexts(m: Match, keys: Operand) -> tuple[Pages, Tensor, Tensor]:
+    """The cache whose whole contexts the keys are, with the block table and each token's request."""
+    require(keys.result_of(read_rows), "the keys are not read from a paged cache")
+    require(reads_whole_contexts(keys), "the keys are not a whole context")
+    located = Operand.of(arguments(keys.node)["slots"]).node
+    cache, given = pages_read_by(m, keys.node), arguments(located)
+    require(parse_layout(given["layout"]).page_size == cache.layout.page_size, "the slots are for another page size")
+    m.nodes |= {keys.node, located}
+    return cache, m.tensor_of(given["block_table"]), m.tensor_of(given["requests"])
 
 
 def _comes_from_context(node: Node, steps: int = 4) -> bool:

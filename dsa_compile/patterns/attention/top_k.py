@@ -13,6 +13,13 @@ aten = torch.ops.aten
 ELEMENTWISE = {"where", "masked_fill", "__and__", "__or__"} | CASTS | COPIES  # those that may lack torch's tag
 
 
+def is_elementwise(node: Node) -> bool:
+    """Whether each of a call's values depends only on its operands' values at the same place."""
+    if not is_aten(node) or has_effect(node) or not isinstance(value(node), Tensor):
+        return False
+    return name_of(node) in ELEMENTWISE or torch.Tag.pointwise in node.target.tags
+
+
 def _ignores_order(node: Node, picks: set[Node]) -> bool:
     """A scatter of one number along rows, or a use of the picks' size or device alone."""
     if node.target in (aten.scatter.value, aten.scatter_.value):
@@ -30,7 +37,7 @@ def _moves_with(node: Node, picks: set[Node], like: Tensor) -> bool:
     if name_of(node) == "searchsorted" or (name_of(node) == "gather" and along_rows(node)):
         return input_of(node) not in picks and node.kwargs.get("sorter") not in picks
     others = [value(n) for n in node.all_input_nodes if n not in picks and isinstance(value(n), Tensor)]
-    elementwise = name_of(node) in RESHAPES | ELEMENTWISE or torch.Tag.pointwise in node.target.tags
+    elementwise = name_of(node) in RESHAPES or is_elementwise(node)
     return elementwise and all(x.ndim == 0 or same(x.shape[-1], 1) for x in others)
 
 

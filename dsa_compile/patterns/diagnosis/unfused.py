@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from ...graph.aliases import is_view
 from ...graph.nodes import Region, arguments, is_aten, is_item, leaves, name_of, op_at, same, size_hint, value
 from ...ops.indexer import index_scores
+from ...ops.paged_scores import paged_index_scores
 from ..engine.apply import after, before
 from ..engine.operand import Operand
 from ..engine.pattern import LOOKUPS
@@ -29,7 +30,7 @@ ACCUMULATIONS = "index_add", "index_add_", "index_put", "index_put_", "scatter_a
 
 class Kind(NamedTuple):
     what: str
-    passes: tuple[str, ...]  # those that fuse such work, the most general first
+    rewrites: tuple[str, ...]  # those that fuse such work, the most general first
 
 
 ATTENTION = Kind("attention", ("sparse_mla", "dense_mla", "grouped_attention"))
@@ -114,7 +115,9 @@ def _ranking(node: Node) -> Work | None:
         return None
     earlier = before(9)(node)
     scores = last_product(earlier)
-    fused_scores = [n for step in (node, *earlier) for n in _sources(step) if op_at(n) is index_scores]
+    fused_scores = [
+        n for step in (node, *earlier) for n in _sources(step) if op_at(n) in (index_scores, paged_index_scores)
+    ]
     if fused_scores:
         return Work(TOP_K, node, {node})
     if scores and _multiplies_activations(scores):

@@ -24,7 +24,7 @@ class Family(NamedTuple):
     anchors: Collection[str] | None  # None for every node
     roots: Callable[[Node], list[Node]]
     near: float = 0.3  # a miss is worth reporting once this much of a pattern has matched
-    diagnosed: bool = False  # whether a `LookAlike` decides which of the lesser misses are worth reporting
+    diagnosed: bool = False  # whether only whole misses are reported, and the rest are left to patterns/diagnosis
 
 
 def only_moves(node: Node) -> bool:

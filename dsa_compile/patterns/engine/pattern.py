@@ -7,7 +7,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -155,6 +155,12 @@ class Template:
     @functools.cached_property
     def traced(self) -> Traced:
         return self.trace(0)
+
+    def with_rewrite(self, rewrite: Callable[[Match], Any]) -> "Template":
+        """The same formula, which is not traced again, with another replacement."""
+        other = replace(self, rewrite=rewrite)
+        vars(other)["traced"] = self.traced
+        return other
 
     def trace(self, variant: int) -> Traced:
         """Each variant has other sizes and constants."""

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from ....formats.caches import Pages
-from ....ops.indexer import Context, Queries, topk
+from ....ops.indexer import Queries, topk
+from ....ops.paged_scores import paged_index_scores
 from ...contract import (
     Reason,
     first,
@@ -25,7 +26,7 @@ def _triton_dense_scores(q: Tensor, weights: Tensor, keys: Tensor, scale: float)
     return _triton_scores(q) or first((keys.dtype == q.dtype, f"the keys are {keys.dtype} and the queries {q.dtype}"))
 
 
-def _triton_indexer(queries: Queries, cache: Pages, context: Context, k: int) -> Reason:
+def _triton_indexer(queries: Queries, cache: Pages, *_: Any) -> Reason:
     readable = cache.layout.holds_keys or cache.data.dtype == queries.q.dtype
     return _triton_scores(queries.q) or first(
         (readable, f"cannot read keys in {cache.layout.kind}, {cache.data.dtype}")
@@ -48,6 +49,14 @@ KERNELS = (
         invariant=True,
     ),
     own_kernel("index_scores", "kernels.indexer.scores:index_scores", _triton_dense_scores, "scores", invariant=True),
+    own_kernel(
+        paged_index_scores.name,
+        "kernels.indexer.paged_scores:paged_index_scores",
+        _triton_indexer,
+        "scores",
+        quantizes=_fp8_keys,
+        invariant=True,
+    ),
     own_kernel("dense_topk", "kernels.indexer.cuda_topk:dense_topk", launches="select_top_k", invariant=True),
     own_kernel("dense_topk", "kernels.indexer.triton_topk:dense_topk", launches="topk", invariant=True),
     own_kernel("topk", "kernels.indexer.cuda_topk:topk", launches="select_top_k", invariant=True),
