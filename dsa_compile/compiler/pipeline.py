@@ -259,17 +259,23 @@ def rewrite(
     return _checked(result, options)
 
 
+def _place(work: inventory.Unfused) -> str:
+    return ", ".join(filter(None, (work.where, work.line))) or "top"
+
+
 def check_required(report: Report, options: Options) -> None:
+    """Each required rewrite must take a site, and leave no work of its kind."""
     if options.require and report._crashes:
         raise DsaError(f"require is set, and {next(iter(report._crashes.values())).rpartition(';')[0]}")
     records = {record.name: record for record in report._rewrites}
     for name in options.require:
         record = records.get(name, RewriteRecord(name))
+        left = [work for work in report._unfused if name in work.passes]
         if not record.sites:
             reasons = [f"{site.where or 'top'}: {site.text}" for site in record.declined] + report._fallbacks
+            reasons += [f"{_place(work)}: {work}" for work in left]
             why = record.skipped or "; ".join(reasons[:5]) or "nothing in the graph resembles its pattern"
             raise DsaError(f"the required pass {name} rewrote nothing: {why}")
-        if work := next((work for work in report._unfused if name in work.passes), None):
-            place = ", ".join(filter(None, (work.where, work.line))) or "top"
-            reasons = [f"; {site.text}" for site in record.declined if site.where == work.where]
-            raise DsaError(f"the required pass {name} left a site ({place}): {work}{''.join(reasons[:1])}")
+        if left:
+            reason = next((f"; {site.text}" for site in record.declined if site.where == left[0].where), "")
+            raise DsaError(f"the required pass {name} left a site ({_place(left[0])}): {left[0]}{reason}")

@@ -86,6 +86,11 @@ def test_require_fails_though_another_site_was_fused():
         dsa_compile.explain(lambda *x: gathered_attention(*x) + dense_attention(*x[:2]), *args, options=options)
 
 
+def test_require_names_the_work_that_no_pattern_noticed():
+    with pytest.raises(DsaError, match=r"rewrote nothing: test_unfused.py:\d+: an indexer stays with Inductor"):
+        dsa_compile.explain(best_of_the_heads, R(3, 2, 8), R(20, 8), options={"require": ["indexer"]})
+
+
 def test_our_own_layers_leave_nothing():
     assert not explain_layers(Source.open("tiny").plan(), {"target": "sm90"}).to_dict()["unfused"]
 
