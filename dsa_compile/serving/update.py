@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ..formats.errors import DsaError
 from ..formats.fp8 import FP8
 from ..formats.weights import FORMATS, PLAIN, Weight
 from ..model import protocol
-from ..model.checkpoints import convert
+from ..model.checkpoints import convert, load_model
 from ..model.checkpoints.calibration import Calibration
 from ..model.checkpoints.checkpoint import Checkpoint
 from ..model.checkpoints.entries import WeightEntry
@@ -239,7 +240,7 @@ class WeightUpdate:
         files = Files()
 
         def tensors() -> Iterator[Stored]:
-            yield from open_checkpoint().tensors(files)
+            yield from open_checkpoint().adapted_tensors(files, self.names, self.holds)
             files.check_unchanged()
 
         self._apply(tensors(), is_last=True, from_files=True)
@@ -375,11 +376,20 @@ class WeightUpdate:
             raise DsaError(f"{name} is incomplete with only {came}: give its values and its scales in one update")
 
 
-def update_weights(model: nn.Module, named_tensors: NamedTensors) -> None:
+def update_weights(
+    model: nn.Module, named_tensors: NamedTensors | str | Path, *, adapter: str | Path | None = None
+) -> None:
     """Replace some or all weights with whole tensors under a checkpoint's names, quantized or not.
 
     Each is cut to this rank's share, and quantized and arranged as the model holds it. No parameter moves, so compiled
     code and captured CUDA graphs stay valid. All ranks call this together, and none writes until all have checked
     everything. Meanwhile what an iterator gives waits as a copy, since its producer may reuse a buffer.
+
+    In place of the tensors it takes a checkpoint's folder or hub name, and then also a LoRA `adapter` to merge in.
     """
-    WeightUpdate(model).replace(named_tensors)
+    if isinstance(named_tensors, str | Path):
+        WeightUpdate(model).reload(functools.partial(load_model.open_checkpoint, named_tensors, adapter))
+    elif adapter is None:
+        WeightUpdate(model).replace(named_tensors)
+    else:
+        raise DsaError("an adapter is merged into a checkpoint: give its folder in place of the tensors")

@@ -1,7 +1,6 @@
 """Steps as vLLM gives them: fixed buffers with stale padding, and caches cut from one allocation."""
 
 import dataclasses
-import sys
 
 import pytest
 import torch
@@ -10,10 +9,9 @@ import dsa_compile
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.checkpoints.tensor_names import entries
 from dsa_compile.model.families.deepseek.config import PRESETS
-from dsa_compile.serving.vllm import metadata_kernel, register
-from dsa_compile.serving.vllm.adapter import Adapter
-from dsa_compile.serving.vllm.metadata import Metadata, per_token, translate
-from dsa_compile.serving.vllm.stage import cut_to_stage
+from dsa_compile.serving.engine_model import EngineModel, by_name
+from dsa_compile.serving.vllm import metadata_kernel
+from dsa_compile.serving.vllm.metadata import Block, Metadata, per_token, translate
 from tests.helpers import Rewriting, in_runner
 
 TOKENS, REQUESTS, PAGE, PAGES, MAX_LEN, TOPK = 32, 4, 64, 6, 256, 64
@@ -22,14 +20,18 @@ TABLES = {"a": [4, 1], "b": [2], "c": [5]}  # page 0 is vLLM's null block, and p
 STEPS = [{"a": 32}, {"b": 3, "a": 27}, {"b": 1, "c": 20, "a": 7}, {"c": 1, "a": 1, "b": 1}, {"a": 1}]
 
 
+def translated(tokens, positions, metadata):
+    return translate(tokens, positions, {"paged": metadata}, {"paged": Block(PAGE)})
+
+
 class Engine:
     def __init__(self, model, kv_cache):
-        self.adapter, self.device = Adapter(model, kv_cache, PAGE, MAX_LEN), model.device
-        likes = {field: cache.data for field, cache in self.adapter.runner.caches[0]._asdict().items()}
+        self.plain, self.device = EngineModel(model, kv_cache, PAGE, MAX_LEN), model.device
+        likes = {name: cache.data for name, cache in self.plain.caches.items()}
         sizes = [PAGES * like[0].nbytes for like in likes.values()]
         self.pool = torch.zeros(sum(sizes), dtype=torch.int8, device=self.device)
-        for (field, like), part in zip(likes.items(), self.pool.split(sizes)):
-            self.adapter.bind(0, field, part.view(like.dtype).view(PAGES, 1, PAGE, -1))
+        for (name, like), part in zip(likes.items(), self.pool.split(sizes)):
+            self.plain.bind(name, part.view(like.dtype).view(PAGES, 1, PAGE, -1))
         with torch.device(self.device):
             self.tokens, self.positions = torch.zeros(TOKENS, dtype=torch.int32), torch.zeros(TOKENS, dtype=torch.int64)
             starts = torch.arange(REQUESTS + 1, dtype=torch.int32) * (TOKENS // REQUESTS)
@@ -39,7 +41,8 @@ class Engine:
 
     @torch.inference_mode()
     def forward(self, profile=False):
-        return self.adapter.hidden(self.tokens, self.positions, None if profile else self.metadata)
+        tokens, batch = translated(self.tokens, self.positions, self.metadata)
+        return self.plain.hidden(tokens, None if profile else batch)
 
     def schedule(self, step):
         """Fill the buffers, and return the same step with no padding."""
@@ -78,7 +81,7 @@ def check_steps(device, kv_cache, capture):
         # Past TOPK, FP8 rounding may change a pick. With another request's keys, rows are off by about 0.5.
         assert (errors < torch.where(batch.positions < TOPK, 0.12, 0.3)).all(), (step, errors)
     slots = torch.arange(PAGES * PAGE, device=device)
-    for got, want in zip(engine.adapter.runner.caches[0], reference.caches[0]):
+    for got, want in zip(engine.plain.runner.caches[0], reference.caches[0]):
         assert row_errors(got.read(slots, torch.float32), want.read(slots, torch.float32)).max() < 0.15
     assert engine.pool.any(), "the steps wrote to a copy of the caches"
 
@@ -125,18 +128,21 @@ def test_each_token_finds_its_request_and_stale_values_are_replaced(device, coun
 @pytest.mark.parametrize(("rows", "longest", "shape"), [(4, 4096, (2, 64)), (1, 4096, (1, 64)), (4, 130, (1, 3))])
 def test_only_a_table_that_is_mostly_unused_is_copied(rows, longest, shape):
     table, one = torch.arange(rows * 64, dtype=torch.int32).view(rows, 64), torch.ones(1, dtype=torch.int64)
-    got = translate(one, one, Metadata(torch.arange(2), one, table[:1], one, longest), PAGE)[1].block_table
+    got = translated(one, one, Metadata(torch.arange(2), one, table[:1], one, longest))[1].block_table
     assert got.equal(table[: shape[0], : shape[1]]) and got.shape == shape and got._base is None
     assert (got.data_ptr() == table.data_ptr()) == (longest == 4096)
 
 
-def bound(model, layers):
-    adapter = Adapter(model, "auto", PAGE, MAX_LEN)
-    for i in layers:
-        for field, cache in dsa_compile.allocate_caches(model, PAGES)[i]._asdict().items():
-            if cache:
-                adapter.bind(i, field, cache.data[:, None])
-    return adapter
+def bound(model, stage=None):
+    plain = EngineModel(model, "auto", PAGE, MAX_LEN, stage=stage)
+    for name, cache in by_name(model, dsa_compile.allocate_caches(model, PAGES)).items():
+        plain.bind(name, cache.data)
+    return plain
+
+
+def one_request(length):
+    positions, table = torch.arange(length), torch.full((1, 4), 3)
+    return torch.randint(512, (length,)), dsa_compile.Batch(positions, positions * 0, positions + 3 * PAGE, table)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -148,30 +154,27 @@ def test_pipeline_stages_hold_each_weight_once_and_give_the_whole_models_results
     cpu, spans = torch.device("cpu"), (range(1), range(1, 2), range(2, 3), range(3, 5))
     whole, stages = source.load(source.plan(torch.float32, mtp=True), cpu), []
     for span in spans:
-        cut_to_stage(model := source.plan(torch.float32, mtp=True), span)
-        stages.append(bound(source.load(model, cpu), span))
+        stage = (model := source.plan(torch.float32, mtp=True)).cut_to_stage(span)
+        stages.append(bound(source.load(model, cpu), stage))
         stages[-1].warm_up(2)
     counts = [
         sum(p.numel() for name, p in m.named_parameters() if name != "model.norm.weight")
-        for m in (whole, *(adapter.model for adapter in stages))
+        for m in (whole, *(plain.model for plain in stages))
     ]
     assert sum(counts[1:]) == counts[0] + whole.model.embed_tokens.weight.numel()  # the last stage embeds for drafts
 
-    tokens, positions = torch.randint(512, (40,)), torch.arange(40)
-    metadata = Metadata(torch.tensor([0, 40]), torch.tensor([40]), torch.full((1, 4), 3), positions + 3 * PAGE, 40)
+    tokens, batch = one_request(40)
     update = {name: tensor * 1.5 for entry in entries(whole) for name, tensor in entry.tensors()}
     for weights in ({}, update):
         dsa_compile.update_weights(whole, weights)
         passed, keys = {}, []
-        for i, adapter in enumerate(stages):
-            dsa_compile.update_weights(
-                adapter.model, {name: t for name, t in weights.items() if adapter.model.model.holds(name)}
-            )
-            assert i == 0 or passed.keys() == adapter.model.model.blank(1).keys()
+        for i, plain in enumerate(stages):
+            dsa_compile.update_weights(plain.model, {name: t for name, t in weights.items() if plain.stage.holds(name)})
+            assert i == 0 or passed.keys() == plain.stage.blank(1).keys()
             keys.append("topk" in passed)
-            passed = adapter.stage(None if i else tokens, positions, passed, metadata)
+            passed = plain.run_stage(tokens, batch, passed)
         assert keys == [False, True, True, False]
-        want = whole.logits(bound(whole, range(5)).hidden(tokens, positions, metadata))
+        want = whole.logits(bound(whole).hidden(tokens, batch))
         torch.testing.assert_close(stages[-1].model.logits(passed), want)
 
 
@@ -181,22 +184,22 @@ def test_pipeline_stages_hold_each_weight_once_and_give_the_whole_models_results
 def test_pipeline_stages_of_other_families(monkeypatch, family):
     monkeypatch.setattr("dsa_compile.serving.runner.compiled", lambda function, *_: function)
     source, cpu = Source("tiny", dataclasses.replace(PRESETS["tiny"], **family), None, "bf16"), torch.device("cpu")
-    tokens, positions, passed = torch.randint(512, (9,)), torch.arange(9), {}
-    metadata = Metadata(torch.tensor([0, 9]), torch.tensor([9]), torch.full((1, 4), 3), positions + 3 * PAGE, 9)
+    (tokens, batch), passed = one_request(9), {}
     for span in (range(1), range(1, 3)):
-        cut_to_stage(model := source.plan(torch.float32), span)
+        stage = (model := source.plan(torch.float32)).cut_to_stage(span)
         blank = {name: t.shape for name, t in source.load(model, cpu).model.blank(9).items()}
         assert span.start == 0 or {name: t.shape for name, t in passed.items()} == blank
-        passed = bound(model, span).stage(None if span.start else tokens, positions, passed, metadata)
-    whole = bound(source.load(source.plan(torch.float32), cpu), range(3))
-    torch.testing.assert_close(passed, whole.hidden(tokens, positions, metadata))
+        passed = bound(model, stage).run_stage(tokens, batch, passed)
+    whole = bound(source.load(source.plan(torch.float32), cpu))
+    torch.testing.assert_close(passed, whole.hidden(tokens, batch))
 
 
-@pytest.mark.parametrize("listed", [None, "", "other,dsa_other"])
-def test_the_plugin_leaves_vllm_alone_unless_it_is_listed(monkeypatch, listed):
-    monkeypatch.setitem(sys.modules, "vllm", None)  # any import of it now fails
-    monkeypatch.delenv("VLLM_PLUGINS", raising=False) if listed is None else monkeypatch.setenv("VLLM_PLUGINS", listed)
-    register()
-    monkeypatch.setenv("VLLM_PLUGINS", "other,dsa")
-    with pytest.raises(ImportError, match="vllm"):
-        register()
+def test_a_tap_is_the_residual_stream_that_a_stage_beginning_there_would_receive(monkeypatch):
+    monkeypatch.setattr("dsa_compile.serving.runner.compiled", lambda function, *_: function)
+    source, cpu, (tokens, batch) = Source("tiny", PRESETS["tiny"], None, "bf16"), torch.device("cpu"), one_request(9)
+    whole = bound(source.load(source.plan(torch.float32), cpu))
+    hidden, (first, third, last) = whole.hidden_and_taps(tokens, batch, (0, 2, 3))
+    stage = (model := source.plan(torch.float32)).cut_to_stage(range(2))
+    handover = bound(source.load(model, cpu), stage).run_stage(tokens, batch, {})
+    assert first.equal(whole.embedding(tokens)) and third.equal(handover["hidden_states"])
+    assert hidden.equal(whole.hidden(tokens, batch)) and hidden.equal(whole.model.model.norm(last))

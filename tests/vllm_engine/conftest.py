@@ -1,11 +1,14 @@
 import contextlib
 import importlib.util
+import json
 import os
 
 import pytest
 import torch
 
 from dsa_compile.benchmarks.vllm_race import on_cpu
+from dsa_compile.benchmarks.vllm_race.checkpoint import config_json
+from dsa_compile.model.families.deepseek.config import PRESETS
 from tests.helpers import Rewriting, in_runner
 
 ENVIRONMENT = {"VLLM_PLUGINS": "dsa", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
@@ -27,6 +30,33 @@ def environment(monkeypatch, pytestconfig):
 
 
 @pytest.fixture
+def as_on_a_gpu(environment, monkeypatch):
+    """vLLM's CPU platform would turn CUDA graphs off, and hide the mode that a GPU gets."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    def choose_worker(config):
+        config.parallel_config.worker_cls = "vllm.v1.worker.gpu_worker.Worker"
+
+    monkeypatch.setattr(CpuPlatform, "support_static_graph_mode", staticmethod(lambda: True))
+    monkeypatch.setattr(CpuPlatform, "is_sleep_mode_available", staticmethod(lambda: True))
+    monkeypatch.setattr(CpuPlatform, "is_cumem_allocator_available", staticmethod(lambda: True))
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(choose_worker))
+    monkeypatch.setattr("dsa_compile.serving.vllm.checkpoints.on_gpu", lambda: True)
+
+
+@pytest.fixture
+def folder_of(tmp_path):
+    """A folder with the config.json of a preset."""
+
+    def write(preset="tiny", **changes):
+        (folder := tmp_path / preset).mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config_json(PRESETS[preset]) | changes))
+        return folder
+
+    return write
+
+
+@pytest.fixture
 def cpu_engine():
     if torch.cuda.is_available():
         pytest.skip("this compares tokens with a CPU's; CUDA_VISIBLE_DEVICES= runs it")
@@ -38,13 +68,13 @@ def rewriting():
         yield backend
 
 
-@pytest.fixture
-def start(monkeypatch, rewriting, cpu_engine):
-    """Starts a `vllm.LLM` in this process. Our passes run, and Inductor does not."""
+@contextlib.contextmanager
+def engines(monkeypatch, **usual):
+    """Gives a function that starts a `vllm.LLM` in this process."""
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     from vllm import LLM
 
-    usual = {"dtype": "float32", "kv_cache_memory_bytes": 32 << 20, "max_num_batched_tokens": 48, "max_num_seqs": 4}
+    usual |= {"kv_cache_memory_bytes": 32 << 20, "max_num_batched_tokens": 48, "max_num_seqs": 4}
     usual |= {"skip_tokenizer_init": True, "max_model_len": 256, "gpu_memory_utilization": 0.02}
     with contextlib.ExitStack() as stack:
 
@@ -53,4 +83,17 @@ def start(monkeypatch, rewriting, cpu_engine):
             stack.callback(llm.llm_engine.engine_core.shutdown)
             return llm
 
+        yield start
+
+
+@pytest.fixture
+def start(monkeypatch, rewriting, cpu_engine):
+    """Our passes run, and Inductor does not."""
+    with engines(monkeypatch, dtype="float32") as start:
+        yield start
+
+
+@pytest.fixture
+def start_on_gpu(monkeypatch):
+    with engines(monkeypatch) as start:
         yield start

@@ -9,7 +9,9 @@ PRESET_OF = {
     "deepseek-ai/DeepSeek-V3.2": "deepseek-v3.2",
     "zai-org/GLM-5.2-FP8": "glm-5.2",
     "deepseek-ai/DeepSeek-V3.1": "deepseek-v3",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": None,
 }
+PLACEHOLDER = "FOLDER"
 
 
 def _shell_lines(page):
@@ -24,6 +26,8 @@ def commands():
         first = len(found)
         for words in _shell_lines(page):
             if "vllm" in words and words[(at := words.index("vllm")) + 1 :][:1] == ["serve"]:
+                if words[at + 2] == PLACEHOLDER:
+                    continue
                 found.append((dict(word.split("=", 1) for word in words[:at]), words[at + 2], words[at + 3 :]))
             elif words and words[0].startswith("--") and len(found) > first:
                 variables, model, flags = found[first]

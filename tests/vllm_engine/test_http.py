@@ -40,7 +40,7 @@ def write_counting_models(first, second):
 def test_the_documented_command_streams_chats_scores_drafts_reloads_and_sleeps(tmp_path, monkeypatch):
     write_counting_models(first := tmp_path / "first", second := tmp_path / "second")
     monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")  # for reloading and sleep
-    _, _, flags = documented.commands()[0]
+    _, _, flags = next(each for each in documented.commands() if "--speculative-config" in each[2])
     ids = torch.randint(2, 400, (SETUP.config.index_topk + 60,), generator=torch.Generator().manual_seed(0))
     prompt, counting = [*ids.tolist(), 100], list(range(101, 101 + NEW))
 

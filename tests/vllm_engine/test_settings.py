@@ -3,46 +3,18 @@
 import dataclasses
 import importlib.metadata
 import itertools
-import json
 import logging
 import tomllib
 
 import pytest
 
-from dsa_compile.benchmarks.vllm_race.checkpoint import config_json
-from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving import vllm as plugin
 from dsa_compile.serving.vllm.fields import FIELDS
-from tests.vllm_engine import documented
+from tests.vllm_engine import documented, own_models
+from tests.vllm_engine.resolving import configured, resolved
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
-
-
-@pytest.fixture(autouse=True)
-def as_on_a_gpu(environment, monkeypatch):
-    """vLLM's CPU platform would turn CUDA graphs off, and hide the mode that a GPU gets."""
-    from vllm.platforms.cpu import CpuPlatform
-
-    def choose_worker(config):
-        config.parallel_config.worker_cls = "vllm.v1.worker.gpu_worker.Worker"
-
-    monkeypatch.setattr(CpuPlatform, "support_static_graph_mode", staticmethod(lambda: True))
-    monkeypatch.setattr(CpuPlatform, "is_sleep_mode_available", staticmethod(lambda: True))
-    monkeypatch.setattr(CpuPlatform, "is_cumem_allocator_available", staticmethod(lambda: True))
-    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(choose_worker))
-    monkeypatch.setattr("dsa_compile.serving.vllm.checkpoints.on_gpu", lambda: True)
-
-
-@pytest.fixture
-def folder_of(tmp_path):
-    """A folder with the config.json of a preset."""
-
-    def write(preset="tiny", **changes):
-        (folder := tmp_path / preset).mkdir(exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(config_json(PRESETS[preset]) | changes))
-        return folder
-
-    return write
+pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
 
 
 @pytest.fixture
@@ -52,26 +24,19 @@ def warnings(caplog):
     logger.removeHandler(caplog.handler)
 
 
-def configured(folder, **settings):
-    from vllm import EngineArgs
-
-    return EngineArgs(str(folder), skip_tokenizer_init=True, **settings).create_engine_config()
-
-
 @pytest.mark.parametrize(("variables", "model", "flags"), documented.commands())
 def test_every_documented_command_resolves_to_our_loader_and_whole_graphs(
-    folder_of, monkeypatch, warnings, variables, model, flags
+    folder_of, tmp_path, monkeypatch, warnings, variables, model, flags
 ):
-    from vllm import AsyncEngineArgs
-    from vllm.entrypoints.common.cli_args import make_arg_parser
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    assert variables["VLLM_PLUGINS"] == "dsa"
+    monkeypatch.delenv("VLLM_PLUGINS")
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    args = make_arg_parser(FlexibleArgumentParser()).parse_args([*flags, "--distributed-executor-backend=mp"])
-    args.model = str(folder_of(documented.PRESET_OF[model]))
-    config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
+    if (preset := documented.PRESET_OF[model]) is None:
+        own_models.write_llama(folder := tmp_path)
+    else:
+        folder = folder_of(preset)
+    monkeypatch.chdir(documented.ROOT)
+    config = resolved(folder, flags)
     mode = config.compilation_config.cudagraph_mode
     assert (
         config.load_config.load_format == "dsa" and mode.has_full_cudagraphs() and not mode.has_piecewise_cudagraphs()
@@ -130,7 +95,8 @@ def connector(name, **extra):
         ({"quantization_config": {"linear": "fp8_per_block"}}, "model_config.quantization_config"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"runner": "pooling"}, "--runner pooling"),
-        ({"enable_return_routed_experts": True}, "--enable-return-routed-experts"),
+        ({"additional_config": {"dsa": True}}, "takes an object"),
+        ({"additional_config": {"dsa": {"adapter": ["a", "b"]}}}, "adapter in --additional-config takes one name"),
         ({"hf_overrides": lambda config: config}, "a function as hf_overrides"),
         ({"hf_overrides": {"hidden_act": "gelu"}}, "hidden_act is 'gelu'"),
         ({"additional_config": {"dsa": {"disable": ["fuse"]}}}, "unknown pass 'fuse'"),
@@ -155,7 +121,7 @@ def test_quantizing_at_load_and_a_drafter_from_another_checkpoint_are_refused(fo
         configured(folder_of("deepseek-v3.2"), speculative_config=MTP | {"model": str(folder_of())})
 
 
-@pytest.mark.parametrize(("name", "value"), [("VLLM_BATCH_INVARIANT", "1"), ("VLLM_RELOAD_MODE", "layerwise")])
+@pytest.mark.parametrize(("name", "value"), [("VLLM_MLA_DISABLE", "1"), ("VLLM_RELOAD_MODE", "layerwise")])
 def test_variables_are_refused_too(folder_of, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"does not support {name}"):
@@ -187,7 +153,6 @@ def test_a_worker_refuses_piecewise_graphs_that_were_chosen_after_our_hook(folde
 
     config = configured(folder_of())
     config.compilation_config.cudagraph_mode = CUDAGraphMode.PIECEWISE
-    monkeypatch.setattr(model, "get_pp_group", lambda: None)
     with pytest.raises(ValueError, match="piecewise CUDA graphs"):
         model.DsaForCausalLM(vllm_config=config).load()
 
@@ -198,26 +163,67 @@ def test_settings_that_tune_what_we_replace_are_named_in_the_log(folder_of, monk
     assert "No effect" in warnings()[0] and "compilation_config.pass_config, VLLM_USE_DEEP_GEMM" in warnings()[0]
 
 
-def test_other_models_stay_vllms_own_and_the_log_says_so(folder_of, tmp_path, warnings):
-    import transformers
+def test_the_plugin_is_off_unless_it_is_asked_for_and_then_serves_or_stops(folder_of, tmp_path, monkeypatch):
     from vllm import ModelRegistry
 
-    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
-    assert configured(tmp_path).load_config.load_format == "auto"
-    assert "vLLM's own model will serve" in warnings()[0] and "not LlamaForCausalLM" in warnings()[0]
-    with pytest.raises(ValueError, match="its options in --additional-config cannot apply"):
-        configured(tmp_path, additional_config={"dsa": {"quantize": "mxfp4"}})
-    for architecture in plugin.ARCHITECTURES:  # its vision models build these inside themselves
+    own_models.write_llama(llama := tmp_path / "llama")
+    with pytest.raises(ValueError, match=r"plugin is switched on, but cannot serve .*llama"):
+        configured(llama)
+    assert configured(folder_of()).load_config.load_format == "dsa"
+
+    monkeypatch.delenv("VLLM_PLUGINS")
+    assert configured(folder_of(), additional_config={"other": 1}).load_config.load_format == "auto"
+    assert configured(folder_of(), additional_config={"dsa": {}}).load_config.load_format == "dsa"
+    with pytest.raises(ValueError, match=r"plugin is switched on, but cannot serve .*llama"):
+        configured(llama, additional_config={"dsa": {}})
+    for architecture in ("DeepseekV3ForCausalLM", "HYV4ForCausalLM"):  # its vision models build these inside themselves
         assert ModelRegistry.models[architecture].module_name.startswith("vllm.")
 
 
-def test_the_extra_and_the_plugin_name_the_release_that_is_tested(monkeypatch):
+def test_vllm_still_chooses_the_tokenizer_of_a_family(folder_of):
+    assert configured(folder_of("deepseek-v3.2")).model_config.tokenizer_mode == "deepseek_v32"
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("Capped", {}, r"it would skip the rest of Capped\.forward"),
+        ("Absent", {}, "Absent"),
+        (
+            "FourKinds",
+            {"pipeline_parallel_size": 2},
+            "pipeline parallelism needs a method cut_to_stage, which FourKinds",
+        ),
+        ("FourKinds", {"kv_offloading_size": 1}, "KV connectors for a model with a cache on 'compressed:3'"),
+        ("FourKinds", {"enable_return_routed_experts": True}, "FourKinds has no picks to record"),
+    ],
+)
+def test_what_a_users_class_lacks_is_refused_by_name(tmp_path, name, settings, message):
+    own_models.write_four_kinds(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        configured(tmp_path, additional_config=own_models.named(name), **settings)
+
+
+def test_vllms_batch_invariance_turns_ours_on(folder_of, monkeypatch):
+    from dsa_compile.serving.vllm.settings import options_of
+
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert options_of(configured(folder_of())) == {"batch_invariant": True}
+    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT is set, but batch_invariant is false"):
+        configured(folder_of(), additional_config={"dsa": {"batch_invariant": False}})
+
+
+def test_the_extra_and_the_plugin_name_the_release_that_is_tested(folder_of, monkeypatch):
     project = tomllib.loads((documented.ROOT / "pyproject.toml").read_text())["project"]
     assert project["optional-dependencies"]["vllm"] == [f"vllm~={plugin.VLLM_RELEASE}.0"]
     assert importlib.metadata.version("vllm").startswith(plugin.VLLM_RELEASE)
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.35.1")
+    monkeypatch.setattr("vllm.EngineArgs.create_engine_config", lambda args: "vLLM's own")
+    plugin.register()
+    monkeypatch.delenv("VLLM_PLUGINS")
+    assert configured(folder_of()) == "vLLM's own"
     with pytest.raises(SystemExit, match=r'^the dsa plugin needs vLLM 0.36, not 0.35.1: pip install "vllm~=0.36.0"$'):
-        plugin.register()
+        configured(folder_of(), additional_config={"dsa": {}})
 
 
 @pytest.fixture

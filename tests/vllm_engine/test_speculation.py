@@ -7,7 +7,9 @@ import torch
 
 import dsa_compile
 from dsa_compile.benchmarks.vllm_race import checkpoint
+from dsa_compile.benchmarks.vllm_race.setups import Setup
 from dsa_compile.model.families.deepseek.config import PRESETS
+from tests.vllm_engine import drafters
 
 NEW, DRAFTS = 24, 3
 _ids = torch.randint(2, 512, (4, 110), generator=torch.Generator().manual_seed(3)).tolist()
@@ -81,3 +83,14 @@ def test_drafts_that_need_no_model(start, tmp_path, monkeypatch, family, method)
     steps = by_step(llm, prompts)
     assert [[token for step in each for token in step] for each in steps] == generated(model, prompts).tokens
     assert max(map(len, steps[0])) > 1
+
+
+@pytest.mark.gpu
+def test_an_eagle3_drafter_reads_our_layers_and_its_drafts_hold(start_on_gpu, tmp_path):
+    checkpoint.write(target := tmp_path / "target", Setup("tiny", 2, 1).config)
+    drafter = drafters.write_counting(tmp_path / "drafter", target)
+    eagle3 = {"method": "eagle3", "model": str(drafter), "num_speculative_tokens": 2}
+    steps = by_step(start_on_gpu(target, speculative_config=eagle3), [list(range(50, 120)), [200]])
+    tokens = [[token for step in each for token in step] for each in steps]
+    assert tokens == [list(range(first, first + NEW)) for first in (120, 201)]
+    assert {len(step) for each in steps for step in each[1:-1]} == {2}  # its first draft holds, and its second does not

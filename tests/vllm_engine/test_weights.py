@@ -10,6 +10,7 @@ from dsa_compile.formats.weights import Weight
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.serving import runner
 from tests import checkpoints
+from tests.model import test_lora
 
 NEW = 4
 
@@ -138,7 +139,7 @@ def test_mxfp8_is_regrouped_for_a_gpu_unless_kept_and_reloads_so(start, monkeypa
         packed = tensors | {name: weight.data, f"{name}_scale": weight.scale}
         made.append(checkpoints.variant(folders["deepseek"], tmp_path / str(i), packed, quantization_config=declared))
     llm = start(made[0], model_loader_extra_config=extra)
-    assert llm.apply_model(lambda model: model.model.layers[0].self_attn.o_proj.stored("weight").format) == [held]
+    assert llm.apply_model(lambda model: model.model.model.layers[0].self_attn.o_proj.stored("weight").format) == [held]
     reload(llm, weights_path=str(made[1]))
     assert served(llm) == generated(Source.open(made[1], held)) != generated(Source.open(made[0], held))
 
@@ -167,3 +168,19 @@ def test_graphs_are_compiled_while_the_weights_load(start, rewriting, folders, m
     monkeypatch.setattr(model, "arrange_weights", lambda *args: counts.append(len(rewriting.graphs)) or arrange(*args))
     assert served(start(folders["deepseek"])) == generated(folders["deepseek"])
     assert counts == [len(rewriting.graphs)] != [0]
+
+
+def test_a_lora_adapter_is_merged_at_the_start_and_replaced_by_a_reload(start, folders, tmp_path):
+    torch.manual_seed(0)
+    base, adapters, want = folders["deepseek"], [], []
+    for i, names in enumerate((test_lora.LINEARS[:2], test_lora.LINEARS[2:])):
+        adapters.append(
+            test_lora.write_adapter(tmp_path / str(i), test_lora.adapt(test_lora.reference_of(base), names))
+        )
+        want.append(generated(Source.open(base, adapter=adapters[-1])))
+    llm = start(base, additional_config={"dsa": {"adapter": str(adapters[0])}})
+    assert served(llm) == want[0] != generated(base)
+    reload(llm, weights_path=str(adapters[1]))
+    assert served(llm) == want[1] != want[0]
+    reload(llm)  # as after sleep
+    assert served(llm) == want[1]

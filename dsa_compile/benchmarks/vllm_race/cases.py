@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 
+from ...serving.caches import PAGE_SIZE
 from .driver import Driver
 from .setups import DRAFTS, Case
 
@@ -32,7 +33,8 @@ def start_decoding(driver: Driver, case: Case, steps: int) -> None:
     """Bring the requests to where each of the next `steps` steps decodes all of them."""
     prompts = [driver.prompt(seed, case.tokens) for seed in range(case.requests)]
     driver.generate(prompts, 1)  # with the prompts in the prefix cache, the requests start within a few steps
-    new = (steps + 16) * (DRAFTS + 1 if case.kind == "speculative" else 1)
+    starting = case.requests * PAGE_SIZE // (driver.step_tokens - case.requests + 1)  # each computes its last page
+    new = (steps + 16 + starting) * (DRAFTS + 1 if case.kind == "speculative" else 1)
     waiting = {driver.add(prompt, new) for prompt in prompts}
     while waiting:
         waiting -= driver.step().keys()

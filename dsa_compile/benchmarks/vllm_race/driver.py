@@ -9,11 +9,15 @@ from vllm import LLM, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
 from . import on_cpu
-from .setups import DRAFTS, Job, Setup
+from .setups import DRAFTS, GivenCheckpoint, Job, Setup
+
+GIVEN_CACHE_BYTES = 8 << 30  # for a checkpoint of any architecture
 
 
-def _cache_bytes(setup: Setup, job: Job, cache: str) -> int:
+def _cache_bytes(setup: Setup | GivenCheckpoint, job: Job, cache: str) -> int:
     """Room for the largest decode case with its answers, and for one request of `max_model_len`, as vLLM demands."""
+    if isinstance(setup, GivenCheckpoint):
+        return GIVEN_CACHE_BYTES if torch.cuda.is_available() else 64 << 20
     config, sizes = setup.config, setup.sizes
     held = (case.requests * (case.tokens + 256) for case in job.cases if case.kind in ("decode", "speculative"))
     tokens = max(sizes.max_model_len * (1.1 if job.speculative else 2), *held, 0)
@@ -23,17 +27,21 @@ def _cache_bytes(setup: Setup, job: Job, cache: str) -> int:
 
 
 class Driver:
-    def __init__(self, folder: Path, setup: Setup, job: Job) -> None:
+    def __init__(self, folder: Path, setup: Setup | GivenCheckpoint, job: Job) -> None:
         """Every setting that is not named here, those of CUDA graphs included, is the engine's default."""
         self.setup, self.ours, self.ids = setup, job.ours, map(str, itertools.count(1 << 30))
         sizes, cache = setup.sizes, job.engine.split("-")[1]
+        self.step_tokens = step_tokens = job.step_tokens or sizes.max_num_batched_tokens
+        is_dummy = isinstance(setup, GivenCheckpoint) and not setup.has_weights
         self.llm = LLM(
             str(folder),
+            additional_config={"dsa": {"model_class": job.model_class}} if job.ours else {},
+            load_format="dummy" if is_dummy else "auto",
             skip_tokenizer_init=True,
             kv_cache_dtype=cache,
             max_model_len=sizes.max_model_len,
-            max_num_seqs=sizes.max_num_seqs,
-            max_num_batched_tokens=sizes.max_num_batched_tokens,
+            max_num_seqs=min(sizes.max_num_seqs, step_tokens),
+            max_num_batched_tokens=step_tokens,
             gpu_memory_utilization=0.02,  # only checked against the free memory, once the cache's size is given
             kv_cache_memory_bytes=_cache_bytes(setup, job, cache),
             speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS} if job.speculative else None,
@@ -47,7 +55,7 @@ class Driver:
 
     def prompt(self, seed: int, length: int) -> dict[str, Any]:
         """With the same seed, a shorter prompt is the beginning of a longer one."""
-        generator, count = torch.Generator().manual_seed(seed), self.setup.config.vocab_size
+        generator, count = torch.Generator().manual_seed(seed), self.setup.vocab_size
         return {"prompt_token_ids": torch.randint(2, count, (length,), generator=generator).tolist()}
 
     @staticmethod

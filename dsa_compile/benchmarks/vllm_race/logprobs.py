@@ -9,7 +9,7 @@ import torch
 import dsa_compile
 
 from .driver import Driver
-from .setups import Case
+from .setups import Case, GivenCheckpoint
 
 # Which parameters are scaled, and by what. Each factor can be undone exactly.
 FAULTS = {
@@ -54,6 +54,8 @@ def _scored(driver: Driver, case: Case) -> dict[str, list[Any]]:
 def logprobs(driver: Driver, case: Case) -> dict[str, Any]:
     faults = {}
     result = _scored(driver, case)
+    if isinstance(driver.setup, GivenCheckpoint):  # the faults are planted by the names of our own families' weights
+        return result | {"index_topk": driver.setup.raw_config.get("index_topk", case.tokens), "faults": {}}
     for name, fault in (STREAM_FAULTS if driver.setup.config.hc_mult else FAULTS).items() if driver.ours else ():
         if "indexer" in fault[0] and not driver.setup.config.is_sparse:
             continue

@@ -1,14 +1,17 @@
-"""What is raced: the model at one rank's widths, the engines, and the cases."""
+"""What is raced: a preset at one rank's widths or a given checkpoint, the engines, and the cases."""
 
 import dataclasses
+import json
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ...model.families.deepseek.config import PRESETS, Config
 
 MODELS = ("deepseek-v3.2", "glm-5.2", "deepseek-v3", "hy4", "tiny")
 ENGINES = ("dsa-fp8", "dsa-auto", "vllm-auto", "vllm-fp8")  # whose model, and which --kv-cache-dtype
 ENGINES += ("dsa-fp8-mxfp8",)  # keeps Hy4's weights as they are stored
+ENGINES += ("class-fp8", "class-auto")  # the plugin with the user's --model-class
 DRAFTS = 3
 
 
@@ -61,8 +64,56 @@ TINY = Sizes(
 )
 
 
+FOLDER_CASES = _cases("logprobs", (1, 1024)) + _cases("prefill", (1, 128), (1, 1024), (1, 3072))
+FOLDER_CASES += _cases("decode", (1, 1024), (8, 1024), (64, 1024), (256, 1024))
+
+
+@dataclass(frozen=True)
+class GivenCheckpoint:
+    """A user's folder. If it holds only a config, every engine makes up weights."""
+
+    folder: Path
+
+    @property
+    def model(self) -> str:
+        return self.folder.name
+
+    @property
+    def raw_config(self) -> dict[str, Any]:
+        if not (self.folder / "config.json").is_file():
+            raise ValueError(f"{self.folder} has no config.json")
+        return json.loads((self.folder / "config.json").read_text())
+
+    @property
+    def vocab_size(self) -> int:
+        return self.raw_config["vocab_size"]
+
+    @property
+    def layers(self) -> int:
+        return self.raw_config["num_hidden_layers"]
+
+    @property
+    def has_weights(self) -> bool:
+        return any(self.folder.glob("*.safetensors"))
+
+    @property
+    def description(self) -> str:
+        return self.model + ("" if self.has_weights else " with dummy weights")
+
+    @property
+    def sizes(self) -> Sizes:
+        """The cases that fit into the model's context, with their answers."""
+        context = min(8192, self.raw_config.get("max_position_embeddings", 8192))
+        if context < 2048:
+            return TINY._replace(cases=tuple(case for case in TINY.cases if case.kind != "speculative"))
+        cases = tuple(case for case in FOLDER_CASES if case.tokens + 256 <= context)
+        return FULL._replace(cases=cases, max_model_len=context)
+
+
 @dataclass(frozen=True)
 class Setup:
+    """A preset, for which the race writes a checkpoint."""
+
     model: str
     layers: int
     tp: int
@@ -70,6 +121,14 @@ class Setup:
     @property
     def name(self) -> str:
         return f"{self.model}-layers{self.layers}-tp{self.tp}"
+
+    @property
+    def description(self) -> str:
+        return f"{self.model}, {self.layers} layers, one rank of tp {self.tp}"
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
 
     @property
     def sizes(self) -> Sizes:
@@ -100,10 +159,12 @@ class Job(NamedTuple):
 
     engine: str
     cases: tuple[Case, ...]
+    model_class: str | None = None
+    step_tokens: int | None = None  # in place of the sizes' `max_num_batched_tokens`
 
     @property
     def ours(self) -> bool:
-        return self.engine.startswith("dsa")
+        return not self.engine.startswith("vllm")
 
     @property
     def speculative(self) -> bool:
@@ -122,8 +183,14 @@ def select(cases: tuple[Case, ...], names: list[str]) -> tuple[Case, ...]:
     return tuple(case for case in cases if case.name in names or case.kind in names)
 
 
-def jobs_for(engines: list[str], cases: tuple[Case, ...]) -> list[Job]:
+def jobs_for(
+    engines: list[str], cases: tuple[Case, ...], model_class: str | None = None, step_tokens: int | None = None
+) -> list[Job]:
     if unknown := [name for name in engines if name not in ENGINES]:
         raise ValueError(f"unknown engine {unknown[0]!r}; known: {', '.join(ENGINES)}")
+    classes = {engine: model_class for engine in engines if engine.startswith("class")}
+    if bool(classes) != bool(model_class):
+        raise ValueError("--model-class and the engines class-auto and class-fp8 need each other")
     groups = (tuple(c for c in cases if (c.kind == "speculative") == drafting) for drafting in (False, True))
-    return [Job(engine, group) for group in groups if group for engine in ENGINES if engine in engines]
+    chosen = [engine for engine in ENGINES if engine in engines]
+    return [Job(engine, group, classes.get(engine), step_tokens) for group in groups if group for engine in chosen]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from .setups import ENGINES, FULL, TINY
+from .setups import ENGINES, FOLDER_CASES, FULL, TINY
 
 Race = dict[str, dict[str, dict[str, Any]]]  # by engine, then by case
 # The figures that are compared, with their headings and whether more is better.
@@ -17,7 +17,7 @@ FIGURES = {
     "tokens_a_second": ("new tokens a second", True),
     "p99_between_tokens_ms": ("p99 between tokens, ms", False),
 }
-CASES = dict.fromkeys(case.name for case in FULL.cases + TINY.cases)
+CASES = dict.fromkeys(case.name for case in FULL.cases + FOLDER_CASES + TINY.cases)
 
 
 def _table(heading: list[str], rows: list[list[str]]) -> str:
@@ -29,8 +29,12 @@ def _number(value: float | None) -> str:
 
 
 def _speeds(race: Race) -> str:
-    """A ratio above 1 is in the plugin's favour, against vLLM with whichever cache is better for it."""
-    theirs, ours = ([name for name in ENGINES if name in race and name.startswith(side)] for side in ("vllm", "dsa"))
+    """A ratio above 1 is in the plugin's favour, against vLLM with whichever cache is better for it.
+
+    In a race without vLLM's own model, a user's class is compared with the plugin's own.
+    """
+    stock, family, custom = ([e for e in ENGINES if e in race and e.startswith(s)] for s in ("vllm", "dsa", "class"))
+    theirs, ours = (family, custom) if custom and not stock else (stock, family + custom)
     rows = []
     for (figure, (heading, more_is_better)), case in itertools.product(FIGURES.items(), CASES):
         values = {engine: race[engine].get(case, {}).get(figure) for engine in theirs + ours}
@@ -54,7 +58,7 @@ def gaps(got: dict[str, Any], want: dict[str, Any]) -> list[float | None]:
 
 
 def _logprobs(race: Race) -> str:
-    order = sorted(race, key=lambda engine: (engine.startswith("dsa"), engine))
+    order = sorted(race, key=lambda engine: (not engine.startswith("vllm"), engine.startswith("class"), engine))
     scored = {engine: found for engine in order if "prompt" in (found := race[engine].get("logprobs", {}))}
     if not scored:
         return ""

@@ -4,7 +4,7 @@ import itertools
 import re
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from ..parameters import format_of
 from . import build, calibration, convert, loading
 from .entries import Place, WeightEntry
 from .json_values import read_json, without_nulls
+from .lora import Adapter
 from .quantization import read_scheme
 from .safetensors_file import Files
 from .tensor_names import WeightNames, some
@@ -104,8 +105,8 @@ _CONTENTS: weakref.WeakKeyDictionary[nn.Module, Contents] = weakref.WeakKeyDicti
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, overrides: Mapping[str, Any] | None = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, overrides: Mapping[str, Any] | None = None, adapter: Path | None = None) -> None:
+        self.folder, self.adapter = folder, None if adapter is None else Adapter(adapter)
         self.raw_config = overridden(_read_config(folder), overrides or {})
         self.scheme = read_scheme(folder, self.raw_config)
         self.regroups = False
@@ -143,9 +144,16 @@ class Checkpoint:
                 raise DsaError(f"{name} is in both {first} and {others[0]}, and no {INDEX} chooses between them")
             yield found[chosen[name] if others else first]
 
+    def adapted_tensors(
+        self, files: Files, names: WeightNames, holds: Callable[[str], bool] = lambda name: True
+    ) -> Iterator[Stored]:
+        """`tensors`, with the LoRA adapter merged in if there is one."""
+        tensors = self.tensors(files)
+        return tensors if self.adapter is None else self.adapter.merged(tensors, files, names, self.scheme, holds)
+
     def _weights(self, files: Files, names: WeightNames) -> dict[str, Fields]:
         weights: dict[str, Fields] = {}
-        for tensor in self.tensors(files):
+        for tensor in self.adapted_tensors(files, names):
             for name, field, part in names.sort_out(tensor):
                 add(weights.setdefault(name, {}), name, field, part)
         _merge_tied(weights, names)

@@ -46,14 +46,23 @@ def _start_triton() -> None:
     _ = driver.active
 
 
-def _folder(name: str) -> Path:
-    """Of a hub model, only the small files are fetched."""
+def _folder(name: str, patterns: list[str] = METADATA) -> Path:
+    """Of a hub model, only these files are fetched: by default, the small ones."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise DsaError(f"{name} is neither a folder, a hub name nor a preset ({', '.join(PRESETS)})")
-    return _download(name, METADATA)
+    return _download(name, patterns)
+
+
+def _adapter_folder(name: str | Path | None) -> Path | None:
+    return None if name is None else _folder(str(name), ["adapter_config.json", "adapter_model.safetensors"])
+
+
+def open_checkpoint(name: str | Path, adapter: str | Path | None = None) -> Checkpoint:
+    """A folder or a hub model, with its weights on this machine."""
+    return Checkpoint(_folder(str(name), [*METADATA, "*.safetensors"]), adapter=_adapter_folder(adapter))
 
 
 def _check_format(weights: str | None) -> None:
@@ -79,10 +88,13 @@ class Source:
         overrides: Mapping[str, Any] | None = None,
         model_class: ModelClass | None = None,
         random: bool = False,
+        adapter: str | Path | None = None,
     ) -> "Source":
         """`overrides` replace keys of config.json."""
         name, named_class = str(name), None if model_class is None else class_named(model_class)
         _check_format(weights)
+        if adapter is not None and (random or name in PRESETS):
+            raise DsaError("an adapter is merged into a checkpoint's weights, and not into random ones")
         if name in PRESETS:
             config, format = PRESETS[name]
             if overrides:
@@ -90,7 +102,7 @@ class Source:
             if not isinstance(config, getattr(named_class, "config_class", None) or object):
                 raise DsaError(f"the preset {name} is no config for {model_class}: give a folder with a config.json")
             return Source(name, config, None, weights or format, True, model_class)
-        checkpoint = Checkpoint(_folder(name), overrides)
+        checkpoint = Checkpoint(_folder(name), overrides, _adapter_folder(adapter))
         found_class = named_class or family_of(checkpoint.raw_config.get("model_type"))
         checkpoint.assume(getattr(found_class, "config_defaults", {}))
         config = config_for(found_class, checkpoint.raw_config)
@@ -189,6 +201,7 @@ def load_model(
     layers: int | None = None,
     weights: str | None = None,
     random_weights: bool = False,
+    adapter: str | Path | None = None,
     mtp: bool = False,
     parallel: str | None = None,
     group: "torch.distributed.ProcessGroup | None" = None,
@@ -197,12 +210,13 @@ def load_model(
 
     `model_class` is a class of your own, "FILE.py:Class" or "module:Class". By default `model_type` picks one of ours.
     A preset has seeded random weights, and so has a folder with `random_weights`. `weights` sets their format.
+    `adapter` is a LoRA adapter in PEFT's format, which is merged into the weights.
     With `parallel` ("tensor", "expert" or "data"), load this rank's share in `group` or in the default group.
     """
     if dtype not in (None, *FLOATS):
         raise DsaError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
     device = _checked_device(device)
-    source = Source.open(name, weights, model_class=model_class, random=random_weights)
+    source = Source.open(name, weights, model_class=model_class, random=random_weights, adapter=adapter)
     model = source.plan(dtype, layers, mtp)
     if parallel or group:
         shard(model, parallel or "tensor", Ranks.of(group, device.type))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from torch import nn
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf, record_checkpoint_files
@@ -9,9 +10,12 @@ from vllm.platforms import current_platform
 
 from ...formats.errors import DsaError
 from ...model.checkpoints.load_model import Source
-from ..caches import PAGE_SIZE, cache_bytes
+from ...model.checkpoints.lora import is_adapter
+from ...model.picks import require_picks
+from ..caches import cache_bytes
+from ..engine_model import check_for_engine, check_same_model
 from . import DUMMY, NAME
-from .settings import drafts_with_mtp, kv_cache_of
+from .settings import PluginSettings, drafts_with, kv_cache_of
 
 logger = init_logger(f"vllm.plugins.{NAME}")
 REGROUPING = (
@@ -25,8 +29,8 @@ def on_gpu() -> bool:
     return not current_platform.is_cpu()
 
 
-def open_source(model: ModelConfig, load: LoadConfig, *, weights: bool) -> Source:
-    """Without `weights`, only the JSON files are fetched."""
+def fetch(model: ModelConfig, load: LoadConfig, *, weights: bool) -> Path:
+    """The checkpoint's folder. Without `weights`, only the JSON files are downloaded."""
     folder = model.model
     if not Path(folder).is_dir():
         # Given both at once, vLLM takes only the first that matches.
@@ -34,26 +38,58 @@ def open_source(model: ModelConfig, load: LoadConfig, *, weights: bool) -> Sourc
             folder = download_weights_from_hf(model.model, load.download_dir, [pattern], model.revision)
     if weights:
         record_checkpoint_files([str(file) for file in Path(folder).glob("*.safetensors")])  # to release their pages
-    extra = load.model_loader_extra_config or {}
+    return Path(folder).absolute()
+
+
+def _open(folder: Path, config: VllmConfig, adapter: str | Path | None = None) -> Source:
+    """Without an `adapter`, the one that the engine was started with applies, if any."""
+    settings, extra = PluginSettings.of(config.additional_config), config.load_config.model_loader_extra_config or {}
     if unknown := sorted(set(extra) - {"weights"}):
         raise DsaError(f"unknown key {unknown[0]!r} in --model-loader-extra-config; known: weights")
-    source = Source.open(Path(folder).absolute(), extra.get("weights"), model.hf_overrides)
+    overrides, adapter = config.model_config.hf_overrides, adapter or settings.adapter
+    source = Source.open(folder, extra.get("weights"), overrides, model_class=settings.model_class, adapter=adapter)
     if on_gpu() and not extra.get("weights") and source.checkpoint and source.checkpoint.can_regroup:
         source.checkpoint.regroups = True
         logger.info_once(REGROUPING)
     return source
 
 
-def source_of(model: ModelConfig, load: LoadConfig) -> Source:
-    if load.load_format == DUMMY:
-        return open_source(model, load, weights=False).with_random_weights()
-    return open_source(model, load, weights=True)
+def source_of(config: VllmConfig) -> Source:
+    is_dummy = config.load_config.load_format == DUMMY
+    source = _open(fetch(config.model_config, config.load_config, weights=not is_dummy), config)
+    return source.with_random_weights() if is_dummy else source
 
 
-def check_checkpoint_config(config: VllmConfig) -> None:
-    """Refuse what config.json alone shows that the workers would refuse."""
-    model, cache = config.model_config, config.cache_config
-    source = open_source(model, config.load_config, weights=False).with_random_weights()
-    plan = source.plan(model.dtype, layers=1, mtp=drafts_with_mtp(config))
-    page_size = cache.block_size if cache.user_specified_block_size else PAGE_SIZE
-    cache_bytes(plan, 1, "cpu", kv_cache_of(config), page_size)
+def source_for_reload(served: Source, model: ModelConfig, config: VllmConfig) -> Source:
+    """`model` names another checkpoint of the served model, or a LoRA adapter for the served checkpoint."""
+    folder = fetch(model, config.load_config, weights=True)
+    source = _open(Path(served.name), config, adapter=folder) if is_adapter(folder) else _open(folder, config)
+    check_same_model(served, source)
+    plan_of(source, config)  # refuses a checkpoint that lacks a weight
+    return source
+
+
+def plan_of(source: Source, config: VllmConfig) -> nn.Module:
+    """The whole model on the meta device, if it has all that this engine needs of it."""
+    model, needed = source.plan(config.model_config.dtype, mtp=drafts_with(config, "mtp")), {}
+    if config.parallel_config.pipeline_parallel_size > 1:
+        needed["cut_to_stage"] = "pipeline parallelism"
+    if drafts_with(config, "eagle3"):
+        needed["hidden_states_and_taps"] = "an EAGLE-3 drafter"
+    check_for_engine(model, needed)
+    if config.aux_output_config.enabled:
+        require_picks(model, "experts")
+    return model
+
+
+def plan_from_config(config: VllmConfig) -> nn.Module:
+    """Refuse what config.json and the model's class alone show that the workers would refuse."""
+    folder = fetch(config.model_config, config.load_config, weights=False)
+    try:
+        model = plan_of(_open(folder, config).with_random_weights(), config)
+    except DsaError as error:
+        raise DsaError(
+            f"the {NAME} plugin is switched on, but cannot serve {config.model_config.model}: {error}"
+        ) from None
+    cache_bytes(model, 1, "cpu", kv_cache_of(config), config.cache_config.block_size)
+    return model

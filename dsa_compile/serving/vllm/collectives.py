@@ -1,11 +1,10 @@
 """The model's collectives, on vLLM's groups and communicators."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import GroupCoordinator, get_dp_group, get_tp_group
 
-from ...model.families.deepseek.transformer import CausalLM
 from ...model.ranks import Ranks
 from ...model.sharding import shard
 
@@ -33,7 +32,7 @@ def ranks_of(group: GroupCoordinator) -> Ranks:
     return Ranks(group.rank_in_group, group.world_size, group.device_group.group_name)
 
 
-def shard_as_configured(model: CausalLM, config: VllmConfig) -> None:
+def shard_as_configured(model: nn.Module, config: VllmConfig) -> None:
     """With data parallelism the experts are dealt out over its ranks, and tensor parallelism cuts each one."""
     peers = ranks_of(get_dp_group())
     whole = config.parallel_config.enable_expert_parallel and peers.size == 1

@@ -20,11 +20,11 @@ FIELDS = {
     "VllmConfig": Fields(
         nested="""model_config cache_config parallel_config load_config attention_config kernel_config
             speculative_config compilation_config""",
-        honoured="additional_config optimization_level kv_transfer_config weight_transfer_config",
+        honoured="additional_config optimization_level kv_transfer_config weight_transfer_config aux_output_config",
         engine="""scheduler_config device_config mamba_config watermark_config structured_outputs_config
             observability_config logging_config profiler_config kv_events_config ec_events_config ec_manager_config
             reasoning_config instance_id performance_mode watchdog_config shutdown_timeout""",
-        refused="""offload_config aux_output_config engram_config lora_config diffusion_config quant_config
+        refused="""offload_config engram_config lora_config diffusion_config quant_config
             ec_transfer_config model_share_config""",
     ),
     "ModelConfig": Fields(
@@ -45,8 +45,8 @@ FIELDS = {
             prefix_caching_hash_algo prefix_cache_retention_interval mamba_page_size_padded skip_page_size_padded
             mamba_block_size mamba_cache_dtype mamba_ssm_cache_dtype enable_mamba_shared_prefix_checkpoint
             replayssm_buffer_len use_replayssm swa_bounded_replay kv_cache_memory_bytes enable_extensible_kv_cache
-            kv_offloading_size kv_offloading_backend prefix_match_unit""",
-        refused="sliding_window kv_cache_dtype_skip_layers kv_sharing_fast_prefill",
+            kv_offloading_size kv_offloading_backend prefix_match_unit sliding_window""",
+        refused="kv_cache_dtype_skip_layers kv_sharing_fast_prefill",
     ),
     "ParallelConfig": Fields(
         honoured="""pipeline_parallel_size tensor_parallel_size data_parallel_size enable_expert_parallel
@@ -107,7 +107,7 @@ FIELDS = {
             pass_config dynamic_shapes_config""",
         refused="inductor_passes",
     ),
-    # The drafter is a layer of the main model, so it has that model's checkpoint, ranks, cache type and head.
+    # An MTP drafter is a layer of the main model, so it has that model's checkpoint, ranks, cache type and head.
     "SpeculativeConfig": Fields(
         honoured="""method model num_speculative_tokens draft_tensor_parallel_size index_share_for_mtp_iteration
             quantization revision draft_decode_context_parallel_size draft_model_config""",
@@ -124,11 +124,15 @@ FIELDS = {
     ),
 }
 
+# An EAGLE-3 drafter is vLLM's own model, so vLLM acts on these too.
+EAGLE3_FIELDS = tuple(
+    f"speculative_config.{name}" for name in ("attention_backend", "kv_cache_dtype", "draft_load_config")
+)
+
 # What users call the features behind some refused fields.
 FEATURES = {
-    "lora_config": "LoRA",
+    "lora_config": """LoRA adapters chosen by request (to merge one, give it as "adapter" in --additional-config)""",
     "offload_config": "weight offloading",
-    "aux_output_config": "--enable-return-routed-experts",
     "model_share_config": "loading from another engine",
     "model_config.model_weights": "loading from object storage",
     "model_config.enable_prompt_embeds": "prompt embeddings",
@@ -142,7 +146,6 @@ FEATURES = {
 
 # vLLM's variables that change what its models compute, and those that only choose among its kernels.
 REFUSED_VARIABLES = (
-    "VLLM_BATCH_INVARIANT",
     "VLLM_MLA_DISABLE",
     "VLLM_MOE_ROUTING_SIMULATION_STRATEGY",
     "VLLM_HUMMING_ONLINE_QUANT_CONFIG",

@@ -1,53 +1,71 @@
-"""The hooks that vLLM calls on an engine's config, before it fills in its defaults and before any worker starts."""
+"""Where the plugin enters vLLM. An engine that has not switched it on passes through, and imports no more of ours."""
+
+import functools
+from typing import Any
 
 from vllm import ModelRegistry
-from vllm.config import CompilationMode, VllmConfig
-from vllm.logger import init_logger
-from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig, register_model_config
+from vllm.config import ModelConfig, VllmConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import register_model_loader
 from vllm.platforms import current_platform
+from vllm.transformers_utils.config import register_config_parser
 
-from ...formats.errors import DsaError
-from ..caches import PAGE_SIZE
-from . import ARCHITECTURES, DUMMY, NAME, graphs
-from .checkpoints import check_checkpoint_config
-from .refusals import check_settings
-
-logger = init_logger(f"vllm.plugins.{NAME}")
-
-
-class ServedByPlugin(VerifyAndUpdateConfig):
-    @staticmethod
-    def verify_and_update_config(config: VllmConfig) -> None:
-        check_settings(config)
-        check_checkpoint_config(config)
-        config.load_config.load_format = DUMMY if config.load_config.load_format in ("dummy", DUMMY) else NAME
-        config.model_config.quantization = None  # our loader reads the checkpoint's formats itself
-        config.compilation_config.mode = CompilationMode.NONE
-        graphs.set_defaults(config)
-        cache = config.cache_config
-        if not cache.user_specified_block_size:
-            cache.block_size, cache.user_specified_block_size = PAGE_SIZE, True
-        if current_platform.is_cpu():
-            # For its own latent attention, it would turn off chunked prefill and prefix caching.
-            config.model_config.model_arch_config.is_deepseek_mla = False
+from . import DUMMY, NAME, is_switched_on
+from .architecture import ARCHITECTURE, PlainConfig, Served
+from .loader import Loader
+from .prefix_cache import reset_after_updates
+from .settings import uses_our_loader
 
 
-def _left_to_vllm(stock: type[VerifyAndUpdateConfig]) -> type[VerifyAndUpdateConfig]:
-    """vLLM's hook for a model that we do not serve, which now also says so."""
+def _hook_model_config() -> None:
+    create = EngineArgs.create_model_config
 
-    class LeftToVllm(stock):
-        @classmethod
-        def verify_and_update_config(cls, config: VllmConfig) -> None:
-            unused = f"the {NAME} plugin serves {', '.join(ARCHITECTURES)}, but not {config.model_config.architecture}"
-            if NAME in config.additional_config:
-                raise DsaError(f"{unused}, so its options in --additional-config cannot apply")
-            logger.warning("vLLM's own model will serve: %s.", unused)
-            super().verify_and_update_config(config)
+    @functools.wraps(create)
+    def create_model_config(args: EngineArgs) -> ModelConfig:
+        if not is_switched_on(args.additional_config):
+            return create(args)
+        from .configure import model_config_for
 
-    return LeftToVllm
+        return model_config_for(args, create)
+
+    EngineArgs.create_model_config = create_model_config
 
 
-def register_config_hooks() -> None:
-    for architecture in {*ModelRegistry.get_supported_archs(), *MODELS_CONFIG_MAP}:
-        stock = MODELS_CONFIG_MAP.pop(architecture, VerifyAndUpdateConfig)  # vLLM warns of each hook that is replaced
-        register_model_config(architecture, ServedByPlugin if architecture in ARCHITECTURES else _left_to_vllm(stock))
+def _hook_engine_config() -> None:
+    """vLLM calls this before it fills in its defaults, and again for each copy of the config that it makes."""
+    verify = VllmConfig.try_verify_and_update_config
+
+    @functools.wraps(verify)
+    def try_verify_and_update_config(config: VllmConfig) -> None:
+        model = config.model_config
+        is_new = model is not None and not model.config_updated and model.runner_type != "draft"
+        if not (is_new and is_switched_on(config.additional_config)):
+            return verify(config)
+        from .configure import configure
+
+        model.config_updated = True
+        configure(config)
+
+    VllmConfig.try_verify_and_update_config = try_verify_and_update_config
+
+
+def _hook_cache_placement() -> None:
+    choose = current_platform.get_kv_cache_config_builder_cls
+
+    def get_kv_cache_config_builder_cls(config: VllmConfig) -> Any:
+        return f"{__package__}.blocks.Placement" if uses_our_loader(config) else choose(config)
+
+    current_platform.get_kv_cache_config_builder_cls = get_kv_cache_config_builder_cls
+
+
+@functools.cache
+def install() -> None:
+    """vLLM's own architectures stay registered as they are, since its other models build them inside themselves."""
+    ModelRegistry.register_model(ARCHITECTURE, Served)
+    register_config_parser(NAME)(PlainConfig)
+    for load_format in (NAME, DUMMY):
+        register_model_loader(load_format)(Loader)
+    _hook_model_config()
+    _hook_engine_config()
+    _hook_cache_placement()
+    reset_after_updates()

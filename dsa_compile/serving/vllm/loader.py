@@ -1,4 +1,7 @@
-"""vLLM's loaders read whole tensors on every rank. This one builds our classes, and leaves the reading to them."""
+"""vLLM's loaders read whole tensors on every rank. This one builds our classes, and leaves the reading to them.
+
+Every vLLM process imports this file, so it imports the rest only when it is used.
+"""
 
 from typing import Any
 
@@ -7,23 +10,28 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 
-from .checkpoints import source_of
+from .settings import drafts_with
 
 
 class Loader(BaseModelLoader):
     def download_model(self, model_config: ModelConfig) -> None:
-        source_of(model_config, self.load_config)
+        from .checkpoints import fetch
+
+        fetch(model_config, self.load_config, weights=True)
 
     def create_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
-        # Only workers get here, so the API server does not import vLLM's GPU code.
         from .drafter import DsaDrafter
         from .model import DsaForCausalLM
 
         model_class = DsaForCausalLM if model_config is vllm_config.model_config else DsaDrafter
         return initialize_model(vllm_config, prefix=prefix, model_class=model_class, model_config=model_config)
 
-    def load_model(self, *args: Any, **kwargs: Any) -> nn.Module:
-        model = super().load_model(*args, **kwargs)
+    def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
+        if model_config is not vllm_config.model_config and drafts_with(vllm_config, "eagle3"):
+            from .drafter import load_eagle3
+
+            return load_eagle3(vllm_config, model_config, prefix)
+        model = super().load_model(vllm_config, model_config, prefix)
         model.is_updated = False  # vLLM ends the first load as it ends an update
         return model
 
@@ -31,5 +39,5 @@ class Loader(BaseModelLoader):
         model.load()
 
     def reload_model(self, vllm_config: VllmConfig, model_config: ModelConfig, model: Any, **_: Any) -> None:
-        """`reload_weights` calls this when it is given no tensors: first for the drafter, then for the model."""
+        """`reload_weights` calls this when it is given no tensors: first for an MTP drafter, then for the model."""
         model.reload(model_config)

@@ -1,37 +1,42 @@
-"""The model classes that vLLM loads."""
+"""The model class that vLLM loads."""
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import ModelConfig
 from vllm.distributed import get_pp_group
 from vllm.distributed.utils import get_pp_indices
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.reload import weight_update_active
-from vllm.model_executor.models.interfaces import SupportsPP
+from vllm.model_executor.models.interfaces import SupportsEagle3
 from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import set_default_torch_dtype, set_torch_threads_for_runtime
 
-from ...backends.targets import default_device
+from ...backends.targets import default_device, target_of
 from ...formats.copies import manual_refresh, refresh
 from ...formats.errors import DsaError
+from ...model import protocol
+from ...model.caches import leaves
 from ...model.checkpoints.checkpoint import Checkpoint
 from ...model.checkpoints.loading import Progress
-from ...model.families.deepseek.transformer import CausalLM
+from ...model.picks import Picks, layer_of, made_by, require_picks
 from ..arrange import arrange_weights
+from ..caches import allocate_caches
+from ..engine_model import EngineModel, Stage
 from ..preload import load_and_compile
 from ..update import WeightUpdate
 from . import NAME, graphs
-from .adapter import Adapter
-from .attention import Cache, declare_caches
-from .checkpoints import open_source, source_of
+from .architecture import Served
+from .attention import Tables
+from .blocks import choose_blocks
+from .checkpoints import plan_of, source_for_reload, source_of
 from .collectives import ranks_of, shard_as_configured
-from .settings import drafts_with_mtp, kv_cache_of, options_of
-from .stage import Stage, cut_to_stage
+from .metadata import Block
+from .settings import kv_cache_of, options_of
 
 logger = init_logger(f"vllm.plugins.{NAME}")
 
@@ -45,47 +50,59 @@ def as_in_steps() -> Iterator[None]:
         yield
 
 
-class Served(nn.Module, SupportsPP):
-    """What the model and its drafter have in common: one adapter, and each its own caches."""
+class RoutedExperts(nn.Module):
+    """One router, as `--enable-return-routed-experts` looks for it. vLLM sets `capture_fn`."""
 
-    adapter: Adapter
-
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+    def __init__(self, name: str, picks: Picks) -> None:
         super().__init__()
-        self.vllm_config = vllm_config
-        self.caches: list[Cache] = []
+        self.name, self.picks, self.layer_id = name, picks, layer_of(name)
+        self.capture_fn: Callable[[Tensor], None] | None = None
+        picks.is_recording = True
 
-    def make_empty_intermediate_tensors(self, batch_size: int, dtype: Any, device: Any) -> IntermediateTensors:
-        stage = self.adapter.model.model
-        assert isinstance(stage, Stage)
-        return IntermediateTensors(stage.blank(batch_size))
-
-    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
-        return self.adapter.model.model.embed_tokens(input_ids)
-
-    def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        return self.adapter.model.logits(hidden_states)
+    def report(self, tokens: int) -> None:
+        if self.capture_fn is not None:
+            self.capture_fn(made_by(self.name, self.picks)[:tokens])
 
 
-class DsaForCausalLM(Served):
+class DsaForCausalLM(Served, SupportsEagle3):
     transfer: WeightUpdate | None = None  # the update that a weight transfer engine is in the middle of
     is_updated = False  # since the engine last asked
+    tapped_layers: tuple[int, ...] = ()  # those whose inputs an EAGLE-3 drafter reads
 
-    def _adapter(self, model: CausalLM, options: Mapping[str, Any] | None) -> Adapter:
+    def _engine_model(self, model: nn.Module, options: Mapping[str, Any], stage: Stage | None = None) -> EngineModel:
         config = self.vllm_config
         sizes = config.cache_config.block_size, config.model_config.max_model_len
-        return Adapter(model, kv_cache_of(config), *sizes, options)
+        return EngineModel(model, kv_cache_of(config), *sizes, options, stage)
 
-    def _fill(self, model: CausalLM) -> None:
+    def _choose_blocks(self, whole: nn.Module) -> dict[str, Block]:
+        """From the plan of the whole model, so that all pipeline stages agree."""
+        config, page_size = self.vllm_config, self.vllm_config.cache_config.block_size
+        target = target_of(default_device())
+        caches = allocate_caches(whole, 1, kv_cache=kv_cache_of(config), page_size=page_size, target=target)
+        return choose_blocks(
+            leaves(caches), page_size, config.model_config.max_model_len, config.num_speculative_tokens
+        )
+
+    def _cut_to_stage(self, model: Any) -> Stage | None:
+        stages = get_pp_group()
+        if stages.world_size == 1:
+            return None
+        depth = self.vllm_config.model_config.get_total_num_hidden_layers()
+        layers = range(*get_pp_indices(depth, stages.rank_in_group, stages.world_size))
+        if not layers:
+            raise DsaError(f"pipeline stage {stages.rank_in_group} has none of {depth} layers")
+        return model.cut_to_stage(layers)
+
+    def _fill(self, model: nn.Module) -> None:
         """Read the weights, and compile meanwhile."""
         config, device = self.vllm_config, default_device()
 
-        def rehearse(stand_in: CausalLM, options: Mapping[str, Any]) -> None:
-            adapter = self._adapter(stand_in, options)
+        def rehearse(stand_in: nn.Module, options: Mapping[str, Any]) -> None:
+            plain = self._engine_model(stand_in, options)
             with as_in_steps():
-                adapter.rehearse(config.scheduler_config.max_num_batched_tokens)
+                plain.rehearse(config.scheduler_config.max_num_batched_tokens)
 
-        def load(progress: Progress = iter) -> CausalLM:
+        def load(progress: Progress = iter) -> nn.Module:
             start = time.perf_counter()
             self.source.load(model, device, progress)
             logger.info("Loading weights took %.2f seconds", time.perf_counter() - start)
@@ -98,57 +115,51 @@ class DsaForCausalLM(Served):
 
     def load(self) -> None:
         """Read this rank's share, compile it, and tell vLLM which caches it needs."""
-        config, stages = self.vllm_config, get_pp_group()
+        config, options = self.vllm_config, options_of(self.vllm_config)
         for feature in graphs.unsupported(config):  # vLLM may have changed the mode since our config hook ran
             raise DsaError(f"the {NAME} plugin does not support {feature}")
-        self.source = source = source_of(config.model_config, config.load_config)
-        layers = range(*get_pp_indices(source.config.num_hidden_layers, stages.rank_in_group, stages.world_size))
-        if not layers:
-            raise DsaError(
-                f"pipeline stage {stages.rank_in_group} has none of {source.config.num_hidden_layers} layers"
-            )
+        self.source, self.loaded_from = source_of(config), config.model_config.model
         with set_default_torch_dtype(torch.float32):  # under vLLM's default, a float32 router would be narrowed
-            model = source.plan(config.model_config.dtype, mtp=drafts_with_mtp(config))
+            model = plan_of(self.source, config)
             shard_as_configured(model, config)
-            if stages.world_size > 1:
-                cut_to_stage(model, layers)
+            blocks = self._choose_blocks(model)
+            stage = self._cut_to_stage(model)
+            routers = require_picks(model, "experts") if config.aux_output_config.enabled else {}
+            self.routers = nn.ModuleList(RoutedExperts(name, picks) for name, picks in routers.items())
             self._fill(model)
-            arrange_weights(model, options_of(config))
-            self.adapter = self._adapter(model, options_of(config))
-        self.model, self.lm_head, self.mtp = model.model, model.lm_head, model.mtp  # so names are the checkpoint's
-        logger.info("Compiling %s with the dsa backend", source.name)
+            arrange_weights(model, options)
+            self.model, self.plain = model, self._engine_model(model, options, stage)
+        logger.info("Compiling %s with the dsa backend", self.source.name)
         start = time.perf_counter()
         with as_in_steps():
-            self.adapter.warm_up(config.scheduler_config.max_num_batched_tokens)
+            self.plain.warm_up(config.scheduler_config.max_num_batched_tokens)
         logger.info("Every step's kernels are ready %.1f s after the weights", time.perf_counter() - start)
-        self.caches = declare_caches(config, self.adapter, layers)
+        self.tables = Tables(config, self.plain, blocks, drafters=False)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """Under the plain model's own names."""
+        return self.model.named_parameters(*args, **kwargs) if hasattr(self, "model") else iter(())
 
     def _new_update(self) -> WeightUpdate:
         """Data-parallel engines may be updated at different times, so they are not waited for."""
-        model = self.adapter.model
-        holds = self.model.holds if isinstance(self.model, Stage) else lambda name: True
-        return WeightUpdate(model, together=[model.ranks, ranks_of(get_pp_group())], holds=holds)
+        holds = self.plain.stage.holds if self.plain.stage else lambda name: True
+        return WeightUpdate(self.model, together=[protocol.ranks_of(self.model), ranks_of(get_pp_group())], holds=holds)
 
     def reload(self, model_config: ModelConfig) -> None:
-        """Read a whole checkpoint of the same model, which may follow a start on dummy weights."""
+        """Read a whole checkpoint of the same model, or the last one again with a LoRA adapter merged in."""
         opened = []
 
         def open_checkpoint() -> Checkpoint:
-            source = open_source(model_config, self.vllm_config.load_config, weights=True)
-            served, new = vars(self.source.config), vars(source.config)
-            if changed := [key for key in new if new[key] != served[key] and key != "eos_token_ids"]:
-                raise DsaError(f"{source.name} differs from the model being served in {', '.join(changed)}")
-            source.plan(model_config.dtype, mtp=drafts_with_mtp(self.vllm_config))
+            opened.append(source := source_for_reload(self.source, model_config, self.vllm_config))
             assert source.checkpoint is not None
-            opened.append(source)
             return source.checkpoint
 
         try:
             self._new_update().reload(open_checkpoint)
         except Exception:
-            model_config.model = self.source.name  # vLLM has already noted the new path as the one to reload from
+            model_config.model = self.loaded_from  # vLLM has already noted the new path as the one to reload from
             raise
-        (self.source,), self.is_updated = opened, True
+        self.source, self.loaded_from, self.is_updated = opened[0], model_config.model, True
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """A transfer engine spreads an update over many calls. Any other caller brings a whole one."""
@@ -168,20 +179,36 @@ class DsaForCausalLM(Served):
         unfinished, self.transfer, self.is_updated = self.transfer, None, True
         if unfinished is not None:
             unfinished.finish()
-        refresh(self.adapter.model)
+        refresh(self.model)
 
     def take_notice_of_update(self) -> bool:
         """Whether the weights have changed since the engine last asked, which makes its cached pages stale."""
         was_updated, self.is_updated = self.is_updated, False
         return was_updated
 
+    def set_aux_hidden_state_layers(self, layers: tuple[int, ...]) -> None:
+        depth = self.vllm_config.model_config.get_total_num_hidden_layers()
+        if not all(0 <= layer <= depth for layer in layers):
+            raise DsaError(f"the EAGLE-3 drafter reads the layers {layers}, but the model has {depth}")
+        self.tapped_layers = tuple(sorted(layers))
+
+    def get_eagle3_default_aux_hidden_state_layers(self) -> tuple[int, ...]:
+        depth = self.vllm_config.model_config.get_total_num_hidden_layers()
+        return 2, depth // 2, depth - 3
+
     @manual_refresh()  # `process_weights_after_loading` follows every update
     def forward(
         self, input_ids: Tensor, positions: Tensor, intermediate_tensors: IntermediateTensors | None = None, **_: Any
-    ) -> Tensor | IntermediateTensors:
-        metadata = self.caches[0].metadata()
-        if not isinstance(self.model, Stage):
-            return self.adapter.hidden(input_ids, positions, metadata)
-        received = {} if intermediate_tensors is None else intermediate_tensors.tensors
-        result = self.adapter.stage(input_ids, positions, received, metadata)
-        return result if self.model.last else IntermediateTensors(result)
+    ) -> Any:
+        tokens, batch = self.tables.step(positions if input_ids is None else input_ids, positions)
+        if self.plain.stage is not None:
+            received = {} if intermediate_tensors is None else intermediate_tensors.tensors
+            result = self.plain.run_stage(tokens, batch, received)
+            return result if self.plain.stage.is_last else IntermediateTensors(result)
+        if self.tapped_layers:
+            result = self.plain.hidden_and_taps(tokens, batch, self.tapped_layers)
+        else:
+            result = self.plain.hidden(tokens, batch)
+        for router in self.routers:
+            router.report(len(tokens))
+        return result

@@ -9,7 +9,7 @@ from typing import Any
 from vllm.v1.engine.core import EngineCore
 
 from ...formats.errors import DsaError
-from . import DUMMY, NAME
+from .settings import uses_our_loader
 
 
 def _was_updated(model: Any) -> bool:
@@ -18,7 +18,7 @@ def _was_updated(model: Any) -> bool:
 
 def _should_ask(engine: EngineCore) -> bool:
     """An engine that is starting has no scheduler, and no pages."""
-    return engine.vllm_config.load_config.load_format in (NAME, DUMMY) and hasattr(engine, "scheduler")
+    return uses_our_loader(engine.vllm_config) and hasattr(engine, "scheduler")
 
 
 def reset_after_updates() -> None:

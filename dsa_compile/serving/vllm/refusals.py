@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm import envs
@@ -11,10 +11,13 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from ...formats.errors import DsaError
-from ..runner import check_backend
+from ...model.caches import Declaration
+from ...ops.batch import PAGED
+from ..compiled import check_backend
+from ..engine_model import is_same_on_all_ranks
 from . import DUMMY, NAME, graphs
-from .fields import FEATURES, FIELDS, REFUSED_VARIABLES, REPLACED_VARIABLES
-from .settings import FP8_CACHES, drafts_with_mtp, options_of
+from .fields import EAGLE3_FIELDS, FEATURES, FIELDS, REFUSED_VARIABLES, REPLACED_VARIABLES
+from .settings import FP8_CACHES, drafts_with, options_of
 
 logger = init_logger(f"vllm.plugins.{NAME}")
 
@@ -60,7 +63,7 @@ def _model(config: VllmConfig) -> Iterator[str]:
         yield f"--runner {model.runner_type} with --convert {model.convert_type}"
     if model.model_impl not in ("auto", "vllm"):
         yield f"--model-impl {model.model_impl}"
-    if model.config_format not in ("auto", "hf"):
+    if model.config_format not in ("auto", "hf", NAME):
         yield f"--config-format {model.config_format}"
     if callable(model.hf_overrides):
         yield "a function as hf_overrides"
@@ -72,7 +75,7 @@ def _model(config: VllmConfig) -> Iterator[str]:
         yield f"--load-format {load_format}"
     if (strategy := config.load_config.safetensors_load_strategy) not in (None, "prefetch"):  # we always read ahead
         yield f"--safetensors-load-strategy {strategy}"
-    if config.parallel_config.pipeline_parallel_size > 1 and (options_of(config) or {}).get("require"):
+    if config.parallel_config.pipeline_parallel_size > 1 and options_of(config).get("require"):
         yield "the require option with pipeline parallelism"
 
 
@@ -113,11 +116,29 @@ def _transfers(config: VllmConfig) -> Iterator[str]:
         yield "VLLM_RELOAD_MODE=layerwise"
 
 
+def check_connectors(config: VllmConfig, declarations: Sequence[Declaration]) -> None:
+    """Which connectors can move the caches that this model declares."""
+    names = list(_connectors(config.kv_transfer_config)) if config.kv_transfer_config else []
+    names += ["OffloadingConnector"] * (config.cache_config.kv_offloading_size is not None)
+    if names and (others := sorted({cache.table for cache in declarations} - {PAGED})):
+        raise DsaError(f"the {NAME} plugin does not support KV connectors for a model with a cache on {others[0]!r}")
+    crosses_ranks = config.parallel_config.tensor_parallel_size > 1 or any("Nixl" in name for name in names)
+    if names and crosses_ranks and not all(map(is_same_on_all_ranks, declarations)):
+        raise DsaError(
+            f"the {NAME} plugin does not support the KV connector {names[0]} here: between ranks or servers, it moves "
+            "only caches that hold a latent or an indexer's keys"
+        )
+
+
 def _speculation(config: VllmConfig) -> Iterator[str]:
     speculative, model = config.speculative_config, config.model_config
     if speculative is None or speculative.method in METHODS_WITHOUT_A_MODEL:
         return
-    if not drafts_with_mtp(config):
+    if drafts_with(config, "eagle3"):
+        if config.parallel_config.pipeline_parallel_size > 1:
+            yield "EAGLE-3 with pipeline parallelism"
+        return
+    if not drafts_with(config, "mtp"):
         yield f"speculative decoding with method {speculative.method}"
         return
     draft = speculative.draft_model_config
@@ -133,7 +154,8 @@ def _speculation(config: VllmConfig) -> Iterator[str]:
 
 def check_settings(config: VllmConfig) -> None:
     check_backend("dsa", options_of(config))
-    changed = list(_changed_fields(config))
+    left_to_vllm = EAGLE3_FIELDS if drafts_with(config, "eagle3") else ()
+    changed = [(path, harmless) for path, harmless in _changed_fields(config) if path not in left_to_vllm]
     refused = [FEATURES.get(path, f"a change of {path}") for path, harmless in changed if not harmless]
     refused += [name for name in REFUSED_VARIABLES if getattr(envs, name)]
     for check in (_model, _caches, _transfers, _speculation, graphs.unsupported):

@@ -1,6 +1,7 @@
 """Decoder layers, the whole model, and the multi-token prediction layer."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import torch
@@ -15,6 +16,7 @@ from . import weight_names
 from .attention import Attention
 from .config import Config
 from .residual import Residual, connection
+from .stage import Stage
 
 State = tuple[Tensor, Residual, Tensor | None]  # the last block's result, the residual, the top-k
 
@@ -71,12 +73,18 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.ranks = ALONE
 
-    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
-        """Normed hidden states."""
+    def forward(
+        self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], tap: Callable[..., None] | None = None
+    ) -> Tensor:
+        """Normed hidden states. `tap` is shown the two terms of the stream before each layer, and after the last."""
         hidden, residual = self.hc_head.start(self.hc_head.spread(self.embed_tokens(tokens)))
         hidden, angles, topk = self.ranks.part(hidden), self.rotary(batch.positions), None
         for layer, cache in zip(self.layers, caches, strict=True):
+            if tap is not None:
+                tap(hidden, residual)
             hidden, residual, topk = layer(hidden, residual, None if cache.keys else topk, angles, batch, cache)
+        if tap is not None:
+            tap(hidden, residual)
         return self.norm(self.hc_head(self.ranks.sum(hidden), residual)[0])
 
 
@@ -154,3 +162,24 @@ class CausalLM(nn.Module):
         assert self.mtp is not None
         embedded, angles = self.model.embed_tokens(tokens), self.model.rotary(batch.positions)
         return self.mtp.draft(embedded, hidden, picks, angles, batch, caches[0])
+
+    def hidden_states_and_taps(
+        self, tokens: Tensor, batch: Batch, caches: Sequence[LayerCache], layers: Sequence[int]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Also the residual stream as it enters each of these layers, which an EAGLE-3 drafter reads."""
+        if self.config.hc_mult:
+            raise DsaError(f"an EAGLE-3 drafter reads one residual stream, and {self.config.model_type} has several")
+        numbers, taps = itertools.count(), []
+
+        def tap(hidden: Tensor, residual: Tensor) -> None:
+            if next(numbers) in layers:
+                taps.append(self.ranks.sum(hidden) + residual)
+
+        return self.model(tokens, batch, caches, tap), taps
+
+    def cut_to_stage(self, layers: range) -> Stage:
+        """Keep only what a pipeline stage with these layers needs. The model is sharded, and on the meta device."""
+        stage = self.model = Stage(self, layers)  # type: ignore[assignment]
+        if not stage.is_last:
+            self.lm_head = self.mtp = None
+        return stage
