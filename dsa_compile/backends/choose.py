@@ -14,7 +14,7 @@ from ..ops.indexer import scores_for
 from ..ops.op import Op
 from ..ops.rows import Row
 from .launches import Launch
-from .registry import KERNELS, TABLE, Kernel
+from .registry import KERNELS, TABLE, Contract
 from .table import DECODE_TOKENS, FEW_HEADS, NARROW_EXPERTS, Chains
 from .targets import missing
 
@@ -53,7 +53,7 @@ class Chooser:
     chains: Chains
     here: bool = True
     forced: Mapping[str, str] = field(default_factory=dict)
-    extra: Sequence[Kernel] = ()
+    extra: Sequence[Contract] = ()
     dropped: Mapping[tuple[str, str], str] = field(default_factory=dict)  # (op, provider) -> how it failed
     invariant: bool = False
 
@@ -62,11 +62,11 @@ class Chooser:
         return Chooser(target, target, TABLE.get(target, {}))
 
     @functools.cached_property
-    def _kernels(self) -> dict[tuple[str, str], Kernel]:
+    def _kernels(self) -> dict[tuple[str, str], Contract]:
         known = (kernel for kernel in (*KERNELS, *self.extra) if self.base in (kernel.targets or (self.base,)))
         return {(kernel.op, kernel.provider): kernel for kernel in known}
 
-    def installed(self, op: str) -> list[Kernel]:
+    def installed(self, op: str) -> list[Contract]:
         """The op's kernels, in the order in which they are tried on many tokens."""
         entries = [self.forced[op]] if op in self.forced else sorted(self.chain(op), key=lambda entry: "@" in entry)
         providers = dict.fromkeys(entry.partition("@")[0] for entry in entries)

@@ -20,7 +20,7 @@ Reason = str | None
 Check = tuple[Any, str]
 
 
-class Kernel(NamedTuple):
+class Contract(NamedTuple):
     """`run` is the function, or "module:function" under `dsa_compile.backends`. Both it and the predicates take the
     op's arguments.
 

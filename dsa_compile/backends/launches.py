@@ -15,7 +15,7 @@ from ..ops.op import Op, op
 from ..ops.rows import Row, row_jobs
 from ..ops.samples import Maker
 from .fixed_order.mode import FixedOrder
-from .registry import Kernel
+from .registry import Contract
 from .symbols import labelled
 from .table import DECODE_TOKENS
 from .tuning import column_splits, invariantly
@@ -51,7 +51,7 @@ def summed(arg: Any) -> Any:
     return arg if plain else getattr(arg, "_make", type(arg))(map(summed, arg))
 
 
-def load(kernel: Kernel) -> Callable[..., Any]:
+def load(kernel: Contract) -> Callable[..., Any]:
     if callable(kernel.run):
         return kernel.run
     module, function = kernel.run.split(":")
@@ -69,7 +69,7 @@ class Launch(Op):
     """
 
     op: Op
-    kernel: Kernel | None = None
+    kernel: Contract | None = None
     rejected: tuple[tuple[str, str], ...] = field(default=(), compare=False)
     select: "Launch | None" = None
     source: "Launch | None" = None
@@ -120,7 +120,7 @@ class Launch(Op):
 
         return run_invariantly
 
-    def _bind_kernel(self, kernel: Kernel) -> Callable[..., Any]:
+    def _bind_kernel(self, kernel: Contract) -> Callable[..., Any]:
         keywords: dict[str, Any] = {"early": True} if self.early else {}
         if kernel.selects:
             keywords["select"] = self.select.bind() if self.select else kernel.selects.reference

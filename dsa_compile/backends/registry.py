@@ -1,6 +1,6 @@
 """Every kernel's contract. None imports its kernel, so any machine can reason about any target."""
 
-from .contract import Kernel
+from .contract import Contract
 from .kernels.attention import cache_rows_contracts as cache_rows
 from .kernels.attention import contracts as attention
 from .kernels.attention import dense_contracts as dense_attention
@@ -16,7 +16,7 @@ from .vendors.flash_attn import contracts as flash_attn
 from .vendors.flash_mla import contracts as flash_mla
 from .vendors.flashinfer import contracts as flashinfer
 
-KERNELS: tuple[Kernel, ...] = (
+KERNELS: tuple[Contract, ...] = (
     *rows.KERNELS,
     *linear.KERNELS,
     *attention.KERNELS,

@@ -16,7 +16,7 @@ MIB = 1 << 20
 Chains = dict[str, tuple[str, ...]]
 
 
-class Target(NamedTuple):
+class Hardware(NamedTuple):
     """`processors` (SMs or CUs) and `shared_kb` (a block's most) are those of the target's usual card.
 
     `latent` and `keys` are the kinds of FP8 cache that its vendors' kernels read. `hopper` turns on PDL and the deep
@@ -82,8 +82,8 @@ AMD: Chains = {
 }
 
 GPUS = {
-    "sm80": Target(("a100", "a800", "a30", "a10", "a40", "l4", "l40", "l40s", "rtx3090", "rtx4090"), 108, 163, {}),
-    "sm90": Target(
+    "sm80": Hardware(("a100", "a800", "a30", "a10", "a40", "l4", "l40", "l40s", "rtx3090", "rtx4090"), 108, 163, {}),
+    "sm90": Hardware(
         ("h100", "h200", "h800", "h20", "gh200"),
         132,
         227,
@@ -91,7 +91,7 @@ GPUS = {
         hopper=True,
         fused_sum_bytes={2: 64 * MIB, 4: 2 * MIB, 8: MIB // 2},
     ),
-    "sm100": Target(
+    "sm100": Hardware(
         ("b100", "b200", "b300", "gb200", "gb300"),
         148,
         227,
@@ -99,8 +99,8 @@ GPUS = {
         keys="fp8_keys_mx",
         fused_sum_bytes={2: 64 * MIB, 4: 32 * MIB, 8: MIB},
     ),
-    "sm120": Target(("rtx5090", "rtxpro6000", "gb10"), 188, 99, BLACKWELL),
-    "gfx942": Target(("mi300a", "mi300x", "mi308x", "mi325x"), 304, 64, AMD, "fp8_plain", "fp8_keys_shuffled", True),
-    "gfx950": Target(("mi350x", "mi355x"), 256, 160, AMD, "fp8_plain", "fp8_keys_shuffled"),
+    "sm120": Hardware(("rtx5090", "rtxpro6000", "gb10"), 188, 99, BLACKWELL),
+    "gfx942": Hardware(("mi300a", "mi300x", "mi308x", "mi325x"), 304, 64, AMD, "fp8_plain", "fp8_keys_shuffled", True),
+    "gfx950": Hardware(("mi350x", "mi355x"), 256, 160, AMD, "fp8_plain", "fp8_keys_shuffled"),
 }
 TARGETS = ("cpu", *GPUS)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats.caches import CacheLayout
-from .table import GPUS, Target
+from .table import GPUS, Hardware
 
 # The modules that can supply each provider, in order of preference.
 MODULES = {
@@ -54,7 +54,7 @@ def default_device() -> torch.device:
 
 
 @functools.cache
-def _own_record() -> Target:
+def _own_record() -> Hardware:
     """With the card's own count of SMs, which differs among a target's cards. A CPU emulates Hopper's kernels."""
     device = default_device()
     record = GPUS.get(target_of(device), GPUS["sm90" if device.type == "cpu" else "sm80"])
@@ -62,10 +62,10 @@ def _own_record() -> Target:
     return record._replace(processors=count or record.processors)
 
 
-_ASSUMED: ContextVar[Target | None] = ContextVar("assumed", default=None)
+_ASSUMED: ContextVar[Hardware | None] = ContextVar("assumed", default=None)
 
 
-def current() -> Target:
+def current() -> Hardware:
     """The record by which tiles and splits are chosen."""
     return _ASSUMED.get() or _own_record()
 

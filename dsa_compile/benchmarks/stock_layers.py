@@ -33,7 +33,7 @@ CHUNK = 1024  # tokens of the prompt at a time, since eager attention holds ever
 
 
 @dataclass
-class Step:
+class LayerCall:
     """A decoder layer, the arguments of its next call, and its cache's attributes as they were before that call."""
 
     model: Any
@@ -63,7 +63,9 @@ class Step:
         return self(function, everything=True).clone()
 
 
-def decode_step(family: str, sizes: dict[str, Any], batch: int, context: int, device: str, dtype: torch.dtype) -> Step:
+def decode_step(
+    family: str, sizes: dict[str, Any], batch: int, context: int, device: str, dtype: torch.dtype
+) -> LayerCall:
     """A model of one layer, with all but the last place of a static cache filled from a random prompt."""
     tokens = {"vocab_size": 1024, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(family, num_hidden_layers=1, **tokens, **sizes)
@@ -76,7 +78,7 @@ def decode_step(family: str, sizes: dict[str, Any], batch: int, context: int, de
     saved = copy.deepcopy(vars(cache.layers[0]))
     with model.layers[0].register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
         model(ids[:, -1:], cache=cache)
-    return Step(model, *calls[0], cache.layers[0], saved)
+    return LayerCall(model, *calls[0], cache.layers[0], saved)
 
 
 def measure(family: str, context: int, experts: list[str], launches: bool) -> dict[str, Any]:

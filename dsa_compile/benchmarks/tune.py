@@ -36,7 +36,7 @@ COLD_BYTES, MOST_COPIES = 120 << 20, 8
 Knobs = dict[str, Sequence[int]]
 
 
-class Job(NamedTuple):
+class Sweep(NamedTuple):
     """`stages` are swept one after another, each as the product of its knobs."""
 
     kernel: str  # the first word of its key
@@ -46,7 +46,7 @@ class Job(NamedTuple):
     stages: Sequence[Knobs]
 
 
-def _gemms(config: Config, tokens: int) -> Iterator[Job]:
+def _gemms(config: Config, tokens: int) -> Iterator[Sweep]:
     heights = [tuning.power_of_two(tokens, 16)] if tokens <= 64 else [64, 128]
     shapes: list[Knobs] = [{"BLOCK_T": heights, "BLOCK_N": (32, 64, 128), "num_stages": (4, 8)}]
     if tokens > 64:
@@ -55,10 +55,10 @@ def _gemms(config: Config, tokens: int) -> Iterator[Job]:
     queries = config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
     named = "first GEMM", "query GEMM", "output GEMM", "router GEMM"
     others = [(2 * inner, width), (width, inner), *[(queries, config.q_lora_rank)] * (not config.has_indexer(3))]
-    return (Job("linear", "triton", case, tokens, shapes) for case in (*named, *others))
+    return (Sweep("linear", "triton", case, tokens, shapes) for case in (*named, *others))
 
 
-def _experts(config: Config, tokens: int) -> Iterator[Job]:
+def _experts(config: Config, tokens: int) -> Iterator[Sweep]:
     if tokens <= 32:
         by_pick = [
             {"GROUPED": [0], "UP_DEPTH": (2, 3, 4)},
@@ -70,7 +70,7 @@ def _experts(config: Config, tokens: int) -> Iterator[Job]:
         warps = (4, 8) if share >= 32 else (4,)
         up = {"BLOCK_T": heights, "up_BLOCK_N": (32, 64, 128)[share >= 32 :], "up_num_warps": warps}
         down = {"BLOCK_T": heights, "down_BLOCK_N": (64, 128), "down_num_warps": warps, "down_STEPS": (4, 14)}
-        yield Job(
+        yield Sweep(
             "narrow_experts",
             "triton",
             "experts",
@@ -78,27 +78,27 @@ def _experts(config: Config, tokens: int) -> Iterator[Job]:
             [up | {"up_num_stages": (3, 5)}, down | {"down_num_stages": (2, 4)}],
         )
     if tokens <= 32:
-        yield Job("cuda_experts", "cuda", "experts", tokens, [*by_pick, {"GROUPED": (0, 1)}])
+        yield Sweep("cuda_experts", "cuda", "experts", tokens, [*by_pick, {"GROUPED": (0, 1)}])
 
 
-def _attention(config: Config, tokens: int) -> Iterator[Job]:
+def _attention(config: Config, tokens: int) -> Iterator[Sweep]:
     splits = [n for n in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32) if min(tokens * 16, 100) <= tokens * n <= max(800, tokens)]
     stages = [{"ROWS": (16, 32), "STAGES": (2, 3, 4)}, {"splits": splits}]
-    yield Job("cuda_attention", "cuda", "attention > values" if tokens <= 256 else "attention", tokens, stages)
+    yield Sweep("cuda_attention", "cuda", "attention > values" if tokens <= 256 else "attention", tokens, stages)
     clusters = [n for n in (1, 2, 4, 8) if n == 1 or tokens * n <= 128]
-    yield Job("topk", "cuda", "top-k", tokens, [{"cluster": clusters, "THREADS": (256, 512, 1024)}])
+    yield Sweep("topk", "cuda", "top-k", tokens, [{"cluster": clusters, "THREADS": (256, 512, 1024)}])
     if tokens <= 256:
         each = [n for n in (1, 2, 4, 8, 16, 32) if tokens // 32 <= n <= tokens]
-        yield Job("cuda_project", "cuda", "attention > values", tokens, [{"TOKENS": each}])
+        yield Sweep("cuda_project", "cuda", "attention > values", tokens, [{"TOKENS": each}])
         knobs = {"BLOCK_S": (128, 256), "num_warps": (4, 8), "programs": (264, 528, 1056)}
-        yield Job("scores", "triton", "indexer", tokens, [knobs])
+        yield Sweep("scores", "triton", "indexer", tokens, [knobs])
     else:
         heights = [rows // config.index_n_heads for rows in (128, 256)]
         knobs = {"BLOCK_T": heights, "BLOCK_S": (64, 128), "num_warps": (4, 8), "programs": (1188, 4224)}
-        yield Job("scores", "triton", "indexer", tokens, [knobs])
+        yield Sweep("scores", "triton", "indexer", tokens, [knobs])
 
 
-def jobs(args: argparse.Namespace) -> tuple[Config, list[Job]]:
+def jobs(args: argparse.Namespace) -> tuple[Config, list[Sweep]]:
     config = PRESETS[args.model]
     cut = ("num_attention_heads", "intermediate_size", "moe_intermediate_size")
     config = dataclasses.replace(config, **{name: getattr(config, name) // args.tp for name in cut})
@@ -112,7 +112,7 @@ class Workbench:
 
     weights: dict[Any, Any] = {}  # noqa: RUF012
 
-    def __init__(self, job: Job, config: Config, context: int, target: str, device: torch.device) -> None:
+    def __init__(self, job: Sweep, config: Config, context: int, target: str, device: torch.device) -> None:
         self.job = job
         requests = job.tokens if job.tokens <= 256 else 1
         self.calls, size = [], 0

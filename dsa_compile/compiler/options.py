@@ -100,10 +100,10 @@ class Options:
         return [extension for extension in self.extensions if isinstance(extension, kind)]
 
     @functools.cached_property
-    def _kernels(self) -> list[registry.Kernel]:
+    def _kernels(self) -> list[registry.Contract]:
         """A provider declares that it can split or group by having a kernel for that form of launch."""
         kernels = [
-            registry.Kernel(getattr(k.op, "name", k.op), k.provider, k.run, *filter(None, [k.refuses]))._replace(
+            registry.Contract(getattr(k.op, "name", k.op), k.provider, k.run, *filter(None, [k.refuses]))._replace(
                 invariant=k.batch_invariant
             )
             for k in self._of(Kernel)

@@ -24,7 +24,7 @@ def needs_no_compiler(lowered: GraphModule) -> bool:
     return all(map(is_plain, lowered.graph.nodes)) and not left_to_inductor(lowered.graph)
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     target: Any
     args: Any  # with a slot for each earlier value
     kwargs: Any
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 class KernelSequence:
     """Calls a graph's nodes in order, and frees each value after its last use."""
 
-    def __init__(self, steps: Sequence[Step], results: Any) -> None:
+    def __init__(self, steps: Sequence[KernelCall], results: Any) -> None:
         self._parts = steps, results
         self._results = filler(results)
         self._steps = [(step.target, filler(step.args), filler(step.kwargs), step.last_uses) for step in steps]
@@ -46,7 +46,7 @@ class KernelSequence:
         slots = {node: Slot(0, i) for i, node in enumerate([*graph.find_nodes(op="placeholder"), *calls])}
         last_reader = {source: node for node in graph.nodes for source in node.all_input_nodes}
         steps = [
-            Step(
+            KernelCall(
                 invoke if calls_a_kernel(node) else node.target,
                 map_arg(node.args, slots.__getitem__),
                 map_arg(node.kwargs, slots.__getitem__),

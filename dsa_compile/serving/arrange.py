@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..backends.checks import self_check
 from ..backends.choose import Chooser
-from ..backends.contract import Kernel
+from ..backends.contract import Contract
 from ..backends.launches import Launch
 from ..backends.table import NARROW_EXPERTS
 from ..backends.targets import default_device, target_of
@@ -64,7 +64,7 @@ def _is_planned(module: nn.Module) -> bool:
     return all(parameter.is_meta for parameter in module.parameters())
 
 
-def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: Model, failed: set[Any]) -> bool:
+def _serves(kernel: Contract, module: Matrices, formats: Formats, model: Model, failed: set[Any]) -> bool:
     """`failed` keeps what has not passed the self-check, so that later layers do not repeat it."""
     if any(broken_promise(format, field, getattr(module, key)) for key, format, field in _tensors(module, formats)):
         return False
@@ -81,7 +81,7 @@ def _serves(kernel: Kernel, module: Matrices, formats: Formats, model: Model, fa
     return not reason
 
 
-def _choices(kernel: Kernel, module: Matrices) -> Iterator[Formats]:
+def _choices(kernel: Contract, module: Matrices) -> Iterator[Formats]:
     for formats in zip(*map(kernel.arrangements, module.formats.values())):
         # A user's experts may have an activation that the vendor's kernel lacks, and ours cannot read its tiles.
         is_tiled = any(trait in TILED for format in formats for trait in traits_of(format))
@@ -96,7 +96,7 @@ def _may_move(module: Matrices, options: Options) -> bool:
     return wanted and (holds_experts(module) or is_linear(module)) and not any(map(traits_of, formats))
 
 
-def _sends_tokens(kernel: Kernel, module: Any, model: Model, chooser: Chooser) -> bool:
+def _sends_tokens(kernel: Contract, module: Any, model: Model, chooser: Chooser) -> bool:
     """Whether a kernel for whole experts would also take over their all-to-all, which puts it ahead of the table."""
     is_narrow = module.stored("down_proj").columns <= NARROW_EXPERTS
     if peers_of(model).size == 1 or not isinstance(module, Experts) or is_narrow or dispatch.name in chooser.forced:
@@ -109,7 +109,7 @@ def _sends_tokens(kernel: Kernel, module: Any, model: Model, chooser: Chooser) -
     return False
 
 
-def _candidates(module: Matrices, model: Model, chooser: Chooser) -> list[Kernel]:
+def _candidates(module: Matrices, model: Model, chooser: Chooser) -> list[Contract]:
     if not holds_experts(module):
         return chooser.installed(quantized_linear.name)
     return sorted(chooser.installed(moe.name), key=lambda kernel: not _sends_tokens(kernel, module, model, chooser))

@@ -16,7 +16,7 @@ from dsa_compile.backends.checks.proven import PROVEN
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.kernels.linear import linear
 from dsa_compile.backends.launches import Launch
-from dsa_compile.backends.registry import KERNELS, Kernel
+from dsa_compile.backends.registry import KERNELS, Contract
 from dsa_compile.benchmarks import blocks
 from dsa_compile.formats.errors import DsaError
 from dsa_compile.formats.fp8 import Activations
@@ -113,7 +113,7 @@ def test_a_few_experts_with_biases_pass(device):
 def test_only_the_kernels_that_have_run_are_proven():
     assert all(any((k.provider, k.op) == (p, op) for k in KERNELS) for p, ops in PROVEN["sm90"].items() for op in ops)
     op, args = CASES["top-k"]()
-    launch = Launch(op, Kernel(op.name, "triton", len))
+    launch = Launch(op, Contract(op.name, "triton", len))
     with mock.patch.object(proven, "PROVEN", {"sm90": {"triton": ("topk",)}, "sm80": {"triton": ("route",)}}):
         assert proven.is_proven(launch, args, "sm90") and not proven.is_proven(launch, args, "sm80")
 
@@ -131,7 +131,7 @@ def test_no_check_runs_during_a_capture(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     monkeypatch.setattr(self_check, "_versions", lambda *_: [])
     with pytest.raises(DsaError, match="during CUDA graph capture"):
-        self_check.failure(Launch(fused_norm, Kernel("fused_norm", "planted", len)), [], torch.device("cuda", 0))
+        self_check.failure(Launch(fused_norm, Contract("fused_norm", "planted", len)), [], torch.device("cuda", 0))
 
 
 def one_row_from_another(x):
@@ -167,7 +167,7 @@ def planted(op, spoil, rounding):
             row.cache.write(slots, spoiled(row.cache.read(slots, torch.float32)))
         return spoiled(results)
 
-    return Launch(op, Kernel(op.name, "planted", run, quantizes=lambda *_: rounding))
+    return Launch(op, Contract(op.name, "planted", run, quantizes=lambda *_: rounding))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -193,7 +193,7 @@ def test_a_kernel_that_ignores_strides_is_caught():
     def run(row):
         return fused_norm.reference(row._replace(x=row.x.as_strided(row.x.shape, (row.x.shape[1], 1))))
 
-    kernel, wide = Kernel("fused_norm", "planted", run), torch.empty(4, 64, device="meta")
+    kernel, wide = Contract("fused_norm", "planted", run), torch.empty(4, 64, device="meta")
     found = [
         self_check.failure(
             Launch(fused_norm, kernel), [Norm(None, None, 1e-6).row(x, x.dtype, emits=("value",))], torch.device("cpu")
@@ -219,7 +219,7 @@ def test_the_check_runs_with_its_own_device_current(monkeypatch):
     monkeypatch.setattr(self_check, "fault", lambda *_: seen.extend(current))
     assert (
         self_check.failure(
-            Launch(fused_norm, Kernel("fused_norm", "planted", len)), [], second := torch.device("cuda", 1)
+            Launch(fused_norm, Contract("fused_norm", "planted", len)), [], second := torch.device("cuda", 1)
         )
         is None
     )

@@ -25,7 +25,7 @@ from torch.fx.node import map_aggregate
 from dsa_compile import CacheLayout, PagedCache, refresh
 from dsa_compile.backends.choose import Chooser
 from dsa_compile.backends.launches import Launch
-from dsa_compile.backends.registry import Kernel
+from dsa_compile.backends.registry import Contract
 from dsa_compile.compiler import backend
 from dsa_compile.compiler.options import Options
 from dsa_compile.compiler.verify.differences import error
@@ -214,7 +214,9 @@ def _accepting_chooser(options, here, machine):
         **{name: {"sums": True} for name in ("route", "quantize_activations", "row_group")},
         **{name: {"sums": True, "groups": True} for name in ("fused_norm", "cache_write")},
     }
-    kernels = [Kernel(name, "triton", _copying(op), inlines=True, **traits.get(name, {})) for name, op in found.items()]
+    kernels = [
+        Contract(name, "triton", _copying(op), inlines=True, **traits.get(name, {})) for name, op in found.items()
+    ]
     return Chooser("cpu", "cpu", dict.fromkeys(found, ("triton",)), extra=kernels)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import dsa_compile
 from dsa_compile.backends import targets
-from dsa_compile.backends.vendors.group_setup import Step
+from dsa_compile.backends.vendors.group_setup import SetupStep
 from tests.backends.doubles import aiter, deep_gemm, flash_attn, flash_mla, flashinfer, flashinfer_comm
 
 from . import source
@@ -72,7 +72,7 @@ def test_our_communicator_has_the_methods_that_flashinfer_calls():
     source.require("flashinfer")
     protocol = source.lookup("flashinfer.comm.abstractions", "CommBackend")
     for method in (node.name for node in protocol.node.body if isinstance(node, ast.FunctionDef)):
-        assert list(faults(method, getattr(Step, method), source.member(protocol, method))) == []
+        assert list(faults(method, getattr(SetupStep, method), source.member(protocol, method))) == []
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.fx.node import map_aggregate
 
 from ...formats.fp8 import Activations, values_of
 from ..launches import Launch, summed
-from ..registry import Kernel
+from ..registry import Contract
 
 # The largest error of any row, relative to its length. Where values are rounded to FP8, a last-bit difference
 # before the rounding moves some of them by a whole step.
@@ -63,7 +63,7 @@ def raised(error: Exception) -> str:
     return f"it raised {type(error).__name__}: {str(error).strip()[-300:]}"
 
 
-def contracted(kernel: Kernel, args: Sequence[Any]) -> tuple[Any, ...]:
+def contracted(kernel: Contract, args: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments as the compiler hands them to this kernel."""
     quantize = isinstance(args[0], Tensor) and kernel.takes_fp8(*args)
     return (Activations.encode(args[0]), *args[1:]) if quantize else tuple(args)
@@ -76,7 +76,7 @@ def fault(launch: Launch, args: Sequence[Any]) -> str | None:
         return _fault(launch, launch.kernel, contracted(launch.kernel, args))
 
 
-def _fault(launch: Launch, kernel: Kernel, args: Sequence[Any]) -> str | None:
+def _fault(launch: Launch, kernel: Contract, args: Sequence[Any]) -> str | None:
     copies = {id(t): t.clone() for t in launch.writes(*args)}
     twin: Any = map_aggregate(args, lambda leaf: copies.get(id(leaf), leaf))
     op, own = launch.op, launch.own(args)

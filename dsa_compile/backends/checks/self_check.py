@@ -29,7 +29,7 @@ from ...ops.samples import calibrated, fill, gate_and_up, random_weight
 from ...ops.streams import Gating
 from .. import targets
 from ..launches import Launch, load
-from ..registry import Kernel
+from ..registry import Contract
 from .check import fault, raised
 
 FORMAT_VERSION = 1
@@ -171,7 +171,7 @@ def warn_dropped(op: str, provider: str, reason: str) -> None:
     warnings.warn(f"dsa: the {provider} kernel for {op} is dropped, as {reason}", RuntimeWarning, stacklevel=1)
 
 
-def import_failure(kernel: Kernel) -> str | None:
+def import_failure(kernel: Contract) -> str | None:
     """All that is asked of a proven kernel. An installed library may be broken, or built for another torch."""
     try:
         load(kernel)

@@ -8,7 +8,7 @@ from ...ops.formula import Formula
 from ..codegen import lacking_in_cuda
 from ..contract import (
     HALVES,
-    Kernel,
+    Contract,
     Reason,
     first,
     static,
@@ -35,8 +35,8 @@ def in_cuda(formula: Formula) -> Reason:
     return first((not (lacking := lacking_in_cuda(formula)), f"cannot inline {', '.join(lacking)}"))
 
 
-def own_kernel(op: str, run: str, refuses: Any = lambda *_: None, launches: Any = None, **declared: Any) -> Kernel:
+def own_kernel(op: str, run: str, refuses: Any = lambda *_: None, launches: Any = None, **declared: Any) -> Contract:
     """`launches` may be the name of its only kernel. A module named cuda_* launches CUDA C++, and any other Triton."""
     named = (lambda *_: [launches]) if isinstance(launches, str) else launches
     provider = "cuda" if ".cuda_" in run else "triton"
-    return Kernel(op, provider, run, refuses, inlines=True, launches=named, **declared)
+    return Contract(op, provider, run, refuses, inlines=True, launches=named, **declared)

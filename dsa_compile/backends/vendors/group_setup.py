@@ -27,7 +27,7 @@ def process_group(name: str) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
-class Step:
+class SetupStep:
     """One step that all ranks take, and the communicator that it may use. That has FlashInfer's `CommBackend` methods.
 
     Every exchange is the same all-gather, and so is a rank's word that its step is over. So a rank that has failed
@@ -67,7 +67,7 @@ class Step:
     def barrier(self) -> None:
         self.allgather(None)
 
-    def Split(self, color: int, key: int) -> "Step":
+    def Split(self, color: int, key: int) -> "SetupStep":
         """A library asks for the ranks of one pipeline stage, and these already are."""
         return self
 
@@ -85,9 +85,9 @@ class Failed(Exception):
     """All ranks raise this together, with the same reason. A step may also raise it for its own rank."""
 
 
-def together(group: str, work: Callable[[Step], Any], seconds: float | None = None) -> Any:
+def together(group: str, work: Callable[[SetupStep], Any], seconds: float | None = None) -> Any:
     """This rank's `work(step)`, if it returns on every rank. With `seconds`, it is left behind after so long."""
-    step = Step(group)
+    step = SetupStep(group)
     outcome: list[tuple[Any, str | None]] = []
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
@@ -110,13 +110,13 @@ def together(group: str, work: Callable[[Step], Any], seconds: float | None = No
     return result
 
 
-def shared_workspace(group: str, make: Callable[[Step], Any], build: Callable[[], Any] = lambda: None) -> Any:
+def shared_workspace(group: str, make: Callable[[SetupStep], Any], build: Callable[[], Any] = lambda: None) -> Any:
     """`make(step)`, for ranks on one machine. `build` comes first, since nvcc may take minutes.
 
     `make` runs on a thread of its own, so the workspace also lies outside the caller's memory pool.
     """
 
-    def prepare(step: Step) -> None:
+    def prepare(step: SetupStep) -> None:
         if len(set(step.allgather(socket.gethostname()))) > 1:
             raise Failed("its peers are on other machines")
         build()

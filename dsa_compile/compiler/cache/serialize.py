@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...backends.registry import KERNELS, Kernel
+from ...backends.registry import KERNELS, Contract
 from ...ops.op import Op
 from .. import torch_internals
 from ..backend import Compiled
@@ -19,7 +19,7 @@ from ..without_inductor import KernelSequence
 
 def _referents() -> list[Any]:
     """Kernels hold lambdas, which have no name to go by."""
-    return [*KERNELS, *filter(callable, Kernel._field_defaults.values())]
+    return [*KERNELS, *filter(callable, Contract._field_defaults.values())]
 
 
 def _home(op: Op) -> tuple[str, str]:

@@ -24,7 +24,7 @@ from .replay import copied, with_derived, written_inputs
 CHOICES = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min"}
 
 
-class Run(NamedTuple):
+class RunOutcome(NamedTuple):
     results: list[Any]
     inputs: list[Any]  # as the run left them
 
@@ -65,13 +65,13 @@ class InductorCheck:
         )
         self.tolerance = HALF if halves else FLOAT32
 
-    def run(self, function: Callable[..., Any], rewritten: bool = False) -> Run:
+    def run(self, function: Callable[..., Any], rewritten: bool = False) -> RunOutcome:
         inputs, device = copied(self.examples, self.private), device_of(self.examples)
         args = with_derived(self.context, inputs).values() if rewritten and self.context else inputs
         with torch.random.fork_rng([device] * (device.type == "cuda")), torch.no_grad():
-            return Run(leaves(function(*args), object), inputs)
+            return RunOutcome(leaves(function(*args), object), inputs)
 
-    def difference(self, got: Run, want: Run) -> str | None:
+    def difference(self, got: RunOutcome, want: RunOutcome) -> str | None:
         unordered = self.context and self.context.calls_of(indexer)  # its picks come in any order
         for i, (mine, theirs) in enumerate(zip(got.results, want.results)):
             if isinstance(theirs, Tensor):
@@ -102,7 +102,7 @@ class InductorCheck:
         floats = (n for n in sources if isinstance(value(n), Tensor) and value(n).is_floating_point())
         return sorted(n for n in floats if not storages(n) & held and not rewriter.aliases.writers(n))
 
-    def _explain(self, got: Run, reason: str, patches: dict[str, Any]) -> Finding:
+    def _explain(self, got: RunOutcome, reason: str, patches: dict[str, Any]) -> Finding:
         """A last bit may flip a top-k or an FP8 code, and all that follows. So eager goes on from Inductor's values at
         each such place, and has only to agree from one to the next.
         """

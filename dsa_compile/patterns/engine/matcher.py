@@ -26,7 +26,7 @@ from .terms import COMMUTATIVE, CREATORS, LENGTHS, Apply, Product, negated, read
 SCALINGS = 6  # how many a product is read through; the rest stay in its operands, which keeps the search linear
 
 
-class Link(NamedTuple):
+class AxisLink(NamedTuple):
     """Axes of the pattern and of the graph that occur in one place."""
 
     place: str
@@ -227,12 +227,12 @@ class Search:
             return
         seen: list[Node] = []
         view = walk_back(term, None, seen.append)
-        link = Link(pattern.name, pattern.dims, view.dims, leaf=pattern.name)
+        link = AxisLink(pattern.name, pattern.dims, view.dims, leaf=pattern.name)
         yield (*facts, *seen, pattern, link, Bound(pattern, view))
 
     def unify_function(self, pattern: Apply, found: Apply, facts: Facts) -> Iterator[Facts]:
         pairs = zip(pattern.along, found.along)
-        links = (Link(f"what {found.op} {role}", (a,), (b,), True) for (role, a), (_, b) in pairs)
+        links = (AxisLink(f"what {found.op} {role}", (a,), (b,), True) for (role, a), (_, b) in pairs)
         facts = (*facts, pattern, *links, Bound(pattern.source, found.source))
         if len(pattern.args) == len(found.args):
             yield from self.each(pattern.args, found.args, facts, found.op in COMMUTATIVE)
@@ -265,13 +265,13 @@ class Search:
             if not same(*ratio) and not all(isinstance(n, int) and n for n in ratio):
                 continue
             scale = found.scale * (1 if same(*ratio) else ratio[0] / ratio[1])
-            summing = Link("what is summed", pattern.summed, found.summed)
+            summing = AxisLink("what is summed", pattern.summed, found.summed)
             for more in self.each(wanted, found.factors, (*facts, *nodes, summing), True):
                 yield from self.number(pattern.scale, scale, more)
         found = self.canonical(term)[0]
         self.fail(facts, f"found {_describe(found)} where a product of {len(wanted)} was expected")
 
-    def roles(self, links: list[Link]) -> dict[Axis, list[Axis]]:
+    def roles(self, links: list[AxisLink]) -> dict[Axis, list[Axis]]:
         """The graph axes that play each pattern axis."""
         places: tuple[dict[Axis, set[int]], ...] = defaultdict(set), defaultdict(set)
         for i, link in enumerate(links):
@@ -296,7 +296,7 @@ class Search:
             require(not link.ordered or played == list(atoms(link.graph)), f"{link.place} is in another order")
         return roles
 
-    def bind_operand(self, name: str, uses: list[tuple[Leaf, Operand]], links: list[Link]) -> Operand:
+    def bind_operand(self, name: str, uses: list[tuple[Leaf, Operand]], links: list[AxisLink]) -> Operand:
         """The one tensor that stands for an argument in all the places where the formula uses it."""
 
         def blurred(operand: Operand, leaf: Leaf) -> Operand:
@@ -317,7 +317,7 @@ class Search:
 
     def conclude(self, start: View, facts: Facts) -> Match:
         """Once the structure has matched: give the axes their roles, and bind the arguments and results."""
-        links = _of_kind(facts, Link)
+        links = _of_kind(facts, AxisLink)
         roles = self.roles(links)
 
         def played(*indices: Index) -> list[Axis]:
@@ -354,7 +354,7 @@ class Search:
     def unguarded(self) -> Iterator[Match]:
         """For a caller that may decline, and calls `guard_floats` on the match that it uses."""
         start = View.of(self.root)
-        for facts in self.unify(self.traced.term, start, (Link("the result", self.traced.root.dims, start.dims),)):
+        for facts in self.unify(self.traced.term, start, (AxisLink("the result", self.traced.root.dims, start.dims),)):
             try:
                 match = self.conclude(start, facts)
             except Declined as declined:

@@ -38,7 +38,7 @@ from ..common import (
 from ..fp4 import to_mxfp4
 
 
-class Source(NamedTuple):
+class RowInput(NamedTuple):
     """One input of a formula."""
 
     pointer: Any
@@ -58,7 +58,7 @@ class Part(NamedTuple):
     BLOCK: Any
 
 
-class Job(NamedTuple):
+class RowJob(NamedTuple):
     """A `Row` as kernel arguments."""
 
     head: Any
@@ -212,13 +212,13 @@ def _rows(jobs: tl.tuple, tokens: tl.tensor, JOBS: tl.constexpr, PDL: tl.constex
             _run(jobs[i], tl.program_id(0).to(tl.int64), tokens * jobs[i].HEADS, PDL)
 
 
-def _source(x: Tensor | Partial, rank: int) -> Source:
+def _source(x: Tensor | Partial, rank: int) -> RowInput:
     tensor, split = dense_rows(x.parts if isinstance(x, Partial) else x), isinstance(x, Partial)
     steps = [0 if size == 1 else stride for size, stride in zip(x.shape, tensor.stride()[split:])]
     steps = [0] * (rank - len(steps)) + steps
     strides = steps[0], steps[1] if rank == 3 else 0, tensor.stride(0) if split else 0
     constants = len(tensor) if split else 0, TYPES.get(x.dtype) if split else 0, steps[-1], isinstance(x, Parameter)
-    return Source._make((tensor, *strides, *map(constant, constants)))
+    return RowInput._make((tensor, *strides, *map(constant, constants)))
 
 
 def _part(row: Row, least: int, most: int = 1 << 20) -> Part:
@@ -227,7 +227,7 @@ def _part(row: Row, least: int, most: int = 1 << 20) -> Part:
     return Part._make((sources, *map(constant, constants)))
 
 
-def _job(row: Row, results: list[Any], most: int) -> Job:
+def _job(row: Row, results: list[Any], most: int) -> RowJob:
     cache: Any = row.cache
     if cache and row.slots is not None:
         data, layout = cache
@@ -242,7 +242,7 @@ def _job(row: Row, results: list[Any], most: int) -> Job:
     )
     heads = row.x.shape[1] if len(row.x.shape) == 3 else 1
     static = TYPES[row.dtype], row.width, heads, heads if "flat_fp8" in emitted else 1
-    return Job._make((*parts, rotation_args(row.rotation), cache, *outputs, *map(constant, static)))
+    return RowJob._make((*parts, rotation_args(row.rotation), cache, *outputs, *map(constant, static)))
 
 
 def run_rows(*rows: Row) -> list[Tensor | Activations]:

@@ -16,7 +16,7 @@ from ....ops.formula import SWIGLU, Formula
 from ....ops.indexer import Context, Queries, topk
 from ....ops.linear import Projection
 from ...contract import (
-    Kernel,
+    Contract,
     Reason,
     bf16,
     first,
@@ -105,9 +105,9 @@ def _rounding(weight: Weight) -> str:
     return "fp4" if weight.base == "mxfp4" else "fp8"
 
 
-def _kernels(target: str) -> tuple[Kernel, ...]:
-    def kernel(op: str, refuses: Callable[..., Reason], **rest: Any) -> Kernel:
-        return Kernel(op, "aiter", f"vendors.aiter.adapter:{op}", partial(refuses, target), targets=(target,), **rest)
+def _kernels(target: str) -> tuple[Contract, ...]:
+    def kernel(op: str, refuses: Callable[..., Reason], **rest: Any) -> Contract:
+        return Contract(op, "aiter", f"vendors.aiter.adapter:{op}", partial(refuses, target), targets=(target,), **rest)
 
     return (
         kernel(

@@ -15,7 +15,7 @@ from ....ops.forms import SQRT_SOFTPLUS, Swiglu, alike
 from ....ops.formula import SWIGLU, Formula
 from ....ops.indexer import Context, Queries, topk
 from ...contract import (
-    Kernel,
+    Contract,
     Reason,
     bf16,
     first,
@@ -127,8 +127,8 @@ def _deep_gemm_indexer(target: str, queries: Queries, cache: Pages, context: Con
     )
 
 
-def _kernels(target: str) -> tuple[Kernel, ...]:
-    hopper, kernel = target == "sm90", partial(Kernel, targets=(target,))
+def _kernels(target: str) -> tuple[Contract, ...]:
+    hopper, kernel = target == "sm90", partial(Contract, targets=(target,))
     # On Blackwell the adapter quantizes by itself, to scales that are powers of two.
     gemm = partial(
         kernel, takes_fp8=lambda *_: hopper, quantizes=lambda *_: None if hopper else "fp8", formats=DEEP_GEMM[target]
@@ -152,11 +152,11 @@ def _kernels(target: str) -> tuple[Kernel, ...]:
     )
 
 
-def mega_moe_kernel(target: str) -> Kernel:
+def mega_moe_kernel(target: str) -> Contract:
     """On Hopper it is handed FP8 rows. On Blackwell the adapter quantizes them, to the weights' kind of scales."""
     hopper = target == "sm90"
     rounding = {} if hopper else {"mxfp4": "fp8", "nvfp4": "fp4"}
-    return Kernel(
+    return Contract(
         "moe",
         "mega_moe",
         "vendors.deep_gemm.mega_moe:moe",
@@ -170,7 +170,7 @@ def mega_moe_kernel(target: str) -> Kernel:
     )
 
 
-def _mega_moe_between_ranks(target: str) -> Kernel:
+def _mega_moe_between_ranks(target: str) -> Contract:
     """Peers arrange their experts for it unasked only in its `formats`: those in which it was measured to win."""
     alone = mega_moe_kernel(target)
 
@@ -191,7 +191,7 @@ def _mega_moe_between_ranks(target: str) -> Kernel:
     )
 
 
-_on_sm100 = partial(Kernel, targets=("sm100",))
+_on_sm100 = partial(Contract, targets=("sm100",))
 
 
 KERNELS = (

@@ -26,7 +26,7 @@ from ...checks.check import ROUNDING, row_error
 from ...checks.self_check import warn_dropped
 from ...kernels.staging.around_vendors import stage
 from ...kernels.staging.quantize import quantize_activations, quantize_nvfp4
-from ..group_setup import Failed, Step, require_close, seeded_rows, shared_workspace, together
+from ..group_setup import Failed, SetupStep, require_close, seeded_rows, shared_workspace, together
 from ..workspace import outside_pools
 from .adapter import library
 
@@ -131,7 +131,7 @@ def moe(
 def _checked_shared_buffer(x: Tensor | Activations, picks: int, routed: Mlp, deal: Deal, activation: Formula) -> Any:
     width, device, tokens = routed.down.rows, routed.down.data.device, 4
 
-    def sample(step: Step) -> tuple[tuple[Any, Tensor, Tensor], Tensor]:
+    def sample(step: SetupStep) -> tuple[tuple[Any, Tensor, Tensor], Tensor]:
         """This rank's tokens and their results. Every rank runs the reference on all tokens, with its own experts."""
         rows = seeded_rows(deal.size * tokens, width, 0, device).to(x.dtype)
         weights, experts = seeded_rows(len(rows), deal.size * deal.held, 1, device).sigmoid().topk(picks)
@@ -142,7 +142,7 @@ def _checked_shared_buffer(x: Tensor | Activations, picks: int, routed: Mlp, dea
         given = Activations.encode(rows[own]) if isinstance(x, Activations) else rows[own]
         return (given, experts[own], weights[own]), total[own]
 
-    def compare(_: Step) -> None:
+    def compare(_: SetupStep) -> None:
         got = _run(buffer, given, experts, weights, routed, activation, wrap=0)
         require_close(row_error(got.cpu(), want), ROUNDING["fp4" if routed.down.base == "nvfp4" else "fp8"])
 

@@ -1,10 +1,10 @@
 """The contract of FlashAttention 3."""
 
-from ...contract import Kernel
+from ...contract import Contract
 from ...kernels.attention.dense_contracts import cuda_dense, expands
 
 KERNELS = (
-    Kernel(
+    Contract(
         "expanded_mla",
         "flash_attn",
         "vendors.flash_attn.adapter:expanded_mla",

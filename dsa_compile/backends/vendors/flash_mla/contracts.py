@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ....ops.attention import Selected
 from ....ops.dense import Visible
-from ...contract import Kernel, Reason, first, standard_rows
+from ...contract import Contract, Reason, first, standard_rows
 from ...kernels.attention.dense_contracts import as_selected
 
 
@@ -28,9 +28,9 @@ def _dense(q: Tensor, visible: Visible, scale: float) -> Reason:
 
 
 KERNELS = (
-    Kernel("dense_mla", "flash_mla", "vendors.flash_mla.adapter:dense_mla", _dense, targets=("sm90",)),
+    Contract("dense_mla", "flash_mla", "vendors.flash_mla.adapter:dense_mla", _dense, targets=("sm90",)),
     *(
-        Kernel("sparse_mla", "flash_mla", "vendors.flash_mla.adapter:sparse_mla", partial(_sparse, on), targets=(on,))
+        Contract("sparse_mla", "flash_mla", "vendors.flash_mla.adapter:sparse_mla", partial(_sparse, on), targets=(on,))
         for on in ("sm90", "sm100", "sm120")
     ),
 )

@@ -21,7 +21,7 @@ from ...checks.self_check import warn_dropped
 from ...kernels.rows.rows import run_rows
 from ...kernels.staging.around_vendors import widen_scales
 from ...table import DECODE_TOKENS
-from ..group_setup import Failed, Step, process_group, require_close, seeded_rows, shared_workspace, together
+from ..group_setup import Failed, SetupStep, process_group, require_close, seeded_rows, shared_workspace, together
 
 comm: Any = importlib.import_module("flashinfer.comm")
 mnnvl: Any = importlib.import_module("flashinfer.comm.mnnvl")
@@ -48,7 +48,7 @@ def _reduce_workspace(backend: str, group: str, width: int, dtype: torch.dtype) 
         else:
             raise Failed("its GPU has no multicast")
 
-    def make(step: Step) -> Any:
+    def make(step: SetupStep) -> Any:
         return comm.create_allreduce_fusion_workspace(
             backend=backend,
             world_size=step.Get_size(),
@@ -101,7 +101,7 @@ def _reduce(workspace: Any, row: Row, eps: float) -> list[Tensor | Activations]:
 def _check_reduce(workspace: Any, row: Row, eps: float, group: str, tokens: int) -> None:
     ranks, width = process_group(group), row.x.shape[1]
 
-    def sample(_: Step) -> tuple[Row, list[Any]]:
+    def sample(_: SetupStep) -> tuple[Row, list[Any]]:
         seeds = range(ranks.size() + 1)
         *terms, residual = (seeded_rows(tokens, width, seed, row.x.device).to(row.dtype) for seed in seeds)
         own = row._replace(x=terms[ranks.rank()], others=(residual, 1 + residual[0] / 4))
@@ -109,7 +109,7 @@ def _check_reduce(workspace: Any, row: Row, eps: float, group: str, tokens: int)
 
     own, wanted = together(group, sample)  # apart, because the kernel would wait for ever for a rank that failed here
 
-    def compare(_: Step) -> None:
+    def compare(_: SetupStep) -> None:
         for got, want in zip(_reduce(workspace, own, eps), wanted, strict=True):
             allowed = FP8_TOLERANCE if isinstance(want, Activations) else TOLERANCE
             require_close(row_error(values_of(got), values_of(want)), allowed)
@@ -145,7 +145,7 @@ def all_reduce_norm(row: Row, eps: float, all_reduce: AllReduce) -> list[Tensor 
 
 
 def _all_to_all(deal: Deal, picks: int, width: int, dtype: torch.dtype, in_fp8: bool) -> Any:
-    def make(step: Step) -> Any:
+    def make(step: SetupStep) -> Any:
         moe_ep: Any = importlib.import_module("flashinfer.moe_ep")
         formats: Any = importlib.import_module("flashinfer.fused_moe").QuantFormat
         sizes = moe_ep.MoEEpCommParams(
@@ -180,13 +180,13 @@ def _send(link: Any, x: Tensor | Activations, weights: Tensor, experts: Tensor, 
 
 @functools.cache
 def _checked_link(deal: Deal, picks: int, width: int, dtype: torch.dtype, in_fp8: bool, device: torch.device) -> Any:
-    def sample(_: Step) -> tuple[Any, Tensor, Tensor]:
+    def sample(_: SetupStep) -> tuple[Any, Tensor, Tensor]:
         rows = seeded_rows(5, width, deal.rank, device).to(dtype)
         shares, ids = seeded_rows(5, deal.size * deal.held, deal.size + deal.rank, device).sigmoid().topk(picks)
         ids[1] = -1  # padding
         return Activations.encode(rows) if in_fp8 else rows, shares, ids
 
-    def compare(_: Step) -> None:
+    def compare(_: SetupStep) -> None:
         """Each expert multiplies by its number, so that a row which goes astray shows."""
         arrived, shares, ids = _send(link, x, weights, experts, deal)
         gains = torch.where(ids // deal.held == deal.rank, shares * (ids + 1), 0).sum(1, keepdim=True)

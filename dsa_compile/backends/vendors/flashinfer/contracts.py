@@ -12,7 +12,7 @@ from ....ops.experts import Biases, Mlp
 from ....ops.formula import SWIGLU, Formula
 from ....ops.rows import Row
 from ...contract import (
-    Kernel,
+    Contract,
     Reason,
     bf16,
     first,
@@ -91,8 +91,8 @@ def _reduce_launches(tokens: int, row: Row, *_: object) -> list[str]:
     return ["all_reduce_norm", *["widen_scales"] * ("fp8" in row.emits)]
 
 
-def _experts_kernel(target: str) -> Kernel:
-    return Kernel(
+def _experts_kernel(target: str) -> Contract:
+    return Contract(
         "moe",
         "flashinfer",
         "vendors.flashinfer.experts:moe",
@@ -105,7 +105,7 @@ def _experts_kernel(target: str) -> Kernel:
 
 
 KERNELS = (
-    Kernel(
+    Contract(
         "all_reduce_norm",
         "flashinfer",
         "vendors.flashinfer.collectives:all_reduce_norm",
@@ -113,7 +113,7 @@ KERNELS = (
         launches=_reduce_launches,
         collective=True,
     ),
-    Kernel(
+    Contract(
         "dispatch",
         "flashinfer",
         "vendors.flashinfer.collectives:dispatch",
