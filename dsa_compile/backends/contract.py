@@ -38,6 +38,7 @@ class Contract(NamedTuple):
     - `sums`: it can finish one, taking a `Partial` or a `SplitKV` for a tensor.
     - `groups`: it can share a launch, as `row_group`.
     - `early`: it takes `early=True`.
+    - `preloads`: from the arguments, the weights that it reads before its PDL wait when it is given `preload=True`.
     - `launches`: from the token count and the arguments, the names of the GPU kernels that a call starts, if that is
       not one kernel named after the op.
     """
@@ -59,6 +60,7 @@ class Contract(NamedTuple):
     early: bool = False
     launches: Callable[..., Sequence[str]] | None = None
     collective: bool = False  # it checks itself at its first call, when all ranks are there
+    preloads: Callable[..., Any] | None = None
 
     def is_invariant(self, *args: Any) -> bool:
         return self.invariant(*args) if callable(self.invariant) else self.invariant

@@ -64,8 +64,8 @@ class Launch(Op):
 
     `select` takes the scores of a kernel that `selects`. With a `source`, the first argument is the tuple of that
     launch's arguments, and this kernel combines its splits. The last `after` arguments are unread, and only order the
-    launch. An `early` one waits for the launch ahead (PDL) only before its stores. An `invariant` one gives a
-    token the same bits in any step.
+    launch. An `early` one waits for the launch ahead (PDL) only before its stores, and with `preload` it
+    loads its weights before it waits. An `invariant` one gives a token the same bits in any step.
     """
 
     op: Op
@@ -75,6 +75,7 @@ class Launch(Op):
     source: "Launch | None" = None
     after: int = 0
     early: bool = False
+    preload: bool = False
     invariant: bool = False
     inline = False
 
@@ -86,7 +87,8 @@ class Launch(Op):
         others = (
             f" {word} {x}:{x.name}" for word, x in (("after", self.source), ("then", self.select)) if x is not None
         )
-        return self.provider + " early" * self.early + " invariant" * self.invariant + "".join(others)
+        flags = (f" {flag}" for flag in ("early", "preload", "invariant") if getattr(self, flag))
+        return self.provider + "".join((*flags, *others))
 
     @property
     def provider(self) -> str:
@@ -121,7 +123,7 @@ class Launch(Op):
         return run_invariantly
 
     def _bind_kernel(self, kernel: Contract) -> Callable[..., Any]:
-        keywords: dict[str, Any] = {"early": True} if self.early else {}
+        keywords: dict[str, Any] = {flag: True for flag in ("early", "preload") if getattr(self, flag)}
         if kernel.selects:
             keywords["select"] = self.select.bind() if self.select else kernel.selects.reference
         run, kept = functools.partial(labelled(self.name, load(kernel)), **keywords), slice(-self.after or None)

@@ -41,9 +41,11 @@ NVLINK: Chains = {
     "expert_parallel_moe": ("mega_moe",),
 }
 HOPPER: Chains = {
-    "quantized_linear": ("triton@decode", "deep_gemm", "triton"),
+    "quantized_linear": ("cuda@decode", "triton@decode", "deep_gemm", "triton"),
+    "split_linear": ("cuda@decode", "triton"),
+    "route": ("cuda@decode", "triton"),
     "project_values": ("cuda@decode", "triton"),
-    "indexer": ("triton@decode", "deep_gemm", "triton"),
+    "indexer": ("cuda@decode", "triton@decode", "deep_gemm", "triton"),
     "topk": ("cuda", "triton"),
     "dense_topk": ("cuda", "triton"),
     "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),

@@ -154,6 +154,20 @@ def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -
     return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 * (tokens <= 64)}, "linear", tokens, rows, columns, format)
 
 
+def cuda_linear(tokens: int, rows: int, columns: int, format: str, splits: int) -> Settings | None:
+    """None where the Triton kernel is faster: for more tokens, or for a weight that the GPU's registers cannot hold.
+
+    A warp takes DEPTH groups of a split's columns, and a block WARPS_M tiles of rows.
+    """
+    size, room = rows * columns * (1 if format == "fp8_block" else 2), (224 if tokens == 1 else 140) * 1024
+    groups, spare = divmod(columns, GROUP * splits)
+    depths = [depth for depth in (4, 3, 2, 1) if groups % depth == 0 and min(4, groups // 2) <= groups // depth <= 8]
+    if tokens > 8 or size > room * processors() or spare or not groups or not depths:
+        return None
+    default = {"DEPTH": depths[0], "WARPS_M": 1 if tokens == 1 else 2}
+    return _tuned(default, "cuda_linear", tokens, rows, columns, format, splits)
+
+
 def unpacks_once(tokens: int, heads: int) -> bool:
     """For a per-head GEMM: whether a further launch is cheaper than unpacking the weight for every tile of tokens."""
     return tokens > (256 if heads <= 32 else 128)
@@ -193,6 +207,18 @@ def scores(tokens: int, heads: int, key_bytes: int, hopper: bool) -> Settings:
         default = {"BLOCK_T": max(1, 128 // power_of_two(heads, 16)), "BLOCK_S": 64, "num_warps": 4, "maxnreg": 0}
         default["programs"] = 9 * processors()
     return _tuned(default | {"num_stages": 5}, "scores", tokens, heads, key_bytes)
+
+
+def cuda_scores(tokens: int, heads: int) -> Settings:
+    """`blocks` is how many to aim for. RUN tokens of a request pool theirs, once each would have `keys_for_a_run`.
+
+    One large block on an SM prepares the queries once. Two small ones divide more evenly among many tokens.
+    """
+    on_each_sm = 1 if bucket(tokens) <= 32 or bucket(tokens) == 64 else 2
+    waves = 2 if processors() < tokens <= 4 * processors() // 3 else 1
+    default = {"WARPGROUPS": 4 // on_each_sm, "blocks": waves * on_each_sm * processors(), "STAGES": 2}
+    default |= {"RUN": 4 if tokens > 1 else 1, "keys_for_a_run": 1024}
+    return _tuned(default, "cuda_scores", tokens, heads)
 
 
 @one_size(32)
@@ -235,6 +261,8 @@ def cuda_attention(tokens: int, heads: int, layout: str) -> Settings:
         if tiles == 1 and tokens <= 512
         else max(1, min(32, processors() // blocks))
     )
+    if blocks == 1 and layout != "plain":  # a block then waits for one tile of rows, and not for two in turn
+        splits = 64
     default = {"TILES": tiles, "splits": splits, "ROWS": 16 if layout == "plain" else 32}
     # With more stages, fewer blocks fit on an SM, so those that start early beside the top-k spread over the card.
     default["STAGES"] = 3 if layout == "plain" else 4 if 32 < blocks * splits <= processors() and tokens > 1 else 2
@@ -317,10 +345,14 @@ def stream_gates(tokens: int, streams: int, width: int) -> Settings:
 
 
 def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
-    """GROUPED sends the step to the Triton kernels, which read an expert once for all of its tokens."""
+    """GROUPED sends the step to the Triton kernels, which read an expert once for all of its tokens.
+
+    AT_ONCE chooses `experts_up_at_once`, which starts and ends sooner, over `experts_up`, which streams faster.
+    """
     default = {
         "GROUPED": int(tokens > 16),
-        "UP_DEPTH": 4 if tokens == 1 else 2,
+        "AT_ONCE": int(tokens <= 4),
+        "UP_DEPTH": 2,
         "DOWN_DEPTH": 2,
         "DOWN_TILES": 2,
     }
@@ -397,6 +429,10 @@ def narrow_experts(
 
 
 def topk(tokens: int) -> Settings:
-    """`cluster` blocks share a row, as long as that leaves the query GEMM room."""
-    default = {"cluster": 4 if tokens <= 24 else 2 if tokens <= 32 else 1, "THREADS": 1024}
+    """`cluster` blocks share a row, as long as that leaves the query GEMM room.
+
+    With more rows than SMs, two smaller blocks on each hide one another's barriers.
+    """
+    threads = 512 if bucket(tokens) > processors() and not is_invariant() else 1024
+    default = {"cluster": 4 if tokens <= 24 else 2 if tokens <= 32 else 1, "THREADS": threads}
     return _tuned(default, "topk", tokens)

@@ -61,7 +61,7 @@ def _gemms(config: Config, tokens: int) -> Iterator[Sweep]:
 def _experts(config: Config, tokens: int) -> Iterator[Sweep]:
     if tokens <= 32:
         by_pick = [
-            {"GROUPED": [0], "UP_DEPTH": (2, 3, 4)},
+            {"GROUPED": [0], "AT_ONCE": (0, 1), "UP_DEPTH": (2, 3, 4)},
             {"GROUPED": [0], "DOWN_DEPTH": (2, 4), "DOWN_TILES": (1, 2, 4)},
         ]
     if tokens > 1 and config.moe_intermediate_size <= 512:

@@ -25,6 +25,7 @@ from ..passes.quantize_weights import quantize_weights
 from ..passes.streams import small_matrices, stream_gates
 from ..schedule.lower import lower
 from ..schedule.overlap import overlap
+from ..schedule.preload import preload_weights
 from ..schedule.split_k import attention_combine, split_k
 
 Rewrite = Callable[[PassContext], None]
@@ -51,7 +52,7 @@ PASSES: dict[str, tuple[Rewrite, ...]] = {
     "fuse_collectives": (gather_fp8, fuse_all_to_all, fuse_all_reduce),
     "epilogues": (epilogues,),
     "fuse_rows": (fuse_into_kernels, fuse_norm, fuse_pointwise),
-    "schedule": (attention_combine, split_k, overlap),
+    "schedule": (attention_combine, split_k, overlap, preload_weights),
     "lower": (lower,),
 }
 REWRITES: dict[str, Rewrite] = {rewrite.__name__: rewrite for rewrites in PASSES.values() for rewrite in rewrites}

@@ -1,6 +1,7 @@
 """Run independent work side by side: kernels that `group` in one launch, and an `early` one beside the top-k."""
 
 import operator
+from collections.abc import Iterable
 
 from torch.fx import Node
 
@@ -41,12 +42,14 @@ def _hoist(context: PassContext, node: Node, first: Node) -> bool:
     return True
 
 
-def _producers(node: Node) -> set[Node]:
-    """The computations whose results a node reads, through any views."""
+def producers(results: Iterable[Node]) -> set[Node]:
+    """The computations whose results these are, through any views."""
     found = set()
-    for source in node.all_input_nodes:
-        passes_on = is_view(source) or source.target is operator.getitem
-        found |= _producers(source) if passes_on else {source} if source.op == "call_function" else set()
+    for source in results:
+        if is_view(source) or source.target is operator.getitem:
+            found |= producers(source.all_input_nodes)
+        elif source.op == "call_function":
+            found.add(source)
     return found
 
 
@@ -55,7 +58,7 @@ def _beside_top_k(context: PassContext, node: Node, ahead: Node) -> None:
     if not is_decode(tokens_of(values(node.args))):
         return
     require(not any(map(context.rewriter.aliases.writers, node.all_input_nodes)), "its inputs are written to")
-    others = sorted(_producers(node) - _producers(ahead))
+    others = sorted(producers(node.all_input_nodes) - producers(ahead.all_input_nodes))
     require(all(context.declares(other, "groups") for other in others), "its inputs are not the indexer's")
     for other in (other for other in others if other > ahead):
         require(_hoist(context, other, ahead), "its inputs are made after the indexer")

@@ -30,6 +30,7 @@ struct float4 { float x, y, z, w; };
 #define __fdividef(a, b) ((a) / (b))
 #define __popc __builtin_popcount
 #define __ffs __builtin_ffs
+#define __clz(x) std::countl_zero((u32)(x))
 #define SHARED(type, name) auto& name = *(type*)blocks[self->block].memory.data()
 #define DYNAMIC_SHARED(name) uint4* name = blocks[self->block].memory.data()
 #define threadIdx (self->thread)
@@ -102,6 +103,8 @@ template <typename T> T __ldcg(const T* pointer) { return (size_t)pointer % size
 static uint4 load_streaming(const void* pointer) { return __ldcg((const uint4*)pointer); }
 template <typename T> void store_if(bool wanted, void* target, T value) { if (wanted) __ldcg((T*)target), *(T*)target = value; }
 static void atomicAdd(u32* target, u32 value) { *target += value; }
+template <typename T> T load_cached(const T* pointer) { return __ldcg(pointer); }
+static void prefetch_to_l2(const void*) {}
 static void pdl_wait() {}
 static void prefetch(const void*) {}
 static void cp_async(void* target, const void* source) { *(uint4*)target = load_streaming(source); }

@@ -125,6 +125,7 @@ def build_cuda_kernels():
     for case, tokens, heads, options in [
         *(("top-k", 1, 16, {"target": target}) for target in ("sm90", "sm120")),
         ("dense top-k", 1, 16, {}),
+        *((case, 4, 16, {}) for case in ("first GEMM", "indexer", "routing")),
         ("attention > values", 1, 16, {}),
         ("attention", 4096, 128, {}),
         ("dense attention > values", 1, 16, {}),

@@ -248,7 +248,7 @@ def test_latent_rows_past_two_to_the_31_elements(device, attend, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("provider", ["triton", "deep_gemm"])
+@pytest.mark.parametrize("provider", ["triton", "cuda", "deep_gemm"])
 def test_indexer_keys_past_two_to_the_31_bytes(device, provider):
     from dsa_compile.backends.checks.check import fault
     from dsa_compile.ops.indexer import indexer

@@ -134,7 +134,17 @@ def test_software_fp8_is_bit_exact(device, monkeypatch):
 
 SERVED = {
     "triton": CASES,
-    "cuda": ["top-k", "dense top-k", "attention", "attention > values", "values"],
+    "cuda": [
+        "indexer",
+        "routing",
+        "first GEMM",
+        "router GEMM",
+        "top-k",
+        "dense top-k",
+        "attention",
+        "attention > values",
+        "values",
+    ],
     "deep_gemm": ["query GEMM", "output GEMM", "indexer", "experts"],
     "flash_mla": ["attention"],
 }
@@ -216,7 +226,11 @@ def test_cuda_attention_in_each_tiling(device, monkeypatch, case, heads, tokens,
 @pytest.mark.usefixtures("cuda_kernels")
 @pytest.mark.parametrize(
     ("case", "tokens", "inner", "forced"),
-    [("experts", 1, 256, {}), ("routed experts", 3, 128, {"UP_DEPTH": 1, "DOWN_TILES": 4}), ("experts", 9, 128, {})],
+    [
+        ("experts", 1, 256, {}),
+        ("routed experts", 3, 128, {"AT_ONCE": 0, "UP_DEPTH": 1, "DOWN_TILES": 4}),
+        ("experts", 9, 128, {}),
+    ],
 )
 def test_cuda_fp8_experts(device, monkeypatch, case, tokens, inner, forced):
     monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | forced)

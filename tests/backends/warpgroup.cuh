@@ -81,3 +81,22 @@ static void wgmma_rs(float (&c)[128], const uint4& a, u32 b) {
       for (int k = 0; k < 16; k++) c[i] += rows[i % 4 / 2 * 16 + k] * operand(b, k, column_of(i));
   });
 }
+
+template <int N>
+void wgmma_fp8(float (&c)[N], const uint4& a, u32 b, bool add) {
+  std::array<float, 64> rows;  // this lane's two
+  for (auto [of, i] = std::pair(exchange(a), 0); i < 64; i++) {
+    const uint4 held = of(lane_id() / 4 * 4 + i % 16 / 4);
+    rows[i] = decode((&held.x)[i / 32 + i % 32 / 16 * 2] >> i % 4 * 8 & 255, 4, 3);
+  }
+  products[threadIdx.x].back().push_back([=, &c] {
+    for (int i = 0; i < N; i++) {
+      if (!add) c[i] = 0;
+      for (int k = 0; k < 32; k++) {
+        const u32 unit = b + column_of(i) * 8 + k / 16;
+        const u8 code = ((const u8*)&blocks[self->block].memory[unit ^ unit / 8 % 8])[k % 16];
+        c[i] += rows[i % 4 / 2 * 32 + k] * decode(code, 4, 3);
+      }
+    }
+  });
+}

@@ -15,7 +15,10 @@ PROVEN: dict[str, dict[str, tuple[str, ...]]] = {
             *("indexer", "index_scores", "topk", "dense_topk", "cache_slots"),
             *("sparse_mla", "dense_mla", "expanded_mla", "route", "moe"),
         ),
-        "cuda": ("project_values", "topk", "dense_topk", "sparse_mla", "dense_mla", "expanded_mla", "moe"),
+        "cuda": (
+            *("quantized_linear", "split_linear", "project_values", "indexer", "topk", "dense_topk"),
+            *("sparse_mla", "dense_mla", "expanded_mla", "route", "moe"),
+        ),
         "deep_gemm": ("quantized_linear", "indexer", "moe"),
         "flash_mla": ("sparse_mla", "dense_mla"),
         "flash_attn": ("expanded_mla",),

@@ -131,6 +131,7 @@ KERNELS = (
         _cuda_projection,
         "project",
         sums=True,
+        preloads=lambda latent, projection: projection.rows.weight,
         invariant=True,
     ),
     own_kernel(

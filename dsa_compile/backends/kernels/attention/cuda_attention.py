@@ -14,7 +14,7 @@ from ....ops.linear import Projection
 from ... import tuning
 from ...codegen import cuda_body
 from ...launches import SplitKV
-from ..cuda.launch import aligned, build, launch
+from ..cuda.launch import aligned, build, in_words, launch
 from . import expanded
 from .heads import combine_splits
 
@@ -22,25 +22,19 @@ THREADS, WIDE_ROWS = 256, 64
 SHARED = 227 * 1024  # all that a block can have
 
 
-def _in_words(x: Tensor) -> Tensor:
-    """With rows that can be read 16 bytes at a time."""
-    readable = x.stride(-1) == 1 and not any(n % 8 for n in x.stride()[:-1]) and x.data_ptr() % 16 == 0
-    return x if readable else x.clone(memory_format=torch.contiguous_format)
-
-
-def _project(latent: Tensor, lse: Tensor | None, projection: Projection) -> Tensor | Activations:
+def _project(latent: Tensor, lse: Tensor | None, projection: Projection, preload: bool) -> Tensor | Activations:
     (tokens, heads, splits, rank), (weight, _, start, size) = latent.shape, projection.rows
     assert weight.scale is not None
     out, blocks = projection.empty(latent), heads * size // 128
     each = tuning.cuda_project(tokens, blocks)["TOKENS"]
-    early = all(isinstance(t, torch.nn.Parameter) for t in weight[:2])  # no kernel of this step writes those
-    other = next(map(_in_words, projection.others), None)
+    data = aligned(weight.data)
+    other = next(map(in_words, projection.others), None)
     defines: dict[str, int | str] = {
         "RANK": rank,
         "TOKENS": each,
         "SPLITS": splits,
         "QUANTIZE": int(projection.quantize),
-        "EARLY": int(early),
+        "PRELOAD": int(preload and data is weight.data),
     }
     defines |= {"IN_ORDER": 1} if tuning.is_invariant() and splits > 1 else {}
     defines |= {"EPILOGUE": cuda_body(projection.epilogue)} if projection.epilogue else {}
@@ -48,17 +42,17 @@ def _project(latent: Tensor, lse: Tensor | None, projection: Projection) -> Tens
     outputs = out[:2] if isinstance(out, Activations) else (out, None)
     strides = map(c_longlong, (*latent.stride()[:2], weight.scale.stride(0), 0 if other is None else other.stride(0)))
     inputs, sizes = (
-        (latent, lse, aligned(weight.data), weight.scale, other),
+        (latent, lse, data, weight.scale, other),
         (tokens, heads, weight.rows // heads, start, size),
     )
     launch(kernel, (blocks, cdiv(tokens, each)), THREADS, *inputs, *outputs, *strides, *sizes)
     return out
 
 
-def project_values(latent: Tensor | SplitKV, projection: Projection) -> Tensor | Activations:
+def project_values(latent: Tensor | SplitKV, projection: Projection, *, preload: bool = False) -> Tensor | Activations:
     if isinstance(latent, SplitKV):
-        return _project(*latent, projection)
-    return _project(_in_words(latent)[:, :, None], None, projection)
+        return _project(*latent, projection, preload)
+    return _project(in_words(latent)[:, :, None], None, projection, preload)
 
 
 def _defines(rows: Selected | Visible) -> tuple[dict[str, int | str], Tensor | None]:

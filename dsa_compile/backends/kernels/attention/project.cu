@@ -1,6 +1,6 @@
 // Combine attention's splits and take the result out of the latent space, on FP8 block weights. A block makes
 // 128 values of one head, which is one FP8 group, for TOKENS tokens.
-// The build defines RANK, TOKENS, SPLITS, QUANTIZE and EARLY (the weights may be read before the kernel ahead has ended).
+// The build defines RANK, TOKENS, SPLITS, QUANTIZE and PRELOAD (the weights may be read before the kernel ahead has ended).
 // It may define EPILOGUE, the body of a function of a value x0 and of x1 from `other`.
 // With IN_ORDER the splits are merged as segments.cuh does it, which gives the same bits for every TOKENS.
 
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 3
   const int head = blockIdx.x / (size / 128), first_token = blockIdx.y * TOKENS;
 
   // The order of the columns within a product is free, so a lane takes 16 neighbours from each 64.
-  if (!EARLY) pdl_wait();
+  if (!PRELOAD) pdl_wait();
   uint4 codes[2][LATENT / 64];
   float scales[2][LATENT / 128];
 #pragma unroll
@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 3
 #pragma unroll
     for (int j = 0; j < LATENT / 128; j++) scales[half][j] = __ldcg(scale + row / 128 * scale_stride + j);
   }
-  if (EARLY) pdl_wait();
+  if (PRELOAD) pdl_wait();
 #ifdef EPILOGUE
   const auto epilogue = [](float x0, float x1) -> float { EPILOGUE };
   uint2 others[TILES] = {};

@@ -26,6 +26,12 @@ DEVICE uint2 dequantize(u32 codes, float scale) {
   return make_uint2(to_bf16(a.x * scale, a.y * scale), to_bf16(b.x * scale, b.y * scale));
 }
 
+// A float32 score as an unsigned key in the same order, with NaN of either sign on top. No score has key 0.
+DEVICE u32 key_of(u32 bits) {
+  const float score = __uint_as_float(bits);
+  return score != score ? ~0u : bits ^ (((int)bits >> 31) | 0x80000000u);
+}
+
 // Over groups of LANES neighbouring lanes.
 template <int LANES>
 DEVICE float max_over(float v) {

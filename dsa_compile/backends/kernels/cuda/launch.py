@@ -31,6 +31,13 @@ def aligned(x: Tensor) -> Tensor:
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
 
 
+def in_words(x: Tensor) -> Tensor:
+    """With rows that can be read 16 bytes at a time."""
+    offsets = x.data_ptr(), *(stride * x.itemsize for stride in x.stride()[:-1])
+    readable = x.stride(-1) == 1 and not any(offset % 16 for offset in offsets)
+    return x if readable else x.clone(memory_format=torch.contiguous_format)
+
+
 def launch(built: Any, grid: tuple[int, int], threads: int, *args: Any, cluster: int = 1) -> None:
     """`args` are tensors, None, ints (32-bit) and ctypes values. The kernel must call `pdl_wait`."""
 

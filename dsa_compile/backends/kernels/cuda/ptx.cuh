@@ -23,7 +23,29 @@ DEVICE uint4 load_streaming(const void* pointer) {
   return v;
 }
 
+// For a result of the kernel ahead that every block reads: an SM's blocks share it in L1. It stays below `pdl_wait`.
+DEVICE u32 load_cached(const u32* pointer) {
+  u32 v;
+  asm volatile("ld.global.ca.u32 %0, [%1];" : "=r"(v) : "l"(pointer) : "memory");
+  return v;
+}
+
+DEVICE uint2 load_cached(const uint2* pointer) {
+  uint2 v;
+  asm volatile("ld.global.ca.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(pointer) : "memory");
+  return v;
+}
+
+DEVICE uint4 load_cached(const uint4* pointer) {
+  uint4 v;
+  asm volatile("ld.global.ca.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(pointer) : "memory");
+  return v;
+}
+
 DEVICE void prefetch(const void* pointer) { asm volatile("prefetch.global.L1 [%0];" ::"l"(pointer)); }
+
+// This reads nothing, so it may come before `pdl_wait`.
+DEVICE void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
 DEVICE float power_of_two(float exponent) {
   float v;

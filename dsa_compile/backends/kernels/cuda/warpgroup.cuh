@@ -97,3 +97,16 @@ DEVICE void wgmma_rs(float (&c)[128], const uint4& a, u32 b) {
                "%120, %121, %122, %123, %124, %125, %126, %127}, {%128, %129, %130, %131}, b, 1, 1, 1, 1; }"
                : SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b));
 }
+
+// c [64, 64 or 32] = a [64, 32] @ b [64 or 32, 32].T in FP8, plus c if `add`. Each word of `a` has four columns.
+DEVICE void wgmma_fp8(float (&c)[32], const uint4& a, u32 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0; " WHOLE(b, %36) "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
+               "{" TEN() TEN(1) TEN(2) "%30, %31}, {%32, %33, %34, %35}, b, add, 1, 1; }"
+               : SUMS_32(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b), "r"((int)add));
+}
+
+DEVICE void wgmma_fp8(float (&c)[16], const uint4& a, u32 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %21, 0; " WHOLE(b, %20) "wgmma.mma_async.sync.aligned.m64n32k32.f32.e4m3.e4m3 "
+               "{" TEN() "%10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, b, add, 1, 1; }"
+               : SUMS_16(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b), "r"((int)add));
+}

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ....formats.fp8 import GROUP
-from ....formats.weights import PLAIN
+from ....formats.weights import PLAIN, Weight
 from ....ops.experts import Biases, Mlp, Routing
-from ....ops.formula import SWIGLU, Formula
+from ....ops.formula import SIGMOID, SWIGLU, Formula
 from ... import tuning
 from ...contract import (
     Reason,
@@ -25,6 +25,20 @@ from ..contracts import in_cuda, own_kernel, readable
 
 def _triton_route(logits: Tensor, bias: Tensor, routing: Routing) -> Reason:
     return first(static(logits.shape[-1])) or first((logits.shape[-1] <= 4096, "takes at most 4096 experts"))
+
+
+def _cuda_route(logits: Tensor, bias: Tensor | None, routing: Routing) -> Reason:
+    count, has_groups = logits.shape[-1], routing.kept_groups < routing.groups
+    return (
+        first(static(count))
+        or first(
+            (count <= 1024, "takes at most 1024 experts"),
+            (not has_groups or count == 32 * routing.groups, "takes groups of 32 experts"),
+            (logits.dtype == torch.float32 and (bias is None or bias.dtype == torch.float32), "takes float32"),
+            (routing.weighting is None, "takes the scores as the weights"),
+        )
+        or in_cuda(routing.scoring or SIGMOID)
+    )
 
 
 def _triton_moe(
@@ -98,12 +112,18 @@ def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor,
         up, _down = tuning.fp4_experts(tokens, experts.shape[1], routed.gate.data.shape[0], *sizes)
         sorting = ["fp4_experts_permute", *_sorting_launches(tokens, experts)] if up["SORTED"] else []
         return [*sorting, "fp4_experts_up", "fp4_experts_down", "sum"]
-    if tuning.cuda_experts(tokens, *sizes)["GROUPED"]:
+    settings = tuning.cuda_experts(tokens, *sizes)
+    if settings["GROUPED"]:
         return _grouped_launches(tokens, x, experts)
-    return ["experts_up", "experts_down"]
+    return ["experts_up_at_once" if settings["AT_ONCE"] else "experts_up", "experts_down"]
+
+
+def _shared_gate_and_up(x: Any, experts: Any, weights: Any, routed: Mlp, shared: Mlp | None, *_: Any) -> list[Weight]:
+    return [shared.gate, shared.up] if shared and is_fp8(shared.gate) else []
 
 
 KERNELS = (
+    own_kernel("route", "kernels.experts.cuda_routing:route", _cuda_route, "route", sums=True),
     own_kernel("route", "kernels.experts.routing:route", _triton_route, "route", sums=True, invariant=True),
     own_kernel(
         "moe",
@@ -120,5 +140,6 @@ KERNELS = (
         _cuda_moe_launches,
         takes_fp8=fp8_experts,
         invariant=lambda *args: not fp8_experts(*args),
+        preloads=_shared_gate_and_up,
     ),
 )

@@ -3,6 +3,7 @@
 // The build defines WIDTH and INNER (the columns of gate and up, and of down), PICKS (a token's, with the shared
 // expert last), UP_DEPTH and DOWN_DEPTH (how many steps ahead a warp loads), DOWN_TILES, and ACTIVATION, the
 // body of a function of a gate value x0 and an up value x1. SHARED_INNER is the shared expert's INNER, and no larger.
+// With PRELOAD its gate and up may be read before the kernel ahead has ended.
 
 #include "common.cuh"
 
@@ -113,6 +114,72 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, UP_DEPTH <= 3 ? 3 : 2) 
 #pragma unroll
     for (int w = 0; w < WARPS; w++) opening += s.sums[w][lane].x, passing += s.sums[w][lane].y;
     hidden[(i64)blockIdx.x * INNER + 8 * blockIdx.y + lane] = (u16)to_bf16(activation(opening, passing), 0.f);
+  }
+}
+
+constexpr int UP_VALUES = 4, UP_WARPS = (GROUPS + 7) / 8;
+
+struct AtOnceShared {
+  float2 sums[UP_WARPS][UP_VALUES];
+};
+
+// A block makes UP_VALUES values of activation(gate, up) for one pick, and asks for all of its weights at once. Blocks
+// then end one after the other, and the next ones, or those of `experts_down`, keep the memory busy.
+//
+// A warp has 8 groups of 128 columns. They take the place of a step's rows, gate's above up's, and those of the token take
+// the place of the tokens. The wanted products are then on the diagonals.
+extern "C" __global__ void __launch_bounds__(32 * UP_WARPS, 16 / UP_WARPS) experts_up_at_once(
+    const u8* codes, const float* steps, const i64* experts, const float* weights, u16* hidden,
+    Matrix gate, Matrix up, Matrix shared_gate, Matrix shared_up, int k, int count, int tokens) {
+  SHARED(AtOnceShared, s);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  // The shared expert's blocks come first, since they need no routing.
+  const u32 shared_blocks = PICKS > k ? tokens * (SHARED_INNER / UP_VALUES) : 0;
+  const bool is_shared = blockIdx.x < shared_blocks, waits_late = PRELOAD && is_shared;
+  const u32 index = is_shared ? blockIdx.x : blockIdx.x - shared_blocks, choices = is_shared ? 1 : k;
+  const int token = index % (tokens * choices) / choices, choice = is_shared ? k : index % choices;
+  const int first = index / (tokens * choices) * UP_VALUES, group = min(8 * warp + g, GROUPS - 1);
+  if (is_shared) gate = shared_gate, up = shared_up;
+  if (!waits_late) pdl_wait();
+
+  const Pick pick(experts, weights, token, choice, k, count);
+  if (pick.weight == 0.f) return;
+  const u8* gates = gate.data + pick.expert * gate.data_stride + (i64)first * WIDTH + 128 * group;
+  const u8* ups = up.data + pick.expert * up.data_stride + (i64)first * WIDTH + 128 * group;
+  const float gate_scale = __ldcg(gate.scale + pick.expert * gate.scale_stride + first / 128 * GROUPS + group);
+  const float up_scale = __ldcg(up.scale + pick.expert * up.scale_stride + first / 128 * GROUPS + group);
+  Step rows[UP_VALUES];
+#pragma unroll
+  for (int i = 0; i < UP_VALUES; i++) rows[i].load(gates + i * WIDTH, ups + i * WIDTH, t);
+  if (waits_late) pdl_wait();
+
+  uint4 inputs[2];
+#pragma unroll
+  for (int i = 0; i < 2; i++) inputs[i] = load_cached((const uint4*)(codes + (i64)token * WIDTH + 128 * group + 64 * i) + t);
+  const float step = __uint_as_float(load_cached((const u32*)steps + group * ((tokens + 3) / 4 * 4) + token));
+  float sums[UP_VALUES][4] = {};
+#pragma unroll
+  for (int j = 0; j < 8; j++) {
+    const uint2 b = fp8_to_f16(word(inputs[j / 4], j % 4));
+#pragma unroll
+    for (int i = 0; i < UP_VALUES; i++) {
+      const uint2 a = fp8_to_f16(word(rows[i].upper[j / 4], j % 4)), c = fp8_to_f16(word(rows[i].lower[j / 4], j % 4));
+      mma_f16(sums[i], make_uint4(a.x, c.x, a.y, c.y), b.x, b.y);
+    }
+  }
+  const bool on_diagonal = t == g / 2 && 8 * warp + g < GROUPS;
+#pragma unroll
+  for (int i = 0; i < UP_VALUES; i++) {
+    const float opening = sum_over<32>(on_diagonal ? (g % 2 ? sums[i][1] : sums[i][0]) * (gate_scale * step) : 0.f);
+    const float passing = sum_over<32>(on_diagonal ? (g % 2 ? sums[i][3] : sums[i][2]) * (up_scale * step) : 0.f);
+    if (lane == 0) s.sums[warp][i] = make_float2(opening, passing);
+  }
+  __syncthreads();
+  if (threadIdx.x < UP_VALUES) {
+    float opening = 0.f, passing = 0.f;
+#pragma unroll
+    for (int w = 0; w < UP_WARPS; w++) opening += s.sums[w][lane].x, passing += s.sums[w][lane].y;
+    hidden[((i64)token * PICKS + choice) * INNER + first + lane] = (u16)to_bf16(activation(opening, passing), 0.f);
   }
 }
 

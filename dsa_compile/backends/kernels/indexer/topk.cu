@@ -10,12 +10,13 @@
 
 constexpr int BINS = 2048, PASSES = 3, SHARE = BINS / THREADS, SPAN = CLUSTER * THREADS;
 constexpr int FEW = 8;  // gathered keys a thread
+constexpr int MOST_PICKS = 8192;  // as the contract says
 
 enum Keys { HELD, LONG, GATHERED };
 
 struct Shared {
   union {
-    u32 histograms[1 + PASSES][BINS + 1], places[FEW * THREADS];
+    u32 histograms[1 + PASSES][BINS + 1], places[MOST_PICKS];
   };
   u32 sums[2][32], found[3], counts[CLUSTER];
 };
@@ -57,13 +58,7 @@ DEVICE int slot_of(const int* pages, u32 at) { return pages[at / PAGE] * PAGE + 
 DEVICE int slot_of(const int*, u32 at) { return at; }
 #endif
 
-// Scores as unsigned keys in the same order, with NaN of either sign on top. No score has key 0, which positions past
-// the end get, so those are never taken.
-DEVICE u32 key_of(u32 bits) {
-  const float score = __uint_as_float(bits);
-  return score != score ? ~0u : bits ^ (((int)bits >> 31) | 0x80000000u);
-}
-
+// Positions past the end get key 0, so they are never taken.
 template <int BLOCKS, int ITEMS>
 DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int end) {
   const int first = position<BLOCKS, ITEMS>(round * ITEMS, rank);
@@ -187,25 +182,26 @@ DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* 
     count += __popc(items);
   }
   u32 next = sum_before(count, sums[1]);
+  count = total_of(sums[1]);
   if (BLOCKS > 1) {
-    if (thread == THREADS - 1) {
-      for (int block = rank + 1; block < BLOCKS; block++) store_in_peer(&counts[rank], block, next + count);
-    }
+    if (thread > rank && thread < BLOCKS) store_in_peer(&counts[rank], thread, count);
     cluster_arrive();
-    cluster_wait();
-    for (int block = 0; block < rank; block++) next += counts[block];
   }
+  // The block lists its picks in shared memory first, so that neighbouring threads store neighbouring ones.
   for (int round = 0; round < rounds; round++) {
     if (KEYS == LONG) classify(round);
     if (BY_ROUND) next = count + sum_before((u32)__popc(items), sums[round % 2]), count += total_of(sums[round % 2]);
-    for (; items; items &= items - 1, next++) {
-      const int item = __ffs(items) - 1;
-      int at = position<BLOCKS, ITEMS>(round * ITEMS + item, rank);
 #pragma unroll
-      for (int i = 0; KEYS == GATHERED && i < ITEMS; i++) at = i == item ? places[i] : at;  // they stay in registers
-      picks[next] = at, slots[next] = slot_of(pages, at);
-    }
+    for (int i = 0; i < ITEMS; i++)
+      if (items >> i & 1) shared.places[next++] = KEYS == GATHERED ? places[i] : position<BLOCKS, ITEMS>(round * ITEMS + i, rank);
   }
+  __syncthreads();
+  if (BLOCKS > 1) {
+    cluster_wait();
+    for (int block = 0; block < rank; block++) picks += counts[block], slots += counts[block];
+  }
+#pragma unroll 2
+  for (u32 i = thread; i < count; i += THREADS) picks[i] = shared.places[i], slots[i] = slot_of(pages, shared.places[i]);
   return {cut, ties};
 }
 

@@ -2,15 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ....formats.weights import Weight
-from ...contract import (
-    Reason,
-    first,
-    fp8_weight,
-    half,
-)
+from ....formats.weights import PLAIN, Weight
+from ... import tuning
+from ...contract import Reason, bf16, first, fp8_weight, half, is_fp8
 from ..contracts import own_kernel, readable
 
 
@@ -18,7 +15,44 @@ def _triton_linear(x: Tensor, weight: Weight, *_: Any) -> Reason:
     return first(half(x)) or readable(weight)
 
 
+def _cuda_split_linear(x: Tensor, weight: Weight, side: Any, splits: int, runs: int = 1) -> Reason:
+    fp8 = is_fp8(weight) and weight.scale is not None and weight.scale.dtype == torch.float32
+    in_bf16 = weight.format == PLAIN and weight.data.dtype == torch.bfloat16
+    return (
+        first(bf16(x), (fp8 or in_bf16, "takes bfloat16 weights, or FP8 blocks with float32 scales"))
+        or readable(weight)
+        or first(
+            (side is None or side.weight.dtype == side.x.dtype == torch.bfloat16, "takes a side GEMM in bfloat16"),
+            (
+                runs == 1 and tuning.cuda_linear(1, weight.rows, weight.columns, weight.base, splits),
+                "cannot hold this weight in registers",
+            ),
+        )
+    )
+
+
+def _cuda_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Reason:
+    return first((bias is None, "has no bias")) or _cuda_split_linear(x, weight, None, 1)
+
+
 KERNELS = (
+    own_kernel(
+        "quantized_linear",
+        "kernels.linear.cuda_linear:quantized_linear",
+        _cuda_linear,
+        "linear",
+        takes_fp8=fp8_weight,
+        splits=True,
+        preloads=lambda x, weight, bias: weight,
+    ),
+    own_kernel(
+        "split_linear",
+        "kernels.linear.cuda_linear:split_linear",
+        _cuda_split_linear,
+        "linear",
+        takes_fp8=fp8_weight,
+        preloads=lambda x, weight, side, *_: (weight, side and side.weight),
+    ),
     own_kernel(
         "quantized_linear",
         "kernels.linear.linear:quantized_linear",

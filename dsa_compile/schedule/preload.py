@@ -1,0 +1,34 @@
+"""Let a kernel load its weights while the launch ahead of it still runs, where it declares that it `preloads`.
+
+Under programmatic dependent launch (PDL) a kernel starts once the one ahead has seen all earlier ones end. So it may
+read at once whatever none of this graph's launches writes.
+"""
+
+from torch.fx import Node
+
+from ..backends.choose import is_decode, tokens_of
+from ..graph.nodes import leaves, values
+from ..passes.context import PassContext
+from .overlap import producers
+
+
+def _is_constant(context: PassContext, weight: Node) -> bool:
+    return not producers([weight]) and not context.rewriter.aliases.writers(weight)
+
+
+def _follows_a_launch(context: PassContext, node: Node) -> bool:
+    """Or else the kernel ahead is unknown, and may be the one that made the weights."""
+    made_here = (context.declares(producer, "run") for producer in producers(node.all_input_nodes))
+    return context.launch(node).source is not None or any(made_here)
+
+
+def preload_weights(context: PassContext) -> None:
+    for node in [node for node in context.rewriter.graph.nodes if context.declares(node, "preloads")]:
+        kernel = context.launch(node).kernel
+        assert kernel is not None and kernel.preloads is not None
+        weights = leaves(kernel.preloads(*node.args), Node)
+        if not weights or not is_decode(tokens_of(values(node.args))):
+            continue
+        if all(_is_constant(context, weight) for weight in weights) and _follows_a_launch(context, node):
+            context.schedule(node, node.args, preload=True)
+            context.applied(node, "its weights are loaded while the launch ahead runs")
