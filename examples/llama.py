@@ -125,6 +125,7 @@ class Layer(nn.Module):
 
 class Llama(nn.Module):
     config_class = Config
+    tp_plan: ClassVar = {"model.embed_tokens": "embedding_rowwise", "lm_head": "colwise_gather_output"}
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -143,4 +144,4 @@ class Llama(nn.Module):
         return self.model.norm(x + update)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, (self.lm_head or self.model.embed_tokens).weight)
+        return F.linear(hidden, self.model.embed_tokens.weight) if self.lm_head is None else self.lm_head(hidden)

@@ -1,7 +1,9 @@
 """The two examples that define a model: they load real checkpoints, give transformers' tokens, and fuse."""
 
+import functools
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,10 +11,12 @@ import torch
 import transformers
 
 from dsa_compile import DsaError, generate, load_model
+from dsa_compile.cli.launch import run_on_ranks
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.serving.explain import explain_layers
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
+from tests.serving.test_ranks import ON_CPU
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LLAMA, CAPPED = f"{EXAMPLES}/llama.py:Llama", f"{EXAMPLES}/own_dsa_model.py:CappedModel"
@@ -129,3 +133,20 @@ def test_the_dsa_model_has_the_launches_of_deepseek(tmp_path):
     sources = (Source.open(tmp_path, "fp8_block", model_class=name, random=True) for name in (CAPPED, None))
     own, deepseek = (plan_of(source.plan(layers=1), 1) for source in sources)
     assert own == deepseek and own[1] == []
+
+
+def largest_change_on_ranks(models, ranks):
+    def logprobs(folder, model_class, parallel):
+        model = load_model(folder, model_class=model_class, parallel=parallel)
+        return torch.tensor(generate(model, checkpoints.PROMPTS[1:], max_new_tokens=2, backend="eager").logprobs)
+
+    return max(float((logprobs(*model, "tensor") - logprobs(*model, None)).abs().max()) for model in models)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the test names Linux's loopback interface")
+def test_both_run_on_two_ranks(monkeypatch, folders, tmp_path):
+    for name, value in ON_CPU.items():
+        monkeypatch.setenv(name, value)
+    write_llama(tmp_path, attention_bias=True)
+    models = (tmp_path, LLAMA), (folders["deepseek"], CAPPED)
+    assert run_on_ranks(functools.partial(largest_change_on_ranks, models), 2) < 1e-4

@@ -7,6 +7,8 @@ import torch
 
 from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import row_error
+from dsa_compile.backends.checks.self_check import failure
+from dsa_compile.backends.choose import Chooser
 from dsa_compile.backends.kernels.attention import paged
 from dsa_compile.formats.caches import CacheLayout, Pages, locate
 from dsa_compile.ops.attention import Softmax
@@ -93,3 +95,13 @@ def test_an_invariant_launch_gives_a_token_the_same_bits_in_any_step(device, siz
         together = paged.paged_attention(q, keys, values, context, how)
         for token in (slice(0, 1), slice(4, 5), slice(45, 46)):
             assert paged.paged_attention(q[token], keys, values, context.rows(token), how).equal(together[token])
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_it_passes_the_self_check(device, listed):
+    angles = torch.randn(2, 16, device=device)
+    rotation = Rotation(angles.cos(), angles.sin(), False, 0, 32)
+    q, keys, values, context, how = arguments(device, [(0, [1, 2])], groups=1, window=100, rotation=rotation)
+    args = q, keys, values, context.block_table[:2] if listed else context, how._replace(window=None if listed else 100)
+    launch = Chooser.of("sm90").choose(paged_attention, args)
+    assert launch.provider == "triton" and failure(launch, args, device) is None

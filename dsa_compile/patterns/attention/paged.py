@@ -75,7 +75,7 @@ class Extent(NamedTuple):
     window: int | None
 
     def equals(self, other: "Extent") -> bool:
-        return self.window == other.window and all(map(Operand.equals, self[:3], other[:3]))  # type: ignore[arg-type]
+        return self.window == other.window and all(map(Operand.equals, self[:3], other[:3]))
 
 
 def _located(call: Node, last: Operand, window: int | None) -> Extent:
