@@ -104,6 +104,15 @@ class Chooser:
             return replace(launch, select=self.choose(inner, scores_for(*args), strict))
         return launch
 
+    def stand_in(self, launch: Launch, args: Sequence[Any]) -> Launch:
+        """For an invariant launch: the usual choice at this size, if that gives the same bits."""
+        if not (launch.invariant and any(k.same_bits_as for k in self._kernels.values() if k.op == launch.name)):
+            return launch
+        usual = replace(self, invariant=False)._first(launch.op, args, strict=False)
+        if usual.kernel and usual.kernel.same_bits_as == launch.provider:
+            return replace(launch, kernel=usual.kernel, rejected=usual.rejected)
+        return launch
+
     def _first(self, op: Op, args: Sequence[Any], strict: bool) -> Launch:
         forced = self.forced.get(op.name)
         if forced == "reference":

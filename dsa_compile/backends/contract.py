@@ -29,6 +29,8 @@ class Contract(NamedTuple):
     `formats` are the ones that it wants weights arranged in, best first. A contract with `targets` holds only there.
     Only a kernel that `inlines` is offered experts, routing or attention with a `Formula` of the model's own.
     An `invariant` one gives a token the same bits at every size while `tuning.is_invariant()`; this may be a predicate.
+    Under `batch_invariant` a kernel may also stand in for the provider that it has the `same_bits_as`, if it passes a
+    self-check of that.
 
     The scheduler reads the rest:
 
@@ -54,6 +56,7 @@ class Contract(NamedTuple):
     targets: tuple[str, ...] = ()
     inlines: bool = False
     invariant: bool | Callable[..., bool] = False
+    same_bits_as: str | None = None
     splits: bool = False
     sums: bool = False
     groups: bool = False

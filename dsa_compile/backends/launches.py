@@ -94,6 +94,11 @@ class Launch(Op):
     def provider(self) -> str:
         return self.kernel.provider if self.kernel else "reference"
 
+    @property
+    def stands_in_for(self) -> str | None:
+        """The provider whose bits it must give."""
+        return self.kernel.same_bits_as if self.kernel and self.invariant else None
+
     def own(self, args: Sequence[Any], how: str = "shapes") -> tuple[Any, ...]:
         """The op's arguments. The source's result comes from its method `how`."""
         first, *rest = args[: len(args) - self.after]

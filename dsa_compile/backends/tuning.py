@@ -150,6 +150,8 @@ def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -
             default["num_stages"] = max(3, min(stages, (current().shared_kb - 8) * 1024 // each))
         if format == "plain" and splits == 1 and is_small_matrix(rows, columns) and not is_invariant():
             default |= {"BLOCK_N": 16 if rows <= 16 * processors() else 32, "num_stages": 6}  # to reach most SMs
+    elif is_invariant() and format == "fp8_block" and rows > 256:
+        default |= {"BLOCK_N": 64, "num_warps": 4}
     default["FLIPPED"] = int(format == "fp8_block" and tokens > 32)
     return _tuned(default | {"UNROLL": 1, "PREFETCH": 2048 * (tokens <= 64)}, "linear", tokens, rows, columns, format)
 
@@ -170,10 +172,17 @@ def cuda_linear(tokens: int, rows: int, columns: int, format: str, splits: int) 
 
 def unpacks_once(tokens: int, heads: int) -> bool:
     """For a per-head GEMM: whether a further launch is cheaper than unpacking the weight for every tile of tokens."""
+    if is_invariant() and not current().hopper:  # see `_least_head_tile`
+        return False
     return tokens > (256 if heads <= 32 else 128)
 
 
-@one_size(64, unless_hopper=True)
+def _least_head_tile() -> int:
+    """Below 64 tokens Triton uses mma, and then sums a weight that it has unpacked in another order than wgmma."""
+    return 64 if is_invariant() else 16
+
+
+@one_size(64)
 def absorb(tokens: int, heads: int, size: int) -> Settings:
     default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 64), "BLOCK_C": 128 if heads > 32 else 64}
     return _tuned(default | {"num_warps": 4, "maxnreg": 128 * (tokens <= 4)}, "absorb", tokens, heads, size)
@@ -182,7 +191,8 @@ def absorb(tokens: int, heads: int, size: int) -> Settings:
 @one_size(64, unless_hopper=True)
 def project(tokens: int, heads: int, size: int, hopper: bool) -> Settings:
     """`programs` is how many to aim for. Each takes its share of the tiles of tokens in one pipeline."""
-    default = {"BLOCK_T": power_of_two(bucket(tokens), 16, 128), "BLOCK_C": 64 if tokens > 64 else 128, "GROUPS": 1}
+    default = {"BLOCK_T": power_of_two(bucket(tokens), _least_head_tile(), 128), "GROUPS": 1}
+    default["BLOCK_C"] = 64 if tokens > 64 else 128
     default |= {"num_warps": 8, "num_stages": 3 if tokens > 64 else 2, "programs": 4 * processors()}
     if hopper and tokens > 512:
         groups = 1 if size % (2 * GROUP) else 2
@@ -380,14 +390,15 @@ def fp4_experts(tokens: int, k: int, count: int, inner: int, width: int) -> tupl
         up = {"WARPS_M": 4, "WARPS_K": 1, "STEPS": 2, "STAGES": 2}
         down = up | {"PASSES": 1 if not narrow else 2 if tokens <= 8 else 4}
         # Fewer experts are cut into more blocks, to fill the GPU.
-        if tile <= 8 and is_invariant():  # warps that shared the columns would sum in another order
-            up |= {"WARPS_M": 2 if tokens > 1 else 1, "STEPS": 4}
-        elif tile <= 8:
+        if tile <= 8:
             up |= {"WARPS_M": 2, "WARPS_K": 2} if tokens > 1 else {"WARPS_M": 1, "WARPS_K": 4}
         if narrow and tokens <= 2:
             up |= {"M_TILES": 1, "STAGES": 3 if tokens == 1 else 2}
-        if not narrow and tokens == 1 and not is_invariant():
+        if not narrow and tokens == 1:
             down |= {"WARPS_M": 1, "WARPS_K": 2}
+        for stage in (up, down):
+            if is_invariant() and stage["WARPS_K"] > 1:  # warps that share the columns sum in another order
+                stage |= {"WARPS_M": 2, "WARPS_K": 1, "STAGES": 2 * stage["WARPS_K"]}
     default |= {f"up_{name}": value for name, value in (up | {"PASSES": 1}).items()}
     default |= {f"down_{name}": value for name, value in down.items()}
     return _by_stage(_tuned(default, "fp4_experts", tokens, k, count, inner, width))
@@ -425,6 +436,10 @@ def narrow_experts(
     default |= {"down_BLOCK_N": 64, "down_num_warps": 4, "down_num_stages": 3, "down_STEPS": 8}
     if hopper and format == "fp8_block" and default["BLOCK_T"] == 64:
         default |= {"up_BLOCK_N": 128, "up_num_warps": 8, "up_num_stages": 5, "down_STEPS": 14, "down_num_stages": 4}
+    if hopper and format == "fp8_block" and is_invariant() and tokens <= 2 and inner % 32 == width % GROUP == 0:
+        # By default fp8_experts.cu has these sizes. So few experts fill the GPU only in thin tiles.
+        default |= {"up_PAIRED": 1, "up_BLOCK_N": 32, "up_num_stages": 12 if tokens == 1 else 8}
+        default |= {"down_STEPS": 4, "down_num_stages": 5}
     return _by_stage(_tuned(default, "narrow_experts", tokens, inner, width, format))
 
 

@@ -39,6 +39,7 @@ KvCache = Annotated[str, Option(help="auto or fp8. Add +fp4_keys for the indexer
 PageSize = Annotated[int, Option(help="Tokens in a cache page.")]
 Quantize = Annotated[str | None, Option(help="Quantize unquantized linears at load: fp8_block or mxfp4.")]
 Disable = Annotated[list[str] | None, Option(help="A pass to skip. May repeat.")]
+Invariant = Annotated[bool, Option("--batch-invariant", help="The same bits for a token, whatever shares its step.")]
 Parallel = Annotated[str, Option(help="How ranks share the model: tensor, expert or data.")]
 Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 
@@ -105,6 +106,7 @@ def generate(
     layers: Layers = None,
     quantize: Quantize = None,
     disable: Disable = None,
+    batch_invariant: Invariant = False,
     tp: Annotated[int | None, Option(help="Run on this many ranks, one a GPU. Default: 1, or torchrun's.")] = None,
     parallel: Parallel = "tensor",
     explain: Annotated[bool, Option("--explain", help="First print what each pass does to a decode step.")] = False,
@@ -127,7 +129,7 @@ def generate(
             prompt_logprobs=prompt_logprobs,
             mtp=mtp,
             backend=backend,
-            options=_options(quantize=quantize, disable=disable),
+            options=_options(quantize=quantize, disable=disable, batch_invariant=batch_invariant),
             kv_cache=kv_cache,
             page_size=page_size,
         )
@@ -166,6 +168,7 @@ def explain(
     layers: Layers = None,
     quantize: Quantize = None,
     disable: Disable = None,
+    batch_invariant: Invariant = False,
     tp: Annotated[int, Option(min=1, help="Explain the first of this many ranks.")] = 1,
     parallel: Parallel = "tensor",
     detail: Annotated[bool, Option("--detail", help="List every site, weight and kernel after the summary.")] = False,
@@ -185,7 +188,9 @@ def explain(
         if html and (html.is_dir() or not html.parent.is_dir()):
             raise DsaError(f"--html needs a file in an existing folder, got {html}")
         target = target_named(target) if target else target_of(default_device())
-        options = _options(target=target, quantize=quantize, disable=disable, dump_dir=dump_dir)
+        options = _options(
+            target=target, quantize=quantize, disable=disable, dump_dir=dump_dir, batch_invariant=batch_invariant
+        )
         source = _open(model, weights, quantize, model_class, random_weights)
         source = source if source.has_weight_files else source.with_random_weights()
         plan = source.plan(parse_dtype(dtype), layers)

@@ -21,6 +21,8 @@ from .options import Options
 from .pipeline import Rewritten, check_required, describe, device_of, logger, must_propagate, rewrite
 from .without_inductor import KernelSequence, needs_no_compiler
 
+STAND_INS = {(kernel.op, kernel.provider) for kernel in KERNELS if kernel.same_bits_as}
+
 
 class Compiled(NamedTuple):
     graph: Callable[..., Any]  # takes the original's inputs, and then the derived ones
@@ -86,7 +88,7 @@ def rewrite_on_sound_kernels(
         if not failures:
             return result
         for (op, provider), reason in failures.items():
-            if options.batch_invariant:  # another graph of this model may have kept the kernel
+            if options.batch_invariant and (op, provider) not in STAND_INS:  # another graph may have kept it
                 raise DsaError(
                     f"batch_invariant cannot be kept, since the {provider} kernel for {op} failed its self-check: "
                     f"{reason}. Name another in the kernels option"

@@ -13,7 +13,7 @@ from ..backends.fixed_order.formulas import FORMULAS
 from ..backends.fixed_order.mode import PRODUCTS, Survey, is_exact, refusal
 from ..formats.errors import DsaError
 from ..graph.aliases import written_by
-from ..graph.nodes import is_all_reduce, is_aten, leaves, name_of, size_hint, source_line, value, values
+from ..graph.nodes import arguments, is_all_reduce, is_aten, leaves, name_of, size_hint, source_line, value, values
 from ..graph.rewriter import restrided
 from ..ops.exchange import c10d
 from ..ops.op import op
@@ -41,6 +41,12 @@ def _call(args: tuple[Any, ...], kwargs: Mapping[str, Any], target: Any) -> Any:
 def fixed_order(args: tuple[Any, ...], kwargs: Mapping[str, Any], target: Any) -> Any:
     """One of torch's ops. As any reference of an invariant launch does, it runs under `FixedOrder`."""
     return _call(args, kwargs, target)
+
+
+def exchanged_by(node: Node) -> str | None:
+    """The name of the collective behind a call of `fixed_order`, if it is one."""
+    name = arguments(node)["target"].overloadpacket.__name__
+    return name if name in ("all_reduce", "reduce_scatter_tensor", "combine") else None
 
 
 def _of_fixed_size(item: Any) -> Any:

@@ -70,6 +70,7 @@ def agreed(model: Model, backend: str, options: Mapping[str, Any] | None) -> Map
     chooser = settings.chooser(here, here)
     has = [[op, k.provider] for op in chooser.chains for k in chooser.installed(op)] if backend == "dsa" else []
     asked = [backend, chooser.base, sorted(SHAPE_THE_WIRE & {*settings.disable}), sorted(settings.kernels.items())]
+    asked += ["batch_invariant"] * settings.batch_invariant
     everyone = _from_all(model, [str(asked), has, _failures(model, chooser) if has else {}])
     for rank, (other, _, failures) in enumerate(everyone):
         if other != everyone[0][0]:

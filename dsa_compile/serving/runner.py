@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import tuning
-from ..backends.fixed_order.mode import FixedOrder
+from ..backends.fixed_order.mode import FixedOrder, refusal
 from ..backends.registry import TABLE
 from ..backends.table import DECODE_TOKENS
 from ..backends.targets import target_of
@@ -19,7 +19,7 @@ from ..compiler.precompile import rehearsal
 from ..formats.errors import DsaError
 from ..formats.fp8 import cdiv
 from ..model import protocol
-from ..model.caches import Rows, declared, is_drafters, leaves
+from ..model.caches import RequestState, Rows, declared, is_drafters, leaves
 from ..model.picks import check_given_fit, picks_of
 from ..ops.batch import Batch, PageTable
 from .blocks import CompiledBlocks, shadowed, standalone
@@ -62,6 +62,16 @@ def _check_required(model: nn.Module, caches: Sequence[Any], options: Mapping[st
     check_required(report, Options.parse(options))
 
 
+def _order_of_eager_code(model: nn.Module, options: Options) -> Callable[[], Any]:
+    """Makes the context for what runs outside the compiled blocks."""
+    if not options.batch_invariant:
+        return contextlib.nullcontext
+    for path, caches in declared(model).items():
+        if any(isinstance(cache, RequestState) for cache in leaves(caches)):
+            raise refusal(f"the RequestState of {path}", "a recurrence sums otherwise within a step than between steps")
+    return FixedOrder
+
+
 class Runner:
     """Flat tokens and their metadata in, logits out. The caller owns the caches and their pages.
 
@@ -94,8 +104,7 @@ class Runner:
         self._has_kernels = bool(TABLE.get(target_of(self._device)))
         self._builds_kernels = builds_kernels(self._device, backend)
         self._has_prefilled = False
-        # For what runs eagerly, outside the compiled blocks.
-        self._order: Any = FixedOrder if Options.parse(options).batch_invariant else contextlib.nullcontext
+        self._order = _order_of_eager_code(model, Options.parse(options))
         self._blocks = CompiledBlocks(
             lambda block: compiled(block, backend, options, mark_arguments), self._has_kernels
         )

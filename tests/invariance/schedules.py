@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from dsa_compile import Batch
+from dsa_compile import Batch, Runner, allocate_caches
 from dsa_compile.formats.fp8 import cdiv
 
 
@@ -65,6 +65,10 @@ class Server:
             counts = {i: min(self.left()[i], 1 if alone else self.random.choice(chunks)) for i in chosen}
             self.step(counts, *(() if alone else (self.random.randrange(3) for _ in range(3))))
         return self.logits
+
+
+def runner_of(model, pages, page_size, kv_cache="auto", **settings):
+    return Runner(model, allocate_caches(model, pages, page_size=page_size, kv_cache=kv_cache), **settings)
 
 
 def random_prompts(lengths, common, vocabulary):

@@ -7,6 +7,7 @@ import torch
 
 from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import fault
+from dsa_compile.backends.checks.proven import is_proven
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.choose import Chooser
 from dsa_compile.backends.kernels.linear.matmul import strided_matmul, sum_of_parts
@@ -29,12 +30,13 @@ COUNT, SIZES = 601, (1, 3, 24, 40, 100, 256)
 GEMMS = ["first GEMM", "output GEMM", "absorb", "values", "experts"]
 ATTENTION = ["attention", "attention > values", "dense attention", "indexer"]
 OTHERS = ["router GEMM", "query GEMM", "routing", "top-k", "add + norm", "row group", "SiLU-mul", "small matrices"]
+OTHERS += ["stream gates", "grouped attention"]
 ON_GPU = [
     *(("tp 8", case, {}) for case in (*GEMMS, *ATTENTION, *OTHERS)),
     *(("tp 8", case, {"format": "plain"}) for case in GEMMS),
     *(("tp 8", case, {"fp8_cache": False}) for case in ("attention", "indexer")),
     *(("whole", case, {}) for case in ("attention", "attention > values", "indexer", "experts")),
-    ("tp 8", "experts", {"format": "mxfp4"}),
+    *(("tp 8", case, {"format": "mxfp4"}) for case in ("output GEMM", "absorb", "values", "experts")),
 ]
 
 
@@ -55,7 +57,7 @@ def differing_sizes(model, case, settings, device, batch_invariant=True, sizes=S
     if name == "router GEMM":
         args = *args[:3], tuning.column_splits(*args[1].data.shape)
     if not source:
-        return sizes_that_differ(lambda few: chooser.choose(op, few), args, COUNT, sizes)
+        return sizes_that_differ(lambda few: chooser.stand_in(chooser.choose(op, few), few), args, COUNT, sizes)
     launch, args = samples.launch(case, "cuda")
     return sizes_that_differ(lambda few: invariant(launch) if batch_invariant else launch, args, COUNT, sizes)
 
@@ -84,7 +86,7 @@ def test_triton_kernels_match_their_references(device, monkeypatch, case):
     ("case", "fp8_cache"), [("attention", True), ("attention > values", False), ("dense attention", False)]
 )
 def test_one_block_merges_attention_as_the_kernels_after_many_do(device, cuda_kernels, monkeypatch, case, fp8_cache):
-    samples = Samples(dataclasses.replace(SMALL, index_topk=230), 3, 240, device, fp8_cache=fp8_cache)
+    samples = Samples(dataclasses.replace(SMALL, index_topk=230, kv_lora_rank=384), 3, 240, device, fp8_cache=fp8_cache)
     samples.where[2][:2] = torch.tensor([0, 40])
     launch, args = samples.launch(case, "cuda")
     if case == "attention":
@@ -97,6 +99,24 @@ def test_one_block_merges_attention_as_the_kernels_after_many_do(device, cuda_ke
         results.append(by_token(invariant(launch).bind()(*args)))
     assert all(map(torch.equal, *results))
     assert fault(invariant(launch), args) is None
+
+
+def test_experts_with_gate_and_up_in_one_product(device, monkeypatch):
+    paired = {"BLOCK_T": 16, "BLOCK_N": 32, "PAIRED": 1, "num_stages": 2}
+    monkeypatch.setattr(
+        tuning, "narrow_experts", lambda *_: (paired, {"BLOCK_T": 16, "BLOCK_N": 64, "STEPS": 4, "num_stages": 2})
+    )
+    assert fault(*Samples(SMALL, 1, 1, device).launch("experts", "triton")) is None
+
+
+def test_a_library_stands_in_only_with_the_same_bits(device, every_library):
+    op, args = Samples(SMALL, 300, 1, device).case("output GEMM")
+    chooser = dataclasses.replace(Chooser.of("sm90"), invariant=True)
+    ours = chooser.choose(op, args)
+    theirs = chooser.stand_in(ours, args)
+    assert (ours.provider, theirs.provider) == ("triton", "deep_gemm") and not is_proven(theirs, args, "sm90")
+    nearly = dataclasses.replace(theirs, kernel=theirs.kernel._replace(run=lambda *args: op.reference(*args) * 1.005))
+    assert fault(nearly, (args[0][:16], *args[1:])) == "its bits are not those of the triton kernel"
 
 
 @pytest.mark.parametrize("length", [1500, 5000])

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.fx.node import map_aggregate
 
 from ...formats.fp8 import Activations, values_of
 from ..launches import Launch, summed
-from ..registry import Contract
+from ..registry import KERNELS, Contract
 
 # The largest error of any row, relative to its length. Where values are rounded to FP8, a last-bit difference
 # before the rounding moves some of them by a whole step.
@@ -81,6 +82,10 @@ def _fault(launch: Launch, kernel: Contract, args: Sequence[Any]) -> str | None:
     twin: Any = map_aggregate(args, lambda leaf: copies.get(id(leaf), leaf))
     op, own = launch.op, launch.own(args)
     got = launch.bind()(*args)
+    if launch.stands_in_for:
+        ours = next(k for k in KERNELS if (k.op, k.provider) == (kernel.op, launch.stands_in_for))
+        if not got.equal(replace(launch, kernel=ours).bind()(*args)):
+            return f"its bits are not those of the {ours.provider} kernel"
     if op.compare:
         return op.compare(got, summed(own), kernel.quantizes(*own))
     want = launch.reference(*twin)

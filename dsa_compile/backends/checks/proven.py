@@ -28,7 +28,11 @@ PROVEN: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 def is_proven(launch: Launch, args: Sequence[Any], target: str) -> bool:
-    """A kernel that inlines a formula is generated for this model, so it is never proven."""
+    """A kernel that inlines a formula is generated for this model, so it is never proven.
+
+    Nor is it ever taken on trust that a library gives the same bits as a kernel of ours.
+    """
     parts = (part for part in (launch, launch.source, launch.select) if part is not None and part.kernel)
     by_provider = PROVEN.get(target, {})
-    return not own_formulas(args) and all(part.name in by_provider.get(part.provider, ()) for part in parts)
+    needs_check = own_formulas(args) or launch.stands_in_for
+    return not needs_check and all(part.name in by_provider.get(part.provider, ()) for part in parts)

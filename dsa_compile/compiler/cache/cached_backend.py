@@ -15,8 +15,10 @@ from ...graph.nodes import require
 from .. import progress, torch_internals
 from ..backend import Compiled, compile_graph
 from ..guards import ShapeGuards, add_missing_guards
+from ..hooks import BLOCK_OWNER
 from ..options import Options
 from ..pipeline import describe
+from ..same_plans import check_plans_agree
 from . import serialize, store
 from .cache_key import cache_key
 
@@ -53,10 +55,7 @@ def _save(key: str, guards: ShapeGuards, compiled: Compiled) -> None:
     store.write(key, hashlib.sha256(entry.shape_guards.encode()).hexdigest()[:16], pickle.dumps(entry))
 
 
-def caching_backend(
-    graph: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
-) -> Callable[..., Any]:
-    add_missing_guards()
+def _loaded_or_compiled(graph: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None) -> Compiled:
     settings = Options.parse(options)
     try:
         guards = ShapeGuards(graph)
@@ -64,7 +63,7 @@ def caching_backend(
     except Exception as error:  # whatever has no key is compiled
         progress.logger.info("a graph is not cached, because %s", describe(error))
         with progress.step("compiling graphs"):
-            return compile_graph(graph, examples, None, options, may_skip_inductor=True).function()
+            return compile_graph(graph, examples, None, options, may_skip_inductor=True)
     with progress.step("loading compiled graphs"):
         compiled = _load(key, guards)
     if compiled is None:
@@ -72,4 +71,14 @@ def caching_backend(
             with torch_internals.serializable():
                 compiled = compile_graph(graph, examples, None, options, may_skip_inductor=True)
             _save(key, guards, compiled)
+    return compiled
+
+
+def caching_backend(
+    graph: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    add_missing_guards()
+    compiled, settings, block = _loaded_or_compiled(graph, examples, options), Options.parse(options), BLOCK_OWNER.get()
+    if settings.batch_invariant and block is not None:
+        check_plans_agree(block, graph, settings, compiled.sites)
     return compiled.function()

@@ -36,6 +36,7 @@ from ...ops.linear import Projection
 from ...ops.op import Op
 from ...ops.rows import Rotation, Row
 from ...patterns.diagnosis.unfused import unfused_work
+from ...schedule.invariance import exchanged_by, fixed_order
 from ..regions import call_name, example
 
 
@@ -142,6 +143,8 @@ def collectives(graph: Graph) -> list[Collective]:
             name, moved = op.name, [_tokens_sent(node), value(node)]
         elif op is dispatch or node.target is exchange.dispatch:
             name, moved = dispatch.name, [_tokens_sent(node), value(node)]
+        elif op is fixed_order and (inner := exchanged_by(node)):
+            name, moved = inner, [values(arguments(node)["args"])[0], value(node)]
         elif is_item(node) or name == "wait_tensor":
             continue
         elif space == "_c10d_functional" or is_all_reduce(node) or node.target is exchange.combine:

@@ -3,6 +3,7 @@
 // and, for latent.cuh, RANK and FP8. With PAGE, the page size, attention is dense: a token's rows are its request's up
 // to its position, and `slots` is the block table, `count` pages wide. Unless FILLS, a token with none is left unwritten.
 // With SEGMENTS there are always that many splits. If the grid has only one, its block takes them in turn and merges them.
+// The build then also defines SHARED_SUMS, for MergedSums.
 //
 // Rows stay in shared memory as they are stored. Each warp owns 128 latent columns, which is one FP8 group, and 16 of
 // the RoPE columns. Its queries and sums stay in registers, and warps exchange only their parts of the scores. FP8
@@ -26,6 +27,10 @@ struct Shared {
   float4 parts[WARPS][TILES][32];
   u32 unused[STAGES][WARPS], lengths[WARPS];
   Mbarrier mbarriers[STAGES][WARPS];
+#ifdef SEGMENTS
+  float4 merged[SHARED_SUMS][THREADS];
+  Merger mergers[HEADS];
+#endif
 };
 
 // Below rank 512, the last warps have RoPE columns alone.
@@ -157,26 +162,24 @@ DEVICE int used_tiles(Shared& s, const int* slots, int count) {
   return max(max(s.lengths[0], s.lengths[1]), max(s.lengths[2], s.lengths[3]));
 }
 
-// Segment i has tiles i, i + SEGMENTS and so on. The first `longer` segments have one more than `each`.
-struct Segments {
-  u32 each = 0, longer = 0, done = 0, end = 0;
-
-  Segments() = default;
-  DEVICE Segments(u32 tiles) : each(tiles / SEGMENTS), longer(tiles % SEGMENTS), end(each + (longer > 0)) {}
-
-  // The tile that comes in this turn, segment after segment. After the last it is `none`.
-  DEVICE int tile_at(u32 turn, int none) const {
-    if (turn >= each * SEGMENTS + longer) return none;
-    const bool is_longer = turn < longer * (each + 1);
-    const u32 size = each + is_longer, at = is_longer ? turn : turn - longer, segment = at / size;
-    return (at - segment * size) * SEGMENTS + segment;
+// The tile that a block takes `turns` after this one, if it goes `step` at a time through `tiles` and then starts over
+// one further. NO_TILE has no rows.
+constexpr int NO_TILE = 1 << 24;
+DEVICE int tile_after(int tile, int turns, int step, int tiles) {
+#pragma unroll
+  for (int i = 0; i < turns; i++) {
+    const int next_first = (u32)tile % SEGMENTS + 1;
+    tile = tile + step < tiles ? tile + step : tile < tiles && next_first < min(SEGMENTS, tiles) ? next_first : NO_TILE;
   }
+  return tile;
+}
 
-  DEVICE bool one_ends_with(u32 turn) {
-    if (turn + 1 < end) return false;
-    end += each + (++done < longer);
-    return true;
-  }
+// A thread's merged sums. There are too many for its registers, so the first SHARED_SUMS of its 16 vectors are in shared memory.
+struct MergedSums {
+  Shared& s;
+  float4 others[17 - SHARED_SUMS];
+
+  DEVICE float4& operator[](int n) { return n < SHARED_SUMS ? s.merged[n][threadIdx.x] : others[n - SHARED_SUMS]; }
 };
 #endif
 
@@ -203,26 +206,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
   slots += token * count;
   constexpr u32 EACH = 1;
 #endif
-  // An entry of `slots` stands for EACH rows. It is loaded a tile ahead, and no arithmetic waits for it until then.
 #ifdef SEGMENTS
   const bool merges = splits == 1;
-  Segments segments = {};
-  if (merges) segments = Segments(EACH > 1 ? (count + ROWS - 1) / ROWS : used_tiles(s, slots, count));
-  const auto pick_at = [&](int tile, int row) { return (merges ? segments.tile_at(tile, count) : tile * splits + split) * ROWS + row; };
+#ifdef PAGE
+  const int step = merges ? SEGMENTS : 1, limit = merges ? (count + ROWS - 1) / ROWS : NO_TILE;
+#else
+  const int step = merges ? SEGMENTS : 1, limit = merges ? used_tiles(s, slots, count) : NO_TILE;
+#endif
+  const auto later = [&](int tile, int turns) { return tile_after(tile, turns, step, limit); };
 #else
   constexpr bool merges = false;
-  const auto pick_at = [&](int tile, int row) { return (tile * splits + split) * ROWS + row; };
+  const auto later = [](int tile, int turns) { return tile + turns; };
 #endif
+  // An entry of `slots` stands for EACH rows. It is loaded a tile ahead, and no arithmetic waits for it until then.
+  const auto pick_at = [&](int tile, int row) { return (tile * splits + split) * ROWS + row; };
   const auto entry_at = [&](int tile, int row) { return pick_at(tile, row) < count ? __ldcg(slots + pick_at(tile, row) / EACH) : -1; };
   const int own_row = OWN * warp + lane % OWN;
   const auto own_slot = [&](int tile, int entry) { return (int)(entry * EACH + pick_at(tile, own_row) % EACH); };
 
   int ahead[STAGES];
 #pragma unroll
-  for (int i = 0; i < STAGES; i++) ahead[i] = entry_at(i, own_row);
+  for (int i = 0; i < STAGES; i++) ahead[i] = entry_at(later(0, i), own_row);
   Queries queries(q + (token * heads + min(head, heads - 1)) * WIDTH, q + (token * heads + min(head + 8, heads - 1)) * WIDTH, warp, t);
 #pragma unroll
-  for (int i = 0; i < STAGES - 1; i++) fetch(s, i, cache, own_slot(i, ahead[i]), warp, lane);
+  for (int i = 0; i < STAGES - 1; i++) fetch(s, i, cache, own_slot(later(0, i), ahead[i]), warp, lane);
   int next_entry = ahead[STAGES - 1];
 
 #ifdef PAGE
@@ -246,14 +253,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
 #pragma unroll
   for (int h = 0; h < 2; h++) start_softmax(row_maxes[h], row_sums[h], sinks, min(head + 8 * h, heads - 1));
 #ifdef SEGMENTS
-  Merger mergers[2];
-  float merged[16][4] = {};
+  MergedSums merged = {s};
+  if (merges) {
+#pragma unroll
+    for (int n = 0; n < SHARED_SUMS; n++) merged[n] = make_float4(0.f, 0.f, 0.f, 0.f);
+    if (warp == 0 && t == 0) s.mergers[g] = s.mergers[g + 8] = Merger();
+  }
 #endif
-  for (int tile = 0, stage = 0; tile < tiles; tile++, stage = (stage + 1) % STAGES) {
-    mbarrier_wait(s.mbarriers[stage][warp], tile / STAGES);
+  for (int turn = 0, tile = 0, stage = 0; turn < tiles; turn++, tile = later(tile, 1), stage = (stage + 1) % STAGES) {
+    mbarrier_wait(s.mbarriers[stage][warp], turn / STAGES);
     __syncthreads();
-    if (tile + STAGES - 1 < tiles) fetch(s, (stage + STAGES - 1) % STAGES, cache, own_slot(tile + STAGES - 1, next_entry), warp, lane);
-    next_entry = entry_at(tile + STAGES, own_row);
+    if (turn + STAGES - 1 < tiles) fetch(s, (stage + STAGES - 1) % STAGES, cache, own_slot(later(tile, STAGES - 1), next_entry), warp, lane);
+    next_entry = entry_at(later(tile, STAGES), own_row);
 
     float scores[TILES][4] = {}, scales[TILES][2], largest = top;
 #pragma unroll
@@ -307,17 +318,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     if (has_latent(warp)) add_values(sums, scores, s.rows[stage], warp, lane);
 
 #ifdef SEGMENTS
-    if (merges && segments.one_ends_with(tile)) {  // it is rounded as if it were stored, and the next starts afresh
+    if (merges && tile + SEGMENTS >= limit) {  // a segment ends. It is rounded as if it were stored, and the next starts afresh
+      float factors[2];
 #pragma unroll
       for (int h = 0; h < 2; h++) {
-        const float row_sum = sum_over<4>(row_sums[h]), factor = __fdividef(top / GAIN, fmaxf(row_sum, 1e-30f));
-        mergers[h].next(row_maxes[h] + log2f(row_sum));
-#pragma unroll
-        for (int n = 0; n < 16; n++) {
-          mergers[h].add(merged[n] + 2 * h, to_bf16(sums[n][2 * h] * factor, sums[n][2 * h + 1] * factor));
-          sums[n][2 * h] = sums[n][2 * h + 1] = 0.f;
-        }
+        const float row_sum = sum_over<4>(row_sums[h]);
+        factors[h] = __fdividef(top / GAIN, fmaxf(row_sum, 1e-30f));
+        // Each warp has rounded the softmax in its own way, and a stored segment has the first one's.
+        if (warp == 0 && t == 0) s.mergers[g + 8 * h].next(row_maxes[h] + log2f(row_sum));
         row_maxes[h] = -1e38f, row_sums[h] = 0.f;
+      }
+      __syncthreads();
+      const Merger upper = s.mergers[g], lower = s.mergers[g + 8];
+#pragma unroll
+      for (int n = 0; n < 16; n++) {
+        float4 total = merged[n];
+        upper.add(total.x, total.y, to_bf16(sums[n][0] * factors[0], sums[n][1] * factors[0]));
+        lower.add(total.z, total.w, to_bf16(sums[n][2] * factors[1], sums[n][3] * factors[1]));
+        merged[n] = total, sums[n][0] = sums[n][1] = sums[n][2] = sums[n][3] = 0.f;
       }
       top = FP8 ? 1e-30f : GAIN;
     }
@@ -329,9 +347,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     float row_sum = sum_over<4>(row_sums[h]), factor = __fdividef(top / GAIN, fmaxf(row_sum, 1e-30f));
 #ifdef SEGMENTS
     if (merges) {
-      row_maxes[h] = mergers[h].highest, row_sum = mergers[h].weight, factor = mergers[h].inverse();
+      __syncthreads();
+      const Merger merger = s.mergers[g + 8 * h];
+      row_maxes[h] = merger.highest, row_sum = merger.weight, factor = merger.inverse();
 #pragma unroll
-      for (int i = 0; i < 32; i++) sums[i / 2][2 * h + i % 2] = merged[i / 2][2 * h + i % 2];
+      for (int n = 0; n < 16; n++) sums[n][2 * h] = h ? merged[n].z : merged[n].x, sums[n][2 * h + 1] = h ? merged[n].w : merged[n].y;
     }
 #endif
     const i64 place = (token * heads + head + 8 * h) * splits + split;

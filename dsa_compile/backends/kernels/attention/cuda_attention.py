@@ -20,6 +20,7 @@ from .heads import combine_splits
 
 THREADS, WIDE_ROWS = 256, 64
 SHARED = 227 * 1024  # all that a block can have
+SHARED_BY_THREE = 75 * 1024  # and each of three blocks on an SM
 
 
 def _project(latent: Tensor, lse: Tensor | None, projection: Projection, preload: bool) -> Tensor | Activations:
@@ -69,7 +70,10 @@ def _defines(rows: Selected | Visible) -> tuple[dict[str, int | str], Tensor | N
 def _narrow_kernel(q: Tensor, settings: tuning.Settings, defines: dict[str, int | str]) -> Any:
     rows, stages = settings["ROWS"], settings["STAGES"]
     shared = stages * (rows * (656 if defines["FP8"] else 1168) + 48) + 256 * rows + 16  # sizeof(Shared)
-    defines = defines | ({"SEGMENTS": settings["SEGMENTS"]} if "SEGMENTS" in settings else {})
+    if "SEGMENTS" in settings:
+        vectors = min(16, (SHARED_BY_THREE - shared - 256) // 2048)  # one for each thread, beside the mergers
+        shared += 2048 * vectors + 256
+        defines = defines | {"SEGMENTS": settings["SEGMENTS"], "SHARED_SUMS": vectors}
     return build("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, **defines)
 
 

@@ -2,7 +2,7 @@
 // way gets the same bits. A split with no rows changes nothing.
 
 struct Merger {
-  float highest = -1e38f, weight = 0.f, earlier, latest;
+  float highest = -1e38f, weight = 0.f, earlier = 0.f, latest = 0.f;
 
   // `log` is log2 of the next split's softmax sum.
   DEVICE void next(float log) {
@@ -12,9 +12,9 @@ struct Merger {
   }
 
   // Two of that split's values, in bf16.
-  DEVICE void add(float* totals, u32 pair) const {
-    totals[0] = fmaf(totals[0], earlier, low_bf16(pair) * latest);
-    totals[1] = fmaf(totals[1], earlier, high_bf16(pair) * latest);
+  DEVICE void add(float& first, float& second, u32 pair) const {
+    first = fmaf(first, earlier, low_bf16(pair) * latest);
+    second = fmaf(second, earlier, high_bf16(pair) * latest);
   }
 
   DEVICE float inverse() const { return __fdividef(1.f, fmaxf(weight, 1e-30f)); }
@@ -40,7 +40,7 @@ DEVICE void merge_segments(u32* out, const u16* parts, const float* logs) {
     for (int i = 0; i < AT_ONCE; i++) {
       merger.next(own_logs[i]);
 #pragma unroll
-      for (int j = 0; j < WORDS; j++) merger.add(totals[j], word(values[i], j));
+      for (int j = 0; j < WORDS; j++) merger.add(totals[j][0], totals[j][1], word(values[i], j));
     }
   }
 #pragma unroll

@@ -78,6 +78,25 @@ def _multiply_strided(
 
 
 @triton.jit
+def _multiply_pairs(
+    total: tl.tensor,
+    gates: tl.tuple,
+    ups: tl.tuple,
+    first_row: tl.tensor,
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    block: tl.tensor,
+) -> tl.tensor:
+    """`multiply_block` on whole FP8 blocks, for rows of gate and up in turn."""
+    pairs = tl.arange(0, total.shape[0])[:, None]
+    is_gate, band = pairs % 2 == 0, first_row // 128
+    starts = tl.where(is_gate, gates[0], ups[0]) + (first_row + pairs // 2).to(tl.int64) * gates[3]
+    codes = tl.load(starts + block * 128 + tl.arange(0, 128)[None, :])
+    scales = tl.where(is_gate, tl.load(gates[1] + band * gates[4] + block), tl.load(ups[1] + band * ups[4] + block))
+    return total + tl.dot(codes, tl.trans(x)) * (x_scales[None, :] * scales.to(tl.float32))
+
+
+@triton.jit
 def _plus_bias(
     total: tl.tensor, bias: tl.tuple, expert: tl.tensor, rows: tl.tensor, FLIPPED: tl.constexpr = False
 ) -> tl.tensor:
@@ -133,8 +152,12 @@ def _up(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
     CUT: tl.constexpr = 0,
+    PAIRED: tl.constexpr = False,
 ) -> None:
-    """CUT is the shared expert's number of hidden values, if it has fewer."""
+    """CUT is the shared expert's number of hidden values, if it has fewer.
+
+    PAIRED makes one product of FP8 gate and up rows, so that 32 of each fill a tensor core's tile.
+    """
     PARTS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
     FLIPPED: tl.constexpr = FORMAT == "fp8_block" and BLOCK_T >= 64
     pdl_wait(PDL)
@@ -149,11 +172,13 @@ def _up(
         gates, ups = _weight_of(gate, expert, tile >= tiles), _weight_of(up, expert, tile >= tiles)
         opening = tl.zeros((BLOCK_T, BLOCK_N) if FLIPPED else (BLOCK_N, BLOCK_T), tl.float32)
         passing = tl.zeros_like(opening)
-        if FORMAT == "interleaved":  # one product gives both, so that every load is contiguous
+        if FORMAT == "interleaved" or PAIRED:  # one product gives both, so that every load is contiguous
             pairs, both = 2 * first_row + tl.arange(0, 2 * BLOCK_N), tl.zeros((2 * BLOCK_N, BLOCK_T), tl.float32)
         for block in tl.range(0, (COLUMNS + 127) // 128, num_stages=STAGES):
             part, gains = activation_block(x, chosen, real, tokens, block, COLUMNS)
-            if FORMAT == "interleaved":
+            if PAIRED:
+                both = _multiply_pairs(both, gates, ups, first_row, part, gains, block)
+            elif FORMAT == "interleaved":
                 both = _multiply_strided(both, gates, pairs, part, block, 2 * ROWS, COLUMNS)
             elif FORMAT == "strided":
                 opening = _multiply_strided(opening, gates, rows, part, block, ROWS, COLUMNS)
@@ -161,7 +186,7 @@ def _up(
             else:
                 opening = multiply_block(opening, gates, safe, first_row, part, gains, block, COLUMNS, FORMAT, FLIPPED)
                 passing = multiply_block(passing, ups, safe, first_row, part, gains, block, COLUMNS, FORMAT, FLIPPED)
-        if FORMAT == "interleaved":
+        if FORMAT == "interleaved" or PAIRED:
             opening, passing = tl.split(tl.permute(tl.reshape(both, (BLOCK_N, 2, BLOCK_T)), (0, 2, 1)))
         opening = _plus_bias(opening, gate_bias, expert, safe, FLIPPED)
         passing = _plus_bias(passing, up_bias, expert, safe, FLIPPED)

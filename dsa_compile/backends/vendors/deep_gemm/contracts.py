@@ -139,6 +139,7 @@ def _kernels(target: str) -> tuple[Contract, ...]:
             "deep_gemm",
             "vendors.deep_gemm.adapter:quantized_linear",
             partial(_deep_gemm_linear, target),
+            same_bits_as="triton" if hopper else None,  # both scale each block of 128 columns, and add those in order
         ),
         gemm("moe", "deep_gemm", "vendors.deep_gemm.adapter:moe", partial(_deep_gemm_moe, target)),
         kernel(
