@@ -23,7 +23,9 @@ RENAMED = PUBLISHED | {
 
 
 def aliases(config: Config) -> dict[str, str]:
-    return {re.escape(theirs): ours for theirs, ours in RENAMED.items()} if config.model_type == "hy_v4" else {}
+    """They apply in order, and one spelling may lie inside another, so the longest comes first."""
+    spellings = sorted(RENAMED, key=len, reverse=True) if config.model_type == "hy_v4" else ()
+    return {re.escape(theirs): RENAMED[theirs] for theirs in spellings}
 
 
 def ignored(config: Config, has_drafter: bool) -> list[str]:
