@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .ops.storage import StateCache as StateCache
     from .serving.arrange import arrange_weights as arrange_weights
     from .serving.caches import allocate_caches as allocate_caches
+    from .serving.check.checkpoint import check_checkpoint as check_checkpoint
     from .serving.generate import generate as generate
     from .serving.runner import Runner as Runner
     from .serving.training import token_logprobs as token_logprobs
@@ -65,6 +66,7 @@ _HOMES = {
     "record_picks": "model.picks",
     "replay_picks": "model.picks",
     "token_logprobs": "serving.training",
+    "check_checkpoint": "serving.check.checkpoint",
 }
 __all__ = list(_HOMES)
 

@@ -13,6 +13,7 @@ PRINTS = {
     "own_engine": "step 8: finished",
     "pass_by_pass": "+sparse_mla",
     "quick_start": "concat_gemms: 1 applied",
+    "rl_loop": "step 3: reward",
     "stock_transformers": "route -> reference\n",
 }
 

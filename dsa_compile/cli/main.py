@@ -200,6 +200,53 @@ def explain(
     print(json.dumps(report.to_dict()) if as_json else report if detail else report.summary())
 
 
+@app.command()
+def check(
+    model: Model,
+    text_file: Annotated[
+        Path | None, Option(help="A text of yours, longer than the top-k. Default: random tokens.")
+    ] = None,
+    text: Annotated[str | None, Option(help="The text itself.")] = None,
+    prompt_ids: Annotated[str | None, Option(help="The text as token ids, such as 1,2,3.")] = None,
+    tokens: Annotated[int | None, Option(help="The most tokens to run. Default: 1.5 times the top-k, or 512.")] = None,
+    model_class: ModelClass = None,
+    dtype: Dtype = None,
+    kv_cache: KvCache = "auto",
+    page_size: PageSize = 64,
+    weights: Weights = None,
+    layers: Layers = None,
+    quantize: Quantize = None,
+    disable: Disable = None,
+    html: Annotated[Path | None, Option(help="Also write a page with the plots.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Hold the compiled model to the plain one, a layer at a time. The exit status is 1 if they part."""
+    with _stdout_kept_clean() as notes:
+        from .check import run
+        from .generate import parse_dtype
+
+        if html and (html.is_dir() or not html.parent.is_dir()):
+            raise DsaError(f"--html needs a file in an existing folder, got {html}")
+        report, words = run(
+            _open(model, weights, quantize, model_class, random=False),
+            text,
+            text_file,
+            prompt_ids,
+            notes,
+            dtype=parse_dtype(dtype),
+            layers=layers,
+            max_tokens=tokens,
+            kv_cache=kv_cache,
+            page_size=page_size,
+            options=_options(quantize=quantize, disable=disable),
+        )
+    print(json.dumps(report.to_dict(), allow_nan=False) if as_json else printable(str(report)))
+    if html:
+        html.write_text(report.to_html(words), encoding="utf-8", errors="replace")
+    if not report.ok:
+        raise typer.Exit(1)
+
+
 class Suite(StrEnum):
     attention = "attention"
     moe = "moe"
