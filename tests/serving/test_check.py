@@ -20,6 +20,7 @@ from dsa_compile.ops.indexer import indexer
 from dsa_compile.serving.check.checkpoint import CheckpointCheck
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
+from tests.model import test_deepseek_v4, test_kimi
 from tests.serving.test_protocol import Net
 
 TEXT, CPU = checkpoints.PROMPTS[0], torch.device("cpu")
@@ -67,9 +68,19 @@ def wrong_softmax_scale():
     return Pass("sharper", run, after="sparse_mla")
 
 
-@pytest.mark.parametrize("family", checkpoints.FAMILIES | checkpoints.KIN)
+def small_checkpoint(family, folder):
+    if family == "v4":
+        test_deepseek_v4.stock_model(**test_deepseek_v4.LAYERS, **test_deepseek_v4.SMALL_GROUPS).save_pretrained(folder)
+    elif family == "kimi":
+        test_kimi.stock_model().save_pretrained(folder)
+    else:
+        checkpoints.write(family, folder)
+    return folder
+
+
+@pytest.mark.parametrize("family", [*checkpoints.FAMILIES, *checkpoints.KIN, "kimi", "v4"])
 def test_each_family_passes(no_inductor, tmp_path, family):
-    report = check_checkpoint(checkpoints.write(family, tmp_path), TEXT, device=CPU, dtype=torch.bfloat16)
+    report = check_checkpoint(small_checkpoint(family, tmp_path), TEXT, device=CPU, dtype=torch.bfloat16)
     assert report.ok and not report.notes, str(report)
     assert all(0 < block.error.value < 0.05 for block in report.blocks if block.name.endswith("attend"))
 

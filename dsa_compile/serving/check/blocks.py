@@ -111,7 +111,7 @@ class BlockComparer:
             point = self.plain_points[name]
             changed, explained = (measures.changed_picks(other.picks[name], picks) for other in (got, rounded))
             found += measures.picks_measures(point, changed, explained, self.steps.groups)
-            if point.fault(got.picks[name]):
+            if point.fault(got.picks[name]) and not point.fault(picks):
                 found.append(Measure(f"invalid {point.kind} picks", "all", math.inf, 0, 0))
             contested = max(1, int(measures.contested_picks(point, len(picks)).sum()))
             shares = (max(0.0, 1 - int(count.sum()) / contested) for count in (changed, explained))

@@ -18,10 +18,9 @@ from ...model.checkpoints.load_model import Source
 from ...model.checkpoints.model_class import ModelClass
 from ...model.picks import IndexPicks, picks_of
 from ..blocks import find_blocks
-from ..caches import PAGE_SIZE, allocate_caches, cache_bytes
+from ..caches import PAGE_SIZE, cache_bytes
 from ..compiled import check_backend
 from ..paging import Paging
-from ..runner import Runner
 from ..settings import checked_prompts
 from .blocks import BlockComparer
 from .diagnosis import changed_weights, diagnose
@@ -103,9 +102,8 @@ class CheckpointCheck:
         """For tokens that are `checked`."""
         plain, served, device = self.plain, self.served, self.device
         self.weights = LayerByLayer(self.source, device, plain, None if self.is_live else served, self.options)
-        self.steps, dtype = Steps(plain, len(tokens), self.caching["page_size"]), protocol.dtype_of(plain)
-        self.runner = Runner(served, self._caches(served), options=self.options)
-        self.steps.prepare = self.runner._prepared
+        self.steps = Steps(served, len(tokens), self.caching, self.options)
+        self.runner, dtype = self.steps.runner, protocol.dtype_of(plain)
         self.rounding = Rounding(dtype, device, target_of(device), Options.parse(self.options).quantize)
         self.comparer = BlockComparer(plain, self.runner, self.steps, self.rounding)
         facts = target_of(device), str(dtype).removeprefix("torch."), self.caching["kv_cache"]
@@ -121,9 +119,6 @@ class CheckpointCheck:
             )
         return report
 
-    def _caches(self, model: nn.Module) -> list[Any]:
-        return allocate_caches(model, self.steps.pages, **self.caching)
-
     def _note_stale_weights(self, path: str) -> None:
         """A model that was loaded earlier may no longer hold the checkpoint's values."""
         if not self.is_live or self.report.fault:
@@ -138,10 +133,10 @@ class CheckpointCheck:
         blocks = {(paths[module], name) for module, name in find_blocks(self.plain, self.runner._has_kernels)}
         stops = sorted(blocks | {(layer, "forward") for layer in self.weights.layers})
         served_caches = self.runner.caches[: len(declared(self.plain))]
-        models = self.plain, self.served, self.plain
         with contextlib.ExitStack() as stack:
             runs = []
-            for model, caches in zip(models, (self._caches(self.plain), served_caches, self._caches(self.plain))):
+            for model in (self.plain, self.served, self.plain):
+                caches = served_caches if model is self.served else self.steps.new_caches(model)
                 step = functools.partial(_hidden_states, model, tokens, self.steps.whole, caches)
                 runs.append(stack.enter_context(contextlib.closing(PausedRun(model, stops, step))))
             answers: list[Any] = [None] * len(runs)
