@@ -58,7 +58,9 @@ class StreamReader(FixedDtypes):
         first, *others = ((gates[:, 0, i, None] + self.eps) * values[:, i] for i in range(self.streams))
         return sum(others, first).to(values.dtype)
 
-    def forward(self, values: Tensor) -> Tensor:
+    def forward(self, side_by_side: Tensor) -> Tensor:
+        """From [tokens, streams * width]."""
+        values = side_by_side.unflatten(1, (self.streams, -1))
         return self.read(values, self.gates(self.project(values)))
 
 

@@ -244,10 +244,10 @@ class DrafterBlock(Block):
 
 
 class DeepseekV4(nn.Module):
-    """A hidden state is all of a token's streams side by side, since that is what the drafter reads."""
+    """With a drafter, a hidden state is all of a token's streams side by side, since that is what it reads."""
 
     config_class = V4Config
-    compiled_on_gpu = ("begin", "end", "collapse")
+    compiled_on_gpu = ("begin", "end")
     tp_plan: ClassVar = {"embed": "embedding_rowwise", "head": "colwise_gather_output"}
     unquantized = ("head",)
     checkpoint_names, checkpoint_aliases = PUBLISHED, ALIASES
@@ -284,7 +284,8 @@ class DeepseekV4(nn.Module):
         return *MixedStreams.start(embedded[:, None].repeat(1, self.config.hc_mult, 1)), places
 
     def end(self, result: Tensor, streams: MixedStreams) -> Tensor:
-        return streams.joined_by(self.ranks.sum(result)).flatten(1)
+        hidden = streams.joined_by(self.ranks.sum(result)).flatten(1)
+        return hidden if self.mtp else self.norm(self.hc_head(hidden))
 
     def hidden_states(self, tokens: Tensor, batch: Batch, caches: Sequence[AttentionCaches]) -> Tensor:
         result, streams, places = self.begin(self.embed(tokens), batch.positions)
@@ -292,11 +293,8 @@ class DeepseekV4(nn.Module):
             result, streams = layer(result, streams, tokens, places[layer.ratio], batch, cache)
         return self.end(result, streams)
 
-    def collapse(self, hidden: Tensor, reader: StreamReader, norm: RMSNorm) -> Tensor:
-        return norm(reader(hidden.unflatten(1, (self.config.hc_mult, -1))))
-
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.collapse(hidden, self.hc_head, self.norm))
+        return self.head(self.norm(self.hc_head(hidden)) if self.mtp else hidden)
 
     def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[AttentionCaches]) -> Tensor:
         return self.logits(self.hidden_states(tokens, batch, caches))
@@ -312,4 +310,4 @@ class DeepseekV4(nn.Module):
 
     def draft_logits(self, hidden: Tensor) -> Tensor:
         assert self.mtp is not None
-        return self.head(self.collapse(hidden, self.mtp.hc_head, self.mtp.norm))
+        return self.head(self.mtp.norm(self.mtp.hc_head(hidden)))
