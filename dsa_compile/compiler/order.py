@@ -5,7 +5,7 @@ A rewrite is a function of a `PassContext`. The options and the report know it b
 
 from collections.abc import Callable, Collection
 
-from ..passes import raising
+from ..passes import cache_rows, raising
 from ..passes.absorb import absorb
 from ..passes.activation_quant import activation_quant
 from ..passes.cache_write import cache_write
@@ -39,6 +39,8 @@ PASSES: dict[str, tuple[Rewrite, ...]] = {
         raising.rope,
         raising.routing,
         raising.moe,
+        cache_rows.joint_attention,
+        cache_rows.softmax_pool,
         raising.sparse_mla,
         dense_mla,
         raising.grouped_attention,
@@ -47,11 +49,20 @@ PASSES: dict[str, tuple[Rewrite, ...]] = {
         all_to_all,
     ),
     "fuse_gemms": (quantize_weights, raising.shared_expert, quantize, concat_gemms, plain_gemms),
-    "fuse_attention": (cache_write, absorb, quantize_heads, expand_prefill, indexer_rope, deal_indexer, physical_slots),
+    "fuse_attention": (
+        cache_write,
+        absorb,
+        cache_rows.around_attention,
+        quantize_heads,
+        expand_prefill,
+        indexer_rope,
+        deal_indexer,
+        physical_slots,
+    ),
     "activation_quant": (activation_quant,),
     "fuse_collectives": (gather_fp8, fuse_all_to_all, fuse_all_reduce),
-    "epilogues": (epilogues,),
-    "fuse_rows": (fuse_into_kernels, fuse_norm, fuse_pointwise),
+    "epilogues": (epilogues, cache_rows.quantize_attention),
+    "fuse_rows": (fuse_into_kernels, cache_rows.pool_stored_rows, fuse_norm, fuse_pointwise),
     "schedule": (attention_combine, split_k, overlap, preload_weights),
     "lower": (lower,),
 }

@@ -80,6 +80,38 @@ def _route_sample(make: Maker) -> tuple[Any, ...]:
     return logits, bias / 10, Routing(s.num_experts_per_tok, s.n_group, s.topk_group, 2.5, True, 1e-20)
 
 
+class ExpertTable(NamedTuple):
+    """Each token's experts are row `keys[token]` of `table` [rows, k], as when a token's id decides them."""
+
+    table: Tensor
+    keys: Tensor
+
+
+def _table_shapes(logits: Tensor, lookup: ExpertTable, routing: Routing) -> tuple[Tensor, Tensor]:
+    return _route_shapes(logits, None, routing)
+
+
+def _valid_table(logits: Any, lookup: ExpertTable, routing: Routing) -> tuple[Any, ...]:
+    return logits, ExpertTable(lookup.table % logits.shape[-1], lookup.keys % len(lookup.table)), routing
+
+
+@op(shapes=_table_shapes, valid=_valid_table)
+def route_by_table(logits: Tensor, lookup: ExpertTable, routing: Routing) -> tuple[Tensor, Tensor]:
+    """As `route`, but a table gives the experts, and the scores only weigh them."""
+    experts = lookup.table[lookup.keys].long()
+    weights = (routing.scoring or SIGMOID).apply(logits)[0].gather(1, experts)
+    if routing.normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + routing.eps)
+    return weights * routing.scale, experts
+
+
+@route_by_table.sample("routing by table")
+def _table_sample(make: Maker) -> tuple[Any, ...]:
+    logits, _, routing = _route_sample(make)
+    table = torch.randint(logits.shape[1], (50, routing.k), device=make.device)
+    return logits, ExpertTable(table, torch.randint(50, (make.tokens,), device=make.device)), routing
+
+
 class Biases(NamedTuple):
     """What is added to the result of each of the routed experts' products, [experts, rows]."""
 

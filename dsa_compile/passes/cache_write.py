@@ -59,6 +59,8 @@ def _parts_by_head(values: Node, layout: CacheLayout) -> RowParts | None:
         return None
     if not (whole.is_whole and heads.ndim == 3 and same(heads.shape[0], like.shape[0]) and heads.dtype == like.dtype):
         return None
+    if same(heads.shape[1], 1):  # an ordinary row
+        return None
     runs = concatenated_parts(whole.node)
     if len(runs) > 2 or any(run.dtype != like.dtype for run in runs):
         return None

@@ -89,7 +89,7 @@ def _only_feeds(view: Node, kernel: Node) -> bool:
 
 
 def _into_stream_gates(context: PassContext, gates: Node) -> None:
-    """The gates' kernel updates the residual streams as it reads them, and gives the new ones as a second result."""
+    """The gates' kernel updates the residual streams as it reads them, and gives the new ones as its last result."""
     rewriter, given = context.rewriter, arguments(gates)
     source = Operand.of(given["row"].x)
     streams, like, tokens = source.node, value(source.node), source.shape[0]
@@ -98,7 +98,7 @@ def _into_stream_gates(context: PassContext, gates: Node) -> None:
         return
     earlier = [user for user in streams.users if user < gates]
     require(all(_only_feeds(user, gates) for user in earlier), "the new streams are read before their gates")
-    region = grow_region(rewriter.aliases, streams, gates, by_head=True)
+    region = grow_region(rewriter.aliases, streams, gates, by_head=True, spread=True)
     if region is None or region.reduces:
         return
     shape = region.inputs[0].shape
@@ -112,9 +112,9 @@ def _into_stream_gates(context: PassContext, gates: Node) -> None:
         context.require_kernel(stream_gates, row, gating)
         return stream_gates(row, gating)
 
-    new_gates, new_streams = rewriter.emit(gates, build, given["gating"])
+    *small_results, new_streams = rewriter.emit(gates, build, given["gating"])
     context.applied(gates, f"{_listed(region.ops)} inside the streams' gates")
-    rewriter.replace(gates, [new_gates])
+    rewriter.replace(gates, small_results)
     rewriter.replace(streams, new_streams)
 
 

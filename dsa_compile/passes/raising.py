@@ -70,6 +70,7 @@ def routing(context: PassContext) -> None:
     """Scores, a bias, the best groups, the best experts, their normalised weights -> route(logits)."""
     context.apply(routers.GATHERED, "routing")
     context.apply(routers.TOP_VALUES, "routing")
+    context.apply(routers.BY_TABLE, "routing by a table")
     context.note_near_misses(near_misses.ROUTER, "a router")
 
 

@@ -20,7 +20,7 @@ from ..formats.weights import Weight
 from ..graph.aliases import accessors
 from ..graph.nodes import NoKernel, arguments, call_of, index_of, input_of, op_at, require, same, value, values
 from ..ops.collectives import all_reduce_norm
-from ..ops.experts import route
+from ..ops.experts import route, route_by_table
 from ..ops.linear import project_values, quantized_linear
 from ..ops.rows import Row, fused_norm
 from ..passes.context import PassContext, is_kernel
@@ -167,8 +167,8 @@ def _split_gemm(context: PassContext, node: Node) -> None:
 
 
 def split_k(context: PassContext) -> None:
-    for node in context.calls_of(quantized_linear, route):
-        context.try_each([node], _split_router_gemm if op_at(node) is route else _split_gemm)
+    for node in context.calls_of(quantized_linear, route, route_by_table):
+        context.try_each([node], _split_gemm if op_at(node) is quantized_linear else _split_router_gemm)
 
 
 def _combine_in_prologue(context: PassContext, value_gemm: Node) -> None:

@@ -71,7 +71,7 @@ def test_the_rewritten_model(stock):
     oracle, folder = stock
     with in_runner(rewriting := Rewriting()):
         assert_same_answers(oracle, generated(dsa_compile.load_model(folder), backend="dsa", prefill_chunk=50))
-    expected = {"indexer": 1, "moe": 2}
+    expected = {"joint_attention": 3, "softmax_pool": 3, "indexer": 1, "routing": 2, "moe": 2}
     assert {name: rewriting.applied(name) for name in expected} == expected
 
 

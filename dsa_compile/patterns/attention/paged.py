@@ -101,7 +101,7 @@ def _window(call: Node, page_size: int, nodes: set[Node]) -> Extent | None:
     return _located(call, match["last"], window)
 
 
-def _extent(slots: Node, page_size: int, nodes: set[Node]) -> Extent | None:
+def extent_of(slots: Node, page_size: int, nodes: set[Node]) -> Extent | None:
     """The nodes that the answer relies on are added to `nodes`."""
     if slots.target is locate:
         return _window(slots, page_size, nodes)
@@ -130,7 +130,7 @@ def _seen(m: Match, page_size: int) -> tuple[Context | Tensor, int | None]:
     shape = m["key_slots"].shape
     as_made = all(use.is_whole and same(value(use.node).shape, shape) for use in uses)
     relied_on: set[Node] = set()
-    extent, *others = (_extent(use.node, page_size, relied_on) if as_made else None for use in uses)
+    extent, *others = (extent_of(use.node, page_size, relied_on) if as_made else None for use in uses)
     if extent and all(other and other.equals(extent) for other in others):
         m.nodes |= relied_on
         return Context(m.tensor(extent.table), m.tensor(extent.requests), m.tensor(extent.last)), extent.window

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...graph.nodes import Size, call_of, input_of, name_of, require, same, value
-from ...ops.experts import Routing, route
+from ...ops.experts import ExpertTable, Routing, route, route_by_table
 from ...ops.formula import IDENTITY, SIGMOID, SOFTMAX, Formula
 from ..engine.apply import Family, after
 from ..engine.axes import CASTS, View, atoms
@@ -137,6 +137,29 @@ def _of_top_logits(function: Callable[[Tensor], Tensor], weighting: Formula) -> 
     return Template(formula, {"logits": "t e"}, rewrite)
 
 
+def _by_table(normalized: bool, guarded: bool) -> Template:
+    def formula(scores: Tensor, table: Tensor, keys: Tensor, scale: float, eps: float) -> tuple[Tensor, Tensor]:
+        experts = table[keys]
+        weights = scores.gather(1, experts)
+        if normalized:
+            total = weights.sum(-1, keepdim=True)
+            weights = weights / (total + eps if guarded else total)
+        return weights * scale, experts
+
+    def rewrite(m: Match) -> tuple[Tensor, Tensor] | None:
+        found, k = _scoring(m), m["table"].shape[1]
+        if found is None or not (isinstance(k, int) and picks_experts(m["scores"].shape[1], k)):
+            return None
+        require(m.dtype == m["scores"].dtype == torch.float32, "the router does not work in float32")
+        logits, scoring = found
+        routing = Routing(k, 1, 1, m.scalars["scale"], normalized, m.scalars.get("eps", 0.0), scoring)
+        return route_by_table(
+            m.tensor(logits, torch.float32), ExpertTable(m.tensor("table"), m.tensor("keys")), routing
+        )
+
+    return Template(formula, {"scores": "t e", "table": "int: v k", "keys": "int: t"}, rewrite)
+
+
 def _after_both_results(topk: Node) -> list[Node]:
     return after(5)(topk) if len(topk.users) == 2 and value(input_of(topk)).dtype in FLOATS else []
 
@@ -145,3 +168,4 @@ _TOP_LOGITS = _of_top_logits(lambda best: best.softmax(-1), SOFTMAX), _of_top_lo
 # Sigmoid has patterns of its own, which also match where it is computed twice.
 GATHERED = Family(_patterns(*BIASED, "gathered"), {"gather", "take_along_dim"}, after(4), diagnosed=True)
 TOP_VALUES = Family([*_TOP_LOGITS, *_patterns("values")], {"topk"}, _after_both_results, diagnosed=True)
+BY_TABLE = Family([_by_table(True, True), _by_table(True, False)], {"gather", "take_along_dim"}, after(4), near=2)

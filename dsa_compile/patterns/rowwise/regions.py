@@ -93,12 +93,18 @@ def _bound(view: View, groups: list[tuple[Axis, ...]]) -> Operand:
 
 
 def grow_region(
-    aliases: Aliases, root: Node, to: Node, keep: bool = False, by_head: bool = False, heads: int = 0
+    aliases: Aliases,
+    root: Node,
+    to: Node,
+    keep: bool = False,
+    by_head: bool = False,
+    heads: int = 0,
+    spread: bool = False,
 ) -> RowRegion | None:
     """The row-wise code that ends in `root`, for a kernel that runs just before `to`. None if there is none.
 
     With `keep`, it may hold values that something else reads too. With `by_head`, rows may be [tokens, heads, width],
-    where that saves a copy. With a number of `heads`, they are.
+    where that saves a copy. With a number of `heads`, they are. With `spread`, every input may be broadcast.
     """
     like = value(root)
     if not (like.ndim and isinstance(like.shape[-1], int) and like.shape[-1] > 1):
@@ -116,8 +122,10 @@ def grow_region(
     if heads or (by_head and copied and isinstance(lead[-1].size, int)):
         groups = [lead[:-1], lead[-1:], columns]
 
-    # A kernel takes its shape from the first input, so that must be one which is not broadcast.
+    # A kernel takes its shape from the first input, so that should be one which is not broadcast.
     full = next((i for i, view in enumerate(found.inputs) if set(atoms(view.dims)) >= {*lead, *columns}), None)
+    if full is None and spread:
+        full = next((i for i, view in enumerate(found.inputs) if set(atoms(view.dims)) >= {*columns}), None)
     if full is None:
         return None
     order = [full, *(i for i in range(len(found.inputs)) if i != full)]

@@ -6,9 +6,14 @@ from torch import Tensor
 from ..engine.pattern import Template
 
 
+def _projection(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch.einsum("tn,gn->tg", x, weight) * torch.rsqrt(x.square().mean(-1) + eps)[:, None]
+
+
 def _gates(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, eps: float) -> Tensor:
     mixes = torch.einsum("tn,kgn->tkg", x, weight) * torch.rsqrt(x.square().mean(-1) + eps)[:, None, None]
     return (mixes * scale[:, None] + bias).sigmoid()
 
 
+PROJECTION = Template(_projection, {"x": "t n", "weight": "g n"})
 GATES = Template(_gates, {"x": "t n", "weight": "k g n", "scale": "k", "bias": "k g"})

@@ -126,6 +126,14 @@ KERNELS = (
     own_kernel("route", "kernels.experts.cuda_routing:route", _cuda_route, "route", sums=True),
     own_kernel("route", "kernels.experts.routing:route", _triton_route, "route", sums=True, invariant=True),
     own_kernel(
+        "route_by_table",
+        "kernels.experts.table_routing:route_by_table",
+        _triton_route,
+        "route_by_table",
+        sums=True,
+        invariant=True,
+    ),
+    own_kernel(
         "moe",
         "kernels.experts.triton_experts:moe",
         _triton_moe,

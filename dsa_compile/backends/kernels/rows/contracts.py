@@ -28,7 +28,7 @@ def _triton_rows(*rows: Row) -> Reason:
 def _stream_gates(row: Row, gating: Gating) -> Reason:
     return first(static(*row.x.shape[1:], *gating.bias.shape)) or first(
         (row.dtype in HALVES, f"takes 16-bit streams, not {row.dtype}"),
-        (row.x.shape[1] <= 8 and gating.bias.numel() <= 64, "takes at most 8 streams and 64 gates"),
+        (row.x.shape[1] <= 8 and gating.weight.shape[:2].numel() <= 64, "takes at most 8 streams and 64 gates"),
         (gating.weight.dtype == torch.float32, f"takes float32 weights, not {gating.weight.dtype}"),
     )
 

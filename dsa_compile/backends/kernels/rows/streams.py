@@ -78,24 +78,29 @@ def _gates(
     scale: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    whole: tl.tensor,
     eps: tl.tensor,
     COUNT: tl.constexpr,
     GATES: tl.constexpr,
+    GATED: tl.constexpr,
     EACH: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_S: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """The first GATED of the products become gates. `whole` takes them all, unless it is None."""
     pdl_wait(PDL)
     token, gates, splits = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_S)
-    at, inside = token * SPLITS + splits, gates < GATES
+    at, inside = token * SPLITS + splits, gates < GATED
     parts = tl.load(products + at[:, None] * BLOCK_G + gates[None, :], (splits < SPLITS)[:, None], 0.0)
     powers = tl.load(squares + at, splits < SPLITS, 0.0)
     factors = tl.load(scale + gates // EACH, inside, 0.0).to(tl.float32)
     offsets = tl.load(bias + gates, inside, 0.0).to(tl.float32)
     mixes = tl.sum(parts, 0) * tl.rsqrt(tl.sum(powers, 0) / COUNT + eps)
-    tl.store(out + token * GATES + gates, tl.sigmoid(mixes * factors + offsets), inside)
+    tl.store(out + token * GATED + gates, tl.sigmoid(mixes * factors + offsets), inside)
+    if whole is not None:
+        tl.store(whole + token * GATES + gates, mixes, gates < GATES)
 
 
 def _source(x: Any, shape: torch.Size) -> tuple[Any, ...]:
@@ -105,11 +110,12 @@ def _source(x: Any, shape: torch.Size) -> tuple[Any, ...]:
 
 def stream_gates(row: Row, gating: Gating) -> list[Tensor]:
     x: Any = row.x
-    (tokens, streams, width), count = x.shape, gating.bias.numel()
+    (tokens, streams, width), count = x.shape, gating.weight.shape[:2].numel()
     settings = tuning.stream_gates(tokens, streams, width)
     splits, sizes = settings.pop("splits"), {"GATES": count, "BLOCK_G": power_of_two(count, 16)}
     shapes = (tokens, *gating.bias.shape), (tokens, splits, sizes["BLOCK_G"]), (tokens, splits)
     gates, *sums = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
+    whole = gates.new_empty((tokens, *gating.weight.shape[:2])) if gating.has_further_kinds else None
     total = x.new_empty(x.shape, dtype=row.dtype) if row.emits else None
     weight, *affine = (t.contiguous() for t in gating[:3])
     launch(
@@ -124,9 +130,10 @@ def stream_gates(row: Row, gating: Gating) -> list[Tensor]:
     )
     sizes |= {
         "COUNT": streams * width,
+        "GATED": gating.bias.numel(),
         "EACH": gating.bias.shape[1],
         "SPLITS": splits,
         "BLOCK_S": power_of_two(splits, 2),
     }
-    launch(_gates, (tokens,), *sums, *affine, gates, gating.eps, **sizes, num_warps=2)
-    return [gates] if total is None else [gates, total]
+    launch(_gates, (tokens,), *sums, *affine, gates, whole, gating.eps, **sizes, num_warps=2)
+    return [result for result in (gates, whole, total) if result is not None]

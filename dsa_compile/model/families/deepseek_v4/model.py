@@ -70,18 +70,20 @@ class Compressor(FixedDtypes):
     def recent(self) -> Windowed:
         return Windowed(2 * self.groups * self.width, self.groups * self.ratio, holds="exact")
 
-    def forward(self, x: Tensor, places: Places, batch: Batch, recent: PagedCache) -> Tensor:
-        """A row for each token, of use where the token ends a group."""
+    def remember(self, x: Tensor, batch: Batch, recent: PagedCache) -> None:
         recent.append(batch, torch.cat([self.wkv(x), self.wgate(x)], -1))
+
+    def forward(self, places: Places, batch: Batch, recent: PagedCache, dtype: torch.dtype) -> Tensor:
+        """A row for each token that it remembers, of use where the token ends a group."""
         slots = recent.visible(batch)
-        rows = recent.read(slots, torch.float32).view(len(x), self.groups, self.ratio, 2, self.groups, self.width)
+        rows = recent.read(slots, torch.float32).view(-1, self.groups, self.ratio, 2, self.groups, self.width)
         values, gates = (torch.cat([rows[:, i, :, half, i] for i in range(self.groups)], 1) for half in (0, 1))
         gates = gates + torch.cat(self.ape.chunk(self.groups, 1))
         pooled = (values * gates.masked_fill(slots[..., None] < 0, -torch.inf).softmax(1)).sum(1)
-        return rotate(self.norm(pooled.to(x.dtype)), places.group_angles)
+        return rotate(self.norm(pooled.to(dtype)), places.group_angles)
 
 
-class Indexer(nn.Module):
+class CompressedIndexer(nn.Module):
     hadamard: Tensor
     unquantized = ("weights_proj",)
 
@@ -100,7 +102,8 @@ class Indexer(nn.Module):
 
     def forward(self, x: Tensor, q_latent: Tensor, places: Places, batch: Batch, cache: AttentionCaches) -> Tensor:
         """The compressed rows [tokens, topk] that each token attends to, with -1 for unused entries."""
-        cache.keys.append(batch, self.spread(self.compressor(x, places, batch, cache.recent_keys), cache.keys))
+        new_keys = self.compressor(places, batch, cache.recent_keys, x.dtype)
+        cache.keys.append(batch, self.spread(new_keys, cache.keys))
         q = self.spread(rotate(self.wq_b(q_latent).unflatten(1, (self.heads, self.width)), places.angles), cache.keys)
         keys = cache.keys.read(all_slots(cache.keys, batch), x.dtype)  # [tokens, rows, width]
         weights = self.weights_proj(x).float() * (self.heads * self.width) ** -0.5
@@ -109,7 +112,7 @@ class Indexer(nn.Module):
         return self.picks(best.masked_fill(best > places.last_row[:, None], -1).int())
 
 
-class Attention(FixedDtypes):
+class WindowAttention(FixedDtypes):
     """All heads share each row, which is both key and value. So a result's last columns are rotated back."""
 
     tp_plan: ClassVar = dict.fromkeys(("heads", "groups", "attn_sink", "wq_b", "wo_a"), "colwise") | {"wo_b": "rowwise"}
@@ -126,7 +129,7 @@ class Attention(FixedDtypes):
         self.wo_a = Linear(self.heads // self.groups * width, self.groups * config.o_lora_rank)
         self.wo_b = Linear(self.groups * config.o_lora_rank, config.hidden_size)
         self.compressor = Compressor(config, width, ratio, groups=2 if kind == SPARSE else 1) if ratio else None
-        self.indexer = Indexer(config, ratio) if kind == SPARSE else None
+        self.indexer = CompressedIndexer(config, ratio) if kind == SPARSE else None
 
         caches: list[Any] = [Windowed(width, config.sliding_window)]
         if self.compressor:
@@ -137,18 +140,24 @@ class Attention(FixedDtypes):
         self.cache = AttentionCaches(*caches)
 
     def forward(self, x: Tensor, places: Places, batch: Batch, cache: AttentionCaches) -> Tensor:
-        q_latent = self.q_norm(self.wq_a(x))
-        cache.window.append(batch, rotate(self.kv_norm(self.wkv(x)), places.angles))
+        q_latent, row = self.wq_a(x), self.wkv(x)
+        if self.compressor:
+            self.compressor.remember(x, batch, cache.recent)
+        if self.indexer:
+            self.indexer.compressor.remember(x, batch, cache.recent_keys)
+        cache.window.append(batch, rotate(self.kv_norm(row), places.angles))
+        q_latent = self.q_norm(q_latent)
         q = self.wq_b(q_latent).unflatten(1, (self.heads, -1)).float()
         q = rotate((q * torch.rsqrt(q.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype), places.angles)
 
         seen = [(cache.window, cache.window.visible(batch))]
         if self.compressor:
-            cache.compressed.append(batch, self.compressor(x, places, batch, cache.recent))
+            new_rows = self.compressor(places, batch, cache.recent, x.dtype)
             if self.indexer:
                 slots = cache.compressed.visible(batch, self.indexer(x, q_latent, places, batch, cache))
             else:
                 slots = without_future(all_slots(cache.compressed, batch), places, -1)
+            cache.compressed.append(batch, new_rows)
             seen.append((cache.compressed, slots))
         rows = torch.cat([source.read(slots, x.dtype) for source, slots in seen], 1)  # [tokens, rows, width]
         unused = torch.cat([slots for _, slots in seen], 1)[:, None] < 0
@@ -161,10 +170,11 @@ class Attention(FixedDtypes):
         return self.wo_b(torch.einsum("tgc,grc->tgr", mixed.view(len(x), self.groups, -1), by_group).flatten(1))
 
 
-class Gate(FixedDtypes):
+class V4Router(FixedDtypes):
     """The router. In the first layers a table gives each token id its experts, and the scores only weigh them."""
 
     tid2eid: Tensor
+    float32_if_stored_so = ("weight",)
 
     def __init__(self, config: V4Config, is_hashed: bool) -> None:
         super().__init__()
@@ -185,7 +195,7 @@ class Gate(FixedDtypes):
         return weights / (weights.sum(-1, keepdim=True) + 1e-20) * self.scale, experts
 
 
-class Block(nn.Module):
+class V4Block(nn.Module):
     """A result that enters or leaves is one rank's term of a sum, which is taken next to the streams' update."""
 
     compiled_methods: tuple[str, ...] = ("attend", "feed_forward")
@@ -196,8 +206,8 @@ class Block(nn.Module):
         sizes = config.hc_mult, config.hidden_size, config.hc_eps, config.rms_norm_eps, config.hc_sinkhorn_iters
         self.hc_attn, self.hc_ffn = SinkhornConnection(*sizes), SinkhornConnection(*sizes)
         self.attn_norm, self.ffn_norm = (RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in range(2))
-        self.attn, self.ratio = Attention(config, kind), config.ratio(kind)
-        self.ffn = MoE(config, Gate(config, is_hashed), shared_limit=config.swiglu_limit)
+        self.attn, self.ratio = WindowAttention(config, kind), config.ratio(kind)
+        self.ffn = MoE(config, V4Router(config, is_hashed), shared_limit=config.swiglu_limit)
         self.ranks = ALONE
 
     def attend(
@@ -224,11 +234,11 @@ class Block(nn.Module):
         return self.feed_forward(*self.attend(result, streams, places, batch, cache), tokens, batch.slots)
 
 
-class DrafterBlock(Block):
+class V4Drafter(V4Block):
     """The checkpoint's extra layer: from a token's last streams and the token after it, the next streams."""
 
     compiled_on_gpu = ("join",)
-    tp_plan: ClassVar = Block.tp_plan | dict.fromkeys(("e_proj", "h_proj", "hc_head"), "whole")
+    tp_plan: ClassVar = V4Block.tp_plan | dict.fromkeys(("e_proj", "h_proj", "hc_head"), "whole")
 
     def __init__(self, config: V4Config) -> None:
         super().__init__(config, WINDOW, is_hashed=False)
@@ -260,12 +270,12 @@ class DeepseekV4(nn.Module):
         self.rotary = Rotary(config.qk_rope_head_dim, config.rope_theta)
         self.compress_rotary = Rotary(config.qk_rope_head_dim, config.compress_rope_theta, config.yarn)
         kinds = config.layer_types[: config.num_hidden_layers]
-        self.layers = nn.ModuleList(Block(config, kind, i < config.num_hash_layers) for i, kind in enumerate(kinds))
+        self.layers = nn.ModuleList(V4Block(config, kind, i < config.num_hash_layers) for i, kind in enumerate(kinds))
         self.ratios = tuple(sorted(set(map(config.ratio, kinds))))
         self.hc_head = StreamReader(config.hc_mult, width, config.hc_eps, config.rms_norm_eps)
         self.norm = RMSNorm(width, config.rms_norm_eps)
         self.head = Linear(width, config.vocab_size)
-        self.mtp = DrafterBlock(config) if mtp else None
+        self.mtp = V4Drafter(config) if mtp else None
         self.ignored_weights = [r"^mtp\.(?!0\.)|^mtp\.0\.(emb|head)\." if mtp else r"^mtp\."]
         self.ranks = ALONE
 
