@@ -27,6 +27,12 @@ from ..ops.storage import PagedCache
 from ..serving.caches import PAGE_SIZE
 
 
+def rank_of(model: str, tp: int) -> Config:
+    """A preset with one rank's share of the heads, and of the hidden values of each MLP and expert."""
+    config, cut = PRESETS[model], ("num_attention_heads", "intermediate_size", "moe_intermediate_size")
+    return dataclasses.replace(config, **{name: getattr(config, name) // tp for name in cut})
+
+
 class Case(NamedTuple):
     model: str
     tp: int
@@ -36,9 +42,7 @@ class Case(NamedTuple):
 
     @property
     def config(self) -> Config:
-        """One rank's share of the heads, and of each expert's hidden values."""
-        config, cut = PRESETS[self.model], ("num_attention_heads", "moe_intermediate_size")
-        return dataclasses.replace(config, **{name: getattr(config, name) // self.tp for name in cut})
+        return rank_of(self.model, self.tp)
 
 
 class AttentionBlock(nn.Module):

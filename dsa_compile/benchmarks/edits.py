@@ -4,7 +4,6 @@ python -m dsa_compile.benchmarks.edits                       # all edits, at the
 python -m dsa_compile.benchmarks.edits "soft cap" gelu --tp 1
 """
 
-import argparse
 import contextlib
 import dataclasses
 import functools
@@ -22,7 +21,7 @@ from ..model.checkpoints import build
 from ..model.families.deepseek import attention, residual, transformer
 from ..model.families.deepseek.config import PRESETS, Config
 from ..model.layers import feed_forward, norms
-from . import blocks, timing
+from . import blocks, command, timing
 
 COPIES, CONTEXT, TOKENS = 4, 8192, (1, 64)
 
@@ -30,7 +29,7 @@ COPIES, CONTEXT, TOKENS = 4, 8192, (1, 64)
 class Edit(NamedTuple):
     blocks: tuple[str, ...]
     text: tuple[tuple[str, str], ...] = ()  # what is replaced, and by what
-    config: tuple[tuple[str, int], ...] = ()
+    config: tuple[tuple[str, Any], ...] = ()
 
 
 def _field(line: str) -> tuple[str, str]:
@@ -105,7 +104,8 @@ def edited(edit: Edit) -> Iterator[None]:
             for old, new in edit.text:
                 unused -= {old} if old in source else set()
                 source = source.replace(old, new)
-            file, made = f"<edited {original.__name__} {hash(source)}>", {}
+            file = f"<edited {original.__name__} {hash(source)}>"
+            made: dict[str, Any] = {}
             linecache.cache[file] = len(source), None, source.splitlines(True), file
             exec(compile(source, file, "exec"), vars(sys.modules[original.__module__]), made)
             for module in (module for module in modules if hasattr(module, original.__name__)):
@@ -118,7 +118,7 @@ def block_of(edit: Edit, kind: str, config: Config, device: torch.device) -> Any
     """Half of an edited layer, as a module."""
 
     def make() -> Any:
-        layer = transformer.Layer(dataclasses.replace(config, **dict(edit.config)), True, kind == "experts")
+        layer: Any = transformer.Layer(dataclasses.replace(config, **dict(edit.config)), True, kind == "experts")
         layer.forward = layer.attend if kind == "attention" else layer.feed_forward
         delattr(layer, "mlp" if kind == "attention" else "self_attn")
         return layer
@@ -141,11 +141,6 @@ def block_and_inputs(edit: Edit, kind: str, config: Config, tokens: int, context
     return block_of(edit, kind, config, device), inputs_of(edit, kind, config, tokens, context, device)
 
 
-def rank_of(model: str, tp: int) -> Config:
-    sizes = "num_attention_heads", "intermediate_size", "moe_intermediate_size"
-    return dataclasses.replace(PRESETS[model], **{name: getattr(PRESETS[model], name) // tp for name in sizes})
-
-
 def calls_of(edit: Edit, kind: str, config: Config) -> tuple[dict[int, list[timing.Call]], int]:
     """Calls that find little in L2, by token count, and the bytes of one's weights."""
     device = default_device()
@@ -165,16 +160,15 @@ def calls_of(edit: Edit, kind: str, config: Config) -> tuple[dict[int, list[timi
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command.parser(__doc__)
     parser.add_argument("edits", nargs="*", default=list(EDITS))
-    parser.add_argument("--model", default="deepseek-v3.2")
     parser.add_argument("--tp", type=int, default=8)
-    args = parser.parse_args()
+    args, _ = command.on_a_gpu(parser)
 
     @functools.cache
     def measure(edit: Edit, kind: str) -> dict[int, tuple[float, int, int]]:
         torch.compiler.reset()
-        found, size = calls_of(edit, kind, rank_of(args.model, args.tp))
+        found, size = calls_of(edit, kind, blocks.rank_of(args.model, args.tp))
         return {n: (timing.microseconds(calls), timing.launch_count(calls), size) for n, calls in found.items()}
 
     for name in args.edits:

@@ -5,7 +5,6 @@ python -m dsa_compile.benchmarks.indexer_share --tp 8 --tokens 4096 --context 32
 It needs one GPU. The gather of the picks is not timed.
 """
 
-import argparse
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +13,11 @@ import torch
 
 from ..backends.checks.samples import Samples
 from ..backends.choose import Chooser
-from ..backends.targets import default_device, target_of
+from ..backends.targets import target_of
 from ..formats.caches import locate
 from ..model.families.deepseek.config import PRESETS
 from ..passes.collectives import share_of
-from . import timing
+from . import command, timing
 
 
 def on_share(run: Callable[..., Any], args: tuple[Any, ...], rank: int, size: int) -> Any:
@@ -29,23 +28,21 @@ def on_share(run: Callable[..., Any], args: tuple[Any, ...], rank: int, size: in
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="deepseek-v3.2", choices=list(PRESETS))
+    parser = command.parser(__doc__)
     for name, default in (("tp", 8), ("tokens", 4096), ("context", 32768)):
         parser.add_argument(f"--{name}", type=int, default=default)
-    asked, device = parser.parse_args(), default_device()
-    if device.type != "cuda":
-        parser.error("it needs a GPU")
+    asked, device = command.on_a_gpu(parser)
     target = target_of(device)
     op, args = Samples(PRESETS[asked.model], asked.tokens, asked.context, device, 1, target=target).case("indexer")
     launch = Chooser.of(target).choose(op, args)
     run, where, page_size = launch.bind(), args[2], args[1].layout.page_size
 
-    def timed(*call: Any) -> float:
-        return timing.microseconds([functools.partial(*call)], timing.SUSTAINED)
+    def timed(function: Callable[..., Any], *args: Any) -> float:
+        return timing.microseconds([functools.partial(function, *args)], timing.SUSTAINED)
 
     whole, picks = timed(run, *args), run(*args)[0]
-    print(f"{asked.tokens} tokens at {asked.context} on {torch.cuda.get_device_name()}, {launch}: {whole:.0f} us")
+    floor = (args[0].q.nbytes + args[1].data.nbytes + 2 * picks.nbytes) / timing.bandwidth()  # picks and their slots
+    print(f"{asked.tokens} tokens at {asked.context}, {launch}: {timing.beside_floor(whole, floor)}")
     for rank in (0, asked.tp - 1):
         own, share = on_share(run, args, rank, asked.tp)[0], timed(on_share, run, args, rank, asked.tp)
         same = own.sort().values == picks[share_of(picks, rank, asked.tp)].sort().values

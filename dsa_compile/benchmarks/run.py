@@ -53,7 +53,7 @@ def cases(suite: str, model: str | None, tp: int | None, batch: int | None, cont
 
 def _stock_layers(chosen: Sequence[Case], baselines: Sequence[str]) -> Iterator[suites.Row]:
     """At batch 1 only: for each request, the stock layer expands its cache to several gigabytes."""
-    from .stock_layer import caches_latents, stock_layer
+    from .stock_attention import caches_latents, stock_layer
 
     for case in (case for case in chosen if case.batch == 1 and "inductor" in baselines):
         if caches_latents():

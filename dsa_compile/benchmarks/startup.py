@@ -21,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from typing import Any
 
 CACHES = (
     "XDG_CACHE_HOME",
@@ -31,15 +32,15 @@ CACHES = (
 )
 
 
-def host_milliseconds(model) -> float:
+def host_milliseconds(model: Any) -> float:
     """Of a step that is not captured. With one token the GPU is always ahead, so the host sets the pace."""
     import torch
 
     import dsa_compile
 
     runner = dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 2, kv_cache="fp8"))
-    tokens, *where = (torch.zeros(1, dtype=torch.int64, device=model.device) for _ in range(4))
-    batch, times = dsa_compile.Batch(*where, tokens.new_zeros(1, 2)), []
+    tokens, positions, requests, slots = (torch.zeros(1, dtype=torch.int64, device=model.device) for _ in range(4))
+    batch, times = dsa_compile.Batch(positions, requests, slots, tokens.new_zeros(1, 2)), []
     for _ in range(11):
         began = time.perf_counter()
         runner.hidden(tokens, batch)
@@ -62,7 +63,7 @@ def start(preset: str, profiled: bool) -> None:
     for module in ("torch._inductor.compile_fx", "triton"):
         importlib.import_module(module)
     config = PRESETS[preset]
-    narrow = {"n_routed_experts": 16, "moe_intermediate_size": min(512, config.moe_intermediate_size)}
+    narrow: dict[str, Any] = {"n_routed_experts": 16, "moe_intermediate_size": min(512, config.moe_intermediate_size)}
     source, device = Source("few experts", dataclasses.replace(config, **narrow), None), default_device()
     model = source.load(source.plan(), device)
     torch.get_device_module(device).synchronize()
@@ -70,16 +71,17 @@ def start(preset: str, profiled: bool) -> None:
     looks: list[float] = []
 
     class Clock(Watcher):
-        def update(self, requests) -> None:
+        def update(self, requests: Any) -> None:
             looks.append(time.perf_counter() - began)
 
-    def note(record) -> None:
+    def note(record: Any) -> None:
         if hasattr(record, "step"):
             steps[record.step] += record.seconds
         elif not hasattr(record, "begins"):
             print(f"  note: {record.getMessage()}")
 
-    settings = Settings(**generate.__kwdefaults__ | {"max_new_tokens": 3, "kv_cache": "fp8"})
+    defaults: Any = generate.__kwdefaults__
+    settings = Settings(**defaults | {"max_new_tokens": 3, "kv_cache": "fp8"})
     prompts, profile = [list(range(100))], cProfile.Profile()
     with progress.heard_by(note), profile if profiled else contextlib.nullcontext():
         began = time.perf_counter()
@@ -104,11 +106,12 @@ def main() -> None:
     args = parser.parse_args()
     if not args.cold_then_warm:
         return start(args.model, args.profile)
+    again = sys.executable, "-m", f"{__package__}.startup", "--model", args.model
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {name: os.path.join(folder, name) for name in CACHES}
         for title, flags in (("cold", []), ("warm", []), ("warm, under the profiler", ["--profile"])):
             print(f"== {title}", flush=True)
-            subprocess.run([sys.executable, __file__, "--model", args.model, *flags], env=env, check=True)
+            subprocess.run([*again, *flags], env=env, check=True)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,15 @@ def decode_step(
     saved = copy.deepcopy(vars(cache.layers[0]))
     with model.layers[0].register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
         model(ids[:, -1:], cache=cache)
-    return LayerCall(model, *calls[0], cache.layers[0], saved)
+    args, kwargs = calls[0]
+    return LayerCall(model, args, kwargs, cache.layers[0], saved)
+
+
+def floor_us(layer: torch.nn.Module, config: Any) -> float:
+    """To read the layer's weights, with only the picked ones of each stack of experts."""
+    stacks = [weight for name, weight in layer.named_parameters() if ".experts." in name and weight.ndim == 3]
+    unread = sum(stack.nbytes * (1 - config.num_experts_per_tok / len(stack)) for stack in stacks)
+    return (sum(weight.nbytes for weight in layer.parameters()) - unread) / timing.bandwidth()
 
 
 def measure(family: str, context: int, experts: list[str], launches: bool) -> dict[str, Any]:
@@ -106,7 +114,10 @@ def measure(family: str, context: int, experts: list[str], launches: bool) -> di
             print(*(f"  {launch.us:7.1f}  {launch.name}" for launch in timing.launches([call] * 2)), sep="\n")
     ours, *theirs = times.values()
     row = {"model": family, "context": context, "dsa_us": round(ours, 1), "inductor_us": round(min(theirs), 1)}
-    return row | {"speedup": round(min(theirs) / ours, 2)}
+    return row | {
+        "floor_us": round(floor_us(step.layer, step.model.config), 1),
+        "speedup": round(min(theirs) / ours, 2),
+    }
 
 
 def main() -> None:

@@ -110,7 +110,7 @@ def attention(cases: Sequence[Case], wanted: Collection[str]) -> Iterator[Row]:
         if prefill:
             row["indexer_scratch_bytes"] = _indexer_scratch(case, device)
         absent = missing("deep_gemm") or missing("flash_mla")
-        if "no_vendor" in wanted:
+        if "no_vendor" in wanted and prefill:  # decoding calls no vendor
             calls = _calls(
                 compiled(AttentionBlock.forward, "dsa", _own_kernels("quantized_linear", "indexer", "sparse_mla")),
                 inputs,

@@ -1,46 +1,42 @@
 """Time the decode attention block at every step size, and show where one more token costs the most.
 
 python -m dsa_compile.benchmarks.sweep --model deepseek-v3.2 --tp 8 --context 8192 --most 512
+
+It needs a GPU. With DeepGEMM and FlashMLA installed, their hand-made chain is timed at each power of two.
 """
 
-import argparse
 import functools
 import itertools
-from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from ..backends.targets import default_device
-from ..ops.batch import Batch
+from ..backends.targets import missing
 from ..serving.compiled import compiled, mark_arguments
-from . import blocks, timing
+from . import blocks, command, timing
+from .blocks import AttentionBlock, Case
 
-COPIES = 4
+COPIES, REPLAYS = 4, 7
 
 
-def first_tokens(count: int, block: blocks.AttentionBlock, inputs: tuple) -> tuple:
+def first_tokens(count: int, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     hidden, residual, _, angles, batch, cache = inputs
-    hidden, residual, *rest = (t[:count].clone() for t in (hidden, residual, *angles, *batch[:3]))
-    angles, batch = tuple(rest[:2]), Batch(*rest[2:], batch.block_table)
+    hidden, residual, *angles = (tensor[:count].clone() for tensor in (hidden, residual, *angles))
+    batch = batch.map_tokens(lambda tensor, _: tensor[:count].clone())
     mark_arguments(hidden, residual, *angles, batch)
-    return block, hidden, residual, None, angles, batch, cache
+    return hidden, residual, None, tuple(angles), batch, cache
 
 
-def calls_by_size(model: str, tp: int, context: int, most: int) -> Callable[[int], list[timing.Call]]:
-    case, device = blocks.Case(model, tp, most, context, most), default_device()
-    make, forward = (
-        functools.partial(blocks.AttentionBlock, case.config),
-        compiled(blocks.AttentionBlock.forward, "dsa"),
-    )
-    copies = [
-        (blocks.random_block(make, "fp8_block", device, seed), blocks.attention_inputs(case, device, fp8=True))
-        for seed in range(COPIES)
-    ]
-    return lambda n: [functools.partial(forward, *first_tokens(n, *copy)) for copy in copies]
+def beside_the_vendors(steps: list[tuple[AttentionBlock, tuple[Any, ...]]]) -> str:
+    if missing("deep_gemm") or missing("flash_mla"):
+        return ""
+    from . import vendor_chain
+
+    calls = [functools.partial(vendor_chain.attention(block), *inputs) for block, inputs in steps]
+    return f", vendor_chain {timing.microseconds(calls, REPLAYS):.1f}"
 
 
-def report(times: dict[int, float]) -> None:
-    print(*(f"{n}: {us:.0f}" for n, us in times.items() if n.bit_count() == 1), sep=", ")
+def print_steepest(times: dict[int, float]) -> None:
     steps = sorted(itertools.pairwise(times), key=lambda pair: times[pair[0]] / times[pair[1]])
     for before, after in steps[:8]:
         cost = times[after] / times[before] - 1
@@ -49,12 +45,27 @@ def report(times: dict[int, float]) -> None:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="deepseek-v3.2")
+    parser = command.parser(__doc__)
     for name, default in (("--tp", 8), ("--context", 8192), ("--most", 512)):
         parser.add_argument(name, type=int, default=default)
-    calls = calls_by_size(**vars(args := parser.parse_args()))
-    report({n: timing.microseconds(calls(n), 7) for n in range(1, args.most + 1)})
+    asked, device = command.on_a_gpu(parser)
+    case = Case(asked.model, asked.tp, asked.most, asked.context, asked.most)
+    make, forward = functools.partial(AttentionBlock, case.config), compiled(AttentionBlock.forward, "dsa")
+    copies = [
+        (blocks.random_block(make, "fp8_block", device, seed), blocks.attention_inputs(case, device, fp8=True))
+        for seed in range(COPIES)
+    ]
+    times = {}
+    for tokens in range(1, asked.most + 1):
+        steps = [(block, first_tokens(tokens, inputs)) for block, inputs in copies]
+        calls = [functools.partial(forward, block, *inputs) for block, inputs in steps]
+        times[tokens] = timing.microseconds(calls, REPLAYS)
+        if tokens.bit_count() == 1:
+            block, (*_, cache) = steps[0]
+            size = blocks.attention_bytes(case._replace(batch=tokens, requests=tokens), block, cache)
+            time = timing.beside_floor(times[tokens], size / timing.bandwidth())
+            print(f"{tokens} tokens: {time}{beside_the_vendors(steps)}", flush=True)
+    print_steepest(times)
 
 
 if __name__ == "__main__":

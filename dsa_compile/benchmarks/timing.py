@@ -61,12 +61,12 @@ def launch_count(calls: Sequence[Call]) -> int:
     return int(driver.cuGraphGetNodes(driver.CUgraph(graph.raw_cuda_graph()))[-1])
 
 
-class Launch(NamedTuple):
+class ProfiledKernel(NamedTuple):
     name: str
     us: float  # from the end of the kernel before it to its own end, since launches overlap
 
 
-def launches(calls: Sequence[Call], replays: int = REPLAYS) -> list[Launch]:
+def launches(calls: Sequence[Call], replays: int = REPLAYS) -> list[ProfiledKernel]:
     """The kernels of the last of several like calls in one graph, each with its median over the replays.
 
     Once the profiler has run, every launch in this process takes about half a microsecond longer.
@@ -78,7 +78,9 @@ def launches(calls: Sequence[Call], replays: int = REPLAYS) -> list[Launch]:
     ends = [events[0].time_range.start, *(event.time_range.end for event in events)]
     times, count = [b - a for a, b in itertools.pairwise(ends)], round(len(events) / len(calls) / replays)
     return [
-        Launch(events[i].name.removeprefix("void ")[:60], round(statistics.median(times[i :: -count * len(calls)]), 1))
+        ProfiledKernel(
+            events[i].name.removeprefix("void ")[:60], round(statistics.median(times[i :: -count * len(calls)]), 1)
+        )
         for i in range(-count, 0)
     ]
 
@@ -89,3 +91,7 @@ def bandwidth() -> float:
     source = torch.randn(1 << 28, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / microseconds([lambda: torch.neg(source, out=target)] * 2)
+
+
+def beside_floor(us: float, floor_us: float) -> str:
+    return f"{us:.1f} us, floor {floor_us:.1f} ({us / floor_us:.2f}x)"

@@ -8,14 +8,13 @@ compiled first, on all cores.
 
 import argparse
 import contextlib
-import dataclasses
 import functools
 import itertools
 import json
 import multiprocessing
 import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,10 +29,11 @@ from ..backends.targets import default_device, target_of
 from ..model.families.deepseek.config import PRESETS, Config
 from ..ops.linear import random_gemm
 from . import timing
+from .blocks import rank_of
 
 GAIN = 0.985  # a smaller one is noise
 COLD_BYTES, MOST_COPIES = 120 << 20, 8
-Knobs = dict[str, Sequence[int]]
+Knobs = Mapping[str, Sequence[int]]
 
 
 class Sweep(NamedTuple):
@@ -53,9 +53,11 @@ def _gemms(config: Config, tokens: int) -> Iterator[Sweep]:
         shapes = [{"BLOCK_T": heights, "BLOCK_N": (64, 128), "num_warps": (4, 8), "num_stages": (3, 5)}]
     width, inner = config.hidden_size, config.intermediate_size
     queries = config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
-    named = "first GEMM", "query GEMM", "output GEMM", "router GEMM"
-    others = [(2 * inner, width), (width, inner), *[(queries, config.q_lora_rank)] * (not config.has_indexer(3))]
-    return (Sweep("linear", "triton", case, tokens, shapes) for case in (*named, *others))
+    cases: list[str | tuple[int, int]] = ["first GEMM", "query GEMM", "output GEMM", "router GEMM"]
+    cases += [(2 * inner, width), (width, inner)]
+    if config.q_lora_rank and not config.has_indexer(3):
+        cases.append((queries, config.q_lora_rank))
+    return (Sweep("linear", "triton", case, tokens, shapes) for case in cases)
 
 
 def _experts(config: Config, tokens: int) -> Iterator[Sweep]:
@@ -82,16 +84,20 @@ def _experts(config: Config, tokens: int) -> Iterator[Sweep]:
 
 
 def _attention(config: Config, tokens: int) -> Iterator[Sweep]:
-    splits = [n for n in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32) if min(tokens * 16, 100) <= tokens * n <= max(800, tokens)]
-    stages = [{"ROWS": (16, 32), "STAGES": (2, 3, 4)}, {"splits": splits}]
+    splits = [
+        n for n in (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64) if min(tokens * 16, 100) <= tokens * n <= max(800, tokens)
+    ]
+    stages: list[Knobs] = [{"ROWS": (16, 32), "STAGES": (2, 3, 4)}, {"splits": splits}]
     yield Sweep("cuda_attention", "cuda", "attention > values" if tokens <= 256 else "attention", tokens, stages)
     clusters = [n for n in (1, 2, 4, 8) if n == 1 or tokens * n <= 128]
     yield Sweep("topk", "cuda", "top-k", tokens, [{"cluster": clusters, "THREADS": (256, 512, 1024)}])
     if tokens <= 256:
         each = [n for n in (1, 2, 4, 8, 16, 32) if tokens // 32 <= n <= tokens]
         yield Sweep("cuda_project", "cuda", "attention > values", tokens, [{"TOKENS": each}])
-        knobs = {"BLOCK_S": (128, 256), "num_warps": (4, 8), "programs": (264, 528, 1056)}
+        knobs: Knobs = {"BLOCK_S": (128, 256), "num_warps": (4, 8), "programs": (264, 528, 1056)}
         yield Sweep("scores", "triton", "indexer", tokens, [knobs])
+        knobs = {"WARPGROUPS": (2, 4), "blocks": (132, 264, 528), "STAGES": (2, 3)}
+        yield Sweep("cuda_scores", "cuda", "indexer", tokens, [knobs])
     else:
         heights = [rows // config.index_n_heads for rows in (128, 256)]
         knobs = {"BLOCK_T": heights, "BLOCK_S": (64, 128), "num_warps": (4, 8), "programs": (1188, 4224)}
@@ -99,9 +105,7 @@ def _attention(config: Config, tokens: int) -> Iterator[Sweep]:
 
 
 def jobs(args: argparse.Namespace) -> tuple[Config, list[Sweep]]:
-    config = PRESETS[args.model]
-    cut = ("num_attention_heads", "intermediate_size", "moe_intermediate_size")
-    config = dataclasses.replace(config, **{name: getattr(config, name) // args.tp for name in cut})
+    config = rank_of(args.model, args.tp)
     found = [job for n in args.tokens for kind in (_attention, _experts, _gemms) for job in kind(config, n)]
     found = [job for job in found if job.kernel != "linear" or job.tokens <= 256]
     return config, [job for job in found if not args.kernels or job.kernel in args.kernels]
@@ -115,9 +119,10 @@ class Workbench:
     def __init__(self, job: Sweep, config: Config, context: int, target: str, device: torch.device) -> None:
         self.job = job
         requests = job.tokens if job.tokens <= 256 else 1
-        self.calls, size = [], 0
+        self.calls: list[timing.Call] = []
+        size = 0
         while not self.calls or (device.type != "meta" and size < COLD_BYTES and len(self.calls) < MOST_COPIES):
-            samples = Samples(config, job.tokens, max(context, job.tokens), device, requests, target=target)
+            samples: Any = Samples(config, job.tokens, max(context, job.tokens), device, requests, target=target)
             samples.weight = functools.partial(self._weight, samples, itertools.count())
             launch, args = samples.launch(job.case if isinstance(job.case, str) else "output GEMM", job.provider)
             args = args if isinstance(job.case, str) else random_gemm(samples, *job.case)

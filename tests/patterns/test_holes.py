@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import dsa_compile
 from dsa_compile.backends.checks.check import row_error
-from dsa_compile.benchmarks.blocks import in_float32
-from dsa_compile.benchmarks.edits import EDITS, Edit, block_and_inputs, rank_of
+from dsa_compile.benchmarks.blocks import in_float32, rank_of
+from dsa_compile.benchmarks.edits import EDITS, Edit, block_and_inputs
 from dsa_compile.model.families.deepseek.config import PRESETS
 from tests.compiler.test_report import attend, experts
 from tests.helpers import Rewriting, compare

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 import dsa_compile
 from dsa_compile.backends.checks.check import row_error
 from dsa_compile.benchmarks import blocks
-from dsa_compile.benchmarks.edits import EDITS, block_and_inputs, rank_of
+from dsa_compile.benchmarks.blocks import rank_of
+from dsa_compile.benchmarks.edits import EDITS, block_and_inputs
 from dsa_compile.compiler.options import Options
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.layers import Linear, RMSNorm

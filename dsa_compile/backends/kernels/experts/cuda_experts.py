@@ -1,5 +1,7 @@
 """The experts in CUDA C++, and the launcher of fp8_experts.cu."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -27,7 +29,7 @@ def _fp8(
 ) -> Tensor:
     (tokens, k), (count, inner, width), rows = experts.shape, routed.gate.data.shape, routed.down.rows
     picks, other, device = k + bool(shared), shared or routed, experts.device
-    defines = settings | {"WIDTH": width, "INNER": inner, "PICKS": picks, "ACTIVATION": body}
+    defines: dict[str, Any] = {**settings, "WIDTH": width, "INNER": inner, "PICKS": picks, "ACTIVATION": body}
     defines |= {"SHARED_INNER": other.gate.rows, "PRELOAD": int(preload)}
     hidden, out = (experts.new_empty(shape, dtype=torch.bfloat16) for shape in ((tokens, picks, inner), (tokens, rows)))
 

@@ -1,6 +1,7 @@
 """The launcher of topk.cu."""
 
 from ctypes import c_longlong
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,7 @@ def _select(
         scores = F.pad(scores, (0, 4 - length % 4)).contiguous()  # rows are read 16 bytes at a time
     settings = tuning.topk(tokens)
     cluster, threads = settings["cluster"], settings["THREADS"]
-    defines = {"CLUSTER": cluster, "THREADS": threads, "PAGE": page_size, "INDEX": index}
+    defines: dict[str, Any] = {"CLUSTER": cluster, "THREADS": threads, "PAGE": page_size, "INDEX": index}
     defines["ASCENDING"] = int(tuning.is_invariant())
     kernel = build("topk.cu", "select_top_k", scores.device, **defines)
     strides = scores.stride(0), 0 if table is None else table.stride(0)
