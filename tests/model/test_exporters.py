@@ -194,6 +194,8 @@ def test_weights_that_the_architecture_does_not_use(folders, tmp_path):
     }
     with warnings.catch_warnings(action="error"):
         assert_holds(load_model(variant(folders["glm"], tmp_path / "spare", tensors | spare)), tensors)
+    with pytest.warns(UserWarning, match=r"does not use model\.layers\.0\.self_attn\.indexer"):
+        load_model(variant(folders["deepseek"], tmp_path / "dense", model_type="deepseek_v3", index_topk=0))
     with pytest.warns(UserWarning, match="does not use v_head.summary.weight"):
         load_model(
             variant(folders["glm"], tmp_path / "critic", tensors | {"v_head.summary.weight": torch.ones(1, 160)})

@@ -186,7 +186,8 @@ class Checkpoint:
             return
         modules = {name.rpartition(".")[0] for name in used}
         modules |= {layer[0] for name in modules if (layer := re.match(r".*?\b\d+\b", name))}
-        if inside := [name for name in unused if not modules.isdisjoint(_enclosing(name))]:
+        inside = [name for name in unused if not modules.isdisjoint(_enclosing(name))]
+        if inside := [name for name in inside if not names.is_skipped_with_a_warning(name)]:
             raise DsaError(
                 f"nothing in the model consumes {some(inside)}, which may change what its module computes. "
                 "A model's ignored_weights can skip a tensor"

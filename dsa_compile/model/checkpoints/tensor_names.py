@@ -5,6 +5,7 @@ A weight has the name of its parameter, unless the model has one of these attrib
 - `checkpoint_names`: regular expressions with their replacements, from the model's names to the checkpoint's.
 - `checkpoint_aliases`: the same, from other spellings that files may have to the checkpoint's usual names.
 - `ignored_weights`: regular expressions for tensors that the model has no use for.
+- `unexpected_weights`: the same for tensors that it can do without, but whose presence deserves a warning.
 
 A quantized matrix comes as up to three tensors:
 
@@ -62,6 +63,11 @@ def _pattern(text: str, attribute: str) -> re.Pattern[str]:
         raise DsaError(f"{attribute} has {text!r}, which is no regular expression: {error}") from None
 
 
+def _patterns(model: nn.Module, attribute: str) -> list[re.Pattern[str]]:
+    texts = getattr(model, attribute, ())
+    return [_pattern(text, attribute) for text in ([texts] if isinstance(texts, str) else texts)]
+
+
 def _renaming(model: nn.Module, attribute: str) -> Callable[[str], str]:
     table = getattr(model, attribute, {})
     if not isinstance(table, Mapping):
@@ -93,9 +99,8 @@ class WeightNames:
     def __init__(self, model: nn.Module) -> None:
         self.in_checkpoint = _renaming(model, "checkpoint_names")
         self._usual = _renaming(model, "checkpoint_aliases")
-        ignored = getattr(model, "ignored_weights", ())
-        ignored = [ignored] if isinstance(ignored, str) else ignored
-        self._ignored = [_UNNEEDED, *(_pattern(text, "ignored_weights") for text in ignored)]
+        self._ignored = [_UNNEEDED, *_patterns(model, "ignored_weights")]
+        self._unexpected = _patterns(model, "unexpected_weights")
         self.places: list[Place] = []  # each parameter and buffer once
         self.tied: set[str] = set()  # the paths of those that have several names
         self._tensors: dict[str, Located] = {}
@@ -183,6 +188,9 @@ class WeightNames:
         """Whether checkpoints may well hold this weight, which `locate` does not find."""
         spellings = name, self.in_checkpoint(name)
         return bool(self._locate(name)) or any(rule.search(text) for rule in self._ignored for text in spellings)
+
+    def is_skipped_with_a_warning(self, name: str) -> bool:
+        return any(rule.search(name) for rule in self._unexpected)
 
     def _without_suffix(self, name: str) -> tuple[str, int]:
         """The weight or the stack that a tensor belongs to, and which field of it that is."""

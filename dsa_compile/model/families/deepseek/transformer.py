@@ -120,6 +120,8 @@ class CausalLM(nn.Module):
     tp_plan: ClassVar = {"model.embed_tokens": "embedding_rowwise", "lm_head": "colwise_gather_output"}
     unquantized = ("lm_head",)
 
+    unexpected_weights = (r"\.self_attn\.indexer\.",)  # a sparse checkpoint may be run with dense attention on purpose
+
     def __init__(self, config: Config, mtp: bool = False) -> None:
         super().__init__()
         if mtp and config.hc_mult:

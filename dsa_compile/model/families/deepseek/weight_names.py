@@ -32,7 +32,7 @@ def ignored(config: Config, has_drafter: bool) -> list[str]:
     """`config` has all the checkpoint's layers. The drafters are stored as the layers after those."""
     depth = config.num_hidden_layers
     unused_drafters = range(depth + has_drafter, depth + max(1, config.num_nextn_predict_layers))
-    without_indexer = [i for i in range(depth) if not config.has_indexer(i)]
+    without_indexer = [i for i in range(depth) if config.is_sparse and not config.has_indexer(i)]
     return [
         rf"model\.layers\.({'|'.join(map(str, unused_drafters))})\.",
         rf"model\.layers\.({'|'.join(map(str, without_indexer))})\.self_attn\.indexer\.",
