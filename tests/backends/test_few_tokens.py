@@ -60,6 +60,16 @@ def test_other_gemms_stay_with_triton(shape, format, bias, reason):
     assert launch.provider == "triton" and reason in dict(launch.rejected)["cuda"]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 2, 3, 7])
+@pytest.mark.parametrize("preset", ["deepseek-v3.2", "glm-5"])
+def test_the_gemms_of_one_rank_of_eight(device, preset, tokens):
+    sizes = dataclasses.replace(PRESETS[preset], num_attention_heads=PRESETS[preset].num_attention_heads // 8)
+    for case in ("first GEMM", "query GEMM", "output GEMM", "router GEMM"):
+        op, args = Samples(sizes, tokens, 64, device).case(case)
+        assert fault(on_cuda(op, args), args) is None, case
+
+
 def reference_scores(queries, cache, context, length):
     everywhere = torch.arange(length, device=queries.q.device).expand(len(queries.q), -1)
     slots = locate(context.block_table, context.requests, everywhere, cache.layout.page_size)

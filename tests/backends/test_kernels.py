@@ -138,7 +138,6 @@ SERVED = {
         "indexer",
         "routing",
         "first GEMM",
-        "router GEMM",
         "top-k",
         "dense top-k",
         "attention",
