@@ -31,42 +31,41 @@ from ..common import (
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
+def _index(rows: Tensor) -> tuple[Tensor, int]:
+    """With twice its width plus one. Triton would build a kernel again for a width of 1, or of a multiple of 16."""
+    return rows.contiguous(), 2 * rows.shape[1] + 1
+
+
 def _source(rows: CacheRows) -> tuple[Any, ...]:
-    """(cache, index, context). The index is each token's slots, or with a context the block table."""
+    """(cache, each token's slots), or (cache, block table, context)."""
     data, layout = rows.cache
     data = data.view(FP8) if layout.kind == "fp8_plain" else data
     cache = data, *data.stride()[:2], constant(layout.page_size)
     if rows.context is None:
         assert rows.slots is not None
-        index, context = dense_rows(rows.slots), None
-    else:
-        table, requests, positions = rows.context
-        index, context = dense_rows(table), (requests.contiguous(), positions.contiguous(), constant(rows.window or 0))
-    return cache, (index, index.stride(0), index.shape[1]), context
+        return cache, _index(rows.slots)
+    table, requests, positions = rows.context
+    return cache, _index(table), (requests.contiguous(), positions.contiguous(), constant(rows.window or 0))
 
 
 @triton.jit
 def _extent(source: tl.tuple, token: tl.tensor) -> tl.tuple:
-    """A token's row of the index, and where its entries start and end. A window may start before position 0."""
-    cache, index, context = source
-    if context is None:
-        return index[0] + token * index[1], 0, index[2]
+    """A token's row of the slots or the table, and where its entries start and end. A window may start before 0."""
+    index, width = source[1][0], source[1][1] // 2
+    if len(source) == 2:
+        return index + token * width, 0, width
     else:
+        cache, context = source[0], source[2]
         end = tl.load(context[1] + token).to(tl.int32) + 1
         start = end - context[2] if context[2] > 0 else 0
-        return (
-            index[0] + tl.load(context[0] + token).to(tl.int64) * index[1],
-            start,
-            tl.minimum(end, index[2] * cache[3]),
-        )
+        return index + tl.load(context[0] + token).to(tl.int64) * width, start, tl.minimum(end, width * cache[3])
 
 
 @triton.jit
 def _row_pointers(source: tl.tuple, own: tl.tensor, at: tl.tensor, end: tl.tensor) -> tl.tuple:
     """For the entries `at` of a token: their rows [n, 1], and which of those exist."""
-    cache, _, context = source
-    real = (at >= 0) & (at < end)
-    if context is None:
+    cache, real = source[0], (at >= 0) & (at < end)
+    if len(source) == 2:
         slots = tl.load(own + at, real, -1)
         pages, offsets, real = slots // cache[3], slots % cache[3], slots >= 0
     else:
