@@ -1,4 +1,4 @@
-"""GLM-5.3, dense attention and Hy4 at one rank's real widths, against the plain model."""
+"""The families at one rank's real widths, against the plain model."""
 
 import dataclasses
 
@@ -7,7 +7,8 @@ import torch
 
 import dsa_compile
 from dsa_compile.model.checkpoints.load_model import Source
-from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.model.families.deepseek_v4.config import FLASH, HEAVY, SPARSE
+from dsa_compile.model.registry import PRESETS
 
 pytestmark = pytest.mark.gpu
 
@@ -18,13 +19,14 @@ pytestmark = pytest.mark.gpu
         ("glm-5.3", "fp8_block", "fp8"),
         ("deepseek-v3", "fp8_block", "auto"),
         ("kimi-k2", "fp8_block", "fp8"),
+        ("kimi-k2.5", "int4", "auto"),
         ("hy4", "mxfp8", "auto"),
         ("hy4", "fp8_block", "fp8"),
     ],
 )
 def test_generation_follows_the_plain_model(device, preset, weights, kv_cache):
     """Every expert is picked, so that rounding cannot change the routing."""
-    whole = PRESETS[preset]
+    whole = PRESETS[preset].config
     cut = {
         name: getattr(whole, name) // 8
         for name in ("num_attention_heads", "intermediate_size", "moe_intermediate_size")
@@ -41,3 +43,18 @@ def test_generation_follows_the_plain_model(device, preset, weights, kv_cache):
         logits = torch.cat([runner.step(ids[at], dsa_compile.Batch(at, at * 0, at, pages)) for at in steps])
         want = logits[-6:].float().log_softmax(-1)[range(6), tokens]
         assert (want - torch.tensor(logprobs, device=device)).abs().max() < 0.35
+
+
+def test_deepseek_v4_follows_the_plain_model(device):
+    """Past the window and the top-k, with a chunk that ends inside a group. The first tokens have no compressed row."""
+    sizes = {"num_attention_heads": 16, "o_groups": 2, "moe_intermediate_size": 256, "vocab_size": 8192}
+    sizes |= {"num_hidden_layers": 2, "layer_types": (SPARSE, HEAVY), "num_hash_layers": 1, "n_routed_experts": 6}
+    source = Source("v4", dataclasses.replace(FLASH, index_topk=128, **sizes), None, "mxfp4")
+    model, prompts = source.load(source.plan(), device), [torch.randint(8192, (n,)).tolist() for n in (598, 2)]
+    settings = {"ignore_eos": True, "prompt_logprobs": True, "prefill_chunk": 301}
+    got = dsa_compile.generate(model, prompts, max_new_tokens=6, **settings)
+    texts = [prompt + tokens for prompt, tokens in zip(prompts, got.tokens)]
+    want = dsa_compile.generate(model, texts, max_new_tokens=1, backend="eager", **settings)
+    for earlier, new, plain in zip(got.prompt_logprobs, got.logprobs, want.prompt_logprobs):
+        mine, theirs = (torch.tensor([x for x in values if x is not None]) for values in (earlier + new, plain))
+        assert (mine - theirs).abs().mean() < 0.1 and (mine - theirs).abs().max() < 0.6
