@@ -129,7 +129,8 @@ def test_deep_gemm_scores_fp4_keys(monkeypatch, target, build, tokens, requests)
     check(target, "deep_gemm", "indexer", tokens=tokens, requests=requests, fp4_keys=True)
 
 
-def test_deep_gemm_scores_the_long_runs_that_fit_and_our_kernel_the_rest(monkeypatch):
+@pytest.mark.parametrize("ratio", [1, 4], ids=["a row for each token", "compressed"])
+def test_deep_gemm_scores_the_long_runs_that_fit_and_our_kernel_the_rest(monkeypatch, ratio):
     pretend(monkeypatch, "sm120")
     adapter, ours = importlib.import_module("dsa_compile.backends.vendors.deep_gemm.adapter"), []
     write_scores = adapter.write_scores
@@ -140,7 +141,7 @@ def test_deep_gemm_scores_the_long_runs_that_fit_and_our_kernel_the_rest(monkeyp
     # A decoding request, two prompts with a short one between, a third for which no room is left, and padding.
     parts = [(4, 199, 1), (2, 141, 10), (0, 180, 3), (1, 122, 11), (3, 190, 9), (0, 0, 1), (0, 0, 1)]
     requests = torch.tensor([request for request, _, count in parts for _ in range(count)])
-    positions = torch.cat([torch.arange(first, first + count) for _, first, count in parts])
+    positions = torch.cat([first + (torch.arange(count) + 1) // ratio - 1 for _, first, count in parts])
     op, kernel, (queries, cache, context, k) = call("sm120", "deep_gemm", "indexer", tokens=len(requests), requests=5)
     context = context._replace(requests=requests, positions=positions)
     assert fault(Launch(op, kernel), (queries, cache, context, k)) is None

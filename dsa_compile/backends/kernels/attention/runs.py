@@ -40,6 +40,7 @@ def _plan(
     room: tl.tensor,
     longest: tl.tensor,
     LEAST: tl.constexpr,
+    REPEATS: tl.constexpr,
     SPARE: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
@@ -51,7 +52,8 @@ def _plan(
         inside = at < count
         later = inside & (at > 0)
         same = tl.load(requests + at, inside, 0) == tl.load(requests + at - 1, later, 0)
-        follows = later & same & (tl.load(positions + at, inside, 0) == tl.load(positions + at - 1, later, 0) + 1)
+        step = tl.load(positions + at, inside, 0) - tl.load(positions + at - 1, later, 0)
+        follows = later & same & (step <= 1) & (step >= (0 if REPEATS else 1))
         begins = (inside & ~follows).to(tl.int32)
         run = found + tl.cumsum(begins, 0) - 1
         tl.store(firsts + run, at, begins > 0)
@@ -69,7 +71,7 @@ def _plan(
         inside = run < found
         first, end = tl.load(firsts + run, inside, 0), tl.load(firsts + run + 1, inside, 1)
         seen = tl.load(positions + end - 1, inside, 0).to(tl.int64) + 1
-        long = inside & (end - first >= LEAST) & (seen >= end - first) & (seen <= longest)
+        long = inside & (end - first >= LEAST) & (seen >= (1 if REPEATS else end - first)) & (seen <= longest)
         seen = tl.where(long, seen, 0)
         ends, number = wanted + tl.cumsum(seen, 0), candidates + tl.cumsum(long.to(tl.int32), 0) - 1
         fits = long & (ends <= room) & (number < most)
@@ -104,8 +106,11 @@ def _plan(
     tl.store(out.others, others)
 
 
-def find_runs(context: Context, page_size: int, least: int, room: int) -> Runs:
-    """Runs of at least `least` tokens at consecutive positions, whose contexts together fit in `room` rows."""
+def find_runs(context: Context, page_size: int, least: int, room: int, repeats: bool = False) -> Runs:
+    """Runs of at least `least` tokens at consecutive positions, whose contexts together fit in `room` rows.
+
+    With `repeats`, neighbours may also share a position, as they do in a compressed cache.
+    """
     table, requests, positions = context
     count = len(requests)
     most = max(1, min(MOST_RUNS, count // least))
@@ -113,5 +118,15 @@ def find_runs(context: Context, page_size: int, least: int, room: int) -> Runs:
     *narrow, firsts, taken = (table.new_empty(size, dtype=torch.int32) for size in sizes)
     runs = Runs._make([*narrow, *(table.new_empty(count, dtype=torch.int64) for _ in range(2))])
     args = requests.contiguous(), positions.contiguous(), runs, firsts, taken, count, most, room
-    launch(_plan, (1,), *args, table.shape[1] * page_size, LEAST=least, SPARE=SPARE_ROWS, BLOCK=2048, num_warps=16)
+    launch(
+        _plan,
+        (1,),
+        *args,
+        table.shape[1] * page_size,
+        LEAST=least,
+        REPEATS=repeats,
+        SPARE=SPARE_ROWS,
+        BLOCK=2048,
+        num_warps=16,
+    )
     return runs

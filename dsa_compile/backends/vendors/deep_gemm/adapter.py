@@ -172,7 +172,7 @@ def indexer(
     # The dense kernel wants keys copied out of their pages, which pays only for the long runs of tokens of a prompt.
     # They are found on the device, so that a CUDA graph serves any step. Our own kernel scores the other tokens.
     room = min(requests * length, max(length, GATHERED_KEYS))
-    runs = find_runs(context, page_size, SHORTEST_RUN, room)
+    runs = find_runs(context, page_size, SHORTEST_RUN, room, repeats=True)
     starts, ends, positions_outside = key_ranges(context.positions.contiguous(), runs, room, k)
     keys = gathered_keys(cache, context.block_table, runs, room)
 
