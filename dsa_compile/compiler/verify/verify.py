@@ -90,7 +90,7 @@ class _Checker:
         if self.result.ok:
             where = node and ", ".join(filter(None, (module_path(node), source_line(node))))
             self.result.failed_pass, self.result.reason = name, reason
-            self.result.node = node and line_of(node) + f" ({where})" * bool(where)
+            self.result.node = node and (f"{line_of(node)} ({where})" if where else line_of(node))
 
     def compare(self, name: str, now: Replay, before: Replay, context: PassContext, tolerance: float) -> None:
         swapped: dict[Node, Tensor] = {}  # for an op that selects, the rows in which it chose otherwise
@@ -119,7 +119,8 @@ class _Checker:
                     faults[node] = "the top-k sets differ by more than a tie" if ranking else "the integers differ"
                     continue
                 swapped[maker(node)] = rows
-                self.result.ties += [f"{name}: {int(rows.sum())} rows of {node.name}"] * bool(rows.any())
+                if rows.any():
+                    self.result.ties.append(f"{name}: {int(rows.sum())} rows of {node.name}")
         if faults:
             self.fail(name, maker(min(faults)), faults[min(faults)])
         for cache, want in before.written.items():

@@ -22,7 +22,7 @@ from ..engine.capture import COMPARISONS
 from ..engine.operand import Operand
 from ..engine.pattern import Match, Template, hole
 from .dense import reads_whole_contexts, whole_contexts
-from .latent import SPARSE_MLA, leads, queries_of, scale_of
+from .latent import SDPA, SPARSE_MLA, leads, queries_of, scale_of
 
 PAGE_SIZE = 64  # what the fastest kernels take
 RequireKernel = Callable[..., None]  # takes the op and its arguments, and may decline
@@ -78,9 +78,7 @@ def _rewrite(m: Match, require_kernel: RequireKernel) -> Tensor | None:
     visible = Visible(cache, Context(block_table, requests, last), m["values"].shape[2], softmax)
     require_kernel(dense_mla, q, visible, scale)
     out = dense_mla(q, visible, scale)
-    return (
-        out if is_finite or m.nodes_named("scaled_dot_product_attention") else out.masked_fill(sees_nothing, math.nan)
-    )
+    return out if is_finite or m.nodes_named(SDPA) else out.masked_fill(sees_nothing, math.nan)
 
 
 def _roots(softmax: Node) -> list[Node]:

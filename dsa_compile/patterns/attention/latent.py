@@ -18,6 +18,7 @@ from ..engine.matcher import first_match
 from ..engine.operand import Operand
 from ..engine.pattern import LOOKUPS, Match, Template, hole
 
+SDPA = "scaled_dot_product_attention"
 HIDING_FILL = -9984.0  # the highest that counts as a mask: -1e4, as bfloat16 holds it
 _IS_NEGATIVE = Template(lambda index: index < 0, {"index": "int: n"})
 _NOT_NEGATIVE = Template(lambda index: index >= 0, {"index": "int: n"})
@@ -138,18 +139,18 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     bias = m.tensor(m["bias"].merged(0, 1), torch.float32) * outer if masking == "bias" else None
     # A row with nothing to attend to is zeros for the op and for SDPA, NaN for softmax, and a mean for a finite fill.
     sinks = m.tensor("sinks") if "sinks" in m.operands else None
-    zeros = masking in ("none", "zeroed") or sinks is not None
-    zeros = zeros or any(name_of(node).startswith("scaled_dot") for node in m.nodes)
+    zeros = masking in ("none", "zeroed") or sinks is not None or bool(m.nodes_named(SDPA))
     peak = None if bias is None else bias.amax(-1)
     empty = None if peak is None else peak[:, None] == -math.inf
     if "hidden" in m.operands and not (paged and zeros):
         hidden = m.tensor(m["hidden"].merged(0, 1))
         empty = hidden.all(-1, keepdim=True)
-        if not zeros and math.isfinite(fill):
+        if not zeros and math.isfinite(fill):  # zero queries against all the picks give that mean
             q, hidden, zeros = q.masked_fill(empty[..., None], 0), hidden & ~empty, True
         slots = slots.masked_fill(hidden, -1)
     softmax = Softmax(m.holes[0], sinks) if m.holes else None
-    selected = Selected(_pages(m, keys), slots.int(), width, tail and _pages(m, tail), bias, softmax, peak)
+    rest = _pages(m, tail) if tail else None
+    selected = Selected(_pages(m, keys), slots.int(), width, rest, bias, softmax, peak)
     out = sparse_mla(q, selected, scale)
     return out if zeros or empty is None else out.masked_fill(empty[..., None], math.nan)
 
@@ -173,7 +174,7 @@ def _roots(softmax: Node) -> list[Node]:
 _FORMS = itertools.product(("usual", "score_mod", "sinks"), (False, True), ("zeroed", "masked", "bias", "none"))
 SPARSE_MLA = Family(
     list(itertools.starmap(_pattern, _FORMS)),
-    anchors={"softmax", "_softmax", "exp", "scaled_dot_product_attention"},
+    anchors={"softmax", "_softmax", "exp", SDPA},
     roots=_roots,
     diagnosed=True,
 )

@@ -23,7 +23,7 @@ from ..engine.concatenations import parts_along
 from ..engine.operand import Operand
 from ..engine.pattern import Match, Template
 from ..linear.weights import Gemm, gemm_at
-from .latent import SPARSE_MLA, formula_of, leads, plain_pages, queries_of, scale_of
+from .latent import SDPA, SPARSE_MLA, formula_of, leads, plain_pages, queries_of, scale_of
 from .masks import MaskPart, mask_parts
 
 NOT_EXPANDED = "the heads do not share their keys, and those are not expanded from a latent cache in this graph"
@@ -87,26 +87,41 @@ def _pitch(table: Operand) -> Size | None:
     return outer // inner if inside and divides(inner, outer) and known(count * inner <= outer) else None
 
 
-def _flat(m: Match, tables: Tables, columns: Tensor) -> tuple[list[Tensor], Tensor]:
+def _gathered_from_parts(m: Match, table: Operand, parts: list[Operand], columns: Tensor) -> tuple[Tensor, Tensor]:
+    """For a table that is concatenated from `parts`: only the picked rows, so that the whole is never built."""
+    entries = torch.arange(columns.shape[0], device=columns.device)[:, None, None]
+    m.nodes.add(table.node)
+    start, picked = 0, None
+    for part in parts:
+        rows = m.tensor(part, table.dtype)[entries, (columns - start).clamp(0, part.shape[1] - 1)]
+        picked = rows if picked is None else torch.where(columns[..., None] >= start, rows, picked)
+        start += part.shape[1]
+    assert picked is not None
+    return picked.flatten(0, 2), torch.arange(columns.numel(), device=columns.device).view(columns.shape)
+
+
+def _flattened(m: Match, parts: list[Operand], columns: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Tables that are the leading rows of longer caches are widened to those, which flatten without a copy."""
+    entries, count = torch.arange(columns.shape[0], device=columns.device)[:, None, None], m["keys"].shape[1]
+    pitches = [_pitch(part) for part in parts]
+    if all(pitch is not None and same(pitch, pitches[0]) for pitch in pitches):
+        count, widened = pitches[0], []
+        for part in parts:
+            batch, ((row_stride, _),), width = part.dims
+            widened.append(replace(part, dims=(batch, ((row_stride, count),), width)))
+        parts = widened
+    return [m.tensor(part.merged(0, len(part.dims) - 2)) for part in parts], columns + entries * count
+
+
+def _rows_and_slots(m: Match, tables: Tables, columns: Tensor) -> tuple[list[Tensor], Tensor]:
     """Each table as [rows, width], and the rows [tokens, k] that `columns` are. A whole cache is not copied for it."""
-    (batch, tokens, k), count, parts = columns.shape, m["keys"].shape[1], tables.parts
-    entries = torch.arange(batch, device=columns.device)[:, None, None]
-    joined = parts_along(parts[0], 1) if len(parts) == 1 and not tables.expansion else []
-    if len(joined) > 1 and hint(tokens * k) < hint(count):
-        m.nodes.add(parts[0].node)
-        start, picked = 0, None
-        for part in joined:
-            rows = m.tensor(part, parts[0].dtype)[entries, (columns - start).clamp(0, part.shape[1] - 1)]
-            picked = rows if picked is None else torch.where(columns[..., None] >= start, rows, picked)
-            start += part.shape[1]
-        assert picked is not None
-        flat, slots = [picked.flatten(0, 2)], torch.arange(columns.numel(), device=columns.device).view(columns.shape)
+    (_, tokens, k), first = columns.shape, tables.parts[0]
+    joined = parts_along(first, 1) if len(tables.parts) == 1 and not tables.expansion else []
+    if len(joined) > 1 and hint(tokens * k) < hint(m["keys"].shape[1]):
+        rows, slots = _gathered_from_parts(m, first, joined, columns)
+        flat = [rows]
     else:
-        pitches = [_pitch(part) for part in parts]
-        if all(pitch is not None and same(pitch, pitches[0]) for pitch in pitches):
-            count = pitches[0]
-            parts = [replace(p, dims=(p.dims[0], ((p.dims[1][0][0], count),), p.dims[2])) for p in parts]
-        flat, slots = [m.tensor(part.merged(0, len(part.dims) - 2)) for part in parts], columns + entries * count
+        flat, slots = _flattened(m, tables.parts, columns)
     return flat, slots.masked_fill(columns < 0, -1).flatten(0, 1).int()
 
 
@@ -129,15 +144,32 @@ def _visible(m: Match, runs: list[MaskPart]) -> tuple[Tensor, Tensor | None]:
 
 def _require_cheaper(m: Match, gemm: Gemm | None, runs: list[MaskPart]) -> None:
     tokens, picks = m["q"].shape[1], sum((run.picks or run.mask).shape[2] for run in runs)
-    t, s, k, heads = map(hint, (tokens, m["keys"].shape[1], picks, m["q"].shape[2]))
-    require(k, "no row is picked")
-    cheaper = k < s
-    if gemm:
-        total, rank = map(hint, gemm.match["weight"].shape)
-        cheaper = t * k * 2 * rank * heads < s * total * (rank + t)
-    require(cheaper or known(tokens == 1), f"for {t} tokens and {s} keys, dense attention costs less than gathering")
+    queries, keys, picked, heads = map(hint, (tokens, m["keys"].shape[1], picks, m["q"].shape[2]))
+    require(picked, "no row is picked")
+    sparse_cost, dense_cost = picked, keys
+    if gemm:  # absorbed heads are wider, but dense attention must first expand every key
+        expanded, rank = map(hint, gemm.match["weight"].shape)
+        sparse_cost, dense_cost = queries * picked * 2 * rank * heads, keys * expanded * (rank + queries)
+    dearer = f"for {queries} tokens and {keys} keys, dense attention costs less than gathering"
+    require(sparse_cost < dense_cost or known(tokens == 1), dearer)
     weights = m.nodes_named("softmax") + m.nodes_named("_softmax")
     require(m.encloses(weights), "the attention weights are used too, so the dense scores are needed anyway")
+
+
+def _absorbed(m: Match, q: Tensor, expansion: Tensor, has_tail: bool) -> tuple[Tensor, Tensor]:
+    """The queries in the latent space, and the weights [heads, value width, latent width] that lead out of it."""
+    per_head, value_width = expansion.unflatten(0, (q.shape[1], -1)), m["values"].shape[3]
+    key_width = per_head.shape[1] - value_width
+    to_key, to_value = per_head.split([key_width, value_width], 1)
+    latent = torch.einsum("thn,hnc->thc", q[..., :key_width], to_key)
+    return torch.cat([latent, q[..., key_width:]], -1) if has_tail else latent, to_value
+
+
+def _mean_value(m: Match, tables: Tables, columns: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each token, the mean [tokens, 1, width] of all the values of its batch entry."""
+    batch, tokens, _ = columns.shape
+    values = m.tensor(tables.parts[0]).reshape(batch, m["keys"].shape[1], -1)[..., : tables.value_width]
+    return values.mean(1, keepdim=True).to(dtype).expand(batch, tokens, -1).reshape(batch * tokens, 1, -1)
 
 
 def _rewrite(m: Match, masking: str) -> Tensor:
@@ -155,7 +187,7 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     # SDPA, and the mean of all values under a finite fill.
     sinks = m.tensor("sinks") if "sinks" in m.operands else None
     zeros = sinks is not None or masking == "zeroed" or any(run.inside == 0 and not run.padded for run in runs)
-    zeros = zeros or (fill == -math.inf and bool(m.nodes_named("scaled_dot_product_attention")))
+    zeros = zeros or (fill == -math.inf and bool(m.nodes_named(SDPA)))
     if masking == "bias" and math.isfinite(fill) and not zeros:
         swamps = bias is None and fill <= max(-1e9, torch.finfo(m["bias"].dtype).min)
         require(swamps, f"the mask adds {fill:g} and not -inf, so a row that sees no pick would attend to other keys")
@@ -167,21 +199,14 @@ def _rewrite(m: Match, masking: str) -> Tensor:
         empty = peak[:, None, None] == -math.inf
 
     if tables.expansion:
-        weight = m.tensor(tables.expansion, q.dtype).unflatten(0, (q.shape[1], -1))
-        size = weight.shape[1] - m["values"].shape[3]
-        to_key, to_value = weight.split([size, m["values"].shape[3]], 1)
-        absorbed = torch.einsum("thn,hnc->thc", q[..., :size], to_key)
-        q = torch.cat([absorbed, q[..., size:]], -1) if len(tables.parts) > 1 else absorbed
-    (rows, *tail), slots = _flat(m, tables, columns)
+        q, to_value = _absorbed(m, q, m.tensor(tables.expansion, q.dtype), has_tail=len(tables.parts) > 1)
+    (rows, *tail), slots = _rows_and_slots(m, tables, columns)
     softmax = Softmax(m.holes[0], sinks) if m.holes else None
     rest = plain_pages(*tail) if tail else None
     selected = Selected(plain_pages(rows), slots, tables.value_width, rest, bias, softmax, peak)
     out = sparse_mla(q, selected, scale)
     if not zeros and math.isfinite(fill):
-        batch, tokens = columns.shape[:2]
-        values = m.tensor(tables.parts[0]).reshape(batch, m["keys"].shape[1], -1)[..., : tables.value_width]
-        mean = values.mean(1, keepdim=True).to(out.dtype).expand(batch, tokens, -1).reshape(batch * tokens, 1, -1)
-        out = torch.where(empty, mean, out)
+        out = torch.where(empty, _mean_value(m, tables, columns, out.dtype), out)
     elif not zeros:
         out = out.masked_fill(empty, math.nan)
     return torch.einsum("thc,hvc->thv", out, to_value) if tables.expansion else out

@@ -17,6 +17,7 @@ WRITTEN = "a part of the softmax is written to"
 
 
 def _with_sink(rewriter: Rewriter, old: Node, scores: Node, sink: Operand) -> Node:
+    """Replace the shares `old` by cat([scores, sink]).softmax()[:-1]."""
     like = value(old)
     require(like.dtype == value(scores).dtype and same(like.shape, value(scores).shape), NO_SINK)
     require(sink.node < old and not any(map(rewriter.aliases.writers, (old, scores, sink.node))), WRITTEN)

@@ -106,6 +106,7 @@ def row_major(shape: Sequence[Size]) -> list[Size]:
 
 
 def ravel(dims: Sequence[Index], strides: Sequence[Size], offset: Size = 0) -> Index:
+    """One position for each dimension, as a single position in memory with these strides."""
     pairs = [(index, stride) for index, stride in zip(dims, strides) if not same(stride, 0)]
     parts = tuple((axis, step * stride) for index, stride in pairs for axis, step in index.parts)
     return Index(parts, offset + sum(index.offset * stride for index, stride in pairs if not same(index.offset, 0)))

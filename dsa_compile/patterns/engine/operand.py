@@ -17,6 +17,7 @@ Runs = tuple[tuple[Size, Size], ...]  # (stride, size), outermost first
 
 
 def shape_behind(node: Node, through: str | None) -> Sequence[Size]:
+    """A node's shape, or that of all the rows of the cache that it reads."""
     if through != "rows":
         return value(node).shape
     layout = parse_layout(arguments(node)["layout"])
@@ -24,6 +25,7 @@ def shape_behind(node: Node, through: str | None) -> Sequence[Size]:
 
 
 def _joined(runs: list[tuple[Size, Size]]) -> Runs:
+    """With each run that continues the one before merged into it."""
     out: list[tuple[Size, Size]] = []
     for stride, size in runs:
         if out and same(out[-1][0], stride * size):
@@ -104,6 +106,7 @@ class Operand:
         return self.node.target is target and self.through is None and self.is_whole
 
     def has_strides(self, *strides: Size) -> bool:
+        """Whether its leading dimensions step evenly by these. One of size 1 has any stride."""
         return all(not runs or (len(runs) == 1 and same(runs[0][0], s)) for runs, s in zip(self.dims, strides))
 
     def equals(self, other: "Operand") -> bool:

@@ -75,6 +75,7 @@ class _Walk:
         return found if found and found.in_order else None
 
     def sort_by(self, order: Any) -> None:
+        """Take `order` as the argsort of the picks' experts."""
         self.order = _behind(order)
         self.ids, *how = self.call(order, "sort", "argsort")
         is_order = name_of(self.order) == "argsort" or index_of(self.order) == 1
@@ -128,6 +129,7 @@ class _Walk:
         return results
 
     def inverted(self, inverse: Operand) -> Node:
+        """The order that `inverse` undoes: it is its argsort, or an `arange` scattered by it."""
         if name_of(_behind(inverse)) == "argsort":
             order, *how = self.call(inverse, "argsort")
             require(not how[-1] and value(order).ndim == 1, UNSORTED)
@@ -187,6 +189,7 @@ class _Walk:
         raise Declined("the experts' activation is not pointwise code of gate and up")
 
     def require_grouped(self, count: Size, zeroed: bool) -> None:
+        """The GEMMs' groups must end at cumsum(histc(experts)), and masks and biases must go by the same experts."""
         require(len(self.ends) == 1, UNGROUPED)
         counts, *_ = self.call(*self.ends, "cumsum")
         counts = _behind(counts)
