@@ -32,7 +32,7 @@ def _read(path: Path, characters: int) -> str:
 def run(
     source: Source, text: str | None, text_file: Path | None, token_ids: str | None, notes: Console, **settings: Any
 ) -> tuple[CheckReport, list[str]]:
-    """The report, and the checked tokens as words if they came from a text. Each block's line goes to `notes`."""
+    """The report, and the checked tokens as words if they came from a text. Progress goes to `notes`."""
     if sum(given is not None for given in (text, text_file, token_ids)) > 1:
         raise DsaError("give only one of --text, --text-file and --prompt-ids")
     check, codec = CheckpointCheck(source, default_device(), **settings), Codec(source)
@@ -52,7 +52,7 @@ def run(
 
         def show(block: BlockResult, total: int) -> None:
             bar.update(task, advance=1, total=total)
-            line = f"[{bar.tasks[0].completed:.0f}/{total}] {printable(str(block))}"
+            line = f"[{bar.tasks[0].completed:.0f}/{total}] {printable(block.name)} {'passes' if block.ok else 'fails'}"
             notes.print(line, markup=False, highlight=False, soft_wrap=True)
 
         report = check.run(ids, show)

@@ -34,7 +34,7 @@ def test_it_shows_progress_and_writes_json_and_a_page(command, tmp_path):
         status, out, err = command("check", *TINY, "--text-file", tmp_path / "text", "--json", "--html", tmp_path / "p")
     found, page = json.loads(out), Page((tmp_path / "p").read_text())
     assert (status, found["version"], found["ok"], found["tokens"], found["top_k"]) == (0, 1, True, len(TEXT), 16)
-    assert found["blocks"][0]["picks"][0]["value"] == 1 and "[2/2] model.layers.0.feed_forward: error" in err
+    assert found["blocks"][0]["picks"][0]["value"] == 1 and "[2/2] model.layers.0.feed_forward passes" in err
     assert TEXT in page.text and "polyline" in page.tags and page.tags.isdisjoint({"script", "img"})
 
 

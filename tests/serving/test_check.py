@@ -13,11 +13,14 @@ import torch
 import dsa_compile
 from dsa_compile import DsaError, check_checkpoint
 from dsa_compile.extend import Kernel, Pass
+from dsa_compile.formats.fp8 import Activations
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.ops.attention import sparse_mla
 from dsa_compile.ops.experts import moe
 from dsa_compile.ops.indexer import indexer
 from dsa_compile.serving.check.checkpoint import CheckpointCheck
+from dsa_compile.serving.check.measures import Gap
+from dsa_compile.serving.check.rounding import Rounding
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
 from tests.model import test_deepseek_v4, test_kimi
@@ -83,6 +86,17 @@ def test_each_family_passes(no_inductor, tmp_path, family):
     report = check_checkpoint(small_checkpoint(family, tmp_path), TEXT, device=CPU, dtype=torch.bfloat16)
     assert report.ok and not report.notes, str(report)
     assert all(0 < block.error.value < 0.05 for block in report.blocks if block.name.endswith("attend"))
+
+
+def test_fp8_activations_are_explained_only_where_kernels_use_them():
+    layer, x = dsa_compile.load_model("tiny", layers=1).model.layers[0].mlp.down_proj, torch.randn(64, 256).bfloat16()
+    errors = {}
+    for target in ("cpu", "sm90"):
+        with Rounding(torch.bfloat16, CPU, target, quantize=None):
+            rounded = layer(x)
+        errors[target] = float(Gap.between(rounded, layer(x)).errors.mean())
+    real = float(Gap.between(layer(Activations.encode(x).decode()), layer(x)).errors.mean())
+    assert errors["sm90"] == pytest.approx(real, rel=0.15) and errors["cpu"] < real / 5
 
 
 def test_the_figures_are_those_of_whole_models(no_inductor, folders):

@@ -88,11 +88,13 @@ def test_a_trainer_sends_fp8_and_bf16_weights_over_ipc_to_a_drafting_server_that
     bf16 = in_bfloat16(fp8)
     flags = "--load-format=dummy --skip-tokenizer-init --enable-sleep-mode --enable-return-routed-experts"
     flags += " --max-num-batched-tokens=32 --max-num-seqs=2 --max-model-len=256 --kv-cache-memory-bytes=64M"
+    flags += ' --additional-config={"dsa":{}}'
     flags += ' --gpu-memory-utilization=0.02 --weight-transfer-config={"backend":"ipc"}'
     flags += ' --speculative-config={"method":"mtp","num_speculative_tokens":2} --hf-overrides={"head_dtype":"float32"}'
     prompt, counting = [*range(300, 370), 100], list(range(101, 101 + NEW))
 
     with serve(folder, tmp_path / "log", flags.split()) as server:
+        assert "with the dsa backend" in server.log.read_text()
         compiles = server.log.read_text().count("Recompiling")
 
         def answer():

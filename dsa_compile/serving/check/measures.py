@@ -12,7 +12,6 @@ from ...model.picks import Picks
 MARGIN = 2.5  # a limit is this many times what rounding explains
 WORST_MARGIN = 4.0  # for the worst token, which varies more
 FLOOR = 1e-4  # of relative errors: long float32 sums differ by their order
-SPARE_PICKS = 4  # near ties are few among few tokens, so their count varies
 SPARE_NATS = 3.0  # over the whole text: what a few near ties may cost, if they fall the other way
 Groups = Mapping[str, slice]  # the tokens that each size of step ran
 
@@ -100,14 +99,20 @@ def contested_picks(point: Picks, tokens: int) -> Tensor:
     return (highest >= point.k) * point.k
 
 
+def _with_chance(count: float) -> float:
+    """Near ties are rare events, so another run may well have so many where this one had `count`."""
+    return count + 2 * math.sqrt(count) + 3
+
+
 def picks_measures(point: Picks, changed: Tensor, rounded: Tensor, groups: Groups) -> Iterator[Measure]:
     """The share of picks that differ from the plain model's."""
     contested = contested_picks(point, len(changed))
-    overall = int(rounded.sum()) / max(1, int(contested.sum()))
+    explained_count, total = int(rounded.sum()), max(1, int(contested.sum()))
     for steps, tokens in groups.items():
         count = max(1, int(contested[tokens].sum()))
-        explained = max(int(rounded[tokens].sum()) / count, overall)
-        limit = MARGIN * explained + SPARE_PICKS / count
+        share = int(rounded[tokens].sum()) / count
+        explained = max(share, explained_count / total)
+        limit = _with_chance(MARGIN * max(share, _with_chance(explained_count) / total) * count) / count
         yield Measure(f"changed {point.kind} picks", steps, int(changed[tokens].sum()) / count, explained, limit)
 
 
