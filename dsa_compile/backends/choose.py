@@ -110,7 +110,7 @@ class Chooser:
             return launch
         usual = replace(self, invariant=False)._first(launch.op, args, strict=False)
         if usual.kernel and usual.kernel.same_bits_as == launch.provider:
-            return replace(launch, kernel=usual.kernel, rejected=usual.rejected)
+            return replace(launch, kernel=usual.kernel, rejected=usual.rejected, stands_in_for=launch.provider)
         return launch
 
     def _first(self, op: Op, args: Sequence[Any], strict: bool) -> Launch:

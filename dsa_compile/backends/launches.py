@@ -77,6 +77,7 @@ class Launch(Op):
     early: bool = False
     preload: bool = False
     invariant: bool = False
+    stands_in_for: str | None = None  # the provider whose bits its kernel must give
     inline = False
 
     def __post_init__(self) -> None:
@@ -93,11 +94,6 @@ class Launch(Op):
     @property
     def provider(self) -> str:
         return self.kernel.provider if self.kernel else "reference"
-
-    @property
-    def stands_in_for(self) -> str | None:
-        """The provider whose bits it must give."""
-        return self.kernel.same_bits_as if self.kernel and self.invariant else None
 
     def own(self, args: Sequence[Any], how: str = "shapes") -> tuple[Any, ...]:
         """The op's arguments. The source's result comes from its method `how`."""

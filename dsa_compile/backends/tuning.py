@@ -170,6 +170,20 @@ def cuda_linear(tokens: int, rows: int, columns: int, format: str, splits: int) 
     return _tuned(default, "cuda_linear", tokens, rows, columns, format, splits)
 
 
+def ordered_linear(tokens: int, rows: int, columns: int, format: str, splits: int) -> Settings | None:
+    """None for more than 8 tokens, or for a weight that the GPU's shared memory cannot hold."""
+    groups, spare = divmod(columns, GROUP * splits)
+    blocks = cdiv(rows, 64 if format == "fp8_block" else 32) * splits
+    if tokens > 8 or spare or not 0 < groups <= 20 or cdiv(blocks, processors()) * groups > 24:
+        return None
+    return {"GROUPS": groups}
+
+
+def fuses_down_and_sum(tokens: int, k: int, inner: int) -> bool:
+    """Whether ordered_down.cu finishes an invariant launch of FP8 experts."""
+    return tokens == 1 and inner <= NARROW_EXPERTS and k < 32 and (k + 1) * inner <= 40 * GROUP
+
+
 def unpacks_once(tokens: int, heads: int) -> bool:
     """For a per-head GEMM: whether a further launch is cheaper than unpacking the weight for every tile of tokens."""
     if is_invariant() and not current().hopper:  # see `_least_head_tile`
@@ -448,6 +462,6 @@ def topk(tokens: int) -> Settings:
 
     With more rows than SMs, two smaller blocks on each hide one another's barriers.
     """
-    threads = 512 if bucket(tokens) > processors() and not is_invariant() else 1024
+    threads = 512 if bucket(tokens) > processors() else 1024
     default = {"cluster": 4 if tokens <= 24 else 2 if tokens <= 32 else 1, "THREADS": threads}
     return _tuned(default, "topk", tokens)

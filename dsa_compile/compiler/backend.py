@@ -21,8 +21,6 @@ from .options import Options
 from .pipeline import Rewritten, check_required, describe, device_of, logger, must_propagate, rewrite
 from .without_inductor import KernelSequence, needs_no_compiler
 
-STAND_INS = {(kernel.op, kernel.provider) for kernel in KERNELS if kernel.same_bits_as}
-
 
 class Compiled(NamedTuple):
     graph: Callable[..., Any]  # takes the original's inputs, and then the derived ones
@@ -87,8 +85,10 @@ def rewrite_on_sound_kernels(
         failures = _failures(result.context, device_of(examples)) if result.context else {}
         if not failures:
             return result
+        calls = result.context.calls if result.context else []
+        stand_ins = {(launch.name, launch.provider) for launch, _ in calls if launch.stands_in_for}
         for (op, provider), reason in failures.items():
-            if options.batch_invariant and (op, provider) not in STAND_INS:  # another graph may have kept it
+            if options.batch_invariant and (op, provider) not in stand_ins:  # another graph may have kept it
                 raise DsaError(
                     f"batch_invariant cannot be kept, since the {provider} kernel for {op} failed its self-check: "
                     f"{reason}. Name another in the kernels option"

@@ -1,4 +1,6 @@
-"""Under `batch_invariant`: of what is left for Inductor, take out each op whose bits could depend on the sizes."""
+"""The last edits to a plan under `batch_invariant`: kernels that suit a size and give the same bits, and a fixed order
+for the ops that are left to Inductor.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +19,16 @@ from ..graph.nodes import arguments, is_all_reduce, is_aten, leaves, name_of, si
 from ..graph.rewriter import restrided
 from ..ops.exchange import c10d
 from ..ops.op import op
-from ..passes.context import PassContext
+from ..passes.context import PassContext, is_kernel
+
+
+def same_bits(context: PassContext) -> None:
+    """An invariant kernel -> the table's usual choice at this size, where its contract says that the bits are equal."""
+    for node in [node for node in context.rewriter.graph.nodes if context.chooser.invariant and is_kernel(node)]:
+        launch = context.chooser.stand_in(context.launch(node), values(node.args))
+        if launch.stands_in_for:
+            context.rewriter.retarget(node, launch)
+            context.applied(node, f"{launch.provider} stands in for {launch.stands_in_for}")
 
 
 def _writes_first(target: Any) -> bool:
@@ -98,7 +109,10 @@ def _take_out(context: PassContext, node: Node, parts: list[Any]) -> None:
 
 
 def fix_orders(context: PassContext) -> None:
-    """On a GPU that leaves Inductor the pointwise ops, which it is told to round one by one."""
+    """Take out each op whose bits could depend on the sizes.
+
+    On a GPU that leaves Inductor the pointwise ones, which it is told to round one by one.
+    """
     context.changed = True
     for node in list(context.rewriter.graph.nodes):
         if node._erased or not is_aten(node) or value(node) is None:

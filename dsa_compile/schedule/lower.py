@@ -74,5 +74,4 @@ def lower(context: PassContext) -> None:
     for node in rewriter.graph.nodes:
         if isinstance(node.target, Op):
             context.schedule(node, node.args)
-            rewriter.retarget(node, context.chooser.stand_in(context.launch(node), values(node.args)))
             _record(context, node, context.launch(node), values(node.args))

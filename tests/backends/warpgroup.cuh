@@ -60,9 +60,10 @@ void wgmma_wait(float (&)[N]) {
 
 static int column_of(int sum) { return sum / 4 * 8 + lane_id() % 4 * 2 + sum % 2; }
 
-static void wgmma_ss(float (&c)[32], u32 a, u32 b, bool add) {
+template <int N>
+void wgmma_ss(float (&c)[N], u32 a, u32 b, bool add) {
   products[threadIdx.x].back().push_back([=, &c] {
-    for (int i = 0; i < 32; i++) {
+    for (int i = 0; i < N; i++) {
       const int row = threadIdx.x % WARPGROUP / 32 * 16 + lane_id() / 4 + i % 4 / 2 * 8;
       if (!add) c[i] = 0;
       for (int k = 0; k < 16; k++) c[i] += operand(a, row, k) * operand(b, column_of(i), k);
@@ -97,6 +98,20 @@ void wgmma_fp8(float (&c)[N], const uint4& a, u32 b, bool add) {
         const u8 code = ((const u8*)&blocks[self->block].memory[unit ^ unit / 8 % 8])[k % 16];
         c[i] += rows[i % 4 / 2 * 32 + k] * decode(code, 4, 3);
       }
+    }
+  });
+}
+
+static void wgmma_fp8_ss(float (&c)[4], u32 a, u32 b, bool add) {
+  const auto code = [](u32 panel, int line, int k) {
+    const u32 unit = panel + line * 8 + k / 16;
+    return decode(((const u8*)&blocks[self->block].memory[unit ^ unit / 8 % 8])[k % 16], 4, 3);
+  };
+  products[threadIdx.x].back().push_back([=, &c] {
+    for (int i = 0; i < 4; i++) {
+      const int row = threadIdx.x % WARPGROUP / 32 * 16 + lane_id() / 4 + i / 2 * 8;
+      if (!add) c[i] = 0;
+      for (int k = 0; k < 32; k++) c[i] += code(a, row, k) * code(b, column_of(i), k);
     }
   });
 }

@@ -30,7 +30,7 @@ COUNT, SIZES = 601, (1, 3, 24, 40, 100, 256)
 GEMMS = ["first GEMM", "output GEMM", "absorb", "values", "experts"]
 ATTENTION = ["attention", "attention > values", "dense attention", "indexer"]
 OTHERS = ["router GEMM", "query GEMM", "routing", "top-k", "add + norm", "row group", "SiLU-mul", "small matrices"]
-OTHERS += ["stream gates", "grouped attention"]
+OTHERS += ["stream gates", "grouped attention", "window and picks", "window and context", "pooling", "paged scores"]
 ON_GPU = [
     *(("tp 8", case, {}) for case in (*GEMMS, *ATTENTION, *OTHERS)),
     *(("tp 8", case, {"format": "plain"}) for case in GEMMS),
@@ -109,6 +109,25 @@ def test_experts_with_gate_and_up_in_one_product(device, monkeypatch):
     assert fault(*Samples(SMALL, 1, 1, device).launch("experts", "triton")) is None
 
 
+@pytest.mark.parametrize(
+    ("case", "tokens", "format"),
+    [
+        ("first GEMM", 3, "fp8_block"),
+        ("query GEMM", 1, "fp8_block"),
+        ("router GEMM", 8, "plain"),
+        ("experts", 1, "fp8_block"),
+        ("routed experts", 1, "fp8_block"),
+    ],
+)
+def test_cuda_kernels_for_few_tokens_match_their_references(device, cuda_kernels, case, tokens, format):
+    """Only a GPU can tell whether their bits are the Triton kernels'."""
+    sizes = dataclasses.replace(SMALL, hidden_size=512, q_lora_rank=384, num_experts_per_tok=4)
+    launch, args = Samples(sizes, tokens, 1, device, format=format).launch(case, "cuda")
+    if case == "routed experts":
+        args[2][0, 1] = 0
+    assert fault(invariant(launch), args) is None
+
+
 def test_a_library_stands_in_only_with_the_same_bits(device, every_library):
     op, args = Samples(SMALL, 300, 1, device).case("output GEMM")
     chooser = dataclasses.replace(Chooser.of("sm90"), invariant=True)
@@ -126,8 +145,8 @@ def test_picks_have_one_order_in_any_cluster(device, cuda_kernels, monkeypatch, 
     launch, (scores, context, page_size, k) = samples.launch("top-k", "cuda")
     scores[1], scores[2] = scores[1].round(decimals=1), scores[2].clamp_max(0.5)
     results = []
-    for cluster in (1, 4):
-        monkeypatch.setattr(tuning, "topk", lambda tokens, cluster=cluster: {"cluster": cluster, "THREADS": 64})
+    for settings in ({"cluster": 1, "THREADS": 64}, {"cluster": 4, "THREADS": 128}):
+        monkeypatch.setattr(tuning, "topk", lambda tokens, settings=settings: settings)
         results.append(invariant(launch).bind()(scores, Context(*context), page_size, k)[0])
     assert results[0].equal(results[1])
     assert (results[0][0].diff() > 0).all()

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -84,7 +83,7 @@ def _fault(launch: Launch, kernel: Contract, args: Sequence[Any]) -> str | None:
     got = launch.bind()(*args)
     if launch.stands_in_for:
         ours = next(k for k in KERNELS if (k.op, k.provider) == (kernel.op, launch.stands_in_for))
-        if not got.equal(replace(launch, kernel=ours).bind()(*args)):
+        if not got.equal(Launch(op, ours, invariant=True).bind()(*args)):
             return f"its bits are not those of the {ours.provider} kernel"
     if op.compare:
         return op.compare(got, summed(own), kernel.quantizes(*own))

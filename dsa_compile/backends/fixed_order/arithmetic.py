@@ -22,7 +22,7 @@ def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
     return [dim] if isinstance(dim, int) else list(dim or range(x.ndim))
 
 
-def exact_sum(terms: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+def exact_sum(terms: Tensor, dims: list[int], keepdim: bool = False) -> Tensor:
     """Float32 or float64 terms are added as integers, so neither their order nor zeros among them matter."""
     if terms.numel() == 0:
         return terms.sum(dims, keepdim)
@@ -38,7 +38,7 @@ def exact_sum(terms: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tens
     return total if keepdim else total.squeeze(dims)
 
 
-def summed(x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def summed(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     x = x.to(dtype or x.dtype)
     if not x.is_floating_point():
         return x.sum(dim, keepdim, dtype=dtype)

@@ -1,5 +1,7 @@
 """Sums over ranks, in float32 and in the order of the ranks. NCCL's and gloo's order depends on the message's size."""
 
+from typing import Any, cast
+
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.distributed_c10d import _get_group_size_by_name
@@ -37,7 +39,7 @@ def reduce_scatter(x: Tensor, reduce_op: str, size: int, group: str) -> Tensor:
 
 def all_reduce(x: Tensor, reduce_op: str, group: str) -> Tensor:
     _check_is_sum(reduce_op)
-    size, flat = _get_group_size_by_name(group), x.contiguous().view(-1)
+    size, flat = _get_group_size_by_name(cast(Any, group)), x.contiguous().view(-1)
 
     def gathered(own: Tensor) -> Tensor:
         return c10d.wait_tensor(c10d.all_gather_into_tensor(own, size, group))

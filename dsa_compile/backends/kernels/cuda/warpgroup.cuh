@@ -110,3 +110,17 @@ DEVICE void wgmma_fp8(float (&c)[16], const uint4& a, u32 b, bool add) {
                "{" TEN() "%10, %11, %12, %13, %14, %15}, {%16, %17, %18, %19}, b, add, 1, 1; }"
                : SUMS_16(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b), "r"((int)add));
 }
+
+// c [64, 8] = a [64, 16] @ b [8, 16].T in bfloat16, plus c if `add`.
+DEVICE void wgmma_ss(float (&c)[4], u32 a, u32 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %6, 0; " WHOLE(a, %4) WHOLE(b, %5)
+               "wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%0, %1, %2, %3}, a, b, add, 1, 1, 0, 0; }"
+               : SUMS_4(0) : "r"(a), "r"(b), "r"((int)add));
+}
+
+// c [64, 8] = a [64, 32] @ b [8, 32].T in FP8, plus c if `add`.
+DEVICE void wgmma_fp8_ss(float (&c)[4], u32 a, u32 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %6, 0; " WHOLE(a, %4) WHOLE(b, %5)
+               "wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%0, %1, %2, %3}, a, b, add, 1, 1; }"
+               : SUMS_4(0) : "r"(a), "r"(b), "r"((int)add));
+}

@@ -112,8 +112,10 @@ def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor,
         up, _down = tuning.fp4_experts(tokens, experts.shape[1], routed.gate.data.shape[0], *sizes)
         sorting = ["fp4_experts_permute", *_sorting_launches(tokens, experts)] if up["SORTED"] else []
         return [*sorting, "fp4_experts_up", "fp4_experts_down", "sum"]
+    if tuning.is_invariant() and tuning.fuses_down_and_sum(tokens, experts.shape[1], routed.gate.rows):
+        return ["up", "down_and_sum"]
     settings = tuning.cuda_experts(tokens, *sizes)
-    if settings["GROUPED"]:
+    if settings["GROUPED"] or tuning.is_invariant():
         return _grouped_launches(tokens, x, experts)
     return ["experts_up_at_once" if settings["AT_ONCE"] else "experts_up", "experts_down"]
 
@@ -123,7 +125,7 @@ def _shared_gate_and_up(x: Any, experts: Any, weights: Any, routed: Mlp, shared:
 
 
 KERNELS = (
-    own_kernel("route", "kernels.experts.cuda_routing:route", _cuda_route, "route", sums=True),
+    own_kernel("route", "kernels.experts.cuda_routing:route", _cuda_route, "route", sums=True, invariant=True),
     own_kernel("route", "kernels.experts.routing:route", _triton_route, "route", sums=True, invariant=True),
     own_kernel(
         "route_by_table",
@@ -148,6 +150,7 @@ KERNELS = (
         _cuda_moe_launches,
         takes_fp8=fp8_experts,
         invariant=lambda *args: not fp8_experts(*args),
+        same_bits_as="triton",  # on FP8 weights
         preloads=_shared_gate_and_up,
     ),
 )

@@ -1,4 +1,4 @@
-"""The experts in CUDA C++, and the launcher of fp8_experts.cu."""
+"""The experts in CUDA C++, and the launchers of fp8_experts.cu and ordered_down.cu."""
 
 from typing import Any
 
@@ -48,6 +48,26 @@ def _fp8(
     return out
 
 
+def _in_order(
+    x: Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, activation: Formula
+) -> Tensor:
+    """With the bits of the Triton kernels."""
+    (tokens, k), (count, rows, inner) = experts.shape, routed.down.data.shape
+    if not tuning.fuses_down_and_sum(tokens, k, inner):
+        return grouped.moe(x, experts, weights, routed, shared, activation)
+    choices, picks = (experts.long().contiguous(), weights.float().contiguous()), k + bool(shared)
+
+    def down_and_sum(hidden: Tensor, tile: int) -> Tensor:
+        out, parts = hidden.new_empty((1, rows)), picks * inner // 128
+        shared_bytes = cdiv(parts, 2) * 2 * (4096 + 132) + cdiv(parts, 8) * 1024 + 8  # sizeof(Shared)
+        kernel = build("ordered_down.cu", "down_and_sum", out.device, shared_bytes, INNER=inner, TOP_K=k, PICKS=picks)
+        downs = (matrix_argument(mlp.down, 2) for mlp in (routed, shared or routed))
+        launch(kernel, (rows // 32, 1), 128, hidden, *choices, out, *downs, count, tile * inner)
+        return out
+
+    return grouped.moe(x, *choices, routed, shared, activation, finish=down_and_sum)
+
+
 def moe(
     x: Tensor | Activations,
     experts: Tensor,
@@ -61,6 +81,8 @@ def moe(
 ) -> Tensor:
     if not isinstance(x, Activations):
         return fp4_moe(x, experts, weights, routed, shared, activation)
+    if tuning.is_invariant():
+        return _in_order(x, experts, weights, routed, shared, activation)
     settings = tuning.cuda_experts(len(experts), routed.gate.rows, routed.gate.columns)
     if settings.pop("GROUPED"):
         return grouped.moe(x, experts, weights, routed, shared, activation)

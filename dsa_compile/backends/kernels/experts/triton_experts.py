@@ -3,6 +3,7 @@
 Work is cut into tiles of rows that share an expert. The shared expert's tiles come after the routed ones'.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -325,7 +326,10 @@ def moe(
     shared: Mlp | None,
     activation: Formula = SWIGLU,
     biases: Biases | None = None,
+    *,
+    finish: Callable[[Any, int], Tensor] | None = None,
 ) -> Tensor:
+    """`finish` takes the place of the last two kernels. It is given the hidden rows, and how many a tile has."""
     (tokens, k), count, like = experts.shape, len(routed.gate.data), rows_of(x)
     orders = [_order(routed.gate, routed.up)] * 2 + [_order(routed.down)]
     gate, up, down = map(_both, routed, shared or (None,) * 3, orders)
@@ -344,7 +348,6 @@ def moe(
     hidden: Tensor | Activations = like.new_empty((capacity, inner), dtype=x.dtype)
     if isinstance(x, Activations) and not narrow:
         hidden = Activations.empty(like, capacity, inner, x.dtype)
-    results = like.new_empty((capacity, width), dtype=x.dtype)
     sizes, constants = (tokens, tiles, capacity), {"K": k, "EXPERTS": count}
     constants |= {"CUT": shared.gate.rows} if shared and shared.gate.rows < inner else {}
     launch(
@@ -359,6 +362,9 @@ def moe(
         STAGES=first["num_stages"],
         **constants | first,
     )
+    if finish:
+        return finish(hidden, tile)
+    results = like.new_empty((capacity, width), dtype=x.dtype)
     launch(
         _down,
         (all_tiles * cdiv(width, second["BLOCK_N"] * second.get("STEPS", 1)),),

@@ -65,7 +65,13 @@ def _fp8_keys(queries: Queries, cache: Pages, *_: Any) -> str | None:
 
 KERNELS = (
     own_kernel(
-        "indexer", "kernels.indexer.cuda_scores:indexer", _cuda_indexer, "scores", quantizes=_fp8_keys, selects=topk
+        "indexer",
+        "kernels.indexer.cuda_scores:indexer",
+        _cuda_indexer,
+        "scores",
+        quantizes=_fp8_keys,
+        selects=topk,
+        invariant=True,
     ),
     own_kernel(
         "indexer",

@@ -44,6 +44,7 @@ KERNELS = (
         takes_fp8=fp8_weight,
         splits=True,
         preloads=lambda x, weight, bias: weight,
+        same_bits_as="triton",
     ),
     own_kernel(
         "split_linear",
@@ -52,6 +53,7 @@ KERNELS = (
         "linear",
         takes_fp8=fp8_weight,
         preloads=lambda x, weight, side, *_: (weight, side and side.weight),
+        same_bits_as="triton",
     ),
     own_kernel(
         "quantized_linear",

@@ -1,7 +1,7 @@
-"""The launcher of linear.cu. A step with more tokens than that is good for goes to the Triton kernel."""
+"""The launcher of linear.cu and ordered_linear.cu. A step with too many tokens for them goes to the Triton kernel."""
 
 import ctypes
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,7 +35,8 @@ class _Operands(NamedTuple):
 
 
 def _settings(x: Tensor | Activations, weight: Weight, splits: int) -> tuning.Settings | None:
-    return tuning.cuda_linear(len(rows_of(x)), weight.rows, weight.columns, weight.base, splits)
+    rule = tuning.ordered_linear if tuning.is_invariant() else tuning.cuda_linear
+    return rule(len(rows_of(x)), weight.rows, weight.columns, weight.base, splits)
 
 
 def _run(
@@ -45,6 +46,15 @@ def _run(
     own = _Operands.of(x, weight)
     other = _Operands.of(side.x, Weight(side.weight)) if side else own
     copied = own.weight is not weight.data or (side is not None and other.weight is not side.weight)
+    common: dict[str, Any] = {"FP8": int(fp8), "SIDE": int(side is not None), "PRELOAD": int(preload and not copied)}
+    common["OUT"] = "float" if out.dtype == torch.float32 else "u16"
+    if tuning.is_invariant():
+        groups = settings["GROUPS"]
+        shared = 1024 * (9 * groups if fp8 and not side else 10 * groups + 2)  # sizeof(Shared)
+        kernel = build("ordered_linear.cu", "linear", out.device, shared, **settings, **common)
+        blocks = cdiv(weight.rows, 64 if fp8 else 32) + cdiv(width - weight.rows, 32)
+        launch(kernel, (blocks, splits), 128, own.argument(), other.argument(), out, tokens)
+        return
 
     groups, tiles, most_tokens = weight.columns // GROUP // splits, settings["WARPS_M"], tuning.power_of_two(tokens)
     warps_k = groups // settings["DEPTH"]
@@ -62,11 +72,8 @@ def _run(
         WARPS_M=tiles,
         WARPS_K=warps_k,
         TOKENS=most_tokens,
-        FP8=int(fp8),
-        SIDE=int(side is not None),
-        OUT="float" if out.dtype == torch.float32 else "u16",
         RESIDENT=max(1, resident),
-        PRELOAD=int(preload and not copied),
+        **common,
     )
     launch(kernel, (blocks, splits), threads, own.argument(), other.argument(), out, tokens)
 

@@ -7,16 +7,10 @@
 // (the weights may be read before the kernel ahead has ended).
 
 #include "common.cuh"
+#include "operands.cuh"
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_K, GROUPS = WARPS_K * DEPTH;
 constexpr int OWN_TOKENS = (TOKENS + WARPS_M - 1) / WARPS_M;  // those that a warp copies
-
-struct Operands {
-  const u8 *x, *weight;
-  const float *x_scales, *weight_scales;
-  i64 x_stride, weight_stride, scale_stride;  // between rows, the first two in bytes
-  i64 rows;
-};
 
 struct Shared {
   uint4 inputs[GROUPS][TOKENS][17];  // 128 values of 16 bits. An odd pitch spreads tokens over the banks
