@@ -50,7 +50,12 @@ def folder_of(tmp_path):
 
     def write(preset="tiny", **changes):
         (folder := tmp_path / preset).mkdir(exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(config_json(PRESETS[preset]) | changes))
+        if preset == "kimi-k2.5":  # a language model like DeepSeek-V3, inside a model with vision
+            text = config_json(PRESETS["deepseek-v3"])
+            raw = {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"], "text_config": text}
+        else:
+            raw = config_json(PRESETS[preset])
+        (folder / "config.json").write_text(json.dumps(raw | changes))
         return folder
 
     return write

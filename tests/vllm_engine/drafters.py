@@ -36,3 +36,19 @@ def write_counting(folder, target):
     tensors |= {"fc.weight": torch.eye(width, len(TAPS) * width), "lm_head.weight": head.roll(1, 0)}
     save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, folder / "model.safetensors")
     return folder
+
+
+def stand_in_for_cpu_kernels(monkeypatch):
+    """vLLM's official wheel has no attention for a CPU. That of `write_counting` gives zeros anyway."""
+    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+    from vllm.v1.attention.backends import cpu_attn
+
+    monkeypatch.setattr(RotaryEmbedding, "forward_cpu", RotaryEmbedding.forward_native)
+    monkeypatch.setattr(cpu_attn, "_get_attn_isa", lambda *_, **__: "vec")
+    monkeypatch.setattr(cpu_attn.CPUAttentionMetadataBuilder, "build", lambda *_, **__: None)
+    monkeypatch.setattr(cpu_attn.CPUAttentionBackendImpl, "do_kv_cache_update", lambda *_, **__: None)
+    monkeypatch.setattr(cpu_attn.CPUAttentionBackendImpl, "forward", lambda *_, output, **__: output.zero_())
+    monkeypatch.setattr(
+        "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm",
+        lambda layer, **_: setattr(layer, "cpu_linear", torch.nn.functional.linear),
+    )

@@ -10,6 +10,7 @@ import torch
 import dsa_compile
 from dsa_compile.benchmarks.vllm_race import checkpoint, results, tables
 from dsa_compile.benchmarks.vllm_race.setups import TINY, Setup
+from tests.vllm_engine import own_models
 
 
 def race(*args):
@@ -33,6 +34,20 @@ def test_every_case_runs_and_later_runs_add_to_the_results(tmp_path):
     indexers, experts = (tables.gaps(run, found["logprobs"]) for run in found["logprobs"]["faults"].values())
     assert indexers[0] < 1e-3 < 0.1 < indexers[1] and experts[0] > 0.1
     assert "| speculative-2x70 | whole step, us |" in (tmp_path / "out/results.md").read_text()
+
+
+def test_a_users_class_on_a_users_checkpoint(tmp_path):
+    own_models.write_llama(folder := tmp_path / "llama")
+    named = "--model-class=examples/llama.py:Llama", "--engines=class-auto"
+    done = race(tmp_path / "out", "--folder", folder, *named, "--cases=logprobs,decode-3x70", "--time-limit=900")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "## llama, on " in done.stdout and "| decode-3x70 | whole step, us |" in done.stdout
+
+
+def test_a_users_class_is_compared_with_our_family_when_vllms_own_does_not_run(tmp_path):
+    for engine, step in (("dsa-fp8", 100.0), ("class-fp8", 125.0)):
+        results.add(tmp_path, "title", engine, "decode-1x1024", {"step_us": step})
+    assert "| decode-1x1024 | whole step, us | 100 | 125 | 0.80x |" in (tmp_path / "results.md").read_text()
 
 
 def test_bad_arguments_are_named(tmp_path):

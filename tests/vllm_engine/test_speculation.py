@@ -85,12 +85,21 @@ def test_drafts_that_need_no_model(start, tmp_path, monkeypatch, family, method)
     assert max(map(len, steps[0])) > 1
 
 
-@pytest.mark.gpu
-def test_an_eagle3_drafter_reads_our_layers_and_its_drafts_hold(start_on_gpu, tmp_path):
-    checkpoint.write(target := tmp_path / "target", Setup("tiny", 2, 1).config)
-    drafter = drafters.write_counting(tmp_path / "drafter", target)
+def check_eagle3(start, folder):
+    checkpoint.write(target := folder / "target", Setup("tiny", 2, 1).config)
+    drafter = drafters.write_counting(folder / "drafter", target)
     eagle3 = {"method": "eagle3", "model": str(drafter), "num_speculative_tokens": 2}
-    steps = by_step(start_on_gpu(target, speculative_config=eagle3), [list(range(50, 120)), [200]])
+    steps = by_step(start(target, speculative_config=eagle3), [list(range(50, 120)), [200]])
     tokens = [[token for step in each for token in step] for each in steps]
     assert tokens == [list(range(first, first + NEW)) for first in (120, 201)]
     assert {len(step) for each in steps for step in each[1:-1]} == {2}  # its first draft holds, and its second does not
+
+
+def test_an_eagle3_drafter_reads_our_layers_and_its_drafts_hold(start, tmp_path, monkeypatch):
+    drafters.stand_in_for_cpu_kernels(monkeypatch)
+    check_eagle3(start, tmp_path)
+
+
+@pytest.mark.gpu
+def test_an_eagle3_drafter_on_vllms_attention_in_cuda_graphs(start_on_gpu, tmp_path):
+    check_eagle3(start_on_gpu, tmp_path)

@@ -92,6 +92,8 @@ class Cache(nn.Module, AttentionLayerBase):
         return FullAttentionManager.layer_config(self.spec)
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
+        if kv_cache.shape[2] != self.spec.num_states:  # vLLM has cut the blocks, and its block table with them
+            raise DsaError(f"the drafter's attention needs shorter pages: start with --block-size {kv_cache.shape[2]}")
         self.kv_cache = kv_cache
         self.plain.bind(self.name, kv_cache)
 
