@@ -45,3 +45,18 @@ def test_dummy_weights_then_real_ones_survive_sleep_and_offloading(monkeypatch, 
             if len(scores) == 2:
                 assert llm.reset_prefix_cache()
         assert scores[0][0] == 0 and scores[1][0] == 192 and scores[2] == scores[1]
+
+
+def test_with_batch_invariance_a_request_scores_the_same_alone_and_in_company(start_on_gpu, monkeypatch, tmp_path):
+    from vllm import SamplingParams
+
+    checkpoint.write(tmp_path, Setup("tiny", 2, 1).config)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # vLLM patches torch's ops for the life of its process
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    llm = start_on_gpu(tmp_path, enable_prefix_caching=False)
+    ids = torch.randint(2, 500, (3, 100), generator=torch.Generator().manual_seed(0)).tolist()
+    prompts = [{"prompt_token_ids": row[:length]} for row, length in zip(ids, (29, 7, 100))]
+    params = SamplingParams(max_tokens=8, temperature=0, logprobs=0, ignore_eos=True)
+    alone, together = (llm.generate(some, params, use_tqdm=False)[-1].outputs[0] for some in (prompts[2:], prompts))
+    assert alone.cumulative_logprob == together.cumulative_logprob
