@@ -33,7 +33,7 @@ CHUNK = 1024  # tokens of the prompt at a time, since eager attention holds ever
 
 
 @dataclass
-class LayerCall:
+class StockLayerCall:
     """A decoder layer, the arguments of its next call, and its cache's attributes as they were before that call."""
 
     model: Any
@@ -65,7 +65,7 @@ class LayerCall:
 
 def decode_step(
     family: str, sizes: dict[str, Any], batch: int, context: int, device: str, dtype: torch.dtype
-) -> LayerCall:
+) -> StockLayerCall:
     """A model of one layer, with all but the last place of a static cache filled from a random prompt."""
     tokens = {"vocab_size": 1024, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(family, num_hidden_layers=1, **tokens, **sizes)
@@ -79,7 +79,7 @@ def decode_step(
     with model.layers[0].register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
         model(ids[:, -1:], cache=cache)
     args, kwargs = calls[0]
-    return LayerCall(model, args, kwargs, cache.layers[0], saved)
+    return StockLayerCall(model, args, kwargs, cache.layers[0], saved)
 
 
 def floor_us(layer: torch.nn.Module, config: Any) -> float:

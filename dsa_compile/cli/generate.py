@@ -45,7 +45,7 @@ def _show_step(status: Status, record: logging.LogRecord) -> None:
 
 
 @dataclass
-class Generation:
+class GenerateCommand:
     """What every rank is given."""
 
     source: Source

@@ -116,7 +116,7 @@ def generate(
     stream = sys.stdout.isatty() and not as_json
     with _stdout_kept_clean():
         from ..serving.settings import Settings
-        from .generate import Generation
+        from .generate import GenerateCommand
         from .prompts import Prompt, parse_ids, read_prompts
 
         settings = Settings(
@@ -137,7 +137,7 @@ def generate(
         prompts += [Prompt("--prompt-ids", "prompt_ids", parse_ids(text)) for text in prompt_ids or ()]
         prompts += [line for path in prompt_file or () for line in read_prompts(path)]
         source = _open(model, weights, quantize, model_class, random_weights)
-        job = Generation(source, dtype, layers, parallel, explain, settings, stop or (), stream)
+        job = GenerateCommand(source, dtype, layers, parallel, explain, settings, stop or (), stream)
         result = job.run(prompts, chat, tp)
     if result is None:
         return

@@ -15,7 +15,18 @@ from ..backends.fixed_order.formulas import FORMULAS
 from ..backends.fixed_order.mode import PRODUCTS, Survey, is_exact, refusal
 from ..formats.errors import DsaError
 from ..graph.aliases import written_by
-from ..graph.nodes import arguments, is_all_reduce, is_aten, leaves, name_of, size_hint, source_line, value, values
+from ..graph.nodes import (
+    arguments,
+    input_of,
+    is_all_reduce,
+    is_aten,
+    leaves,
+    name_of,
+    size_hint,
+    source_line,
+    value,
+    values,
+)
 from ..graph.rewriter import restrided
 from ..ops.exchange import c10d
 from ..ops.op import op
@@ -92,7 +103,7 @@ def _take_out(context: PassContext, node: Node, parts: list[Any]) -> None:
     on_gpu = any(x.is_cuda for x in leaves(value(node), Tensor))
     if on_gpu and not set(parts).isdisjoint(PRODUCTS) and _sums_over_dynamic_size(node):
         raise refusal(name_of(node), "it sums over a size that differs between steps, and no kernel takes it")
-    if written not in ([], list(node.args[:1])):
+    if written not in ([], [input_of(node)]):
         raise refusal(name_of(node), "it writes its result to an argument")
 
     def build(args: Any, kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from ...backends.table import DECODE_TOKENS
 from ...model.checkpoints.build import weight_bytes
 from . import checkpoint, engine, gemms, on_cpu, results, tables
 from .processes import Race, Task
-from .setups import MODELS, Case, GivenCheckpoint, Job, Setup, jobs_for, select
+from .setups import MODELS, GivenCheckpoint, Job, RaceCase, Setup, jobs_for, select
 
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine runs in the process that times it
@@ -75,7 +75,7 @@ def setups_of(args: argparse.Namespace) -> list[Setup | GivenCheckpoint]:
     return [GivenCheckpoint(args.folder.absolute())]
 
 
-def choose(args: argparse.Namespace, setup: Setup | GivenCheckpoint) -> tuple[list[Job], tuple[Case, ...]]:
+def choose(args: argparse.Namespace, setup: Setup | GivenCheckpoint) -> tuple[list[Job], tuple[RaceCase, ...]]:
     """The engines' jobs, and the cases to profile."""
     known = setup.sizes.cases
     cases = select(known, args.cases + args.profile) if args.cases else known

@@ -14,13 +14,13 @@ import torch
 
 from ...serving.caches import PAGE_SIZE
 from .driver import Driver
-from .setups import DRAFTS, Case
+from .setups import DRAFTS, RaceCase
 
 SEEDS = itertools.count(1000)  # of prompts that the prefix cache must not hold
 ARRIVAL = 0.8  # on a loaded server, the chance that a request arrives before a step
 
 
-def first_token(driver: Driver, case: Case, rehearsal: bool) -> dict[str, Any]:
+def first_token(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
     times = []
     for _ in range(1 if rehearsal else 4):
         prompt, start = driver.prompt(next(SEEDS), case.tokens), time.perf_counter()
@@ -29,7 +29,7 @@ def first_token(driver: Driver, case: Case, rehearsal: bool) -> dict[str, Any]:
     return {"first_token_ms": min(times) * 1e3}
 
 
-def start_decoding(driver: Driver, case: Case, steps: int) -> None:
+def start_decoding(driver: Driver, case: RaceCase, steps: int) -> None:
     """Bring the requests to where each of the next `steps` steps decodes all of them."""
     prompts = [driver.prompt(seed, case.tokens) for seed in range(case.requests)]
     driver.generate(prompts, 1)  # with the prompts in the prefix cache, the requests start within a few steps
@@ -58,7 +58,7 @@ def _timed_replays() -> Iterator[list[tuple[Any, Any]]]:
         yield events
 
 
-def decode(driver: Driver, case: Case, rehearsal: bool) -> dict[str, Any]:
+def decode(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
     """`step_us` is a step on the wall clock, and `graph_us` the CUDA graphs in it, timed in other steps."""
     steps = 2 if rehearsal else driver.setup.sizes.steps
     start_decoding(driver, case._replace(tokens=min(case.tokens, 64)) if rehearsal else case, 3 * steps)
@@ -87,7 +87,7 @@ def decode(driver: Driver, case: Case, rehearsal: bool) -> dict[str, Any]:
     return result
 
 
-def loaded(driver: Driver, case: Case, rehearsal: bool) -> dict[str, Any]:
+def loaded(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
     """Requests arrive by the count of steps, not by the clock, so every engine runs the same steps in every run."""
     draw, scale, arrivals = random.Random(0), driver.setup.sizes.steps, []
     for _ in range(case.requests):

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from .processes import Link
-from .setups import Case, GivenCheckpoint, Job, Setup
+from .setups import GivenCheckpoint, Job, RaceCase, Setup
 
 
-def run(link: Link, folder: Path, setup: Setup | GivenCheckpoint, job: Job, profiled: tuple[Case, ...]) -> None:
+def run(link: Link, folder: Path, setup: Setup | GivenCheckpoint, job: Job, profiled: tuple[RaceCase, ...]) -> None:
     import vllm  # only here, so that the parent need not wait for it
 
     from .cases import TIMED

@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from .cases import SEEDS, start_decoding
 from .driver import Driver
-from .setups import Case
+from .setups import RaceCase
 
 STEPS = 3  # the last one is kept
 
@@ -48,7 +48,7 @@ def on_the_host(step: Callable[[], Any]) -> list[tuple[str, int]]:
     return [(getattr(e.code, "co_qualname", str(e.code)), round(e.inlinetime / STEPS * 1e6)) for e in slowest]
 
 
-def kernels(driver: Driver, case: Case) -> dict[str, Any]:
+def kernels(driver: Driver, case: RaceCase) -> dict[str, Any]:
     gpu, prefill = torch.cuda.is_available(), case.kind == "prefill"
 
     def step() -> None:

@@ -9,7 +9,7 @@ import torch
 import dsa_compile
 
 from .driver import Driver
-from .setups import Case, GivenCheckpoint
+from .setups import GivenCheckpoint, RaceCase
 
 # Which parameters are scaled, and by what. Each factor can be undone exactly.
 FAULTS = {
@@ -39,7 +39,7 @@ def _planted(model: torch.nn.Module, ending: str, factor: float) -> Iterator[Non
         scale(1 / factor)
 
 
-def _scored(driver: Driver, case: Case) -> dict[str, list[Any]]:
+def _scored(driver: Driver, case: RaceCase) -> dict[str, list[Any]]:
     """A request for the prompt's scores does not read the prefix cache."""
     prompt = driver.prompt(999, case.tokens)
     (done,) = driver.generate([prompt], 2 * driver.setup.sizes.steps, prompt_logprobs=0, logprobs=0)
@@ -51,7 +51,7 @@ def _scored(driver: Driver, case: Case) -> dict[str, list[Any]]:
     }
 
 
-def logprobs(driver: Driver, case: Case) -> dict[str, Any]:
+def logprobs(driver: Driver, case: RaceCase) -> dict[str, Any]:
     faults = {}
     result = _scored(driver, case)
     if isinstance(driver.setup, GivenCheckpoint):  # the faults are planted by the names of our own families' weights

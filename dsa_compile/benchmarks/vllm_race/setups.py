@@ -15,7 +15,7 @@ ENGINES += ("class-fp8", "class-auto")  # the plugin with the user's --model-cla
 DRAFTS = 3
 
 
-class Case(NamedTuple):
+class RaceCase(NamedTuple):
     kind: str
     requests: int
     tokens: int  # in each prompt; in the longest, for a loaded server
@@ -28,15 +28,15 @@ class Case(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    cases: tuple[Case, ...]
+    cases: tuple[RaceCase, ...]
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
     steps: int  # decode steps in one timing; also the scale of answers' lengths
 
 
-def _cases(kind: str, *sizes: tuple[int, int]) -> tuple[Case, ...]:
-    return tuple(Case(kind, *size) for size in sizes)
+def _cases(kind: str, *sizes: tuple[int, int]) -> tuple[RaceCase, ...]:
+    return tuple(RaceCase(kind, *size) for size in sizes)
 
 
 # Each decode case finds many of its prompts' beginnings in the prefix cache, left there by the case before.
@@ -158,7 +158,7 @@ class Job(NamedTuple):
     """One engine's process. Speculative decoding is a setting of the engine, so those cases get another."""
 
     engine: str
-    cases: tuple[Case, ...]
+    cases: tuple[RaceCase, ...]
     model_class: str | None = None
     step_tokens: int | None = None  # in place of the sizes' `max_num_batched_tokens`
 
@@ -175,7 +175,7 @@ class Job(NamedTuple):
         return self.engine + "+mtp" * self.speculative
 
 
-def select(cases: tuple[Case, ...], names: list[str]) -> tuple[Case, ...]:
+def select(cases: tuple[RaceCase, ...], names: list[str]) -> tuple[RaceCase, ...]:
     """The cases that have one of these names or kinds."""
     known = {word for case in cases for word in (case.name, case.kind)}
     if unknown := [name for name in names if name not in known]:
@@ -184,7 +184,7 @@ def select(cases: tuple[Case, ...], names: list[str]) -> tuple[Case, ...]:
 
 
 def jobs_for(
-    engines: list[str], cases: tuple[Case, ...], model_class: str | None = None, step_tokens: int | None = None
+    engines: list[str], cases: tuple[RaceCase, ...], model_class: str | None = None, step_tokens: int | None = None
 ) -> list[Job]:
     if unknown := [name for name in engines if name not in ENGINES]:
         raise ValueError(f"unknown engine {unknown[0]!r}; known: {', '.join(ENGINES)}")

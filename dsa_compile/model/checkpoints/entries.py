@@ -44,7 +44,7 @@ def store(target: Tensor, value: Tensor) -> None:
     target.copy_(value.reshape(target.shape))
 
 
-class Projection(NamedTuple):
+class StoredProjection(NamedTuple):
     """What a checkpoint calls one matrix of each expert."""
 
     before_number: str
@@ -70,7 +70,7 @@ class Place(NamedTuple):
     attribute: str
     path: str  # as in `state_dict`
     name: str  # as in a checkpoint
-    projections: tuple[Projection, ...] = ()  # of a stack
+    projections: tuple[StoredProjection, ...] = ()  # of a stack
 
     @property
     def is_buffer(self) -> bool:
@@ -83,7 +83,7 @@ class Place(NamedTuple):
             return self.module.expert_count
         return shape_of(self.module, self.attribute)[0]
 
-    def _names(self, projection: Projection) -> list[str]:
+    def _names(self, projection: StoredProjection) -> list[str]:
         held = self.module.held if isinstance(self.module, ExpertShare) else range(self.expert_count)
         return [*map(projection.name, held), *filter(None, [projection.shared])]
 

@@ -47,7 +47,7 @@ def _fill(buffer: np.ndarray, values: Tensor) -> None:
     torch.from_numpy(buffer).view(torch.float32).copy_(values.flatten())
 
 
-class Product(NamedTuple):
+class LowRankProduct(NamedTuple):
     """`scale * left @ right`, as if it were stored. The factors of a stack of experts have one more axis in front."""
 
     left: Tensor
@@ -123,7 +123,7 @@ class Adapter:
         scale /= rank**0.5 if self.config.get("use_rslora") else rank
         if parameter != "weight":  # A lists one expert's ranks after another, and B one rank's experts after another
             a, b = a.unflatten(0, (count, rank)), b.unflatten(1, (rank, count)).permute(2, 0, 1)
-        return Stored.of(f"{module}.{parameter}", Product(b, a, scale))
+        return Stored.of(f"{module}.{parameter}", LowRankProduct(b, a, scale))
 
     def _read(self, files: Files) -> tuple[dict[str, dict[str, Tensor]], list[Stored]]:
         """Each wrapped module's two factors, and the tensors that the adapter replaces whole."""

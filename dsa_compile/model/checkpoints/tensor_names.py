@@ -26,7 +26,7 @@ from ...formats.arrangements import DATA, SCALE, TENSOR_SCALE
 from ...formats.errors import DsaError
 from ..layers.feed_forward import ExpertShare
 from ..parameters import data_name, is_stack, projections_of, weight_names
-from .entries import Place, Projection, WeightEntry
+from .entries import Place, StoredProjection, WeightEntry
 from .tensor_parts import Stored
 
 FIELDS = {"_packed": DATA, "_scale_inv": SCALE, "_scale_2": TENSOR_SCALE, "_global_scale": TENSOR_SCALE}
@@ -104,7 +104,7 @@ class WeightNames:
         self.places: list[Place] = []  # each parameter and buffer once
         self.tied: set[str] = set()  # the paths of those that have several names
         self._tensors: dict[str, Located] = {}
-        self._stacks: dict[str, tuple[Place, tuple[Projection, ...]]] = {}  # also by the name of each half
+        self._stacks: dict[str, tuple[Place, tuple[StoredProjection, ...]]] = {}  # also by the name of each half
         self._experts: dict[tuple[str, str], tuple[Place, int]] = {}  # by what stands around the expert's number
         self._first: dict[int, Place] = {}
         self._add_module(model, "", self.places)
@@ -132,7 +132,7 @@ class WeightNames:
         path = prefix + data_name(module, attribute)
         return Place(module, attribute, path, self.in_checkpoint(prefix + attribute), projections)
 
-    def _projection(self, module: nn.Module, prefix: str, name: str) -> Projection:
+    def _projection(self, module: nn.Module, prefix: str, name: str) -> StoredProjection:
         """The renaming may move an expert's number anywhere, so two experts' names are compared to find it."""
         first, second = (self.in_checkpoint(f"{prefix}{expert}.{name}.weight") for expert in (0, 1))
         at = next((i for i, (a, b) in enumerate(zip(first, second)) if a != b), None)
@@ -141,7 +141,7 @@ class WeightNames:
         shared = None
         if isinstance(module, ExpertShare) and module.holds_shared:
             shared = self.in_checkpoint(f"{prefix.removesuffix('experts.')}shared_experts.{name}.weight")
-        return Projection(first[:at], first[at + 1 :], shared)
+        return StoredProjection(first[:at], first[at + 1 :], shared)
 
     def _add_names(self, named: Place, prefix: str, place: Place) -> None:
         """`named` is `place`, or is tied to it."""

@@ -29,7 +29,7 @@ from .masks import MaskPart, mask_parts
 NOT_EXPANDED = "the heads do not share their keys, and those are not expanded from a latent cache in this graph"
 
 
-class Tables(NamedTuple):
+class SharedRows(NamedTuple):
     """The rows that all heads attend to, each [batch, keys, width] or [batch * keys, width]."""
 
     parts: list[Operand]
@@ -51,7 +51,7 @@ def _expansion(m: Match) -> Gemm | None:
     return gemm if gemm and gemm.match.in_order else None
 
 
-def _tables(m: Match, gemm: Gemm | None) -> Tables:
+def _tables(m: Match, gemm: Gemm | None) -> SharedRows:
     values, keys = m["values"], [m[name] for name in ("keys", "tail") if name in m.operands]
     if len(keys) == 1 and not leads(values, keys[0]):
         if keys[0].node.op == "call_function":
@@ -62,7 +62,7 @@ def _tables(m: Match, gemm: Gemm | None) -> Tables:
         require(all(map(_is_shared, keys)), NOT_EXPANDED)
         require(leads(values, keys[0]), "the values are not the leading columns of the keys")
         whole = keys[0].beside(keys[-1])
-        return Tables([part.without(2) for part in ([whole] if whole else keys)], values.shape[3])
+        return SharedRows([part.without(2) for part in ([whole] if whole else keys)], values.shape[3])
     require(keys[0].node is values.node, "keys and values are not expanded from a latent cache by one linear layer")
     (batch, count, heads, size), latent, weight = keys[0].shape, gemm.match["x"], gemm.match["weight"]
     (total, rank), share = weight.shape, size + values.shape[3]
@@ -75,7 +75,7 @@ def _tables(m: Match, gemm: Gemm | None) -> Tables:
     queries = all(holds(m.dtype, m[name].dtype) for name in ("q", "q_tail") if name in m.operands)
     require(len(dtypes) == 1 and queries and isinstance(rank, int), "its parts differ in dtype, or a width is dynamic")
     m.nodes |= gemm.match.nodes
-    return Tables([latent, *(part.without(2) for part in keys[1:])], rank, weight)
+    return SharedRows([latent, *(part.without(2) for part in keys[1:])], rank, weight)
 
 
 def _pitch(table: Operand) -> Size | None:
@@ -113,7 +113,7 @@ def _flattened(m: Match, parts: list[Operand], columns: Tensor) -> tuple[list[Te
     return [m.tensor(part.merged(0, len(part.dims) - 2)) for part in parts], columns + entries * count
 
 
-def _rows_and_slots(m: Match, tables: Tables, columns: Tensor) -> tuple[list[Tensor], Tensor]:
+def _rows_and_slots(m: Match, tables: SharedRows, columns: Tensor) -> tuple[list[Tensor], Tensor]:
     """Each table as [rows, width], and the rows [tokens, k] that `columns` are. A whole cache is not copied for it."""
     (_, tokens, k), first = columns.shape, tables.parts[0]
     joined = parts_along(first, 1) if len(tables.parts) == 1 and not tables.expansion else []
@@ -165,7 +165,7 @@ def _absorbed(m: Match, q: Tensor, expansion: Tensor, has_tail: bool) -> tuple[T
     return torch.cat([latent, q[..., key_width:]], -1) if has_tail else latent, to_value
 
 
-def _mean_value(m: Match, tables: Tables, columns: Tensor, dtype: torch.dtype) -> Tensor:
+def _mean_value(m: Match, tables: SharedRows, columns: Tensor, dtype: torch.dtype) -> Tensor:
     """For each token, the mean [tokens, 1, width] of all the values of its batch entry."""
     batch, tokens, _ = columns.shape
     values = m.tensor(tables.parts[0]).reshape(batch, m["keys"].shape[1], -1)[..., : tables.value_width]

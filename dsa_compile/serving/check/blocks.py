@@ -18,7 +18,7 @@ from .measures import Gap, Measure
 from .pausing import Pause
 from .report import Agreement, BlockResult
 from .rounding import Rounding
-from .steps import Steps, is_batch, runs_of
+from .steps import CheckedSteps, is_batch, runs_of
 
 PLAIN_BYTES = {"cpu": 256 << 20, "cuda": 2 << 30}  # of values that the plain code may make in one step
 
@@ -57,7 +57,7 @@ def with_own_caches(call: Pause) -> Pause:
 
 
 class BlockComparer:
-    def __init__(self, plain: nn.Module, runner: Runner, steps: Steps, rounding: Rounding) -> None:
+    def __init__(self, plain: nn.Module, runner: Runner, steps: CheckedSteps, rounding: Rounding) -> None:
         self.plain, self.runner, self.steps, self.rounding = plain, runner, steps, rounding
         self.plain_points, self.compiled_points = picks_of(plain), picks_of(runner.model)
         self.blocks_with_unmarked_choices: list[str] = []

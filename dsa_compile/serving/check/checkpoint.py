@@ -29,7 +29,7 @@ from .measures import Predictions, prediction_measures
 from .pausing import CALL_IT, Pause, PausedRun
 from .report import BlockResult, CheckReport, Fault
 from .rounding import Rounding
-from .steps import Steps, runs_of
+from .steps import CheckedSteps, runs_of
 
 USUAL_TOKENS, FEWEST_TOKENS, MOST_TOKENS = 512, 16, 1 << 17
 SCORED_ROWS = 256  # of logits at a time
@@ -102,7 +102,7 @@ class CheckpointCheck:
         """For tokens that are `checked`."""
         plain, served, device = self.plain, self.served, self.device
         self.weights = LayerByLayer(self.source, device, plain, None if self.is_live else served, self.options)
-        self.steps = Steps(served, len(tokens), self.caching, self.options)
+        self.steps = CheckedSteps(served, len(tokens), self.caching, self.options)
         self.runner, dtype = self.steps.runner, protocol.dtype_of(plain)
         self.rounding = Rounding(dtype, device, target_of(device), Options.parse(self.options).quantize)
         self.comparer = BlockComparer(plain, self.runner, self.steps, self.rounding)

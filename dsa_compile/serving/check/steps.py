@@ -25,7 +25,7 @@ def runs_of(tokens: slice, size: int) -> list[slice]:
     return [slice(start, min(start + size, tokens.stop)) for start in range(tokens.start, tokens.stop, size)]
 
 
-class Steps:
+class CheckedSteps:
     """Most of the text is prefill. Then comes a step as large as a batch's decode step, and then single tokens."""
 
     def __init__(self, model: nn.Module, count: int, caching: Mapping[str, Any], options: Mapping[str, Any]) -> None:

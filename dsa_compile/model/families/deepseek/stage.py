@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Handover = dict[str, Tensor]  # the residual stream, and the top-k if the next layer has no indexer
 
 
-class Stage(nn.Module):
+class DecoderStage(nn.Module):
     """Takes the decoder's place, with its names. Layers of other stages are empty modules."""
 
     compiled_on_gpu = ("hc_head", "norm")

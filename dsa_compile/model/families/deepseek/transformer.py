@@ -16,7 +16,7 @@ from . import weight_names
 from .attention import Attention
 from .config import Config
 from .residual import Residual, connection
-from .stage import Stage
+from .stage import DecoderStage
 
 State = tuple[Tensor, Residual, Tensor | None]  # the last block's result, the residual, the top-k
 
@@ -179,9 +179,9 @@ class CausalLM(nn.Module):
 
         return self.model(tokens, batch, caches, tap), taps
 
-    def cut_to_stage(self, layers: range) -> Stage:
+    def cut_to_stage(self, layers: range) -> DecoderStage:
         """Keep only what a pipeline stage with these layers needs. The model is sharded, and on the meta device."""
-        stage = self.model = Stage(self, layers)  # type: ignore[assignment]
+        stage = self.model = DecoderStage(self, layers)  # type: ignore[assignment]
         if not stage.is_last:
             self.lm_head = self.mtp = None
         return stage
