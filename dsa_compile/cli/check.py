@@ -17,6 +17,7 @@ from .prompts import Codec, Prompt, parse_ids
 from .terminal import printable
 
 CHARACTERS_PER_TOKEN = 32  # no more of a long text is read than this many for each token to check
+CONTEXT = 4  # tokens: how one decodes depends on those before it
 
 
 def _read(path: Path, characters: int) -> str:
@@ -27,6 +28,25 @@ def _read(path: Path, characters: int) -> str:
         raise DsaError(f"{path} is not UTF-8 text") from None
     except OSError as error:
         raise DsaError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _words(codec: Codec, ids: list[int]) -> list[str]:
+    """What each token adds to the text. A character that spans several tokens goes to the last of them."""
+    words, shown = [], 0
+    for end in range(1, len(ids) + 1):
+        start = max(0, shown - CONTEXT)
+        before, after = (codec.decode(ids[start:stop], special=True) for stop in (shown, end))
+        is_whole = not after.endswith("\ufffd") or end - shown >= CONTEXT
+        words.append(after[len(before) :] if is_whole else "")
+        shown = end if is_whole else shown
+    return words
+
+
+def write_page(path: Path, report: CheckReport, words: list[str]) -> None:
+    try:
+        path.write_text(report.to_html(words), encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise DsaError(f"cannot write {path}: {error.strerror}") from None
 
 
 def run(
@@ -58,4 +78,4 @@ def run(
         report = check.run(ids, show)
     if text is None and token_ids is None:
         report.notes.append("the tokens are random, so the perplexities mean little: give --text-file")
-    return report, [] if text is None else [codec.decode([token], special=True) for token in ids]
+    return report, [] if text is None else _words(codec, ids)

@@ -222,7 +222,7 @@ def check(
 ) -> None:
     """Hold the compiled model to the plain one, a layer at a time. The exit status is 1 if they part."""
     with _stdout_kept_clean() as notes:
-        from .check import run
+        from .check import run, write_page
         from .generate import parse_dtype
 
         if html and (html.is_dir() or not html.parent.is_dir()):
@@ -242,7 +242,7 @@ def check(
         )
     print(json.dumps(report.to_dict(), allow_nan=False) if as_json else printable(str(report)))
     if html:
-        html.write_text(report.to_html(words), encoding="utf-8", errors="replace")
+        write_page(html, report, words)
     if not report.ok:
         raise typer.Exit(1)
 

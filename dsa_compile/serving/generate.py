@@ -43,7 +43,7 @@ def _refuse_other_calls(
     if not sharing:
         return
     call = [value for name, value in vars(settings).items() if name not in ("options", "seed", "picks")]
-    call += [list(log.followed), [zlib.crc32(rows.numpy()) for rows in log.given]] if log else []
+    call += [list(log.followed), [zlib.crc32(rows.numpy().data) for rows in log.given]] if log else []
     digest = hashlib.blake2b(json.dumps([prompts, call, settings.seeds(len(prompts))]).encode()).hexdigest()
     for ranks in sharing:
         if len(set(ranks.gather_text(digest, device_of(model)))) > 1:

@@ -9,7 +9,7 @@ from dsa_compile.ops.indexer import indexer
 from tests.helpers import Rewriting, in_runner
 from tests.serving.test_check import LLAMA, bad_indexer
 
-TEXT = "</p><script>alert(1)</script> & <img src=x onerror=alert(2)> stays text, however long it goes on."
+TEXT = "</p><script>alert(1)</script> & <img src=x onerror=alert(2)> stays text, in 中文 and with 🙂 too."
 TINY = "tiny", "--layers", 1, "--dtype", "float32"
 PROSE = """A compiler turns a program that people can read into one that a machine can run. It must not change what the
 program means. To make sure of that, we run both programs on the same input, and compare what they give at each step."""
@@ -29,11 +29,17 @@ class Page(HTMLParser):
 
 
 def test_it_shows_progress_and_writes_json_and_a_page(command, tmp_path):
-    (tmp_path / "text").write_text(TEXT)
+    (tmp_path / "text").write_text(TEXT, "utf-8")
     with in_runner(Rewriting()):
         status, out, err = command("check", *TINY, "--text-file", tmp_path / "text", "--json", "--html", tmp_path / "p")
-    found, page = json.loads(out), Page((tmp_path / "p").read_text())
-    assert (status, found["version"], found["ok"], found["tokens"], found["top_k"]) == (0, 1, True, len(TEXT), 16)
+    found, page = json.loads(out), Page((tmp_path / "p").read_text("utf-8"))
+    assert (status, found["version"], found["ok"], found["tokens"], found["top_k"]) == (
+        0,
+        1,
+        True,
+        len(TEXT.encode()),
+        16,
+    )
     assert found["blocks"][0]["picks"][0]["value"] == 1 and "[2/2] model.layers.0.feed_forward passes" in err
     assert TEXT in page.text and "polyline" in page.tags and page.tags.isdisjoint({"script", "img"})
 

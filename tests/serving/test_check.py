@@ -190,6 +190,8 @@ def test_weights_that_are_not_finite_fail_and_the_json_stays_valid(no_inductor, 
         ("some text " * 9, {}, "must be a list of token ids"),
         ([*TEXT, 200], {}, "token id 200 .* out of range"),
         (TEXT, {"kv_cache": "int8"}, "unknown cache type"),
+        (TEXT, {"dtype": "bf16"}, "dtype must be"),
+        (TEXT, {"device": "card"}, "device must be"),
     ],
 )
 def test_bad_input_is_refused_before_a_weight_is_read(folders, monkeypatch, text, settings, message):

@@ -182,7 +182,7 @@ def _unpickled(model_class: ModelClass | None, fields: bytes) -> Source:
     return Source(**pickle.loads(fields))
 
 
-def _checked_device(device: torch.device | str) -> torch.device:
+def checked_device(device: torch.device | str) -> torch.device:
     try:
         device = torch.device(device)
     except (RuntimeError, TypeError):
@@ -215,7 +215,7 @@ def load_model(
     """
     if dtype not in (None, *FLOATS):
         raise DsaError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
-    device = _checked_device(device)
+    device = checked_device(device)
     source = Source.open(name, weights, model_class=model_class, random=random_weights, adapter=adapter)
     model = source.plan(dtype, layers, mtp)
     if parallel or group:

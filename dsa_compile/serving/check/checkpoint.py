@@ -14,7 +14,8 @@ from ...compiler.options import Options
 from ...formats.errors import DsaError
 from ...model import protocol
 from ...model.caches import declared, is_drafters
-from ...model.checkpoints.load_model import Source
+from ...model.checkpoints.convert import FLOATS
+from ...model.checkpoints.load_model import Source, checked_device
 from ...model.checkpoints.model_class import ModelClass
 from ...model.picks import IndexPicks, picks_of
 from ..blocks import find_blocks
@@ -70,6 +71,8 @@ class CheckpointCheck:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         check_backend("dsa", options)
+        if dtype not in (None, *FLOATS):
+            raise DsaError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
         self.source, self.device, self.options = source, device, dict(options or {})
         self.caching: dict[str, Any] = {"kv_cache": kv_cache, "page_size": page_size}
         self.plain = source.plan(dtype, layers)
@@ -212,7 +215,7 @@ def check_checkpoint(
         dtype, device = dtype or protocol.dtype_of(model), protocol.device_of(model)
     check = CheckpointCheck(
         Source.open(name, weights, model_class=model_class),
-        default_device() if device is None else torch.device(device),
+        default_device() if device is None else checked_device(device),
         model=model,
         dtype=dtype,
         layers=layers,
