@@ -11,6 +11,7 @@ from dsa_compile.extend import Pass
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving.compiled import compiled, mark_arguments
+from dsa_compile.serving.explain import explain_layers
 from tests.invariance.schedules import random_prompts, runner_of, tokens_that_differ
 from tests.serving.test_protocol import Net
 
@@ -68,3 +69,12 @@ def test_random_schedules_at_real_widths(device, preset, heads, kv_cache):
 
     assert not differing(INVARIANT)
     assert differing(None)
+
+
+def test_the_table_takes_one_kernel_at_every_size(every_library):
+    source = Source("glm-5", PRESETS["glm-5"], None)
+    options = INVARIANT | {"target": "sm90", "disable": ["same_bits"]}
+    reports = [explain_layers(source.plan(layers=1), options, tokens, "fp8").to_dict() for tokens in (1, 4096)]
+    few, many = ([(kernel["op"], kernel["provider"]) for kernel in report["kernels"]] for report in reports)
+    assert few == many and {provider for _, provider in few} == {"triton", "cuda"}
+    assert not any(report["left_to_inductor"] for report in reports)
