@@ -53,7 +53,7 @@ used: dict[str, Settings] = {}  # what kernels have asked for, which tells the t
 
 # Under `batch_invariant`, attention splits a token's rows in one way at every size.
 SEGMENTS, DENSE_SEGMENTS = 16, 32  # for attention.cu
-SEGMENT_BLOCKS = 32  # for each SM: past so many, one block takes all of a token's segments
+SEGMENT_BLOCKS = 12  # for each SM: past so many, one block takes all of a token's segments
 SEGMENT_ROWS, WIDE_SEGMENT_ROWS = 512, 1024  # for the Triton kernel, and for wide_attention.cu
 _INVARIANT: ContextVar[bool] = ContextVar("invariant", default=False)
 
@@ -268,9 +268,11 @@ def _attention_splits(blocks: int, processors: int) -> int:
 
 
 def _in_segments(tokens: int, heads: int, layout: str, segments: int) -> Settings:
-    """One build of attention.cu serves every size. Once blocks abound, each takes all of a token's segments."""
-    splits = segments if bucket(tokens) * cdiv(heads, 16) * segments <= SEGMENT_BLOCKS * processors() else 1
+    """For attention.cu. Once blocks abound, each takes all of a token's segments."""
+    blocks = bucket(tokens) * cdiv(heads, 16) * segments
+    splits = segments if blocks <= SEGMENT_BLOCKS * processors() else 1
     rows, stages = (16, 3) if layout == "plain" else (32, 2)
+    stages *= 2 if blocks <= processors() else 1  # a block has an SM's shared memory to itself
     return {"SEGMENTS": segments, "splits": splits, "ROWS": rows, "STAGES": stages}
 
 

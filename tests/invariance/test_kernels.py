@@ -45,6 +45,13 @@ def invariant(launch):
     return dataclasses.replace(launch, invariant=True, source=source)
 
 
+def ranked_scores(scores, context, page_size, k):
+    """In the place of a top-k: the scores that it would read."""
+    last = context.positions[:, None]
+    unread = (torch.arange(scores.shape[1], device=scores.device) > last) | (last < k)
+    return scores.masked_fill(unread, 0), last
+
+
 def differing_sizes(model, case, settings, device, batch_invariant=True, sizes=SIZES):
     """For the table's choice at each size, with contexts on both sides of the top-k."""
     samples = Samples(MODELS[model], COUNT, 40_000, device, requests=3, **settings)
@@ -56,8 +63,16 @@ def differing_sizes(model, case, settings, device, batch_invariant=True, sizes=S
     op, args = samples.case(name)
     if name == "router GEMM":
         args = *args[:3], tuning.column_splits(*args[1].data.shape)
+
+    def choose(few):
+        launch = chooser.stand_in(chooser.choose(op, few), few)
+        if launch.select:  # a last bit of a score seldom changes the picks
+            scores = dataclasses.replace(launch.select, kernel=launch.select.kernel._replace(run=ranked_scores))
+            return dataclasses.replace(launch, select=scores)
+        return launch
+
     if not source:
-        return sizes_that_differ(lambda few: chooser.stand_in(chooser.choose(op, few), few), args, COUNT, sizes)
+        return sizes_that_differ(choose, args, COUNT, sizes)
     launch, args = samples.launch(case, "cuda")
     return sizes_that_differ(lambda few: invariant(launch) if batch_invariant else launch, args, COUNT, sizes)
 

@@ -91,7 +91,9 @@ def _multiply_pairs(
     """`multiply_block` on whole FP8 blocks, for rows of gate and up in turn."""
     pairs = tl.arange(0, total.shape[0])[:, None]
     is_gate, band = pairs % 2 == 0, first_row // 128
-    starts = tl.where(is_gate, gates[0], ups[0]) + (first_row + pairs // 2).to(tl.int64) * gates[3]
+    # Triton 3.8 would load single bytes through a choice of two pointers. Both weights start on 16 bytes.
+    units_apart = (ups[0].to(tl.int64) - gates[0].to(tl.int64)) // 16
+    starts = gates[0] + pairs % 2 * units_apart * 16 + (first_row + pairs // 2).to(tl.int64) * gates[3]
     codes = tl.load(starts + block * 128 + tl.arange(0, 128)[None, :])
     scales = tl.where(is_gate, tl.load(gates[1] + band * gates[4] + block), tl.load(ups[1] + band * ups[4] + block))
     return total + tl.dot(codes, tl.trans(x)) * (x_scales[None, :] * scales.to(tl.float32))
@@ -339,6 +341,8 @@ def moe(
         first, second = tuning.narrow_experts(tokens, k / count, inner, width, format, abilities().hopper)
     else:
         first, second = (tuning.experts(tokens, stage, k / count, format) for stage in ("up", "down"))
+    if first.get("PAIRED") and any(w.data.data_ptr() % 16 for w in (*routed[:2], *(shared or ())[:2])):
+        first |= {"PAIRED": 0, "BLOCK_N": 64, "num_stages": 4}
     tile = first["BLOCK_T"]
     groups = group(experts, weights, count, tile) if tokens > 1 else None
     layout = (groups.experts, groups.picks) if groups else (experts.contiguous(), weights.contiguous())

@@ -166,6 +166,8 @@ def _scores(
                     steps = ((steps & 255) << 23).to(tl.float32, bitcast=True)
                 scores *= steps[:, None]
             wanted = (owners == request)[None, :] & (seen < end)[:, None]
+            if KEPT == 0 and BLOCK_T > 1:  # no top-k follows that would stop at each token's own end
+                wanted &= seen[:, None] < ends[None, :]
             tl.store(out + tokens[None, :] * out_stride + seen[:, None], scores, wanted)
         request = tl.max(tl.where(owners < request, owners, -1), 0)
 
