@@ -460,10 +460,6 @@ def narrow_experts(
 
 
 def topk(tokens: int) -> Settings:
-    """`cluster` blocks share a row, as long as that leaves the query GEMM room.
-
-    With more rows than SMs, two smaller blocks on each hide one another's barriers.
-    """
-    threads = 512 if bucket(tokens) > processors() else 1024
-    default = {"cluster": 4 if tokens <= 24 else 2 if tokens <= 32 else 1, "THREADS": threads}
+    """`cluster` blocks share a row, as long as that leaves the query GEMM room."""
+    default = {"cluster": 4 if tokens <= 24 else 2 if tokens <= 32 else 1, "THREADS": 1024, "PAIRS": 0}
     return _tuned(default, "topk", tokens)

@@ -31,7 +31,8 @@ def write_scores(queries: Queries, cache: Pages, context: Context, k: int, out: 
         "scores.cu",
         "scores",
         q.device,
-        settings["RUN"] * heads * (width + 4),  # sizeof(Shared)
+        settings["RUN"] * heads * (width + 4)
+        + settings["STAGES"] * settings["WARPGROUPS"] * TILE * width,  # sizeof(Shared)
         HEADS=heads,
         PAGE=cache.layout.page_size,
         INDEX="i64" if positions.dtype == torch.int64 else "int",

@@ -1,7 +1,7 @@
 // Indexer scores on FP8 keys of width 128: the sum over heads of weight * relu(q . key).
 //
-// A block rotates and quantizes its queries into shared memory. Keys go from memory straight into registers, from where
-// wgmma takes them. Up to RUN neighbouring tokens of one request, such as a token and its drafts, pool their blocks:
+// A block rotates and quantizes its queries into shared memory. Each warp copies its own keys there, and hands them to
+// wgmma in registers. Up to RUN neighbouring tokens of one request, such as a token and its drafts, pool their blocks:
 // each block then scores all of those tokens on a smaller share of the keys, so a key is read once.
 //
 // The build defines HEADS (32 or 64), PAGE (a multiple of 16), WARPGROUPS, STAGES (tiles of keys on their way), RUN,
@@ -15,6 +15,7 @@ constexpr int WIDTH = 128, TILE = 64, PAGE_BYTES = PAGE * (WIDTH + 4);
 
 struct Shared {
   uint4 queries[RUN][HEADS][8];  // panels
+  uint4 keys[STAGES][WARPS][16][8];  // unit u of key i lies in place u ^ i % 8
   float4 weights[RUN][4][HEADS / 16];  // for each lane t, those of heads 2t and 2t + 1 of every 8
 };
 
@@ -79,8 +80,8 @@ struct Heads {
       // The power of two at or above largest / 448, where 448 is 1.75 * 2 ** 8.
       const u32 step = ((__reduce_max_sync(~0u, __float_as_uint(largest)) + 0x1fffff) & 0x7f800000u) - (8 << 23);
       const float inverse = __uint_as_float((254 << 23) - step);
-      const int head = warp * OWN_HEADS + i, unit = lane / 16 * 4 + lane % 4;  // in the order of `Keys::operand`
-      ((u32*)&s.queries[member][head][unit ^ head % 8])[lane / 4 % 4] =
+      const int head = warp * OWN_HEADS + i;
+      ((u32*)&s.queries[member][head][lane / 4 ^ head % 8])[lane % 4] =
           to_fp8(x[0] * inverse, x[1] * inverse) | (u32)to_fp8(x[2] * inverse, x[3] * inverse) << 16;
       if (lane == i) own_step = __uint_as_float(step);
     }
@@ -89,26 +90,18 @@ struct Heads {
   }
 };
 
-// A warp's 16 keys of a tile. A lane has 2 x 16 columns of keys g and g + 8, and the scale of key g + 8 * (t % 2).
-struct Keys {
-  uint4 upper[2], lower[2];
-  float scale;
-
-  DEVICE void load(const u8* page, int first, int g, int t) {
+// A warp's 16 keys of a tile. Loads into registers would pass through L1, which can have too little room for them when
+// the kernel ahead has taken most of it as shared memory.
+DEVICE void copy_keys(uint4 (*keys)[8], const u8* source, int lane) {
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-      const u8* own = page + (first + g) * WIDTH + 64 * i + 16 * t;
-      upper[i] = load_streaming(own), lower[i] = load_streaming(own + 8 * WIDTH);
-    }
-    scale = __ldcg((const float*)(page + PAGE * WIDTH) + first + g + t % 2 * 8);
+  for (int i = 0; i < 4; i++) {
+    const int key = 4 * i + lane / 8;
+    cp_async_streaming_if(true, &keys[key][lane % 8 ^ key % 8], source + 512 * i + 16 * lane);
   }
+}
 
-  // Step `i` of 4, as an A operand.
-  DEVICE uint4 operand(int i) const {
-    const uint4 a = upper[i / 2], b = lower[i / 2];
-    return i % 2 ? make_uint4(a.z, b.z, a.w, b.w) : make_uint4(a.x, b.x, a.y, b.y);
-  }
-};
+// Step `i` of 4, as an A operand.
+DEVICE uint4 operand(const uint4 (*keys)[8], int i, int lane) { return ldmatrix((const u16*)&keys[lane % 16][(2 * i + lane / 16) ^ lane % 8]); }
 
 // The score of key g + 8 * (t % 2), before its scale. x + |x| is twice relu(x), and keeps a NaN.
 DEVICE float score(const Shared& s, int member, const uint4 (&keys)[4], int t) {
@@ -186,11 +179,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4 / WARPGROUPS) scores(
 
   Heads heads;
   heads.load(q, run.first, warp, lane);
-  Keys ring[STAGES];
+  float key_scales[STAGES];  // of key g + 8 * (t % 2)
   const auto fetch = [&](int stage, int tile) {
-    if (tile >= stop) return;
-    ring[stage].load(page_at(entries[stage]), first_key(tile) % PAGE, g, t);
-    entries[stage] = entry_of(tile + STAGES * WARPGROUPS);
+    if (tile < stop) {
+      const u8* page = page_at(entries[stage]);
+      const int first = first_key(tile) % PAGE;
+      copy_keys(s.keys[stage][warp], page + first * WIDTH, lane);
+      key_scales[stage] = __ldcg((const float*)(page + PAGE * WIDTH) + first + g + t % 2 * 8);
+      entries[stage] = entry_of(tile + STAGES * WARPGROUPS);
+    }
+    cp_async_commit();
   };
 #pragma unroll
   for (int i = 0; i < STAGES; i++) fetch(i, own_tile + i * WARPGROUPS);
@@ -209,10 +207,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4 / WARPGROUPS) scores(
     for (int i = 0; i < STAGES; i++) {
       const int tile = round + i * WARPGROUPS, key = tile * TILE + warp % 4 * 16 + g + t % 2 * 8;
       if (tile >= stop) break;
+      cp_async_wait<STAGES - 1>();
+      __syncwarp();
       uint4 keys[4];
 #pragma unroll
-      for (int step = 0; step < 4; step++) pin(keys[step] = ring[i].operand(step));
-      const float key_scale = ring[i].scale;
+      for (int step = 0; step < 4; step++) keys[step] = operand(s.keys[i][warp], step, lane);
+      const float key_scale = key_scales[i];
+      __syncwarp();
       fetch(i, tile + STAGES * WARPGROUPS);
 #pragma unroll 1
       for (int member = 0; member < run.size; member++) {
