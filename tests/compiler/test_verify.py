@@ -231,13 +231,11 @@ def test_an_op_cannot_have_the_name_of_one_that_our_kernels_serve():
         op(dense_mla)
 
 
-def test_a_passs_name_stands_for_its_rewrites():
+def test_the_name_of_a_pass_stands_for_its_rewrites():
     options = {"disable": ["fuse_rows"], "extensions": [Pass("mine", lambda graph: 0, after="fuse_gemms")]}
     entries = dsa_compile.explain(length, *ARGS, options=options).to_dict()["passes"]
-    names = [entry["name"] for entry in entries]
-    assert names[names.index("mine") - 1] == "plain_gemms"
-    assert [entry["name"] for entry in entries if entry["skipped"]] == [
-        "fuse_into_kernels",
-        "fuse_norm",
-        "fuse_pointwise",
-    ]
+    passes = [entry["pass"] for entry in entries]
+    place = passes.index("mine")
+    assert (passes[place - 1], passes[place + 1]) == ("fuse_gemms", "fuse_attention")
+    skipped = [entry["name"] for entry in entries if entry["skipped"]]
+    assert "fuse_norm" in skipped and skipped == [entry["name"] for entry in entries if entry["pass"] == "fuse_rows"]
