@@ -135,6 +135,15 @@ def is_small_matrix(rows: int, columns: int) -> bool:
     return rows * columns <= 1 << 21 and columns <= 2048
 
 
+def _small_matrix_tiles(tokens: int, rows: int) -> Settings:
+    """Smaller tiles than usual, where that reaches more SMs."""
+    if rows > 16 * processors():
+        return {}
+    if tokens > 16 and cdiv(rows, 32) * cdiv(bucket(tokens), 16) <= 2 * processors() // 3:
+        return {"BLOCK_N": 32, "BLOCK_T": 16, "num_stages": 6}
+    return {"BLOCK_N": 16, "num_stages": 6}
+
+
 @one_size(64, unless_hopper=True)
 def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -> Settings:
     wide = rows >= 80 * 128  # enough tiles of 128 rows to fill the GPU
@@ -149,7 +158,7 @@ def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -
             each = cdiv(splits * (cdiv(rows, 64) + 2), processors()) * (64 + default["BLOCK_T"]) * GROUP
             default["num_stages"] = max(3, min(stages, (current().shared_kb - 8) * 1024 // each))
         if format == "plain" and splits == 1 and is_small_matrix(rows, columns) and not is_invariant():
-            default |= {"BLOCK_N": 16 if rows <= 16 * processors() else 32, "num_stages": 6}  # to reach most SMs
+            default |= _small_matrix_tiles(tokens, rows)
     elif is_invariant() and format == "fp8_block" and rows > 256:
         default |= {"BLOCK_N": 64, "num_warps": 4}
     default["FLIPPED"] = int(format == "fp8_block" and tokens > 32)
@@ -328,11 +337,15 @@ def paged_attention(
         return default
     if not prefill:
         default["BLOCK_Q"] = power_of_two(group, 16, most_queries)
-    elif tokens > DECODE_TOKENS and width <= 256 and itemsize == 2:
-        default |= {"BLOCK_Q": 128, "num_warps": 8}
+    elif hopper and tokens > DECODE_TOKENS and width * itemsize <= 256:
+        default |= {"BLOCK_K": 128, "num_stages": 2}
     if tokens <= DECODE_TOKENS:
-        tiles = cdiv(bucket(tokens) * group, default["BLOCK_Q"]) if prefill else bucket(tokens)
-        default["splits"] = max(1, min(32 if hopper else 4, 4 * processors() // (tiles * key_heads)))
+        programs = key_heads * (cdiv(bucket(tokens) * group, default["BLOCK_Q"]) if prefill else bucket(tokens))
+        wanted = processors() if prefill else int(1.9 * processors())
+        most_splits = 4 if not hopper else 32 if key_heads <= 4 else 16
+        default["splits"] = min(most_splits, cdiv(wanted, programs))
+        if not prefill and programs > 3 * processors():  # with less shared memory each, more are resident at once
+            default["num_stages"] = 2
     form = "prefill" if prefill else "decode"
     return _tuned(default, "paged_attention", tokens, form, key_heads, group, width * itemsize)
 

@@ -58,8 +58,8 @@ def main() -> None:
     print(f"{windows.numel()} tokens of the Python {platform.python_version()} reference, on {device}")
     for dtype in (torch.float32, torch.bfloat16):
         print(f"transformers, {dtype!s:15} {of_transformers(args.model, windows, dtype):.3f}", flush=True)
-    model = load_model(args.model, model_class=args.model_class, dtype=torch.bfloat16, device=device)
     for row in args.rows:
+        model = load_model(args.model, model_class=args.model_class, dtype=torch.bfloat16, device=device)
         print(f"ours in bfloat16, {row:11} {of_ours(model, windows, OURS[row]):.3f}", flush=True)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .errors import DsaError
+from .packs import pack_of
 from .weights import Weight, describe
 from .writes import watch, write_stamp
 
@@ -73,7 +74,10 @@ class Copy:
         """Quantize the weight again, unless it is sure to be as it was."""
         state = _state(weight)
         if state is None:
-            _warn_once("a weight is quantized on every call, because something outside torch can write to its memory")
+            why = "something outside torch can write to its memory"
+            if pack_of(weight):  # such a slice of an allocation cannot be watched
+                why = "the model has run without `quantize` before, which packed that weight with others"
+            _warn_once(f"a weight is quantized on every call, because {why}")
         if state is None or state != self.state:
             self.renew(weight)
             self.state = state

@@ -54,12 +54,14 @@ def _plan(context: tl.tuple, plan: tl.tensor, tokens: tl.tensor, TOKENS: tl.cons
 
 
 @triton.jit
-def _head_rows(cache: tl.tuple, head: tl.tensor, slots: tl.tensor, wanted: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """One head's columns of these rows. Other rows are never read, so whatever they hold cannot reach a result."""
+def _head_rows(
+    cache: tl.tuple, head: tl.tensor, base: tl.tensor, slots: tl.tensor, wanted: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """One head's columns of the rows `base + slots`. Unwanted rows are never read, so they cannot reach a result."""
     WIDTH: tl.constexpr = cache[4]
     BLOCK: tl.constexpr = cache[5]
     columns = tl.arange(0, BLOCK)[None, :]
-    pointers = cache[0] + slots[:, None] * cache[1] + (cache[2] + head * cache[3]) + columns
+    pointers = cache[0] + (base * cache[1] + cache[2] + head * cache[3]) + (slots[:, None] * cache[1] + columns)
     inside = wanted[:, None] if WIDTH == BLOCK else wanted[:, None] & (columns < WIDTH)
     rows = widened(tl.load(pointers, inside, tl.zeros((1, 1), tl.float32).to(cache[0].dtype.element_ty)))
     return rows if rows.dtype == DTYPE else rows.to(tl.float32).to(DTYPE)
@@ -141,25 +143,32 @@ def _attend_tile(
         for first in tl.range(clear if masked else begin, stop if masked else clear, BLOCK_K, num_stages=STAGES):
             at = first + tl.arange(0, BLOCK_K)
             wanted = (at >= low) & (at < high) if masked else tl.full((BLOCK_K,), True, tl.int1)
-            if PAGE % BLOCK_K == 0:
-                slots = tl.load(pages + first // PAGE).to(tl.int64) * PAGE + at % PAGE
+            if PAGE % BLOCK_K == 0:  # the tile lies in one page
+                page = tl.load(pages + first // PAGE)
+                base, slots = (
+                    tl.maximum(page, 0).to(tl.int64) * PAGE + tl.cast(first, tl.int32) % PAGE,
+                    tl.arange(0, BLOCK_K),
+                )
             else:
-                slots = tl.load(pages + at // PAGE, wanted, 0).to(tl.int64) * PAGE + at % PAGE
-            wanted &= slots >= 0
-            key_rows = _head_rows(keys, key_head, slots, wanted, DTYPE)
-            scores = tl.dot(queries, tl.trans(key_rows), input_precision="ieee")
-            if SCORE_MOD is None:
-                scores *= scale * LOG2_E
-            else:
-                scores = SCORE_MOD((scores * scale,), True)[0] * LOG2_E
+                page = tl.load(pages + at // PAGE, wanted, 0)
+                base, slots = 0, tl.maximum(page, 0).to(tl.int64) * PAGE + at % PAGE
+            if masked:
+                wanted &= page >= 0
+            key_rows = _head_rows(keys, key_head, base, slots, wanted, DTYPE)
+            scores, to_base_2 = tl.dot(queries, tl.trans(key_rows), input_precision="ieee"), scale * LOG2_E
+            if SCORE_MOD is not None:
+                scores, to_base_2 = SCORE_MOD((scores * scale,), True)[0], LOG2_E
             if masked:
                 age = positions[:, None] - at[None, :]
                 visible = age >= 0 if WINDOW == 0 else (age >= 0) & (age < WINDOW)
-                scores = tl.where(visible & wanted[None, :], scores, -float("inf"))
-            higher = tl.maximum(row_max, tl.max(scores, 1))
+                scores = tl.where(visible & wanted[None, :], scores * to_base_2, -float("inf"))
+                higher = tl.maximum(row_max, tl.max(scores, 1))
+            else:  # the scale is positive here, and joins the subtraction below
+                higher = tl.maximum(row_max, tl.max(scores, 1) * to_base_2)
+                scores *= to_base_2
             shares, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(row_max - higher)
             row_max, row_sum = higher, row_sum * rescale + tl.sum(shares, 1)
-            value_rows = _head_rows(values, key_head, slots, wanted, DTYPE)
+            value_rows = _head_rows(values, key_head, base, slots, wanted, DTYPE)
             total = tl.dot(shares.to(DTYPE), value_rows, total * rescale[:, None], input_precision="ieee")
 
     place, columns = (safe_token * HEADS + head) * splits + split, tl.arange(0, values[5])[None, :]
@@ -275,7 +284,7 @@ def paged_attention(q: Tensor, keys: Pages, values: Pages, seen: Context | Tenso
     depth = settings["num_stages"] if abilities().hopper else 2
     # Where a tile spans pages, the pipeline has two levels of loads, which share its stages.
     stages = depth if page_size % block_k == 0 else 2 * depth - 1
-    unmasked_loop = planned and how.window is None and not tuning.is_invariant()
+    unmasked_loop = planned and how.window is None and how.scale > 0 and not tuning.is_invariant()
     launch(
         _attend,
         (programs * head_tiles, splits),
