@@ -4,6 +4,7 @@ from .model.families.deepseek.attention import Attention, Indexer
 from .model.families.deepseek.config import Config
 from .model.families.deepseek.transformer import CausalLM, Layer
 from .model.layers import MLP, Experts, Head, LayerNorm, Linear, MoE, RMSNorm, Rotary, Router, Yarn, rope
+from .model.layers.recurrent import ShortConv, delta_rule
 from .model.ranks import Ranks
 
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "Ranks",
     "Rotary",
     "Router",
+    "ShortConv",
     "Yarn",
+    "delta_rule",
     "rope",
 ]

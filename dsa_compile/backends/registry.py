@@ -5,6 +5,7 @@ from .kernels.attention import cache_rows_contracts as cache_rows
 from .kernels.attention import contracts as attention
 from .kernels.attention import dense_contracts as dense_attention
 from .kernels.attention import paged_contracts as paged_attention
+from .kernels.attention import recurrences_contracts as recurrences
 from .kernels.experts import contracts as experts
 from .kernels.indexer import contracts as indexer
 from .kernels.linear import contracts as linear
@@ -23,6 +24,7 @@ KERNELS: tuple[Contract, ...] = (
     *dense_attention.KERNELS,
     *paged_attention.KERNELS,
     *cache_rows.KERNELS,
+    *recurrences.KERNELS,
     *indexer.KERNELS,
     *experts.KERNELS,
     *aiter.KERNELS,

@@ -22,6 +22,7 @@ from ..passes.plain_gemms import plain_gemms
 from ..passes.quantize import quantize
 from ..passes.quantize_heads import quantize_heads
 from ..passes.quantize_weights import quantize_weights
+from ..passes.recurrences import recurrences
 from ..passes.streams import small_matrices, stream_gates
 from ..schedule.invariance import same_bits
 from ..schedule.lower import lower
@@ -36,6 +37,7 @@ PASSES: dict[str, tuple[Rewrite, ...]] = {
     "raise_ops": (
         stream_gates,
         small_matrices,
+        recurrences,
         raising.rms_norm,
         raising.rope,
         raising.routing,

@@ -24,6 +24,7 @@ from ...ops.dense import Visible
 from ...ops.experts import Biases, Mlp
 from ...ops.formula import formulas_in
 from ...ops.indexer import Context, topk
+from ...ops.recurrences import CarriedStates, random_states
 from ...ops.rows import Rotation, Row
 from ...ops.samples import calibrated, fill, gate_and_up, random_weight
 from ...ops.streams import Gating
@@ -115,6 +116,9 @@ class _Inputs:
                 tokens = _size(arg.slots.shape[0])
                 slots = torch.randperm(max(ROWS, tokens), device=self.device)[:tokens]
                 return self.each(arg._replace(slots=None))._replace(slots=slots.masked_fill(slots >= ROWS, -1))
+            case CarriedStates():
+                requests = self.integers(arg.requests, 0, 2).sort().values
+                return random_states(requests, 2, _size(arg.data.shape[2]), arg.data.dtype)
             case Rotation():
                 angles = self.normal(arg.cos, torch.float32)
                 return arg._replace(cos=angles.cos().to(arg.cos.dtype), sin=angles.sin().to(arg.sin.dtype))

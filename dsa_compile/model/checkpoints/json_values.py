@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
@@ -58,3 +58,25 @@ def listed(raw: Mapping[str, Any], key: str, kind: type = str) -> tuple[Any, ...
     if not all(isinstance(item, kind) for item in items):
         raise DsaError(f"{key} cannot be {value!r}")
     return items
+
+
+def nested(raw: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """The object under a key, which is empty if there is none."""
+    if not isinstance(found := raw.get(key) or {}, dict):
+        raise DsaError(f"{key} must be an object, got {found!r}")
+    return found
+
+
+def require_only(raw: Mapping[str, Any], implemented: Mapping[str, Any]) -> None:
+    """Refuse any other value of the settings that a model implements in one way."""
+    for key, only in implemented.items():
+        if (value := raw.get(key, only)) != only:
+            raise DsaError(f"{key} is {value!r}, but only {only!r} is implemented")
+
+
+def require_counts(config: Any, limits: Mapping[str, int], may_be_zero: Collection[str]) -> None:
+    """Refuse a config with an integer that is too small, or so large that building its model would hang."""
+    for name, value in vars(config).items():
+        least, most = int(name not in may_be_zero), limits.get(name, 1 << 24)
+        if type(value) is int and not least <= value <= most:
+            raise DsaError(f"{name} must be between {least} and {most}, got {value}")

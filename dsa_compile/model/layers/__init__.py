@@ -3,6 +3,7 @@
 from .feed_forward import MLP, Experts, MoE, Router
 from .matrices import FixedDtypes, Head, Linear, Matrices, frozen, logits_of
 from .norms import LayerNorm, RMSNorm
+from .recurrent import ShortConv, delta_rule
 from .rope_config import Yarn
 from .rotary import Angles, Rotary, hadamard, rope
 
@@ -19,7 +20,9 @@ __all__ = [
     "RMSNorm",
     "Rotary",
     "Router",
+    "ShortConv",
     "Yarn",
+    "delta_rule",
     "frozen",
     "hadamard",
     "logits_of",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....formats.errors import DsaError
-from ...checkpoints.json_values import listed, scalars, without_nulls
+from ...checkpoints.json_values import listed, nested, require_counts, require_only, scalars, without_nulls
 from ...layers.rope_config import Yarn, rope_settings, yarn_of
 
 # Beside its window, a layer attends to nothing, to the best of many compressed rows, or to all of a few.
@@ -58,10 +58,7 @@ class V4Config:
     eos_token_ids: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            least, most = int(name not in MAY_BE_ZERO), LIMITS.get(name, 1 << 24)
-            if type(value) is int and not least <= value <= most:
-                raise DsaError(f"{name} must be between {least} and {most}, got {value}")
+        require_counts(self, LIMITS, MAY_BE_ZERO)
         if len(self.layer_types) < self.num_hidden_layers or not set(self.layer_types) <= set(BY_RATIO.values()):
             kinds = ", ".join(f"{kind} ({ratio})" for ratio, kind in BY_RATIO.items())
             raise DsaError(
@@ -82,10 +79,8 @@ class V4Config:
 
     @classmethod
     def from_json(cls, raw: dict[str, Any]) -> "V4Config":
-        for key, only in ONLY.items():
-            if (value := raw.get(key, only)) != only:
-                raise DsaError(f"{key} is {value!r}, but only {only!r} is implemented")
-        rates = _object(raw, "compress_rates")
+        require_only(raw, ONLY)
+        rates = nested(raw, "compress_rates")
         rates = without_nulls({"compress_rate_csa": rates.get(SPARSE), "compress_rate_hca": rates.get(HEAVY)})
         bases, compressing = _rope(raw)
         values = scalars(cls, rates | raw | bases | _rope_width(raw) | _hash_layers(raw))
@@ -94,16 +89,10 @@ class V4Config:
         return cls(**values, layer_types=kinds, yarn=yarn, eos_token_ids=listed(raw, "eos_token_id", int))
 
 
-def _object(raw: dict[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(found := raw.get(key) or {}, dict):
-        raise DsaError(f"{key} must be an object, got {found!r}")
-    return found
-
-
 def _rope(raw: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The two bases, and the settings of the layers that compress. transformers saves an object for each kind."""
     settings = rope_settings(raw)
-    main, compressing = _object(settings, "main"), _object(settings, "compress")
+    main, compressing = nested(settings, "main"), nested(settings, "compress")
     if not (main and compressing):
         return {}, settings
     if yarn_of(main, 1):
