@@ -86,6 +86,14 @@ def test_attention_over_windows_and_other_rows_is_one_op(sources, shares, found)
     assert rewriting.applied("joint_attention") == 1 and sources_in(rewriting) == found
 
 
+def test_sinks_are_found_beside_a_context_of_any_length():
+    *_, batch = inputs = step()
+    torch._dynamo.mark_dynamic(batch.tables["compressed"].block_table, 1)
+    attend, rewriting = attention(SOURCES["window and context"], with_sink), Rewriting()
+    torch.testing.assert_close(torch.compile(attend, backend=rewriting)(*inputs), attend(*inputs))
+    assert sources_in(rewriting) == [WINDOW, "context"]
+
+
 def test_a_window_that_ends_before_the_token_stays_slots():
     def earlier(window, compressed, batch):
         positions = (batch.positions[:, None] + torch.arange(-WINDOW, 0)).clamp_min(-1)

@@ -112,6 +112,14 @@ def ravel(dims: Sequence[Index], strides: Sequence[Size], offset: Size = 0) -> I
     return Index(parts, offset + sum(index.offset * stride for index, stride in pairs if not same(index.offset, 0)))
 
 
+def _quotient(multiple: Size, size: Size) -> Size | None:
+    """None unless it is exact. torch does not see that a sum such as 4 * n + 7 divides 12 * n + 21, so we try."""
+    guess = hint(multiple) // hint(size)
+    if same(guess * size, multiple):
+        return guess
+    return multiple // size if divides(size, multiple) else None
+
+
 def unravel(flat: Index, shape: Sequence[Size]) -> tuple[Index, ...] | None:
     """Split a row-major position into one for each dimension, or None when a sum would carry between them."""
     dims, terms, offset = [Index()] * len(shape), flat.terms, flat.offset
@@ -121,8 +129,8 @@ def unravel(flat: Index, shape: Sequence[Size]) -> tuple[Index, ...] | None:
     for i in reversed(real[1:]):
         size, inner, outer = shape[i], [], []
         for axis, stride in terms:
-            if divides(size, stride):
-                outer.append((axis, stride // size))
+            if (steps := _quotient(stride, size)) is not None:
+                outer.append((axis, steps))
             elif divides(stride * axis.size, size) or known(stride * (axis.size - 1) < size):
                 inner.append((axis, stride))
             elif divides(stride, size) and divides(size // stride, axis.size):
