@@ -367,7 +367,8 @@ def joint_attention(tokens: int, heads: int, width: int, counts: Sequence[int], 
     """`counts` are the most rows that a token has in each cache."""
     block = power_of_two(heads, 16, 64 if hopper and tokens > 16 else 16)
     splits = max(1, min(32, (2 if block == 16 else 1) * processors() // (bucket(tokens) * cdiv(heads, block))))
-    default = {"BLOCK_H": block, "BLOCK_K": 32, "splits": splits, "num_warps": 8 if block > 16 else 4, "num_stages": 3}
+    default = {"BLOCK_H": block, "BLOCK_K": 32, "splits": splits, "num_warps": 8 if block > 16 else 4}
+    default["num_stages"] = 3 if block > 16 else 2
     settings = _tuned(default, "joint_attention", tokens, heads, width)
     if is_invariant():  # the counts follow the width of the step's block tables
         return settings
@@ -378,8 +379,9 @@ def joint_attention(tokens: int, heads: int, width: int, counts: Sequence[int], 
 @one_size(64)
 def stream_gates(tokens: int, streams: int, width: int) -> Settings:
     block = 16 if tokens <= 512 else 32
-    splits = max(1, min(cdiv(width, 128), 64, 8 * processors() // cdiv(bucket(tokens), block)))
-    default = {"BLOCK_T": block, "BLOCK_C": 128, "splits": splits, "num_warps": block // 4, "num_stages": 1}
+    columns = 64 if tokens <= 16 else 128  # a small step needs more programs to fill the card
+    splits = max(1, min(cdiv(width, columns), 64, 8 * processors() // cdiv(bucket(tokens), block)))
+    default = {"BLOCK_T": block, "BLOCK_C": columns, "splits": splits, "num_warps": block // 4, "num_stages": 1}
     return _tuned(default, "stream_gates", tokens, streams, width)
 
 

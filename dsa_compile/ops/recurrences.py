@@ -164,14 +164,14 @@ def _sample_states(make: Maker, width: int, dtype: torch.dtype) -> CarriedStates
 
 @short_conv.sample("short convolution")
 def _conv_sample(make: Maker) -> tuple[Any, ...]:
-    width = make.sizes.hidden_size
+    width = make.sizes.kv_lora_rank
     weight = make.normal(width, 4, dtype=torch.float32)
     return make.normal(make.tokens, 2 * width)[:, width:], weight, _sample_states(make, 3 * width, make.dtype)
 
 
 @delta_rule.sample("delta rule")
 def _delta_sample(make: Maker) -> tuple[Any, ...]:
-    heads, width = min(make.sizes.num_attention_heads, 8), make.sizes.index_head_dim
-    v, q, k, log_decay = make.normal(make.tokens, 4, heads, width).unbind(1)
-    states = _sample_states(make, heads * width * width, torch.float32)
+    heads, key, value = 2, make.sizes.index_head_dim, make.sizes.kv_lora_rank // 8  # the interpreter is slow on more
+    v, q, k, log_decay = make.normal(make.tokens, heads, value + 3 * key).split([value, key, key, key], 2)
+    states = _sample_states(make, heads * value * key, torch.float32)
     return v, q, k, -log_decay.float().square(), make.normal(make.tokens, heads).sigmoid(), states

@@ -7,7 +7,8 @@ import torch
 
 import dsa_compile
 from dsa_compile.model.checkpoints.load_model import Source
-from dsa_compile.model.families.deepseek_v4.config import FLASH, HEAVY, SPARSE
+from dsa_compile.model.families.deepseek_v4.config import HEAVY, SPARSE
+from dsa_compile.model.families.glm5_next.config import INDEXED, LINEAR
 from dsa_compile.model.registry import PRESETS
 
 pytestmark = pytest.mark.gpu
@@ -45,11 +46,17 @@ def test_generation_follows_the_plain_model(device, preset, weights, kv_cache):
         assert (want - torch.tensor(logprobs, device=device)).abs().max() < 0.35
 
 
-def test_deepseek_v4_follows_the_plain_model(device):
+V4 = {"o_groups": 2, "layer_types": (SPARSE, HEAVY), "num_hash_layers": 1, "n_routed_experts": 6}
+GLM = {"linear_num_heads": 8, "layer_types": (LINEAR, INDEXED), "intermediate_size": 1536}
+
+
+@pytest.mark.parametrize(("preset", "own"), [("deepseek-v4-flash", V4), ("glm-5.3-flash", GLM)], ids=["v4", "glm"])
+def test_a_model_with_compressed_caches_follows_the_plain_one(device, preset, own):
     """Past the window and the top-k, with a chunk that ends inside a group. The first tokens have no compressed row."""
-    sizes = {"num_attention_heads": 16, "o_groups": 2, "moe_intermediate_size": 256, "vocab_size": 8192}
-    sizes |= {"num_hidden_layers": 2, "layer_types": (SPARSE, HEAVY), "num_hash_layers": 1, "n_routed_experts": 6}
-    source = Source("v4", dataclasses.replace(FLASH, index_topk=128, **sizes), None, "mxfp4")
+    sizes = {"num_attention_heads": 16, "moe_intermediate_size": 256, "vocab_size": 8192, "num_hidden_layers": 2}
+    config, weights = PRESETS[preset]
+    topk = config.index_topk // 4
+    source = Source(preset, dataclasses.replace(config, index_topk=topk, **sizes, **own), None, weights)
     model, prompts = source.load(source.plan(), device), [torch.randint(8192, (n,)).tolist() for n in (598, 2)]
     settings = {"ignore_eos": True, "prompt_logprobs": True, "prefill_chunk": 301}
     got = dsa_compile.generate(model, prompts, max_new_tokens=6, **settings)
