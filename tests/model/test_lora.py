@@ -67,16 +67,17 @@ def test_linear_layers_experts_the_embedding_and_a_saved_module(folders, tmp_pat
     tensors |= {"model.embed_tokens.lora_embedding_A": a, "model.embed_tokens.lora_embedding_B": b}
 
     experts = "model.layers.1.mlp.experts"
-    for wrapped, name in ((f"{experts}.base_layer", "gate_up_proj"), (experts, "down_proj")):
+    # PEFT gives gate and up together twice the rank.
+    for wrapped, name, rank in ((f"{experts}.base_layer", "gate_up_proj", 2 * RANK), (experts, "down_proj", RANK)):
         stack = reference.get_parameter(f"{experts}.{name}")
         count, rows, columns = stack.shape
-        a, b = torch.randn(count * RANK, columns) / 16, torch.randn(rows, RANK * count) / 8
+        a, b = torch.randn(count * rank, columns) / 16, torch.randn(rows, rank * count) / 8
         for expert in range(count):
-            stack[expert] += ALPHA / RANK**0.5 * b[:, expert::count] @ a[expert * RANK : (expert + 1) * RANK]
+            stack[expert] += ALPHA / rank**0.5 * b[:, expert::count] @ a[expert * rank : (expert + 1) * rank]
         tensors |= {f"{wrapped}.lora_A.weight": a, f"{wrapped}.lora_B.weight": b}
     tensors["model.norm.weight"] = reference.model.norm.weight.mul_(1.25)
 
-    patterns = {"rank_pattern": {"lm_head": 2}, "alpha_pattern": {"lm_.*": 3}}
+    patterns = {"rank_pattern": {"lm_head": 2, r".*\.gate_up_proj": 2 * RANK}, "alpha_pattern": {"lm_.*": 3}}
     stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     adapter = write_adapter(tmp_path, tensors, use_rslora=True, target_parameters=stacks, **patterns)
     assert_equal(dsa_compile.load_model(folders["deepseek"], dtype=torch.float32, adapter=adapter), reference)

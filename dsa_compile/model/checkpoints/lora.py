@@ -153,10 +153,14 @@ class Adapter:
         stacks = [str(name).rpartition(".")[2] for name in self.config.get("target_parameters") or ()]
         found = []
         for parameter in dict.fromkeys(["weight", *stacks]):
-            if (product := self._product(module, parameter, factors)) is not None:
+            if (product := self._product(module, parameter, factors)) is None:
+                continue
+            try:
                 changes = {name: part for name, _, part in names.sort_out(product)}
-                if all(fits(name, part) for name, part in changes.items()):
-                    found.append(changes)
+            except DsaError:  # at this stack's rank, the factors would be for another number of experts
+                continue
+            if all(fits(name, part) for name, part in changes.items()):
+                found.append(changes)
         if len(found) != 1:
             shapes = [list(factors[letter].shape) for letter in "AB"]
             how_many = "several of the checkpoint's weights" if found else "none of the checkpoint's weights"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,16 +12,28 @@ from ...formats.errors import DsaError
 from .safetensors_file import FileTensor, Where
 
 
+class LazyTensor(Protocol):
+    """Values that are put together as they are read, as if a file held them."""
+
+    @property
+    def dtype(self) -> torch.dtype | str: ...
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    def read_into(self, buffer: np.ndarray, where: Where) -> None: ...
+
+
 class Stored(NamedTuple):
     """A part of a tensor. Nothing is read before `read`, and then no more than the part."""
 
     name: str
-    source: "Tensor | FileTensor | JoinedRows"
+    source: Tensor | FileTensor | LazyTensor
     where: tuple[int | range, ...]
     halved: bool = False  # these are the first or the last rows of one grid of scales for gate and up
 
     @staticmethod
-    def of(name: str, tensor: "Tensor | FileTensor | JoinedRows") -> "Stored":
+    def of(name: str, tensor: Tensor | FileTensor | LazyTensor) -> "Stored":
         return Stored(name, tensor, tuple(map(range, tensor.shape)))
 
     @property
