@@ -40,13 +40,17 @@ class Server:
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextlib.contextmanager
 def serve(folder, log, flags):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = [*([] if torch.cuda.is_available() else ON_CPU.split()), *flags, "--host=127.0.0.1", f"--port={port}"]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags]
-    env = os.environ | {"TORCH_LOGS": "recompiles", "PYTHONPATH": str(ROOT)}
+    env = os.environ | {"TORCH_LOGS": "recompiles", "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     with log.open("w") as file:
         process = subprocess.Popen(command, env=env, stdout=file, stderr=file, start_new_session=True)
     try:

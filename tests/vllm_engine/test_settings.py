@@ -204,6 +204,16 @@ def test_what_a_users_class_lacks_is_refused_by_name(tmp_path, name, settings, m
         configured(tmp_path, additional_config=own_models.named(name), **settings)
 
 
+def test_rows_that_differ_by_rank_are_offloaded_on_one_rank_only(tmp_path):
+    own_models.write_llama(tmp_path)
+    llama = {"dsa": {"model_class": f"{documented.ROOT}/examples/llama.py:Llama"}}
+    assert configured(tmp_path, additional_config=llama, kv_offloading_size=1).kv_transfer_config is not None
+    with pytest.raises(ValueError, match="the KV connector NixlConnector here"):
+        configured(tmp_path, additional_config=llama, kv_transfer_config=connector("NixlConnector"))
+    with pytest.raises(ValueError, match="the KV connector OffloadingConnector here"):
+        configured(tmp_path, additional_config=llama, kv_offloading_size=1, tensor_parallel_size=2)
+
+
 def test_vllms_batch_invariance_turns_ours_on(folder_of, monkeypatch):
     from dsa_compile.serving.vllm.settings import options_of
 

@@ -62,7 +62,7 @@ def decode(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
     """`step_us` is a step on the wall clock, and `graph_us` the CUDA graphs in it, timed in other steps."""
     steps = 2 if rehearsal else driver.setup.sizes.steps
     start_decoding(driver, case._replace(tokens=min(case.tokens, 64)) if rehearsal else case, 3 * steps)
-    tokens, times, replays = [], [], []
+    tokens, times, replays = list[int](), [], []
 
     def step() -> None:
         got = driver.step()
@@ -89,13 +89,16 @@ def decode(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
 
 def loaded(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
     """Requests arrive by the count of steps, not by the clock, so every engine runs the same steps in every run."""
-    draw, scale, arrivals = random.Random(0), driver.setup.sizes.steps, []
+    draw, scale = random.Random(0), driver.setup.sizes.steps
+    arrivals: list[tuple[dict[str, Any], int] | None] = []  # before each step: a prompt and its answer's length
     for _ in range(case.requests):
         while draw.random() > ARRIVAL:
             arrivals.append(None)
         length = round(math.exp(draw.uniform(math.log(case.tokens / 128), math.log(case.tokens))))
         arrivals.append((driver.prompt(next(SEEDS), length), draw.randint(2 * scale // 3, 16 * scale // 3)))
-    queue, latest, gaps, produced, steps, mixed = arrivals[::-1], {}, [], 0, 0, 0
+    queue, gaps = arrivals[::-1], []
+    latest: dict[str, float] = {}  # when each request last got a token
+    produced = steps = mixed = 0
     start = time.perf_counter()
     while queue or driver.busy:
         if queue and (request := queue.pop()):

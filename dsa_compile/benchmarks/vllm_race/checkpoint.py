@@ -32,7 +32,7 @@ SUCCESSOR = 12.0  # the next token's logit if the layers added nothing; other lo
 
 
 def config_json(config: Config) -> dict[str, Any]:
-    raw = {key: value for key, value in vars(config).items() if isinstance(value, int | float | str)}
+    raw: dict[str, Any] = {key: value for key, value in vars(config).items() if isinstance(value, int | float | str)}
     raw = {key: value for key, value in raw.items() if key not in foreign_keys(config.model_type)}
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": raw.pop("rope_theta")}
     if config.yarn:
@@ -134,7 +134,8 @@ def write(folder: Path, config: Config) -> None:
         return f"model-{layer[1] if layer else 'ends'}.safetensors"
 
     folder.mkdir(parents=True, exist_ok=True)
-    entries, files = sorted(tensor_names.entries(plan(config)), key=file_of), {}
+    entries = sorted(tensor_names.entries(plan(config)), key=file_of)
+    files: dict[str, str] = {}
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         embedding = _embedding(config)

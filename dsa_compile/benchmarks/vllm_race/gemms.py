@@ -18,6 +18,7 @@ ROWS = (1, 16, 32, 48, 64, 128, 192, 256), range(320, 1025, 64), range(1088, 307
 def shapes(config: Config, ours: bool) -> list[Matrix]:
     """The FP8 matrices of an engine's model, once it has merged those that share an input."""
     width, heads, rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
+    assert rank is not None, "every preset of the race has a latent for its queries"
     latents = rank + config.kv_lora_rank + config.qk_rope_head_dim
     queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
     index_queries = config.index_n_heads * config.index_head_dim

@@ -25,6 +25,6 @@ def __getattr__(name: str) -> Any:
     from vllm.v1.worker.cpu_worker import CPUWorker
 
     # Only CPU builds have the ops that bind memory to a NUMA node, and that sample.
-    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
     sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
     return CPUWorker

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...model.families.deepseek.config import PRESETS, Config
 
 MODELS = ("deepseek-v3.2", "glm-5.2", "deepseek-v3", "hy4", "tiny")
-ENGINES = ("dsa-fp8", "dsa-auto", "vllm-auto", "vllm-fp8")  # whose model, and which --kv-cache-dtype
+ENGINES: tuple[str, ...] = ("dsa-fp8", "dsa-auto", "vllm-auto", "vllm-fp8")  # whose model, and which --kv-cache-dtype
 ENGINES += ("dsa-fp8-mxfp8",)  # keeps Hy4's weights as they are stored
 ENGINES += ("class-fp8", "class-auto")  # the plugin with the user's --model-class
 DRAFTS = 3

@@ -125,7 +125,7 @@ class DsaForCausalLM(Served, SupportsEagle3):
             blocks = self._choose_blocks(model)
             stage = self._cut_to_stage(model)
             routers = require_picks(model, "experts") if config.aux_output_config.enabled else {}
-            self.routers = nn.ModuleList(RoutedExperts(name, picks) for name, picks in routers.items())
+            self.routers: Any = nn.ModuleList(RoutedExperts(name, picks) for name, picks in routers.items())
             self._fill(model)
             arrange_weights(model, options)
             self.model, self.plain = model, self._engine_model(model, options, stage)

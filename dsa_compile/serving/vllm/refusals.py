@@ -123,10 +123,12 @@ def check_connectors(config: VllmConfig, declarations: Sequence[Declaration]) ->
     if names and (others := sorted({cache.table for cache in declarations} - {PAGED})):
         raise DsaError(f"the {NAME} plugin does not support KV connectors for a model with a cache on {others[0]!r}")
     crosses_ranks = config.parallel_config.tensor_parallel_size > 1 or any("Nixl" in name for name in names)
-    if names and crosses_ranks and not all(map(is_same_on_all_ranks, declarations)):
+    # A connector learns from `use_mla`, which follows the model's type, that it must not cut a row into heads.
+    is_latent = config.model_config.use_mla and all(map(is_same_on_all_ranks, declarations))
+    if names and crosses_ranks and not is_latent:
         raise DsaError(
             f"the {NAME} plugin does not support the KV connector {names[0]} here: between ranks or servers, it moves "
-            "only caches that hold a latent or an indexer's keys"
+            "only a latent and an indexer's keys, of a model type that vLLM knows to have latent attention"
         )
 
 
