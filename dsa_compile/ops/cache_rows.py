@@ -147,8 +147,8 @@ def _attention_sample(make: Maker, picked: bool) -> tuple[Any, ...]:
             AroundAttention(),
         )
     slots = torch.randint(-9, table.numel() * make.page_size, (make.tokens, make.sizes.index_topk), device=make.device)
-    rotations = (random_rotation(make, width - rotated, True) for _ in range(2))
-    around = AroundAttention(1e-6, *rotations, quantize=width % GROUP == 0)  # type: ignore[misc]
+    before, after = (random_rotation(make, width - rotated, True) for _ in range(2))
+    around = AroundAttention(1e-6, before, after, quantize=width % GROUP == 0)
     return q, (window, CacheRows(cache, slots.clamp_min(-1).int())), 0.1, sinks + 3, around
 
 

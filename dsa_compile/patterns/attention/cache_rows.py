@@ -101,7 +101,8 @@ def _as_softmax_pool(m: Match) -> Tensor | None:
         bias_runs = list(m.tensor("bias").split(counts))
     runs, first_row = [], 0
     for own_values, own_gates, bias in zip(values, gates, bias_runs):
-        runs.append(PooledRun(*(_first_column(part, read, first_row) for part in (own_values, own_gates)), bias))
+        value_column, gate_column = (_first_column(part, read, first_row) for part in (own_values, own_gates))
+        runs.append(PooledRun(value_column, gate_column, bias))
         first_row += bias.shape[0]
     m.nodes |= {m[name].node for name in ("values", "gates", "bias")}
     return softmax_pool(rows.context.requests, rows, tuple(runs))

@@ -300,7 +300,7 @@ class DeepseekV4(nn.Module):
     def hidden_states(self, tokens: Tensor, batch: Batch, caches: Sequence[AttentionCaches]) -> Tensor:
         result, streams, places = self.begin(self.embed(tokens), batch.positions)
         for layer, cache in zip(self.layers, caches):
-            result, streams = layer(result, streams, tokens, places[layer.ratio], batch, cache)
+            result, streams = layer(result, streams, tokens, places[layer.ratio], batch, cache)  # type: ignore[index]
         return self.end(result, streams)
 
     def logits(self, hidden: Tensor) -> Tensor:
