@@ -91,7 +91,7 @@ def test_mtp_prints_the_acceptance_rate(command):
         ("explain glm-5 --tp 3", "self_attn.heads is 64, which does not divide among 3 ranks"),
         ("generate ./nowhere --prompt-ids 1", "neither a folder"),
         ("explain tiny --target tpu", "unknown target"),
-        ("explain tiny --weights int4", "unknown weight format"),
+        ("explain tiny --weights int3", "unknown weight format"),
         ("explain tiny --html /nowhere/page.html", "existing folder"),
         ("bench attention --tp 3", "must divide"),
     ],
