@@ -476,5 +476,5 @@ def narrow_experts(
 
 def topk(tokens: int) -> Settings:
     """`cluster` blocks share a row, as long as that leaves the query GEMM room."""
-    default = {"cluster": 4 if tokens <= 24 else 2 if tokens <= 32 else 1, "THREADS": 1024, "PAIRS": 0}
+    default = {"cluster": 4 if tokens <= 24 else 2 if tokens <= 32 else 1, "THREADS": 1024}
     return _tuned(default, "topk", tokens)

@@ -60,7 +60,6 @@ static void wait_at(Barrier& barrier, int round) {
 }
 
 static void __syncthreads() { wait_at(blocks[self->block].barrier, arrive_at(blocks[self->block].barrier, block_size)); }
-template <int COUNT> void sync_among(int i) { wait_at(blocks[self->block].named[i], arrive_at(blocks[self->block].named[i], COUNT)); }
 static void cluster_arrive() { self->cluster_round = arrive_at(cluster_barrier, block_size * blocks.size()); }
 static void cluster_wait() { wait_at(cluster_barrier, self->cluster_round); }
 static int lane_id() { return self->thread.x % 32; }

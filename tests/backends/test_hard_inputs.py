@@ -99,16 +99,6 @@ def test_cuda_top_k_holds_as_much_of_each_row_as_it_has(device, monkeypatch, clu
 
 
 @pytest.mark.usefixtures("cuda_kernels")
-def test_cuda_top_k_gives_short_neighbours_half_a_block_each(device, monkeypatch):
-    """Half a block holds 4,096 keys here. The last row has no neighbour."""
-    monkeypatch.setattr(tuning, "topk", lambda *_: {"cluster": 1, "THREADS": 256, "PAIRS": 1})
-    lengths = [0, 301, 900, 4096, 4097, 500, 1500, 9000, 2500, 1200, 700]
-    where, scores = context_for(lengths, 9024, device), torch.randn(len(lengths), 9024, device=device)
-    scores[8] = scores[8].round()  # ties
-    assert selection_fault(*kernel_for(topk, "cuda")(scores, where, 64, 300), scores, where, 64, slack=0) is None
-
-
-@pytest.mark.usefixtures("cuda_kernels")
 @pytest.mark.parametrize("threads", [256, 1024])
 def test_cuda_top_k_gathers_the_best_of_a_long_row_once_they_are_few(device, monkeypatch, threads):
     """The rows have few keys left after the first pass, after the second or the third, or never."""

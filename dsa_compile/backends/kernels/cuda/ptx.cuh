@@ -15,9 +15,6 @@ DEVICE void pdl_wait() {
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
-// Named barriers 1 to 15, each among COUNT threads.
-template <int COUNT> DEVICE void sync_among(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(COUNT) : "memory"); }
-
 // For weights that are read once.
 DEVICE uint4 load_streaming(const void* pointer) {
   uint4 v;

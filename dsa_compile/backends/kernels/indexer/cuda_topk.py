@@ -11,8 +11,6 @@ from ....ops.indexer import Context
 from ... import tuning
 from ..cuda.launch import build, launch
 
-TEAM_BYTES = 33280  # of shared memory: sizeof(Shared), rounded up
-
 
 def _select(
     scores: Tensor, where: tuple[Tensor | None, ...], page_size: int, picks: Tensor, slots: Tensor, index: str = "int"
@@ -24,8 +22,7 @@ def _select(
     cluster, threads = settings["cluster"], settings["THREADS"]
     defines: dict[str, Any] = {"CLUSTER": cluster, "THREADS": threads, "PAGE": page_size, "INDEX": index}
     defines["ASCENDING"] = int(tuning.is_invariant())
-    pairs = settings.get("PAIRS", 0)
-    kernel = build("topk.cu", "select_top_k", scores.device, (1 + pairs) * TEAM_BYTES, PAIRS=pairs, **defines)
+    kernel = build("topk.cu", "select_top_k", scores.device, **defines)
     strides = scores.stride(0), 0 if table is None else table.stride(0)
     sizes = *map(c_longlong, strides), length, picks.shape[1]
     launch(kernel, (tokens * cluster, 1), threads, scores, *where, picks, slots, *sizes, cluster=cluster)

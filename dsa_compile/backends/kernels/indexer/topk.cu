@@ -5,11 +5,10 @@
 // The build defines CLUSTER, THREADS, PAGE (the page size) and INDEX, the integer type of the requests and positions.
 // With PAGE 0 there are no requests, positions or pages: whole rows are ranked, and a pick is its own slot.
 // With ASCENDING the picks are in the order of their positions, and then the ties, whatever the size of the cluster.
-// With PAIRS, and no cluster, the halves of a block take a short row each, and hide one another's barriers.
 
 #include "common.cuh"
 
-constexpr int BINS = 2048, PASSES = 3, HALF = THREADS / 2;
+constexpr int BINS = 2048, PASSES = 3, SHARE = BINS / THREADS, SPAN = CLUSTER * THREADS;
 constexpr int FEW = 8;  // gathered keys a thread
 constexpr int MOST_PICKS = 8192;  // as the contract says
 
@@ -27,41 +26,31 @@ struct Ties {
   u32 key, count;
 };
 
-// A row belongs to a TEAM of threads in each of its blocks: all of them, or half.
-template <int TEAM> DEVICE int thread_in() { return TEAM == THREADS ? threadIdx.x : threadIdx.x % TEAM; }
-
-template <int TEAM>
-DEVICE void sync_team() {
-  if (TEAM == THREADS) __syncthreads();
-  else sync_among<TEAM>(1 + threadIdx.x / TEAM);
-}
-
 // The sum of `value` over the threads before this one. `sums` must not be in use since the last barrier.
-template <int TEAM>
-DEVICE u32 sum_before(u32 value, u32* sums) {
-  const int lane = thread_in<TEAM>() % 32, warp = thread_in<TEAM>() / 32;
-  u32 running = value;
+template <typename T>
+DEVICE T sum_before(T value, T* sums) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  T running = value;
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    const u32 lower = __shfl_up_sync(~0u, running, step);
+    const T lower = __shfl_up_sync(~0u, running, step);
     if (lane >= step) running += lower;
   }
   if (lane == 31) sums[warp] = running;
-  sync_team<TEAM>();
+  __syncthreads();
   return running - value + __reduce_add_sync(~0u, lane < warp ? sums[lane] : 0);
 }
 
 // The sum over all threads, from what `sum_before` left in `sums`.
-template <int TEAM>
 DEVICE u32 total_of(const u32* sums) {
-  return __reduce_add_sync(~0u, thread_in<TEAM>() % 32 < TEAM / 32 ? sums[thread_in<TEAM>() % 32] : 0);
+  return __reduce_add_sync(~0u, threadIdx.x % 32 < THREADS / 32 ? sums[threadIdx.x % 32] : 0);
 }
 
 // Where a thread's item sits in the row. It has RUN neighbours at a time, and its picks follow those of the thread before.
 // Blocks interleave, so a short row still spreads over the cluster.
 template <int ITEMS> constexpr int RUN = ASCENDING ? ITEMS : 4;
-template <int TEAM, int BLOCKS, int ITEMS> DEVICE int offset(u32 item) { return item / RUN<ITEMS> * (BLOCKS * TEAM * RUN<ITEMS>) + item % RUN<ITEMS>; }
-template <int TEAM, int BLOCKS, int ITEMS> DEVICE int position(int item, int rank) { return (rank * TEAM + thread_in<TEAM>()) * RUN<ITEMS> + offset<TEAM, BLOCKS, ITEMS>(item); }
+template <int BLOCKS, int ITEMS> DEVICE int offset(u32 item) { return item / RUN<ITEMS> * (BLOCKS * THREADS * RUN<ITEMS>) + item % RUN<ITEMS>; }
+template <int BLOCKS, int ITEMS> DEVICE int position(int item, int rank) { return (rank * THREADS + threadIdx.x) * RUN<ITEMS> + offset<BLOCKS, ITEMS>(item); }
 
 #if PAGE
 DEVICE int slot_of(const int* pages, u32 at) { return pages[at / PAGE] * PAGE + (int)(at % PAGE); }
@@ -70,66 +59,65 @@ DEVICE int slot_of(const int*, u32 at) { return at; }
 #endif
 
 // Positions past the end get key 0, so they are never taken.
-template <int TEAM, int BLOCKS, int ITEMS>
+template <int BLOCKS, int ITEMS>
 DEVICE void load(u32 (&keys)[ITEMS], const float* row, int round, int rank, int end) {
-  const int first = position<TEAM, BLOCKS, ITEMS>(round * ITEMS, rank);
+  const int first = position<BLOCKS, ITEMS>(round * ITEMS, rank);
   uint4 bits[ITEMS / 4];
   row += first, end -= first;
 #pragma unroll
   for (int i = 0; i < ITEMS / 4; i++)
-    bits[i] = offset<TEAM, BLOCKS, ITEMS>(4 * i) < end ? __ldcg((const uint4*)(row + offset<TEAM, BLOCKS, ITEMS>(4 * i))) : make_uint4(0, 0, 0, 0);
+    bits[i] = offset<BLOCKS, ITEMS>(4 * i) < end ? __ldcg((const uint4*)(row + offset<BLOCKS, ITEMS>(4 * i))) : make_uint4(0, 0, 0, 0);
 #pragma unroll
-  for (int i = 0; i < ITEMS; i++) keys[i] = offset<TEAM, BLOCKS, ITEMS>(i) < end ? key_of(word(bits[i / 4], i % 4)) : 0u;
+  for (int i = 0; i < ITEMS; i++) keys[i] = offset<BLOCKS, ITEMS>(i) < end ? key_of(word(bits[i / 4], i % 4)) : 0u;
 }
 
 // Lists in `places` the positions whose keys reach `least`, and gives their number.
-template <int TEAM, int ITEMS>
+template <int ITEMS>
 DEVICE int gather(Shared& shared, const float* row, int rounds, int end, u32 least) {
   u32 keys[ITEMS], count = 0;
   for (int round = 0; round < rounds; round++) {
-    load<TEAM, 1>(keys, row, round, 0, end);
+    load<1>(keys, row, round, 0, end);
     u32 items = 0, *sums = shared.sums[round % 2];
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) items |= (u32)(keys[i] >= least) << i;
-    for (u32 next = count + sum_before<TEAM>((u32)__popc(items), sums); items; items &= items - 1)
-      shared.places[next++] = position<TEAM, 1, ITEMS>(round * ITEMS + __ffs(items) - 1, 0);
-    count += total_of<TEAM>(sums);
+    for (u32 next = count + sum_before((u32)__popc(items), sums); items; items &= items - 1)
+      shared.places[next++] = position<1, ITEMS>(round * ITEMS + __ffs(items) - 1, 0);
+    count += total_of(sums);
   }
-  sync_team<TEAM>();
+  __syncthreads();
   return count;
 }
 
 // A row of k keys or more, of which each thread of BLOCKS blocks holds ITEMS. A LONG one has several rounds, and a
 // GATHERED one is the first `end` of `places`. It picks the keys above the cut, and leaves the ties.
-template <int TEAM, int BLOCKS, int ITEMS, Keys KEYS = HELD>
+template <int BLOCKS, int ITEMS, Keys KEYS = HELD>
 DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* picks, int* slots, int end, int k) {
   u32 *own = shared.histograms[0], *found = shared.found;
   const auto totals = shared.histograms + 1;
   auto& sums = shared.sums;
   auto& counts = shared.counts;
-  constexpr int SHARE = BINS / TEAM;
-  const int thread = thread_in<TEAM>(), rank = blockIdx.x % BLOCKS;
+  const int thread = threadIdx.x, rank = blockIdx.x % BLOCKS;
   u32 keys[ITEMS], places[ITEMS];
   if (KEYS == GATHERED) {
-    const auto entry = [&](int i) { return ASCENDING ? thread * ITEMS + i : i * TEAM + thread; };
+    const auto entry = [&](int i) { return ASCENDING ? thread * ITEMS + i : i * THREADS + thread; };
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) places[i] = entry(i) < end ? shared.places[entry(i)] : 0;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) keys[i] = entry(i) < end ? key_of(__ldcg((const u32*)row + places[i])) : 0;
-    sync_team<TEAM>();
+    __syncthreads();
   }
-  for (int bin = thread; bin < BINS; bin += TEAM) own[bin] = totals[0][bin] = totals[1][bin] = totals[2][bin] = 0;
-  sync_team<TEAM>();
+  for (int bin = thread; bin < BINS; bin += THREADS) own[bin] = totals[0][bin] = totals[1][bin] = totals[2][bin] = 0;
+  __syncthreads();
   if (BLOCKS > 1) cluster_arrive();
   if (KEYS != GATHERED) {
     pdl_wait();
-    if (KEYS == HELD) load<TEAM, BLOCKS>(keys, row, 0, rank, end);
+    if (KEYS == HELD) load<BLOCKS>(keys, row, 0, rank, end);
     if (BLOCKS > 1) cluster_wait();
-    for (int page = thread * 32; PAGE && page * PAGE < end; page += TEAM * 32) prefetch(pages + page);
+    for (int page = thread * 32; PAGE && page * PAGE < end; page += THREADS * 32) prefetch(pages + page);
   }
 
   // Keys above `cut` are taken, and `ties` of those that equal it. Each pass finds the bits of it from `shift` up.
-  const int rounds = KEYS == LONG ? (end + BLOCKS * TEAM * ITEMS - 1) / (BLOCKS * TEAM * ITEMS) : 1;
+  const int rounds = KEYS == LONG ? (end + BLOCKS * THREADS * ITEMS - 1) / (BLOCKS * THREADS * ITEMS) : 1;
   u32 cut = 0, ties = k;
   int shift = 32;
   bool few = false;
@@ -139,16 +127,16 @@ DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* 
     shift -= bits;
     u32* histogram = BLOCKS > 1 ? own : totals[pass];
     for (int round = 0; round < rounds; round++) {
-      if (KEYS == LONG) load<TEAM, BLOCKS>(keys, row, round, rank, end);
+      if (KEYS == LONG) load<BLOCKS>(keys, row, round, rank, end);
 #pragma unroll
       for (int i = 0; i < ITEMS; i++) {
         const u32 bin = (keys[i] >> shift) - (cut << bits);
         atomicAdd(histogram + (bin < 1u << bits ? bin : BINS), 1u);  // a spare bin is cheaper than a branch
       }
     }
-    sync_team<TEAM>();
+    __syncthreads();
     if (BLOCKS > 1) {
-      for (int bin = thread; bin < BINS; bin += TEAM) {
+      for (int bin = thread; bin < BINS; bin += THREADS) {
         if (const u32 count = own[bin]) {
           own[bin] = 0;
 #pragma unroll
@@ -162,13 +150,13 @@ DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* 
     u32 sizes[SHARE], total = 0;
 #pragma unroll
     for (int i = 0; i < SHARE; i++) total += sizes[i] = totals[pass][highest - i];
-    u32 above = sum_before<TEAM>(total, sums[0]);
+    u32 above = sum_before(total, sums[0]);
 #pragma unroll
     for (int i = 0; i < SHARE; above += sizes[i++])
       if (above < ties && ties <= above + sizes[i]) found[0] = highest - i, found[1] = above, found[2] = sizes[i];
-    sync_team<TEAM>();
+    __syncthreads();
     cut = (cut << bits) + found[0], ties -= found[1];
-    if (KEYS == LONG && BLOCKS == 1 && (few = k - ties + found[2] <= FEW * TEAM)) break;
+    if (KEYS == LONG && BLOCKS == 1 && (few = k - ties + found[2] <= FEW * THREADS)) break;
     if (found[2] == ties) {  // the whole bin is taken, so its order does not matter
       cut = (cut << shift) - 1, ties = 0;
       break;
@@ -176,14 +164,14 @@ DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* 
   }
   if constexpr (KEYS == LONG && BLOCKS == 1) {
     if (few) {
-      const int count = gather<TEAM, ITEMS>(shared, row, rounds, end, max(cut << shift, 1u));
-      return select_row<TEAM, 1, FEW, GATHERED>(shared, row, pages, picks, slots, count, k);
+      const int count = gather<ITEMS>(shared, row, rounds, end, max(cut << shift, 1u));
+      return select_row<1, FEW, GATHERED>(shared, row, pages, picks, slots, count, k);
     }
   }
 
   u32 count = 0, items = 0;
   const auto classify = [&](int round) {
-    if (KEYS == LONG) load<TEAM, BLOCKS>(keys, row, round, rank, end);
+    if (KEYS == LONG) load<BLOCKS>(keys, row, round, rank, end);
     items = 0;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) items |= (u32)(keys[i] > cut) << i;
@@ -193,8 +181,8 @@ DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* 
     classify(round);
     count += __popc(items);
   }
-  u32 next = sum_before<TEAM>(count, sums[1]);
-  count = total_of<TEAM>(sums[1]);
+  u32 next = sum_before(count, sums[1]);
+  count = total_of(sums[1]);
   if (BLOCKS > 1) {
     if (thread > rank && thread < BLOCKS) store_in_peer(&counts[rank], thread, count);
     cluster_arrive();
@@ -202,90 +190,71 @@ DEVICE Ties select_row(Shared& shared, const float* row, const int* pages, int* 
   // The block lists its picks in shared memory first, so that neighbouring threads store neighbouring ones.
   for (int round = 0; round < rounds; round++) {
     if (KEYS == LONG) classify(round);
-    if (BY_ROUND) next = count + sum_before<TEAM>((u32)__popc(items), sums[round % 2]), count += total_of<TEAM>(sums[round % 2]);
+    if (BY_ROUND) next = count + sum_before((u32)__popc(items), sums[round % 2]), count += total_of(sums[round % 2]);
 #pragma unroll
     for (int i = 0; i < ITEMS; i++)
-      if (items >> i & 1) shared.places[next++] = KEYS == GATHERED ? places[i] : position<TEAM, BLOCKS, ITEMS>(round * ITEMS + i, rank);
+      if (items >> i & 1) shared.places[next++] = KEYS == GATHERED ? places[i] : position<BLOCKS, ITEMS>(round * ITEMS + i, rank);
   }
-  sync_team<TEAM>();
+  __syncthreads();
   if (BLOCKS > 1) {
     cluster_wait();
     for (int block = 0; block < rank; block++) picks += counts[block], slots += counts[block];
   }
 #pragma unroll 2
-  for (u32 i = thread; i < count; i += TEAM) picks[i] = shared.places[i], slots[i] = slot_of(pages, shared.places[i]);
+  for (u32 i = thread; i < count; i += THREADS) picks[i] = shared.places[i], slots[i] = slot_of(pages, shared.places[i]);
   return {cut, ties};
 }
 
 // Fills the last picks with the earliest of the tied keys, which are those that torch.topk takes. Few rows have any.
-template <int TEAM>
 DEVICE void take_ties(Shared& shared, const float* row, const int* pages, int* picks, int* slots, int end, int k, Ties ties) {
   u32 keys[4], taken = k - ties.count;
-  for (int round = 0; taken < k && round * 4 * TEAM < end; round++) {
-    load<TEAM, 1>(keys, row, round, 0, end);
+  for (int round = 0; taken < k && round * 4 * THREADS < end; round++) {
+    load<1>(keys, row, round, 0, end);
     u32 items = 0, *sums = shared.sums[round % 2];
 #pragma unroll
     for (int i = 0; i < 4; i++) items |= (u32)(keys[i] == ties.key) << i;
-    for (u32 next = taken + sum_before<TEAM>((u32)__popc(items), sums); items && next < k; items &= items - 1, next++) {
-      const int at = position<TEAM, 1, 4>(round * 4 + __ffs(items) - 1, 0);
+    for (u32 next = taken + sum_before((u32)__popc(items), sums); items && next < k; items &= items - 1, next++) {
+      const int at = position<1, 4>(round * 4 + __ffs(items) - 1, 0);
       picks[next] = at, slots[next] = slot_of(pages, at);
     }
-    taken += total_of<TEAM>(sums);
+    taken += total_of(sums);
   }
-}
-
-// The way that suits the row's length.
-template <int TEAM>
-DEVICE void pick_row(Shared& shared, const float* row, const int* pages, int* picks, int* slots, int end, int k) {
-  constexpr int SPAN = CLUSTER * TEAM;
-  const int rank = blockIdx.x % CLUSTER;
-  Ties ties = {};
-  if (end <= k) {
-    pdl_wait();
-    for (int at = rank * TEAM + thread_in<TEAM>(); at < k; at += SPAN) {
-      picks[at] = at < end ? at : -1;
-      slots[at] = at < end ? slot_of(pages, at) : -1;
-    }
-  } else if (end <= 12 * TEAM) {
-    if (rank > 0) return;
-    if (end <= 4 * TEAM) ties = select_row<TEAM, 1, 4>(shared, row, pages, picks, slots, end, k);
-    else if (end <= 8 * TEAM) ties = select_row<TEAM, 1, 8>(shared, row, pages, picks, slots, end, k);
-    else ties = select_row<TEAM, 1, 12>(shared, row, pages, picks, slots, end, k);
-  } else if (CLUSTER > 1 && end <= 8 * SPAN) {
-    ties = select_row<TEAM, CLUSTER, 8>(shared, row, pages, picks, slots, end, k);
-  } else if (CLUSTER > 1 && end <= 12 * SPAN) {
-    ties = select_row<TEAM, CLUSTER, 12>(shared, row, pages, picks, slots, end, k);
-  } else if (end <= 20 * SPAN) {
-    ties = select_row<TEAM, CLUSTER, 20>(shared, row, pages, picks, slots, end, k);
-  } else if (TEAM < THREADS || end <= 32 * SPAN) {
-    ties = select_row<TEAM, CLUSTER, 32>(shared, row, pages, picks, slots, end, k);
-  } else if constexpr (TEAM == THREADS) {
-    if (ASCENDING && rank > 0) return;
-    ties = select_row<TEAM, ASCENDING ? 1 : CLUSTER, 24, LONG>(shared, row, pages, picks, slots, end, k);
-  }
-  if (ties.count && rank == 0) take_ties<TEAM>(shared, row, pages, picks, slots, end, k, ties);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) select_top_k(
     const float* scores, const int* table, const INDEX* requests, const INDEX* positions, int* picks, int* slots,
     i64 stride, i64 table_stride, int length, int k) {
-  DYNAMIC_SHARED(memory);
-  Shared* shared = (Shared*)memory;  // one for each team
+  SHARED(Shared, shared);
+  const i64 token = blockIdx.x / CLUSTER;
   // Only the scores come from the kernel ahead.
-  const auto end_of = [&](i64 token) { return PAGE ? (int)max(0ll, min((i64)length, (i64)__ldcg(positions + token) + 1)) : length; };
-  i64 token = blockIdx.x / CLUSTER;
-  bool in_halves = false;
-  int end = PAIRS ? 0 : end_of(token);
-  if (PAIRS) {  // the first blocks have the even rows. The others are left with an odd row only if its pair is not short
-    const int pairs = (gridDim.x + 1) / 2, is_odd = blockIdx.x >= pairs, even = 2 * (blockIdx.x - is_odd * pairs);
-    const int even_end = end_of(even), odd_end = end_of(min(even + 1, (int)gridDim.x - 1));
-    in_halves = even + 1 < gridDim.x && max(even_end, odd_end) <= 32 * HALF;
-    if (in_halves && is_odd) return;
-    token = even + (in_halves ? threadIdx.x / HALF : is_odd), end = token == even ? even_end : odd_end;
-  }
+  const i64 last = PAGE ? __ldcg(positions + token) : length - 1, request = PAGE ? __ldcg(requests + token) : 0;
   const float* row = scores + token * stride;
-  const int* pages = table + (PAGE ? __ldcg(requests + token) * table_stride : 0);
+  const int rank = blockIdx.x % CLUSTER, end = (int)max(0ll, min((i64)length, last + 1));
+  const int* pages = table + request * table_stride;
   picks += token * k, slots += token * k;
-  if (in_halves) pick_row<HALF>(shared[threadIdx.x / HALF], row, pages, picks, slots, end, k);
-  else pick_row<THREADS>(shared[0], row, pages, picks, slots, end, k);
+  Ties ties = {};
+  if (end <= k) {
+    pdl_wait();
+    for (int at = rank * THREADS + threadIdx.x; at < k; at += SPAN) {
+      picks[at] = at < end ? at : -1;
+      slots[at] = at < end ? slot_of(pages, at) : -1;
+    }
+  } else if (end <= 12 * THREADS) {
+    if (rank > 0) return;
+    if (end <= 4 * THREADS) ties = select_row<1, 4>(shared, row, pages, picks, slots, end, k);
+    else if (end <= 8 * THREADS) ties = select_row<1, 8>(shared, row, pages, picks, slots, end, k);
+    else ties = select_row<1, 12>(shared, row, pages, picks, slots, end, k);
+  } else if (CLUSTER > 1 && end <= 8 * SPAN) {
+    ties = select_row<CLUSTER, 8>(shared, row, pages, picks, slots, end, k);
+  } else if (CLUSTER > 1 && end <= 12 * SPAN) {
+    ties = select_row<CLUSTER, 12>(shared, row, pages, picks, slots, end, k);
+  } else if (end <= 20 * SPAN) {
+    ties = select_row<CLUSTER, 20>(shared, row, pages, picks, slots, end, k);
+  } else if (end <= 32 * SPAN) {
+    ties = select_row<CLUSTER, 32>(shared, row, pages, picks, slots, end, k);
+  } else {
+    if (ASCENDING && rank > 0) return;
+    ties = select_row<ASCENDING ? 1 : CLUSTER, 24, LONG>(shared, row, pages, picks, slots, end, k);
+  }
+  if (ties.count && rank == 0) take_ties(shared, row, pages, picks, slots, end, k, ties);
 }
