@@ -339,6 +339,8 @@ def paged_attention(
         default["BLOCK_Q"] = power_of_two(group, 16, most_queries)
     elif hopper and tokens > DECODE_TOKENS and width * itemsize <= 256:
         default |= {"BLOCK_K": 128, "num_stages": 2}
+    elif hopper and tokens > DECODE_TOKENS and width == 512 and itemsize == 2:
+        default |= {"BLOCK_Q": 128, "BLOCK_K": 64, "num_warps": 8, "num_stages": 2}
     if tokens <= DECODE_TOKENS:
         programs = key_heads * (cdiv(bucket(tokens) * group, default["BLOCK_Q"]) if prefill else bucket(tokens))
         wanted = processors() if prefill else int(1.9 * processors())

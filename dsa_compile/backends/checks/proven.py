@@ -13,7 +13,7 @@ PROVEN: dict[str, dict[str, tuple[str, ...]]] = {
             *("quantize_activations", "fused_norm", "cache_write", "row_group", "stream_gates", "matrix_formula"),
             *("quantized_linear", "split_linear", "absorb_query", "project_values"),
             *("indexer", "index_scores", "topk", "dense_topk", "cache_slots"),
-            *("sparse_mla", "dense_mla", "expanded_mla", "route", "moe"),
+            *("sparse_mla", "dense_mla", "expanded_mla", "paged_attention", "route", "moe"),
             *("joint_attention", "softmax_pool", "route_by_table"),
         ),
         "cuda": (
