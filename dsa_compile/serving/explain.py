@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only, tree_structure
+from torch.utils._pytree import tree_map, tree_structure
 
 from ..compiler.hooks import without_hooks
 from ..compiler.options import Options
@@ -56,13 +56,18 @@ def _moved(arguments: Any, device: torch.device | str) -> Any:
     return tree_map(move, arguments)
 
 
+def _shape(leaf: Any) -> Any:
+    return leaf.data.shape if isinstance(leaf, Tensor | PagedCache) else leaf
+
+
 def layer_calls(model: nn.Module, *step: Any) -> list[LayerCall]:
     """Run a step on shapes alone, and note what each layer is given. Only the first layer of each kind runs."""
-    calls, results = [], {}
+    calls: list[LayerCall] = []
+    results: dict[Any, Any] = {}
 
     def record(module: nn.Module, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = inspect.signature(method).bind(*args, **kwargs).arguments
-        shapes = tree_map_only((Tensor, PagedCache), lambda leaf: getattr(leaf, "data", leaf).shape, arguments)
+        shapes = tree_map(_shape, arguments)
         kind = kind_of(module), str(tree_structure(arguments)), str(shapes)
         calls.append(LayerCall(module, names[module], arguments, kind))
         if kind not in results:
