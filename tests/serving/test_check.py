@@ -81,8 +81,9 @@ def small_checkpoint(family, folder):
     return folder
 
 
-@pytest.mark.parametrize("family", [*checkpoints.FAMILIES, *checkpoints.KIN, "kimi", "v4"])
+@pytest.mark.parametrize("family", [*checkpoints.KIN, "kimi", "v4"])
 def test_each_family_passes(no_inductor, tmp_path, family):
+    """DeepSeek-V3.2 and GLM pass in the tests below."""
     report = check_checkpoint(small_checkpoint(family, tmp_path), TEXT, device=CPU, dtype=torch.bfloat16)
     assert report.ok and not report.notes, str(report)
     assert all(0 < block.error.value < 0.05 for block in report.blocks if block.name.endswith("attend"))
