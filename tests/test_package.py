@@ -36,8 +36,9 @@ def test_every_import_is_a_declared_dependency():
     assert tops - sys.stdlib_module_names - declared - {"dsa_compile"} == set()
 
 
-def test_only_the_registry_and_the_benchmarks_know_a_family():
+def test_the_runtime_and_the_compiler_know_no_family():
     allowed = "dsa_compile/model/families/", "dsa_compile/model/registry.py", "dsa_compile/benchmarks/"
+    allowed += ("dsa_compile/layers.py",)  # which offers their parts to users
     knowing = [
         file.name
         for file in (ROOT / "dsa_compile").rglob("*.py")

@@ -15,11 +15,18 @@ from ..backends.launches import Launch
 from ..backends.registry import TRITON
 from ..compiler.cache import store
 from ..formats.errors import DsaError
-from ..model.families.deepseek.config import Config
 from ..ops.indexer import scores_for
 from ..ops.op import Op
 
 TOKENS = (1, 16, 256)  # one count from each range
+LATENT_ATTENTION_SIZES = (
+    "kv_lora_rank",
+    "q_lora_rank",
+    "index_topk",
+    "n_group",
+    "n_routed_experts",
+    "first_k_dense_replace",
+)
 
 
 def _verdicts(chooser: Chooser, samples: Samples, case: str, op: Op) -> Iterator[dict[str, Any]]:
@@ -43,8 +50,8 @@ def _serving(chooser: Chooser, samples: Samples, case: str, op: Op) -> str:
     return "reference"
 
 
-def examine(config: Config, format: str, verify: bool) -> dict[str, Any]:
-    if not isinstance(config, Config):
+def examine(config: Any, format: str, verify: bool) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(type(config)) or not all(hasattr(config, size) for size in LATENT_ATTENTION_SIZES):
         raise DsaError(
             "doctor takes its sizes from a model like deepseek-v3.2: for any other, explain lists the kernels"
         )
