@@ -281,7 +281,6 @@ def _in_segments(tokens: int, heads: int, layout: str, segments: int) -> Setting
     blocks = bucket(tokens) * cdiv(heads, 16) * segments
     splits = segments if blocks <= SEGMENT_BLOCKS * processors() else 1
     rows, stages = (16, 3) if layout == "plain" else (32, 2)
-    stages *= 2 if blocks <= processors() else 1  # a block has an SM's shared memory to itself
     return {"SEGMENTS": segments, "splits": splits, "ROWS": rows, "STAGES": stages}
 
 
@@ -471,7 +470,7 @@ def narrow_experts(
         default |= {"up_BLOCK_N": 128, "up_num_warps": 8, "up_num_stages": 5, "down_STEPS": 14, "down_num_stages": 4}
     if hopper and format == "fp8_block" and is_invariant() and tokens <= 2 and inner % 32 == width % GROUP == 0:
         # By default fp8_experts.cu has these sizes. So few experts fill the GPU only in thin tiles.
-        default |= {"up_PAIRED": 1, "up_BLOCK_N": 32, "up_num_stages": 12 if tokens == 1 else 8}
+        default |= {"up_PAIRED": 1, "up_BLOCK_N": 32, "up_num_stages": 9}
         default |= {"down_STEPS": 4, "down_num_stages": 5}
     return _by_stage(_tuned(default, "narrow_experts", tokens, inner, width, format))
 

@@ -136,7 +136,9 @@ def test_experts_with_gate_and_up_in_one_product(device, monkeypatch):
 )
 def test_cuda_kernels_for_few_tokens_match_their_references(device, cuda_kernels, case, tokens, format):
     """Only a GPU can tell whether their bits are the Triton kernels'."""
-    sizes = dataclasses.replace(SMALL, hidden_size=512, q_lora_rank=384, num_experts_per_tok=4)
+    sizes = dataclasses.replace(
+        SMALL, hidden_size=1280 if case == "experts" else 512, q_lora_rank=384, num_experts_per_tok=4
+    )
     launch, args = Samples(sizes, tokens, 1, device, format=format).launch(case, "cuda")
     if case == "routed experts":
         args[2][0, 1] = 0

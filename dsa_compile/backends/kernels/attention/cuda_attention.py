@@ -72,7 +72,7 @@ def _narrow_kernel(q: Tensor, settings: tuning.Settings, defines: dict[str, int 
     shared = stages * (rows * (656 if defines["FP8"] else 1168) + 48) + 256 * rows + 16  # sizeof(Shared)
     if "SEGMENTS" in settings:
         room = SHARED_BY_THREE - shared - 256  # the mergers take that
-        vectors = max(1, min(16, room // 2048))  # one for each thread
+        vectors = min(16, room // 2048)  # one for each thread
         shared += 2048 * vectors + 256
         defines = defines | {"SEGMENTS": settings["SEGMENTS"], "SHARED_SUMS": vectors}
     return build("attention.cu", "attend", q.device, shared, ROWS=rows, STAGES=stages, **defines)

@@ -208,3 +208,11 @@ DEVICE void cluster_arrive() {
 }
 
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// The instructions of `_fixed_swiglu` in triton_experts.py, so that no compiler chooses them.
+DEVICE float fixed_sigmoid(float x) {
+  float y;
+  asm("{ .reg .f32 t; mul.rn.f32 t, %1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; add.rn.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 %0, t; }"
+      : "=f"(y) : "f"(x));
+  return y;
+}

@@ -8,7 +8,7 @@ from torch import Tensor
 from ....formats.fp8 import GROUP
 from ....formats.weights import PLAIN, Weight
 from ....ops.experts import Biases, Mlp, Routing
-from ....ops.formula import SIGMOID, SWIGLU, Formula
+from ....ops.formula import SIGMOID, SWIGLU, Formula, own_formulas
 from ... import tuning
 from ...contract import (
     Reason,
@@ -106,14 +106,14 @@ def _grouped_launches(tokens: int, x: Tensor, experts: Tensor, *_: Any) -> list[
     return [*_sorting_launches(tokens, experts), "up", "down", "sum"]
 
 
-def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *_: Any) -> list[str]:
+def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *rest: Any) -> list[str]:
     sizes = routed.gate.rows, routed.gate.columns
     if not is_fp8(routed.gate):
         up, _down = tuning.fp4_experts(tokens, experts.shape[1], routed.gate.data.shape[0], *sizes)
         sorting = ["fp4_experts_permute", *_sorting_launches(tokens, experts)] if up["SORTED"] else []
         return [*sorting, "fp4_experts_up", "fp4_experts_down", "sum"]
     if tuning.is_invariant() and tuning.fuses_down_and_sum(tokens, experts.shape[1], routed.gate.rows):
-        return ["up", "down_and_sum"]
+        return ["up" if own_formulas(rest) else "gate_and_up", "down_and_sum"]
     settings = tuning.cuda_experts(tokens, *sizes)
     if settings["GROUPED"] or tuning.is_invariant():
         return _grouped_launches(tokens, x, experts)

@@ -1,4 +1,4 @@
-"""The experts in CUDA C++, and the launchers of fp8_experts.cu and ordered_down.cu."""
+"""The experts in CUDA C++, and the launchers of fp8_experts.cu, ordered_up.cu and ordered_down.cu."""
 
 from typing import Any
 
@@ -49,7 +49,13 @@ def _fp8(
 
 
 def _in_order(
-    x: Activations, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, activation: Formula
+    x: Activations,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula,
+    preload: bool,
 ) -> Tensor:
     """With the bits of the Triton kernels."""
     (tokens, k), (count, rows, inner) = experts.shape, routed.down.data.shape
@@ -65,7 +71,16 @@ def _in_order(
         launch(kernel, (rows // 32, 1), 128, hidden, *choices, out, *downs, count, tile * inner)
         return out
 
-    return grouped.moe(x, *choices, routed, shared, activation, finish=down_and_sum)
+    if activation != SWIGLU:  # two compilers would not round a model's own formula alike
+        return grouped.moe(x, *choices, routed, shared, activation, finish=down_and_sum)
+    hidden, width = experts.new_empty((picks, inner), dtype=torch.bfloat16), routed.gate.columns
+    defines = {"WIDTH": width, "INNER": inner, "TOP_K": k, "PICKS": picks, "PRELOAD": int(preload)}
+    shared_bytes = cdiv(width, 1024) * (9 * 1024 + 320) + 32  # sizeof(Shared)
+    kernel = build("ordered_up.cu", "gate_and_up", hidden.device, shared_bytes, **defines)
+    matrices = (matrix_argument(matrix, 2) for matrix in (*routed[:2], *(shared or routed)[:2]))
+    inputs = aligned(x.codes), x.scales.contiguous(), *choices
+    launch(kernel, (picks * inner // 4, 1), 128, *inputs, hidden, *matrices, count)
+    return down_and_sum(hidden, 1)
 
 
 def moe(
@@ -82,7 +97,7 @@ def moe(
     if not isinstance(x, Activations):
         return fp4_moe(x, experts, weights, routed, shared, activation)
     if tuning.is_invariant():
-        return _in_order(x, experts, weights, routed, shared, activation)
+        return _in_order(x, experts, weights, routed, shared, activation, preload)
     settings = tuning.cuda_experts(len(experts), routed.gate.rows, routed.gate.columns)
     if settings.pop("GROUPED"):
         return grouped.moe(x, experts, weights, routed, shared, activation)

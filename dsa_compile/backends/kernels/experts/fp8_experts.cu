@@ -6,14 +6,9 @@
 // With PRELOAD its gate and up may be read before the kernel ahead has ended.
 
 #include "common.cuh"
+#include "expert_matrix.cuh"
 
 DEVICE float activation(float x0, float x1) { ACTIVATION }
-
-struct Matrix {
-  const u8* data;
-  const float* scale;
-  i64 data_stride, scale_stride;  // between experts
-};
 
 // 128 columns of 16 rows. A lane has 2 x 16 columns of rows g and g + 8; their order within a product is free.
 struct Step {

@@ -4,6 +4,7 @@
 
 #include "common.cuh"
 #include "warpgroup.cuh"
+#include "expert_matrix.cuh"
 
 // A part is one group of 128 hidden values of one pick. Two parts' rows fill a panel, and a part's inputs are one line.
 constexpr int ROWS = 32, GROUPS = INNER / 128, PARTS = PICKS * GROUPS, PANELS = (PARTS + 1) / 2, OWN_PARTS = (PARTS + 3) / 4;
@@ -11,12 +12,6 @@ constexpr int ROWS = 32, GROUPS = INNER / 128, PARTS = PICKS * GROUPS, PANELS = 
 struct Shared {
   uint4 weights[2 * PANELS][ROWS][8], inputs[(PARTS + 7) / 8 * 8][8];
   float dots[2 * PANELS][ROWS], scales[2 * PANELS];
-};
-
-struct Matrix {
-  const u8* data;
-  const float* scale;
-  i64 data_stride, scale_stride;  // between experts
 };
 
 // A pick of weight 0 is skipped, and its row of `hidden` holds anything.

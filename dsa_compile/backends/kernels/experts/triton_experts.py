@@ -100,6 +100,15 @@ def _multiply_pairs(
 
 
 @triton.jit
+def _fixed_swiglu(inputs: tl.tuple, inside: tl.constexpr) -> tl.tuple:
+    """With the instructions of `fixed_sigmoid` in ptx.cuh, so that ordered_up.cu can give the same bits."""
+    asm: tl.constexpr = """{ .reg .f32 t; mul.rn.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t;
+        add.rn.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }"""
+    sigmoid = tl.inline_asm_elementwise(asm, "=r,r", [inputs[0]], dtype=tl.float32, is_pure=True, pack=1)
+    return (inputs[0] * sigmoid * inputs[1],)
+
+
+@triton.jit
 def _plus_bias(
     total: tl.tensor, bias: tl.tuple, expert: tl.tensor, rows: tl.tensor, FLIPPED: tl.constexpr = False
 ) -> tl.tensor:
@@ -343,6 +352,7 @@ def moe(
         first, second = (tuning.experts(tokens, stage, k / count, format) for stage in ("up", "down"))
     if first.get("PAIRED") and any(w.data.data_ptr() % 16 for w in (*routed[:2], *(shared or ())[:2])):
         first |= {"PAIRED": 0, "BLOCK_N": 64, "num_stages": 4}
+    is_fixed = tuning.is_invariant() and abilities().hopper and activation == SWIGLU
     tile = first["BLOCK_T"]
     groups = group(experts, weights, count, tile) if tokens > 1 else None
     layout = (groups.experts, groups.picks) if groups else (experts.contiguous(), weights.contiguous())
@@ -362,7 +372,7 @@ def moe(
         COLUMNS=routed.gate.columns,
         FORMAT=orders[0],
         DTYPE=TYPES[x.dtype],
-        ACTIVATION=triton_function(activation),
+        ACTIVATION=_fixed_swiglu if is_fixed else triton_function(activation),
         STAGES=first["num_stages"],
         **constants | first,
     )
