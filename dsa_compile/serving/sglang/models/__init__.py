@@ -1,0 +1,1 @@
+"""SGLang registers the `EntryClass` of each module in this package."""
