@@ -13,7 +13,7 @@ from . import progress
 from .emit import STAND_IN, Call
 
 BUILT_BY_US, MOST_RESULTS = ("triton", "cuda"), 4096
-# The results of the calls that have been rehearsed, on the meta device.
+# The results of the calls that have been seen, on the meta device.
 _RESULTS: dict[tuple[Any, ...], list[Tensor]] = {}
 
 
@@ -45,7 +45,7 @@ def _results(call: Call, groups: Sequence[Sequence[Any]], start_builds: Callable
 
 
 @contextlib.contextmanager
-def rehearsal(device: torch.device) -> Iterator[None]:
+def only_building_kernels(device: torch.device) -> Iterator[None]:
     """Inside, no kernel of a graph runs and each gives zeros, which are valid as indices for the code around it."""
     from ..backends.cross_compile import building_in_threads  # it imports Triton
 

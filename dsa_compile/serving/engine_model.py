@@ -185,9 +185,9 @@ class EngineModel:
                 return module
         raise DsaError(f"{type(self.model).__name__} has no nn.Embedding of its vocabulary")
 
-    def rehearse(self, max_tokens: int) -> None:
+    def precompile(self, max_tokens: int) -> None:
         """The part of `warm_up` that needs no weights' values."""
-        self.dry_runner._rehearse(every_class(max_tokens))
+        self.dry_runner._precompile(every_class(max_tokens))
 
     def warm_up(self, max_tokens: int) -> None:
         """Compile and build all that a step can need, so that no request waits for it."""

@@ -22,7 +22,7 @@ from .session import first_steps
 from .settings import Settings
 
 Watch = Callable[[Iterable[Any]], Iterable[Any]]
-Rehearse = Callable[[Model, Mapping[str, Any]], None]  # takes the stand-in and the options
+Precompile = Callable[[Model, Mapping[str, Any]], None]  # takes the stand-in and the options
 CHUNK = 4096  # tokens of a prefill step on a GPU
 HEADROOM = 2 << 30  # bytes, for the stand-in's activations and for what the loader converts
 
@@ -48,25 +48,25 @@ def _fill_with_zeros(model: Model, device: torch.device) -> None:
         parameter.detach().zero_()
 
 
-def for_prompts(prompts: Sequence[Sequence[int]], settings: Settings) -> Rehearse:
+def for_prompts(prompts: Sequence[Sequence[int]], settings: Settings) -> Precompile:
     """The steps that `generate` starts with."""
 
-    def rehearse(model: Model, options: Mapping[str, Any]) -> None:
+    def precompile(model: Model, options: Mapping[str, Any]) -> None:
         shares = [prompts[rank :: peers_of(model).size] for rank in range(peers_of(model).size)]
         tokens, pages = max(sum(map(len, share)) for share in shares), max(map(settings.pages, prompts))
         chunk = settings.prefill_chunk or CHUNK
         steps = first_steps(tokens, chunk, settings.mtp, settings.max_new_tokens, len(shares[0]), pages)
         caches = allocate_caches(model, 2, kv_cache=settings.kv_cache, page_size=settings.page_size)
-        runner.Runner(model, caches, options=options)._rehearse(steps)
+        runner.Runner(model, caches, options=options)._precompile(steps)
 
-    return rehearse
+    return precompile
 
 
 def load_and_compile(
     plan: Model,
     load: Callable[[Watch], Model],
     device: torch.device,
-    rehearse: Rehearse,
+    precompile: Precompile,
     options: Mapping[str, Any] | None = None,
     backend: str = "dsa",
 ) -> Model:
@@ -89,7 +89,7 @@ def load_and_compile(
     with ThreadPoolExecutor(1) as pool:
         try:
             loading = pool.submit(fill)
-            rehearse(stand_in, {name: value for name, value in (options or {}).items() if name != "require"})
+            precompile(stand_in, {name: value for name, value in (options or {}).items() if name != "require"})
             model = loading.result()
         except BaseException:  # Ctrl-C too must not wait for the rest of the checkpoint
             failed.set()

@@ -15,7 +15,7 @@ from ..backends.targets import target_of
 from ..compiler import guards, hooks
 from ..compiler.options import Options
 from ..compiler.pipeline import check_required
-from ..compiler.precompile import rehearsal
+from ..compiler.precompile import only_building_kernels
 from ..formats.errors import DsaError
 from ..formats.fp8 import cdiv
 from ..model import protocol
@@ -197,17 +197,17 @@ class Runner:
         with self._compiling(once_for_each_kind=True):
             self._hidden_states(self._prepared(batch), tokens)
 
-    def _rehearse(self, steps: Iterable[tuple[int, ...]]) -> None:
+    def _precompile(self, steps: Iterable[tuple[int, ...]]) -> None:
         """Compile the graphs of these `_pad_step`s, while threads build their kernels. All ranks do so together."""
         if self._builds_kernels:
-            with rehearsal(self._device):
+            with only_building_kernels(self._device):
                 for step in dict.fromkeys(steps):
                     self._pad_step(*step)
 
     def warm_up(self, sizes: Iterable[int]) -> None:
         """Compile all that steps of these token counts need, on padding alone, so no cache changes."""
         sizes = list(sizes)
-        self._rehearse((size, 1) for size in sizes)
+        self._precompile((size, 1) for size in sizes)
         for size in sizes:
             self._hidden(*padding_batch(self.caches, size))
 
@@ -215,7 +215,7 @@ class Runner:
         """Compile every graph and build every kernel that a step of up to `max_tokens` tokens can need."""
         classes = every_class(max_tokens)
         ranges = [size for size in (1, 2, DECODE_TOKENS + 1) if size <= max_tokens]
-        self._rehearse(classes)
+        self._precompile(classes)
         self.warm_up(ranges)
         if self._has_kernels:
             tiles = range(DECODE_TOKENS + VENDOR_TILE, max_tokens + VENDOR_TILE, VENDOR_TILE)

@@ -106,7 +106,7 @@ class Session:
                 batch = self.batch(self.position + i - 1, self.requests)
                 hidden, _ = self.runner._draft(self.pending[:, i], hidden, reuse, batch)
 
-    def _rehearse(self, tokens: int, chunk: int) -> None:
+    def _precompile(self, tokens: int, chunk: int) -> None:
         """Before a runner's first prefill, get its chunks' kernels and the decode step's built side by side.
 
         Hooks would take those steps for real ones, and no picks are given for them.
@@ -116,7 +116,7 @@ class Session:
             return
         self.runner._has_prefilled = True
         with lock_of(self.runner.model), recording(log.recorded.values() if log else ()):
-            self.runner._rehearse(first_steps(tokens, chunk, self.depth, self.new, *self.tables[PAGED].shape))
+            self.runner._precompile(first_steps(tokens, chunk, self.depth, self.new, *self.tables[PAGED].shape))
 
     def prefill(self, prompts: Sequence[Sequence[int]], chunk: int, score: bool = False) -> list[list[float]]:
         """With `score`, gives the log-probability of each prompt's tokens after the first."""
@@ -129,7 +129,7 @@ class Session:
         padding = 0, int(peers_of(self.runner.model).gather(tokens.new_tensor([len(tokens)])).max()) - len(tokens)
         real = F.pad(torch.ones_like(tokens, dtype=torch.bool), padding)
         tokens, positions, requests = (F.pad(t, padding) for t in (tokens, positions, requests))
-        self._rehearse(len(tokens), chunk)
+        self._precompile(len(tokens), chunk)
         for start in range(0, len(tokens), chunk):
             part = slice(start, start + chunk)
             batch = self.batch(positions[part].clone(), requests[part].clone(), real[part])

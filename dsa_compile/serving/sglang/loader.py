@@ -38,13 +38,13 @@ class Loader(BaseModelLoader):
         def in_engine(model: nn.Module, options: Mapping[str, Any]) -> EngineModel:
             return EngineModel(model, kv_cache, args.page_size, model_config.context_len, options)
 
-        def rehearse(stand_in: nn.Module, options: Mapping[str, Any]) -> None:
+        def precompile(stand_in: nn.Module, options: Mapping[str, Any]) -> None:
             with as_in_steps():
-                in_engine(stand_in, options).rehearse(max_tokens)
+                in_engine(stand_in, options).precompile(max_tokens)
 
         model = plan_of(source, model_config.dtype)
         shard_as_configured(model, whole_experts=args.ep_size > 1)
-        load_and_compile(model, lambda progress: source.load(model, device, progress), device, rehearse, options)
+        load_and_compile(model, lambda progress: source.load(model, device, progress), device, precompile, options)
         arrange_weights(model, options)
         plain = in_engine(model, options)
 

@@ -97,10 +97,10 @@ class DsaForCausalLM(Served, SupportsEagle3):
         """Read the weights, and compile meanwhile."""
         config, device = self.vllm_config, default_device()
 
-        def rehearse(stand_in: nn.Module, options: Mapping[str, Any]) -> None:
+        def precompile(stand_in: nn.Module, options: Mapping[str, Any]) -> None:
             plain = self._engine_model(stand_in, options)
             with as_in_steps():
-                plain.rehearse(config.scheduler_config.max_num_batched_tokens)
+                plain.precompile(config.scheduler_config.max_num_batched_tokens)
 
         def load(progress: Progress = iter) -> nn.Module:
             start = time.perf_counter()
@@ -111,7 +111,7 @@ class DsaForCausalLM(Served, SupportsEagle3):
         if config.model_config.enable_cumem_allocator:  # sleep empties its pool, which takes only this thread's
             load()
         else:
-            load_and_compile(model, load, device, rehearse, options_of(config))
+            load_and_compile(model, load, device, precompile, options_of(config))
 
     def load(self) -> None:
         """Read this rank's share, compile it, and tell vLLM which caches it needs."""
