@@ -11,6 +11,16 @@ from tests.compiler import programs
 
 USUAL = 6 * len(programs.REWRITTEN)
 SEEDS = range(int(os.environ.get("DSA_FUZZ_SEEDS", USUAL)))
+# These need what the programs lack, and have tests of their own: experts that are arranged for Mega MoE, the option
+# batch_invariant, windowed and compressed caches, a request's state, or the CUDA GEMMs.
+NOT_IN_THESE_PROGRAMS = {"lower", "fuse_all_to_all", "same_bits", "recurrences", "preload_weights"}
+NOT_IN_THESE_PROGRAMS |= {
+    "joint_attention",
+    "around_attention",
+    "quantize_attention",
+    "softmax_pool",
+    "pool_stored_rows",
+}
 
 
 def test_random_programs_equal_eager_and_every_pass_fires_in_them():
@@ -24,8 +34,7 @@ def test_random_programs_equal_eager_and_every_pass_fires_in_them():
             fired |= passes if verdict == "equal" else set()
             unproven += verdict != "equal"
     assert unproven <= len(SEEDS) // 100
-    # fuse_all_to_all needs experts that are arranged for Mega MoE, which these programs do not have.
-    assert len(SEEDS) < USUAL or set(Options().rewrites) - fired == {"fuse_all_to_all", "lower"}
+    assert len(SEEDS) < USUAL or set(Options().rewrites) - fired == NOT_IN_THESE_PROGRAMS
 
 
 def test_a_slice_of_torchs_own_samples():

@@ -11,8 +11,8 @@ from tests.helpers import Rewriting
 
 
 def test_the_recipe_compiles_the_decode_step(folders, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
-    recipe, rewriting = re.search(r"## Inside transformers\s+```python\n(.*?)```", page, re.S)[1], Rewriting()
+    page = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text()
+    recipe, rewriting = re.search(r"```python\n(.*?)```", page, re.S)[1], Rewriting()
     monkeypatch.setitem(registry._BACKENDS, "dsa", None)
     monkeypatch.setitem(registry._COMPILER_FNS, "dsa", lambda graph, examples, mode: rewriting(graph, examples))
     model = transformers.AutoModelForCausalLM.from_pretrained(folders["deepseek"], num_hidden_layers=1)

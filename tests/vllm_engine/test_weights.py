@@ -164,7 +164,7 @@ def test_graphs_are_compiled_while_the_weights_load(start, rewriting, folders, m
 
     counts, arrange = [], model.arrange_weights
     monkeypatch.setattr(runner, "builds_kernels", lambda *_: True)
-    monkeypatch.setattr(runner, "rehearsal", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(runner, "only_building_kernels", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(model, "arrange_weights", lambda *args: counts.append(len(rewriting.graphs)) or arrange(*args))
     assert served(start(folders["deepseek"])) == generated(folders["deepseek"])
     assert counts == [len(rewriting.graphs)] != [0]
