@@ -67,7 +67,7 @@ def test_bad_prompts(prompts, message):
 
 
 def test_a_model_from_elsewhere_is_refused():
-    for model, message in (torch.nn.Linear(2, 2), "got a Linear"), (Source.open("tiny").plan(), "meta device"):
+    for model, message in (torch.nn.Linear(2, 2), "Linear cannot be"), (Source.open("tiny").plan(), "meta device"):
         with pytest.raises(DsaError, match=message):
             generate(model, PROMPTS)
     for settings in {"dtype": "bfloat16"}, {"device": "gpu"}, {"device": "cuda:99"}, {"layers": 1.5}:
