@@ -90,6 +90,7 @@ def test_each_family_passes(no_inductor, tmp_path, family):
 
 
 def test_fp8_activations_are_explained_only_where_kernels_use_them():
+    torch.manual_seed(1)  # with seed 0, the input would equal the noise
     layer, x = dsa_compile.load_model("tiny", layers=1).model.layers[0].mlp.down_proj, torch.randn(64, 256).bfloat16()
     errors = {}
     for target in ("cpu", "sm90"):
