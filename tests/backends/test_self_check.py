@@ -69,7 +69,8 @@ def test_a_failing_kernel_is_dropped_by_name_and_the_next_serves(device, monkeyp
     with pytest.warns(RuntimeWarning, match=f"the triton kernel for quantized_linear is dropped.*{reason}"):
         got, (kernel,) = compiled(module, x)
     assert row_error(got, module(x)) < 0.01
-    assert kernel["provider"] == "reference" and "self-check" in kernel["rejected"][0]["reason"]
+    reasons = {rejected["provider"]: rejected["reason"] for rejected in reversed(kernel["rejected"])}
+    assert kernel["provider"] == "reference" and "self-check" in reasons["triton"]
 
 
 def test_a_proven_kernel_whose_library_does_not_import_is_dropped(device, monkeypatch):
