@@ -1,10 +1,18 @@
 """Hold `generate` to a transformers model, which reads each whole text once and with no cache."""
 
+import functools
+import os
+from unittest import mock
+
 import pytest
 import torch
 
 import dsa_compile
+from dsa_compile.cli.launch import run_on_ranks
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.sharding import MODES, shard
 from tests.checkpoints import PROMPTS
+from tests.serving.test_ranks import ON_CPU
 
 
 def with_random_weights(model):
@@ -20,6 +28,19 @@ def with_random_weights(model):
 def generated(model, prompts=PROMPTS, **settings):
     defaults = {"max_new_tokens": 6, "ignore_eos": True, "backend": "eager", "prompt_logprobs": True}
     return dsa_compile.generate(model, prompts, **defaults | settings)
+
+
+@torch.no_grad()
+def _drafted_in_each_mode(folder, ranks):
+    source = Source.open(folder)
+    models = (source.load(shard(source.plan(mtp=True), mode, ranks), torch.device("cpu")) for mode in MODES)
+    return [generated(model, prefill_chunk=17, mtp=1) for model in models]
+
+
+def drafted_on_two_ranks(folder):
+    """A result for each parallel mode."""
+    with mock.patch.dict(os.environ, ON_CPU):
+        return run_on_ranks(functools.partial(_drafted_in_each_mode, folder), 2)
 
 
 def assert_same_answers(oracle, result, prompts=PROMPTS):

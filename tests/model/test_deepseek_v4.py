@@ -1,9 +1,6 @@
 """DeepSeek-V4 against transformers in float32. The prompts are many times the window and the top-k."""
 
-import functools
 import json
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -12,15 +9,11 @@ import transformers
 
 import dsa_compile
 from dsa_compile import DsaError
-from dsa_compile.cli.launch import run_on_ranks
 from dsa_compile.formats.weights import Weight
-from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek_v4.config import FLASH, HEAVY, SPARSE, WINDOW, V4Config
-from dsa_compile.model.sharding import MODES, shard
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
-from tests.model.oracles import assert_same_answers, generated, with_random_weights
-from tests.serving.test_ranks import ON_CPU
+from tests.model.oracles import assert_same_answers, drafted_on_two_ranks, generated, with_random_weights
 
 SIZES = {"vocab_size": 200, "hidden_size": 64, "moe_intermediate_size": 64, "n_routed_experts": 8}
 SIZES |= {"num_experts_per_tok": 3, "num_attention_heads": 4, "head_dim": 32, "qk_rope_head_dim": 8}
@@ -152,17 +145,8 @@ def test_rejected_drafts_leave_windows_and_groups_right(stock, with_drafter):
     assert_same_answers(stock[0], result)
 
 
-@torch.no_grad()
-def on_each_rank(folder, ranks):
-    source = Source.open(folder)
-    models = (source.load(shard(source.plan(mtp=True), mode, ranks), torch.device("cpu")) for mode in MODES)
-    return [generated(model, prefill_chunk=17, mtp=1) for model in models]
-
-
 def test_two_ranks(stock, with_drafter):
-    with mock.patch.dict(os.environ, ON_CPU):
-        results = run_on_ranks(functools.partial(on_each_rank, with_drafter[0]), 2)
-    for result in results:
+    for result in drafted_on_two_ranks(with_drafter[0]):
         assert_same_answers(stock[0], result)
 
 

@@ -1,9 +1,6 @@
 """GLM-5.3-Flash against transformers in float32. The prompts are many times the top-k."""
 
-import functools
 import json
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -12,14 +9,10 @@ import transformers
 
 import dsa_compile
 from dsa_compile import DsaError
-from dsa_compile.cli.launch import run_on_ranks
-from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.glm5_next.config import GLM_FLASH, INDEXED, LINEAR, GlmFlashConfig
-from dsa_compile.model.sharding import MODES, shard
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
-from tests.model.oracles import assert_same_answers, generated, with_random_weights
-from tests.serving.test_ranks import ON_CPU
+from tests.model.oracles import assert_same_answers, drafted_on_two_ranks, generated, with_random_weights
 
 SIZES = {"vocab_size": 200, "pad_token_id": None, "hidden_size": 64, "intermediate_size": 96, "swiglu_limit": 0.9}
 SIZES |= {"moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 3, "rms_norm_eps": 0.01}
@@ -97,17 +90,8 @@ def test_rejected_drafts_leave_states_and_pools_right(stock, with_drafter):
     assert_same_answers(stock[0], result)
 
 
-@torch.no_grad()
-def on_each_rank(folder, ranks):
-    source = Source.open(folder)
-    models = (source.load(shard(source.plan(mtp=True), mode, ranks), torch.device("cpu")) for mode in MODES)
-    return [generated(model, prefill_chunk=17, mtp=1) for model in models]
-
-
 def test_two_ranks(stock, with_drafter):
-    with mock.patch.dict(os.environ, ON_CPU):
-        results = run_on_ranks(functools.partial(on_each_rank, with_drafter[0]), 2)
-    for result in results:
+    for result in drafted_on_two_ranks(with_drafter[0]):
         assert_same_answers(stock[0], result)
 
 
