@@ -67,7 +67,7 @@ def test_ratios_are_against_the_better_cache_and_failures_are_listed(tmp_path):
 
 
 def test_a_profile_charges_overlap_once_and_finds_a_layer():
-    from dsa_compile.benchmarks.vllm_race import kernels  # imports vLLM
+    from dsa_compile.benchmarks.vllm_race import kernels
 
     assert kernels.in_order([(2, 9, "b"), (0, 5, "a"), (3, 4, "c")]) == [("a", 5, 5), ("b", 4, 7), ("c", 0, 1)]
     names = ["embed", *["norm", "gemm", "attend", "norm", "gemm"] * 4, "head"]

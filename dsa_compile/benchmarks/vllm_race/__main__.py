@@ -15,21 +15,11 @@ import torch
 
 from ...backends.table import DECODE_TOKENS
 from ...model.checkpoints.build import weight_bytes
-from . import checkpoint, engine, gemms, on_cpu, results, tables
+from . import checkpoint, engine, gemms, results, tables
+from .engines import ENGINES
 from .processes import Race, Task
 from .setups import MODELS, GivenCheckpoint, Job, RaceCase, Setup, jobs_for, select
 
-ENVIRONMENT = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine runs in the process that times it
-    "VLLM_DEEP_GEMM_WARMUP": "skip",  # the rehearsal builds the kernels that the cases need
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # all sampling is greedy
-    "OMP_NUM_THREADS": "1",  # as vLLM has it while serving; here also while the engines load side by side
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-}
 BESIDE_WEIGHTS = 14e9  # the most that an engine holds beside them: its cache, graphs and activations
 
 
@@ -49,7 +39,7 @@ def parse() -> argparse.Namespace:
         "--engines",
         type=names,
         default="vllm-auto,vllm-fp8,dsa-fp8",
-        help="default: %(default)s; also dsa-auto, dsa-fp8-mxfp8, class-auto, class-fp8",
+        help=f"one or more of {', '.join(ENGINES)}; default: %(default)s",
     )
     add("--cases", type=names, help="kinds or names, such as prefill,loaded,decode-128x2048; default: all")
     add("--profile", type=names, default=[], help="cases whose kernels to list as well")
@@ -90,10 +80,14 @@ def choose(args: argparse.Namespace, setup: Setup | GivenCheckpoint) -> tuple[li
     is_large = isinstance(setup, Setup) and setup.model != "tiny"
     if not torch.cuda.is_available() and (is_large or not all(job.ours for job in jobs)):
         raise ValueError("there is no GPU; without one, only the plugin's engines run, on --model tiny or a --folder")
-    if importlib.util.find_spec("vllm") is None:
-        raise ValueError("vLLM is not installed: pip install '.[vllm]'")
-    if any(job.ours for job in jobs) and not importlib.metadata.entry_points(group="vllm.general_plugins", name="dsa"):
-        raise ValueError("vLLM cannot find the plugin, since dsa_compile is not installed: pip install .")
+    for job in jobs:
+        server = ENGINES[job.engine].server
+        if importlib.util.find_spec(server.package) is None:
+            raise ValueError(f"{server.title} is not installed: pip install '.[{server.package}]'")
+        if job.ours and not importlib.metadata.entry_points(group=server.plugin_group, name="dsa"):
+            raise ValueError(
+                f"{server.title} cannot find the plugin, since dsa_compile is not installed: pip install ."
+            )
     return jobs, profiled
 
 
@@ -119,7 +113,7 @@ def race(args: argparse.Namespace, checkpoints: Path) -> bool:
     """Whether everything ran."""
     chosen, gpu = [(setup, *choose(args, setup)) for setup in setups_of(args)], torch.cuda.is_available()
     built = os.environ.get("DG_JIT_CACHE_DIR", str(Path.home() / ".cache/vllm/deep_gemm"))
-    shared = ENVIRONMENT | {"DG_JIT_CACHE_DIR": built} | ({} if gpu else on_cpu.ENVIRONMENT)
+    shared = {"DG_JIT_CACHE_DIR": built}
     helpers, engines, matrices, by_name = [], [], [], {}
     for setup, jobs, profiled in chosen:
         writer = f"{setup.model} checkpoint"
@@ -131,12 +125,12 @@ def race(args: argparse.Namespace, checkpoints: Path) -> bool:
             if not checkpoint.is_written(folder, setup.config):
                 helpers.append(Task(writer, checkpoint.write, (folder, setup.config)))
         for job in jobs:
-            name, environment = f"{setup.model} {job.name}", shared | {"VLLM_PLUGINS": "dsa" * job.ours}
+            name, environment = f"{setup.model} {job.name}", shared | ENGINES[job.engine].environment
             engines.append(Task(name, engine.run, (folder, setup, job, profiled), environment, True, after=writer))
             by_name[name] = setup, job
     engines.sort(key=lambda task: by_name[task.name][1].speculative)  # most cases need no drafter, so those come first
     if gpu and matrices and (args.step_tokens or DECODE_TOKENS + 1) > DECODE_TOKENS:  # else few are needed
-        helpers.append(Task("DeepGEMM", gemms.build, (list(dict.fromkeys(matrices)),), shared | {"VLLM_PLUGINS": ""}))
+        helpers.append(Task("DeepGEMM", gemms.build, (list(dict.fromkeys(matrices)),), shared))
     args.out.mkdir(parents=True, exist_ok=True)
     results.read(args.out)
     failures, start = [], time.monotonic()

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from ...serving.caches import PAGE_SIZE
-from .driver import Driver
+from .driver import Driver, Prompt
 from .setups import DRAFTS, RaceCase
 
 SEEDS = itertools.count(1000)  # of prompts that the prefix cache must not hold
@@ -90,7 +90,7 @@ def decode(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
 def loaded(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
     """Requests arrive by the count of steps, not by the clock, so every engine runs the same steps in every run."""
     draw, scale = random.Random(0), driver.setup.sizes.steps
-    arrivals: list[tuple[dict[str, Any], int] | None] = []  # before each step: a prompt and its answer's length
+    arrivals: list[tuple[Prompt, int] | None] = []  # before each step: a prompt and its answer's length
     for _ in range(case.requests):
         while draw.random() > ARRIVAL:
             arrivals.append(None)
@@ -113,7 +113,7 @@ def loaded(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
         "tokens_a_second": produced / seconds,
         "p50_between_tokens_ms": percentiles[49] * 1e3,
         "p99_between_tokens_ms": percentiles[98] * 1e3,
-        "prompt_tokens": sum(len(request[0]["prompt_token_ids"]) for request in arrivals if request),
+        "prompt_tokens": sum(len(request[0]) for request in arrivals if request),
         "new_tokens": produced,
         "steps": steps,
         "mixed_steps": mixed,

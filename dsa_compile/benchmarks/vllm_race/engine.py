@@ -5,17 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .cases import TIMED
+from .engines import ENGINES
+from .kernels import kernels
+from .logprobs import logprobs
 from .processes import Link
 from .setups import GivenCheckpoint, Job, RaceCase, Setup
 
 
 def run(link: Link, folder: Path, setup: Setup | GivenCheckpoint, job: Job, profiled: tuple[RaceCase, ...]) -> None:
-    import vllm  # only here, so that the parent need not wait for it
-
-    from .cases import TIMED
-    from .driver import Driver
-    from .kernels import kernels
-    from .logprobs import logprobs
+    driver_class = ENGINES[job.engine].server.driver_class()  # imports the server, which takes a while
 
     def attempt(name: str | None, work: Callable[..., dict[str, Any]], *args: Any) -> None:
         """A failure is a result too. A rehearsal has no name, and its failure shows when the case is timed."""
@@ -33,8 +32,8 @@ def run(link: Link, folder: Path, setup: Setup | GivenCheckpoint, job: Job, prof
             link.report(name, result)
 
     link.wait_for_room()
-    driver = Driver(folder, setup, job)
-    link.started({"vllm": vllm.__version__})
+    driver = driver_class(folder, setup, job)
+    link.started(driver.facts())
     timed = [case for case in job.cases if case.kind in TIMED]
     for case in job.cases:
         print(f"Rehearsing {case.name}")

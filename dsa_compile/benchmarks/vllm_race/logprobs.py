@@ -40,15 +40,7 @@ def _planted(model: torch.nn.Module, ending: str, factor: float) -> Iterator[Non
 
 
 def _scored(driver: Driver, case: RaceCase) -> dict[str, list[Any]]:
-    """A request for the prompt's scores does not read the prefix cache."""
-    prompt = driver.prompt(999, case.tokens)
-    (done,) = driver.generate([prompt], 2 * driver.setup.sizes.steps, prompt_logprobs=0, logprobs=0)
-    answer = done.outputs[0]
-    return {
-        "prompt": [round(s[t].logprob, 4) for t, s in zip(prompt["prompt_token_ids"][1:], done.prompt_logprobs[1:])],
-        "answer": [round(s[t].logprob, 4) for t, s in zip(answer.token_ids, answer.logprobs)],
-        "tokens": list(answer.token_ids),
-    }
+    return driver.scores(driver.prompt(999, case.tokens), 2 * driver.setup.sizes.steps)
 
 
 def logprobs(driver: Driver, case: RaceCase) -> dict[str, Any]:

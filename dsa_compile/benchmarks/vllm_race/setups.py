@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...model.families.deepseek.config import PRESETS, Config
+from .engines import ENGINES
 
 MODELS = ("deepseek-v3.2", "glm-5.2", "deepseek-v3", "hy4", "tiny")
-ENGINES: tuple[str, ...] = ("dsa-fp8", "dsa-auto", "vllm-auto", "vllm-fp8")  # whose model, and which --kv-cache-dtype
-ENGINES += ("dsa-fp8-mxfp8",)  # keeps Hy4's weights as they are stored
-ENGINES += ("class-fp8", "class-auto")  # the plugin with the user's --model-class
 DRAFTS = 3
 
 
@@ -164,7 +162,7 @@ class Job(NamedTuple):
 
     @property
     def ours(self) -> bool:
-        return not self.engine.startswith("vllm")
+        return ENGINES[self.engine].ours
 
     @property
     def speculative(self) -> bool:
@@ -188,7 +186,7 @@ def jobs_for(
 ) -> list[Job]:
     if unknown := [name for name in engines if name not in ENGINES]:
         raise ValueError(f"unknown engine {unknown[0]!r}; known: {', '.join(ENGINES)}")
-    classes = {engine: model_class for engine in engines if engine.startswith("class")}
+    classes = {engine: model_class for engine in engines if ENGINES[engine].model == "class"}
     if bool(classes) != bool(model_class):
         raise ValueError("--model-class and the engines class-auto and class-fp8 need each other")
     groups = (tuple(c for c in cases if (c.kind == "speculative") == drafting) for drafting in (False, True))

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from .setups import ENGINES, FOLDER_CASES, FULL, TINY
+from .engines import ENGINES
+from .setups import FOLDER_CASES, FULL, TINY
 
 Race = dict[str, dict[str, dict[str, Any]]]  # by engine, then by case
 # The figures that are compared, with their headings and whether more is better.
@@ -17,6 +18,7 @@ FIGURES = {
     "tokens_a_second": ("new tokens a second", True),
     "p99_between_tokens_ms": ("p99 between tokens, ms", False),
 }
+MODEL_KINDS = ("stock", "family", "class")
 CASES = dict.fromkeys(case.name for case in FULL.cases + FOLDER_CASES + TINY.cases)
 
 
@@ -28,12 +30,12 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.1f}"
 
 
-def _speeds(race: Race) -> str:
-    """A ratio above 1 is in the plugin's favour, against vLLM with whichever cache is better for it.
+def _speeds(race: Race, engines: list[str]) -> str:
+    """A ratio above 1 is in the plugin's favour, against the server's own model with whichever cache is better for it.
 
-    In a race without vLLM's own model, a user's class is compared with the plugin's own.
+    In a race without that model, a user's class is compared with the plugin's own.
     """
-    stock, family, custom = ([e for e in ENGINES if e in race and e.startswith(s)] for s in ("vllm", "dsa", "class"))
+    stock, family, custom = ([e for e in engines if ENGINES[e].model == kind] for kind in MODEL_KINDS)
     theirs, ours = (family, custom) if custom and not stock else (stock, family + custom)
     rows = []
     for (figure, (heading, more_is_better)), case in itertools.product(FIGURES.items(), CASES):
@@ -58,7 +60,7 @@ def gaps(got: dict[str, Any], want: dict[str, Any]) -> list[float | None]:
 
 
 def _logprobs(race: Race) -> str:
-    order = sorted(race, key=lambda engine: (not engine.startswith("vllm"), engine.startswith("class"), engine))
+    order = sorted(race, key=lambda engine: (MODEL_KINDS.index(ENGINES[engine].model), engine))
     scored = {engine: found for engine in order if "prompt" in (found := race[engine].get("logprobs", {}))}
     if not scored:
         return ""
@@ -108,6 +110,9 @@ def _failures(race: Race) -> Iterator[str]:
 def markdown(races: dict[str, Race], profiles: bool = True) -> str:
     parts = []
     for title, race in races.items():
-        parts += [f"## {title}\n", _speeds(race), _logprobs(race), "".join(_failures(race))]
+        parts.append(f"## {title}\n")
+        for server in dict.fromkeys(engine.server for engine in ENGINES.values()):
+            parts.append(_speeds(race, [name for name in ENGINES if name in race and ENGINES[name].server == server]))
+        parts += [_logprobs(race), "".join(_failures(race))]
         parts += _kernels(race) if profiles else ()
     return "\n".join(filter(None, parts))
