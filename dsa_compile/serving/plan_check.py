@@ -1,18 +1,19 @@
-"""Make sure that a step takes the sums over ranks which `tp_plan` put into a model.
+"""Hold a model's code to its `tp_plan`, by running one layer of each kind on shapes alone."""
 
-They sit in the `forward` of the modules that the plan names. Code that multiplies by such a module's weight itself
-would skip the sum, and each rank would go on with its own term.
-"""
-
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..formats.errors import DsaError
+from ..formats.fp8 import cdiv
+from ..model.caches import Rows, declared, is_drafters, leaves
 from ..model.sharding.collectives import SummedOverRanks
-from .caches import padding_batch
-from .explain import layer_calls
+from ..model.sharding.modes import WHOLE_MODEL
+from .caches import PAGE_SIZE, allocate_caches, padding_batch
+from .explain import LayerCall, layer_calls
+from .head_check import ShapeLog, check_averages_are_whole, check_heads_stay_whole
 
 
 class _Witness:
@@ -25,26 +26,51 @@ class _Witness:
         return x
 
 
-def check_sums_are_taken(model: nn.Module, caches: Sequence[Any], pages: int) -> None:
-    """It runs one layer of each kind on shapes alone. `caches` are those of `hidden_states`."""
-    summed: dict[Any, str] = {m: path for path, m in model.named_modules() if isinstance(m, SummedOverRanks)}
-    if not summed:
-        return
-    ranks = {module: module.tp_sum_ranks for module in summed}
-    witnesses = {module: _Witness() for module in summed}
+@contextlib.contextmanager
+def _witnessed_sums(model: nn.Module) -> Iterator[dict[Any, _Witness]]:
+    ranks = {module: module.tp_sum_ranks for module in model.modules() if isinstance(module, SummedOverRanks)}
+    witnesses: dict[Any, _Witness] = {module: _Witness() for module in ranks}
     try:
-        for module, witness in witnesses.items():
-            module.tp_sum_ranks = witness
-        calls = layer_calls(model, *padding_batch(caches, 2, requests=2, pages=pages), caches)
-    except DsaError:  # it reads values on the host, which the eager backend allows
-        return
+        for summed, witness in witnesses.items():
+            summed.tp_sum_ranks = witness
+        yield witnesses
     finally:
         for module, own in ranks.items():
             module.tp_sum_ranks = own
+
+
+def _step(model: nn.Module) -> tuple[list[LayerCall], ShapeLog]:
+    rows = max((d.min_rows for d in leaves(declared(model)) if isinstance(d, Rows)), default=0)
+    allocated = zip(declared(model), allocate_caches(model, 1, target="cpu"))
+    caches = [cache for path, cache in allocated if not is_drafters(path)]
+    tokens, batch = padding_batch(caches, 2, requests=2, pages=max(2, cdiv(rows, PAGE_SIZE)))
+    with ShapeLog(model) as log:
+        return layer_calls(model, tokens, batch, caches), log
+
+
+def _check_sums_are_taken(model: nn.Module, calls: list[LayerCall], witnesses: dict[Any, _Witness]) -> None:
+    """They sit in the `forward` of the modules that the plan names, so code that reads such a weight skips one."""
     layers_that_ran = {call.kind: call.module for call in reversed(calls)}.values()
-    for module in (module for layer in layers_that_ran for module in layer.modules() if module in summed):
-        if not witnesses[module].was_asked:
+    ran = {module for layer in layers_that_ran for module in layer.modules()}
+    for path, module in model.named_modules():
+        if module in ran and module in witnesses and not witnesses[module].was_asked:
             raise DsaError(
-                f"tp_plan sums the result of {summed[module]} over the ranks, but a step never calls that module. "
+                f"tp_plan sums the result of {path} over the ranks, but a step never calls that module. "
                 "Call it, or name the module that uses its weight 'all_reduce'"
             )
+
+
+def check_plan(model: nn.Module) -> None:
+    """Once for each model that was cut."""
+    if (whole := vars(model).get(WHOLE_MODEL)) is None:
+        return
+    try:
+        with _witnessed_sums(model) as witnesses:
+            calls, share_log = _step(model)
+        _, whole_log = _step(whole)
+    except DsaError:  # it reads values on the host, which the eager backend allows
+        return
+    _check_sums_are_taken(model, calls, witnesses)
+    check_heads_stay_whole(whole_log, share_log, model)
+    check_averages_are_whole(whole_log, share_log, model)
+    del vars(model)[WHOLE_MODEL]

@@ -27,7 +27,7 @@ from .caches import padding_batch
 from .compiled import check_backend, compiled, mark_arguments
 from .cuda_graphs import empty_cache_above
 from .explain import explain_layers
-from .plan_check import check_sums_are_taken
+from .plan_check import check_plan
 from .rank_sync import agreed, padded
 from .step_checks import check_bounds, check_caches_are_apart, check_caches_fit, check_shapes
 
@@ -99,7 +99,7 @@ class Runner:
         if options and options.get("require"):
             _check_required(model, caches, options)
             options = {name: value for name, value in options.items() if name != "require"}
-        check_sums_are_taken(model, self.caches[: self._depth], max([2, *self._least_columns.values()]))
+        check_plan(model)
         options = agreed(model, backend, options)
         self._has_kernels = bool(TABLE.get(target_of(self._device)))
         self._builds_kernels = builds_kernels(self._device, backend)

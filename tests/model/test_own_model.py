@@ -244,6 +244,38 @@ def test_a_sum_that_the_code_would_skip_is_refused(folder):
         dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 1), backend="eager")
 
 
+def runner_of_a_rank(name, model_class):
+    source = Source.open(name, model_class=model_class)
+    model = source.load(shard(source.plan(), "tensor", Ranks(0, 2)), CPU)
+    return dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 1), backend="eager")
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        (
+            dict.fromkeys(("h.*.attn.n_head", "h.*.attn.heat", "h.*.attn.slope"), "whole"),
+            r"unflatten in h\.0\.attn \(.*own_models\.py:\d+\).* a rank \[2, 128, 2, 4, 32\]",
+        ),
+        ({"h.*.attn.c_attn": "colwise"}, r"chunk in h\.0\.attn .* a rank \[2, 128\] of \[2, 384\]"),
+    ],
+)
+def test_a_plan_that_would_cut_through_heads_is_refused(folder, changes, complaint):
+    forgetful = type("Forgetful", (GPT,), {"tp_plan": GPT.tp_plan | changes})
+    with pytest.raises(DsaError, match=complaint):
+        runner_of_a_rank(folder, forgetful)
+
+
+@pytest.mark.parametrize("norm", [lambda x: F.rms_norm(x, x.shape[-1:]), lambda x: x - x.mean(-1, keepdim=True)])
+def test_a_norm_across_all_heads_is_refused(monkeypatch, folder, norm):
+    def forward(self, x):
+        return F.linear(norm(x), self.weight, self.bias)
+
+    monkeypatch.setattr(nn.Linear, "forward", forward)
+    with pytest.raises(DsaError, match=r"in h\.0\.attn\.c_proj .* \[2, 128\] of \[2, 256\], to average over"):
+        runner_of_a_rank(folder, GPT)
+
+
 def test_a_subclass_of_ours_runs_a_preset_and_must_plan_what_it_adds():
     class Gated(layers.CausalLM):
         def __init__(self, config):

@@ -11,6 +11,7 @@
 """
 
 import collections
+import copy
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,6 +28,9 @@ from .plan import SUMS, Plan, Step, joined_path, read_plan, word_around
 
 MODES = ("tensor", "expert", "data")
 AXES = {"colwise": ROWS, "rowwise": COLUMNS}  # the words speak of the transposed matrix, as in x @ W
+WHOLE_MODEL = (
+    "_tp_whole_model"  # where a cut model keeps its whole self, without weights, until a runner has checked it
+)
 Holder = tuple[str, nn.Module, str]  # of a parameter: its path, its module, and its name there
 
 
@@ -126,6 +130,7 @@ def _cut_model(model: Any, mode: str, ranks: Ranks) -> None:
             """as {"layers.*.mlp.up_proj": "colwise", "layers.*.mlp.down_proj": "rowwise"}, or use the mode data"""
         )
     plan, ties = read_plan(model), _ties(model)
+    vars(model)[WHOLE_MODEL] = copy.deepcopy(model)
     for step in (step for step in plan.values() if step.word != "whole"):
         if step.attribute is None:
             _cut_module(step, plan, mode, ranks)
