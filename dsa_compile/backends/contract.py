@@ -149,13 +149,19 @@ def one_format(routed: Mlp, shared: Mlp | None) -> Reason:
     )
 
 
-def standard_rows(q: Tensor, selected: Selected, fp8_kind: str = "fp8_latent", ranks: Sequence[int] = (512,)) -> Reason:
+def standard_rows(
+    q: Tensor,
+    selected: Selected,
+    fp8_kind: str = "fp8_latent",
+    ranks: Sequence[int] = (512,),
+    tails: Sequence[int] = (64,),
+) -> Reason:
     cache, rank = selected.cache, selected.value_width
     plain = cache.layout.kind == "plain" and cache.data.dtype == torch.bfloat16 and cache.data.is_contiguous()
     packed = (cache.layout.kind, cache.layout.tail) == (fp8_kind, 64 * (fp8_kind == "fp8_latent"))
     return first(bf16(q), static(*q.shape[1:], selected.slots.shape[1])) or first(
         (
-            rank in ranks and q.shape[2] == rank + 64 and not selected.tail,
+            rank in ranks and q.shape[2] - rank in tails and not selected.tail,
             f"takes one cache of {' or '.join(map(str, ranks))} + 64 columns",
         ),
         (plain or packed, f"cannot read rows in {cache.layout.kind}, {cache.data.dtype}"),

@@ -1,6 +1,6 @@
 // Latent attention for few heads. A block takes 16 heads of one token through
 // every `splits`-th tile of its selected rows. The build defines ROWS (16 or 32 in a tile), STAGES (tiles in shared memory)
-// and, for latent.cuh, RANK and FP8. With PAGE, the page size, attention is dense: a token's rows are its request's up
+// and, for latent.cuh, RANK, TAIL and FP8. With PAGE, the page size, attention is dense: a token's rows are its request's up
 // to its position, and `slots` is the block table, `count` pages wide. Unless FILLS, a token with none is left unwritten.
 // With SEGMENTS there are always that many splits. If the grid has only one, its block takes them in turn and merges them.
 // The build then also defines SHARED_SUMS, for MergedSums.
@@ -15,9 +15,9 @@
 #include "latent.cuh"
 #include "segments.cuh"
 
-constexpr int WARPS = 4, THREADS = 32 * WARPS, HEADS = 16, VALUE = RANK, WIDTH = RANK + 64;
+constexpr int WARPS = 4, THREADS = 32 * WARPS, HEADS = 16, VALUE = RANK, WIDTH = RANK + TAIL;
 constexpr int GROUP = FP8 ? 8 : 16, ROPE = WARPS * GROUP + FP8;  // in units of 16 bytes; the scales take one
-constexpr int UNITS = ROPE + 8, PITCH = UNITS | 1;               // an odd pitch spreads rows over the banks
+constexpr int UNITS = ROPE + TAIL / 8, PITCH = UNITS | 1;        // an odd pitch spreads rows over the banks
 constexpr int OWN = ROWS / WARPS, TILES = ROWS / 8;              // the rows that a warp copies; MMA tiles of rows
 constexpr float SLACK = 8.f;  // log2 of how far a score may pass the running maximum before the sums are rescaled
 constexpr float GAIN = 64.f;  // keeps small probabilities above float16's subnormals
@@ -60,7 +60,7 @@ struct Queries {
       const auto pair = [&](const u16* head, int half) { return __ldcg((const u32*)(head + first) + 4 * half + t); };
       return make_uint4(pair(upper, 0), pair(lower, 0), pair(upper, 1), pair(lower, 1));
     };
-    rope = fragment(VALUE + 16 * warp);
+    if (TAIL) rope = fragment(VALUE + 16 * warp);
     if (!has_latent(warp)) warp = 0;
 #pragma unroll
     for (int k = 0; k < 8; k++) {
@@ -117,7 +117,7 @@ DEVICE void score(float (&scores)[TILES][4], const Queries& q, const uint4 (*row
 #pragma unroll
   for (int i = 0; i < 4 * TILES * FP8; i++) scores[i / 4][i % 4] *= scales[i / 4][i % 2] * q.factors[i % 4 / 2];
 #pragma unroll
-  for (int n = 0; n < TILES; n += 2) {
+  for (int n = 0; n < TILES && TAIL; n += 2) {
     const uint4 b = ldmatrix(corner(rows + 8 * n, ROPE + 2 * warp, lane));
     mma_bf16(scores[n], q.rope, b.x, b.z), mma_bf16(scores[n + 1], q.rope, b.y, b.w);
   }

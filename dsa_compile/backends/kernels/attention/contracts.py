@@ -20,6 +20,7 @@ from ...contract import (
     standard_rows,
     static,
 )
+from ...table import FEW_HEADS
 from ...targets import current
 from ..contracts import in_cuda, own_kernel, readable
 
@@ -51,11 +52,12 @@ def triton_attention(q: Tensor, selected: Selected, scale: float) -> Reason:
 
 def _cuda_projection(x: Tensor, projection: Projection) -> Reason:
     weight, others = projection.rows.weight, projection.others
+    in_bf16 = weight.format == PLAIN and weight.data.dtype == torch.bfloat16
     return (
         first(
             bf16(x),
-            (is_fp8(weight), f"takes fp8_block weights, not {weight.format}"),
-            (weight.scale is not None and weight.scale.dtype == torch.float32, "needs float32 scales"),
+            (is_fp8(weight) or in_bf16, f"takes fp8_block or bfloat16 weights, not {weight.format}"),
+            (weight.scale is None or weight.scale.dtype == torch.float32, "needs float32 scales"),
             (
                 weight.columns in RANKS and projection.rows.size % GROUP == 0,
                 f"takes up to 512 columns to heads, in {GROUP}s",
@@ -71,9 +73,11 @@ def _cuda_projection(x: Tensor, projection: Projection) -> Reason:
 
 
 def cuda_attention(q: Tensor, selected: Selected, scale: float) -> Reason:
-    return standard_rows(q, selected, ranks=RANKS) or in_cuda(
-        selected.softmax.score_mod if selected.softmax else IDENTITY
-    )
+    """wide_attention.cu, which takes more heads, needs RoPE columns, and so does the FP8 layout."""
+    few_heads = isinstance(q.shape[1], int) and q.shape[1] <= FEW_HEADS
+    tails = (64, 0) if few_heads and selected.cache.layout.kind == "plain" else (64,)
+    score_mod = selected.softmax.score_mod if selected.softmax else IDENTITY
+    return standard_rows(q, selected, ranks=RANKS, tails=tails) or in_cuda(score_mod)
 
 
 def _absorb_launches(tokens: int, q: Tensor, rows: HeadRows, tail: Tensor | None, *_: Any) -> list[str]:

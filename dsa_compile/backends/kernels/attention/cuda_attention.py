@@ -25,12 +25,12 @@ SHARED_BY_THREE = 75 * 1024  # and each of three blocks on an SM
 
 def _project(latent: Tensor, lse: Tensor | None, projection: Projection, preload: bool) -> Tensor | Activations:
     (tokens, heads, splits, rank), (weight, _, start, size) = latent.shape, projection.rows
-    assert weight.scale is not None
     out, blocks = projection.empty(latent), heads * size // 128
     each = tuning.cuda_project(tokens, blocks)["TOKENS"]
     data = aligned(weight.data)
     other = next(map(in_words, projection.others), None)
     defines: dict[str, int | str] = {
+        "FP8": int(weight.scale is not None),
         "RANK": rank,
         "TOKENS": each,
         "SPLITS": splits,
@@ -41,7 +41,8 @@ def _project(latent: Tensor, lse: Tensor | None, projection: Projection, preload
     defines |= {"EPILOGUE": cuda_body(projection.epilogue)} if projection.epilogue else {}
     kernel = build("project.cu", "project", latent.device, each * (max(rank, 256) + 8) * 2, **defines)
     outputs = out[:2] if isinstance(out, Activations) else (out, None)
-    strides = map(c_longlong, (*latent.stride()[:2], weight.scale.stride(0), 0 if other is None else other.stride(0)))
+    row_strides = (0 if tensor is None else tensor.stride(0) for tensor in (weight.scale, other))
+    strides = map(c_longlong, (*latent.stride()[:2], *row_strides))
     inputs, sizes = (
         (latent, lse, data, weight.scale, other),
         (tokens, heads, weight.rows // heads, start, size),
@@ -60,6 +61,7 @@ def _defines(rows: Selected | Visible) -> tuple[dict[str, int | str], Tensor | N
     """What both attention kernels are built with, and the sinks as they read them."""
     score_mod, sinks = rows.softmax or (None, None)
     defines: dict[str, int | str] = {"RANK": rows.value_width, "FP8": int(rows.cache.layout.kind != "plain")}
+    defines["TAIL"] = rows.cache.layout.width - rows.value_width
     defines |= {"SCORE_MOD": cuda_body(score_mod)} if score_mod else {}
     if sinks is not None:
         sinks = (sinks if sinks.dtype == torch.bfloat16 else sinks.float()).contiguous()
@@ -69,7 +71,8 @@ def _defines(rows: Selected | Visible) -> tuple[dict[str, int | str], Tensor | N
 
 def _narrow_kernel(q: Tensor, settings: tuning.Settings, defines: dict[str, int | str]) -> Any:
     rows, stages = settings["ROWS"], settings["STAGES"]
-    shared = stages * (rows * (656 if defines["FP8"] else 1168) + 48) + 256 * rows + 16  # sizeof(Shared)
+    pitch = 656 if defines["FP8"] else 1168 if defines["TAIL"] else 1040
+    shared = stages * (rows * pitch + 48) + 256 * rows + 16  # sizeof(Shared)
     if "SEGMENTS" in settings:
         room = SHARED_BY_THREE - shared - 256  # the mergers take that
         vectors = min(16, room // 2048)  # one for each thread

@@ -1,8 +1,8 @@
-// A cached row of RANK + 64 columns, in bf16 or, if FP8 is 1, in the fp8_latent layout. RANK is a multiple of 128, up
-// to 512. In shared memory every row is laid out as one of rank 512 is.
+// A cached row of RANK + TAIL columns, in bf16 or, if FP8 is 1, in the fp8_latent layout. RANK is a multiple of 128, up
+// to 512. TAIL is 64, or 0 in a model with no RoPE. In shared memory every row is laid out as one of rank 512 is.
 
 constexpr int GROUPS = RANK / 128;
-constexpr int ROW_BYTES = (FP8 ? RANK + 4 * GROUPS : 2 * RANK) + 128;
+constexpr int ROW_BYTES = (FP8 ? RANK + 4 * GROUPS : 2 * RANK) + 2 * TAIL;
 constexpr int WORD = ROW_BYTES % 16 == 0 ? 16 : ROW_BYTES % 8 == 0 ? 8 : 4;
 
 // A warp fetches COUNT rows, of which lane l has slot l % COUNT, and skips those of slot -1. The mbarrier's phase ends
@@ -16,7 +16,7 @@ DEVICE void fetch_rows(uint4 (*rows)[PITCH], const u8* cache, int slot, int want
 #pragma unroll
       for (int first = 0; first < ROW_BYTES; first += 32 * WORD) {
         const int at = first + lane * WORD;
-        const int gap = at >= ROW_BYTES - 128 ? (FP8 ? 656 : 1152) - ROW_BYTES : FP8 && at >= RANK ? 512 - RANK : 0;
+        const int gap = at >= ROW_BYTES - 2 * TAIL ? (FP8 ? 656 : 1152) - ROW_BYTES : FP8 && at >= RANK ? 512 - RANK : 0;
         if (own >= 0 && at < ROW_BYTES) cp_async_word<WORD>((u8*)rows[row] + at + gap, cache + (i64)own * ROW_BYTES + at);
       }
     }

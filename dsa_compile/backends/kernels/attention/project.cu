@@ -1,6 +1,6 @@
-// Combine attention's splits and take the result out of the latent space, on FP8 block weights. A block makes
-// 128 values of one head, which is one FP8 group, for TOKENS tokens.
-// The build defines RANK, TOKENS, SPLITS, QUANTIZE and PRELOAD (the weights may be read before the kernel ahead has ended).
+// Combine attention's splits and take the result out of the latent space. A block makes 128 values of one head, which is
+// one FP8 group, for TOKENS tokens. The build defines FP8 (the weights are FP8 blocks, and not bfloat16), RANK, TOKENS,
+// SPLITS, QUANTIZE and PRELOAD (the weights may be read before the kernel ahead has ended).
 // It may define EPILOGUE, the body of a function of a value x0 and of x1 from `other`.
 // With IN_ORDER the splits are merged as segments.cuh does it, which gives the same bits for every TOKENS.
 
@@ -36,7 +36,7 @@ DEVICE uint4 combined(const uint4 (&parts)[OWN], const float (&logs)[OWN]) {
   return packed(sums);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 32 ? 2 : 1) project(
+extern "C" __global__ void __launch_bounds__(THREADS, FP8 && TOKENS <= 8 && SPLITS <= 32 ? 2 : 1) project(
     const u16* latent, const float* lse, const u8* weight, const float* scale, const u16* other, u8* out, float* out_scales,
     i64 token_stride, i64 head_stride, i64 scale_stride, i64 other_stride, int tokens, int heads, int share, int start, int size) {
   DYNAMIC_SHARED(memory);
@@ -45,17 +45,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 3
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4;
   const int head = blockIdx.x / (size / 128), first_token = blockIdx.y * TOKENS;
 
-  // The order of the columns within a product is free, so a lane takes 16 neighbours from each 64.
+  // The order of the columns within a product is free, so a lane takes 16 bytes from each 64.
   if (!PRELOAD) pdl_wait();
-  uint4 codes[2][LATENT / 64];
+  constexpr int ROW_BYTES = FP8 ? LATENT : 2 * LATENT;
+  uint4 codes[2][ROW_BYTES / 64];
   float scales[2][LATENT / 128];
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     const i64 row = head * share + start + blockIdx.x % (size / 128) * 128 + 16 * warp + 8 * half + g;
 #pragma unroll
-    for (int j = 0; j < LATENT / 64; j++) codes[half][j] = load_streaming(weight + row * LATENT + 64 * j + 16 * t);
+    for (int j = 0; j < ROW_BYTES / 64; j++) codes[half][j] = load_streaming(weight + row * ROW_BYTES + 64 * j + 16 * t);
 #pragma unroll
-    for (int j = 0; j < LATENT / 128; j++) scales[half][j] = __ldcg(scale + row / 128 * scale_stride + j);
+    for (int j = 0; j < LATENT / 128 && FP8; j++) scales[half][j] = __ldcg(scale + row / 128 * scale_stride + j);
   }
   if (PRELOAD) pdl_wait();
 #ifdef EPILOGUE
@@ -111,13 +112,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS <= 8 && SPLITS <= 3
     uint4 a[2];
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      const uint2 upper = dequantize(word(codes[0][j / 2], j % 2 * 2 + i), scales[0][j / 4]);
-      const uint2 lower = dequantize(word(codes[1][j / 2], j % 2 * 2 + i), scales[1][j / 4]);
+      const auto four_weights = [&](int half) {
+        if (FP8) return dequantize(word(codes[half][j / 2], j % 2 * 2 + i), scales[half][j / 4]);
+        const uint4 eight = codes[half][j % (ROW_BYTES / 64)];
+        return make_uint2(word(eight, 2 * i), word(eight, 2 * i + 1));
+      };
+      const uint2 upper = four_weights(0), lower = four_weights(1);
       a[i] = make_uint4(upper.x, lower.x, upper.y, lower.y);
     }
 #pragma unroll
     for (int n = 0; n < TILES; n++) {
-      const uint4 b = *(const uint4*)&mixed[min(8 * n + g, TOKENS - 1)][j / 2 * 64 + 16 * t + j % 2 * 8];
+      const uint4 b = *(const uint4*)&mixed[min(8 * n + g, TOKENS - 1)][FP8 ? j / 2 * 64 + 16 * t + j % 2 * 8 : 32 * j + 8 * t];
       mma_bf16(total[n], a[0], b.x, b.y), mma_bf16(total[n], a[1], b.z, b.w);
     }
   }

@@ -1,5 +1,5 @@
 // Sparse latent attention on wgmma. A block takes 64 heads of one
-// token through one split of its selected rows, 64 rows at a time. The build defines RANK and FP8, for latent.cuh.
+// token through one split of its selected rows, 64 rows at a time. The build defines RANK, TAIL and FP8, for latent.cuh.
 // Below rank 512, zeros stand for the missing columns.
 //
 // Its three warpgroups each have a job. The loader lays out a tile of rows in bf16. The scorer takes the tile's softmax
