@@ -15,7 +15,6 @@ from ..compiler import guards, hooks
 from ..formats.errors import DsaError
 from ..model import protocol
 from ..model.caches import Declaration, Rows, declared, is_drafters, leaves
-from ..model.checkpoints.load_model import Source
 from ..ops.batch import Batch, PageTable
 from ..ops.storage import PagedCache
 from .blocks import standalone
@@ -23,9 +22,6 @@ from .caches import allocate_caches, padding_batch
 from .paging import Paging
 from .runner import Runner, every_class
 
-# Keys of a config that may differ between two saves of one model.
-BOOKKEEPING = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "quantization_config", "use_cache"}
-BOOKKEEPING |= {"eos_token_id", "eos_token_ids", "bos_token_id", "pad_token_id"}
 Handover = dict[str, Tensor]  # what one pipeline stage sends to the next, with a row for each token
 
 
@@ -57,14 +53,6 @@ def check_for_engine(model: nn.Module, optional: Mapping[str, str]) -> None:
     for method, feature in optional.items():
         if not callable(getattr(model, method, None)):
             raise DsaError(f"{feature} needs a method {method}, which {name} lacks")
-
-
-def check_same_model(served: Source, new: Source) -> None:
-    """Only the weights of a running engine can change."""
-    old_keys, new_keys = vars(served.config), vars(new.config)
-    compared = [key for key in old_keys | new_keys if key not in BOOKKEEPING]
-    if changed := [key for key in compared if old_keys.get(key) != new_keys.get(key)]:
-        raise DsaError(f"{new.name} differs from the model being served in {', '.join(changed)}")
 
 
 def is_same_on_all_ranks(declaration: Declaration) -> bool:

@@ -29,11 +29,12 @@ from .skeleton import skeleton, with_settings
 METADATA = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def download(name: str, patterns: list[str], revision: str | None = None, cache_dir: str | None = None) -> Path:
+    """The folder of a hub model, with those of its files that match the patterns."""
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, revision=revision, cache_dir=cache_dir))
     except Exception as error:  # the hub client's errors share no base class with its HTTP library's
         raise DsaError(f"{name} is no folder, and the hub did not supply it: {str(error).splitlines()[0]}") from None
 
@@ -53,7 +54,7 @@ def _folder(name: str, patterns: list[str] = METADATA) -> Path:
         return folder
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise DsaError(f"{name} is neither a folder, a hub name nor a preset ({', '.join(PRESETS)})")
-    return _download(name, patterns)
+    return download(name, patterns)
 
 
 def _adapter_folder(name: str | Path | None) -> Path | None:
@@ -147,7 +148,7 @@ class Source:
             build.choose_storage(model, dtype, self._random_formats(model))
             return model
         if not Path(self.name).expanduser().is_dir():
-            _download(self.name, ["*.safetensors"])
+            download(self.name, ["*.safetensors"])
         try:
             self.checkpoint.fit(model, dtype)
         except TiedWeightsDiffer as difference:  # as in transformers, a stored head wins over the config's flag

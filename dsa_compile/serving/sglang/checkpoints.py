@@ -4,21 +4,16 @@ import logging
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import nn
 
 from ...formats.errors import DsaError
 from ...model.caches import Paged, declared, leaves
-from ...model.checkpoints.load_model import Source
-from ...model.checkpoints.lora import is_adapter
-from ..engine_model import check_for_engine, check_same_model
+from ...model.checkpoints.load_model import Source, download
+from ..engine_checkpoint import CheckpointReader
+from ..engine_model import check_for_engine
 from .settings import Arguments, PluginSettings, json_object
 
 logger = logging.getLogger(__name__)
-REGROUPING = (
-    "MXFP8 weights are held as fp8_block, for the FP8 GEMMs. "
-    """--model-loader-extra-config '{"weights": "mxfp8"}' keeps them as stored, with 16-bit activations."""
-)
 
 
 def fetch(name: str, args: Arguments, *, weights: bool) -> Path:
@@ -26,38 +21,26 @@ def fetch(name: str, args: Arguments, *, weights: bool) -> Path:
     if Path(name).is_dir():
         return Path(name).absolute()
     patterns = ["*.json", "*.safetensors"] if weights else ["*.json"]
-    try:
-        return Path(
-            snapshot_download(name, revision=args.revision, cache_dir=args.download_dir, allow_patterns=patterns)
-        )
-    except Exception as error:  # the hub client's errors share no base class with its HTTP library's
-        raise DsaError(f"{name} is no folder, and the hub did not supply it: {error}") from None
+    return download(name, patterns, args.revision, args.download_dir)
 
 
-def _open(folder: Path, args: Arguments, adapter: Path | None = None) -> Source:
-    """Without an `adapter`, the one that the server was started with applies, if any."""
-    settings, overrides = PluginSettings.of(args), json_object(args, "json_model_override_args")
-    source = Source.open(folder, settings.weights, overrides, settings.model_class, adapter=adapter or settings.adapter)
-    if args.device != "cpu" and not settings.weights and source.checkpoint and source.checkpoint.can_regroup:
-        source.checkpoint.regroups = True
-        logger.info(REGROUPING)
-    return source
+def reader_of(args: Arguments) -> CheckpointReader:
+    settings = PluginSettings.of(args)
+    return CheckpointReader(
+        weights=settings.weights,
+        overrides=json_object(args, "json_model_override_args"),
+        model_class=settings.model_class,
+        adapter=settings.adapter,
+        on_gpu=args.device != "cpu",
+        log=logger.info,
+    )
 
 
 def source_of(args: Arguments, *, weights: bool) -> Source:
     """Without `weights`, or with `--load-format dummy`, its weights are random."""
     has_files = weights and args.load_format != "dummy"
-    source = _open(fetch(args.model_path, args, weights=has_files), args)
+    source = reader_of(args).open(fetch(args.model_path, args, weights=has_files))
     return source if has_files else source.with_random_weights()
-
-
-def source_for_reload(served: Source, name: str, args: Arguments, dtype: torch.dtype) -> Source:
-    """`name` is another checkpoint of the served model, or a LoRA adapter for the served checkpoint."""
-    folder = fetch(name, args, weights=True)
-    source = _open(Path(served.name), args, adapter=folder) if is_adapter(folder) else _open(folder, args)
-    check_same_model(served, source)
-    plan_of(source, dtype)  # refuses a checkpoint that lacks a weight
-    return source
 
 
 def plan_of(source: Source, dtype: torch.dtype) -> nn.Module:

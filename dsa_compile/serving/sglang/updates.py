@@ -7,9 +7,8 @@ from sglang.srt.model_executor.model_runner_components.weight_updater import Wei
 from sglang.srt.runtime_context import get_context
 
 from ...formats.errors import DsaError
-from ...model.checkpoints.checkpoint import Checkpoint
 from ..update import WeightUpdate
-from .checkpoints import source_for_reload
+from .checkpoints import fetch, plan_of, reader_of
 
 Outcome = tuple[bool, str]  # whether it succeeded, and a message. An exception would end the server
 
@@ -19,18 +18,17 @@ class Updater(WeightUpdater):
         """A whole checkpoint of the same model, or a LoRA adapter to merge into the last one."""
         if load_format not in (None, "auto", "safetensors", "dummy"):  # SGLang passes the server's own by default
             return False, f"the plugin does not support the load_format {load_format}"
-        served, args, opened = self.get_model(), resolving_view(get_context().server_args), []
-
-        def open_checkpoint() -> Checkpoint:
-            opened.append(source := source_for_reload(served.source, model_path, args, self.model_config.dtype))
-            assert source.checkpoint is not None
-            return source.checkpoint
-
+        served, args = self.get_model(), resolving_view(get_context().server_args)
         try:
-            WeightUpdate(served.plain.model).reload(open_checkpoint)
+            served.source = reader_of(args).reload(
+                WeightUpdate(served.plain.model),
+                served.source,
+                fetch=lambda: fetch(model_path, args, weights=True),
+                plan=lambda source: plan_of(source, self.model_config.dtype),
+            )
         except DsaError as error:
             return False, str(error)
-        served.source, self.model_config.model_path = opened[0], model_path
+        self.model_config.model_path = model_path
         load_config = self.get_model_runner().load_config
         self.update_model_fields(served, model_path=model_path, load_format=load_format, load_config=load_config)
         return True, "Succeeded to update model weights."

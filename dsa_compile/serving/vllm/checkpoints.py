@@ -10,18 +10,14 @@ from vllm.platforms import current_platform
 
 from ...formats.errors import DsaError
 from ...model.checkpoints.load_model import Source
-from ...model.checkpoints.lora import is_adapter
 from ...model.picks import require_picks
 from ..caches import cache_bytes
-from ..engine_model import check_for_engine, check_same_model
+from ..engine_checkpoint import CheckpointReader
+from ..engine_model import check_for_engine
 from . import DUMMY, NAME
 from .settings import PluginSettings, drafts_with, kv_cache_of
 
 logger = init_logger(f"vllm.plugins.{NAME}")
-REGROUPING = (
-    "MXFP8 weights are held as fp8_block, for the FP8 GEMMs. "
-    """--model-loader-extra-config '{"weights": "mxfp8"}' keeps them as stored, with 16-bit activations."""
-)
 
 
 def on_gpu() -> bool:
@@ -41,32 +37,24 @@ def fetch(model: ModelConfig, load: LoadConfig, *, weights: bool) -> Path:
     return Path(folder).absolute()
 
 
-def _open(folder: Path, config: VllmConfig, adapter: str | Path | None = None) -> Source:
-    """Without an `adapter`, the one that the engine was started with applies, if any."""
+def reader_of(config: VllmConfig) -> CheckpointReader:
     settings, extra = PluginSettings.of(config.additional_config), config.load_config.model_loader_extra_config or {}
     if unknown := sorted(set(extra) - {"weights"}):
         raise DsaError(f"unknown key {unknown[0]!r} in --model-loader-extra-config; known: weights")
-    overrides, adapter = config.model_config.hf_overrides, adapter or settings.adapter
-    source = Source.open(folder, extra.get("weights"), overrides, model_class=settings.model_class, adapter=adapter)
-    if on_gpu() and not extra.get("weights") and source.checkpoint and source.checkpoint.can_regroup:
-        source.checkpoint.regroups = True
-        logger.info_once(REGROUPING)
-    return source
+    return CheckpointReader(
+        weights=extra.get("weights"),
+        overrides=config.model_config.hf_overrides,
+        model_class=settings.model_class,
+        adapter=settings.adapter,
+        on_gpu=on_gpu(),
+        log=logger.info_once,
+    )
 
 
 def source_of(config: VllmConfig) -> Source:
     is_dummy = config.load_config.load_format == DUMMY
-    source = _open(fetch(config.model_config, config.load_config, weights=not is_dummy), config)
+    source = reader_of(config).open(fetch(config.model_config, config.load_config, weights=not is_dummy))
     return source.with_random_weights() if is_dummy else source
-
-
-def source_for_reload(served: Source, model: ModelConfig, config: VllmConfig) -> Source:
-    """`model` names another checkpoint of the served model, or a LoRA adapter for the served checkpoint."""
-    folder = fetch(model, config.load_config, weights=True)
-    source = _open(Path(served.name), config, adapter=folder) if is_adapter(folder) else _open(folder, config)
-    check_same_model(served, source)
-    plan_of(source, config)  # refuses a checkpoint that lacks a weight
-    return source
 
 
 def plan_of(source: Source, config: VllmConfig) -> nn.Module:
@@ -86,7 +74,7 @@ def plan_from_config(config: VllmConfig) -> nn.Module:
     """Refuse what config.json and the model's class alone show that the workers would refuse."""
     folder = fetch(config.model_config, config.load_config, weights=False)
     try:
-        model = plan_of(_open(folder, config).with_random_weights(), config)
+        model = plan_of(reader_of(config).open(folder).with_random_weights(), config)
     except DsaError as error:
         raise DsaError(
             f"the {NAME} plugin is switched on, but cannot serve {config.model_config.model}: {error}"

@@ -21,7 +21,6 @@ from ...formats.copies import manual_refresh, refresh
 from ...formats.errors import DsaError
 from ...model import protocol
 from ...model.caches import leaves
-from ...model.checkpoints.checkpoint import Checkpoint
 from ...model.checkpoints.loading import Progress
 from ...model.picks import Picks, layer_of, made_by, require_picks
 from ..arrange import arrange_weights
@@ -33,7 +32,7 @@ from . import NAME, graphs
 from .architecture import Served
 from .attention import Tables
 from .blocks import choose_blocks
-from .checkpoints import plan_of, source_for_reload, source_of
+from .checkpoints import fetch, plan_of, reader_of, source_of
 from .collectives import ranks_of, shard_as_configured
 from .metadata import Block
 from .settings import kv_cache_of, options_of
@@ -147,19 +146,18 @@ class DsaForCausalLM(Served, SupportsEagle3):
 
     def reload(self, model_config: ModelConfig) -> None:
         """Read a whole checkpoint of the same model, or the last one again with a LoRA adapter merged in."""
-        opened = []
-
-        def open_checkpoint() -> Checkpoint:
-            opened.append(source := source_for_reload(self.source, model_config, self.vllm_config))
-            assert source.checkpoint is not None
-            return source.checkpoint
-
+        config = self.vllm_config
         try:
-            self._new_update().reload(open_checkpoint)
+            self.source = reader_of(config).reload(
+                self._new_update(),
+                self.source,
+                fetch=lambda: fetch(model_config, config.load_config, weights=True),
+                plan=lambda source: plan_of(source, config),
+            )
         except Exception:
             model_config.model = self.loaded_from  # vLLM has already noted the new path as the one to reload from
             raise
-        self.source, self.loaded_from, self.is_updated = opened[0], model_config.model, True
+        self.loaded_from, self.is_updated = model_config.model, True
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """A transfer engine spreads an update over many calls. Any other caller brings a whole one."""
