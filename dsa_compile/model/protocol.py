@@ -7,7 +7,12 @@
 | `logits(hidden)` | the head |
 | `cache` on some modules | what they store: see caches.py |
 
-A drafter is a submodule `mtp` with `draft(tokens, hidden, picks, batch, caches)` on the model.
+A drafter is a submodule `mtp`, with one of two methods on the model:
+
+| | |
+|---|---|
+| `draft(tokens, hidden, picks, batch, caches)` | one draft a call |
+| `draft_block(tokens, size, batch, caches)` | all of a step's, from what `hidden_states` left in the drafter's caches |
 """
 
 import inspect
@@ -17,12 +22,13 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.errors import DsaError
-from .caches import Declaration, declared, declares, leaves
+from .caches import Declaration, declared, declares, is_drafters, leaves
 from .ranks import ALONE, Ranks
 
 Model = Any  # an `nn.Module` that has passed `check`
 METHODS = {"hidden_states": ("tokens", "batch", "caches"), "logits": ("hidden",)}
 DRAFT = {"draft": ("tokens", "hidden", "picks", "batch", "caches")}
+DRAFT_BLOCK = {"draft_block": ("tokens", "size", "batch", "caches")}
 
 
 def _lacking_methods(model: nn.Module, methods: dict[str, tuple[str, ...]]) -> list[str]:
@@ -59,7 +65,8 @@ def check(model: object) -> None:
     """Refuse a module that cannot be served, with all that it lacks."""
     if not isinstance(model, nn.Module):
         raise DsaError(f"a model must be an nn.Module, such as one from load_model, but got a {type(model).__name__}")
-    lacking = _lacking_methods(model, METHODS | (DRAFT if has_drafter(model) else {})) + _lacking_caches(model)
+    drafting = DRAFT_BLOCK if drafts_blocks(model) else DRAFT if has_drafter(model) else {}
+    lacking = _lacking_methods(model, METHODS | drafting) + _lacking_caches(model)
     if not isinstance(getattr(getattr(model, "config", None), "vocab_size", None), int):
         lacking.append("a `config` with an integer `vocab_size`")
     if next(model.parameters(), None) is None:
@@ -92,6 +99,15 @@ def peers_of(model: nn.Module) -> Ranks:
 
 def has_drafter(model: nn.Module) -> bool:
     return isinstance(getattr(model, "mtp", None), nn.Module)
+
+
+def drafts_blocks(model: nn.Module) -> bool:
+    return has_drafter(model) and hasattr(model, "draft_block")
+
+
+def caches_in_a_step(model: nn.Module) -> int:
+    """How many of the entries of `allocate_caches` go to `hidden_states`. It fills a block drafter's too."""
+    return sum(drafts_blocks(model) or not is_drafters(path) for path in declared(model))
 
 
 def draft_logits(model: Model, hidden: Tensor) -> Tensor:

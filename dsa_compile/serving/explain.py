@@ -18,7 +18,7 @@ from ..formats.arrangements import PROMISES, traits_of
 from ..formats.errors import DsaError
 from ..formats.fp8 import cdiv
 from ..model import protocol
-from ..model.caches import Rows, declared, is_drafters, leaves
+from ..model.caches import Rows, declared, leaves
 from ..ops.storage import PagedCache
 from .arrange import wanted_formats
 from .blocks import find_layers, kind_of, shadowed
@@ -137,7 +137,7 @@ def explain_layers(
     rows = max((d.min_rows for d in leaves(declarations) if isinstance(d, Rows)), default=0) or DENSE_CONTEXT
     pages = 4 * cdiv(rows, max(1, page_size))
     caches = allocate_caches(model, pages, kv_cache=kv_cache, page_size=page_size, target=settings.target)
-    caches = [cache for path, cache in zip(declarations, caches) if not is_drafters(path)]
+    caches = caches[: protocol.caches_in_a_step(model)]
     token_ids, batch = padding_batch(caches, tokens, requests=2, pages=pages)
     calls = layer_calls(model, token_ids, batch, caches)
 

@@ -93,7 +93,8 @@ class Runner:
         self.model: protocol.Model = model
         self.caches = list(caches)
         self._device, self._least_columns = protocol.device_of(model), _least_columns(model, caches)
-        self._depth = sum(not is_drafters(path) for path in declared(model))  # the caches after these are the drafter's
+        self._depth = protocol.caches_in_a_step(model)
+        self._drafters = slice(sum(not is_drafters(path) for path in declared(model)), None)  # of the caches
         self._picks = list(picks_of(model).values())
         check_backend(backend, options)
         if options and options.get("require"):
@@ -230,6 +231,21 @@ class Runner:
         """The drafter's hidden states and picks, from the model's hidden states and the token after each."""
 
         def step(batch: Batch, following: Tensor, hidden: Tensor, picks: Tensor | None) -> tuple[Tensor, Tensor]:
-            return self.model.draft(following, hidden, picks, batch, self.caches[self._depth :])
+            return self.model.draft(following, hidden, picks, batch, self.caches[self._drafters])
 
         return self._run(step, batch, following, hidden, picks)
+
+    def _draft_block(self, tokens: Tensor, size: int, batch: Batch) -> Tensor:
+        """The drafter's hidden states for `size` tokens of each request, of which only the first is known."""
+
+        def step(batch: Batch, tokens: Tensor) -> Tensor:
+            return self.model.draft_block(tokens, size, batch, self.caches[self._drafters])
+
+        return self._run(step, batch, tokens)
+
+    def _draft_bias(self, previous: Tensor) -> Tensor:
+        """What the token before a draft adds to that draft's logits."""
+        if not hasattr(self.model, "draft_bias"):
+            return previous.new_zeros(len(previous), 1, dtype=protocol.dtype_of(self.model))
+        with self._order():
+            return self.model.draft_bias(previous)

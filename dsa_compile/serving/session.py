@@ -11,7 +11,7 @@ from torch import Tensor
 from ..compiler import progress
 from ..compiler.hooks import has_hooks
 from ..model.picks import recording
-from ..model.protocol import device_of, peers_of, ranks_of
+from ..model.protocol import device_of, drafts_blocks, peers_of, ranks_of
 from ..ops.batch import PAGED, Batch
 from .blocks import lock_of
 from .paging import Paging
@@ -40,7 +40,7 @@ class Session:
         self.runner, self.paging, self.new, self.depth = runner, paging, new, paging.drafts
         self.temperature, self.draw, self.device = temperature, draw, device_of(runner.model)
         self.picks: PrefillPicks | DecodePicks | None = None  # if picks are recorded or followed
-        drafts = paging.drafts
+        drafts, self.drafts_blocks = paging.drafts, drafts_blocks(runner.model)
         with torch.device(self.device):
             self.tables = {
                 name: torch.zeros(rows, paging.columns(name, room), dtype=torch.int32) for name in paging.kinds
@@ -106,6 +106,15 @@ class Session:
                 batch = self.batch(self.position + i - 1, self.requests)
                 hidden, _ = self.runner._draft(self.pending[:, i], hidden, reuse, batch)
 
+    def draft_block(self) -> None:
+        """Fill in the drafts from one step of the drafter, which starts at each request's last token."""
+        positions = self.position[:, None] + self.offsets[:-1]
+        batch = self.batch(positions.flatten(), self.requests.repeat_interleave(self.depth))
+        hidden = self.runner._draft_block(self.pending[:, :-1].flatten(), self.depth, batch)
+        logits = self.runner._draft_logits(hidden).unflatten(0, (-1, self.depth))
+        for i in range(self.depth):
+            self.pending[:, i + 1] = (logits[:, i] + self.runner._draft_bias(self.pending[:, i])).argmax(-1)
+
     def _precompile(self, tokens: int, chunk: int) -> None:
         """Before a runner's first prefill, get its chunks' kernels and the decode step's built side by side.
 
@@ -146,12 +155,14 @@ class Session:
             for first in range(0, len(following), SCORED_ROWS) if score else ():
                 some = slice(first, first + SCORED_ROWS)
                 scores.append(self.distribution(logits_at(some)).gather(1, following[some, None])[:, 0])
-            if self.depth:
+            if self.depth and not self.drafts_blocks:
                 states.append([state[last] for state in self.runner._draft(following, hidden, None, batch)])
         self.pending[:, 0] = self.tokens[:, 0]
         self.position.copy_(torch.tensor(lengths))
         self.produced += 1
-        if self.depth:
+        if self.depth and self.drafts_blocks:
+            self.draft_block()
+        elif self.depth:
             self.draft(*map(torch.cat, zip(*states)))
         flat = torch.cat(scores).tolist() if score else []
         return [flat[end - length : end - 1] for end, length in zip(ends, lengths)]
@@ -171,6 +182,9 @@ class Session:
         self.pending[:, 0] = torch.where(active, chosen[self.requests, accepted], self.pending[:, 0])
         if self.depth:
             self.tally += torch.stack([accepted, active * self.depth], 1)
+        if self.depth and self.drafts_blocks:
+            self.draft_block()
+        elif self.depth:
             states = self.runner._draft(chosen.flatten(), hidden, None, batch)
             self.draft(*(state[self.requests * width + accepted] for state in states))
 

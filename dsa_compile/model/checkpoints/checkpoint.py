@@ -118,11 +118,11 @@ class Checkpoint:
 
     @property
     def can_regroup(self) -> bool:
-        return convert.REGROUPED[0] in self.scheme.formats
+        return bool(self.scheme.regroupable)
 
     def held(self, format: str) -> str:
         """The format in which the model holds a matrix that is stored in this one."""
-        return convert.REGROUPED[1] if self.regroups and format == convert.REGROUPED[0] else format
+        return convert.REGROUPED[1] if self.regroups and format in self.scheme.regroupable else format
 
     @property
     def dtype(self) -> torch.dtype:

@@ -13,6 +13,7 @@ from ...formats.fp8 import FP8
 from ...formats.weights import PLAIN, Weight, describe
 from ..layers.matrices import tensor_names
 from .entries import WeightEntry, store
+from .quantization import SMALL_BLOCKS
 from .safetensors_file import FileTensor
 from .tensor_parts import Fields, Stored, joined
 
@@ -155,7 +156,8 @@ def values_of(entry: WeightEntry, given: Fields, format: str) -> Stored:
 
 def read_share(entry: WeightEntry, given: Fields, format: str, buffer: Tensor | None = None) -> Weight:
     """The share as it is stored, or as floats if it has to be converted and the stored scales may not cut with it."""
-    if format == entry.weight.base != PLAIN or (format, entry.weight.base) == REGROUPED:
+    is_regrouped = format in (REGROUPED[0], SMALL_BLOCKS) and entry.weight.base == REGROUPED[1]
+    if format == entry.weight.base != PLAIN or is_regrouped:
         return _read_codes(entry, given, format, buffer=buffer)
     return Weight(_share(entry, values_of(entry, given, format), entry.own_shape).read(buffer))
 

@@ -106,7 +106,7 @@ class Source:
         checkpoint = Checkpoint(_folder(name), overrides, _adapter_folder(adapter))
         found_class = named_class or family_of(checkpoint.raw_config.get("model_type"))
         checkpoint.assume(getattr(found_class, "config_defaults", {}))
-        config = config_for(found_class, checkpoint.raw_config)
+        config = config_for(found_class, checkpoint.raw_config | {"_name_or_path": str(checkpoint.folder.absolute())})
         if weights in REGROUPED and checkpoint.can_regroup:
             checkpoint.regroups = weights == REGROUPED[1]
         elif weights and random:

@@ -15,6 +15,7 @@ from .json_values import read_json
 
 # A scale for the whole tensor, or for each row, is repeated over these blocks. No value changes.
 PER_TENSOR, PER_ROW = fp8_format_name(128, 128), fp8_format_name(1, 128)
+SMALL_BLOCKS = fp8_format_name(32, 32)  # MXFP8 in which 32 rows share their scales, but for those of an embedding
 Settings = dict[str, Any]
 
 
@@ -50,6 +51,7 @@ class Scheme:
     default: str = PLAIN
     excluded: frozenset[str] = frozenset()
     overrides: tuple[tuple[str, str], ...] = ()
+    has_e8m0_scales: bool = False  # whether the scales of its FP8 blocks are powers of two
 
     @functools.cached_property
     def _rules(self) -> tuple[Rules, list[str]]:
@@ -59,7 +61,13 @@ class Scheme:
     @functools.cached_property
     def formats(self) -> list[str]:
         """Every quantized format that the config names."""
-        return [f for f in dict.fromkeys([self.default, *(f for _, f in self.overrides)]) if f != PLAIN]
+        named = self.default, *(f for _, f in self.overrides), *["mxfp8"] * (self.default == SMALL_BLOCKS)
+        return [f for f in dict.fromkeys(named) if f != PLAIN]
+
+    @property
+    def regroupable(self) -> set[str]:
+        """Those of them whose codes keep their values under the scales of larger blocks."""
+        return {"mxfp8", *[SMALL_BLOCKS] * self.has_e8m0_scales}.intersection(self.formats)
 
     def _ruled(self, module: str) -> str | None:
         rules, formats = self._rules
@@ -206,6 +214,6 @@ def read_scheme(folder: Path, config: Settings) -> Scheme:
         lists = [settings.get(key) or [] for key in keys]
         excluded = frozenset(str(rule) for rules in lists for rule in ([rules] if isinstance(rules, str) else rules))
         default, overrides = read(settings)
-        return Scheme(default, excluded, tuple(overrides))
+        return Scheme(default, excluded, tuple(overrides), settings.get("scale_fmt") == "ue8m0")
     except (AttributeError, KeyError, TypeError):
         raise DsaError(f"the quantization settings in {folder} are malformed: {str(settings)[:200]}") from None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...formats.weights import PLAIN, Weight
-from ..layers.matrices import Matrices
+from ..layers.matrices import LookupTable, Matrices
 from ..parameters import shape_of
 from . import build
 from .entries import Place, WeightEntry, store
@@ -37,7 +37,8 @@ def _fill_entry(entry: WeightEntry, seed: int, is_embedding: bool) -> None:
 def fill(root: nn.Module, seed: int = 0, progress: Progress = iter, only: build.Selection = build.everything) -> None:
     """Buffers keep the values that `__init__` gave them."""
     places = [place for place in WeightNames(root).places if not place.is_buffer and only(place.path)]
-    work = [(entry, isinstance(place.module, nn.Embedding)) for place in places for entry in place.entries()]
+    embeddings = nn.Embedding, LookupTable
+    work = [(entry, isinstance(place.module, embeddings)) for place in places for entry in place.entries()]
     for entry, is_embedding in progress(work):
         _fill_entry(entry, seed, is_embedding)
 

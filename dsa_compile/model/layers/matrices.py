@@ -113,6 +113,28 @@ class Linear(Matrices):
         return F.linear(x, self.matrix("weight", x.dtype), self.bias)
 
 
+class LookupTable(Matrices):
+    """An embedding that stays quantized. Only the rows that are asked for are dequantized."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.declare("weight", (rows, width))
+
+    def declare(
+        self, name: str, shape: tuple[int, ...], format: str = PLAIN, parts: int = 1, dtype: torch.dtype | None = None
+    ) -> None:
+        """A row must have scales of its own."""
+        shares_scales = format != PLAIN and (describe(format).block_rows > 1 or describe(format).has_tensor_scale)
+        super().declare(name, shape, "mxfp8" if shares_scales else format, parts, dtype)
+
+    @property
+    def num_embeddings(self) -> int:
+        return self.shapes["weight"][0]
+
+    def forward(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.matrix("weight", dtype, rows)
+
+
 def logits_of(hidden: Tensor, weight: Tensor, head_dtype: str) -> Tensor:
     """The head's product, in the dtype that `head_dtype` names."""
     dtype = hidden.dtype if head_dtype == "model" else getattr(torch, head_dtype)

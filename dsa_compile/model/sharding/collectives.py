@@ -38,10 +38,10 @@ class EmbeddingShare(nn.Module):
     tp_ranks: Ranks
     num_embeddings: int
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, *more: Any) -> Tensor:
         rows = self.num_embeddings
         elsewhere = tokens[..., None] // rows != self.tp_ranks.rank
-        return self.tp_ranks.sum(super().forward(tokens % rows).masked_fill(elsewhere, 0))
+        return self.tp_ranks.sum(super().forward(tokens % rows, *more).masked_fill(elsewhere, 0))
 
 
 class GatheredColumns(nn.Module):

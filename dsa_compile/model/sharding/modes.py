@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ...formats.errors import DsaError
 from ..caches import declares
 from ..layers.feed_forward import ExpertShare
+from ..layers.matrices import LookupTable
 from ..parameters import COLUMNS, ROWS, add_mixin, cuts_of, data_name, is_linear, shape_of, weight_names
 from ..ranks import Ranks
 from .collectives import EmbeddingShare, GatheredColumns, HeldBySeveral, SummedOverRanks, WholeLogits
@@ -61,7 +62,7 @@ def _cut_module(step: Step, plan: Plan, mode: str, ranks: Ranks) -> None:
     module, word, where = step.module, step.word, step.where
     if word in AXES and is_linear(module):
         cut_linear(module, AXES[word], ranks, where, step.parts)
-    elif word == "embedding_rowwise" and isinstance(module, nn.Embedding):
+    elif word == "embedding_rowwise" and isinstance(module, nn.Embedding | LookupTable):
         cut_vocabulary(module, ranks, where)
         add_mixin(module, EmbeddingShare, tp_ranks=ranks)
     elif word == "colwise_gather_output" and is_linear(module):
