@@ -1,12 +1,15 @@
 """Let SGLang be imported with no GPU.
 
-It imports compiled libraries at the top of its files, but calls none of them for a model of ours on a CPU.
+It imports compiled libraries at the top of its files, but for a model of ours on a CPU it calls only those in
+`cpu_kernels`.
 """
 
 import importlib.abc
 import importlib.machinery
 import sys
 import types
+
+from tests.sglang_engine import cpu_kernels
 
 LIBRARIES = ("sgl_kernel", "torchvision")
 CALLERS = ("sglang.srt.multimodal.exact_gpu_image_preprocess",)  # it calls torchvision as it is imported
@@ -33,7 +36,8 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return StandIn(spec.name)
 
     def exec_module(self, module):
-        pass
+        if module.__name__ == "sgl_kernel":
+            vars(module).update({name: value for name, value in vars(cpu_kernels).items() if name.endswith("_cpu")})
 
 
 def install():

@@ -11,8 +11,10 @@ from dsa_compile.serving import sglang as plugin
 from dsa_compile.serving.sglang import fields
 from tests import checkpoints
 from tests.sglang_engine.conftest import DEVICE
+from tests.sglang_engine.test_serve import LLAMA
 from tests.vllm_engine.own_models import write_four_kinds, write_llama
 
+MTP = "--speculative-algorithm EAGLE"
 OWN = "tests.vllm_engine.own_models"
 
 
@@ -50,7 +52,11 @@ def test_every_other_field_is_refused_by_its_name():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--speculative-algorithm EAGLE", "--speculative-algorithm"),
+        ("--speculative-algorithm EAGLE3", "--speculative-algorithm EAGLE3"),
+        (f"{MTP} --speculative-eagle-topk 2", "--speculative-eagle-topk 2"),
+        (f"{MTP} --speculative-num-steps 0", "--speculative-num-steps 0"),
+        (f"{MTP} --speculative-draft-model-path other", "--speculative-draft-model-path"),
+        (f"{MTP} --speculative-token-map hot.pt --speculative-adaptive", "(?=.*-token-map)(?=.*-adaptive)"),
         ("--pp-size 2", "--pp-size"),
         ("--tp-size 2 --attn-dp-size 2", "--attn-dp-size"),
         ("--tp-size 4 --ep-size 2", "--ep-size 2 with --tp-size 4"),
@@ -90,9 +96,30 @@ def test_sglang_sees_a_plain_model_with_the_checkpoints_limits(folders, tmp_path
     overrides = """--json-model-override-args '{"max_position_embeddings": 192}'"""
     args, config = resolved(folder, f"--dtype bfloat16 --attention-backend fa3 {overrides}")
     assert (args.attention_backend, args.page_size, args.disable_radix_cache) == (plugin.NAME, 64, False)
-    assert (args.cuda_graph_config.decode.backend, args.cuda_graph_config.prefill.backend) == ("full", "disabled")
     assert (config.quantization, config.dtype, config.context_len) == (None, torch.bfloat16, 192)
     assert (config.vocab_size, config.hf_eos_token_id) == (200, {1})
+
+
+@pytest.mark.parametrize(("flags", "prefill"), [("", "full"), ("--disable-prefill-cuda-graph", "disabled")])
+def test_steps_are_captured_whole_where_sglang_would_cut_them(folders, monkeypatch, flags, prefill):
+    monkeypatch.setattr("sglang.srt.model_executor.cuda_graph_config.default_prefill_backend", lambda: "breakable")
+    args, _ = resolved(folders["deepseek"], flags)
+    assert (args.cuda_graph_config.decode.backend, args.cuda_graph_config.prefill.backend) == ("full", prefill)
+
+
+def test_only_the_plugin_takes_its_load_format(folders):
+    from sglang.srt.configs.load_config import LoadConfig
+
+    args, _ = resolved(folders["deepseek"], "--load-format dsa")
+    assert args.load_format == "auto"
+    with pytest.raises(ValueError, match="'dsa' is not a valid LoadFormat"):
+        LoadConfig(load_format="dsa")
+
+
+def test_a_model_without_a_drafter_is_refused_one(tmp_path):
+    write_llama(tmp_path)
+    with pytest.raises(DsaError, match="mtp"):
+        resolved(tmp_path, f"{MTP} --model-loader-extra-config '{json.dumps({'model_class': LLAMA})}'")
 
 
 @pytest.mark.parametrize(("family", "chat_format"), [("deepseek", "dsv32"), ("glm", None)])

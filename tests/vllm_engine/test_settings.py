@@ -174,6 +174,7 @@ def test_the_plugin_is_off_unless_it_is_asked_for_and_then_serves_or_stops(folde
     monkeypatch.delenv("VLLM_PLUGINS")
     assert configured(folder_of(), additional_config={"other": 1}).load_config.load_format == "auto"
     assert configured(folder_of(), additional_config={"dsa": {}}).load_config.load_format == "dsa"
+    assert configured(folder_of(), load_format="dsa").compilation_config.cudagraph_mode.name == "FULL"
     with pytest.raises(ValueError, match=r"plugin is switched on, but cannot serve .*llama"):
         configured(llama, additional_config={"dsa": {}})
     for architecture in ("DeepseekV3ForCausalLM", "HYV4ForCausalLM"):  # its vision models build these inside themselves

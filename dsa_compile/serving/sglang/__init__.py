@@ -4,7 +4,8 @@
 |---|---|
 | hooks | put the rest in SGLang's place, in each of its processes |
 | configure, settings, refusals, fields | resolve a server's arguments, before any worker starts |
-| checkpoints, loader, collectives, models/ | load and compile the model on each rank |
+| checkpoints, loader, collectives, modes, models/ | load and compile the model on each rank |
+| drafter | run its multi-token prediction layer for SGLang's EAGLE worker |
 | pool | keep the model's caches in pages that SGLang hands out |
 | attention | turn SGLang's description of a step into a `Batch` |
 | updates | change the weights of a running server |
@@ -15,6 +16,9 @@ import os
 import traceback
 
 NAME = "dsa_compile"  # in SGLang's registries, where "dsa" is its own sparse attention
+LOAD_FORMAT = (
+    "dsa"  # means "auto". Where SGLang has not started the plugin, it refuses this, and so serves no other model
+)
 SWITCH = "DSA_SGLANG"
 SGLANG_RELEASE = "1.0.1"  # the one that is tested; the `sglang` extra in pyproject.toml names it too
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ...formats.errors import DsaError
+from ...model import protocol
 from ...model.caches import Paged, declared, leaves
 from ...model.checkpoints.load_model import Source, download
 from ..engine_checkpoint import CheckpointReader
@@ -43,12 +44,14 @@ def source_of(args: Arguments, *, weights: bool) -> Source:
     return source if has_files else source.with_random_weights()
 
 
-def plan_of(source: Source, dtype: torch.dtype) -> nn.Module:
+def plan_of(source: Source, args: Arguments, dtype: torch.dtype) -> nn.Module:
     """The whole model on the meta device, if SGLang can serve it."""
-    model = source.plan(dtype)
+    model = source.plan(dtype, mtp=bool(args.speculative_algorithm))
     check_for_engine(model, {})
     for path, caches in declared(model).items():
         if others := [cache for cache in leaves(caches) if not isinstance(cache, Paged)]:
             kind = type(others[0]).__name__
             raise DsaError(f"in SGLang every cache must be Paged, but {path or 'the model'} has a {kind} cache")
+    if protocol.drafts_blocks(model):
+        raise DsaError("in SGLang a drafter must propose one token at a time, but this one has draft_block")
     return model

@@ -9,6 +9,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.configs.model_config_parser_registry import ModelConfigParserBase
+from sglang.srt.model_executor.cuda_graph_config import with_phase
 from sglang.srt.server_args import ServerArgs
 from transformers import PreTrainedConfig
 
@@ -16,11 +17,12 @@ from ...formats.errors import DsaError
 from ...model import protocol
 from ...model.checkpoints.load_model import Source
 from ..caches import PAGE_SIZE, cache_bytes
-from . import NAME, SWITCH
+from . import LOAD_FORMAT, NAME, SWITCH
 from .checkpoints import plan_of, source_of
 from .refusals import check_arguments, check_cuda_graphs
 from .settings import Arguments, kv_cache_of
 
+PREFILL_REQUESTS = 256  # the most in a captured step of prefill, unless --max-running-requests is given
 Step = Callable[[ServerArgs], None]  # SGLang's own handling at the same point
 
 
@@ -53,23 +55,26 @@ def _summary(source: Source, args: Arguments) -> dict[str, Any]:
     return summary | {"hidden_size": args.tp_size, "num_attention_heads": args.tp_size, "num_hidden_layers": 1}
 
 
-def model_config_for(server_args: ServerArgs, *, context_length: int | None = None, **_: Any) -> ModelConfig:
+def model_config_for(
+    server_args: ServerArgs, *, context_length: int | None = None, is_draft_model: bool = False, **_: Any
+) -> ModelConfig:
     """It refuses what config.json and the model's class alone show that the workers would refuse."""
     args = resolving_view(server_args)
     try:
         source = source_of(args, weights=False)
-        plan_of(source, torch.bfloat16)
+        plan_of(source, args, torch.bfloat16)
         config = PlainModelConfig(
             args.model_path,
             trust_remote_code=args.trust_remote_code,
             revision=args.revision,
             context_length=context_length or args.context_length,
             dtype=args.dtype,
+            is_draft_model=is_draft_model,
             sampling_defaults=args.sampling_defaults,
             model_config_parser=NAME,
             model_override_args=json.dumps(_summary(source, args)),
         )
-        cache_bytes(plan_of(source, config.dtype), 1, "cpu", kv_cache_of(args, config.dtype), args.page_size)
+        cache_bytes(plan_of(source, args, config.dtype), 1, "cpu", kv_cache_of(args, config.dtype), args.page_size)
     except DsaError as error:
         raise DsaError(f"{SWITCH}=1 is set, but the plugin cannot serve {args.model_path}: {error}") from None
     return config
@@ -82,19 +87,27 @@ def before_resolving(server_args: ServerArgs, step: Step) -> None:
     declare_resolution(
         server_args,
         NAME,
+        load_format="auto" if server_args.load_format == LOAD_FORMAT else server_args.load_format,
         model_config_parser=NAME,
         attention_backend=NAME,
         prefill_attention_backend=None,
         decode_attention_backend=None,
         page_size=PAGE_SIZE if server_args.page_size is None else server_args.page_size,
-        disable_prefill_cuda_graph=True,  # it cuts a graph at SGLang's own attention layers
         disable_flashinfer_autotune=True,
     )
 
 
 def resolve_cuda_graphs(server_args: ServerArgs, step: Step) -> None:
+    """SGLang's default for prefill cuts a graph at its own attention layers. Our steps are captured whole."""
     step(server_args)
-    check_cuda_graphs(resolving_view(server_args).cuda_graph_config)
+    args = resolving_view(server_args)
+    config, chosen = args.cuda_graph_config, server_args._cuda_graph_config_locked
+    if config.prefill.backend == "breakable" and ("prefill", "backend") not in chosen:
+        config = with_phase(config, "prefill", backend="full")
+    if config.prefill.full_prefill_max_req is None:
+        config = with_phase(config, "prefill", full_prefill_max_req=args.max_running_requests or PREFILL_REQUESTS)
+    check_cuda_graphs(config)
+    declare_resolution(server_args, NAME, cuda_graph_config=config)
 
 
 def check_was_resolved_here(server_args: ServerArgs) -> None:

@@ -13,6 +13,8 @@ HONOURED = _names("""
     model_path revision download_dir load_format model_loader_extra_config json_model_override_args model_impl
     context_length dtype kv_cache_dtype page_size device tp_size ep_size moe_a2a_backend
     cuda_graph_config cuda_graph_backend_decode cuda_graph_backend_prefill
+    speculative_algorithm speculative_eagle_topk speculative_num_steps speculative_num_draft_tokens
+    enable_memory_saver
 """)
 
 # SGLang acts on these outside the model.
@@ -26,6 +28,9 @@ ENGINE = _names("""
     disable_radix_cache radix_eviction_policy radix_eviction_policy_config enable_session_radix_cache
     disable_cuda_graph disable_decode_cuda_graph disable_prefill_cuda_graph disable_cuda_graph_padding
     cuda_graph_max_bs_decode cuda_graph_bs_decode enable_profile_cuda_graph enable_cudagraph_gc
+    cuda_graph_max_bs_prefill cuda_graph_max_seq_len_prefill cuda_graph_bs_prefill
+    speculative_accept_threshold_single speculative_accept_threshold_acc speculative_use_rejection_sampling
+    enable_weights_cpu_backup
     nccl_port dist_timeout dist_init_addr gated_launch_port nnodes node_rank dp_size load_balance_method
     enable_p2p_check enable_nccl_nvls disable_custom_all_reduce pre_warm_nccl
     language_model_only disable_multimodal
@@ -48,7 +53,7 @@ REPLACED = _names("""
     disable_flashinfer_autotune flashinfer_autotune_skip_ops flashinfer_mla_disable_ragged
     triton_attention_num_kv_splits triton_attention_split_tile_size
     disable_shared_experts_fusion enforce_disable_flashinfer_allreduce_fusion
-    cuda_graph_max_bs_prefill cuda_graph_max_seq_len_prefill cuda_graph_bs_prefill torch_compile_max_bs
+    torch_compile_max_bs speculative_attention_mode speculative_dsa_topk_backend speculative_moe_runner_backend
     weight_loader_disable_mmap weight_loader_prefetch_checkpoints weight_loader_prefetch_num_threads
     weight_loader_drop_cache_after_load
 """)

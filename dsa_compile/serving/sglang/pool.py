@@ -2,25 +2,36 @@
 
 from typing import Any, NoReturn
 
-import torch
+from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.mem_cache.memory_pool import KVCache
+from sglang.srt.runtime_context import get_exec
 
 from ...formats.errors import DsaError
 from ..engine_model import EngineModel
 
 
 class Pool(KVCache):
-    def __init__(self, plain: EngineModel, size: int, page_size: int, dtype: torch.dtype, device: str) -> None:
+    def __init__(self, configurator: KVCacheConfigurator, size: int) -> None:
         """`size` counts tokens. Before them lies page 0, which SGLang gives to no request."""
-        super().__init__(size, page_size, dtype, layer_num=1, device=device, enable_memory_saver=False)
-        self.plain, pages = plain, size // page_size + 1
-        for name, cache in list(plain.caches.items()):
-            plain.bind(name, cache.data.new_zeros(pages, *cache.data.shape[1:]))
+        super().__init__(
+            size,
+            configurator.page_size,
+            configurator.kv_cache_dtype,
+            layer_num=1,
+            device=configurator.device,
+            enable_memory_saver=get_exec().features.enable_memory_saver,
+        )
+        self.plain: EngineModel = configurator.model.plain
+        self.names = self.plain.cache_names(drafters=configurator.is_draft_worker)
+        with self.memory_saver_adapter.region(GPU_MEMORY_TYPE_KV_CACHE):
+            for name in self.names:
+                stand_in = self.plain.caches[name].data
+                self.plain.bind(name, stand_in.new_zeros(size // self.page_size + 1, *stand_in.shape[1:]))
         self._finalize_allocation_log(size)
 
     def get_kv_size_bytes(self) -> int:
-        return sum(cache.data.nbytes for cache in self.plain.caches.values())
+        return sum(self.plain.caches[name].data.nbytes for name in self.names)
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise DsaError("only the model reads and writes its caches, which are not in SGLang's layouts")
@@ -29,10 +40,9 @@ class Pool(KVCache):
 
 
 def bytes_per_token(_: Any, configurator: KVCacheConfigurator, *__: Any, **___: Any) -> int:
-    """SGLang divides the free memory by this."""
+    """SGLang divides the free memory by this. It covers the drafter's pool too."""
     return sum(cache.data[0, 0].nbytes for cache in configurator.model.plain.caches.values())
 
 
 def build_pool(configurator: KVCacheConfigurator, *, sizes: Any, **_: Any) -> Pool:
-    plain, size = configurator.model.plain, sizes.max_total_num_tokens
-    return Pool(plain, size, configurator.page_size, configurator.kv_cache_dtype, configurator.device)
+    return Pool(configurator, sizes.max_total_num_tokens)

@@ -8,13 +8,15 @@ from sglang.srt.server_args import ServerArgs
 
 from ...formats.errors import DsaError
 from ..compiled import check_backend
-from . import SWITCH
+from . import LOAD_FORMAT, SWITCH
 from .fields import ACCEPTED, ACCEPTED_GROUPS, REFUSED, REPLACED
 from .settings import PluginSettings, flag_of
 
 logger = logging.getLogger(__name__)
 
-LOAD_FORMATS = ("auto", "safetensors", "dummy")
+LOAD_FORMATS = ("auto", "safetensors", "dummy", LOAD_FORMAT)
+GRAPH_BACKENDS = ("full", "disabled")
+MTP_ALGORITHMS = ("EAGLE", "NEXTN")  # with no draft model named, both mean the checkpoint's own layer
 EMBEDDING_INPUTS = ("input_embeds", "positional_embed_overrides")
 
 
@@ -40,6 +42,12 @@ def _refused_values(args: ServerArgs) -> Iterator[str]:
         yield f"--ep-size {args.ep_size} with --tp-size {args.tp_size}"
     if args.moe_a2a_backend not in (None, "none"):
         yield f"--moe-a2a-backend {args.moe_a2a_backend}"
+    if args.speculative_algorithm is not None and args.speculative_algorithm.upper() not in MTP_ALGORITHMS:
+        yield f"--speculative-algorithm {args.speculative_algorithm}"
+    if args.speculative_eagle_topk not in (None, 1):
+        yield f"--speculative-eagle-topk {args.speculative_eagle_topk}"
+    if args.speculative_num_steps is not None and args.speculative_num_steps < 1:
+        yield f"--speculative-num-steps {args.speculative_num_steps}"
 
 
 def _refuse(features: list[str]) -> None:
@@ -58,10 +66,9 @@ def check_arguments(args: ServerArgs) -> None:
 
 
 def check_cuda_graphs(config: Any) -> None:
-    """A step of decoding is captured whole, and prefill is not captured."""
-    supported = {"decode": ("full", "disabled"), "prefill": ("disabled",)}
-    chosen = {phase: getattr(config, phase).backend for phase in supported}
-    _refuse([f"--cuda-graph-backend-{phase} {name}" for phase, name in chosen.items() if name not in supported[phase]])
+    """A step is captured whole, or not at all."""
+    chosen = {"decode": config.decode.backend, "prefill": config.prefill.backend}
+    _refuse([f"--cuda-graph-backend-{phase} {name}" for phase, name in chosen.items() if name not in GRAPH_BACKENDS])
 
 
 def check_request(manager: Any, request: Any, *_: Any, **__: Any) -> None:

@@ -54,7 +54,12 @@ def kv_cache_of(args: Arguments, dtype: torch.dtype) -> str:
     raise DsaError(f"--kv-cache-dtype {args.kv_cache_dtype} is not supported for a model in {dtype}")
 
 
+def drafted_tokens(args: Arguments) -> int:
+    """How many tokens a request has in a step that verifies drafts, or 0 with no drafter."""
+    return args.speculative_num_draft_tokens if args.speculative_algorithm else 0
+
+
 def max_step_tokens(args: Arguments) -> int:
     """Of a chunk of prefill, or of a step of decoding."""
     chunk = args.chunked_prefill_size if args.chunked_prefill_size > 0 else args.max_prefill_tokens
-    return max(chunk, args.max_running_requests or 0)
+    return max(chunk, (args.max_running_requests or 0) * max(1, drafted_tokens(args)))

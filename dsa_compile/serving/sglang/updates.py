@@ -9,6 +9,7 @@ from sglang.srt.runtime_context import get_context
 from ...formats.errors import DsaError
 from ..update import WeightUpdate
 from .checkpoints import fetch, plan_of, reader_of
+from .refusals import LOAD_FORMATS
 
 Outcome = tuple[bool, str]  # whether it succeeded, and a message. An exception would end the server
 
@@ -16,7 +17,7 @@ Outcome = tuple[bool, str]  # whether it succeeded, and a message. An exception 
 class Updater(WeightUpdater):
     def update_weights_from_disk(self, model_path: str, load_format: str | None, **_: Any) -> Outcome:
         """A whole checkpoint of the same model, or a LoRA adapter to merge into the last one."""
-        if load_format not in (None, "auto", "safetensors", "dummy"):  # SGLang passes the server's own by default
+        if load_format not in (None, *LOAD_FORMATS):  # SGLang passes the server's own by default
             return False, f"the plugin does not support the load_format {load_format}"
         served, args = self.get_model(), resolving_view(get_context().server_args)
         try:
@@ -24,7 +25,7 @@ class Updater(WeightUpdater):
                 WeightUpdate(served.plain.model),
                 served.source,
                 fetch=lambda: fetch(model_path, args, weights=True),
-                plan=lambda source: plan_of(source, self.model_config.dtype),
+                plan=lambda source: plan_of(source, args, self.model_config.dtype),
             )
         except DsaError as error:
             return False, str(error)

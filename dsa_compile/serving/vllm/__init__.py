@@ -19,10 +19,13 @@ DUMMY = "dsa_dummy"  # the load format that stands for vLLM's "dummy"
 VLLM_RELEASE = "0.36"  # the one that is tested; the `vllm` extra in pyproject.toml names it too
 
 
-def is_switched_on(additional_config: Any) -> bool:
-    """By our key in --additional-config, or by our name in VLLM_PLUGINS."""
+def is_switched_on(additional_config: Any, load_format: Any) -> bool:
+    """By our load format, by our key in --additional-config, or by our name in VLLM_PLUGINS.
+
+    Only the first cannot go unnoticed: where vLLM has not loaded the plugin, it refuses that format.
+    """
     has_key = isinstance(additional_config, dict) and NAME in additional_config
-    return has_key or NAME in os.environ.get("VLLM_PLUGINS", "").split(",")
+    return load_format in (NAME, DUMMY) or has_key or NAME in os.environ.get("VLLM_PLUGINS", "").split(",")
 
 
 def _stop_if_switched_on(reason: str) -> None:
@@ -32,7 +35,7 @@ def _stop_if_switched_on(reason: str) -> None:
 
     @functools.wraps(create)
     def create_engine_config(args: EngineArgs, *more: Any, **keywords: Any) -> Any:
-        if is_switched_on(args.additional_config):
+        if is_switched_on(args.additional_config, args.load_format):
             raise SystemExit(reason)
         return create(args, *more, **keywords)
 

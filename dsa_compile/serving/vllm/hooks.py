@@ -22,7 +22,7 @@ def _hook_model_config() -> None:
 
     @functools.wraps(create)
     def create_model_config(args: EngineArgs) -> ModelConfig:
-        if not is_switched_on(args.additional_config):
+        if not is_switched_on(args.additional_config, args.load_format):
             return create(args)
         from .configure import model_config_for
 
@@ -39,7 +39,7 @@ def _hook_engine_config() -> None:
     def try_verify_and_update_config(config: VllmConfig) -> None:
         model = config.model_config
         is_new = model is not None and not model.config_updated and model.runner_type != "draft"
-        if not (is_new and is_switched_on(config.additional_config)):
+        if not (is_new and is_switched_on(config.additional_config, config.load_config.load_format)):
             return verify(config)
         from .configure import configure
 
