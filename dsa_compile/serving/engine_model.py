@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 from ..backends.tuning import size_classes
 from ..compiler import guards, hooks
 from ..formats.errors import DsaError
+from ..formats.fp8 import cdiv
 from ..model import protocol
 from ..model.caches import Declaration, Rows, declared, is_drafters, leaves
 from ..ops.batch import Batch, PageTable
@@ -157,6 +158,14 @@ class EngineModel:
         runner, tokens, batch = self._runner_for(tokens, batch)
         return runner._draft(tokens, standalone(hidden), None if picks is None else standalone(picks), batch)
 
+    def draft_block(self, tokens: Tensor, size: int, batch: Batch | None) -> Tensor:
+        """A block drafter's hidden states, for `size` tokens of each request."""
+        runner, tokens, batch = self._runner_for(tokens, batch)
+        return runner._draft_block(tokens, size, batch)
+
+    def draft_bias(self, previous: Tensor) -> Tensor:
+        return self.runner._draft_bias(previous)
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self.runner._logits(hidden)
 
@@ -186,6 +195,13 @@ class EngineModel:
         for size in sizes:
             rows = [None if like is None else like.new_zeros(size, *like.shape[1:]) for like in (hidden, picks)]
             self.draft(hidden.new_zeros(size), rows[0], rows[1], None)  # type: ignore[arg-type]
+
+    def warm_up_block_drafter(self, size: int, max_requests: int) -> None:
+        """Steps of whole blocks, on both sides of each size at which the kernels change."""
+        counts = {n for tokens in size_classes(size * max_requests) for n in (tokens // size, cdiv(tokens, size))}
+        for requests in sorted(counts - {0}):
+            tokens = torch.zeros(requests * size, dtype=torch.int64, device=protocol.device_of(self.model))
+            self.draft_block(tokens, size, None)
 
     def warm_up_drafter(self, max_tokens: int, max_reusing: int) -> Tensor:
         """Likewise for the drafter, whose steps of up to `max_reusing` tokens may be given their picks.

@@ -30,6 +30,10 @@ SIZES |= {"engram_vocab_size": 50, "engram_n_heads": 2, "engram_head_dim": 32, "
 SIZES |= {"engram_compressed_vocab_size": 100, "num_nextn_predict_layers": 2, "dspark_block_size": 3}
 SIZES |= {"dspark_target_layer_ids": [3, 5], "dspark_noise_token_id": 199, "dspark_markov_rank": 16}
 SIZES |= {"dspark_n_routed_experts": 4, "dspark_num_experts_per_tok": 2}
+# For tests that compile: rows, picks and n-grams in one layer, and another that reads them.
+TWO_LAYERS = {"num_hidden_layers": 2, "compress_ratios": [2, 2, 0], "kv_source_layer_ids": [0]}
+TWO_LAYERS |= {"index_source_layer_ids": [0], "candidate_source_layer_id": -1, "engram_layer_ids": [0]}
+TWO_LAYERS |= {"engram_num_embeddings": [400], "num_nextn_predict_layers": 1, "dspark_target_layer_ids": [0, 1]}
 
 
 def _layer_shapes(c, experts):
@@ -134,7 +138,7 @@ class Whole:
                 older = range((len(rows) - 1) // size)
                 ranked = sorted(older, key=lambda block: -max(row[block * size : (block + 1) * size]))
                 shared["blocks", t] = {len(older), *ranked[: c.candidate_topk_blocks - 1]}
-            elif layer > c.candidate_source_layer_id:
+            elif layer > c.candidate_source_layer_id >= 0:
                 rows = [r for r in rows if r // size in shared["blocks", t]]
             mask[t, sorted(rows, key=lambda r: -row[r])[: c.index_topk]] = True
         return mask

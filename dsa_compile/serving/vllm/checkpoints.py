@@ -15,7 +15,7 @@ from ..caches import cache_bytes
 from ..engine_checkpoint import CheckpointReader
 from ..engine_model import check_for_engine
 from . import DUMMY, NAME
-from .settings import PluginSettings, drafts_with, kv_cache_of
+from .settings import OWN_DRAFTERS, PluginSettings, drafts_with, kv_cache_of
 
 logger = init_logger(f"vllm.plugins.{NAME}")
 
@@ -59,7 +59,8 @@ def source_of(config: VllmConfig) -> Source:
 
 def plan_of(source: Source, config: VllmConfig) -> nn.Module:
     """The whole model on the meta device, if it has all that this engine needs of it."""
-    model, needed = source.plan(config.model_config.dtype, mtp=drafts_with(config, "mtp")), {}
+    needed = {own: f"the speculative method {name}" for name, own in OWN_DRAFTERS.items() if drafts_with(config, name)}
+    model = source.plan(config.model_config.dtype, mtp=bool(needed))
     if config.parallel_config.pipeline_parallel_size > 1:
         needed["cut_to_stage"] = "pipeline parallelism"
     if drafts_with(config, "eagle3"):

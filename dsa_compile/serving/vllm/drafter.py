@@ -1,4 +1,4 @@
-"""The draft models: the checkpoint's own multi-token prediction layer, or vLLM's EAGLE-3 on another checkpoint."""
+"""The draft models: the checkpoint's own, by the token or by the block, or vLLM's EAGLE-3 on another checkpoint."""
 
 import copy
 from collections.abc import Iterable
@@ -70,6 +70,40 @@ class DsaDrafter(Served):
         if shared is not None and reused is None:
             shared.picks[: len(picks)] = picks
         return hidden, hidden
+
+
+class DsaBlockDrafter(DsaDrafter):
+    """For vLLM's method "dspark". The main model's step has already stored the context that the drafter reads."""
+
+    draft_id_to_target_id = None  # it has the model's vocabulary
+
+    def load(self) -> None:
+        config, main = self.vllm_config, any_cache_of(self.vllm_config)
+        self.plain, self.model, self.size = main.plain, nn.Module(), config.speculative_config.num_speculative_tokens
+        with as_in_steps():
+            self.plain.warm_up_block_drafter(self.size, config.scheduler_config.max_num_seqs)
+        self.tables = Tables(config, self.plain, main.blocks, drafters=True)
+
+    def precompute_and_store_context_kv(self, *_: Any) -> None:
+        """Nothing is left to do."""
+
+    @manual_refresh()
+    def forward(self, input_ids: Tensor, positions: Tensor, **_: Any) -> Tensor:  # type: ignore[override]
+        tokens, batch = self.tables.step(input_ids, positions)
+        return self.plain.draft_block(tokens, self.size, batch)
+
+    def compute_draft_logits(self, hidden_states: Tensor) -> Tensor:
+        return self.plain.draft_logits(hidden_states)
+
+    def markov_embed(self, previous: Tensor) -> Tensor:
+        """vLLM hands the result on to `markov_bias`, which wants the tokens themselves."""
+        return previous
+
+    def markov_bias(self, previous: Tensor) -> Tensor:
+        return self.plain.draft_bias(previous)
+
+    def map_draft_to_target(self, drafts: Tensor) -> Tensor:
+        return drafts
 
 
 def load_eagle3(config: VllmConfig, model_config: ModelConfig, prefix: str) -> nn.Module:

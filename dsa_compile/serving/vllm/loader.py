@@ -20,10 +20,11 @@ class Loader(BaseModelLoader):
         fetch(model_config, self.load_config, weights=True)
 
     def create_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
-        from .drafter import DsaDrafter
+        from .drafter import DsaBlockDrafter, DsaDrafter
         from .model import DsaForCausalLM
 
-        model_class = DsaForCausalLM if model_config is vllm_config.model_config else DsaDrafter
+        drafter_class = DsaBlockDrafter if drafts_with(vllm_config, "dspark") else DsaDrafter
+        model_class = DsaForCausalLM if model_config is vllm_config.model_config else drafter_class
         return initialize_model(vllm_config, prefix=prefix, model_class=model_class, model_config=model_config)
 
     def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:

@@ -35,7 +35,7 @@ from .blocks import choose_blocks
 from .checkpoints import fetch, plan_of, reader_of, source_of
 from .collectives import ranks_of, shard_as_configured
 from .metadata import Block
-from .settings import kv_cache_of, options_of
+from .settings import drafts_with, kv_cache_of, options_of
 
 logger = init_logger(f"vllm.plugins.{NAME}")
 
@@ -67,6 +67,10 @@ class DsaForCausalLM(Served, SupportsEagle3):
     transfer: WeightUpdate | None = None  # the update that a weight transfer engine is in the middle of
     is_updated = False  # since the engine last asked
     tapped_layers: tuple[int, ...] = ()  # those whose inputs an EAGLE-3 drafter reads
+
+    @property
+    def drafts_blocks(self) -> bool:
+        return drafts_with(self.vllm_config, "dspark")
 
     def _engine_model(self, model: nn.Module, options: Mapping[str, Any], stage: Stage | None = None) -> EngineModel:
         config = self.vllm_config
@@ -185,6 +189,8 @@ class DsaForCausalLM(Served, SupportsEagle3):
         return was_updated
 
     def set_aux_hidden_state_layers(self, layers: tuple[int, ...]) -> None:
+        if self.drafts_blocks:
+            return
         depth = self.vllm_config.model_config.get_total_num_hidden_layers()
         if not all(0 <= layer <= depth for layer in layers):
             raise DsaError(f"the EAGLE-3 drafter reads the layers {layers}, but the model has {depth}")
@@ -207,6 +213,8 @@ class DsaForCausalLM(Served, SupportsEagle3):
             result = self.plain.hidden_and_taps(tokens, batch, self.tapped_layers)
         else:
             result = self.plain.hidden(tokens, batch)
+        if self.drafts_blocks:  # vLLM expects the layers' states that the drafter reads, but the step has used them
+            result = result, []
         for router in self.routers:
             router.report(len(tokens))
         return result

@@ -17,7 +17,7 @@ from ..compiled import check_backend
 from ..engine_model import is_same_on_all_ranks
 from . import DUMMY, NAME, graphs
 from .fields import EAGLE3_FIELDS, FEATURES, FIELDS, REFUSED_VARIABLES, REPLACED_VARIABLES
-from .settings import FP8_CACHES, drafts_with, options_of
+from .settings import FP8_CACHES, OWN_DRAFTERS, drafts_with, options_of
 
 logger = init_logger(f"vllm.plugins.{NAME}")
 
@@ -140,7 +140,7 @@ def _speculation(config: VllmConfig) -> Iterator[str]:
         if config.parallel_config.pipeline_parallel_size > 1:
             yield "EAGLE-3 with pipeline parallelism"
         return
-    if not drafts_with(config, "mtp"):
+    if speculative.method not in OWN_DRAFTERS:
         yield f"speculative decoding with method {speculative.method}"
         return
     draft = speculative.draft_model_config
@@ -148,8 +148,10 @@ def _speculation(config: VllmConfig) -> Iterator[str]:
         yield "a drafter from another checkpoint"
     if speculative.quantization not in (None, model.quantization):
         yield "a drafter in another format than the model"
-    if getattr(draft.hf_config, "n_predict", 1) > 1:
+    if drafts_with(config, "mtp") and getattr(draft.hf_config, "n_predict", 1) > 1:
         yield "more than one multi-token prediction layer"
+    if drafts_with(config, "dspark") and not speculative.speculator_config.sample_from_anchor:
+        yield "a block of drafts whose first token predicts nothing"
     if speculative.draft_tensor_parallel_size not in (None, config.parallel_config.tensor_parallel_size):
         yield "a drafter on fewer ranks than the model"
 

@@ -10,6 +10,7 @@ from ...formats.errors import DsaError
 from . import DUMMY, NAME
 
 FP8_CACHES = ("fp8", "fp8_e4m3", "fp8_ds_mla")
+OWN_DRAFTERS = {"mtp": "draft", "dspark": "draft_block"}  # vLLM's methods that run a model's own, and what they call
 
 
 class PluginSettings(NamedTuple):
