@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import linecache
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..ops.formula import Formula, is_name
@@ -41,6 +41,13 @@ CUDA = SHARED | {
     "where": "{0} ? {1} : {2}",
     "bfloat16": "low_bf16(to_bf16({0}, 0.f))",
 }
+# For stream_gates.cu, where each lane has one element of a matrix. An exact division would take twice as long.
+MATRIX_REDUCTIONS = {
+    f"{axis}_{name}": f"{name}_along<{step}>({{0}})"
+    for axis, step in (("row", 1), ("column", 4))
+    for name in ("sum", "amax")
+}
+CUDA_ON_ARRAYS = CUDA | MATRIX_REDUCTIONS | {"div": "__fdividef({0}, {1})", "rsqrt": "rsqrtf({0})"}
 
 
 def _lines(formula: Formula, templates: Mapping[str, str], number: str) -> list[str]:
@@ -78,8 +85,10 @@ def triton_function(formula: Formula, pairwise: bool = False) -> Any:
     return triton.jit(scope[name])
 
 
-def lacking_in_cuda(formula: Formula) -> list[str]:
-    return [function for function, *_ in map(str.split, formula.steps) if function not in CUDA]
+def lacking_in_cuda(formula: Formula, reductions: Collection[str] = ()) -> list[str]:
+    """For a kernel that has these reductions."""
+    functions = (step.split()[0] for step in formula.steps)
+    return [function for function in functions if function not in CUDA and function not in reductions]
 
 
 @functools.cache
@@ -87,3 +96,33 @@ def cuda_body(formula: Formula) -> str:
     """For a function of the floats x0, x1 and so on."""
     lines = (f"const auto {line};" for line in _lines(formula, CUDA, "({}f)"))
     return " ".join([*lines, f"return {formula.results[0]};"])
+
+
+def _inputs_from_array(formula: Formula) -> list[str]:
+    words = " ".join([*formula.steps, *formula.results]).split()
+    return [f"const auto& {name} = x[{name[1:]}];" for name in sorted({word for word in words if word[0] == "x"})]
+
+
+@functools.cache
+def cuda_array_body(formula: Formula) -> str:
+    """For a function of the array of floats `x`."""
+    lines = (f"const auto {line};" for line in _lines(formula, CUDA_ON_ARRAYS, "({}f)"))
+    return " ".join([*_inputs_from_array(formula), *lines, f"return {formula.results[0]};"])
+
+
+@functools.cache
+def cuda_row_statements(formula: Formula) -> str:
+    """For a thread that has OWN columns of each input in `x`, and fills `result`.
+
+    The macro EACH_COLUMN loops over them as `i`, and `row_sum` adds an array up over the whole row.
+    """
+    statements = _inputs_from_array(formula)
+    for index, (function, *words) in enumerate(map(str.split, formula.steps)):
+        if function == "sum":
+            statements.append(f"const float sum{index} = row_sum({words[0]});")
+            expression = f"sum{index}"
+        else:
+            operands = (f"{word}[i]" if is_name(word) else f"({word}f)" for word in words)
+            expression = CUDA_ON_ARRAYS[function].format(*operands)
+        statements.append(f"float v{index}[OWN]; EACH_COLUMN v{index}[i] = {expression};")
+    return " ".join([*statements, f"EACH_COLUMN result[i] = {formula.results[0]}[i];"])

@@ -50,6 +50,8 @@ HOPPER: Chains = {
     "dense_topk": ("cuda", "triton"),
     "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),
     "dense_mla": ("cuda@few_heads", "flash_mla", "cuda", "triton"),
+    "joint_attention": ("cuda", "triton"),
+    "stream_gates": ("cuda", "triton"),
     "expanded_mla": ("flash_attn", "cuda", "triton"),
     "moe": (
         "cuda@decode",

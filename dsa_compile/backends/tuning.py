@@ -7,6 +7,7 @@ bucket builds every kernel that a server will launch.
 import contextlib
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -375,6 +376,32 @@ def joint_attention(tokens: int, heads: int, width: int, counts: Sequence[int], 
         return settings
     tiles = sum(cdiv(count, settings["BLOCK_K"]) for count in counts)
     return settings | {"splits": max(1, min(settings["splits"], tiles))}
+
+
+@one_size(128)
+def cuda_joint_attention(tokens: int, heads: int, counts: Sequence[int | None]) -> Settings:
+    """`counts` are the most rows that a token has in each cache, or None for a whole context."""
+    head_tiles = 1 if heads <= 8 else 2
+    resident = 4 - head_tiles
+    blocks, tiles = bucket(tokens) * cdiv(heads, 8 * head_tiles), cdiv(sum(count or 256 for count in counts), 16)
+    splits = max(1, min(tiles, 40, resident * processors() // blocks))
+    default = {"HEAD_TILES": head_tiles, "RESIDENT": resident, "SPLITS": splits, "BY_MMA": 0}
+    default |= {"PREFETCH": int(tokens <= DECODE_TOKENS), "WARPS_TO_COMBINE": 1 if blocks <= 8 else 4}
+    return _tuned(default, "cuda_joint_attention", tokens, heads, tiles)
+
+
+@one_size(64)
+def cuda_stream_mix(tokens: int, width: int) -> Settings:
+    """Few tokens take narrow splits, so that many SMs share the reading of the weights."""
+    warps = math.gcd(2 if tokens <= 16 else 4, width // 32)
+    default = {"WARPS": warps, "RESIDENT": 8 // warps, "blocks": 8 // warps * processors(), "AHEAD": int(tokens > 512)}
+    return _tuned(default, "cuda_stream_mix", tokens, width)
+
+
+def cuda_stream_gates(tokens: int, width: int) -> Settings:
+    return _tuned(
+        {"RESIDENT": 1 if tokens <= processors() else 3 if width <= 4096 else 2}, "cuda_stream_gates", tokens, width
+    )
 
 
 @one_size(64)

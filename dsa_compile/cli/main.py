@@ -252,6 +252,8 @@ class Suite(StrEnum):
     moe = "moe"
     prefill = "prefill"
     model = "model"
+    layer = "layer"
+    layer_prefill = "layer-prefill"
 
 
 @app.command()
@@ -261,8 +263,8 @@ def bench(
     tp: Annotated[int | None, Option(min=1, help="Time one rank's share of the heads, or of each expert.")] = None,
     batch: Annotated[int | None, Option(min=1, help="Tokens in the step.")] = None,
     context: Annotated[int | None, Option(min=1, help="Tokens in each request's cache.")] = None,
-    weights: Annotated[str, Option(help="For moe and model: bf16, fp8_block, mxfp4, nvfp4 or int4.")] = "fp8_block",
-    layers: Annotated[int, Option(min=1, help="For model: how many layers.")] = 5,
+    weights: Annotated[str | None, Option(help="bf16, fp8_block, mxfp4, nvfp4 or int4; not for attention.")] = None,
+    layers: Annotated[int, Option(min=1, help="For model and layer: how many of the first layers.")] = 5,
     baselines: Annotated[str, Option(help="Which to time, or none.")] = "no_vendor,vendor_chain,inductor,eager",
     profile: Annotated[bool, Option("--profile", help="Also list each kernel's time.")] = False,
     chart: Annotated[Path | None, Option(help="Also draw a chart to this .png or .svg file.")] = None,

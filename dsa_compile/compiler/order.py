@@ -24,9 +24,11 @@ from ..passes.quantize_heads import quantize_heads
 from ..passes.quantize_weights import quantize_weights
 from ..passes.recurrences import recurrences
 from ..passes.streams import small_matrices, stream_gates
+from ..schedule.gate_readers import gate_readers
 from ..schedule.invariance import same_bits
 from ..schedule.lower import lower
 from ..schedule.overlap import overlap
+from ..schedule.pooling import overlap_pooling
 from ..schedule.preload import preload_weights
 from ..schedule.split_k import attention_combine, split_k
 
@@ -66,7 +68,7 @@ PASSES: dict[str, tuple[Rewrite, ...]] = {
     "fuse_collectives": (gather_fp8, fuse_all_to_all, fuse_all_reduce),
     "epilogues": (epilogues, cache_rows.quantize_attention),
     "fuse_rows": (fuse_into_kernels, cache_rows.pool_stored_rows, fuse_norm, fuse_pointwise),
-    "schedule": (attention_combine, split_k, overlap, same_bits, preload_weights),
+    "schedule": (attention_combine, split_k, gate_readers, overlap, overlap_pooling, same_bits, preload_weights),
     "lower": (lower,),
 }
 REWRITES: dict[str, Rewrite] = {rewrite.__name__: rewrite for rewrites in PASSES.values() for rewrite in rewrites}

@@ -5,6 +5,7 @@
 | `plain` | `width` values in the tensor's own dtype |
 | `fp8_plain` | `width` FP8 values, unscaled |
 | `fp8_latent` | FP8 latent, a float32 scale per 128 values, then `tail` RoPE values in bf16: 656 bytes for 512 + 64 |
+| `fp8_scaled` | a page holds its tokens' FP8 values and bf16 `tail`s, then their exponents, one for each 64 values |
 | `fp8_keys` | a page holds all its tokens' FP8 keys, then one float32 scale a token: `data[page, t]` is not token t |
 | `fp8_keys_shuffled` | the same, with the keys in tiles of 16 tokens x 16 columns |
 | `fp8_keys_mx` | as `fp8_keys`, but a scale's four bytes each hold its exponent |
@@ -23,8 +24,9 @@ from . import fp4, fp8
 from .errors import DsaError
 from .fp8 import FNUZ, FP8, FP8_MAX, GROUP, cdiv
 
-KINDS = ("plain", "fp8_plain", "fp8_latent", "fp8_keys", "fp8_keys_shuffled", "fp8_keys_mx", "fp4_keys")
+KINDS = ("plain", "fp8_plain", "fp8_latent", "fp8_keys", "fp8_keys_shuffled", "fp8_keys_mx", "fp4_keys", "fp8_scaled")
 TILE = 16
+SCALED_GROUP = 64  # the values that share an exponent in `fp8_scaled`
 
 
 class CacheLayout(NamedTuple):
@@ -56,14 +58,21 @@ class CacheLayout(NamedTuple):
     @property
     def groups(self) -> int:
         """How many scales a row has."""
+        if self.kind == "fp8_scaled":
+            return cdiv(self.coded, SCALED_GROUP)
         return cdiv(self.coded, GROUP) if self.kind == "fp8_latent" else int(self.holds_keys)
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of a row. Exponents take a byte each, and fill whole words."""
+        return 4 * (cdiv(self.groups, 4) if self.kind == "fp8_scaled" else self.groups)
 
     @property
     def row_size(self) -> int:
         """The tensor's last dimension."""
         if self.kind == "fp4_keys":
             return self.width // 2 + 4
-        return self.width if self.kind == "plain" else self.coded + 4 * self.groups + 2 * self.tail
+        return self.width if self.kind == "plain" else self.coded + self.scale_bytes + 2 * self.tail
 
     def check(self, data: Tensor | None = None) -> None:
         if self.kind not in KINDS:
@@ -72,11 +81,11 @@ class CacheLayout(NamedTuple):
             raise DsaError(f"the page size must be at least 1, got {self.page_size}")
         if self.kind != "plain" and (self.coded % 4 or self.tail % 2):
             raise DsaError(f"layout {self} needs a multiple of 4 FP8 values and an even tail")
-        if self.tail and self.kind != "fp8_latent":
-            raise DsaError(f"layout {self} has no tail; only fp8_latent does")
+        if self.tail and self.kind not in ("fp8_latent", "fp8_scaled"):
+            raise DsaError(f"layout {self} has no tail; only fp8_latent and fp8_scaled do")
         if self.kind == "fp4_keys" and self.width not in (32, 64, 96, 128):
             raise DsaError(f"layout {self} needs a width of 32, 64, 96 or 128")
-        if self.fnuz and self.kind in ("plain", "fp8_latent", "fp8_keys_mx", "fp4_keys"):
+        if self.fnuz and self.kind in ("plain", "fp8_latent", "fp8_scaled", "fp8_keys_mx", "fp4_keys"):
             raise DsaError(f"layout {self.kind} has no fnuz form")
         if self.shuffled and (self.page_size % TILE or self.width % TILE):
             raise DsaError(f"layout {self} needs a page size and a width that are multiples of {TILE}")
@@ -96,6 +105,10 @@ class CacheLayout(NamedTuple):
             return [data]
         if self.kind == "fp8_latent":
             return list(data.split([self.coded, 4 * self.groups, 2 * self.tail], -1))
+        if self.kind == "fp8_scaled":
+            sizes = [self.page_size * (self.coded + 2 * self.tail), self.page_size * self.scale_bytes]
+            rows, exponents = (part.unflatten(1, (self.page_size, -1)) for part in data.flatten(1).split(sizes, -1))
+            return [rows[..., : self.coded], exponents, rows[..., self.coded :]]
         keys, scales = data.flatten(1).split([self.page_size * (self.row_size - 4), self.page_size * 4], -1)
         if self.shuffled:
             keys = keys.unflatten(1, (-1, self.width // TILE, TILE, TILE)).transpose(2, 3)
@@ -120,6 +133,13 @@ class CacheLayout(NamedTuple):
             codes, scales = fp8.quantize_vectors(values)
             exponents = (scales.view(torch.int32) >> 23).to(torch.uint8).expand(*scales.shape[:-1], 4)
             parts = [codes, exponents if self.kind == "fp8_keys_mx" else scales * gain]
+        elif self.kind == "fp8_scaled":
+            groups = fp8.in_groups(values[..., : self.coded], SCALED_GROUP)
+            scales = fp8.power_of_two_above(groups.abs().amax(-1).clamp_min(1e-4) / FP8_MAX)
+            codes = fp8.saturate(groups / scales[..., None]).flatten(-2)[..., : self.coded]
+            exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
+            exponents = torch.nn.functional.pad(exponents, (0, self.scale_bytes - self.groups))
+            parts = [codes, exponents, values[..., self.coded :].bfloat16()]
         else:
             groups = fp8.in_groups(values[..., : self.coded], GROUP)
             # Powers of two only: FlashMLA on Blackwell drops the mantissa of these scales.
@@ -137,10 +157,11 @@ class CacheLayout(NamedTuple):
         codes = fp8.from_fnuz(fields[0].view(FNUZ)) if self.fnuz else fields[0].view(FP8).float()
         if self.kind == "fp8_plain":
             return codes.to(dtype)
-        scales = (fields[1][..., :1].int() << 23 if self.kind == "fp8_keys_mx" else fields[1]).view(torch.float32)
+        as_exponents = self.kind in ("fp8_keys_mx", "fp8_scaled")
+        scales = (fields[1][..., : self.groups].int() << 23 if as_exponents else fields[1]).view(torch.float32)
         if self.holds_keys:
             return (codes * scales).to(dtype)
-        latent = fp8.scale_groups(codes, scales, GROUP).to(dtype)
+        latent = fp8.scale_groups(codes, scales, SCALED_GROUP if self.kind == "fp8_scaled" else GROUP).to(dtype)
         return torch.cat([latent, fields[2].view(torch.bfloat16).to(dtype)], -1) if self.tail else latent
 
 

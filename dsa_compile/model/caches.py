@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from ..formats.errors import DsaError
 from ..ops.batch import PAGED
 
-CONTENTS = ("rows", "latent", "index_keys", "exact")
+CONTENTS = ("rows", "latent", "keys_as_values", "index_keys", "exact")
 Cache = TypeVar("Cache")
 
 
@@ -31,9 +31,10 @@ class Rows:
 
     width: int
     _: KW_ONLY
-    # The target picks a byte layout for MLA's "latent" and for an indexer's "index_keys". "exact" is never quantized.
+    # The target picks a byte layout for MLA's "latent", for an indexer's "index_keys", and for "keys_as_values": rows
+    # that are both, for all heads. "exact" is never quantized.
     holds: str = "rows"
-    tail: int = 0  # a latent's last columns, which carry RoPE and stay in 16 bits
+    tail: int = 0  # the last columns of a latent or of keys_as_values, which carry RoPE and stay in 16 bits
     min_rows: int = 0  # every block table spans at least so many rows, so that a top-k has enough to pick from
 
     def __post_init__(self) -> None:
@@ -41,8 +42,8 @@ class Rows:
             _require_count(self, name, least)
         if self.holds not in CONTENTS:
             raise DsaError(f"a cache holds {' or '.join(map(repr, CONTENTS))}, not {self.holds!r}")
-        if self.tail and (self.holds != "latent" or self.tail >= self.width):
-            raise DsaError(f"only a latent has a tail, which must be less than its width: got {self}")
+        if self.tail and (self.holds not in ("latent", "keys_as_values") or self.tail >= self.width):
+            raise DsaError(f"only a latent or keys_as_values have a tail, less than their width: got {self}")
 
     @property
     def table(self) -> str:

@@ -1,4 +1,4 @@
-"""Ops on rows that each token reads from caches: attention over several caches at once, and softmax pooling."""
+"""The rows that each token reads from a cache, and attention over those of several caches at once."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from ..formats.caches import CacheLayout, Pages, locate
 from ..formats.fp8 import GROUP, Activations
 from .indexer import Context
 from .op import chunks, op
-from .rows import Norm, Rotation, random_rotation
+from .rows import Norm, Rotation, Row, cache_write, random_rotation
 from .samples import Maker, fill
 
 
@@ -32,6 +32,11 @@ class CacheRows(NamedTuple):
             return self.slots.shape[1]
         assert self.context is not None
         return self.window or self.context.block_table.shape[1] * self.cache.layout.page_size
+
+    @property
+    def fixed_count(self) -> int | None:
+        """`count`, unless that follows the width of a step's block table."""
+        return self.count if self.context is None or self.window else None
 
     def slots_of(self, tokens: slice) -> Tensor:
         if self.slots is not None:
@@ -94,37 +99,10 @@ def joint_attention(
     return Activations.encode(out.flatten(1)) if around.quantize else out
 
 
-class PooledRun(NamedTuple):
-    """The next `len(bias)` of a token's rows, and the columns at which their values and their gates start."""
-
-    values: int
-    gates: int
-    bias: Tensor  # [rows, width], added to the gates
-
-
-def _pool_shapes(wanted: Tensor, rows: CacheRows, runs: tuple[PooledRun, ...]) -> Tensor:
-    return wanted.new_empty((wanted.shape[0], runs[0].bias.shape[1]), dtype=torch.float32)
-
-
-@op(shapes=_pool_shapes)
-def softmax_pool(wanted: Tensor, rows: CacheRows, runs: tuple[PooledRun, ...]) -> Tensor:
-    """Float32 [tokens, width]: in each column, the rows' values weighted by a softmax of their gates.
-
-    It is zeros for a token whose entry in `wanted` is negative, as the slot of a row that is not stored is.
-    """
-    out, width = _pool_shapes(wanted, rows, runs), runs[0].bias.shape[1]
-    for tokens in chunks(len(out), 3 * rows.count * rows.cache.layout.width):
-        slots = rows.slots_of(tokens)
-        parts = rows.cache.read(slots, torch.float32).split([len(run.bias) for run in runs], 1)
-        values = torch.cat([part.narrow(2, run.values, width) for run, part in zip(runs, parts)], 1)
-        gates = torch.cat([part.narrow(2, run.gates, width) + run.bias for run, part in zip(runs, parts)], 1)
-        out[tokens] = (values * gates.masked_fill(slots[..., None] < 0, -torch.inf).softmax(1)).sum(1)
-    return out.masked_fill(wanted[:, None] < 0, 0)
-
-
-def _cache(make: Maker, width: int, fp8: bool = False) -> Pages:
-    shape, dtype = (make.where[0].numel(), make.page_size, width), torch.uint8 if fp8 else make.dtype
-    layout = CacheLayout("fp8_plain" if fp8 else "plain", width, make.page_size)
+def random_cache(make: Maker, width: int, fp8: bool = False) -> Pages:
+    layout = CacheLayout("fp8_scaled", width, make.page_size, make.sizes.qk_rope_head_dim)
+    layout, dtype = (layout, torch.uint8) if fp8 else (layout.unquantized(), make.dtype)
+    shape = make.where[0].numel(), make.page_size, layout.row_size
     fill(cache := Pages(torch.empty(shape, dtype=dtype, device=make.device), layout))
     return cache
 
@@ -132,20 +110,12 @@ def _cache(make: Maker, width: int, fp8: bool = False) -> Pages:
 def _attention_sample(make: Maker, picked: bool) -> tuple[Any, ...]:
     heads, width, rotated = make.sizes.num_attention_heads, make.sizes.kv_lora_rank, make.sizes.qk_rope_head_dim
     table, requests, positions = make.where
-    window = CacheRows(_cache(make, width), None, Context(*make.where), min(128, make.context // 2))
-    q, cache, sinks = (
-        make.normal(make.tokens, heads, width),
-        _cache(make, width, make.fp8_cache and not picked),
-        make.normal(heads).float(),
-    )
+    recent, cache = (random_cache(make, width, make.fp8_cache) for _ in range(2))
+    window = CacheRows(recent, None, Context(*make.where), min(128, make.context // 2))
+    q, sinks = make.normal(make.tokens, heads, width), make.normal(heads).float()
     if not picked:
-        return (
-            q,
-            (window, CacheRows(cache, None, Context(table, requests, positions // 4 - 1))),
-            0.1,
-            None,
-            AroundAttention(),
-        )
+        compressed = CacheRows(cache, None, Context(table, requests, positions // 4 - 1))
+        return q, (window, compressed), 0.1, None, AroundAttention()
     slots = torch.randint(-9, table.numel() * make.page_size, (make.tokens, make.sizes.index_topk), device=make.device)
     before, after = (random_rotation(make, width - rotated, True) for _ in range(2))
     around = AroundAttention(1e-6, before, after, quantize=width % GROUP == 0)
@@ -156,10 +126,13 @@ joint_attention.sample("window and picks")(lambda make: _attention_sample(make, 
 joint_attention.sample("window and context")(lambda make: _attention_sample(make, picked=False))
 
 
-@softmax_pool.sample("pooling")
-def _pool_sample(make: Maker) -> tuple[Any, ...]:
-    width = make.sizes.index_head_dim
-    rows = CacheRows(_cache(make, 4 * width), None, Context(*make.where), 6)
-    biases = make.normal(3, 2 * width, dtype=torch.float32).chunk(2, 1)
-    runs = tuple(PooledRun(i * width, (2 + i) * width, bias) for i, bias in enumerate(biases))
-    return 1 - torch.arange(make.tokens, device=make.device) % 3, rows, runs
+@cache_write.sample("scaled row write")
+def _write_sample(make: Maker) -> tuple[Row]:
+    width, (table, requests, positions) = make.sizes.kv_lora_rank, make.where
+    slots = locate(table, requests, positions[:, None], make.page_size)[:, 0].long()
+    slots[2::3] = -1
+    rows = make.normal(make.tokens, width) * torch.logspace(-3, 1, width, device=make.device, dtype=make.dtype)
+    rotation = random_rotation(make, width - make.sizes.qk_rope_head_dim, True)
+    return (
+        Row(rows.flip(1), make.dtype, rotation=rotation, cache=random_cache(make, width, make.fp8_cache), slots=slots),
+    )

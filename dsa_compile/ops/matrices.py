@@ -16,12 +16,17 @@ def matrix_formula(inputs: tuple[Tensor, ...], formula: Formula) -> Tensor:
     return formula.apply(*inputs)[0].expand_as(inputs[0]).contiguous()
 
 
-@matrix_formula.sample("small matrices")
-def _sample(make: Maker) -> tuple[Any, ...]:
+def sinkhorn_formula(iterations: int) -> Formula:
+    """For samples: a function of logits and their bias that has every kind of reduction."""
     steps = Steps()
     x = steps("add", "x0", "x1")
     x = steps("exp", steps("sub", x, steps("column_amax", steps("sub", x, steps("row_amax", x)))))
-    for reduction in ("row_sum", "column_sum") * 2:
+    for reduction in ("row_sum", "column_sum") * iterations:
         x = steps("div", x, steps("add", steps(reduction, x), 1e-6))
+    return Formula(tuple(steps), (x,))
+
+
+@matrix_formula.sample("small matrices")
+def _sample(make: Maker) -> tuple[Any, ...]:
     logits, bias = make.normal(make.tokens, 3, 8)[..., :5], make.normal(3, 1, dtype=torch.float32)
-    return (logits, bias.expand_as(logits)), Formula(tuple(steps), (x,))
+    return (logits, bias.expand_as(logits)), sinkhorn_formula(2)

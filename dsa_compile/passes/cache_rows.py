@@ -1,6 +1,7 @@
 """Attention over several caches and softmax pooling: find them, and fold their neighbours into their kernels."""
 
 import functools
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
@@ -8,6 +9,7 @@ from torch.fx import Node
 from ..graph.aliases import accessors
 from ..graph.nodes import arguments, require, same, value
 from ..ops import cache_rows as ops
+from ..ops import pooling
 from ..ops.linear import HeadRows, Projection, project_values
 from ..ops.rows import cache_write, norm, quantize_activations, rope
 from ..patterns.attention.cache_rows import JOINT_ATTENTION, SOFTMAX_POOL
@@ -37,8 +39,8 @@ def around_attention(context: PassContext) -> None:
 
 
 def pool_stored_rows(context: PassContext) -> None:
-    """cache_write(softmax_pool(...), slots) -> the same, with no pooling for a token whose slot is -1."""
-    context.try_each(context.rewriter.calls(ops.softmax_pool), _skip_unstored)
+    """cache_write(softmax_pool(...), slots) -> pooled_write(...), which skips a token whose slot is -1."""
+    context.try_each(context.rewriter.calls(cache_write), _pool_in_write)
 
 
 def quantize_attention(context: PassContext) -> None:
@@ -139,15 +141,26 @@ def _take_quantization(context: PassContext, attention: Node) -> None:
         context.rewriter.replace(quantizer, [new])
 
 
-def _skip_unstored(context: PassContext, pool: Node) -> None:
-    write = _only_reader(context, pool, cache_write)
-    if write is None:
+def _leads_only_to(node: Node, reader: Node) -> bool:
+    return node is reader or (node < reader and all(_leads_only_to(user, reader) for user in node.users))
+
+
+def _pool_in_write(context: PassContext, write: Node) -> None:
+    rewriter, row = context.rewriter, arguments(write)["row"]
+    source = Operand.of(row.x, rounds_to=None if row.formula else row.dtype)
+    pool = source.node
+    if not (source.result_of(pooling.softmax_pool) and same(source.shape, value(pool).shape)):
         return
-    row = arguments(write)["row"]
-    pooled = Operand.of(row.x)
-    row_by_row = pooled.result_of(ops.softmax_pool) and same(pooled.shape, value(pool).shape)
-    read_elsewhere = any(Operand.of(other).node is pool for other in write.all_input_nodes if other is not row.x)
-    if row_by_row and not (read_elsewhere or row.emits or row.kept) and row.slots < pool:
-        require(not context.rewriter.aliases.writers(row.slots), "the slots are written to")
-        context.rewriter.update(pool, wanted=row.slots)
-        context.applied(pool, "pooling only for the tokens whose row is stored")
+    only_as_x = all(Operand.of(other).node is not pool for other in write.all_input_nodes if other is not row.x)
+    require(only_as_x and _leads_only_to(pool, write), "the pooled rows are used elsewhere too")
+    require(not (row.tail or row.emits or row.kept), "the write has other parts than the pooled rows")
+    rewriter.aliases.require_movable([pool], write)
+
+    def build(*fields: Any) -> list[Tensor]:
+        context.require_kernel(pooling.pooled_write, pooling.PooledWrite(*fields))
+        return pooling.pooled_write(pooling.PooledWrite(*fields))
+
+    pooled = arguments(pool)["pooled"]
+    rewriter.emit(write, build, row.slots, row.cache, pooled, row.dtype, row.others, row.formula, row.rotation)
+    context.applied(pool, "pooling inside the paged write, only for the tokens whose row is stored")
+    rewriter.erase(write)

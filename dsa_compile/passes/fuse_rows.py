@@ -24,7 +24,7 @@ from ..graph.aliases import accessors, is_copy, is_view
 from ..graph.nodes import Declined, arguments, call_of, input_of, name_of, require, same, value
 from ..ops.linear import Projection, project_values, quantized_linear
 from ..ops.rows import Row, cache_write, fused_norm, norm, quantize_activations
-from ..ops.streams import Gating, stream_gates
+from ..ops.streams import GateReaders, Gating, stream_gates
 from ..patterns.engine.axes import CASTS, holds
 from ..patterns.engine.capture import FLOATS, POINTWISE
 from ..patterns.engine.concatenations import as_rows
@@ -109,8 +109,8 @@ def _into_stream_gates(context: PassContext, gates: Node) -> None:
     def build(gating: Gating) -> list[Tensor]:
         row = region.row(rewriter.tensors, like.dtype, emits=("value",))
         row = row._replace(x=row.x[None]) if lacks_token_axis else row
-        context.require_kernel(stream_gates, row, gating)
-        return stream_gates(row, gating)
+        context.require_kernel(stream_gates, row, gating, GateReaders())
+        return stream_gates(row, gating, GateReaders())
 
     *small_results, new_streams = rewriter.emit(gates, build, given["gating"])
     context.applied(gates, f"{_listed(region.ops)} inside the streams' gates")

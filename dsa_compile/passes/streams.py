@@ -41,7 +41,7 @@ def _raise_gates(context: PassContext, sigmoid: Node) -> None:
         require(m.dtype == m.working_dtype("x", "weight") == torch.float32, "the gates are not computed in float32")
         x, scale, bias = map(m.tensor, ("x", "scale", "bias"))
         weight = m.tensor(whole["weight"]).unflatten(0, (-1, bias.shape[1])) if whole else m.tensor("weight")
-        args = Row(x[:, None], x.dtype), ops.Gating(weight, scale, bias, m.scalars["eps"])
+        args = Row(x[:, None], x.dtype), ops.Gating(weight, scale, bias, m.scalars["eps"]), ops.GateReaders()
         context.require_kernel(ops.stream_gates, *args)
         return tuple(ops.stream_gates(*args))
 

@@ -26,7 +26,7 @@ def _late_views(node: Node, to: Node) -> list[Node]:
     return late
 
 
-def _hoist(context: PassContext, node: Node, first: Node) -> bool:
+def hoist(context: PassContext, node: Node, first: Node) -> bool:
     """Move the views that `node` reads ahead of `first`, if it can run there."""
     try:
         views = _late_views(node, first)
@@ -61,7 +61,7 @@ def _beside_top_k(context: PassContext, node: Node, ahead: Node) -> None:
     others = sorted(producers(node.all_input_nodes) - producers(ahead.all_input_nodes))
     require(all(context.declares(other, "groups") for other in others), "its inputs are not the indexer's")
     for other in (other for other in others if other > ahead):
-        require(_hoist(context, other, ahead), "its inputs are made after the indexer")
+        require(hoist(context, other, ahead), "its inputs are made after the indexer")
         for moved in (other, *sorted(other.users)):
             ahead.prepend(moved)
     if waited := [next(iter(other.users)) for other in others]:
@@ -86,7 +86,7 @@ def _group(context: PassContext, group: list[Node]) -> None:
 
 def _joins(context: PassContext, node: Node, group: list[Node]) -> bool:
     alike = same(*(values(arguments(member)["row"]).x.shape[0] for member in (node, group[0])))
-    return len(group) < MOST_ROWS and alike and _hoist(context, node, group[0])
+    return len(group) < MOST_ROWS and alike and hoist(context, node, group[0])
 
 
 def overlap(context: PassContext) -> None:

@@ -5,15 +5,22 @@ read at once whatever none of this graph's launches writes.
 """
 
 from torch.fx import Node
+from torch.nn import Parameter
 
 from ..backends.choose import is_decode, tokens_of
 from ..graph.nodes import leaves, values
 from ..passes.context import PassContext
+from ..patterns.engine.operand import Operand
 from .overlap import producers
 
 
 def _is_constant(context: PassContext, weight: Node) -> bool:
     return not producers([weight]) and not context.rewriter.aliases.writers(weight)
+
+
+def _is_parameter(context: PassContext, weight: Node) -> bool:
+    """No kernel that lets the next one start early writes to one of those."""
+    return isinstance(context.examples.get(Operand.of(weight).node), Parameter)
 
 
 def _follows_a_launch(context: PassContext, node: Node) -> bool:
@@ -29,6 +36,7 @@ def preload_weights(context: PassContext) -> None:
         weights = leaves(kernel.preloads(*node.args), Node)
         if not weights or not is_decode(tokens_of(values(node.args))):
             continue
-        if all(_is_constant(context, weight) for weight in weights) and _follows_a_launch(context, node):
+        is_settled = _follows_a_launch(context, node) or all(_is_parameter(context, weight) for weight in weights)
+        if all(_is_constant(context, weight) for weight in weights) and is_settled:
             context.schedule(node, node.args, preload=True)
             context.applied(node, "its weights are loaded while the launch ahead runs")

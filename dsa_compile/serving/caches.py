@@ -35,6 +35,8 @@ def layout_of(declaration: Declaration, target: str, dtype: torch.dtype, kv_cach
             layout = layout._replace(kind="fp4_keys")
         elif kv_cache != "auto" or (target != "cpu" and dtype.itemsize == 2):
             layout = layout._replace(kind=fp8.keys, fnuz=fp8.fnuz)
+    elif kv_cache.startswith("fp8") and declaration.holds == "keys_as_values":
+        layout = layout._replace(kind="fp8_scaled", tail=declaration.tail)
     elif kv_cache.startswith("fp8") and declaration.holds != "exact":
         kind = fp8.latent if declaration.holds == "latent" else "fp8_plain"
         layout = layout._replace(kind=kind, tail=declaration.tail * (kind == "fp8_latent"), fnuz=fp8.fnuz)

@@ -58,7 +58,7 @@ def check_for_engine(model: nn.Module, optional: Mapping[str, str]) -> None:
 
 def is_same_on_all_ranks(declaration: Declaration) -> bool:
     """All heads read a latent and an indexer's keys, so tensor parallelism cuts neither."""
-    return isinstance(declaration, Rows) and declaration.holds in ("latent", "index_keys")
+    return isinstance(declaration, Rows) and declaration.holds in ("latent", "keys_as_values", "index_keys")
 
 
 def by_name(model: nn.Module, caches: Sequence[Any]) -> dict[str, Any]:

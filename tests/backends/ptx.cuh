@@ -175,6 +175,16 @@ static uint4 load_tiles(const u16* row, bool transposed) {
 static uint4 ldmatrix(const u16* row) { return load_tiles(row, false); }
 static uint4 ldmatrix_trans(const u16* row) { return load_tiles(row, true); }
 
+static u32 movmatrix(u32 pair) {
+  const auto of = exchange(pair);
+  const auto element = [&](int row, int column) { return of(4 * row + column / 2) >> column % 2 * 16 & 0xffff; };
+  return element(lane_id() % 4 * 2, lane_id() / 4) | element(lane_id() % 4 * 2 + 1, lane_id() / 4) << 16;
+}
+
+template <int HALF> u32 sign_extended(u32 bytes) { return (u16)(signed char)(bytes >> 16 * HALF) | (u32)(u16)(signed char)(bytes >> 16 * HALF + 8) << 16; }
+static uint4 load_or_zeros(bool wanted, const void* source) { return wanted ? load_streaming(source) : uint4{}; }
+static float rsqrtf(float x) { return 1.f / sqrtf(x); }
+
 template <typename Decode>
 static void mma(float (&c)[4], const uint4& a, u32 b0, u32 b1, Decode value) {
   struct Fragments { u32 a[4], b[2]; };

@@ -131,6 +131,8 @@ def build_cuda_kernels():
         ("dense attention > values", 1, 16, {}),
         ("attention", 32, 16, {"fp8_cache": False}),
         *(("attention > values", 2, heads, {"rank": 384}) for heads in (16, 64)),
+        ("window and picks", 1, 8, {}),
+        ("stream gates", 1, 16, {}),
         ("experts", 1, 16, {}),
         ("experts", 1, 16, {"format": "nvfp4"}),
         ("experts", 512, 16, {"format": "mxfp4"}),

@@ -11,6 +11,7 @@ static std::deque<std::vector<std::function<void()>>> products[1024];  // each t
 template <int COUNT> void setmaxnreg_inc() {}
 template <int COUNT> void setmaxnreg_dec() {}
 static void fence_proxy_async() {}
+static void prefetch_bytes_to_l2(const void* start, int bytes) { if (((size_t)start | bytes) % 16) abort(); }
 
 static int bar_arrive(int barrier) { return arrive_at(blocks[self->block].named[barrier], 2 * WARPGROUP); }
 static void bar_sync(int barrier) { wait_at(blocks[self->block].named[barrier], bar_arrive(barrier)); }

@@ -20,6 +20,8 @@ NOT_IN_THESE_PROGRAMS |= {
     "quantize_attention",
     "softmax_pool",
     "pool_stored_rows",
+    "overlap_pooling",
+    "gate_readers",
 }
 
 

@@ -108,11 +108,13 @@ def test_a_mask_from_the_other_cache_s_slots_is_declined():
     assert "the mask is not made from the slots that are read" in rewriting.reasons("joint_attention")
 
 
-def pooling(halves):
+def pooling(halves, biased=True):
     def pool(bias, window, compressed, batch):
         slots = window.visible(batch)
         values, gates = halves(window.read(slots, torch.float32))
-        return (torch.where(slots[..., None] < 0, -torch.inf, bias + gates).softmax(1) * values).sum(1)
+        return (
+            torch.where(slots[..., None] < 0, -torch.inf, bias + gates if biased else gates).softmax(1) * values
+        ).sum(1)
 
     return pool
 
@@ -134,6 +136,24 @@ def test_softmax_pooling(halves, width, reason):
     rewriting = compare(pooling(halves), torch.randn(WINDOW, width), *step()[1:])
     assert rewriting.applied("softmax_pool") == (reason is None)
     assert (reason or "") in rewriting.reasons("softmax_pool")
+
+
+@pytest.mark.parametrize("is_returned_too", [False, True])
+def test_pooling_with_no_bias_runs_inside_its_write(device, is_returned_too):
+    def store(window, compressed, batch):
+        rows = pooling(lambda rows: rows.chunk(2, -1), biased=False)(None, window, compressed, batch)
+        compressed.write(slots, rows.bfloat16())
+        return rows if is_returned_too else None
+
+    with torch.device(device):
+        (_, window, _, batch), slots = step(), torch.tensor([5, -1, 2, 9])
+    mine, theirs = (PagedCache.allocate(CacheLayout("plain", 8, 4), 3, torch.bfloat16, device) for _ in range(2))
+    rewriting = Rewriting(target="sm90")
+    torch.compile(store, backend=rewriting, fullgraph=True)(window, mine, batch)
+    store(window, theirs, batch)
+    assert rewriting.applied("softmax_pool") == 1 and rewriting.applied("pool_stored_rows") == (not is_returned_too)
+    assert ("used elsewhere" in rewriting.reasons("pool_stored_rows")) == is_returned_too
+    torch.testing.assert_close(mine.data, theirs.data, atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +190,9 @@ def test_a_layer_on_the_kernels_follows_the_plain_one(device, kind, positions, s
     paging, requests = Paging(model, 16, 64, 0), torch.arange(len(positions), device=device)
     tables = dict.fromkeys(paging.kinds, torch.randperm(12, device=device).int().view(3, 4))
     batch, (layer,) = paging.batch(tables, positions, requests, None), model.layers
-    mine, theirs = (dsa_compile.allocate_caches(model, 12, page_size=16, target="sm90")[0] for _ in range(2))
+    mine, theirs = (
+        dsa_compile.allocate_caches(model, 12, page_size=16, target="sm90", kv_cache="fp8")[0] for _ in range(2)
+    )
     for own, other in zip(leaves(mine), leaves(theirs)):
         fill(Pages(own.data, own.layout))
         other.data.copy_(own.data)
@@ -188,7 +210,8 @@ def test_a_layer_on_the_kernels_follows_the_plain_one(device, kind, positions, s
     for own, other in zip(leaves(mine), leaves(theirs)):
         slots = torch.arange(12 * 16, device=device)
         assert row_error(own.read(slots, torch.float32), other.read(slots, torch.float32)) < 0.08
-    assert rewriting.applied("pool_stored_rows") == 1 + (kind == SPARSE)
+    assert rewriting.applied("pool_stored_rows") == 1 + (kind == SPARSE) and rewriting.ops.count("pooled_write") == 1
+    assert rewriting.applied("overlap_pooling") == 1 + (kind == SPARSE)
 
 
 def test_nothing_of_a_decode_layer_is_left_to_inductor_at_real_widths():

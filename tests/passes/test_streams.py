@@ -1,6 +1,7 @@
 """A hyper-connection's gates and update become one op, and the code between Hy4's GEMMs stays on our kernels."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.model.families.deepseek.residual import HyperConnection, Streams
 from dsa_compile.model.families.deepseek.transformer import Layer
-from dsa_compile.model.layers import Linear
+from dsa_compile.model.layers import Linear, RMSNorm
+from dsa_compile.model.layers.hyper_connections import MixedStreams, SinkhornConnection
 from dsa_compile.serving.explain import explain_layers
 from tests.helpers import Rewriting
 
@@ -43,6 +45,43 @@ def test_a_hyper_connection_is_one_op(device, tokens, writes):
     assert rewriting.applied("stream_gates") == 1 and rewriting.ops == ["stream_gates"]
     assert row_error(got, want) < 0.01 and row_error(streams.values, wanted.values) < 0.01
     torch.testing.assert_close(streams.gates, wanted.gates, rtol=0, atol=2e-3)
+
+
+def read_under(gates_of):
+    def read(connection, result, streams):
+        values = streams.joined_by(result)
+        products = connection.project(values)
+        gates, mixing = connection.gates(products), connection.mixing(products)
+        return connection.read(values, gates_of(gates, streams.gates)), MixedStreams(values, gates, mixing)
+
+    return read
+
+
+READS = {
+    "its own gates": (SinkhornConnection.forward, 1, ""),
+    "the last block's gates": (read_under(lambda new, old: old), 3, ""),
+    "gates that another kernel changes": (read_under(lambda new, old: new.flip(2)), 3, "made after the gates"),
+}
+
+
+@pytest.mark.parametrize("spelling", READS)
+def test_sinkhorn_and_the_normed_input_run_with_the_gates(device, cuda_kernels, monkeypatch, spelling):
+    monkeypatch.setattr("tests.helpers.only_triton", lambda: mock.patch("dsa_compile.backends.choose.missing", {}.get))
+    read, tokens, reason = READS[spelling]
+    connection = random_block(lambda: SinkhornConnection(3, 128, 0.01, 1e-6, 3), "bf16", device)
+    norm = random_block(lambda: RMSNorm(128, 1e-6), "bf16", device)
+    with torch.device(device):
+        result, values = torch.randn(tokens, 128).bfloat16(), torch.randn(tokens, 3, 128).bfloat16()
+        streams = MixedStreams(values, torch.rand(tokens, 2, 3), torch.rand(tokens, 3, 3))
+
+    def block(result, streams):
+        x, streams = read(connection, result, streams)
+        return norm(x), *streams
+
+    got, rewriting = rewritten(block, result, streams)
+    assert rewriting.applied("gate_readers") == (1 if reason else 2) and reason in rewriting.reasons("gate_readers")
+    assert reason or (rewriting.ops == ["stream_gates"] and not left(rewriting))
+    assert all(row_error(own, wanted) < 0.01 for own, wanted in zip(got, block(result, streams), strict=True))
 
 
 def inverse_rms(x):

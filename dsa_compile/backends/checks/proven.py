@@ -14,7 +14,7 @@ PROVEN: dict[str, dict[str, tuple[str, ...]]] = {
             *("quantized_linear", "split_linear", "absorb_query", "project_values"),
             *("indexer", "index_scores", "topk", "dense_topk", "cache_slots"),
             *("sparse_mla", "dense_mla", "expanded_mla", "paged_attention", "route", "moe"),
-            *("joint_attention", "softmax_pool", "route_by_table"),
+            *("joint_attention", "route_by_table"),
         ),
         "cuda": (
             *("quantized_linear", "split_linear", "project_values", "indexer", "topk", "dense_topk"),

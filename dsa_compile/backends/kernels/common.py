@@ -17,9 +17,9 @@ from ..tuning import is_invariant
 
 PORTABLE = {"num_stages": 2, "STAGES": 2, "UNROLL": 1, "num_warps": 8}
 # Cache layouts go by their number, since Triton cannot nest a string in a tuple.
-FP8_PLAIN, FP8_LATENT, SHUFFLED_KEYS, MX_KEYS, FP4_KEYS = (
+FP8_PLAIN, FP8_LATENT, FP8_SCALED, SHUFFLED_KEYS, MX_KEYS, FP4_KEYS = (
     tl.constexpr(KINDS.index(kind))
-    for kind in ("fp8_plain", "fp8_latent", "fp8_keys_shuffled", "fp8_keys_mx", "fp4_keys")
+    for kind in ("fp8_plain", "fp8_latent", "fp8_scaled", "fp8_keys_shuffled", "fp8_keys_mx", "fp4_keys")
 )
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 # Triton compares a launch's constants with the last one's in Python, unless they are the same objects.

@@ -1,5 +1,6 @@
 """What the contracts of our own kernels share."""
 
+from collections.abc import Collection
 from typing import Any
 
 from ...formats.arrangements import TILED, traits_of
@@ -31,8 +32,8 @@ def readable(weight: Weight, any_strides: bool = False) -> Reason:
     )
 
 
-def in_cuda(formula: Formula) -> Reason:
-    return first((not (lacking := lacking_in_cuda(formula)), f"cannot inline {', '.join(lacking)}"))
+def in_cuda(formula: Formula, reductions: Collection[str] = ()) -> Reason:
+    return first((not (lacking := lacking_in_cuda(formula, reductions)), f"cannot inline {', '.join(lacking)}"))
 
 
 def own_kernel(op: str, run: str, refuses: Any = lambda *_: None, launches: Any = None, **declared: Any) -> Contract:

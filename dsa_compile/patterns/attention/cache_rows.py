@@ -8,8 +8,9 @@ from torch.fx import Node
 
 from ...formats.caches import Pages, parse_layout
 from ...graph.nodes import Declined, arguments, require, same, value
-from ...ops.cache_rows import AroundAttention, CacheRows, PooledRun, joint_attention, softmax_pool
+from ...ops.cache_rows import AroundAttention, CacheRows, joint_attention
 from ...ops.indexer import Context
+from ...ops.pooling import Pooled, PooledRun, softmax_pool
 from ...ops.storage import read_rows
 from ..engine.apply import Family, after, before
 from ..engine.concatenations import parts_along
@@ -70,8 +71,22 @@ def _as_joint_attention(m: Match) -> Tensor | None:
     return joint_attention(m.tensor("q"), sources, m.scalars["scale"], sinks, AroundAttention())
 
 
-def _pooled(values: Tensor, gates: Tensor, bias: Tensor, slots: Tensor) -> Tensor:
-    return (values * (gates + bias).masked_fill(slots[..., None] < 0, -math.inf).softmax(1)).sum(1)
+def _pooled(values: Tensor, gates: Tensor, slots: Tensor) -> Tensor:
+    return (values * gates.masked_fill(slots[..., None] < 0, -math.inf).softmax(1)).sum(1)
+
+
+def _pooled_with_bias(values: Tensor, gates: Tensor, slots: Tensor, bias: Tensor) -> Tensor:
+    return _pooled(values, gates + bias, slots)
+
+
+def _bias_runs(m: Match, counts: list[int]) -> list[Tensor | None]:
+    if "bias" not in m.operands:
+        return [None] * len(counts)
+    m.nodes.add(m["bias"].node)
+    parts = parts_along(m["bias"], 0)
+    if [part.shape[0] for part in parts] == counts:
+        return [m.tensor(part) for part in parts]
+    return list(m.tensor("bias").split(counts))
 
 
 def _first_column(part: Operand, read: Node, first_row: int) -> int:
@@ -94,18 +109,13 @@ def _as_softmax_pool(m: Match) -> Tensor | None:
         raise Declined("the pooled rows are no sliding window")
     counts = [part.shape[1] for part in values]
     require(counts == [part.shape[1] for part in gates], "the values and the gates are joined from different runs")
-    biases = parts_along(m["bias"], 0)
-    if [part.shape[0] for part in biases] == counts:
-        bias_runs = [m.tensor(part) for part in biases]
-    else:
-        bias_runs = list(m.tensor("bias").split(counts))
     runs, first_row = [], 0
-    for own_values, own_gates, bias in zip(values, gates, bias_runs):
+    for count, own_values, own_gates, bias in zip(counts, values, gates, _bias_runs(m, counts)):
         value_column, gate_column = (_first_column(part, read, first_row) for part in (own_values, own_gates))
-        runs.append(PooledRun(value_column, gate_column, bias))
-        first_row += bias.shape[0]
-    m.nodes |= {m[name].node for name in ("values", "gates", "bias")}
-    return softmax_pool(rows.context.requests, rows, tuple(runs))
+        runs.append(PooledRun(count, value_column, gate_column, bias))
+        first_row += count
+    m.nodes |= {m["values"].node, m["gates"].node}
+    return softmax_pool(Pooled(rows, tuple(runs), m["values"].shape[2]))
 
 
 def _roots(softmax: Node) -> list[Node]:
@@ -123,8 +133,12 @@ JOINT_ATTENTION = Family(
     _roots,
     near=ONLY_WHOLE_MISSES,
 )
+_POOLING = {"values": "t k c", "gates": "t k c", "slots": "int: t k"}
 SOFTMAX_POOL = Family(
-    [Template(_pooled, {"values": "t k c", "gates": "t k c", "bias": "k c", "slots": "int: t k"}, _as_softmax_pool)],
+    [
+        Template(_pooled_with_bias, _POOLING | {"bias": "k c"}, _as_softmax_pool),
+        Template(_pooled, _POOLING, _as_softmax_pool),
+    ],
     {"softmax", "_softmax"},
     _roots,
     near=ONLY_WHOLE_MISSES,

@@ -1,4 +1,4 @@
-"""Attention over several caches, and softmax pooling. Both find each token's rows in the block table by themselves."""
+"""Attention over several caches. It finds each token's rows in the block table by itself."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....formats.fp8 import FP8, Activations, cdiv
-from ....ops.cache_rows import AroundAttention, CacheRows, PooledRun
+from ....ops.cache_rows import AroundAttention, CacheRows
 from ... import tuning
 from ...tuning import power_of_two
 from ..common import (
@@ -36,11 +36,13 @@ def _index(rows: Tensor) -> tuple[Tensor, int]:
     return rows.contiguous(), 2 * rows.shape[1] + 1
 
 
-def _source(rows: CacheRows) -> tuple[Any, ...]:
+def source_args(rows: CacheRows) -> tuple[Any, ...]:
     """(cache, each token's slots), or (cache, block table, context)."""
     data, layout = rows.cache
-    data = data.view(FP8) if layout.kind == "fp8_plain" else data
-    cache = data, *data.stride()[:2], constant(layout.page_size)
+    data = data.view(FP8) if layout.coded else data
+    scale_bytes = layout.scale_bytes  # of fp8_scaled, which keeps them after a page's rows
+    cache = data, *map(constant, (data.stride(0), layout.row_size - scale_bytes, layout.page_size))
+    cache += constant(layout.coded), constant(scale_bytes)
     if rows.context is None:
         assert rows.slots is not None
         return cache, _index(rows.slots)
@@ -49,7 +51,7 @@ def _source(rows: CacheRows) -> tuple[Any, ...]:
 
 
 @triton.jit
-def _extent(source: tl.tuple, token: tl.tensor) -> tl.tuple:
+def extent_of(source: tl.tuple, token: tl.tensor) -> tl.tuple:
     """A token's row of the slots or the table, and where its entries start and end. A window may start before 0."""
     index, width = source[1][0], source[1][1] // 2
     if len(source) == 2:
@@ -62,15 +64,36 @@ def _extent(source: tl.tuple, token: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _row_pointers(source: tl.tuple, own: tl.tensor, at: tl.tensor, end: tl.tensor) -> tl.tuple:
-    """For the entries `at` of a token: their rows [n, 1], and which of those exist."""
+def row_pointers(source: tl.tuple, own: tl.tensor, at: tl.tensor, end: tl.tensor) -> tl.tuple:
+    """For the entries `at` of a token: their rows [n, 1], their exponents [n, 1], and which of those exist."""
     cache, real = source[0], (at >= 0) & (at < end)
     if len(source) == 2:
         slots = tl.load(own + at, real, -1)
         pages, offsets, real = slots // cache[3], slots % cache[3], slots >= 0
     else:
         pages, offsets = tl.load(own + at // cache[3], real, 0), at % cache[3]
-    return (cache[0] + pages.to(tl.int64) * cache[1] + offsets * cache[2])[:, None], real
+    page = cache[0] + pages.to(tl.int64) * cache[1]
+    return (page + offsets * cache[2])[:, None], (page + cache[3] * cache[2] + offsets * cache[5])[:, None], real
+
+
+@triton.jit
+def _scaled_rows(
+    rows: tl.tensor,
+    exponents: tl.tensor,
+    real: tl.tensor,
+    CODED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Rows in fp8_scaled, as float32 [n, BLOCK]."""
+    SPAN: tl.constexpr = min(64, BLOCK)
+    columns, groups = tl.arange(0, BLOCK)[None, :], tl.arange(0, BLOCK // SPAN)[None, :]
+    codes = widened(load_rows(rows, real, columns, CODED, False)).to(tl.float32)
+    powers = tl.load(exponents.to(tl.pointer_type(tl.uint8)) + groups, real & (groups * 64 < CODED), 0)
+    scales = (powers.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    values = tl.reshape(tl.reshape(codes, (codes.shape[0], BLOCK // SPAN, SPAN)) * scales[:, :, None], codes.shape)
+    tail = (rows - CODED).to(tl.pointer_type(tl.bfloat16)) + columns
+    return values + tl.load(tail, real & (columns >= CODED) & (columns < WIDTH), 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -136,7 +159,7 @@ def _attend_jointly(
     heads, columns = tl.program_id(0) % TILES * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_W)[None, :]
     extents, tiles = (), 0
     for i in tl.static_range(len(sources)):
-        extents += (_extent(sources[i], token),)
+        extents += (extent_of(sources[i], token),)
         tiles += tl.cdiv(tl.maximum(extents[i][2] - extents[i][1], 0), BLOCK_K)
     share = tl.cdiv(tiles, tl.num_programs(1))
 
@@ -157,8 +180,11 @@ def _attend_jointly(
         own_tiles = tl.cdiv(tl.maximum(extents[i][2] - extents[i][1], 0), BLOCK_K)
         for tile in tl.range(tl.maximum(first, 0), tl.minimum(first + share, own_tiles), num_stages=STAGES):
             at = extents[i][1] + tile * BLOCK_K + tl.arange(0, BLOCK_K)
-            pointers, real = _row_pointers(sources[i], extents[i][0], at, extents[i][2])
-            rows = widened(load_rows(pointers, real[:, None], columns, WIDTH, WIDTH == BLOCK_W))
+            pointers, exponents, real = row_pointers(sources[i], extents[i][0], at, extents[i][2])
+            if sources[i][0][5] > 0:
+                rows = _scaled_rows(pointers, exponents, real[:, None], sources[i][0][4], WIDTH, BLOCK_W)
+            else:
+                rows = widened(load_rows(pointers, real[:, None], columns, WIDTH, WIDTH == BLOCK_W))
             rows = rows if rows.dtype == DTYPE else rows.to(tl.float32).to(DTYPE)
             scores = tl.where(real[None, :], tl.dot(queries, tl.trans(rows)) * (scale * LOG2_E), -float("inf"))
             higher = tl.maximum(row_max, tl.max(scores, 1))
@@ -221,7 +247,7 @@ def joint_attention(
         _attend_jointly,
         (tokens * cdiv(heads, settings["BLOCK_H"]), splits),
         (q, *q.stride()[:2]),
-        tuple(map(_source, sources)),
+        tuple(map(source_args, sources)),
         None if sinks is None else sinks.contiguous(),
         rotation_args(around.before),
         *(after, results, parts, lse, scale, tokens),
@@ -233,51 +259,3 @@ def joint_attention(
         arguments = parts, lse, after, results, tokens, splits
         launch(_combine_jointly, (tokens * heads,), *arguments, BLOCK_S=power_of_two(splits), num_warps=4, **sizes)
     return out if isinstance(out, Activations) else out.view(q.shape)
-
-
-@triton.jit
-def _pool(
-    wanted: tl.tensor,
-    source: tl.tuple,
-    runs: tl.tuple,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK_R: tl.constexpr,
-    BLOCK_C: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """A run is (bias, its row stride, rows, the first column of values, that of gates)."""
-    pdl_wait(PDL)
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
-    total, weight = tl.zeros((BLOCK_C,), tl.float32), tl.full((BLOCK_C,), 1.0, tl.float32)
-    own, start, end = _extent(source, token)
-    if tl.load(wanted + token) >= 0:
-        largest, weight = tl.full((BLOCK_C,), -1e38, tl.float32), tl.zeros((BLOCK_C,), tl.float32)
-        for i in tl.static_range(len(runs)):
-            for first in range(0, runs[i][2], BLOCK_R):
-                rows = first + tl.arange(0, BLOCK_R)
-                pointers, real = _row_pointers(source, own, start + rows, tl.minimum(end, start + runs[i][2]))
-                inside = real[:, None] & (columns < WIDTH)[None, :]
-                values = tl.load(pointers + runs[i][3] + columns[None, :], inside, 0.0).to(tl.float32)
-                gates = tl.load(pointers + runs[i][4] + columns[None, :], inside, -float("inf")).to(tl.float32)
-                gates += tl.load(runs[i][0] + rows[:, None] * runs[i][1] + columns[None, :], inside, 0.0)
-                higher = tl.maximum(largest, tl.max(gates, 0))
-                shares, rescale = tl.exp(gates - higher[None, :]), tl.exp(largest - higher)
-                total, weight = total * rescale + tl.sum(values * shares, 0), weight * rescale + tl.sum(shares, 0)
-                largest = higher
-            start += runs[i][2]
-    tl.store(out + token * WIDTH + columns, total / weight, columns < WIDTH)
-
-
-def softmax_pool(wanted: Tensor, rows: CacheRows, runs: tuple[PooledRun, ...]) -> Tensor:
-    tokens, width = len(wanted), runs[0].bias.shape[1]
-    out = wanted.new_empty((tokens, width), dtype=torch.float32)
-    biases = [dense_rows(run.bias) for run in runs]
-    described = tuple(
-        (bias, bias.stride(0), *map(constant, (len(bias), run.values, run.gates))) for run, bias in zip(runs, biases)
-    )
-    block_rows = power_of_two(max(map(len, biases)), 2, 128)
-    block_columns = power_of_two(width, 16, max(32, 2048 // block_rows))
-    sizes = {"WIDTH": width, "BLOCK_R": block_rows, "BLOCK_C": block_columns}
-    launch(_pool, (tokens, cdiv(width, block_columns)), wanted.contiguous(), _source(rows), described, out, **sizes)
-    return out

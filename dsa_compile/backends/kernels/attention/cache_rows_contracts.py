@@ -7,16 +7,19 @@ from torch import Tensor
 
 from ....formats.caches import Pages
 from ....formats.fp8 import GROUP
-from ....ops.cache_rows import AroundAttention, CacheRows, PooledRun
+from ....ops.cache_rows import AroundAttention, CacheRows
+from ....ops.pooling import Pooled, PooledWrite
 from ... import tuning
-from ...contract import Reason, first, half, static
+from ...contract import Reason, bf16, first, half, static
 from ...targets import current
 from ..contracts import own_kernel
+
+FP8_KINDS = "fp8_plain", "fp8_scaled"
 
 
 def _is_readable(cache: Pages, dtype: torch.dtype) -> bool:
     kind = cache.layout.kind
-    return (kind == "plain" and cache.data.dtype == dtype) or (kind == "fp8_plain" and not cache.layout.fnuz)
+    return (kind == "plain" and cache.data.dtype == dtype) or (kind in FP8_KINDS and not cache.layout.fnuz)
 
 
 def _joint_attention(
@@ -24,7 +27,10 @@ def _joint_attention(
 ) -> Reason:
     caches, rotations = [source.cache for source in sources], [r for r in (around.before, around.after) if r]
     return first(half(q), static(*q.shape[1:])) or first(
-        (all(_is_readable(cache, q.dtype) for cache in caches), f"takes rows of {q.dtype}, or in fp8_plain"),
+        (
+            all(_is_readable(cache, q.dtype) for cache in caches),
+            f"takes rows of {q.dtype}, or in {' or '.join(FP8_KINDS)}",
+        ),
         (q.shape[2] <= 512, "takes rows up to 512 wide"),
         (all(r.interleaved and r.start % 2 == 0 for r in rotations), "rotates only neighbouring columns"),
         (not around.quantize or q.shape[2] % GROUP == 0, f"heads are not in groups of {GROUP}"),
@@ -37,12 +43,41 @@ def _joint_launches(tokens: int, q: Tensor, sources: tuple[CacheRows, ...], *_: 
     return ["attend_jointly", *["combine_jointly"] * (splits > 1)]
 
 
-def _softmax_pool(wanted: Tensor, rows: CacheRows, runs: tuple[PooledRun, ...]) -> Reason:
-    dtypes = [rows.cache.data.dtype, *(run.bias.dtype for run in runs)]
+def _cuda_joint_attention(
+    q: Tensor, sources: tuple[CacheRows, ...], scale: float, sinks: Tensor | None, around: AroundAttention
+) -> Reason:
+    layouts, rotations = [source.cache.layout for source in sources], [r for r in (around.before, around.after) if r]
+    plain = all(layout.kind == "plain" for layout in layouts)
+    scaled = all((layout.kind, layout.tail, layout.page_size % 2) == ("fp8_scaled", 64, 0) for layout in layouts)
+    return _joint_attention(q, sources, scale, sinks, around) or first(
+        bf16(q),
+        (q.shape[2] == 512, "takes rows 512 wide"),
+        (plain or scaled, "takes plain rows, or fp8_scaled ones with a tail of 64 in pages of an even size"),
+        (scale > 0, "needs a positive scale"),
+        (all(2 * r.cos.shape[-1] == r.width for r in rotations), "takes one angle for each pair of columns"),
+    )
+
+
+def _cuda_joint_launches(tokens: int, q: Tensor, sources: tuple[CacheRows, ...], *_: Any) -> list[str]:
+    counts = [source.fixed_count if isinstance(source.fixed_count, int) else None for source in sources]
+    splits = tuning.cuda_joint_attention(tokens, q.shape[1], counts)["SPLITS"]
+    return ["attend_jointly", *["combine_jointly"] * (splits > 1)]
+
+
+def _softmax_pool(pooled: Pooled) -> Reason:
+    cache, biases = pooled.rows.cache, [run.bias for run in pooled.runs if run.bias is not None]
     return first(
-        static(*(size for run in runs for size in run.bias.shape)),
-        (rows.cache.layout.kind == "plain", f"cannot read rows in {rows.cache.layout.kind}"),
+        static(pooled.width, *(run.rows for run in pooled.runs)),
+        (cache.layout.kind == "plain", f"cannot read rows in {cache.layout.kind}"),
+        (all(x.dtype != torch.float64 for x in (cache.data, *biases)), "cannot compute in float64"),
+    )
+
+
+def _pooled_write(*writes: PooledWrite) -> Reason:
+    dtypes = [dtype for write in writes for dtype in (write.dtype, *(x.dtype for x in write.others))]
+    return next(filter(None, (_softmax_pool(write.pooled) for write in writes)), None) or first(
         (torch.float64 not in dtypes, "cannot compute in float64"),
+        (all(write.pooled.width <= 2048 for write in writes), "takes rows up to 2048 wide"),
     )
 
 
@@ -54,5 +89,16 @@ KERNELS = (
         _joint_launches,
         invariant=True,
     ),
-    own_kernel("softmax_pool", "kernels.attention.cache_rows:softmax_pool", _softmax_pool, "pool", invariant=True),
+    own_kernel(
+        "joint_attention",
+        "kernels.attention.cuda_joint_attention:joint_attention",
+        _cuda_joint_attention,
+        _cuda_joint_launches,
+        invariant=True,
+        preloads=lambda q, sources, *_: [source.context for source in sources],
+    ),
+    own_kernel("softmax_pool", "kernels.attention.pooling:softmax_pool", _softmax_pool, "pool", invariant=True),
+    own_kernel(
+        "pooled_write", "kernels.attention.pooling:pooled_write", _pooled_write, "pool_and_write", invariant=True
+    ),
 )

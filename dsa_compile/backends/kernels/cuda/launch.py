@@ -38,6 +38,14 @@ def in_words(x: Tensor) -> Tensor:
     return x if readable else x.clone(memory_format=torch.contiguous_format)
 
 
+def struct(*fields: Tensor | int | None) -> Any:
+    """A kernel's argument whose fields all take 8 bytes: pointers and integers. It keeps its tensors alive."""
+    words = [field.data_ptr() if isinstance(field, Tensor) else field or 0 for field in fields]
+    packed: Any = (ctypes.c_int64 * len(words))(*words)
+    packed.fields = fields
+    return packed
+
+
 def launch(built: Any, grid: tuple[int, int], threads: int, *args: Any, cluster: int = 1) -> None:
     """`args` are tensors, None, ints (32-bit) and ctypes values. The kernel must call `pdl_wait`."""
 

@@ -175,6 +175,27 @@ DEVICE float2 from_fp8(u16 pair) {
 DEFINE_LOAD(ldmatrix, "")
 DEFINE_LOAD(ldmatrix_trans, ".trans")
 
+// The transpose of one such matrix that the lanes hold.
+DEVICE u32 movmatrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Bytes 2 * HALF and 2 * HALF + 1, each widened to 16 bits by its sign.
+template <int HALF>
+DEVICE u32 sign_extended(u32 bytes) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "n"(HALF ? 0xb3a2 : 0x9180));
+  return bytes;
+}
+
+// With no branch. The source is not read unless it is wanted.
+DEVICE uint4 load_or_zeros(bool wanted, const void* source) {
+  uint4 v = make_uint4(0, 0, 0, 0);
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "r"((int)wanted), "l"(source));
+  return v;
+}
+
 // c [16, 8] += a [16, 16] @ b [16, 8]. With g = lane / 4 and t = lane % 4, a lane holds rows g (a.x, a.z) and g + 8
 // (a.y, a.w) of a, column g of b, and columns 2t and 2t + 1 of rows g (c[0], c[1]) and g + 8 (c[2], c[3]).
 #define DEFINE_MMA(name, type)                                                                                \

@@ -37,6 +37,11 @@ DEVICE void tma_load(void* target, const void* source, int bytes, Mbarrier& mbar
                ::"r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&mbarrier)) : "memory");
 }
 
+// A multiple of 16 bytes, from such an address. This reads nothing, so it may come before `pdl_wait`.
+DEVICE void prefetch_bytes_to_l2(const void* start, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
+
 template <int BYTES>
 DEVICE void cp_async_word(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(target)), "l"(source), "n"(BYTES) : "memory");

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import Parameter
 
-from ....formats.caches import KINDS
+from ....formats.caches import KINDS, Pages
 from ....formats.fp8 import FP8, GROUP, Activations, cdiv
 from ....ops.formula import IDENTITY
 from ....ops.rows import Row
@@ -18,6 +18,7 @@ from ..common import (
     FP4_KEYS,
     FP8_LATENT,
     FP8_PLAIN,
+    FP8_SCALED,
     MX_KEYS,
     TYPES,
     constant,
@@ -101,7 +102,7 @@ def _inputs(part: tl.tuple, token: tl.tensor, head: tl.tensor, columns: tl.tenso
 
 
 @triton.jit
-def _rotated(x: tl.tensor, token: tl.tensor, FIRST: tl.constexpr, rotation: tl.tuple) -> tl.tensor:
+def rotated_row(x: tl.tensor, token: tl.tensor, FIRST: tl.constexpr, rotation: tl.tuple) -> tl.tensor:
     columns = FIRST + tl.arange(0, x.shape[0])
     return rotate(x, tl.gather(x, partner(columns, rotation) - FIRST, 0), token, columns, rotation)
 
@@ -114,7 +115,7 @@ def _codes(x: tl.tensor, cache: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _write(
+def write_row(
     cache: tl.tuple,
     slot: tl.tensor,
     head: tl.tensor,
@@ -142,6 +143,20 @@ def _write(
         pairs = tl.arange(0, BLOCK // 2)[None, :]
         tl.store(page + offset * (WIDTH // 2) + pairs, codes, real & (pairs < WIDTH // 2))
         tl.store((page + PAGE * (WIDTH // 2)).to(tl.pointer_type(tl.int32)) + offset, tl.sum(exponents, 0), real)
+    elif cache[3] == FP8_SCALED:
+        VALUE_BYTES: tl.constexpr = 2 * WIDTH - CODED
+        page, offset = cache[0] + slot // PAGE * PAGE * cache[6], slot % PAGE
+        row = page + offset * VALUE_BYTES
+        if FIRST < CODED:
+            groups = tl.reshape(tl.where(columns < CODED, x, 0.0), (BLOCK // 64, 64))
+            scales, index = vector_scale(tl.max(tl.abs(groups), 1)), tl.arange(0, BLOCK // 64)
+            codes = narrowed(tl.reshape(groups / scales[:, None], (BLOCK,)), row)
+            tl.store(row + columns, codes, real & (columns < CODED))
+            exponents = (page + PAGE * VALUE_BYTES + offset * (cache[6] - VALUE_BYTES)).to(tl.pointer_type(tl.uint8))
+            tl.store(exponents + index, scales.to(tl.int32, bitcast=True) >> 23, real & (index * 64 < CODED))
+        if FIRST + COUNT > CODED:
+            tail = (row + CODED).to(tl.pointer_type(tl.bfloat16))
+            tl.store(tail + columns - CODED, x.to(tl.bfloat16), inside & (columns >= CODED))
     elif cache[3] != FP8_LATENT:
         page, offset = cache[0] + slot // PAGE * PAGE * cache[6], slot % PAGE
         scale = vector_scale(tl.max(tl.abs(x), 0))
@@ -183,13 +198,13 @@ def _run(job: tl.tuple, row: tl.tensor, rows: tl.tensor, PDL: tl.constexpr) -> N
         tail = job.tail.FORMULA(tail_inputs, ends < job.tail.COUNT)[0]
         tail = tl.where(ends < job.tail.COUNT, tail, 0.0).to(job.DTYPE).to(tl.float32)
         if job.rotation is not None and job.rotation[5] >= COUNT:
-            tail = _rotated(tail, token, COUNT, job.rotation).to(job.DTYPE).to(tl.float32)
+            tail = rotated_row(tail, token, COUNT, job.rotation).to(job.DTYPE).to(tl.float32)
     results = job.head.FORMULA(inputs, inside)
     for i in tl.static_range(len(job.kept)):
         tl.store(job.kept[i] + row * COUNT + columns, results[i + 1], inside)
     x = tl.where(inside, results[0], 0.0).to(job.DTYPE).to(tl.float32)
     if job.rotation is not None and job.rotation[5] < COUNT:
-        x = _rotated(x, token, 0, job.rotation).to(job.DTYPE).to(tl.float32)
+        x = rotated_row(x, token, 0, job.rotation).to(job.DTYPE).to(tl.float32)
     if job.value is not None:
         tl.store(job.value + row * COUNT + columns, x, inside)
     if job.codes is not None:
@@ -199,9 +214,9 @@ def _run(job: tl.tuple, row: tl.tensor, rows: tl.tensor, PDL: tl.constexpr) -> N
         places = (groups + row % job.FLAT * (COUNT // 128)) * scale_stride(rows // job.FLAT) + row // job.FLAT
         tl.store(job.scales + places, scales, groups * 128 < COUNT)
     if job.cache is not None:
-        _write(job.cache, slot, head, x, 0, COUNT, job.WIDTH)
+        write_row(job.cache, slot, head, x, 0, COUNT, job.WIDTH)
         if job.tail is not None:
-            _write(job.cache, slot, head, tail, COUNT, job.tail.COUNT, job.WIDTH)
+            write_row(job.cache, slot, head, tail, COUNT, job.tail.COUNT, job.WIDTH)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -227,13 +242,15 @@ def _part(row: Row, least: int, most: int = 1 << 20) -> Part:
     return Part._make((sources, *map(constant, constants)))
 
 
+def cache_args(cache: Pages, slots: Tensor) -> tuple[Any, ...]:
+    data, layout = cache
+    constants = KINDS.index(layout.kind), layout.page_size, layout.coded, layout.row_size, layout.fnuz
+    data = data.view(FP8) if layout.kind.startswith("fp8") else data
+    return data, slots.contiguous(), len(data), *map(constant, constants)
+
+
 def _job(row: Row, results: list[Any], most: int) -> RowJob:
-    cache: Any = row.cache
-    if cache and row.slots is not None:
-        data, layout = cache
-        constants = KINDS.index(layout.kind), layout.page_size, layout.coded, layout.row_size, layout.fnuz
-        data = data.view(FP8) if layout.kind.startswith("fp8") else data
-        cache = (data, row.slots.contiguous(), len(data), *map(constant, constants))
+    cache = cache_args(row.cache, row.slots) if row.cache and row.slots is not None else None
     emitted, parts = dict(zip(row.emits, results)), (_part(row, GROUP, most), row.tail and _part(row.tail, 16))
     outputs = (
         tuple(results[len(emitted) :]),

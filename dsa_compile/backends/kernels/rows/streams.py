@@ -10,7 +10,7 @@ from torch import Tensor
 from ....formats.fp8 import cdiv
 from ....ops.formula import IDENTITY
 from ....ops.rows import Row
-from ....ops.streams import Gating
+from ....ops.streams import GateReaders, Gating
 from ... import tuning
 from ...codegen import triton_function
 from ...tuning import power_of_two
@@ -108,7 +108,7 @@ def _source(x: Any, shape: torch.Size) -> tuple[Any, ...]:
     return spread, *spread.stride()[:2], constant(x.shape[-1] > 1)
 
 
-def stream_gates(row: Row, gating: Gating) -> list[Tensor]:
+def stream_gates(row: Row, gating: Gating, readers: GateReaders) -> list[Tensor]:
     x: Any = row.x
     (tokens, streams, width), count = x.shape, gating.weight.shape[:2].numel()
     settings = tuning.stream_gates(tokens, streams, width)

@@ -131,9 +131,10 @@ class WindowAttention(FixedDtypes):
         self.compressor = Compressor(config, width, ratio, groups=2 if kind == SPARSE else 1) if ratio else None
         self.indexer = CompressedIndexer(config, ratio) if kind == SPARSE else None
 
-        caches: list[Any] = [Windowed(width, config.sliding_window)]
+        rows: dict[str, Any] = {"holds": "keys_as_values", "tail": config.qk_rope_head_dim}
+        caches: list[Any] = [Windowed(width, config.sliding_window, **rows)]
         if self.compressor:
-            caches += Compressed(width, ratio), self.compressor.recent()
+            caches += Compressed(width, ratio, **rows), self.compressor.recent()
         if self.indexer:
             keys = Compressed(config.index_head_dim, ratio, holds="index_keys", min_rows=config.index_topk)
             caches += keys, self.indexer.compressor.recent()

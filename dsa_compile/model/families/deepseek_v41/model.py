@@ -132,13 +132,14 @@ class SharedRowAttention(FixedDtypes):
         self.indexer = SharedIndexer(config, layer) if layer in config.index_source_layer_ids else None
         self.reads_shared_rows = ratio > 0
 
-        self.cache = SharedCaches(Windowed(width, config.sliding_window))
+        as_stored: dict[str, Any] = {"holds": "keys_as_values", "tail": config.qk_rope_head_dim}
+        self.cache = SharedCaches(Windowed(width, config.sliding_window, **as_stored))
         if self.compressor:
             is_last_source = not any(layer < later < config.num_hidden_layers for later in config.kv_source_layer_ids)
             has_blocks = is_last_source and config.candidate_source_layer_id is not None
             least = max(config.index_topk, config.candidate_topk_blocks * config.candidate_block_size * has_blocks)
             self.cache = self.cache._replace(
-                rows=_shared_cache(width, ratio),
+                rows=_shared_cache(width, ratio, **as_stored),
                 keys=_shared_cache(config.index_head_dim, ratio, holds="index_keys", min_rows=least),
                 recent=Windowed(2 * width, max(config.sliding_window, ratio), holds="exact") if ratio > 1 else None,
             )

@@ -1,0 +1,425 @@
+// Attention of a few heads over rows of 512 columns that are both keys and values, from SOURCES caches.
+//
+// A block takes 8 * HEAD_TILES heads of one token through every SPLITS-th tile of 16 rows. Each warp owns 128 columns.
+// It loads them straight into registers, as the tensor cores' tall operand, so 8 heads waste nothing. The warps exchange
+// only their parts of the scores.
+//
+// The build also defines SCALED (rows are in fp8_scaled with a tail of 64, or else in bfloat16), NORM (queries get an
+// RMSNorm), QUANTIZE, PREFETCH (rows are not expected in L2) and PRELOAD (block tables may be read before the kernel ahead
+// has ended). It may define SINK, as softmax.cuh says.
+
+#include "common.cuh"
+#include "softmax.cuh"
+#include "warpgroup.cuh"
+
+constexpr int WARPS = 4, THREADS = 32 * WARPS, WIDTH = 512, ROWS = 16, HEADS = 8 * HEAD_TILES;
+constexpr int CODED = SCALED ? 448 : 0, VALUE_BYTES = 2 * WIDTH - CODED, SCALE_BYTES = SCALED ? 8 : 0;
+constexpr int ROUNDS = SPLITS >= 5 ? 1 : 5, BATCH = ROUNDS * THREADS;  // the rows that a block locates at a time
+constexpr float SLACK = 8.f;  // log2 of how far a score may pass the running maximum before the sums are rescaled
+
+// An FP8 code's bits, put at the bottom of a bfloat16's exponent, are its value times 2 ** -120. That times a scale would
+// not fit a bfloat16 factor, so rows are held at 2 ** -SHRINK of their values.
+constexpr int SHRINK = SCALED ? 56 : 0;
+constexpr float GROWTH = 1ll << SHRINK;
+
+// With no `requests`, `index` lists `width` slots for each token. Otherwise it is a block table, `width` pages wide.
+struct Source {
+  const u8* data;
+  const int* index;
+  const i64 *requests, *positions;
+  i64 width, page_size, window;
+};
+
+struct Sources { Source of[SOURCES]; };
+
+// RoPE on neighbouring columns from `start` on. It is absent if `cos` is null.
+struct Rotation {
+  const float *cos, *sin;
+  i64 cos_stride, sin_stride, start, width;
+};
+
+struct Output {
+  u8* values;
+  float* scales;
+  i64 tokens, heads;
+};
+
+struct Shared {
+  const u8* rows[BATCH];   // null for an unused entry
+  int to_exponents[BATCH];  // from the row's start
+  uint4 heads[HEADS][WIDTH / 8 + 1];  // the queries, and at last the results
+  float4 parts[2][WARPS][HEADS][4];
+  int lengths[WARPS];
+};
+
+struct Angle { float cos, sin; };
+
+DEVICE Angle angle_of(const Rotation& rotation, i64 token, int column) {
+  const int pair = (column - (int)rotation.start) >> 1;
+  if (!rotation.cos || pair < 0 || 2 * pair >= (int)rotation.width) return {1.f, 0.f};
+  return {__ldcg(rotation.cos + token * rotation.cos_stride + pair), __ldcg(rotation.sin + token * rotation.sin_stride + pair)};
+}
+
+DEVICE u32 rotated(u32 pair, Angle angle) {
+  const float even = low_bf16(pair), odd = high_bf16(pair);
+  return to_bf16(even * angle.cos - odd * angle.sin, odd * angle.cos + even * angle.sin);
+}
+
+// A warp has one FP8 group of a head's results, four columns a lane.
+DEVICE void store_group(const Output& out, uint2 pairs, const Angle (&angles)[2], i64 token, int head, int group, int lane) {
+  pairs = make_uint2(rotated(pairs.x, angles[0]), rotated(pairs.y, angles[1]));
+  const i64 at = ((token * out.heads + head) * WARPS + group) * 32 + lane;
+  if (QUANTIZE) {
+    float step;
+    ((u32*)out.values)[at] = quantize_group(pairs, step);
+    if (lane == 0) out.scales[(head * WARPS + group) * ((out.tokens + 3) / 4 * 4) + token] = step;
+  } else {
+    ((uint2*)out.values)[at] = pairs;
+  }
+}
+
+// A token's entries, numbered through all the sources in turn.
+struct Entries {
+  const int* index[SOURCES];
+  int first[SOURCES], count[SOURCES], total = 0;
+
+  DEVICE Entries(const Sources& sources, i64 token) {
+#pragma unroll
+    for (int i = 0; i < SOURCES; i++) {
+      const Source& source = sources.of[i];
+      index[i] = source.index + (source.requests ? __ldcg(source.requests + token) : token) * source.width;
+      first[i] = 0, count[i] = source.width;
+      if (source.requests) {
+        const int end = __ldcg(source.positions + token) + 1;
+        first[i] = source.window ? max(end - (int)source.window, 0) : 0;
+        count[i] = max(min(end, (int)(source.width * source.page_size)) - first[i], 0);
+      }
+      total += count[i];
+    }
+  }
+
+  // The slot of an entry, if it comes from a block table (or else from a list), and otherwise `slot` as it is.
+  DEVICE int slot_of(const Sources& sources, int entry, bool from_table, int slot) const {
+#pragma unroll
+    for (int i = 0; i < SOURCES; entry -= count[i++]) {
+      if (entry < 0 || entry >= count[i] || from_table != (sources.of[i].requests != nullptr)) continue;
+      const u32 position = first[i] + entry, page_size = from_table ? sources.of[i].page_size : 1;
+      slot = __ldcg(index[i] + position / page_size) * page_size + position % page_size;
+    }
+    return slot;
+  }
+
+  // Where an entry's values lie, and how far on its exponents do.
+  DEVICE const u8* row_of(const Sources& sources, int entry, int slot, int& to_exponents) const {
+    const u8* data = sources.of[0].data;
+    u32 page_size = sources.of[0].page_size;
+#pragma unroll
+    for (int i = 1; i < SOURCES; i++)
+      if ((entry -= count[i - 1]) >= 0) data = sources.of[i].data, page_size = sources.of[i].page_size;
+    const int offset = SCALED ? (u32)slot % page_size : 0;
+    to_exponents = (page_size - offset) * VALUE_BYTES + offset * SCALE_BYTES;
+    return slot < 0 ? nullptr : data + (i64)slot * (VALUE_BYTES + SCALE_BYTES) - offset * SCALE_BYTES;
+  }
+};
+
+// A warp has two groups of 64 columns. Of each, a lane has 8 pairs, in the order in which 16-byte loads bring them.
+DEVICE bool is_coded(int warp, int group) { return SCALED && (group == 0 || warp < WARPS - 1); }
+
+DEVICE int column_of(int warp, int group, int t, int pair) {
+  return 128 * warp + 64 * group + (is_coded(warp, group) ? 16 * t + 2 * pair : pair / 4 * 32 + 8 * t + pair % 4 * 2);
+}
+
+// A lane's share of one row, as it is stored.
+struct StoredRow {
+  uint4 words[2][2];
+  u32 exponents;
+  bool is_used;
+
+  DEVICE void load(const Shared& s, int local, int warp, int t) {
+    const u8* row = s.rows[local];
+    is_used = row != nullptr;
+    if (SCALED) exponents = is_used ? __ldcg((const u16*)(row + s.to_exponents[local]) + warp) : 0;
+#pragma unroll
+    for (int group = 0; group < 2; group++) {
+      const int column = 128 * warp + 64 * group;
+      const u8* start = row + (is_coded(warp, group) ? column : 2 * column - CODED) + 16 * t;
+      words[group][0] = load_or_zeros(is_used, start);
+      if (!SCALED || group == 1) words[group][1] = load_or_zeros(is_used && !is_coded(warp, group), start + 64);
+    }
+  }
+
+  DEVICE void unpack(u32 (&pairs)[2][8], int warp) const {
+#pragma unroll
+    for (int group = 0; group < 2; group++) {
+      if (is_coded(warp, group)) {
+        const u32 factor = min((exponents >> 8 * group & 255) + 120 - SHRINK, 255u) * 0x00800080u;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+          const u32 codes = word(words[group][0], i / 2);
+          pairs[group][i] = mul_bf16((i % 2 ? sign_extended<1>(codes) : sign_extended<0>(codes)) << 4 & 0x87f087f0u, factor);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+          const u32 pair = word(words[group][i / 4], i % 4);
+          pairs[group][i] = SCALED ? mul_bf16(pair, (127 - SHRINK) * 0x00800080u) : pair;
+        }
+      }
+    }
+  }
+};
+
+// A warp norms and rotates whole heads, with 16 columns in each lane.
+struct RawQueries {
+  static constexpr int OWN = HEADS / WARPS;
+  uint4 words[OWN][2];
+  Angle angles[8];
+
+  DEVICE RawQueries(const u16* q, i64 head_stride, int heads_left, const Rotation& rotation, i64 token, int warp, int lane) {
+#pragma unroll
+    for (int i = 0; i < 2 * OWN; i++)
+      words[i / 2][i % 2] = __ldcg((const uint4*)(q + min(OWN * warp + i / 2, heads_left - 1) * head_stride) + 2 * lane + i % 2);
+#pragma unroll
+    for (int i = 0; i < 8; i++) angles[i] = angle_of(rotation, token, 16 * lane + 2 * i);
+  }
+
+  DEVICE void prepare(Shared& s, float eps, int warp, int lane) {
+#pragma unroll
+    for (int head = 0; head < OWN; head++) {
+      u32 pairs[8];
+      float squares = 0.f;
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        pairs[i] = word(words[head][i / 4], i % 4);
+        squares += low_bf16(pairs[i]) * low_bf16(pairs[i]) + high_bf16(pairs[i]) * high_bf16(pairs[i]);
+      }
+      const float factor = NORM ? rsqrtf(sum_over<32>(squares) * (1.f / WIDTH) + eps) : 1.f;
+#pragma unroll
+      for (int i = 0; i < 8; i++) pairs[i] = rotated(to_bf16(low_bf16(pairs[i]) * factor, high_bf16(pairs[i]) * factor), angles[i]);
+      s.heads[OWN * warp + head][2 * lane] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+      s.heads[OWN * warp + head][2 * lane + 1] = make_uint4(pairs[4], pairs[5], pairs[6], pairs[7]);
+    }
+  }
+};
+
+// Columns 2s and 2s + 1 of 16 rows' pairs, with the rows and the columns exchanged.
+DEVICE uint4 transposed_tile(const u32 (&upper)[8], const u32 (&lower)[8], int step, int g, int t) {
+#if BY_MMA
+  const u32 one = g / 2 == t ? 0x3f80u << 16 * (g % 2) : 0;
+  float a[4] = {}, b[4] = {};
+  mma_bf16(a, make_uint4(one, 0, 0, one), upper[2 * step], upper[2 * step + 1]);
+  mma_bf16(b, make_uint4(one, 0, 0, one), lower[2 * step], lower[2 * step + 1]);
+  const auto both = [](float x, float y) { return __byte_perm(__float_as_uint(x), __float_as_uint(y), 0x7632); };
+  return make_uint4(both(a[0], a[1]), both(a[2], a[3]), both(b[0], b[1]), both(b[2], b[3]));
+#else
+  return make_uint4(movmatrix(upper[2 * step]), movmatrix(upper[2 * step + 1]), movmatrix(lower[2 * step]), movmatrix(lower[2 * step + 1]));
+#endif
+}
+
+// The running softmax of 8 heads. A lane has the maximum and a share of the sum of head g. Of the sums of values it has
+// heads 2t and 2t + 1, and column g of each tile that `transposed_tile` gives.
+struct HeadTile {
+  u32 queries[2][8];
+  float sums[2][4][4] = {}, row_max, row_sum;
+
+  // The products' column n stands for head n / 2 + n % 2 * 4, which spreads `score`'s stores over the banks.
+  DEVICE void load_queries(const uint4 (*heads)[WIDTH / 8 + 1], int warp, int g, int t) {
+#pragma unroll
+    for (int i = 0; i < 16; i++) queries[i / 8][i % 8] = ((const u32*)heads[g / 2 + g % 2 * 4])[column_of(warp, i / 8, t, i % 8) / 2];
+  }
+
+  // This warp's part. For each head, `parts` has rows 0, 8, 1, 9 and so on.
+  DEVICE void score(float4 (*parts)[4], const u32 (&upper)[2][8], const u32 (&lower)[2][8], const bool (&used)[2], int g, int t) const {
+    float scores[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      const int group = i % 2, pair = i / 2 * 2;
+      const uint4 rows = make_uint4(upper[group][pair], lower[group][pair], upper[group][pair + 1], lower[group][pair + 1]);
+      mma_bf16(scores[group], rows, queries[group][pair], queries[group][pair + 1]);
+    }
+    const auto total = [&](int i) { return used[i / 2] ? scores[0][i] + scores[1][i] : MINUS_INFINITY; };
+    ((float2*)parts[t])[g] = make_float2(total(0), total(2));
+    ((float2*)parts[4 + t])[g] = make_float2(total(1), total(3));
+  }
+
+  // From the scores of head g, its shares of the rows as a B operand.
+  DEVICE uint2 shares(const float4 (*parts)[HEADS][4], int head, float scale, int t) {
+    float4 total = parts[0][head][t];
+#pragma unroll
+    for (int warp = 1; warp < WARPS; warp++) {
+      const float4 part = parts[warp][head][t];
+      total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+    }
+    float scores[4] = {total.x * scale, total.z * scale, total.y * scale, total.w * scale};
+    const float highest = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
+    if (__ballot_sync(~0u, highest > row_max + SLACK)) {
+      const float higher = fmaxf(row_max, max_over<4>(highest)), rescale = power_of_two(row_max - higher);
+      row_max = higher, row_sum *= rescale;
+      multiply_sums(rescale, t);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) row_sum += scores[i] = power_of_two(scores[i] - row_max);
+    return make_uint2(to_bf16(scores[0], scores[1]), to_bf16(scores[2], scores[3]));
+  }
+
+  // `factor` is that of head g.
+  DEVICE void multiply_sums(float factor, int t) {
+    const float factors[2] = {__shfl_sync(~0u, factor, 8 * t), __shfl_sync(~0u, factor, 8 * t + 4)};
+#pragma unroll
+    for (int i = 0; i < 32; i++) sums[i / 16][i / 4 % 4][i % 4] *= factors[i % 2];
+  }
+
+  DEVICE void store_results(uint4 (*heads)[WIDTH / 8 + 1], int warp, int g, int t) {
+    row_sum = sum_over<4>(row_sum);
+    multiply_sums(__fdividef(GROWTH, fmaxf(row_sum, 1e-15f)), t);
+#pragma unroll
+    for (int i = 0; i < 32; i++) {
+      const int group = i / 16, step = i / 4 % 4, column = column_of(warp, group, g / 2, 2 * step + i % 4 / 2) + g % 2;
+      ((u16*)heads[2 * t + i % 2])[column] = to_bf16(sums[group][step][i % 4], 0.f);
+    }
+  }
+};
+
+#ifdef attend_jointly  // a build names its kernel by such a macro
+// With several splits, `parts` is [tokens, heads, SPLITS, 512], each normalised by itself, and `lse` has log2 of their sums.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_jointly(
+    const u16* q, i64 token_stride, i64 head_stride, Sources sources, const void* sinks, Rotation before, Rotation after,
+    Output out, u16* parts, float* lse, float scale, float eps) {
+  SHARED(Shared, s);
+  const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4, split = blockIdx.y;
+  const int heads = out.heads, blocks = (heads + HEADS - 1) / HEADS, first_head = blockIdx.x % blocks * HEADS;
+  const i64 token = gridDim.x / blocks - 1 - blockIdx.x / blocks;  // a prompt's last tokens see the most, and go first
+
+  if (!PRELOAD) pdl_wait();
+  const Entries entries(sources, token);
+  int slots[ROUNDS];
+  const auto entry_of = [&](int done, int round) {
+    const int local = done + round * THREADS + thread;
+    return (local / ROWS * SPLITS + split) * ROWS + local % ROWS;
+  };
+  const auto find_slots = [&](int done, bool from_table) {
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) slots[round] = entries.slot_of(sources, entry_of(done, round), from_table, from_table ? -1 : slots[round]);
+  };
+  const auto prefetch_rows = [&](int done) {
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+      int to_exponents;
+      const u8* row = entries.row_of(sources, entry_of(done, round), slots[round], to_exponents);
+      if (row) prefetch_bytes_to_l2(row, VALUE_BYTES);
+      if (row && SCALED) prefetch_to_l2(row + to_exponents);
+    }
+  };
+  // Gives the number of tiles up to the last one that has a row.
+  const auto publish_rows = [&](int done) {
+    u32 length = 0;
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+      const int local = round * THREADS + thread;
+      s.rows[local] = entries.row_of(sources, entry_of(done, round), slots[round], s.to_exponents[local]);
+      if (slots[round] >= 0) length = local / ROWS + 1;
+    }
+    length = __reduce_max_sync(~0u, length);
+    if (lane == 0) s.lengths[warp] = length;
+    __syncthreads();
+    return max(max(s.lengths[0], s.lengths[1]), max(s.lengths[2], s.lengths[3]));
+  };
+
+  find_slots(0, true);
+  if (PRELOAD && PREFETCH) prefetch_rows(0);
+  if (PRELOAD) pdl_wait();
+  find_slots(0, false);
+  RawQueries raw(q + token * token_stride + first_head * head_stride, head_stride, heads - first_head, before, token, warp, lane);
+  const Angle angles[2] = {angle_of(after, token, 4 * thread), angle_of(after, token, 4 * thread + 2)};
+  HeadTile head_tiles[HEAD_TILES];
+#pragma unroll
+  for (int h = 0; h < HEAD_TILES; h++) start_softmax(head_tiles[h].row_max, head_tiles[h].row_sum, sinks, min(first_head + 8 * h + g, heads - 1));
+
+  StoredRow next[2];
+  const auto load_tile = [&](int tile) { next[0].load(s, ROWS * tile + g, warp, t), next[1].load(s, ROWS * tile + 8 + g, warp, t); };
+  int tiles = publish_rows(0);
+  load_tile(0);
+  if (PREFETCH) prefetch_rows(0);
+  raw.prepare(s, eps, warp, lane);
+  __syncthreads();
+#pragma unroll
+  for (int h = 0; h < HEAD_TILES; h++) head_tiles[h].load_queries(s.heads + 8 * h, warp, g, t);
+
+  for (int done = 0;;) {
+    for (int tile = 0; tile < tiles; tile++) {
+      u32 upper[2][8], lower[2][8];
+      next[0].unpack(upper, warp), next[1].unpack(lower, warp);
+      const bool used[2] = {next[0].is_used, next[1].is_used};
+      if (tile + 1 < tiles) load_tile(tile + 1);
+#pragma unroll
+      for (int h = 0; h < HEAD_TILES; h++) head_tiles[h].score(s.parts[tile % 2][warp] + 8 * h, upper, lower, used, g, t);
+      uint4 values[8];
+#pragma unroll
+      for (int i = 0; i < 8; i++) values[i] = transposed_tile(upper[i / 4], lower[i / 4], i % 4, g, t);
+      __syncthreads();
+#pragma unroll
+      for (int h = 0; h < HEAD_TILES; h++) {
+        const uint2 shares = head_tiles[h].shares(s.parts[tile % 2], 8 * h + g, scale * (LOG2_E * GROWTH), t);
+#pragma unroll
+        for (int i = 0; i < 8; i++) mma_bf16(head_tiles[h].sums[i / 4][i % 4], values[i], shares.x, shares.y);
+      }
+    }
+    if ((done += BATCH) * SPLITS >= entries.total) break;
+    find_slots(done, true), find_slots(done, false);
+    __syncthreads();
+    tiles = publish_rows(done);
+    load_tile(0);
+    if (PREFETCH) prefetch_rows(done);
+  }
+
+  // Each warp overwrites only the columns that it has read itself.
+  __syncwarp();
+#pragma unroll
+  for (int h = 0; h < HEAD_TILES; h++) {
+    head_tiles[h].store_results(s.heads + 8 * h, warp, g, t);
+    const int head = first_head + 8 * h + g;
+    if (SPLITS > 1 && warp == 0 && t == 0 && head < heads)
+      lse[(token * heads + head) * SPLITS + split] = head_tiles[h].row_max + log2f(head_tiles[h].row_sum);
+  }
+  __syncwarp();
+#pragma unroll
+  for (int local = 0; local < HEADS; local++) {
+    const int head = first_head + local;
+    if (head >= heads) break;
+    const uint2 pairs = ((const uint2*)s.heads[local])[thread];
+    if (SPLITS == 1) store_group(out, pairs, angles, token, head, warp, lane);
+    else ((uint2*)parts)[((token * heads + head) * SPLITS + split) * THREADS + thread] = pairs;
+  }
+}
+#else
+// A warp takes 128 columns of one head through all the splits. A block is WARPS_TO_COMBINE warps.
+extern "C" __global__ void combine_jointly(const u16* parts, const float* lse, Rotation after, Output out) {
+  constexpr int OWN = (SPLITS + 31) / 32;
+  const int lane = threadIdx.x % 32, unit = blockIdx.x * WARPS_TO_COMBINE + threadIdx.x / 32, group = unit % WARPS;
+  const i64 row = unit / WARPS, token = (int)row / (int)out.heads;
+  pdl_wait();
+  float weights[OWN], highest = -1e38f, total = 0.f, sums[4] = {};
+  uint2 values[SPLITS];
+#pragma unroll
+  for (int i = 0; i < OWN; i++) weights[i] = 32 * i + lane < SPLITS ? __ldcg(lse + row * SPLITS + 32 * i + lane) : MINUS_INFINITY;
+#pragma unroll
+  for (int i = 0; i < SPLITS; i++) values[i] = __ldcg((const uint2*)parts + (row * SPLITS + i) * THREADS + 32 * group + lane);
+  const Angle angles[2] = {angle_of(after, token, 128 * group + 4 * lane), angle_of(after, token, 128 * group + 4 * lane + 2)};
+
+#pragma unroll
+  for (int i = 0; i < OWN; i++) highest = fmaxf(highest, weights[i]);
+  highest = max_over<32>(highest);
+#pragma unroll
+  for (int i = 0; i < OWN; i++) weights[i] = power_of_two(weights[i] - highest);
+#pragma unroll
+  for (int i = 0; i < SPLITS; i++) {
+    const float weight = __shfl_sync(~0u, weights[i / 32], i % 32);
+    total += weight;
+    sums[0] += weight * low_bf16(values[i].x), sums[1] += weight * high_bf16(values[i].x);
+    sums[2] += weight * low_bf16(values[i].y), sums[3] += weight * high_bf16(values[i].y);
+  }
+  const float inverse = __fdividef(1.f, fmaxf(total, 1e-30f));
+  const uint2 pairs = make_uint2(to_bf16(sums[0] * inverse, sums[1] * inverse), to_bf16(sums[2] * inverse, sums[3] * inverse));
+  store_group(out, pairs, angles, token, row - token * out.heads, group, lane);
+}
+#endif

@@ -1,0 +1,48 @@
+"""The CUDA kernels for hyper-connections and for attention over several caches, against their references."""
+
+import dataclasses
+
+import pytest
+
+from dsa_compile.backends import tuning
+from dsa_compile.backends.checks.check import fault
+from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.model.families.deepseek.config import PRESETS
+from dsa_compile.ops.streams import hyper_connection
+
+pytestmark = pytest.mark.usefixtures("cuda_kernels")
+WIDE = dataclasses.replace(PRESETS["tiny"], kv_lora_rank=512, qk_rope_head_dim=64, index_topk=40)
+
+
+def check(launch, args):
+    assert launch.kernel.refuses(*args) is None
+    assert fault(launch, args) is None
+
+
+@pytest.mark.parametrize(
+    ("case", "heads", "context", "fp8_cache", "splits"),
+    [
+        ("window and picks", 8, 40, True, 1),
+        ("window and picks", 11, 40, False, 3),
+        ("window and context", 3, 2200, True, 1),  # more rows than a block locates at a time
+        ("window and context", 8, 3, True, 6),  # splits, and a token's compressed rows, are empty
+    ],
+)
+def test_attention(device, monkeypatch, case, heads, context, fp8_cache, splits):
+    rule = tuning.cuda_joint_attention
+    monkeypatch.setattr(tuning, "cuda_joint_attention", lambda *args: rule(*args) | {"SPLITS": splits})
+    sizes, tokens = dataclasses.replace(WIDE, num_attention_heads=heads), 1 if context > 100 else 2
+    check(*Samples(sizes, tokens, context, device, fp8_cache=fp8_cache, page_size=6).launch(case, "cuda"))
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 256), (19, 384), (2, 2176)])
+def test_a_whole_hyper_connection(device, monkeypatch, tokens, width):
+    rule = tuning.cuda_stream_mix
+    monkeypatch.setattr(tuning, "cuda_stream_mix", lambda *args: rule(*args) | {"blocks": 6, "AHEAD": 1})
+    samples = Samples(dataclasses.replace(WIDE, hidden_size=width), tokens, 8, device)
+    launch, _ = samples.launch("stream gates", "cuda")
+    check(launch, hyper_connection(samples, iterations=2))
+
+
+def test_gates_alone(device):
+    check(*Samples(WIDE, 3, 8, device).launch("stream gates", "cuda"))
