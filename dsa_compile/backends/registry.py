@@ -5,10 +5,10 @@ from .kernels.attention import cache_rows_contracts as cache_rows
 from .kernels.attention import contracts as attention
 from .kernels.attention import dense_contracts as dense_attention
 from .kernels.attention import paged_contracts as paged_attention
-from .kernels.attention import recurrences_contracts as recurrences
 from .kernels.experts import contracts as experts
 from .kernels.indexer import contracts as indexer
 from .kernels.linear import contracts as linear
+from .kernels.recurrences import contracts as recurrences
 from .kernels.rows import contracts as rows
 from .table import GPUS, Chains
 from .vendors.aiter import contracts as aiter

@@ -413,6 +413,37 @@ def stream_gates(tokens: int, streams: int, width: int) -> Settings:
     return _tuned(default, "stream_gates", tokens, streams, width)
 
 
+def short_conv(tokens: int) -> Settings:
+    return _tuned({"BLOCK_T": 8 if tokens <= 512 else 32, "BLOCK_C": 128, "num_warps": 4}, "short_conv", tokens)
+
+
+def chunked_delta_rule(tokens: int, heads: int, value: int) -> tuple[Settings, Settings]:
+    """For `_prepare` and `_carry`. The fewer heads there are, the more programs share the rows of a head's state."""
+    rows = min(value, 16 if heads <= 8 else 32 if heads <= 16 else 64)
+    preparing = _tuned({"num_warps": 4, "maxnreg": 0}, "prepare_chunks", tokens, heads)
+    carrying = {"BLOCK_V": rows, "STAGES": 3, "num_warps": 4, "FLIPPED": 1}
+    return preparing, _tuned(carrying, "carry_state", tokens, heads)
+
+
+def delta_layer(tokens: int, requests: int, heads: int) -> Settings:
+    """PARTS blocks share a head's state. With EXPANDS they make its gates too, for which each reads the weights."""
+    blocks = min(bucket(tokens), bucket(requests)) * heads
+    parts = 4 if blocks <= processors() // 2 else 2 if blocks <= 2 * processors() else 1
+    return _tuned({"PARTS": parts, "EXPANDS": int(parts > 1)}, "delta_layer", tokens, heads)
+
+
+def few_experts(tokens: int, k: int, count: int, width: int, pieces: tuple[int, int]) -> Settings | None:
+    """For few_experts.cu, which reads an expert once for each pick. None where the grouped kernels are faster.
+
+    `pieces` are the columns in 16 bytes of the routed and of the shared weights. A lane loads about LOADS of those.
+    """
+    if tokens > 8 or bucket(tokens) * k > max(k, count // 2) or is_invariant():
+        return None
+    default = {"VALUES": pieces[0] // 8, "SHARED_VALUES": pieces[1] // 8, "LOADS": 8, "most_down_warps": 12}
+    default["resident_warps"] = 24
+    return _tuned(default, "few_experts", tokens, k, count, width, *pieces)
+
+
 def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
     """GROUPED sends the step to the Triton kernels, which read an expert once for all of its tokens.
 

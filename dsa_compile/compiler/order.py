@@ -13,6 +13,7 @@ from ..passes.canonicalise import canonicalise
 from ..passes.collectives import all_to_all, deal_indexer, fuse_all_reduce, gather_fp8
 from ..passes.concat_gemms import concat_gemms
 from ..passes.context import PassContext
+from ..passes.delta_layer import delta_layer
 from ..passes.dense_attention import dense_mla, expand_prefill
 from ..passes.epilogues import epilogues
 from ..passes.fuse_all_to_all import fuse_all_to_all
@@ -53,7 +54,7 @@ PASSES: dict[str, tuple[Rewrite, ...]] = {
         raising.top_k,
         all_to_all,
     ),
-    "fuse_gemms": (quantize_weights, raising.shared_expert, quantize, concat_gemms, plain_gemms),
+    "fuse_gemms": (quantize_weights, raising.shared_expert, quantize, delta_layer, concat_gemms, plain_gemms),
     "fuse_attention": (
         cache_write,
         absorb,

@@ -22,7 +22,12 @@ from .options import Options
 from .regions import call_name, example
 
 _FIRST_PLANS: weakref.WeakKeyDictionary[nn.Module, dict[Any, Counter[str]]] = weakref.WeakKeyDictionary()
-ONLY_COPY = ("snapshot", "indexed_write", "cache_slots")  # what these do is the same with them or without
+ONLY_COPY = (
+    "snapshot",
+    "indexed_write",
+    "cache_slots",
+    "group_slots",
+)  # what these do is the same with them or without
 
 
 def _program(graph: GraphModule) -> tuple[Any, ...]:

@@ -76,12 +76,17 @@ def _unit(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPS)
 
 
-@op(shapes=_like_first, writes=_states)
+def _fading_inputs(v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, rate: Tensor, states: CarriedStates) -> Any:
+    return v, q, k, -log_decay.square() / 16, rate.sigmoid(), states
+
+
+@op(shapes=_like_first, writes=_states, valid=_fading_inputs)
 def delta_rule(v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, rate: Tensor, states: CarriedStates) -> Tensor:
     """Linear attention. Each head's state is a matrix [value width, key width] that maps keys to values.
 
-    For each token its columns fade by exp(`log_decay`). It then moves what it gives for `k` towards `v`, by `rate`
-    [tokens, heads], and is applied to `q`. Keys are scaled to length 1, and queries to key width ** -0.5.
+    For each token its columns fade by exp(`log_decay`), which is at most 1. It then moves what it gives for `k`
+    towards `v`, by `rate` [tokens, heads], and is applied to `q`. Keys are scaled to length 1, and queries to
+    key width ** -0.5.
     """
     queries, keys = _unit(q) * q.shape[2] ** -0.5, _unit(k)
     kept = log_decay.to(keys.dtype).exp()

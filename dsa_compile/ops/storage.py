@@ -35,8 +35,22 @@ def _dequantize(
     return Weight(data, scale, tensor_scale, format).decode(dtype)
 
 
+def rows_of_groups(picks: Tensor, newest: Tensor, size: int) -> Tensor:
+    """The rows of each token's unfinished group, and of the groups that it `picks`. Those past its `newest` are -1."""
+    unfinished = torch.div(newest[:, None] + 1, size, rounding_mode="floor")
+    groups = torch.cat([unfinished.to(picks.dtype), picks], 1)
+    rows = (groups[..., None] * size + torch.arange(size, dtype=picks.dtype, device=picks.device)).flatten(1)
+    return rows.masked_fill((rows < 0) | (rows > newest[:, None]), -1)
+
+
 def _locate(block_table: Tensor, requests: Tensor, positions: Tensor | None, layout: str) -> Tensor:
     return caches.locate(block_table, requests, positions, parse_layout(layout).page_size)
+
+
+def _locate_groups(
+    block_table: Tensor, requests: Tensor, picks: Tensor, newest: Tensor, size: int, layout: str
+) -> Tensor:
+    return _locate(block_table, requests, rows_of_groups(picks, newest, size), layout)
 
 
 def _read_rows(data: Tensor, slots: Tensor, layout: str, dtype: torch.dtype) -> Tensor:
@@ -62,17 +76,22 @@ LIBRARY.define(
     "Tensor? input_scale=None) -> Tensor"
 )
 LIBRARY.define("locate(Tensor block_table, Tensor requests, Tensor? positions, str layout) -> Tensor")
+LIBRARY.define(
+    "locate_groups(Tensor block_table, Tensor requests, Tensor picks, Tensor newest, int size, str layout) -> Tensor"
+)
 LIBRARY.define("read_rows(Tensor data, Tensor slots, str layout, ScalarType dtype) -> Tensor")
 LIBRARY.define("write_rows(Tensor(a!) data, Tensor slots, Tensor values, str layout) -> ()")
 # Composite ops stay whole in the graph that our passes see, and any other compiler inlines them.
 LIBRARY.impl("dequantize", _dequantize, "CompositeImplicitAutograd")
 LIBRARY.impl("locate", _locate, "CompositeImplicitAutograd")
+LIBRARY.impl("locate_groups", _locate_groups, "CompositeImplicitAutograd")
 LIBRARY.impl("read_rows", _read_rows, "CompositeImplicitAutograd")
 LIBRARY.impl("write_rows", _write_rows, "CompositeExplicitAutograd")
 torch.library.register_fake("dsa::write_rows", _check_write, lib=LIBRARY)
 
 dequantize = torch.ops.dsa.dequantize.default
 locate = torch.ops.dsa.locate.default
+locate_groups = torch.ops.dsa.locate_groups.default
 read_rows = torch.ops.dsa.read_rows.default
 write_rows = torch.ops.dsa.write_rows.default
 
@@ -122,6 +141,11 @@ class PagedCache:
         if picks is not None:
             return slots
         return slots.masked_fill(torch.arange(slots.shape[1], device=slots.device) > own.positions[:, None], -1)
+
+    def visible_groups(self, batch: Batch, picks: Tensor, size: int) -> Tensor:
+        """As `visible`, where `picks` number groups of `size` rows. The token's unfinished group comes before them."""
+        own = batch.of(self)
+        return locate_groups(own.block_table, own.requests, picks, own.positions, size, self._key)
 
     def locate(self, block_table: Tensor, requests: Tensor, positions: Tensor | None = None) -> Tensor:
         """Slots of `positions` [tokens, n] in each token's request, keeping -1; of its whole context by default."""

@@ -6,8 +6,8 @@ from ..formats.caches import parse_layout
 from ..graph.nodes import arguments, call_of, index_of, require, same, value
 from ..ops.indexer import indexer
 from ..ops.paged_scores import paged_index_scores
-from ..ops.slots import cache_slots
-from ..ops.storage import locate
+from ..ops.slots import cache_slots, group_slots
+from ..ops.storage import locate, locate_groups
 from ..patterns.engine.concatenations import rotated
 from ..patterns.engine.operand import Operand
 from .context import PassContext
@@ -61,9 +61,19 @@ def _locate_picks(context: PassContext, node: Node) -> None:
     context.applied(source, "the top-k emits physical slots")
 
 
+def _locate_groups(context: PassContext, node: Node) -> None:
+    given = arguments(node)
+    names = "picks", "newest", "size", "block_table", "requests"
+    args = *(given[name] for name in names), parse_layout(given["layout"]).page_size
+    context.require_kernel(group_slots, *args)
+    context.applied(node, "a kernel locates the rows of the picked groups")
+    context.rewriter.rebuild(node, group_slots, *args)
+
+
 def physical_slots(context: PassContext) -> None:
     """locate(indexer(...)) -> the slots that the indexer's top-k emits beside the positions.
 
-    Picks that come from an earlier layer get a kernel of their own.
+    Picks that come from an earlier layer, or that stand for groups of rows, get a kernel of their own.
     """
     context.try_each(context.rewriter.calls(locate), _locate_picks)
+    context.try_each(context.rewriter.calls(locate_groups), _locate_groups)

@@ -1,5 +1,5 @@
-"""Run a 16-bit GEMM on our kernel too, where its input also meets quantized weights, or where it is small and
-the graph has paged attention.
+"""Run a 16-bit GEMM on our kernel too: in a graph with latent attention, experts or the delta rule, where its input
+also meets quantized weights, or where it is small and the graph has paged attention.
 
 x @ W.T    ->    quantized_linear(x, W)
 
@@ -16,13 +16,20 @@ from ..backends.tuning import is_small_matrix
 from ..formats.weights import Weight
 from ..graph.aliases import accessors
 from ..graph.nodes import arguments, value
+from ..ops.attention import sparse_mla
+from ..ops.delta_layer import delta_layer
+from ..ops.dense import dense_mla
+from ..ops.experts import moe
 from ..ops.linear import quantized_linear
 from ..ops.paged_attention import paged_attention
+from ..ops.recurrences import delta_rule
 from ..patterns.engine.apply import substitute
 from ..patterns.engine.operand import Operand
 from ..patterns.engine.pattern import Match
 from ..patterns.linear.weights import gemm_at, is_plain
 from .context import PassContext
+
+CHAINED = dense_mla, sparse_mla, moe, delta_rule, delta_layer  # in their layers nearly every launch is ours
 
 
 def _on_our_kernel(context: PassContext, node: Node) -> None:
@@ -49,7 +56,7 @@ def _if_small(context: PassContext, node: Node) -> None:
 
 
 def plain_gemms(context: PassContext) -> None:
-    if context.chooser.invariant:
+    if context.chooser.invariant or context.rewriter.calls(*CHAINED):
         context.try_each(context.rewriter.graph.nodes, _on_our_kernel)
         return
     inputs = [Operand.of(arguments(node)["x"]).node for node in context.rewriter.calls(quantized_linear)]

@@ -20,6 +20,7 @@ from ...formats.fp8 import Activations, cdiv
 from ...formats.weights import PLAIN, Weight
 from ...ops.attention import Selected
 from ...ops.cache_rows import CacheRows
+from ...ops.delta_layer import Convolved
 from ...ops.dense import Visible
 from ...ops.experts import Biases, Mlp
 from ...ops.formula import formulas_in
@@ -119,6 +120,8 @@ class _Inputs:
             case CarriedStates():
                 requests = self.integers(arg.requests, 0, 2).sort().values
                 return random_states(requests, 2, _size(arg.data.shape[2]), arg.data.dtype)
+            case Convolved():  # it shares the slots of two requests with the `CarriedStates` beside it
+                return Convolved(self(arg.x), self(arg.weight), self.strided(arg.data, count=4))
             case Rotation():
                 angles = self.normal(arg.cos, torch.float32)
                 return arg._replace(cos=angles.cos().to(arg.cos.dtype), sin=angles.sin().to(arg.sin.dtype))

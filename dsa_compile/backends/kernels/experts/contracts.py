@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....formats.fp8 import GROUP
+from ....formats.fp8 import GROUP, cdiv
 from ....formats.weights import PLAIN, Weight
 from ....ops.experts import Biases, Mlp, Routing
 from ....ops.formula import SIGMOID, SWIGLU, Formula, own_formulas
@@ -20,6 +20,7 @@ from ...contract import (
     one_format,
     static,
 )
+from ...table import DECODE_TOKENS
 from ..contracts import in_cuda, own_kernel, readable
 
 
@@ -68,6 +69,49 @@ def _triton_moe(
     )
 
 
+PIECES = {"PLAIN": 8, "FP8_BLOCKS": 16, "PACKED": 32}  # for each `Kind` of few_experts.cu, the columns in 16 bytes
+
+
+def kind_of(weight: Weight) -> str:
+    return "PACKED" if weight.is_4_bit else "FP8_BLOCKS" if is_fp8(weight) else "PLAIN"
+
+
+def few_experts_settings(tokens: int, k: int, routed: Mlp, shared: Mlp | None) -> tuning.Settings | None:
+    """None unless few_experts.cu takes the step. A block of its second kernel must hold whole rows."""
+    pieces = PIECES[kind_of(routed.gate)], PIECES[kind_of((shared or routed).gate)]
+    if not (settings := tuning.few_experts(tokens, k, routed.gate.data.shape[0], routed.gate.columns, pieces)):
+        return None
+    loads, most_warps = settings.pop("LOADS"), settings.pop("most_down_warps")
+    in_a_row = k * routed.gate.rows // pieces[0], shared.gate.rows // pieces[1] if shared else 0
+    for each in (1, 2, 4):
+        warps = sum(cdiv(count, 32 * each) for count in in_a_row)
+        if warps <= (most_warps if each < 4 else 24):
+            return settings | {"DOWN_PIECES": each, "DOWN_ROWS": loads // each, "DOWN_WARPS": warps}
+    return None
+
+
+def _shared_apart(x: Tensor, routed: Mlp, shared: Mlp) -> Reason:
+    """Beside experts that take 16-bit activations, a shared expert of another size or format."""
+    is_plain = all(w.format == PLAIN and w.data.dtype == torch.bfloat16 for w in shared)
+    in_blocks = all(is_fp8(w) and w.scale is not None and w.scale.dtype == torch.float32 for w in shared)
+    tensors = [tensor for weight in shared for tensor in weight[:2] if tensor is not None]
+    return next(filter(None, map(readable, shared)), None) or first(
+        (is_plain or in_blocks, "takes a shared expert of another format only in bfloat16 or FP8 blocks"),
+        (all(tensor.is_contiguous() for tensor in tensors), "the shared expert's rows are not packed"),
+        (shared.gate.rows % 16 == 0, "needs the shared expert's rows in 16s"),
+        (x.shape[0] <= DECODE_TOKENS, f"takes such a shared expert only on up to {DECODE_TOKENS} tokens"),
+    )
+
+
+def _cuda_moe_in_bf16(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None) -> Reason:
+    return _triton_moe(x, experts, weights, routed, shared) or first(
+        (all(w.data.stride()[1:] == (w.columns, 1) for w in routed), "the weights' rows are not packed"),
+        (all(w.rows % 16 == w.columns % 16 == w.data.stride(0) % 8 == 0 for w in routed), "needs sizes in 16s"),
+        (routed.gate.columns <= 16384, "takes at most 16384 columns"),
+        (x.shape[0] <= DECODE_TOKENS, f"takes bfloat16 weights only on up to {DECODE_TOKENS} tokens"),
+    )
+
+
 def _cuda_moe(
     x: Tensor,
     experts: Tensor,
@@ -77,10 +121,15 @@ def _cuda_moe(
     activation: Formula = SWIGLU,
     biases: Biases | None = None,
 ) -> Reason:
+    if shared and not is_fp8(routed.gate) and one_format(routed, shared) is not None:
+        return _cuda_moe(x, experts, weights, routed, None, activation, biases) or _shared_apart(x, routed, shared)
+    if routed.gate.format == PLAIN:
+        usual = first(bf16(x), (biases is None, "has no biases")) or in_cuda(activation)
+        return usual or _cuda_moe_in_bf16(x, experts, weights, routed, shared)
     matrices, fp8 = (*routed, *(shared or ())), is_fp8(routed.gate)
     scales = [w.scale for w in matrices if w.scale is not None]
     return (
-        first((fp8 or routed.gate.is_4_bit, f"takes FP8 or 4-bit weights, not {routed.gate.format}"), bf16(x))
+        first((fp8 or routed.gate.is_4_bit, f"takes bfloat16, FP8 or 4-bit weights, not {routed.gate.format}"), bf16(x))
         or first((biases is None, "has no biases"))
         or _triton_moe(x, experts, weights, routed, shared)
         or in_cuda(activation)
@@ -106,12 +155,24 @@ def _grouped_launches(tokens: int, x: Tensor, experts: Tensor, *_: Any) -> list[
     return [*_sorting_launches(tokens, experts), "up", "down", "sum"]
 
 
+def _launches_on_16_bit_rows(tokens: int, x: Tensor, experts: Tensor, routed: Mlp, shared: Mlp | None) -> list[str]:
+    if few_experts_settings(tokens, experts.shape[1], routed, shared):
+        return ["few_up", "few_down"]
+    apart = []
+    if shared and one_format(routed, shared) is not None:
+        apart = [*["linear"] * (1 if shared.up.format == PLAIN else 2), "rows", "linear"]
+    if not routed.gate.is_4_bit:
+        return [*apart, *_grouped_launches(tokens, x, experts)]
+    sizes = routed.gate.data.shape[0], routed.gate.rows, routed.gate.columns
+    up, _down = tuning.fp4_experts(tokens, experts.shape[1], *sizes)
+    sorting = ["fp4_experts_permute", *_sorting_launches(tokens, experts)] if up["SORTED"] else []
+    return [*apart, *sorting, "fp4_experts_up", "fp4_experts_down", "sum"]
+
+
 def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *rest: Any) -> list[str]:
     sizes = routed.gate.rows, routed.gate.columns
     if not is_fp8(routed.gate):
-        up, _down = tuning.fp4_experts(tokens, experts.shape[1], routed.gate.data.shape[0], *sizes)
-        sorting = ["fp4_experts_permute", *_sorting_launches(tokens, experts)] if up["SORTED"] else []
-        return [*sorting, "fp4_experts_up", "fp4_experts_down", "sum"]
+        return _launches_on_16_bit_rows(tokens, x, experts, routed, rest[0])
     if tuning.is_invariant() and tuning.fuses_down_and_sum(tokens, experts.shape[1], routed.gate.rows):
         return ["up" if own_formulas(rest) else "gate_and_up", "down_and_sum"]
     settings = tuning.cuda_experts(tokens, *sizes)
@@ -121,7 +182,11 @@ def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor,
 
 
 def _shared_gate_and_up(x: Any, experts: Any, weights: Any, routed: Mlp, shared: Mlp | None, *_: Any) -> list[Weight]:
-    return [shared.gate, shared.up] if shared and is_fp8(shared.gate) else []
+    return [shared.gate, shared.up] if shared else []
+
+
+def _is_invariant(x: Any, experts: Any, weights: Any, routed: Mlp, shared: Mlp | None, *_: Any) -> bool:
+    return routed.gate.is_4_bit and one_format(routed, shared) is None
 
 
 KERNELS = (
@@ -149,7 +214,7 @@ KERNELS = (
         _cuda_moe,
         _cuda_moe_launches,
         takes_fp8=fp8_experts,
-        invariant=lambda *args: not fp8_experts(*args),
+        invariant=_is_invariant,
         same_bits_as="triton",  # on FP8 weights
         preloads=_shared_gate_and_up,
     ),

@@ -11,8 +11,9 @@ from ....ops.formula import SWIGLU, Formula
 from ... import tuning
 from ...codegen import cuda_body
 from ..cuda.launch import aligned, build, launch
+from . import few_experts
 from . import triton_experts as grouped
-from .fp4_experts import fp4_moe, matrix_argument
+from .fp4_experts import matrix_argument
 
 SOURCE = "fp8_experts.cu"
 
@@ -95,7 +96,7 @@ def moe(
     preload: bool = False,
 ) -> Tensor:
     if not isinstance(x, Activations):
-        return fp4_moe(x, experts, weights, routed, shared, activation)
+        return few_experts.moe(x, experts, weights, routed, shared, activation, preload)
     if tuning.is_invariant():
         return _in_order(x, experts, weights, routed, shared, activation, preload)
     settings = tuning.cuda_experts(len(experts), routed.gate.rows, routed.gate.columns)

@@ -74,8 +74,16 @@ class _Stage:
 
 
 def fp4_moe(
-    x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, activation: Formula
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    routed: Mlp,
+    shared: Mlp | None,
+    activation: Formula,
+    *,
+    added: Tensor | None = None,
 ) -> Tensor:
+    """`added` takes the place of a shared expert's results."""
     (tokens, k), count, other = experts.shape, len(routed.gate.data), shared or routed
     first, second = tuning.fp4_experts(tokens, k, count, routed.gate.rows, routed.gate.columns)
     up, down = _Stage(routed[:2], other[:2], first), _Stage(routed[2:], other[2:], second)
@@ -99,4 +107,4 @@ def fp4_moe(
         kernel = build(SOURCE, stage.name, x.device, defines["SHARED_BYTES"], **defines)
         grid = (shared_tiles + tiles) * stage.blocks_per_tile, 1
         launch(kernel, grid, stage.threads, source, target, routing, *stage.matrices)
-    return weighted_sum(results, results[tokens * k :] if shared else None, None, weights, 1)
+    return weighted_sum(results, results[tokens * k :] if shared else added, None, weights, 1)

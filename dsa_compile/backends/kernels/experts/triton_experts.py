@@ -339,8 +339,12 @@ def moe(
     biases: Biases | None = None,
     *,
     finish: Callable[[Any, int], Tensor] | None = None,
+    added: Tensor | None = None,
 ) -> Tensor:
-    """`finish` takes the place of the last two kernels. It is given the hidden rows, and how many a tile has."""
+    """`finish` takes the place of the last two kernels. It is given the hidden rows, and how many a tile has.
+
+    `added` takes the place of a shared expert's results.
+    """
     (tokens, k), count, like = experts.shape, len(routed.gate.data), rows_of(x)
     orders = [_order(routed.gate, routed.up)] * 2 + [_order(routed.down)]
     gate, up, down = map(_both, routed, shared or (None,) * 3, orders)
@@ -389,7 +393,7 @@ def moe(
         STAGES=second["num_stages"],
         **constants | second,
     )
-    return weighted_sum(results, results[tiles * tile :] if shared else None, groups and groups.rows, weights, tile)
+    return weighted_sum(results, results[tiles * tile :] if shared else added, groups and groups.rows, weights, tile)
 
 
 @triton.jit(do_not_specialize=["tokens", "capacity"])

@@ -95,6 +95,13 @@ KERNELS = (
     own_kernel("dense_topk", "kernels.indexer.triton_topk:dense_topk", launches="topk", invariant=True),
     own_kernel("topk", "kernels.indexer.cuda_topk:topk", _cuda_top_k, "select_top_k", invariant=True),
     own_kernel(
+        "group_slots",
+        "kernels.indexer.slots:group_slots",
+        lambda picks, *_: first(static(picks.shape[1])),
+        "slots",
+        invariant=True,
+    ),
+    own_kernel(
         "cache_slots",
         "kernels.indexer.slots:cache_slots",
         lambda positions, *_: first(static(positions.shape[1])),

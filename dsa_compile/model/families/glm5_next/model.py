@@ -91,7 +91,7 @@ class PoolIndexer(FixedDtypes):
         cache.keys.append(batch, (keys * shares).sum(1).to(x.dtype))
 
     def forward(self, x: Tensor, q_latent: Tensor, batch: Batch, cache: PoolCaches) -> Tensor:
-        """The positions that each token attends to, with -1 for unused entries."""
+        """The complete pools that each token attends to, with -1 for unused entries."""
         weights = self.weights_proj(x).float() * (self.heads * self.width) ** -0.5
         self.store_keys(x, batch, cache)
         own, q = batch.of(cache.keys), self.wq_b(q_latent).unflatten(1, (self.heads, self.width))
@@ -100,9 +100,7 @@ class PoolIndexer(FixedDtypes):
         last = own.positions[:, None]
         future = torch.arange(scores.shape[1], device=x.device) > last
         best = scores.masked_fill(future, -torch.inf).topk(self.topk, sorted=False).indices
-        pools = torch.cat([self.picks(best.masked_fill(best > last, -1).int()), last.int() + 1], 1)
-        positions = (pools[..., None] * self.pool + torch.arange(self.pool, device=x.device)).flatten(1)
-        return positions.clamp_min(-1).masked_fill(positions > batch.positions[:, None], -1).int()
+        return self.picks(best.masked_fill(best > last, -1).int())
 
 
 class PoolAttention(nn.Module):
@@ -130,7 +128,7 @@ class PoolAttention(nn.Module):
     def forward(self, x: Tensor, batch: Batch, cache: PoolCaches) -> Tensor:
         q_latent = self.q_a_layernorm(self.q_a_proj(x))
         cache.latent.append(batch, self.kv_a_layernorm(self.kv_a_proj_with_mqa(x)))
-        slots = cache.latent.visible(batch, self.indexer(x, q_latent, batch, cache))
+        slots = cache.latent.visible_groups(batch, self.indexer(x, q_latent, batch, cache), self.indexer.pool)
         per_head = self.kv_b_proj.matrix("weight", x.dtype).unflatten(0, (self.heads, -1))
         to_key, to_value = per_head.split([self.key, self.value], 1)
         q = torch.einsum("thn,hnc->thc", self.q_b_proj(q_latent).unflatten(1, (self.heads, -1)), to_key)

@@ -1,0 +1,1 @@
+"""Kernels for layers that carry a state from token to token."""
