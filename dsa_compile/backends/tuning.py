@@ -136,6 +136,11 @@ def is_small_matrix(rows: int, columns: int) -> bool:
     return rows * columns <= 1 << 21 and columns <= 2048
 
 
+def is_layer_matrix(rows: int, columns: int) -> bool:
+    """Whether a 16-bit GEMM on few tokens is short enough that its start counts. A model's head is not."""
+    return rows * columns <= 3 << 24
+
+
 def _small_matrix_tiles(tokens: int, rows: int) -> Settings:
     """Smaller tiles than usual, where that reaches more SMs."""
     if rows > 16 * processors():

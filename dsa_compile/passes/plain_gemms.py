@@ -1,18 +1,23 @@
-"""Run a 16-bit GEMM on our kernel too: in a graph with latent attention, experts or the delta rule, where its input
-also meets quantized weights, or where it is small and the graph has paged attention.
+"""Run a 16-bit GEMM on our kernel too.
 
 x @ W.T    ->    quantized_linear(x, W)
 
-On few tokens, a call of cuBLAS between our kernels would end their chain of dependent launches. For
-`batch_invariant` the same is done to every 16-bit GEMM on any number of tokens, since cuBLAS sums as the size suits it.
+On few tokens, a call of cuBLAS between our kernels would end their chain of dependent launches. That matters where
+the GEMM's input also meets quantized weights, in a layer whose other launches are all ours, and for a small matrix
+beside paged attention. For `batch_invariant` every 16-bit GEMM is taken on any number of tokens, since cuBLAS sums as
+the size suits it.
 """
+
+import functools
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.fx import Node
 
 from ..backends.choose import is_decode
 from ..backends.launches import SIDE_ROWS
-from ..backends.tuning import is_small_matrix
+from ..backends.table import GPUS
+from ..backends.tuning import is_layer_matrix, is_small_matrix
 from ..formats.weights import Weight
 from ..graph.aliases import accessors
 from ..graph.nodes import arguments, value
@@ -29,7 +34,7 @@ from ..patterns.engine.pattern import Match
 from ..patterns.linear.weights import gemm_at, is_plain
 from .context import PassContext
 
-CHAINED = dense_mla, sparse_mla, moe, delta_rule, delta_layer  # in their layers nearly every launch is ours
+CHAINED = dense_mla, sparse_mla, moe, delta_rule, delta_layer  # the ops of layers whose other launches are ours
 
 
 def _on_our_kernel(context: PassContext, node: Node) -> None:
@@ -49,17 +54,32 @@ def _on_our_kernel(context: PassContext, node: Node) -> None:
         context.applied(node, "an unquantized GEMM on our kernel")
 
 
-def _if_small(context: PassContext, node: Node) -> None:
+def _if_it_fits(fits: Callable[[int, int], bool], context: PassContext, node: Node) -> None:
     shape = gemm.match["weight"].shape if (gemm := gemm_at(node)) else ()
-    if shape and all(isinstance(size, int) for size in shape) and is_small_matrix(*shape):
+    if shape and all(isinstance(size, int) for size in shape) and fits(*shape):
         _on_our_kernel(context, node)
 
 
-def plain_gemms(context: PassContext) -> None:
-    if context.chooser.invariant or context.rewriter.calls(*CHAINED):
-        context.try_each(context.rewriter.graph.nodes, _on_our_kernel)
+def _beside_its_sibling(context: PassContext, node: Node) -> None:
+    """GEMMs on one input that could not be merged run one after the other, so that their readers can share a launch."""
+    given = arguments(node)
+    if not (isinstance(given["x"], Node) and all(n.op == "placeholder" for n in node.all_input_nodes[1:])):
         return
-    inputs = [Operand.of(arguments(node)["x"]).node for node in context.rewriter.calls(quantized_linear)]
+    earlier = [user for user in given["x"].users if user.target is quantized_linear and user < node]
+    if earlier and is_decode(value(node).shape[0]) and context.rewriter.aliases.is_movable([node], max(earlier)):
+        max(earlier).append(node)
+
+
+def plain_gemms(context: PassContext) -> None:
+    rewriter, nodes = context.rewriter, context.rewriter.graph.nodes
+    if context.chooser.invariant:
+        context.try_each(nodes, _on_our_kernel)
+        return
+    inputs = [Operand.of(arguments(node)["x"]).node for node in rewriter.calls(quantized_linear)]
     context.try_each(sorted({reader for x in inputs for reader in accessors(x)}), _on_our_kernel)
-    if context.rewriter.calls(paged_attention):
-        context.try_each(context.rewriter.graph.nodes, _if_small)
+    has_dependent_launch = context.chooser.base in GPUS and GPUS[context.chooser.base].hopper
+    if has_dependent_launch and rewriter.calls(*CHAINED):
+        context.try_each(nodes, functools.partial(_if_it_fits, is_layer_matrix))
+    if rewriter.calls(paged_attention):
+        context.try_each(nodes, functools.partial(_if_it_fits, is_small_matrix))
+    context.try_each(rewriter.calls(quantized_linear), _beside_its_sibling)

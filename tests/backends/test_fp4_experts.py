@@ -32,6 +32,7 @@ BY_WGMMA = {"WGMMA": 1, "SORTED": 1} | both_stages(WARPS_M=4, WARPS_K=1, STEPS=1
 
 def force(monkeypatch, settings):
     monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | settings)
+    monkeypatch.setattr(tuning, "few_experts", lambda *_: None)
 
 
 def check(launch, args):

@@ -96,7 +96,7 @@ def _shared_apart(x: Tensor, routed: Mlp, shared: Mlp) -> Reason:
     in_blocks = all(is_fp8(w) and w.scale is not None and w.scale.dtype == torch.float32 for w in shared)
     tensors = [tensor for weight in shared for tensor in weight[:2] if tensor is not None]
     return next(filter(None, map(readable, shared)), None) or first(
-        (is_plain or in_blocks, "takes a shared expert of another format only in bfloat16 or FP8 blocks"),
+        (is_plain or in_blocks, str(one_format(routed, shared))),
         (all(tensor.is_contiguous() for tensor in tensors), "the shared expert's rows are not packed"),
         (shared.gate.rows % 16 == 0, "needs the shared expert's rows in 16s"),
         (x.shape[0] <= DECODE_TOKENS, f"takes such a shared expert only on up to {DECODE_TOKENS} tokens"),
