@@ -99,7 +99,8 @@ def test_each_step_launches_what_the_report_names_within_shared_memory(monkeypat
         args = x[:tokens], experts[:tokens], weights[:tokens], *mlps
         launch.bind()(*args)
         names, shared_bytes = zip(*built)
-        assert list(names) == [f"dsa_moe_{n}" for n in launch.kernel.launches(tokens, *args) if n.startswith("fp4")]
+        in_cuda = [name for name in launch.kernel.launches(tokens, *args) if name.startswith(("fp4", "few"))]
+        assert list(names) == [f"dsa_moe_{name}" for name in in_cuda]
         assert max(shared_bytes) <= GPUS["sm90"].shared_kb * 1024
 
 
