@@ -93,11 +93,25 @@ def test_a_decoder_layer_has_every_part_rewritten(family):
 def test_a_v4_layer_on_our_kernels(device):
     """Every key and expert is picked, so that rounding cannot change a choice."""
     sizes = SMALL | SPARSE_LAYERS["deepseek_v4"] | {"hc_sinkhorn_iters": 20, "initializer_range": 0.1}
-    sizes |= {"index_topk": 12, "n_routed_experts": 2}
+    sizes |= {"index_topk": 12, "n_routed_experts": 2, "mlp_layer_types": ["hash_moe"]}
     step, rewriting = decode_step("deepseek_v4", sizes, 1, 48, device, torch.bfloat16), Rewriting(target="sm90")
     got = step.from_the_start(torch.compile(step.layer, backend=rewriting, fullgraph=True))
     assert row_error(got, step.from_the_start(step.layer)) < 0.03 and rewriting.applied("small_matrices") == 2
-    assert {"index_scores", "dense_topk", "sparse_mla", "route", "moe"} <= {*rewriting.ops}
+    assert {"index_scores", "dense_topk", "sparse_mla", "route_by_table", "moe"} <= {*rewriting.ops}
+    assert rewriting.applied("stream_gates") == 2
+
+
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="older ones cache expanded keys")
+@pytest.mark.parametrize(("family", "batch"), [("glm5_next_text", 2), ("deepseek_v4", 3)])
+def test_a_hyper_connection_s_gates(device, family, batch):
+    layer = decode_step(family, SMALL | SPARSE_LAYERS[family], 1, 8, device, torch.bfloat16).layer
+    connection, streams = layer.attn_hc, torch.randn(batch, 2, 4, 64, device=device).bfloat16()
+    for parameter in (connection.base, connection.scale):
+        parameter.normal_()
+    got = torch.compile(connection, backend=(rewriting := Rewriting(target="sm90")), fullgraph=True)(streams)
+    assert rewriting.ops == ["stream_gates", "matrix_formula"]
+    assert "sigmoid" not in {entry["op"] for entry in rewriting.report.to_dict()["left_to_inductor"]}
+    assert all(row_error(own, wanted) < 0.01 for own, wanted in zip(got, connection(streams), strict=True))
 
 
 @pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="older ones name the cache otherwise")

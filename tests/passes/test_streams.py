@@ -121,6 +121,19 @@ def test_a_projection_that_serves_more_than_the_gates_is_not_repeated(device):
     assert rewriting.applied("stream_gates") == 0 and "would run twice" in rewriting.reasons("stream_gates")
 
 
+@pytest.mark.parametrize(("second_scale", "kinds"), [(1, 2), (2, 1)], ids=["in order", "a scale out of turn"])
+def test_gates_that_are_made_one_kind_at_a_time(device, second_scale, kinds):
+    def gates(x, weight, scale, bias):
+        read, write, rest = (F.linear(x.float(), weight) * inverse_rms(x.float())).split([3, 3, 6], -1)
+        return (bias[:3] + scale[0] * read).sigmoid(), (write * scale[second_scale] + bias[3:6]).sigmoid(), rest.exp()
+
+    with torch.device(device):
+        args = torch.randn(5, 96).bfloat16(), torch.randn(12, 96) / 10, torch.randn(3), torch.randn(12)
+    got, rewriting = rewritten(gates, *args)
+    assert rewriting.applied("stream_gates") == 1 and left(rewriting).count("sigmoid") == 2 - kinds
+    torch.testing.assert_close(got, gates(*args), rtol=1e-3, atol=1e-3)
+
+
 def test_hy4_s_experts_on_mxfp8(device):
     layer, args = random_block(lambda: Layer(SMALL, False, True), "mxfp8", device), state(2, device)
     layer.forward = layer.feed_forward

@@ -150,7 +150,7 @@ def _by_table(normalized: bool, guarded: bool) -> Template:
         found, k = _scoring(m), m["table"].shape[1]
         if found is None or not (isinstance(k, int) and picks_experts(m["scores"].shape[1], k)):
             return None
-        require(m.dtype == m["scores"].dtype == torch.float32, "the router does not work in float32")
+        require(torch.float64 not in (m["scores"].dtype, m.dtype), "the router works in float64")
         logits, scoring = found
         routing = Routing(k, 1, 1, m.scalars["scale"], normalized, m.scalars.get("eps", 0.0), scoring)
         return route_by_table(

@@ -15,5 +15,10 @@ def _gates(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, eps: float) -
     return (mixes * scale[:, None] + bias).sigmoid()
 
 
+def _one_kind(products: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return (products * scale + bias).sigmoid()
+
+
+ONE_KIND = Template(_one_kind, {"products": "t g", "scale": "", "bias": "g"})
 PROJECTION = Template(_projection, {"x": "t n", "weight": "g n"})
 GATES = Template(_gates, {"x": "t n", "weight": "k g n", "scale": "k", "bias": "k g"})

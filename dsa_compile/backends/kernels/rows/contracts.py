@@ -36,7 +36,6 @@ def _stream_gates(row: Row, gating: Gating, readers: GateReaders) -> Reason:
         (not any(readers), "runs no code that reads the gates"),
         (row.dtype in HALVES, f"takes 16-bit streams, not {row.dtype}"),
         (row.x.shape[1] <= 8 and gating.weight.shape[:2].numel() <= 64, "takes at most 8 streams and 64 gates"),
-        (gating.weight.dtype == torch.float32, f"takes float32 weights, not {gating.weight.dtype}"),
     )
 
 
@@ -69,6 +68,7 @@ def _cuda_stream_gates(row: Row, gating: Gating, readers: GateReaders) -> Reason
         _stream_gates(row, gating, GateReaders())
         or first(
             (row.dtype == torch.bfloat16, f"takes bfloat16 streams, not {row.dtype}"),
+            (gating.weight.dtype == torch.float32, f"takes float32 weights, not {gating.weight.dtype}"),
             (streams <= 4 and kinds * each <= 24, "takes at most 4 streams and 24 gates"),
             (width % 64 == 0 and width <= 8192, "takes streams of up to 8192 columns, in 64s"),
         )

@@ -39,9 +39,10 @@ def _mix(
     chosen, gates = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T), tl.arange(0, BLOCK_G)
     real, start = (chosen < tokens)[:, None], tl.program_id(1) * BLOCK_C
     if PDL and WIDTH % BLOCK_C == 0:
+        WEIGHT_BYTES: tl.constexpr = BLOCK_C * weight.dtype.element_ty.primitive_bitwidth // 8
         for stream in tl.static_range(STREAMS):
             wanted = (gates < GATES) & (tl.program_id(0) == 0)
-            prefetch(weight + (gates * STREAMS + stream) * WIDTH + start, wanted, BLOCK_C * 4)
+            prefetch(weight + (gates * STREAMS + stream) * WIDTH + start, wanted, WEIGHT_BYTES)
     pdl_wait(PDL)
     total, power = tl.zeros((BLOCK_T, BLOCK_G), tl.float32), tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
     for first in range(start, WIDTH, tl.num_programs(1) * BLOCK_C):
