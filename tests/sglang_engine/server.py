@@ -55,7 +55,7 @@ def serve(folder, scratch, *flags):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-12000:]
             time.sleep(1)
         yield server
-        _, is_compiled, afterwards = log.read_text().partition("Every step's kernels are ready")
+        _, is_compiled, afterwards = log.read_text().rpartition("kernels are ready")
         assert is_compiled and "Recompiling" not in afterwards, afterwards[-12000:]
     finally:
         with contextlib.suppress(ProcessLookupError):

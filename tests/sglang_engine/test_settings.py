@@ -7,11 +7,14 @@ import pytest
 import torch
 
 from dsa_compile import DsaError
+from dsa_compile.benchmarks.vllm_race.checkpoint import config_json
+from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving import sglang as plugin
 from dsa_compile.serving.sglang import fields
 from tests import checkpoints
 from tests.sglang_engine.conftest import DEVICE
 from tests.sglang_engine.test_serve import LLAMA
+from tests.vllm_engine import documented
 from tests.vllm_engine.own_models import write_four_kinds, write_llama
 
 MTP = "--speculative-algorithm EAGLE"
@@ -26,6 +29,17 @@ def resolved(folder, flags=""):
     args.resolve_once()
     args.check_server_args()
     return resolving_view(args), model_config_of(args)
+
+
+@pytest.mark.parametrize(("model", "flags"), documented.sglang_commands())
+def test_every_documented_command_resolves(tmp_path, monkeypatch, model, flags):
+    if (preset := documented.PRESET_OF[model]) is None:
+        write_llama(tmp_path)
+    else:
+        (tmp_path / "config.json").write_text(json.dumps(config_json(PRESETS[preset])))
+    monkeypatch.chdir(documented.ROOT)
+    args, _ = resolved(tmp_path, shlex.join(flags))
+    assert args.attention_backend == plugin.NAME
 
 
 def test_every_listed_field_is_one_of_sglangs_and_is_listed_once():

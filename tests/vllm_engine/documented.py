@@ -1,4 +1,4 @@
-"""The `vllm serve` commands in the README and the manual."""
+"""The `vllm serve` and `sglang serve` commands in the README and the manual."""
 
 import re
 import shlex
@@ -33,3 +33,11 @@ def commands():
                 variables, model, flags = found[first]
                 found.append((variables, model, flags + words))
     return found
+
+
+def sglang_commands():
+    """Each one's model and flags."""
+    lines = (words for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) for words in _shell_lines(page))
+    return [
+        (words[4], words[5:]) for words in lines if words[:4] == ["DSA_SGLANG=1", "sglang", "serve", "--model-path"]
+    ]

@@ -75,7 +75,7 @@ class Backend(AttentionBackend):
         """Padding has slot 0, which SGLang reserves."""
         requests, block_table = self.forward_metadata
         slots = torch.where(step.out_cache_loc > 0, step.out_cache_loc, -1)
-        return standalone(step.input_ids), Batch(step.positions, requests, slots, block_table)
+        return standalone(step.input_ids.contiguous()), Batch(step.positions, requests, slots, block_table)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """A captured step needs no buffers but SGLang's own."""
