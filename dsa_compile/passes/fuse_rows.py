@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..formats.fp8 import Activations
-from ..graph.aliases import accessors, is_copy, is_view
+from ..graph.aliases import accessors, is_copy
 from ..graph.nodes import Declined, arguments, call_of, input_of, name_of, require, same, value
 from ..ops.linear import Projection, project_values, quantized_linear
 from ..ops.rows import Row, cache_write, fused_norm, norm, quantize_activations
@@ -82,22 +82,20 @@ def fuse_pointwise(context: PassContext) -> None:
 # Inside a kernel that runs anyway.
 
 
-def _only_feeds(view: Node, kernel: Node) -> bool:
-    if view is kernel:
-        return True
-    return view < kernel and is_view(view) and all(_only_feeds(user, kernel) for user in view.users)
-
-
 def _into_stream_gates(context: PassContext, gates: Node) -> None:
     """The gates' kernel updates the residual streams as it reads them, and gives the new ones as its last result."""
     rewriter, given = context.rewriter, arguments(gates)
     source = Operand.of(given["row"].x)
     streams, like, tokens = source.node, value(source.node), source.shape[0]
     whole = source.is_whole and like.is_contiguous() and like.ndim == 3 and same(like.shape[0], tokens)
-    if not whole or like.dtype != given["row"].dtype or rewriter.aliases.writers(streams):
+    if (
+        streams.op == "placeholder"
+        or not whole
+        or like.dtype != given["row"].dtype
+        or rewriter.aliases.writers(streams)
+    ):
         return
-    earlier = [user for user in streams.users if user < gates]
-    require(all(_only_feeds(user, gates) for user in earlier), "the new streams are read before their gates")
+    require(all(reader >= gates for reader in accessors(streams)), "the new streams are read before their gates")
     region = grow_region(rewriter.aliases, streams, gates, by_head=True, spread=True)
     if region is None or region.reduces:
         return

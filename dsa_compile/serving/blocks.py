@@ -161,6 +161,12 @@ class CompiledBlocks:
 
         return run
 
+    def installed_for_head(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Only the model's own small methods, which `logits` may call. Finding those takes no walk of the model."""
+        names = getattr(type(model), "compiled_on_gpu", ()) if self._with_small_ones else ()
+        methods = [(model, name) for name in names if inspect.isfunction(getattr(type(model), name, None))]
+        return shadowed(model, methods, self._run)
+
     @contextlib.contextmanager
     def installed_in(self, model: nn.Module, once_for_each_kind: bool = False) -> Iterator[None]:
         """With `once_for_each_kind`, for warming up, a block gives the result of an earlier one that is like it."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from ..backends.table import DECODE_TOKENS
 from ..backends.tuning import size_classes
 from ..compiler import guards, hooks
 from ..formats.errors import DsaError
@@ -212,6 +213,9 @@ class EngineModel:
         hidden = self.hidden(token, None)
         _, picks = self.draft(token, hidden, None, None)
         self._dry_drafts(size_classes(max_tokens), hidden, None)
+        for size in size_classes(min(max_tokens, DECODE_TOKENS + 1)):  # a head may have compiled parts too
+            for head in (self.logits, self.draft_logits):
+                head(hidden.new_zeros(size, *hidden.shape[1:]))
         if max_reusing and picks.numel():
             self._dry_drafts(size_classes(max_reusing), hidden, picks)
         return picks

@@ -146,11 +146,11 @@ class Runner:
         return self._run(self._hidden_states, batch, tokens)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        with self._order():
+        with self._blocks.installed_for_head(self.model), self._order():
             return self.model.logits(hidden)
 
     def _draft_logits(self, hidden: Tensor) -> Tensor:
-        with self._order():
+        with self._blocks.installed_for_head(self.model), self._order():
             return protocol.draft_logits(self.model, hidden)
 
     def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:

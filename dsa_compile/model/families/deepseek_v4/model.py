@@ -258,7 +258,7 @@ class DeepseekV4(nn.Module):
     """With a drafter, a hidden state is all of a token's streams side by side, since that is what it reads."""
 
     config_class = V4Config
-    compiled_on_gpu = ("begin", "end")
+    compiled_on_gpu = ("begin", "end", "places", "collapse", "draft_collapse")
     tp_plan: ClassVar = {"embed": "embedding_rowwise", "head": "colwise_gather_output"}
     unquantized = ("head",)
     checkpoint_names, checkpoint_aliases = PUBLISHED, ALIASES
@@ -295,8 +295,8 @@ class DeepseekV4(nn.Module):
         return *MixedStreams.start(embedded[:, None].repeat(1, self.config.hc_mult, 1)), places
 
     def end(self, result: Tensor, streams: MixedStreams) -> Tensor:
-        hidden = streams.joined_by(self.ranks.sum(result)).flatten(1)
-        return hidden if self.mtp else self.norm(self.hc_head(hidden))
+        values = streams.joined_by(self.ranks.sum(result))
+        return values.flatten(1) if self.mtp else self.collapse(values)
 
     def hidden_states(self, tokens: Tensor, batch: Batch, caches: Sequence[AttentionCaches]) -> Tensor:
         result, streams, places = self.begin(self.embed(tokens), batch.positions)
@@ -304,8 +304,11 @@ class DeepseekV4(nn.Module):
             result, streams = layer(result, streams, tokens, places[layer.ratio], batch, cache)  # type: ignore[index]
         return self.end(result, streams)
 
+    def collapse(self, streams: Tensor) -> Tensor:
+        return self.norm(self.hc_head(streams.flatten(1)))
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.norm(self.hc_head(hidden)) if self.mtp else hidden)
+        return self.head(self.collapse(hidden.unflatten(1, (self.config.hc_mult, -1))) if self.mtp else hidden)
 
     def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[AttentionCaches]) -> Tensor:
         return self.logits(self.hidden_states(tokens, batch, caches))
@@ -319,6 +322,9 @@ class DeepseekV4(nn.Module):
         result, streams = self.mtp(result, streams, tokens, self.places(batch.positions, 0), batch, caches[-1])
         return self.end(result, streams), tokens.new_empty(len(tokens), 0)
 
-    def draft_logits(self, hidden: Tensor) -> Tensor:
+    def draft_collapse(self, streams: Tensor) -> Tensor:
         assert self.mtp is not None
-        return self.head(self.mtp.norm(self.mtp.hc_head(hidden)))
+        return self.mtp.norm(self.mtp.hc_head(streams.flatten(1)))
+
+    def draft_logits(self, hidden: Tensor) -> Tensor:
+        return self.head(self.draft_collapse(hidden.unflatten(1, (self.config.hc_mult, -1))))
