@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from ...formats.fp8 import Activations, values_of
-from ...ops.recurrences import CarriedStates
 from ..launches import Launch, summed
 from ..registry import KERNELS, Contract
 
@@ -104,6 +103,7 @@ def _fault(launch: Launch, kernel: Contract, args: Sequence[Any]) -> str | None:
                 row.cache.write(slots, torch.zeros(len(slots), row.cache.layout.width, device=slots.device))
             same_bytes = mine.cache.data.view(torch.uint8).equal(theirs.cache.data.view(torch.uint8))
             faults.append(None if same_bytes else "bytes outside the given slots changed")
-    if any(isinstance(arg, CarriedStates) for arg in args):
-        faults += [_close("a state", *pair, TOLERANCE) for pair in zip(launch.writes(*args), launch.writes(*twin))]
+    if not any(getattr(arg, "cache", None) for arg in args):
+        written = zip(launch.writes(*args), launch.writes(*twin))
+        faults += [_close("a state", mine, theirs, TOLERANCE) for mine, theirs in written if mine.itemsize > 1]
     return next(filter(None, faults), None)

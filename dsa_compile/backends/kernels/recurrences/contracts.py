@@ -85,7 +85,20 @@ def _read_early(v: Convolved, q: Convolved, k: Convolved, decay: Gate, rate: Gat
     return v.weight, q.weight, k.weight, gates, norm, tuple(states[1:])
 
 
+def _delta_step(v: Tensor, q: Tensor, *others: Any) -> Reason:
+    return first(static(v.shape[1], q.shape[1])) or first((q.shape[1] <= 512, "takes keys up to 512 wide"))
+
+
+def _conv_step(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor) -> Reason:
+    return first(static(*state.shape[1:], weight.shape[1])) or first(
+        (state.shape[2] <= 8, "takes a state of up to 8 inputs"),
+        (torch.float64 not in (x.dtype, weight.dtype), "cannot compute in float64"),
+    )
+
+
 KERNELS = (
+    own_kernel("conv_step", "kernels.recurrences.state_steps:conv_step", _conv_step, "conv_step"),
+    own_kernel("delta_step", "kernels.recurrences.state_steps:delta_step", _delta_step, "delta_step"),
     own_kernel("short_conv", "kernels.recurrences.short_conv:short_conv", _short_conv, lambda *_: ["convolve", "keep"]),
     own_kernel("delta_rule", "kernels.recurrences.delta_rule:delta_rule", _delta_rule, _delta_rule_launches),
     own_kernel(
