@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable
 
+from torch import Tensor
 from torch.fx import Node
 
 from ..backends.choose import is_decode, tokens_of
@@ -59,12 +60,13 @@ def _beside_top_k(context: PassContext, node: Node, ahead: Node) -> None:
         return
     require(not any(map(context.rewriter.aliases.writers, node.all_input_nodes)), "its inputs are written to")
     others = sorted(producers(node.all_input_nodes) - producers(ahead.all_input_nodes))
-    require(all(context.declares(other, "groups") for other in others), "its inputs are not the indexer's")
+    can_come_first = (context.declares(other, "groups" if other > ahead else "run") for other in others)
+    require(all(can_come_first), "its inputs are not the indexer's")
     for other in (other for other in others if other > ahead):
         require(hoist(context, other, ahead), "its inputs are made after the indexer")
         for moved in (other, *sorted(other.users)):
             ahead.prepend(moved)
-    if waited := [next(iter(other.users)) for other in others]:
+    if waited := [other if isinstance(value(other), Tensor) else next(iter(other.users)) for other in others]:
         context.schedule(ahead, (*ahead.args, *waited), after=context.launch(ahead).after + len(waited))
     context.schedule(node, (*node.args, context.rewriter.item(ahead, 1)), after=1, early=True)
     context.applied(node, "the query GEMM runs beside the top-k")

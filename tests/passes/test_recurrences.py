@@ -1,12 +1,18 @@
 """The two recurrences, as a model calls them: on mixed requests with padding, and on our kernels."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+import dsa_compile
 from dsa_compile import Batch, PageTable, StateCache
+from dsa_compile.backends.checks.check import row_error
+from dsa_compile.benchmarks.layers import rank_source
 from dsa_compile.formats.caches import CacheLayout
 from dsa_compile.layers import ShortConv, delta_rule
+from dsa_compile.serving.explain import explain_layers
 from tests.helpers import Rewriting
 
 HEADS, WIDTH, TAPS = 2, 8, 3
@@ -68,3 +74,55 @@ def test_gradients_reach_earlier_tokens_of_the_same_request_only():
 def test_a_state_of_another_size_is_refused():
     with pytest.raises(RuntimeError, match="short_conv got arguments and states of shapes"):
         convolution()(torch.randn(6, HEADS * WIDTH), step(), states(HEADS * WIDTH, TAPS))
+
+
+class Layer(torch.nn.Module):
+    """A linear attention layer between its large GEMMs, in one of several spellings."""
+
+    def __init__(self, spelling):
+        super().__init__()
+        self.spelling, self.convolutions = spelling, torch.nn.ModuleList(ShortConv(256, 4) for _ in range(3))
+        self.fading, self.gate = (torch.nn.Linear(32, 256, bias=False, dtype=torch.bfloat16) for _ in range(2))
+        self.norm, self.bias = torch.nn.RMSNorm(128, 1e-5, dtype=torch.bfloat16), torch.nn.Parameter(torch.empty(2, 1))
+        for parameter in self.parameters():
+            parameter.normal_(std=0.3)
+
+    def forward(self, x, batch, caches):
+        *inputs, low, rate = x.split([256, 256, 256, 32, 8], 1)
+        q, k, v = (conv(x, batch, cache).view(-1, 2, 128) for conv, x, cache in zip(self.convolutions, inputs, caches))
+        if self.spelling == "a decay for each head":
+            log_decay, gate = -F.softplus(rate[:, 2:4, None] + self.bias).expand(-1, -1, 128), F.silu(inputs[0])
+        else:
+            log_decay, gate = -(self.fading(low).view(-1, 2, 128) + self.bias).sigmoid(), self.gate(low).sigmoid()
+        recalled = delta_rule(q, k, v, log_decay, rate[:, :2].sigmoid(), batch, caches[3])
+        if self.spelling == "a skip connection":
+            return (self.norm(recalled) + v).flatten(1) * gate
+        return self.norm(recalled).flatten(1) * gate
+
+
+@pytest.mark.usefixtures("cuda_kernels", "every_library")
+@pytest.mark.parametrize(
+    ("spelling", "count"), [("low-rank gates", 1), ("a decay for each head", 1), ("a skip connection", 0)]
+)
+def test_a_layer_becomes_one_launch(device, monkeypatch, spelling, count):
+    monkeypatch.setattr("tests.helpers.only_triton", contextlib.nullcontext)
+    with device:
+        layer, x, batch = Layer(spelling), torch.randn(6, 808).bfloat16(), step()
+        mine = [*(states(256, 3) for _ in range(3)), states(2, 128, 128)]
+    mine[:3] = (cache.on(cache.data.bfloat16()) for cache in mine[:3])
+    if not count:
+        declined = dsa_compile.explain(layer, x, batch, mine, options={"target": "sm90"})
+        assert declined.applied("delta_layer") == 0 and "a convolution's result is used elsewhere" in str(declined)
+        return
+    plain, rewriting = [cache.on(cache.data.clone()) for cache in mine], Rewriting(self_check=True, target="sm90")
+    got, want = torch.compile(layer, backend=rewriting)(x, batch, mine), layer(x, batch, plain)
+    assert rewriting.ops == ["delta_layer"] and rewriting.report.to_dict()["left_to_inductor"] == []
+    assert max(map(row_error, (got, *(c.data for c in mine)), (want, *(c.data for c in plain)))) < 0.02
+
+
+@pytest.mark.parametrize(("preset", "layers"), [("glm-5.3-flash", 4), ("kimi-k2.5", 2), ("moonlight", 2)])
+def test_nothing_of_a_decode_layer_is_left_at_one_rank_s_widths(preset, layers):
+    model = rank_source(preset, 1 if preset == "moonlight" else 8).plan(layers=layers)
+    report = explain_layers(model, {"target": "sm90"}, tokens=2).to_dict()
+    assert report["left_to_inductor"] == []
+    assert {kernel["provider"] for kernel in report["kernels"]} == {"cuda", "triton"}

@@ -52,7 +52,7 @@ class DeltaAttention(FixedDtypes):
     def by_head(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (self.heads, -1))
 
-    def forward(self, x: Tensor, batch: Batch, cache: DeltaCaches) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, cache: DeltaCaches, last_pool: Tensor) -> Tensor:
         q, k, v, rate = self.q_proj(x), self.k_proj(x), self.v_proj(x), self.b_proj(x).sigmoid()
         fading, gate = self.f_b_proj(self.f_a_proj(x)), self.g_b_proj(self.g_a_proj(x))
         log_decay = self.lower_bound * (self.A_log.exp()[:, None] * self.by_head(fading + self.dt_bias)).sigmoid()
@@ -90,14 +90,14 @@ class PoolIndexer(FixedDtypes):
         shares = (gates + self.pool_bias).masked_fill(slots[..., None] < 0, -torch.inf).softmax(1)
         cache.keys.append(batch, (keys * shares).sum(1).to(x.dtype))
 
-    def forward(self, x: Tensor, q_latent: Tensor, batch: Batch, cache: PoolCaches) -> Tensor:
+    def forward(self, x: Tensor, q_latent: Tensor, batch: Batch, cache: PoolCaches, last_pool: Tensor) -> Tensor:
         """The complete pools that each token attends to, with -1 for unused entries."""
         weights = self.weights_proj(x).float() * (self.heads * self.width) ** -0.5
         self.store_keys(x, batch, cache)
         own, q = batch.of(cache.keys), self.wq_b(q_latent).unflatten(1, (self.heads, self.width))
         keys = cache.keys.read(cache.keys.locate(own.block_table, own.requests), x.dtype)  # [tokens, pools, width]
         scores = (torch.einsum("thd,tsd->ths", q, keys).relu() * weights[:, :, None]).sum(1)
-        last = own.positions[:, None]
+        last = last_pool[:, None]
         future = torch.arange(scores.shape[1], device=x.device) > last
         best = scores.masked_fill(future, -torch.inf).topk(self.topk, sorted=False).indices
         return self.picks(best.masked_fill(best > last, -1).int())
@@ -125,13 +125,14 @@ class PoolAttention(nn.Module):
             Windowed(2 * config.index_head_dim, config.index_kpool, holds="exact"),
         )
 
-    def forward(self, x: Tensor, batch: Batch, cache: PoolCaches) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, cache: PoolCaches, last_pool: Tensor) -> Tensor:
         q_latent = self.q_a_layernorm(self.q_a_proj(x))
         cache.latent.append(batch, self.kv_a_layernorm(self.kv_a_proj_with_mqa(x)))
-        slots = cache.latent.visible_groups(batch, self.indexer(x, q_latent, batch, cache), self.indexer.pool)
+        pools = self.indexer(x, q_latent, batch, cache, last_pool)
         per_head = self.kv_b_proj.matrix("weight", x.dtype).unflatten(0, (self.heads, -1))
         to_key, to_value = per_head.split([self.key, self.value], 1)
         q = torch.einsum("thn,hnc->thc", self.q_b_proj(q_latent).unflatten(1, (self.heads, -1)), to_key)
+        slots = cache.latent.visible_groups(batch, pools, self.indexer.pool)
         rows, unused = cache.latent.read(slots, x.dtype), slots[:, None] < 0
         scores = torch.einsum("thc,tkc->thk", q, rows).float() * self.key**-0.5
         shares = scores.masked_fill(unused, -torch.inf).softmax(-1).masked_fill(unused, 0)
@@ -155,17 +156,21 @@ class GlmFlashBlock(nn.Module):
         self.mlp = MLP(width, config.intermediate_size, limit) if mlp == "dense" else MoE(config, shared_limit=limit)
         self.ranks = ALONE
 
-    def attend(self, result: Tensor, streams: MixedStreams, batch: Batch, cache: Any) -> tuple[Tensor, MixedStreams]:
+    def attend(
+        self, result: Tensor, streams: MixedStreams, batch: Batch, cache: Any, last_pool: Tensor
+    ) -> tuple[Tensor, MixedStreams]:
         x, streams = self.attn_hc(self.ranks.sum(result), streams)
-        return self.self_attn(self.input_layernorm(x), batch, cache), streams
+        return self.self_attn(self.input_layernorm(x), batch, cache, last_pool), streams
 
     def feed_forward(self, result: Tensor, streams: MixedStreams, slots: Tensor) -> tuple[Tensor, MixedStreams]:
         x, streams = self.ffn_hc(self.ranks.sum(result), streams)
         x = self.post_attention_layernorm(x)
         return self.mlp(x, slots) if isinstance(self.mlp, MoE) else self.mlp(x), streams
 
-    def forward(self, result: Tensor, streams: MixedStreams, batch: Batch, cache: Any) -> tuple[Tensor, MixedStreams]:
-        return self.feed_forward(*self.attend(result, streams, batch, cache), batch.slots)
+    def forward(
+        self, result: Tensor, streams: MixedStreams, batch: Batch, cache: Any, last_pool: Tensor
+    ) -> tuple[Tensor, MixedStreams]:
+        return self.feed_forward(*self.attend(result, streams, batch, cache, last_pool), batch.slots)
 
 
 class GlmFlashDrafter(nn.Module):
@@ -187,14 +192,15 @@ class GlmFlashDrafter(nn.Module):
     def forward(self, embedded: Tensor, previous: Tensor, batch: Batch, cache: PoolCaches) -> Tensor:
         embedded = embedded.masked_fill(batch.positions[:, None] == 0, 0)
         x = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(previous)], -1))
-        x = x + self.ranks.sum(self.self_attn(self.input_layernorm(x), batch, cache))
+        last_pool = batch.of(cache.keys).positions
+        x = x + self.ranks.sum(self.self_attn(self.input_layernorm(x), batch, cache, last_pool))
         x = x + self.ranks.sum(self.mlp(self.post_attention_layernorm(x), batch.slots))
         return self.shared_head["norm"](x)
 
 
 class GlmFlash(nn.Module):
     config_class = GlmFlashConfig
-    compiled_on_gpu = ("begin", "end")
+    compiled_on_gpu = ("begin", "last_pool", "end")
     tp_plan: ClassVar = {"embed_tokens": "embedding_rowwise", "lm_head": "colwise_gather_output"}
     unquantized = ("lm_head",)
     checkpoint_aliases: ClassVar = {r"\.forget_gate\.": ".", r"\.(attn|ffn)_hc\.": r".hc_\1_"}  # transformers' modules
@@ -227,13 +233,18 @@ class GlmFlash(nn.Module):
     def begin(self, embedded: Tensor) -> tuple[Tensor, MixedStreams]:
         return MixedStreams.start(embedded[:, None].repeat(1, self.config.hc_mult, 1))
 
+    def last_pool(self, positions: Tensor) -> Tensor:
+        """The newest complete pool that each token sees, or -1."""
+        return torch.div(positions + 1, self.config.index_kpool, rounding_mode="floor") - 1
+
     def end(self, result: Tensor, streams: MixedStreams) -> Tensor:
         return self.norm(streams.joined_by(self.ranks.sum(result)).mean(1))
 
     def hidden_states(self, tokens: Tensor, batch: Batch, caches: Sequence[Any]) -> Tensor:
         result, streams = self.begin(self.embed_tokens(tokens))
+        last_pool = self.last_pool(batch.positions)
         for layer, cache in zip(self.layers, caches):
-            result, streams = layer(result, streams, batch, cache)
+            result, streams = layer(result, streams, batch, cache, last_pool)
         return self.end(result, streams)
 
     def logits(self, hidden: Tensor) -> Tensor:
