@@ -64,6 +64,7 @@ class Contract(NamedTuple):
     launches: Callable[..., Sequence[str]] | None = None
     collective: bool = False  # it checks itself at its first call, when all ranks are there
     preloads: Callable[..., Any] | None = None
+    wrapper: str | None = None  # named as `run` is. It is called in its place, with `run` before the arguments
 
     def is_invariant(self, *args: Any) -> bool:
         return self.invariant(*args) if callable(self.invariant) else self.invariant

@@ -51,11 +51,14 @@ def summed(arg: Any) -> Any:
     return arg if plain else getattr(arg, "_make", type(arg))(map(summed, arg))
 
 
-def load(kernel: Contract) -> Callable[..., Any]:
-    if callable(kernel.run):
-        return kernel.run
-    module, function = kernel.run.split(":")
+def _imported(name: str) -> Callable[..., Any]:
+    module, function = name.split(":")
     return getattr(importlib.import_module(f"{__package__}.{module}"), function)
+
+
+def load(kernel: Contract) -> Callable[..., Any]:
+    run = kernel.run if callable(kernel.run) else _imported(kernel.run)
+    return functools.partial(_imported(kernel.wrapper), run) if kernel.wrapper else run
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,6 +7,7 @@ from .kernels.attention import dense_contracts as dense_attention
 from .kernels.attention import paged_contracts as paged_attention
 from .kernels.experts import contracts as experts
 from .kernels.indexer import contracts as indexer
+from .kernels.indexer.blocks_contracts import by_blocks
 from .kernels.linear import contracts as linear
 from .kernels.recurrences import contracts as recurrences
 from .kernels.rows import contracts as rows
@@ -33,5 +34,7 @@ KERNELS: tuple[Contract, ...] = (
     *flash_mla.KERNELS,
     *flashinfer.KERNELS,
 )
+KERNELS += tuple(by_blocks(kernel) for kernel in KERNELS if kernel.op == "indexer")
 TRITON: Chains = {kernel.op: ("triton",) for kernel in KERNELS if kernel.provider == "triton"}
 TABLE: dict[str, Chains] = {"cpu": {}} | {name: TRITON | target.chains for name, target in GPUS.items()}
+TABLE |= {name: chains | {"block_indexer": chains["indexer"]} for name, chains in TABLE.items() if chains}

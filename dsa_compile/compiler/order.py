@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from ..passes import cache_rows, raising
 from ..passes.absorb import absorb
 from ..passes.activation_quant import activation_quant
+from ..passes.block_indexer import block_indexer
 from ..passes.cache_write import cache_write
 from ..passes.canonicalise import canonicalise
 from ..passes.collectives import all_to_all, deal_indexer, fuse_all_reduce, gather_fp8
@@ -51,6 +52,7 @@ PASSES: dict[str, tuple[Rewrite, ...]] = {
         dense_mla,
         raising.grouped_attention,
         raising.indexer,
+        block_indexer,
         raising.top_k,
         all_to_all,
     ),

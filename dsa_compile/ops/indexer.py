@@ -127,7 +127,7 @@ def dense_topk(scores: Tensor, k: int) -> Tensor:
     return scores.topk(k, sorted=False).indices.int()
 
 
-def scores_for(queries: Queries, cache: Pages, context: Context, k: int) -> tuple[Any, ...]:
+def scores_for(queries: Queries, cache: Pages, context: Context, k: int, *_: Any) -> tuple[Any, ...]:
     """The arguments of the `topk` inside an `indexer`, with scores that have a shape and no memory."""
     shape = queries.q.shape[0], context.block_table.shape[1] * cache.layout.page_size
     return queries.q.new_empty((), dtype=torch.float32).expand(shape), context, cache.layout.page_size, k

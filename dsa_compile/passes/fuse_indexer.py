@@ -4,6 +4,7 @@ from torch.fx import Node
 
 from ..formats.caches import parse_layout
 from ..graph.nodes import arguments, call_of, index_of, require, same, value
+from ..ops.block_indexer import block_indexer
 from ..ops.indexer import indexer
 from ..ops.paged_scores import paged_index_scores
 from ..ops.slots import cache_slots, group_slots
@@ -29,7 +30,7 @@ def _take_in_rope(context: PassContext, node: Node) -> None:
 
 def indexer_rope(context: PassContext) -> None:
     """indexer(rope(q)) -> indexer(q, rotation)."""
-    context.try_each(context.rewriter.calls(indexer, paged_index_scores), _take_in_rope)
+    context.try_each(context.rewriter.calls(indexer, block_indexer, paged_index_scores), _take_in_rope)
 
 
 def _same_values(a: Node, b: Node) -> bool:
@@ -48,7 +49,7 @@ def _locate_picks(context: PassContext, node: Node) -> None:
         rewriter.rebuild(node, cache_slots, *args)
         return
     source = call_of(picks.node)
-    if source.target is not indexer or index_of(picks.node) != PICKS:
+    if source.target not in (indexer, block_indexer) or index_of(picks.node) != PICKS:
         return
     if not (picks.is_whole and same(picks.shape, value(picks.node).shape)):
         return

@@ -17,6 +17,7 @@ from ..formats import copies
 from ..formats.weights import PLAIN, Weight, describe
 from ..graph.aliases import accessors
 from ..graph.nodes import Declined, Region, arguments, is_aten, is_item, name_of, require, same, value
+from ..ops.block_indexer import block_indexer
 from ..ops.experts import Mlp, moe, route
 from ..ops.indexer import index_scores, indexer
 from ..ops.paged_scores import paged_index_scores
@@ -38,7 +39,8 @@ def weight_name(weight: Node) -> str:
 def _head_weights_of(node: Node) -> Node | None:
     if node.target is index_scores:
         return arguments(node)["weights"]
-    return arguments(node)["queries"].weights if node.target in (indexer, paged_index_scores) else None
+    is_scored = node.target in (indexer, block_indexer, paged_index_scores)
+    return arguments(node)["queries"].weights if is_scored else None
 
 
 def _steers(node: Node, steps: int = 4) -> bool:

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from ...graph.aliases import storages
 from ...graph.nodes import is_aten, leaves, name_of, value
+from ...ops.block_indexer import block_indexer
 from ...ops.indexer import indexer
 from ...ops.op import Op
 from .. import torch_internals
@@ -72,7 +73,7 @@ class InductorCheck:
             return RunOutcome(leaves(function(*args), object), inputs)
 
     def difference(self, got: RunOutcome, want: RunOutcome) -> str | None:
-        unordered = self.context and self.context.calls_of(indexer)  # its picks come in any order
+        unordered = self.context and self.context.calls_of(indexer, block_indexer)  # its picks come in any order
         for i, (mine, theirs) in enumerate(zip(got.results, want.results)):
             if isinstance(theirs, Tensor):
                 if unordered and not theirs.is_floating_point() and mine.shape == theirs.shape:

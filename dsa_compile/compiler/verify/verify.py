@@ -13,6 +13,7 @@ from ...backends.launches import split_linear
 from ...backends.targets import target_of
 from ...formats.errors import DsaError
 from ...graph.nodes import leaves, module_path, op_at, source_line
+from ...ops.block_indexer import block_indexer
 from ...ops.indexer import indexer
 from ...passes.context import PassContext
 from ..emit import emit
@@ -106,7 +107,7 @@ class _Checker:
                     got, want = (t.reshape(len(rows), -1)[~rows].sort().values for t in (got, want))
                 if differs(got, want, tolerance):
                     faults[node] = f"a row differs from eager's by {error(got, want):.2g} of its length"
-            elif op_at(maker(node)) is indexer and maker(node) in before.sources:
+            elif op_at(maker(node)) in (indexer, block_indexer) and maker(node) in before.sources:
                 # Its slots follow its own picks, which a tie may have set apart from the ones passed on.
                 picks = next(n for n, sources in before.sources.items() if sources == [maker(node)])
                 own, passed = (r[picks].sort().values for r in (before.results, before.passed_on))

@@ -53,7 +53,7 @@ def _hidden_past(scores: Tensor, last: Tensor, fill: float) -> Tensor:
     return scores.masked_fill(torch.arange(scores.shape[1]) > last[:, None], fill)
 
 
-_CAUSAL_MASK = Template(_hidden_past, {"scores": "t s", "last": "int: t"})
+CAUSAL_MASK = Template(_hidden_past, {"scores": "t s", "last": "int: t"})
 
 
 def _causal_mask_after(scores: Node) -> Match | None:
@@ -62,7 +62,7 @@ def _causal_mask_after(scores: Node) -> Match | None:
         (reader,) = scores.users
         if not (is_elementwise(reader) and same(value(reader).shape, value(scores).shape)):
             return None
-        mask = first_match(_CAUSAL_MASK, reader)
+        mask = first_match(CAUSAL_MASK, reader)
         if mask and mask.in_order and mask["scores"].equals(Operand.of(scores)):
             return mask
         scores = reader

@@ -38,7 +38,7 @@ class Picked(NamedTuple):
     """What the last indexer hands to the layers after it."""
 
     slots: Any = None  # [tokens, topk], of the shared rows
-    candidates: Any = None  # [tokens, blocks], with -1 for unused entries
+    candidates: Any = None  # [tokens, count], numbers of blocks of rows
 
 
 class Pooler(nn.Module):
@@ -63,20 +63,24 @@ class Pooler(nn.Module):
         return self.norm((values * gates.masked_fill(slots[..., None] < 0, -torch.inf).softmax(1)).sum(1).to(x.dtype))
 
 
+def in_blocks(scores: Tensor, size: int) -> Tensor:
+    """[tokens, blocks, size]."""
+    missing = -scores.shape[1] % size
+    return (F.pad(scores, (0, missing), value=-torch.inf) if missing else scores).unflatten(1, (-1, size))
+
+
 def best_blocks(scores: Tensor, last_row: Tensor, size: int, count: int) -> Tensor:
     """The blocks of `size` rows that hold the highest scores. The newest block, which may be part empty, is one."""
-    peaks = F.pad(scores, (0, -scores.shape[1] % size), value=-torch.inf).unflatten(1, (-1, size)).amax(-1)
-    newest = last_row[:, None] // size
-    is_newest = torch.arange(peaks.shape[1], device=scores.device) == newest
-    best = peaks.masked_fill(is_newest, torch.inf).topk(count, sorted=False).indices
-    return best.masked_fill(best > newest, -1).int()
+    peaks = in_blocks(scores, size).amax(-1)
+    is_newest = torch.arange(peaks.shape[1], device=scores.device) == last_row[:, None] // size
+    return peaks.masked_fill(is_newest, torch.inf).topk(count, sorted=False).indices.int()
 
 
 def within_blocks(scores: Tensor, blocks: Tensor, size: int) -> Tensor:
-    """The scores, with -inf outside these blocks. Block -1 marks a spare column."""
-    rows = torch.arange(scores.shape[1], device=scores.device)
-    is_outside = scores.new_ones((len(scores), len(rows) + 1), dtype=torch.bool).scatter(1, blocks.long() + 1, False)
-    return scores.masked_fill(is_outside[:, rows // size + 1], -torch.inf)
+    """The scores, with -inf outside these blocks."""
+    scores = in_blocks(scores, size)
+    is_kept = scores.new_zeros(scores.shape[:2], dtype=torch.bool).scatter(1, blocks.long(), True)
+    return scores.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)
 
 
 class SharedIndexer(nn.Module):

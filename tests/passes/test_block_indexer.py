@@ -1,0 +1,89 @@
+"""An indexer that ranks blocks of rows, and one that picks within them."""
+
+import pytest
+import torch
+
+from dsa_compile.formats.caches import CacheLayout
+from dsa_compile.model.families.deepseek_v41.model import best_blocks, within_blocks
+from dsa_compile.ops.storage import PagedCache
+from tests.helpers import compare
+
+SIZE, COUNT, K = 4, 3, 5
+
+
+def step():
+    """Queries, their weights, a cache, its table, requests and positions. Each token sees more than is chosen."""
+    torch.manual_seed(0)
+    cache = PagedCache(torch.randn(10, 8, 16), CacheLayout("plain", 16, 8))
+    table, last = torch.randperm(10).int().view(2, 5), torch.tensor([13, 22, 39])
+    return torch.randn(3, 12, 16), torch.randn(3, 12), cache, table, torch.tensor([0, 1, 1]), last
+
+
+def scored(q, weights, cache, table, requests, last):
+    keys = cache.read(cache.locate(table, requests), q.dtype)
+    scores = (torch.einsum("thd,tsd->ths", q, keys).relu() * weights[:, :, None]).sum(1)
+    return scores.masked_fill(torch.arange(scores.shape[1]) > last[:, None], -torch.inf)
+
+
+def picked(scores, last):
+    best = scores.topk(K, sorted=False).indices
+    return best.masked_fill(best > last[:, None], -1).sort().values
+
+
+def ranking(choose):
+    def function(*inputs):
+        scores, last = scored(*inputs), inputs[-1]
+        return choose(scores, last).sort().values, picked(scores, last)
+
+    return function
+
+
+def as_in_the_model(scores, last):
+    return best_blocks(scores, last, SIZE, COUNT)
+
+
+def respelled(scores, last, pinned=lambda last: torch.div(last, SIZE, rounding_mode="floor"), pool=torch.amax):
+    peaks = pool(scores.view(len(scores), -1, SIZE), 2)
+    is_pinned = pinned(last).unsqueeze(1) == torch.arange(peaks.shape[1])
+    return torch.topk(torch.where(is_pinned, torch.inf, peaks), COUNT, sorted=False)[1]
+
+
+@pytest.mark.parametrize(("choose", "dynamic"), [(as_in_the_model, False), (as_in_the_model, True), (respelled, False)])
+def test_blocks_are_ranked_by_the_indexer_that_picks_rows(choose, dynamic):
+    *_, table, _, _ = inputs = step()
+    if dynamic:
+        torch._dynamo.mark_dynamic(table, 1)
+    rewriting = compare(ranking(choose), *inputs)
+    assert rewriting.applied("block_indexer") == 1
+    assert [kernel.op for kernel in rewriting.report._kernels] == ["block_indexer"]
+
+
+@pytest.mark.parametrize(
+    ("choose", "reason"),
+    [
+        (lambda *args: respelled(*args, pinned=lambda last: last // 8), "the pinned block is not the newest one"),
+        (lambda scores, last: respelled(scores.view(3, SIZE, -1).mT.flatten(1), last), "not runs of neighbouring rows"),
+        (lambda *args: respelled(*args, pool=lambda x, dim: x.clamp_min(-99).mean(dim)), None),
+    ],
+)
+def test_other_rankings_of_blocks_stay(choose, reason):
+    rewriting = compare(ranking(choose), *step())
+    assert rewriting.applied("block_indexer") == 0 and (reason or "") in str(rewriting.report)
+
+
+def respelled_within(scores, blocks, size, fill=-torch.inf):
+    by_block = scores.view(len(scores), -1, size)
+    is_outside = torch.ones(by_block.shape[:2], dtype=torch.bool).scatter(1, blocks.long(), False)
+    return torch.where(is_outside.unsqueeze(2), fill, by_block).view(scores.shape)
+
+
+@pytest.mark.parametrize(
+    ("keep", "applied"),
+    [(within_blocks, 1), (respelled_within, 1), (lambda *args: respelled_within(*args, 9.0) + 0, 0)],
+)
+def test_picks_within_given_blocks(keep, applied):
+    def function(blocks, *inputs):
+        return picked(keep(scored(*inputs), blocks, SIZE), inputs[-1])
+
+    blocks = torch.tensor([[3, 0, 2], [5, 1, 1], [9, 4, 0]], dtype=torch.int32)
+    assert compare(function, blocks, *step()).applied("block_indexer") == applied
