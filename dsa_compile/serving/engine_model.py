@@ -118,11 +118,12 @@ class EngineModel:
         new = self.caches[name] = _in_own_storage(old, memory.view(-1, *old.data.shape[1:]))
         self.runner.caches[entry] = _map_caches(lambda cache: new if cache is old else cache, self.runner.caches[entry])
 
-    def _runner_for(self, tokens: Tensor, batch: Batch | None) -> tuple[Runner, Tensor, Batch]:
-        """With no batch: padding at the longest context, on caches of our own."""
+    def _runner_for(self, tokens: Tensor, batch: Batch | None, drafts: bool = False) -> tuple[Runner, Tensor, Batch]:
+        """With no batch: padding at the longest context, on caches of our own. A drafter has only its own tables."""
         if batch is not None:
             return self.runner, tokens, batch
-        tokens, padding = padding_batch(self.dry_runner.caches, len(tokens))
+        caches = self.dry_runner.caches
+        tokens, padding = padding_batch((drafts and caches[self.dry_runner._drafters]) or caches, len(tokens))
         tables = {
             name: PageTable(slots, table.new_zeros(1, self.paging.columns(name, self.max_len)))
             for name, (slots, table) in padding.all_tables().items()
@@ -156,12 +157,12 @@ class EngineModel:
 
     def draft(self, tokens: Tensor, hidden: Tensor, picks: Tensor | None, batch: Batch | None) -> tuple[Tensor, Tensor]:
         """The drafter's hidden states and its picks. Given `picks`, it attends to those and runs no indexer."""
-        runner, tokens, batch = self._runner_for(tokens, batch)
+        runner, tokens, batch = self._runner_for(tokens, batch, drafts=True)
         return runner._draft(tokens, standalone(hidden), None if picks is None else standalone(picks), batch)
 
     def draft_block(self, tokens: Tensor, size: int, batch: Batch | None) -> Tensor:
         """A block drafter's hidden states, for `size` tokens of each request."""
-        runner, tokens, batch = self._runner_for(tokens, batch)
+        runner, tokens, batch = self._runner_for(tokens, batch, drafts=True)
         return runner._draft_block(tokens, size, batch)
 
     def draft_bias(self, previous: Tensor) -> Tensor:

@@ -36,7 +36,8 @@ def in_a_compiling_process(call):
 
 def built_for(samples, case, target="sm90", provider="triton"):
     launch, args = samples.launch(case, provider)
-    run = functools.partial(load(launch.kernel), select=lambda *_: ()) if launch.kernel.selects else launch.bind()
+    inner = launch.kernel.selects
+    run = functools.partial(load(launch.kernel), select=inner.shapes) if inner else launch.bind()
     with compiling_for(target) as built:
         run(*contracted(launch.kernel, args))
     return built

@@ -30,10 +30,13 @@ def test_the_plain_model(folder, page_size, chunk):
     assert_same_answers(ORACLE, generated(dsa_compile.load_model(folder), page_size=page_size, prefill_chunk=chunk))
 
 
-def test_the_rewritten_model(folder):
+def test_the_rewritten_model(tmp_path):
+    sizes = SIZES | whole_v41.TWO_LAYERS | {"index_source_layer_ids": [0, 1], "candidate_source_layer_id": 0}
+    model = dsa_compile.load_model(whole_v41.write(tmp_path, tensors := whole_v41.random_tensors(sizes), sizes))
     with in_runner(rewriting := Rewriting()):
-        assert_same_answers(ORACLE, generated(dsa_compile.load_model(folder), backend="dsa", prefill_chunk=200))
-    assert rewriting.applied("joint_attention") == 5
+        assert_same_answers(Whole(tensors, sizes), generated(model, backend="dsa", prefill_chunk=200))
+    expected = {"joint_attention": 2, "softmax_pool": 1, "block_indexer": 2, "moe": 1}
+    assert {name: rewriting.applied(name) for name in expected} == expected
 
 
 def test_each_block_of_drafts_is_that_of_its_text_whatever_was_rejected_before(folder, monkeypatch):

@@ -1,9 +1,12 @@
 """DeepSeek-V4.1 with vLLM's method "dspark": shared rows, n-grams, and a drafter that proposes a block at once."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import dsa_compile
 from tests.checkpoints import PROMPTS
+from tests.helpers import in_runner
 from tests.model import whole_v41
 from tests.vllm_engine.resolving import configured
 from tests.vllm_engine.test_speculation import NEW, by_step, generated
@@ -14,6 +17,14 @@ SIZES = whole_v41.SIZES | whole_v41.TWO_LAYERS
 
 def joined(steps):
     return [token for step in steps for token in step]
+
+
+@pytest.fixture
+def rewriting():
+    """Dynamo traces, and the passes, which other tests hold to this model, are spared."""
+    graphs = []
+    with in_runner(lambda graph, *_, **__: graphs.append(graph) or graph.forward):
+        yield SimpleNamespace(graphs=graphs)
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ def best_blocks(scores: Tensor, last_row: Tensor, size: int, count: int) -> Tens
 def within_blocks(scores: Tensor, blocks: Tensor, size: int) -> Tensor:
     """The scores, with -inf outside these blocks."""
     scores = in_blocks(scores, size)
-    is_kept = scores.new_zeros(scores.shape[:2], dtype=torch.bool).scatter(1, blocks.long(), True)
+    is_kept = scores.new_zeros((len(blocks), scores.shape[1]), dtype=torch.bool).scatter(1, blocks.long(), True)
     return scores.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)
 
 
