@@ -115,8 +115,9 @@ def stream_gates(row: Row, gating: Gating, readers: GateReaders) -> list[Any]:
         logits = products.narrow(1, mixing.first, mixing.rows)
         results["matrices"] = mixing.formula.apply(logits, *mixing.others)[0].expand_as(logits).contiguous()
     if reading := readers.reading:
-        own_gates = (gates.flatten(1)[:, i, None] for i in reading.gates)
-        first, *others = *(streams[:, i] for i in reading.streams), *own_gates, *reading.others
+        own_gates = [gates.flatten(1)[:, i, None] for i in reading.gates]
+        own_streams = [streams[:, i] for i in reading.streams]
+        first, *others = own_streams + own_gates + list(reading.others)
         read = Row(first.expand_as(streams[:, 0]), row.dtype, tuple(others), reading.formula, emits=reading.emits)
         results |= dict(zip(reading.emits, read.run()))
     return [results[name] for name in StreamResults.names(row, gating, readers)]

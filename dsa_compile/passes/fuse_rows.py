@@ -88,12 +88,8 @@ def _into_stream_gates(context: PassContext, gates: Node) -> None:
     source = Operand.of(given["row"].x)
     streams, like, tokens = source.node, value(source.node), source.shape[0]
     whole = source.is_whole and like.is_contiguous() and like.ndim == 3 and same(like.shape[0], tokens)
-    if (
-        streams.op == "placeholder"
-        or not whole
-        or like.dtype != given["row"].dtype
-        or rewriter.aliases.writers(streams)
-    ):
+    is_made_here = streams.op != "placeholder" and not rewriter.aliases.writers(streams)
+    if not (whole and is_made_here and like.dtype == given["row"].dtype):
         return
     require(all(reader >= gates for reader in accessors(streams)), "the new streams are read before their gates")
     region = grow_region(rewriter.aliases, streams, gates, by_head=True, spread=True)

@@ -22,7 +22,8 @@ from ..patterns.engine.operand import Operand
 def _results(call: Node) -> dict[str, Node]:
     """Those that are used, by name."""
     names = StreamResults.names(*values(call.args))
-    return {names[index_of(item)]: item for item in call.users}
+    items = {index_of(item): item for item in call.users}
+    return {name: items[i] for i, name in enumerate(names) if i in items}
 
 
 def _first_reader(call: Node, ops: Sequence[Any], *results: str) -> Node | None:

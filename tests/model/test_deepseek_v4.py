@@ -11,6 +11,7 @@ import dsa_compile
 from dsa_compile import DsaError
 from dsa_compile.formats.weights import Weight
 from dsa_compile.model.families.deepseek_v4.config import FLASH, HEAVY, SPARSE, WINDOW, V4Config
+from dsa_compile.serving.blocks import CompiledBlocks
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
 from tests.model.oracles import assert_same_answers, drafted_on_two_ranks, generated, with_random_weights
@@ -178,3 +179,13 @@ def test_the_flash_preset_is_transformers_default():
 def test_presets_have_the_published_sizes(preset, billions):
     model = dsa_compile.load_model(preset, device="meta", weights="bf16")
     assert round(sum(p.numel() for p in model.parameters()) / 1e9) == billions
+
+
+def test_both_heads_collapse_the_streams_in_compiled_code():
+    model, compiled = dsa_compile.load_model("tiny-v4", layers=1, mtp=True), []
+    runner = dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 2), backend="eager")
+    runner._blocks = CompiledBlocks(lambda method: compiled.append(method.__name__) or method, with_small_ones=True)
+    hidden = torch.randn(2, 4 * 256).bfloat16()
+    assert runner._logits(hidden).equal(model.logits(hidden))
+    assert runner._draft_logits(hidden).equal(model.draft_logits(hidden))
+    assert compiled == ["collapse", "draft_collapse"]

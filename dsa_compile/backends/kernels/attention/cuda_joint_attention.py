@@ -19,6 +19,7 @@ SOURCE = "joint_attention.cu"
 def _source(rows: CacheRows) -> list[Any]:
     """The fields of a `Source`."""
     data, layout = rows.cache
+    where: list[Tensor | None]
     if rows.context is None:
         assert rows.slots is not None
         index, where = rows.slots, [None, None]

@@ -89,7 +89,8 @@ def _pool(pooled: tl.tuple, out: tl.tensor, BLOCK_C: tl.constexpr, PDL: tl.const
 def _write_pooled(job: tl.tuple, token: tl.tensor, slot: tl.tensor) -> None:
     WIDTH: tl.constexpr = job.pooled.WIDTH
     columns = tl.arange(0, job.BLOCK)
-    inside, others = columns < WIDTH, ()
+    inside = columns < WIDTH
+    others = ()  # type: tuple
     for i in tl.static_range(len(job.others)):
         pointers = job.others[i][0] + token * job.others[i][1] + columns * job.others[i][2]
         others += (tl.load(pointers, inside, 0.0).to(tl.float32),)
