@@ -91,8 +91,8 @@ class Decoder(nn.Module):
 class Drafter(Layer):
     """The checkpoint's extra layer: from a hidden state and the token after it, the next hidden state."""
 
-    compiled_on_gpu = ("enorm", "hnorm", "shared_head.norm")
-    tp_plan: ClassVar = Layer.tp_plan | {"eh_proj": "whole"}
+    compiled_on_gpu = ("join", "finish")
+    tp_plan: ClassVar = Layer.tp_plan | {"eh_proj": "rowwise"}
     unquantized = ("eh_proj",)
 
     def __init__(self, config: Config) -> None:
@@ -102,15 +102,23 @@ class Drafter(Layer):
         self.eh_proj = Linear(2 * width, width)
         self.shared_head = nn.ModuleDict({"norm": RMSNorm(width, eps)})
 
+    def join(self, embedded: Tensor, previous: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's input, for which each rank multiplies its share of the columns, and an empty residual."""
+        embedded = embedded.masked_fill(positions[:, None] == 0, 0)
+        both = torch.cat([self.enorm(embedded), self.hnorm(previous)], -1)
+        hidden = self.eh_proj(both.chunk(self.ranks.size, -1)[self.ranks.rank])
+        return hidden, torch.zeros_like(hidden)
+
+    def finish(self, hidden: Tensor, residual: Tensor) -> Tensor:
+        return self.shared_head["norm"](self.ranks.sum(hidden) + residual)
+
     def draft(
         self, embedded: Tensor, previous: Tensor, topk: Tensor | None, angles: Angles, batch: Batch, cache: LayerCache
     ) -> tuple[Tensor, Tensor]:
         """Normed hidden states, and the positions that each token picked, which are none under dense attention."""
-        embedded = embedded.masked_fill(batch.positions[:, None] == 0, 0)
-        hidden = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(previous)], -1))
-        hidden, residual, picked = self(self.ranks.part(hidden), torch.zeros_like(hidden), topk, angles, batch, cache)
+        hidden, residual, picked = self(*self.join(embedded, previous, batch.positions), topk, angles, batch, cache)
         picked = batch.positions.new_empty(len(hidden), 0) if picked is None else picked
-        return self.shared_head["norm"](self.ranks.sum(hidden) + residual), picked
+        return self.finish(hidden, residual), picked
 
 
 class CausalLM(nn.Module):
