@@ -53,11 +53,13 @@ HOPPER: Chains = {
     "dense_mla": ("cuda@few_heads", "flash_mla", "cuda", "triton"),
     "joint_attention": ("cuda", "triton"),
     "stream_gates": ("cuda", "triton"),
+    "expanded_sparse_mla": ("cuda@few_heads",),
     "expanded_mla": ("flash_attn", "cuda", "triton"),
     "moe": (
         "cuda@decode",
         "cuda@fp4",
         "triton@decode",
+        "cuda@narrow",
         "triton@narrow",
         "deep_gemm",
         "triton",

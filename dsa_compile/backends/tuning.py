@@ -50,6 +50,10 @@ COARSE = 1, 4, 16, 32, 64, 512, 4096  # an entry for one of these also serves th
 SORTED_AT_ONCE = 2048  # picks of experts; more take a launch that counts them first
 UNSORTED_PICKS = 128  # as many as a block of fp4_experts.cu can search for those of its expert
 LONG_RUN = 128  # tokens of one request, from which it pays to expand its context for them
+# For sparse attention under masks:
+NEVER_MASKED = 512  # a step of so few tokens would not win back the further launches
+MASKED_OVERHEAD = 1024  # expanding a context takes as long as scoring it for so many tokens
+MASKED_ROWS = 1 << 15  # that one step may expand
 used: dict[str, Settings] = {}  # what kernels have asked for, which tells the tuner what to vary
 
 # Under `batch_invariant`, attention splits a token's rows in one way at every size.
@@ -369,6 +373,26 @@ def expanded_attention(tokens: int, width: int, hopper: bool) -> Settings:
     return _tuned(default, "expanded_attention", tokens, width)
 
 
+def panel_expansion() -> Settings:
+    return {"BLOCK_T": 128, "BLOCK_N": 256, "BLOCK_K": 64, "num_warps": 8, "num_stages": 3, "programs": processors()}
+
+
+def longest_masked_context(heads: int, width: int, picks: int) -> int:
+    """The context that masked_attention.cu scores in the time that attention.cu takes to gather a token's picks.
+
+    `width` is that of a head's key and value together.
+    """
+    columns_for_a_pick = 62_000  # of keys and values, that are scored while one row is gathered for 16 heads
+    positions = picks * cdiv(heads, 16) * columns_for_a_pick // (heads * width)
+    return min(MASKED_ROWS, cdiv(positions, 128) * 128)
+
+
+def masked_attention(heads: int, nope: int, value: int) -> Settings:
+    """For masked_attention.cu. Wide heads leave room for fewer keys at a time."""
+    default = {"KEYS": 128 if nope <= 128 and value <= 128 else 64, "HELD": min(8, nope // 16)}
+    return _tuned(default | {"HEAD_GROUP": min(4, heads)}, "masked_attention", 4096, heads, nope, value)
+
+
 @one_size(16)
 def joint_attention(tokens: int, heads: int, width: int, counts: Sequence[int], hopper: bool) -> Settings:
     """`counts` are the most rows that a token has in each cache."""
@@ -464,6 +488,15 @@ def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
     return _tuned(default, "cuda_experts", tokens, inner, width)
 
 
+def prefill_experts(tokens: int, share: float, inner: int, width: int) -> Settings | None:
+    """None where the Triton kernels serve: for wide experts, or if an expert's `share` of the tokens is small."""
+    if inner > NARROW_EXPERTS or tokens <= DECODE_TOKENS or bucket(tokens) * share < 16 or is_invariant():
+        return None
+    span = max(n for n in range(1, 15) if width // GROUP % n == 0)
+    default = {"blocks": processors(), "up_STAGES": 4, "down_STAGES": 8, "SPAN": span}
+    return _tuned(default, "prefill_experts", tokens, inner, width)
+
+
 def fp4_experts(tokens: int, k: int, count: int, inner: int, width: int) -> tuple[Settings, Settings]:
     """For both stages of fp4_experts.cu, where each token picks `k` of `count` experts.
 
@@ -539,6 +572,11 @@ def narrow_experts(
 
 
 def topk(tokens: int) -> Settings:
-    """`cluster` blocks share a row, as long as that leaves the query GEMM room."""
+    """`cluster` blocks share a row, as long as that leaves the query GEMM room.
+
+    Where rows abound, smaller blocks of SHORT_ROW_THREADS take those that fit in their registers.
+    """
     default = {"cluster": 4 if tokens <= 24 else 2 if tokens <= 32 else 1, "THREADS": 1024}
+    if tokens > DECODE_TOKENS and not is_invariant():
+        default["SHORT_ROW_THREADS"] = 512
     return _tuned(default, "topk", tokens)

@@ -1,18 +1,26 @@
-"""Attention over whole contexts, whose work must follow each one's length and not the block table's width."""
+"""Attention over whole contexts, whose work must follow each one's length, and the non-absorbed form for prefill."""
+
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
 from ..backends.choose import is_decode
-from ..formats.caches import Pages
-from ..graph.nodes import arguments, require, value
+from ..formats.caches import Pages, parse_layout
+from ..graph.nodes import arguments, call_of, require, same, value, values
 from ..ops import dense
-from ..ops.attention import Softmax, sparse_mla
+from ..ops.attention import Selected, Softmax, sparse_mla
+from ..ops.expanded_sparse import Picked, expanded_sparse_mla
 from ..ops.indexer import Context
 from ..ops.linear import absorb_query, project_values
+from ..ops.op import Op
+from ..ops.storage import locate
 from ..patterns.attention.causal import causal_attention
 from ..patterns.attention.dense import causal_slots
+from ..patterns.engine.operand import Operand
 from .context import PassContext
+
+EXPANDED_FORMS: dict[Any, Op] = {dense.dense_mla: dense.expanded_mla, sparse_mla: expanded_sparse_mla}
 
 
 def _read_block_table(context: PassContext, node: Node) -> None:
@@ -46,23 +54,50 @@ def dense_mla(context: PassContext) -> None:
         context.made_up_for_matches("sparse_mla")
 
 
+def _picked(selected: Selected) -> tuple[Picked, Node]:
+    """The same rows by their positions in each token's request, and the node that locates them."""
+    is_usual = selected.tail is None and selected.bias is None and selected.softmax is None
+    require(is_usual, "masked attention takes one cache and the usual softmax")
+    slots = Operand.of(selected.slots)
+    is_located = call_of(slots.node).target is locate and slots.is_whole and same(slots.shape, value(slots.node).shape)
+    require(is_located, "the rows are not looked up in a block table")
+    given = arguments(slots.node)
+    require(given["positions"] is not None, "the rows are not picked by their positions")
+    require(parse_layout(given["layout"]).page_size == selected.cache.layout.page_size, "the page sizes differ")
+    where = given["block_table"], given["requests"], given["positions"]
+    return Picked(selected.cache, *where, selected.slots, selected.value_width), slots.node
+
+
 def _expand(context: PassContext, value_gemm: Node) -> None:
     rewriter, attention = context.rewriter, arguments(value_gemm)["latent"]
-    if attention.target is not dense.dense_mla:
+    expanded = EXPANDED_FORMS.get(attention.target)
+    if expanded is None or not context.has_kernel(expanded):
         return
     given = arguments(attention)
     query_gemm = given["q"]
     if query_gemm.target is not absorb_query or is_decode(value(value_gemm).shape[0]):
         return
     require(len(attention.users) == len(query_gemm.users) == 1, "the absorbed queries or results are used elsewhere")
-    args = *query_gemm.args, given["visible"], given["scale"], arguments(value_gemm)["projection"].rows
-    context.require_kernel(dense.expanded_mla, *args)
-    rewriter.aliases.require_movable([query_gemm, attention], value_gemm)
+    moved = [query_gemm, attention]
+    if attention.target is sparse_mla:
+        rows, locating = _picked(given["selected"])
+        moved.append(locating)
+    else:
+        rows = given["visible"]
+    args = *query_gemm.args, rows, given["scale"], arguments(value_gemm)["projection"].rows
+    context.require_kernel(expanded, *args)
+    if attention.target is sparse_mla:
+        chosen = context.chooser.choose(sparse_mla, values(attention.args), strict=False).provider
+        own = context.chooser.choose(expanded, values(args), strict=False).provider
+        require(chosen == own, f"sparse_mla is to run on {chosen}, and {expanded.name} on {own}")
+    rewriter.aliases.require_movable(moved, value_gemm)
     context.applied(attention, "long runs of tokens attend in the non-absorbed form")
-    rewriter.replace(value_gemm, rewriter.emit(value_gemm, dense.expanded_mla, *args, origin=attention))
+    rewriter.replace(value_gemm, rewriter.emit(value_gemm, expanded, *args, origin=attention))
 
 
 def expand_prefill(context: PassContext) -> None:
-    """project_values(dense_mla(absorb_query(q))) -> expanded_mla(q), on more tokens than a decode step has."""
-    if context.has_kernel(dense.expanded_mla):
-        context.try_each(context.rewriter.calls(project_values), _expand)
+    """project_values(dense_mla(absorb_query(q))) -> expanded_mla(q), on more tokens than a decode step has.
+
+    Likewise `sparse_mla` on located picks becomes `expanded_sparse_mla`.
+    """
+    context.try_each(context.rewriter.calls(project_values), _expand)

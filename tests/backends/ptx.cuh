@@ -102,6 +102,7 @@ static u32 __byte_perm(u32 low, u32 high, u32 selector) {
 template <typename T> T __ldcg(const T* pointer) { return (size_t)pointer % sizeof(T) ? throw "misaligned" : *pointer; }
 static uint4 load_streaming(const void* pointer) { return __ldcg((const uint4*)pointer); }
 template <typename T> void store_if(bool wanted, void* target, T value) { if (wanted) __ldcg((T*)target), *(T*)target = value; }
+static u32 atomicOr(u32* target, u32 value) { return std::exchange(*target, *target | value); }
 static void atomicAdd(u32* target, u32 value) { *target += value; }
 template <typename T> T load_cached(const T* pointer) { return __ldcg(pointer); }
 static void prefetch_to_l2(const void*) {}

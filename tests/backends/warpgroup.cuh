@@ -37,6 +37,7 @@ void cp_async_word(void* target, const void* source) {
 }
 
 static void cp_async_mbarrier_arrive(Mbarrier&) {}
+static void cp_async_then_arrive(Mbarrier& mbarrier) { mbarrier_arrive(mbarrier); }
 
 static void mbarrier_wait(Mbarrier& mbarrier, int round) {
   while (mbarrier.round % 2 == round % 2) swapcontext(&self->context, &scheduler);
@@ -72,14 +73,15 @@ void wgmma_ss(float (&c)[N], u32 a, u32 b, bool add) {
   });
 }
 
-static void wgmma_rs(float (&c)[128], const uint4& a, u32 b) {
+template <int N>
+void wgmma_rs(float (&c)[N], const uint4& a, u32 b) {
   std::array<float, 32> rows;  // this lane's two
   for (auto [of, i] = std::pair(exchange(a), 0); i < 32; i++) {
     const uint4 held = of(lane_id() / 4 * 4 + i % 8 / 2);
     rows[i] = __uint_as_float((&held.x)[i / 16 + i % 16 / 8 * 2] >> i % 2 * 16 << 16);
   }
   products[threadIdx.x].back().push_back([=, &c] {
-    for (int i = 0; i < 128; i++)
+    for (int i = 0; i < N; i++)
       for (int k = 0; k < 16; k++) c[i] += rows[i % 4 / 2 * 16 + k] * operand(b, k, column_of(i));
   });
 }

@@ -18,7 +18,7 @@ PROVEN: dict[str, dict[str, tuple[str, ...]]] = {
         ),
         "cuda": (
             *("quantized_linear", "split_linear", "project_values", "indexer", "topk", "dense_topk"),
-            *("sparse_mla", "dense_mla", "expanded_mla", "route", "moe"),
+            *("sparse_mla", "dense_mla", "expanded_mla", "expanded_sparse_mla", "route", "moe"),
         ),
         "deep_gemm": ("quantized_linear", "indexer", "moe"),
         "flash_mla": ("sparse_mla", "dense_mla"),

@@ -22,6 +22,7 @@ from ...ops.attention import Selected
 from ...ops.cache_rows import CacheRows
 from ...ops.delta_layer import Convolved
 from ...ops.dense import Visible
+from ...ops.expanded_sparse import Picked
 from ...ops.experts import Biases, Mlp
 from ...ops.formula import formulas_in
 from ...ops.indexer import Context, topk
@@ -88,6 +89,16 @@ class _Inputs:
         requests[:run], positions[:run] = 0, torch.arange(ROWS - run, ROWS, device=self.device)
         return Context(table.to(like.block_table.dtype), requests, positions)
 
+    def picked(self, like: Picked) -> Picked:
+        """The picks are distinct, as an indexer's are, but for those of the last token."""
+        tokens, count = map(_size, like.positions.shape)
+        table, requests, _ = self.context(Context(like.block_table, like.requests, like.requests))
+        positions = torch.rand(tokens, ROWS // 2, device=self.device).argsort()[:, :count]
+        positions = torch.nn.functional.pad(positions, (0, count - positions.shape[1]), value=-1)
+        positions[-1:, 1:2] = positions[-1:, :1]
+        rows = like._replace(cache=self(like.cache), block_table=table, requests=requests)
+        return rows.with_positions(positions.to(like.positions.dtype))
+
     def __call__(self, arg: Any) -> Any:
         match arg:
             case Activations():
@@ -111,6 +122,8 @@ class _Inputs:
                 return self.context(arg)
             case Visible() | CacheRows():
                 return _Inputs(self.device, arg.cache.layout.page_size).each(arg)
+            case Picked():
+                return _Inputs(self.device, arg.cache.layout.page_size).picked(arg)
             case Selected():
                 return self.each(arg._replace(slots=None))._replace(slots=self.integers(arg.slots, -1, ROWS))  # type: ignore
             case Row() if arg.slots is not None:

@@ -186,7 +186,7 @@ struct MergedSums {
 // `out` is [tokens, heads, splits, RANK], each split normalised by itself; `lse` holds log2 of their sums.
 extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
     const u16* q, const u8* cache, const int* slots, const void* sinks, u16* out, float* lse,
-    int heads, int count, float scale, const i64* requests, const i64* positions) {
+    int heads, int count, float scale, const i64* requests, const i64* positions, const int* places) {
   DYNAMIC_SHARED(memory);
   Shared& s = *(Shared*)memory;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
@@ -195,6 +195,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) attend(
   if (lane < STAGES) mbarrier_init(s.mbarriers[lane][warp]);
   __syncwarp();
   pdl_wait();
+#ifdef SKIPS  // a token whose place is -1 is left unwritten
+  if (__ldcg(places + token) < 0) return;
+#endif
 
 #ifdef PAGE
   const i64 last = __ldcg(positions + token);

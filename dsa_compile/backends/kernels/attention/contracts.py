@@ -113,6 +113,14 @@ def _cuda_attention_launches(tokens: int, q: Tensor, selected: Selected, scale: 
     return _attention_launches(settings, 64 if settings["TILES"] == 4 else settings["ROWS"], selected)
 
 
+def absorbed_launches(
+    tokens: int, q: Tensor, keys: HeadRows, tail: Tensor | None, selected: Selected, values: HeadRows
+) -> list[str]:
+    """Those of our CUDA attention, with the Triton GEMMs on both sides."""
+    attention = _cuda_attention_launches(tokens, q, selected, 1.0)
+    return [*_absorb_launches(tokens, q, keys, tail), *attention, *_project_launches(tokens, q, Projection(values))]
+
+
 KERNELS = (
     own_kernel(
         "absorb_query",

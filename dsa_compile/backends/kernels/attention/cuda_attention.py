@@ -102,7 +102,10 @@ def _combined(split: SplitKV) -> Tensor:
     return out
 
 
-def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = True) -> Tensor | SplitKV:
+def sparse_mla(
+    q: Tensor, selected: Selected, scale: float, *, combine: bool = True, places: Tensor | None = None
+) -> Tensor | SplitKV:
+    """With `places`, the results of the tokens whose place is -1 hold anything."""
     (tokens, heads, _), count, (data, layout) = q.shape, selected.slots.shape[1], selected.cache
     settings, (defines, sinks) = tuning.cuda_attention(tokens, heads, layout.kind), _defines(selected)
     rest: tuple[Any, ...]
@@ -114,7 +117,8 @@ def sparse_mla(q: Tensor, selected: Selected, scale: float, *, combine: bool = T
     else:
         splits, blocks, threads = min(settings["splits"], cdiv(count, settings["ROWS"])), cdiv(heads, 16), 128
         splits = settings["splits"] if tuning.is_invariant() else splits
-        kernel, rest = _narrow_kernel(q, settings, defines), (c_float(scale), None, None)
+        defines |= {} if places is None else {"SKIPS": 1}
+        kernel, rest = _narrow_kernel(q, settings, defines), (c_float(scale), None, None, places)
     out = _empty_splits(q, splits, selected.value_width)
     tensors = aligned(q), aligned(data), selected.slots.contiguous(), sinks, *out
     launch(kernel, (tokens * blocks, splits), threads, *tensors, heads, count, *rest)
@@ -130,7 +134,7 @@ def dense_mla(
     kernel = _narrow_kernel(q, settings, defines | {"PAGE": layout.page_size, "FILLS": int(fills)})
     out = _empty_splits(q, settings["splits"], visible.value_width)
     tensors = aligned(q), aligned(data), table.int().contiguous(), sinks, *out
-    rest = heads, table.shape[1], c_float(scale), *(t.long().contiguous() for t in where)
+    rest = heads, table.shape[1], c_float(scale), *(t.long().contiguous() for t in where), None
     launch(kernel, (tokens * cdiv(heads, 16), settings["splits"]), 128, *tensors, *rest)
     return _combined(out) if combine else out
 

@@ -1,4 +1,4 @@
-"""The contracts of our kernels for dense latent attention."""
+"""The contracts of our kernels for dense latent attention, and for attention in the non-absorbed form."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ....ops.attention import Selected
 from ....ops.dense import Visible
+from ....ops.expanded_sparse import Picked
 from ....ops.linear import HeadRows
 from ....ops.rows import Rotation
 from ... import tuning
@@ -13,9 +14,10 @@ from ...contract import (
     Reason,
     first,
 )
+from ...table import FEW_HEADS
 from ...targets import current
 from ..contracts import own_kernel
-from .contracts import cuda_attention, triton_attention, triton_heads
+from .contracts import absorbed_launches, cuda_attention, triton_attention, triton_heads
 
 
 def as_selected(q: Tensor, visible: Visible) -> Selected:
@@ -54,6 +56,35 @@ def expands(absorbed: Any, *widths: int) -> Any:
         )
 
     return refuses
+
+
+def _cuda_masked(
+    q: Tensor, keys: HeadRows, tail: Any, rotation: Rotation, picked: Picked, scale: float, values: HeadRows
+) -> Reason:
+    absorbed = q.new_empty((1, q.shape[1], picked.cache.layout.width))
+    return (
+        first((tail is not None, "needs keys with a tail"))
+        or triton_heads(q, keys)
+        or triton_heads(q, values)
+        or cuda_attention(absorbed, picked.selected, scale)
+        or first(
+            (q.shape[1] <= FEW_HEADS, f"takes up to {FEW_HEADS} heads"),
+            (keys.weight.columns == picked.value_width, "the keys' latent is not the values'"),
+            (tail.shape[-1] == 64, "takes tails of 64 columns"),
+            (keys.size in (64, 128, 192), "takes keys 64, 128 or 192 wide before their tail"),
+            (values.size in (128, 256), "takes values 128 or 256 wide"),
+            (scale > 0, "needs a positive scale"),
+        )
+    )
+
+
+def _masked_launches(
+    tokens: int, q: Tensor, keys: HeadRows, tail: Any, rotation: Any, picked: Picked, scale: float, values: HeadRows
+) -> list[str]:
+    if tokens <= tuning.NEVER_MASKED:
+        return absorbed_launches(tokens, q, keys, tail, picked.selected, values)
+    runs = ["mask_picks", "plan", "decode", "decode", "tails", "gather", "to_panels", "to_panels", "attend_masked"]
+    return [*runs, "per_head", "attend", "per_head"]
 
 
 def _triton_launches(tokens: int, q: Tensor, *_: Any) -> list[str]:
@@ -103,5 +134,8 @@ KERNELS = (
         "kernels.attention.cuda_attention:expanded_mla",
         expands(cuda_dense),
         _expanded_launches(_cuda_launches),
+    ),
+    own_kernel(
+        "expanded_sparse_mla", "kernels.attention.cuda_masked:expanded_sparse_mla", _cuda_masked, _masked_launches
     ),
 )

@@ -31,8 +31,8 @@ from ..common import (
     widened,
 )
 from . import triton_attention
-from .heads import _decoded, _strided
-from .runs import MOST_RUNS, SPARE_ROWS, Runs, find_runs
+from .heads import _strided, decoded
+from .runs import MOST_RUNS, SPARE_ROWS, Runs, find_runs, slots_of_rows
 from .triton_attention import LOG2_E, _as, _latents, _rows, _tables
 
 WORKSPACE = 1 << 30  # bytes of keys and values; heads take turns to stay within it
@@ -94,15 +94,10 @@ def _gather(
     """The runs' contexts, one after another: latents to `out`, and tails to the end of each head's key."""
     DTYPE: tl.constexpr = out.dtype.element_ty
     pdl_wait(PDL)
-    count, numbers, extra = tl.load(runs.rows), tl.arange(0, BLOCK_RUNS), tl.arange(0, BLOCK_TAIL)[None, :]
-    ends = tl.load(runs.keys + 2 * numbers + 2, numbers < most, 1 << 30)
+    count, extra = tl.load(runs.rows), tl.arange(0, BLOCK_TAIL)[None, :]
     for first in range(tl.program_id(0) * 16, count, tl.num_programs(0) * 16):
         rows = first + tl.arange(0, 16)
-        run = tl.sum((ends[None, :] <= rows[:, None]).to(tl.int32), 1)
-        real = run < most
-        position = rows - tl.load(runs.keys + 2 * run + 1, real, 0)
-        page = tl.load(table + tl.load(runs.requests + run, real, 0).to(tl.int64) * width + position // PAGE, real, 0)
-        slots = tl.where(real, page.to(tl.int64) * PAGE + position % PAGE, -1)
+        slots = slots_of_rows(runs, rows, table, width, most, PAGE, BLOCK_RUNS)
         at, inside = rows.to(tl.int64)[:, None], (rows < count)[:, None]
         for g in tl.static_range((RANK + 127) // 128):
             columns = g * 128 + tl.arange(0, 128)[None, :]
@@ -145,7 +140,7 @@ def _per_head(
         tl.store(target + columns, total.to(out[0].dtype.element_ty), (at < rows) & (columns < OUTER))
 
 
-def _multiply(
+def multiply_heads(
     x: Tensor, weight: Tensor, out: Tensor, count: Tensor, sources: Tensor | None = None, targets: Tensor | None = None
 ) -> None:
     """out[targets, h] = x[sources, h] @ weight[h], for the first `count` rows."""
@@ -251,7 +246,7 @@ def expanded_mla(
     longest = table.shape[1] * layout.page_size
     room = min(len(table) * longest, max(longest, LEAST_ROOM))
     runs = find_runs(visible.context, layout.page_size, tuning.LONG_RUN, room)
-    to_key, to_value = (_decoded(rows, q).weight.data.unflatten(0, (heads, -1)) for rows in (keys, values))
+    to_key, to_value = (decoded(rows, q).weight.data.unflatten(0, (heads, -1)) for rows in (keys, values))
 
     whole, latent_q = (q.new_empty((tokens, heads, width + extra)) for width in (nope, rank))
     sizes = {"NOPE": nope, "TAIL": extra, "RANK": rank, "BLOCK_TAIL": power_of_two(extra, 16)}
@@ -269,10 +264,10 @@ def expanded_mla(
         some, count = slice(first, first + turn), min(turn, heads - first)
         own_keys, own_values = all_keys[:, :count], all_values[:, :count]
         for weight, expanded in ((to_key, own_keys), (to_value, own_values)):
-            _multiply(latents.as_strided((rows, count, rank), (rank, 0, 1)), weight[some].mT, expanded, runs.rows)
+            multiply_heads(latents.as_strided((rows, count, rank), (rank, 0, 1)), weight[some].mT, expanded, runs.rows)
         causal(whole[:, some], own_keys, own_values, out[:, some], runs, scale, nope)
 
-    _multiply(q, to_key, latent_q, runs.others, sources=runs.listed)
+    multiply_heads(q, to_key, latent_q, runs.others, sources=runs.listed)
     listed = visible._replace(context=Context(table, runs.listed_requests, runs.listed_positions))
-    _multiply(absorbed(latent_q, listed, scale, fills=False), to_value.mT, out, runs.others, targets=runs.listed)
+    multiply_heads(absorbed(latent_q, listed, scale, fills=False), to_value.mT, out, runs.others, targets=runs.listed)
     return out.flatten(1)

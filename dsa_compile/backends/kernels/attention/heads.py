@@ -117,15 +117,20 @@ def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
     return None if x is None else (dense_rows(x), *dense_rows(x).stride()[:-1])
 
 
+def rotate_tails(tail: Tensor, rotation: Rotation | None, out: Tensor) -> None:
+    """Into the last columns of the contiguous `out` [tokens, heads, row]."""
+    (tokens, heads, row), width = out.shape, tail.shape[-1]
+    sizes = {"HEADS": heads, "TAIL": width, "ROW": row, "BLOCK_H": power_of_two(heads, 1, 64)}
+    args = _strided(tail), rotation_args(rotation), out
+    launch(_tails, (tokens, cdiv(heads, 64)), *args, BLOCK_TAIL=power_of_two(width, 16), **sizes)
+
+
 def _absorb_many(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, out: Tensor) -> None:
     """The weight is unpacked once, and torch's batched GEMM writes straight into the rows of `out`."""
-    (tokens, heads, row), columns = out.shape, rows.weight.columns
     if tail is not None:
-        sizes = {"HEADS": heads, "TAIL": row - columns, "ROW": row, "BLOCK_H": power_of_two(heads, 1, 64)}
-        args = _strided(tail), rotation_args(rotation), out
-        launch(_tails, (tokens, cdiv(heads, 64)), *args, BLOCK_TAIL=power_of_two(row - columns, 16), **sizes)
-    weights = _decoded(rows, q).weight.data.unflatten(0, (heads, -1))
-    torch.bmm(q.transpose(0, 1), weights, out=out[..., :columns].transpose(0, 1))
+        rotate_tails(tail, rotation, out)
+    weights = decoded(rows, q).weight.data.unflatten(0, (rows.heads, -1))
+    torch.bmm(q.transpose(0, 1), weights, out=out[..., : rows.weight.columns].transpose(0, 1))
 
 
 def absorb_query(
@@ -134,7 +139,7 @@ def absorb_query(
     tokens, columns, extra = len(q), rows.weight.columns, 0 if tail is None else tail.shape[-1]
     out = q.new_empty((tokens, rows.heads, columns + extra))
     if tuning.unpacks_once(tokens, rows.heads) and tuning.is_invariant():  # cuBLAS picks its order by the size
-        rows, early = _decoded(rows, q), False
+        rows, early = decoded(rows, q), False
     elif tuning.unpacks_once(tokens, rows.heads):
         _absorb_many(q, rows, tail, rotation, out)
         return out
@@ -223,7 +228,7 @@ def _decode(
     tl.store(out + rows[:, None] * COLUMNS + columns, values, columns < COLUMNS)
 
 
-def _decoded(rows: HeadRows, like: Tensor) -> HeadRows:
+def decoded(rows: HeadRows, like: Tensor) -> HeadRows:
     out = like.new_empty((rows.heads * rows.size, rows.weight.columns))
     launch(
         _decode, (cdiv(len(out), 32), cdiv(out.shape[1], 128)), weight_args(rows.weight), out, **_head_constants(rows)
@@ -235,7 +240,7 @@ def project_values(latent: Tensor, projection: Projection) -> Tensor | Activatio
     tokens, rows = len(latent), projection.rows
     out, settings = projection.empty(latent), tuning.project(tokens, rows.heads, rows.size, abilities().hopper)
     if tuning.unpacks_once(tokens, rows.heads) and rows.weight.base != PLAIN:
-        rows = _decoded(rows, latent)
+        rows = decoded(rows, latent)
     parts = rows.heads * cdiv(rows.size, GROUP * settings["GROUPS"])
     grid = parts, max(1, min(settings.pop("programs") // parts, cdiv(tokens, settings["BLOCK_T"])))
     args = _strided(latent), weight_args(rows.weight), activation_args(out), tokens

@@ -52,6 +52,11 @@ DEVICE void cp_async_mbarrier_arrive(Mbarrier& mbarrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&mbarrier)) : "memory");
 }
 
+// The thread arrives once its earlier cp.async copies have.
+DEVICE void cp_async_then_arrive(Mbarrier& mbarrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&mbarrier)) : "memory");
+}
+
 DEVICE void mbarrier_wait(Mbarrier& mbarrier, int phase) {
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
                ::"r"(shared_address(&mbarrier)), "r"(phase & 1) : "memory");
@@ -95,6 +100,21 @@ DEVICE void wgmma_ss(float (&c)[32], u32 a, u32 b, bool add) {
                : SUMS_32(0) : "r"(a), "r"(b), "r"((int)add));
 }
 
+// The same with 128 rows of b, in one long panel.
+DEVICE void wgmma_ss(float (&c)[64], u32 a, u32 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0; " WHOLE(a, %64) WHOLE(b, %65)
+               "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
+               "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, a, b, add, 1, 1, 0, 0; }"
+               : SUMS_32(0), SUMS_32(32) : "r"(a), "r"(b), "r"((int)add));
+}
+
+// c [64, 128] += a [64, 16] @ b [16, 128], whose columns run through two panels.
+DEVICE void wgmma_rs(float (&c)[64], const uint4& a, u32 b) {
+  asm volatile("{ " WHOLE(b, %68) "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
+               "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, {%64, %65, %66, %67}, b, 1, 1, 1, 1; }"
+               : SUMS_32(0), SUMS_32(32) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b));
+}
+
 // c [64, 256] += a [64, 16] @ b [16, 256], whose columns run through four panels.
 DEVICE void wgmma_rs(float (&c)[128], const uint4& a, u32 b) {
   asm volatile("{ " WHOLE(b, %132) "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
@@ -103,7 +123,13 @@ DEVICE void wgmma_rs(float (&c)[128], const uint4& a, u32 b) {
                : SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b));
 }
 
-// c [64, 64 or 32] = a [64, 32] @ b [64 or 32, 32].T in FP8, plus c if `add`. Each word of `a` has four columns.
+// c [64, N] = a [64, 32] @ b [N, 32].T in FP8, plus c if `add`. N is 128, 64 or 32. Each word of `a` has four columns.
+DEVICE void wgmma_fp8(float (&c)[64], const uint4& a, u32 b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %69, 0; " WHOLE(b, %68) "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
+               "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63}, {%64, %65, %66, %67}, b, add, 1, 1; }"
+               : SUMS_32(0), SUMS_32(32) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b), "r"((int)add));
+}
+
 DEVICE void wgmma_fp8(float (&c)[32], const uint4& a, u32 b, bool add) {
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0; " WHOLE(b, %36) "wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "
                "{" TEN() TEN(1) TEN(2) "%30, %31}, {%32, %33, %34, %35}, b, add, 1, 1; }"

@@ -175,6 +175,9 @@ def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor,
         return _launches_on_16_bit_rows(tokens, x, experts, routed, rest[0])
     if tuning.is_invariant() and tuning.fuses_down_and_sum(tokens, experts.shape[1], routed.gate.rows):
         return ["up" if own_formulas(rest) else "gate_and_up", "down_and_sum"]
+    share = experts.shape[1] / routed.gate.data.shape[0]
+    if routed.down.rows == routed.gate.columns and tuning.prefill_experts(tokens, share, *sizes):
+        return [*_sorting_launches(tokens, experts), "experts_up_tiles", "experts_down_tiles", "sum"]
     settings = tuning.cuda_experts(tokens, *sizes)
     if settings["GROUPED"] or tuning.is_invariant():
         return _grouped_launches(tokens, x, experts)

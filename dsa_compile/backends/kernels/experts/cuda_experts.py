@@ -14,6 +14,7 @@ from ..cuda.launch import aligned, build, launch
 from . import few_experts
 from . import triton_experts as grouped
 from .fp4_experts import matrix_argument
+from .prefill_experts import prefill_moe
 
 SOURCE = "fp8_experts.cu"
 
@@ -99,7 +100,10 @@ def moe(
         return few_experts.moe(x, experts, weights, routed, shared, activation, preload)
     if tuning.is_invariant():
         return _in_order(x, experts, weights, routed, shared, activation, preload)
-    settings = tuning.cuda_experts(len(experts), routed.gate.rows, routed.gate.columns)
+    (tokens, k), (count, inner, width) = experts.shape, routed.gate.data.shape
+    if routed.down.rows == width and (in_tiles := tuning.prefill_experts(tokens, k / count, inner, width)):
+        return prefill_moe(x, experts, weights, routed, shared, activation, in_tiles)
+    settings = tuning.cuda_experts(tokens, inner, width)
     if settings.pop("GROUPED"):
         return grouped.moe(x, experts, weights, routed, shared, activation)
     choices = experts.long().contiguous(), weights.float().contiguous()

@@ -11,6 +11,8 @@ from ....ops.indexer import Context
 from ... import tuning
 from ..cuda.launch import build, launch
 
+HELD_KEYS = 32  # the most that a thread keeps in its registers
+
 
 def _select(
     scores: Tensor, where: tuple[Tensor | None, ...], page_size: int, picks: Tensor, slots: Tensor, index: str = "int"
@@ -19,13 +21,16 @@ def _select(
     if scores.stride(1) != 1 or scores.stride(0) % 4 or scores.stride(0) < length or scores.data_ptr() % 16:
         scores = F.pad(scores, (0, 4 - length % 4)).contiguous()  # rows are read 16 bytes at a time
     settings = tuning.topk(tokens)
-    cluster, threads = settings["cluster"], settings["THREADS"]
-    defines: dict[str, Any] = {"CLUSTER": cluster, "THREADS": threads, "PAGE": page_size, "INDEX": index}
+    cluster, usual = settings["cluster"], settings["THREADS"]
+    fewer = settings.get("SHORT_ROW_THREADS", usual)
+    threads = fewer if length <= HELD_KEYS * fewer else usual
+    defines: dict[str, Any] = {"CLUSTER": cluster, "PAGE": page_size, "INDEX": index}
     defines["ASCENDING"] = int(tuning.is_invariant())
-    kernel = build("topk.cu", "select_top_k", scores.device, **defines)
+    # Both are built now, so that no later step waits for the other.
+    kernels = {n: build("topk.cu", "select_top_k", scores.device, THREADS=n, **defines) for n in {usual, fewer}}
     strides = scores.stride(0), 0 if table is None else table.stride(0)
     sizes = *map(c_longlong, strides), length, picks.shape[1]
-    launch(kernel, (tokens * cluster, 1), threads, scores, *where, picks, slots, *sizes, cluster=cluster)
+    launch(kernels[threads], (tokens * cluster, 1), threads, scores, *where, picks, slots, *sizes, cluster=cluster)
 
 
 def topk(scores: Tensor, context: Context, page_size: int, k: int) -> tuple[Tensor, Tensor]:
