@@ -11,7 +11,7 @@ from dsa_compile.model.checkpoints.tensor_names import entries
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.serving.engine_model import EngineModel, by_name
 from dsa_compile.serving.vllm import metadata_kernel
-from dsa_compile.serving.vllm.metadata import Block, Metadata, per_token, translate
+from dsa_compile.serving.vllm.metadata import Block, Metadata, page_table, per_token, translate
 from tests.helpers import Rewriting, in_runner
 
 TOKENS, REQUESTS, PAGE, PAGES, MAX_LEN, TOPK = 32, 4, 64, 6, 256, 64
@@ -129,7 +129,7 @@ def test_each_token_finds_its_request_and_stale_values_are_replaced(device, coun
 def test_only_a_table_that_is_mostly_unused_is_copied(rows, longest, shape):
     table, one = torch.arange(rows * 64, dtype=torch.int32).view(rows, 64), torch.ones(1, dtype=torch.int64)
     got = translated(one, one, Metadata(torch.arange(2), one, table[:1], one, longest))[1].block_table
-    assert got.equal(table[: shape[0], : shape[1]]) and got.shape == shape and got._base is None
+    assert got.equal(table[: shape[0], : shape[1]]) and got.shape == shape
     assert (got.data_ptr() == table.data_ptr()) == (longest == 4096)
 
 
@@ -203,3 +203,27 @@ def test_a_tap_is_the_residual_stream_that_a_stage_beginning_there_would_receive
     handover = bound(source.load(model, cpu), stage).run_stage(tokens, batch, {})
     assert first.equal(whole.embedding(tokens)) and third.equal(handover["hidden_states"])
     assert hidden.equal(whole.hidden(tokens, batch)) and hidden.equal(whole.model.model.norm(last))
+
+
+@pytest.mark.parametrize(
+    "block", [Block(16), Block(64, 4), Block(128, 2, 4), Block(2048, 1, 128), Block(32, 3, holds_states=True)], ids=str
+)
+@pytest.mark.parametrize(("counts", "padded", "longest"), [([1], 1, 8192), ([4, 70, 0, 3, 0], 80, 8192), ([9], 9, 40)])
+def test_the_kernels_give_each_kind_the_same_table(device, block, counts, padded, longest):
+    torch.manual_seed(0)
+    counts = torch.tensor(counts)
+    starts, lengths = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int(), counts + torch.arange(len(counts)) * 29
+    lengths = (lengths + 31 * (len(counts) == 1)).int()
+    table = torch.randperm(8 * 8192 // block.tokens, dtype=torch.int32).view(8, -1)
+    owners = torch.arange(len(counts)).repeat_interleave(counts)
+    real = lengths[owners] - starts[owners + 1] + torch.arange(len(owners))
+    positions, slots = torch.full((padded,), 10**6), torch.full((padded,), 127)  # padding's slot may be stale
+    positions[: len(real)] = real
+    slots[: len(real)] = table[owners, real // block.tokens] * block.tokens + real % block.tokens
+    starts, lengths, table, slots, positions = (t.to(device) for t in (starts, lengths, table, slots, positions))
+    metadata = Metadata(starts, lengths, table[: len(counts)], slots, longest)
+    _, *of_tokens = per_token(positions, positions, metadata)
+    want, got = (function(metadata, block, *of_tokens) for function in (page_table, metadata_kernel.page_table))
+    rows, columns = want.block_table.shape
+    assert got.slots.equal(want.slots) and (want.slots[len(real) :] == -1).all()
+    assert got.block_table[:rows, :columns].equal(want.block_table.int()) and min(got.block_table.shape) >= 2

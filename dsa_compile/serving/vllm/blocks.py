@@ -19,16 +19,18 @@ from ...ops.storage import PagedCache, StateCache
 from .metadata import Block
 
 SCALES = (1, 2, 4, 8, 16, 32)  # pages to a block that are tried
-TYPICAL_CONTEXT = 8192
+TYPICAL_CONTEXT, TYPICAL_REQUESTS = 8192, 32
 
 
-def _blocks(caches: Iterable[PagedCache], page_size: int, scale: int, drafts: int) -> dict[str, Block]:
+def _blocks(
+    caches: Iterable[PagedCache], page_size: int, scale: int, window_scale: int, drafts: int
+) -> dict[str, Block]:
     blocks = {}
     for cache in caches:
         if isinstance(cache, StateCache):
             blocks[cache.table] = Block(scale * page_size, pages=drafts + 1, holds_states=True)
         elif cache.window:
-            blocks[cache.table] = Block(page_size)
+            blocks[cache.table] = Block(window_scale * page_size, window_scale)
         else:
             pages = max(1, scale // cache.ratio)
             blocks[cache.table] = Block(pages * page_size * cache.ratio, pages, cache.ratio)
@@ -43,12 +45,14 @@ def _regions(tables: Iterable[Iterable[Any]]) -> collections.Counter[Any]:
     return regions
 
 
-def _bytes_of_a_request(caches: Sequence[PagedCache], blocks: Mapping[str, Block], context: int) -> int:
+def _pool_bytes(caches: Sequence[PagedCache], blocks: Mapping[str, Block], context: int, in_flight: int = 0) -> int:
+    """What the typical count of requests needs, while steps are computing `in_flight` tokens."""
     sizes = ([c.data[0].nbytes * block.pages for c in caches if c.table == name] for name, block in blocks.items())
     held = {}
     for cache in caches:
         block, reach = blocks[cache.table], 2 if isinstance(cache, StateCache) else cache.window
-        held[cache.table] = cdiv(min(reach, context), block.tokens) + 1 if reach else cdiv(context, block.tokens)
+        of_a_request = cdiv(min(reach, context), block.tokens) + 1 if reach else cdiv(context, block.tokens)
+        held[cache.table] = TYPICAL_REQUESTS * of_a_request + (cdiv(in_flight, block.tokens) if reach else 0)
     return sum(_regions(sizes).elements()) * sum(held.values())
 
 
@@ -56,13 +60,18 @@ def choose_blocks(caches: Sequence[PagedCache], page_size: int, max_len: int, dr
     """A block leaves the other tables' regions unused. Beside large states or windows, longer blocks waste less.
 
     They also make the prefix cache coarser, so a block grows only while that saves a quarter of the memory.
+    A window keeps the blocks of two whole steps, so where it is a small part of a block, it takes longer ones too.
     """
     context = min(max_len, TYPICAL_CONTEXT)
-    best, *longer = (_blocks(caches, page_size, scale, drafts) for scale in SCALES)
-    for blocks in longer:
-        if 4 * _bytes_of_a_request(caches, blocks, context) < 3 * _bytes_of_a_request(caches, best, context):
-            best = blocks
-    return best
+    needs = {scale: _pool_bytes(caches, _blocks(caches, page_size, scale, 1, drafts), context) for scale in SCALES}
+    best = SCALES[0]
+    for scale in SCALES:
+        if 4 * needs[scale] < 3 * needs[best]:
+            best = scale
+    choices = (
+        _blocks(caches, page_size, best, window_scale, drafts) for window_scale in SCALES if window_scale <= best
+    )
+    return min(choices, key=lambda blocks: _pool_bytes(caches, blocks, context, in_flight=2 * context))
 
 
 class Placement(DefaultKVCacheConfigBuilder):

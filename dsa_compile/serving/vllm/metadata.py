@@ -4,8 +4,7 @@ vLLM hands out blocks of tokens, and gives each token the slot `block * block si
 
 | kind | a block holds |
 |---|---|
-| paged, compressed | one or several pages, side by side |
-| windowed | one page |
+| paged, windowed, compressed | one or several pages, side by side |
 | a request's state | a ring of states: those after the block's last tokens so far, one more than there are drafts |
 
 So a full block of states ends with the state from which a request that shares the prefix goes on.
@@ -47,17 +46,20 @@ def _first_rows(table: Tensor, rows: int) -> Tensor:
     )
 
 
-def _page_table(metadata: Metadata, block: Block) -> Tensor:
-    """A captured step reads vLLM's table in place. Any other gets a copy of the columns in use, if they are few."""
-    table, used = metadata.block_table, cdiv(metadata.max_seq_len, block.tokens)
-    if block.pages > 1:
-        within = torch.arange(block.pages, dtype=table.dtype, device=table.device)
-        return (table[:, :used, None] * block.pages + within).flatten(1)
-    if 8 * used < 7 * table.shape[1]:
-        return table[:, :used].clone()
+def in_place(metadata: Metadata, block: Block) -> Tensor | None:
+    """vLLM's own block table, if its blocks are our pages and most columns are in use, as in a captured step."""
+    table = metadata.block_table
+    if block.pages > 1 or block.holds_states or 8 * cdiv(metadata.max_seq_len, block.tokens) < 7 * table.shape[1]:
+        return None
     # A runner pads a table of one row on every step. The buffer's next row serves as well, since no token names it.
     room = table.untyped_storage().nbytes() // table.itemsize - table.storage_offset()
     return _first_rows(table, max(len(table), min(2, room // table.stride(0))))
+
+
+def _pages_in_use(metadata: Metadata, block: Block) -> Tensor:
+    table, used = metadata.block_table, cdiv(metadata.max_seq_len, block.tokens)
+    within = torch.arange(block.pages, dtype=table.dtype, device=table.device)
+    return (table[:, :used, None] * block.pages + within).flatten(1)
 
 
 def _state_table(metadata: Metadata, block: Block, slots: Tensor, positions: Tensor, requests: Tensor) -> PageTable:
@@ -88,27 +90,35 @@ def per_token(tokens: Tensor, positions: Tensor, metadata: Metadata) -> tuple[Te
     return tokens, positions, requests, metadata.slot_mapping.long().masked_fill(padding, -1)
 
 
+def page_table(metadata: Metadata, block: Block, positions: Tensor, requests: Tensor, real_slots: Tensor) -> PageTable:
+    """One kind's slots and block table. The last three arguments are results of `per_token`."""
+    slots = torch.where(real_slots >= 0, metadata.slot_mapping.long(), -1)
+    if block.holds_states:
+        return _state_table(metadata, block, slots, positions, requests)
+    if block.ratio > 1:
+        slots = torch.where((slots + 1) % block.ratio == 0, slots // block.ratio, -1)
+    table = in_place(metadata, block)
+    return PageTable(slots, _pages_in_use(metadata, block) if table is None else table)
+
+
 def translate(
     tokens: Tensor, positions: Tensor, by_table: Mapping[str, Metadata], blocks: Mapping[str, Block]
 ) -> tuple[Tensor, Batch]:
-    """For paged caches this is one launch on a GPU, which a CUDA graph repeats on each step's values."""
-    first = PAGED if PAGED in by_table else next(iter(by_table))
+    """On a GPU this is a launch for the tokens and at most one for each table, which a CUDA graph repeats."""
+    for_tokens, for_table = per_token, page_table
     if tokens.is_cuda:
         from . import metadata_kernel  # imports Triton
 
-        tokens, positions, requests, first_slots = metadata_kernel.per_token(tokens, positions, by_table[first])
-    else:
-        tokens, positions, requests, first_slots = per_token(tokens, positions, by_table[first])
+        for_tokens, for_table = metadata_kernel.per_token, metadata_kernel.page_table
+    first = PAGED if PAGED in by_table else next(iter(by_table))
+    tokens, positions, requests, slots = for_tokens(tokens, positions, by_table[first])
     tables = {}
     for name, metadata in by_table.items():
-        block = blocks[name]
-        slots = first_slots if name == first else torch.where(first_slots >= 0, metadata.slot_mapping, -1)
-        if block.holds_states:
-            tables[name] = _state_table(metadata, block, slots, positions, requests)
-            continue
-        if block.ratio > 1:
-            slots = torch.where((slots + 1) % block.ratio == 0, slots // block.ratio, -1)
-        tables[name] = PageTable(slots, _page_table(metadata, block))
-    if PAGED not in tables:  # a batch always has this table, whose slots tell tokens from padding
-        tables[PAGED] = PageTable(first_slots, tables[first].block_table.new_zeros(len(tables[first].block_table), 2))
+        as_it_is = in_place(metadata, blocks[name]) if name == PAGED else None
+        if as_it_is is None:
+            tables[name] = for_table(metadata, blocks[name], positions, requests, slots)
+        else:
+            tables[name] = PageTable(slots, as_it_is)
+    if PAGED not in tables:  # a batch always has this table, whose slots tell tokens from padding; no cache is on it
+        tables[PAGED] = PageTable(slots, slots.new_empty(2, 2, dtype=torch.int32))
     return tokens, Batch.from_tables(positions, requests, tables)
