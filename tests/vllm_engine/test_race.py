@@ -1,10 +1,13 @@
 """The benchmark against vLLM, at a size that a CPU can run."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import dsa_compile
@@ -74,17 +77,42 @@ def test_a_profile_charges_overlap_once_and_finds_a_layer():
     assert names[slice(*kernels.one_layer(names, 4))] == ["attend", "norm", "gemm", "norm", "gemm"]
 
 
-def test_the_checkpoint_routes_by_wide_margins_and_counts_upwards(tmp_path):
-    checkpoint.write(tmp_path, Setup("tiny", 3, 1).config)
-    model, margins, used = dsa_compile.load_model(tmp_path, dtype=torch.float32), [], set()
+@pytest.mark.parametrize(("model", "layers"), [("tiny", 3), ("tiny-v4", 3), ("tiny-v4.1", 5)])
+def test_the_checkpoint_routes_by_wide_margins_and_it_and_its_drafter_count_upwards(tmp_path, model, layers):
+    setup = Setup(model, layers, 1)
+    checkpoint.write(tmp_path, setup.config)
+    model, margins, used = dsa_compile.load_model(tmp_path, dtype=torch.float32, mtp=True), [], set()
 
     def look(router, args, picks):
         best = (args[0] @ router.weight.T).topk(router.k + 1).values
         margins.append(float((best[:, -2] - best[:, -1]).min()))
         used.update(picks[1].flatten().tolist())
 
-    for layer in model.model.layers[1:]:
-        layer.mlp.gate.register_forward_hook(look)
-    result = dsa_compile.generate(model, [list(range(50, 100))], max_new_tokens=8, backend="eager")
-    assert result.tokens == [list(range(100, 108))]
+    for name, module in model.named_modules():
+        if name.endswith(".gate") and "mtp" not in name:
+            module.register_forward_hook(look)
+    result = dsa_compile.generate(model, [list(range(80, 100))], max_new_tokens=5, mtp=2, backend="eager")
+    assert result.tokens == [list(range(100, 105))] and result.acceptance_rate == 1
     assert min(margins) > 1 and used == set(range(8))
+
+
+def test_vllms_own_models_find_each_of_their_weights_in_the_checkpoints(tmp_path):
+    """So the names, shapes and dtypes that we load from the same checkpoints are the published ones."""
+    depths = {"kimi-k2.5": 2, "deepseek-v4-flash": 3, "deepseek-v4.1-flash": 5, "glm-5.3-flash": 4}
+    command = [
+        sys.executable,
+        "-m",
+        "tests.vllm_engine.fake_hopper",
+        tmp_path,
+        *map("{0[0]}:{0[1]}".format, depths.items()),
+    ]
+    environment = os.environ | {"VLLM_PLUGINS": "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {name: value for name, value in environment.items() if name != "VLLM_TARGET_DEVICE"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    # A drafter shares the embedding and the head. The rest are for images, for other formats, or for other drafting.
+    unneeded = r"(embed_tokens|head)\.weight$|^image_|mla_attn\.[qkv]_|wk\.weight_scale_inv$|confidence_head"
+    for model in depths:
+        found = json.loads((tmp_path / model / "found.json").read_text())
+        assert [name for name in found["unloaded"] if not re.search(unneeded, name)] == []
+        assert any(backend.startswith("moe ") for backend in found["backends"])

@@ -1,1 +1,1 @@
-"""A vLLM engine on its own model against the same engine with the plugin. See docs/vllm.md."""
+"""A server on its own model against the same server with the plugin. See docs/race.md."""

@@ -1,4 +1,4 @@
-"""The timed cases. A rehearsal of each builds its kernels first, on other prompts."""
+"""The timed cases. Each first builds its kernels and fills the cache, and then times on a `quiet` machine."""
 
 import contextlib
 import itertools
@@ -6,39 +6,40 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 
-from ...serving.caches import PAGE_SIZE
 from .driver import Driver, Prompt
-from .setups import DRAFTS, RaceCase
+from .setups import RaceCase
 
+Quiet = Callable[[], contextlib.AbstractContextManager[None]]  # inside it, the race's other processes are paused
 SEEDS = itertools.count(1000)  # of prompts that the prefix cache must not hold
 ARRIVAL = 0.8  # on a loaded server, the chance that a request arrives before a step
 
 
-def first_token(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
-    times = []
-    for _ in range(1 if rehearsal else 4):
+def first_token(driver: Driver, case: RaceCase, quiet: Quiet) -> dict[str, Any]:
+    def seconds() -> float:
         prompt, start = driver.prompt(next(SEEDS), case.tokens), time.perf_counter()
         driver.generate([prompt], 1)
-        times.append(time.perf_counter() - start)
-    return {"first_token_ms": min(times) * 1e3}
+        return time.perf_counter() - start
+
+    seconds()
+    with quiet():
+        return {"first_token_ms": min(seconds() for _ in range(4 if case.tokens <= 8192 else 2)) * 1e3}
 
 
 def start_decoding(driver: Driver, case: RaceCase, steps: int) -> None:
     """Bring the requests to where each of the next `steps` steps decodes all of them."""
     prompts = [driver.prompt(seed, case.tokens) for seed in range(case.requests)]
-    driver.generate(prompts, 1)  # with the prompts in the prefix cache, the requests start within a few steps
-    starting = case.requests * PAGE_SIZE // (driver.step_tokens - case.requests + 1)  # each computes its last page
-    new = (steps + 16 + starting) * (DRAFTS + 1 if case.kind == "speculative" else 1)
-    waiting = {driver.add(prompt, new) for prompt in prompts}
-    while waiting:
-        waiting -= driver.step().keys()
-    for _ in range(3):
+    tokens_a_step = 1 + driver.setup.family.drafts * (case.kind == "speculative")
+    # The first request decodes while the others' prompts are computed, in steps that may be only half full.
+    starting = 2 * case.requests * case.tokens // max(1, driver.step_tokens - case.requests * tokens_a_step)
+    room = driver.setup.sizes.max_model_len - case.tokens
+    driver.start_all(prompts, min(room, (steps + 16 + starting) * tokens_a_step))
+    for _ in range(5):
         driver.step()
 
 
@@ -58,10 +59,10 @@ def _timed_replays() -> Iterator[list[tuple[Any, Any]]]:
         yield events
 
 
-def decode(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
+def decode(driver: Driver, case: RaceCase, quiet: Quiet) -> dict[str, Any]:
     """`step_us` is a step on the wall clock, and `graph_us` the CUDA graphs in it, timed in other steps."""
-    steps = 2 if rehearsal else driver.setup.sizes.steps
-    start_decoding(driver, case._replace(tokens=min(case.tokens, 64)) if rehearsal else case, 3 * steps)
+    steps = driver.setup.sizes.steps
+    start_decoding(driver, case, 3 * steps)
     tokens, times, replays = list[int](), [], []
 
     def step() -> None:
@@ -70,14 +71,15 @@ def decode(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
             raise RuntimeError(f"a step decoded {len(got)} of {case.requests} requests")
         tokens.extend(got.values())
 
-    for _ in range(2 * steps):
-        start = time.perf_counter()
-        step()
-        times.append(round((time.perf_counter() - start) * 1e6))
-    for _ in range(steps):
-        with _timed_replays() as events:
+    with quiet():
+        for _ in range(2 * steps):
+            start = time.perf_counter()
             step()
-        replays.append(events)
+            times.append(round((time.perf_counter() - start) * 1e6))
+        for _ in range(steps):
+            with _timed_replays() as events:
+                step()
+            replays.append(events)
     best = min(map(statistics.fmean, (times[:steps], times[steps:])))
     result: dict[str, Any] = {"step_us": best, "steps_us": times, "tokens_a_step": statistics.mean(tokens)}
     if all(replays):
@@ -87,7 +89,7 @@ def decode(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
     return result
 
 
-def loaded(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
+def _serve(driver: Driver, case: RaceCase) -> dict[str, Any]:
     """Requests arrive by the count of steps, not by the clock, so every engine runs the same steps in every run."""
     draw, scale = random.Random(0), driver.setup.sizes.steps
     arrivals: list[tuple[Prompt, int] | None] = []  # before each step: a prompt and its answer's length
@@ -118,6 +120,12 @@ def loaded(driver: Driver, case: RaceCase, rehearsal: bool) -> dict[str, Any]:
         "steps": steps,
         "mixed_steps": mixed,
     }
+
+
+def loaded(driver: Driver, case: RaceCase, quiet: Quiet) -> dict[str, Any]:
+    _serve(driver, case)
+    with quiet():
+        return _serve(driver, case)
 
 
 TIMED = {"prefill": first_token, "decode": decode, "speculative": decode, "loaded": loaded}

@@ -1,147 +1,210 @@
-"""An FP8 checkpoint of random weights, on which rounding does not change the routing, and seldom a greedy token.
+"""A checkpoint of random weights, on which rounding does not change the routing, and seldom a greedy token.
 
 The first hidden dimensions, one for each expert, hold a code of the token that no layer writes to, and the routers read
 little else. So each token has its own experts, evenly spread and chosen by a wide margin. The head favours the token
 after the current one, and the drafter passes its embedding through, so all engines accept most drafts.
+
+Each matrix is one of a few that were drawn for its role, so that tens of gigabytes take seconds to write.
 """
 
-import dataclasses
-import itertools
+import collections
 import json
 import math
 import re
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
+from ...formats.weights import PLAIN, Weight, describe
 from ...model.checkpoints import tensor_names
 from ...model.checkpoints.entries import WeightEntry
 from ...model.checkpoints.load_model import Source
-from ...model.families.deepseek.config import Config, foreign_keys
-from ...model.families.deepseek.weight_names import PUBLISHED
+from ...model.checkpoints.safetensors_file import DTYPES
+from ...model.registry import PRESETS
+from . import published
 
-VERSION = 1
-ARCHITECTURES = {"deepseek_v32": "DeepseekV32ForCausalLM", "glm_moe_dsa": "GlmMoeDsaForCausalLM"}
-ARCHITECTURES |= {"deepseek_v3": "DeepseekV3ForCausalLM", "hy_v4": "HYV4ForCausalLM"}
-UNQUANTIZED = ["lm_head", "*linear_gate*", "*weights_proj*"]  # in an MXFP8 checkpoint
+VERSION = 2
+INDEX = "model.safetensors.index.json"  # it is written last, so a folder that has one is whole
 EMBEDDING, CODE = 2.0, 8.0  # the spread of an embedding's values, and the height of its code
 SUCCESSOR = 12.0  # the next token's logit if the layers added nothing; other logits have a spread of 1
+LOUD_LAYERS = 8  # the layers of a deeper model together add as much to the embedding as so many
+VARIANTS = 8
+THREADS = 4
+ADDS_TO_THE_STREAM = re.compile(r"\.(o_proj|down_proj|wo_b|w2|eh_proj|e_proj|h_proj)\.weight$")
+ZERO_CODES = {"int4": 0x88}  # in other formats, a byte of zeros
 
 
-def config_json(config: Config) -> dict[str, Any]:
-    raw: dict[str, Any] = {key: value for key, value in vars(config).items() if isinstance(value, int | float | str)}
-    raw = {key: value for key, value in raw.items() if key not in foreign_keys(config.model_type)}
-    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": raw.pop("rope_theta")}
-    if config.yarn:
-        yarn = dataclasses.asdict(config.yarn)
-        rope |= {"rope_type": "yarn"} | {k: v for k, v in yarn.items() if k not in ("attention_factor", "truncate")}
-    if config.index_topk_freq > 1:
-        raw["indexer_types"] = ["full" if config.has_indexer(i) else "shared" for i in range(config.num_hidden_layers)]
-    quantization: dict[str, Any] = {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "scale_fmt": "ue8m0",
-    }
-    quantization = quantization | {"weight_block_size": [128, 128]}
-    if config.hc_mult:
-        layers = range(config.num_hidden_layers)
-        raw["layer_types"] = ["deepseek_sparse_attention" for _ in layers]
-        raw["mlp_layer_types"] = ["sparse" if config.has_experts(i) else "dense" for i in layers]
-        raw["pad_token_id"] = None
-        declared = {"quant_algo": "MXFP8", "kv_cache_quant_algo": None, "exclude_modules": UNQUANTIZED}
-        quantization = {"quant_method": "modelopt", "quantization": declared}
-    return raw | {
-        "architectures": [ARCHITECTURES[config.model_type]],
-        "dtype": "bfloat16",
-        "hidden_act": "silu",
-        "scoring_func": "sigmoid",
-        "topk_method": "noaux_tc",
-        "moe_layer_freq": 1,
-        "num_key_value_heads": config.num_attention_heads,
-        "bos_token_id": 0,
-        "eos_token_id": 1,
-        "rope_parameters": rope,
-        "quantization_config": quantization,
-        "race_checkpoint_version": VERSION,
-    }
+def usual_format(config: Any) -> str:
+    """That of the family's first preset."""
+    return next(preset.format for preset in PRESETS.values() if preset.config.model_type == config.model_type)
 
 
-def _embedding(config: Config) -> Tensor:
-    """A token's code names experts as the router may pick them: equally many in each of a few groups."""
-    count, size = config.vocab_size, config.n_routed_experts // config.n_group
-    groups = torch.rand(count, config.n_group).topk(config.topk_group).indices
-    members = torch.rand(count, config.topk_group, size).topk(config.num_experts_per_tok // config.topk_group).indices
-    table = torch.randn(count, config.hidden_size) * EMBEDDING
-    table[:, : config.n_routed_experts] = 0
-    return table.scatter_(1, (groups[..., None] * size + members).flatten(1), CODE)
+def config_json(config: Any, format: str | None = None) -> dict[str, Any]:
+    return published.config_json(config, format or usual_format(config)) | {"race_checkpoint_version": VERSION}
 
 
-def _values(name: str, shape: tuple[int, ...], config: Config, embedding: Tensor) -> Tensor:
-    experts, width = config.n_routed_experts, config.hidden_size
-    if len(shape) == 1:
-        return torch.randn(shape) * (0.01 if "correction" in name else 0.1) + name.endswith("weight")
-    values = torch.randn(shape) * shape[1] ** -0.5
-    if "embed_tokens" in name:
-        return embedding
-    if "lm_head" in name:
-        return values + embedding.roll(1, 0) * (SUCCESSOR / EMBEDDING / width)
-    if name.endswith(("o_proj.weight", "down_proj.weight", "eh_proj.weight")):
-        values[:experts] = 0
-    if "eh_proj" in name:
-        return values / 2 + torch.eye(*shape) * EMBEDDING
-    if name.endswith(".gate.weight"):  # each layer reads the code in another order, which keeps the groups whole
-        inner = torch.rand(config.n_group, experts // config.n_group).argsort(1)
-        order = (torch.randperm(config.n_group)[:, None] * inner.shape[1] + inner).flatten()
-        return values / 8 + torch.eye(*shape)[order]
-    return values
+def plan(config: Any, format: str, drafter: bool = True) -> torch.nn.Module:
+    has_drafter = config.num_nextn_predict_layers > 0 and config.model_type != "hy_v4"
+    return Source("race", config, None, format).plan(mtp=drafter and has_drafter)
 
 
-def _stored(entry: WeightEntry, config: Config, embedding: Tensor) -> dict[str, Tensor]:
-    (name, like), *scales = entry.tensors()
-    values = _values(name, tuple(like.shape), config, embedding)
-    if not scales:
-        for published, ours in PUBLISHED.items():
-            name = name.replace(ours, published)
-        return {name: values.to(like.dtype).cpu()}
-    scale = 2.0 ** round(math.log2(like.shape[1] ** -0.5 / 64))  # no library needs to round a power of two
-    codes = (values / scale).clamp(-448, 448).to(like.dtype).cpu()
-    ((scale_name, scale_like),) = scales
-    stored = 127 + round(math.log2(scale)) if scale_like.dtype == torch.uint8 else scale
-    return {name: codes, scale_name: torch.full(scale_like.shape, stored, dtype=scale_like.dtype, device="cpu")}
+class Draw(NamedTuple):
+    """What decides a weight's values."""
+
+    role: str  # its name without the numbers of layers and experts
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    format: str
+    variant: int
+
+    @staticmethod
+    def of(entry: WeightEntry) -> "Draw":
+        role, weight = re.sub(r"\.\d+\.", ".", entry.name), entry.weight
+        variant = zlib.crc32(entry.name.encode()) % (VARIANTS if math.prod(entry.shape) > 1 << 14 else 1 << 30)
+        return Draw(role, entry.shape, weight.data.dtype, weight.format, variant)
 
 
-def plan(config: Config) -> torch.nn.Module:
-    return Source("race", config, None, "mxfp8" if config.hc_mult else "fp8_block").plan(mtp=not config.hc_mult)
+class Values:
+    def __init__(self, config: Any) -> None:
+        self.config, self.groups = config, getattr(config, "n_group", 1)
+        generator = torch.Generator().manual_seed(0)
+        self.embedding = torch.randn(config.vocab_size, config.hidden_size, generator=generator) * EMBEDDING
+        self.embedding[:, : config.n_routed_experts] = 0
+        self.embedding.scatter_(1, self._experts_of_tokens(generator), CODE)
+        self.bigrams = torch.randn(config.vocab_size, getattr(config, "dspark_markov_rank", 0), generator=generator)
+
+    def _experts_of_tokens(self, generator: torch.Generator) -> Tensor:
+        """As the router may pick them: equally many in each of a few groups."""
+        config, kept = self.config, getattr(self.config, "topk_group", 1)
+        size = config.n_routed_experts // self.groups
+        groups = torch.rand(config.vocab_size, self.groups, generator=generator).topk(kept).indices
+        members = torch.rand(config.vocab_size, kept, size, generator=generator).topk(
+            config.num_experts_per_tok // kept
+        )
+        return (groups[..., None] * size + members.indices).flatten(1)
+
+    def _router(self, noise: Tensor, generator: torch.Generator) -> Tensor:
+        """Each layer reads the code in another order, which keeps the groups whole."""
+        inner = torch.rand(self.groups, len(noise) // self.groups, generator=generator).argsort(1)
+        order = (torch.randperm(self.groups, generator=generator)[:, None] * inner.shape[1] + inner).flatten()
+        return noise / 8 + torch.eye(*noise.shape)[order]
+
+    def _floats(self, role: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        if role.endswith("markov_head.embed.weight"):
+            return self.bigrams
+        if role.endswith("markov_head.head.weight"):  # it outweighs the head, which sees no token but the first
+            return self.bigrams.roll(1, 0) * (3 * SUCCESSOR / shape[1])
+        if role.endswith("embed_tokens.weight") or role == "embed.weight":
+            return self.embedding
+        noise = torch.randn(shape, generator=generator)
+        if role.endswith(("correction_bias", "gate.bias")):
+            return noise * 0.01
+        if len(shape) == 1 or role.endswith(("q_weight", "k_weight")):
+            return noise * 0.1 + role.endswith(("weight", "scale"))
+        if role.endswith("engram.embed.weight"):
+            return noise
+        noise *= noise[0].numel() ** -0.5
+        if role.endswith("head.weight"):
+            return noise.add_(self.embedding.roll(1, 0), alpha=SUCCESSOR / EMBEDDING / shape[1])
+        if role.endswith(".gate.weight"):
+            return self._router(noise, generator)
+        if ADDS_TO_THE_STREAM.search(role):
+            noise *= min(1, LOUD_LAYERS / self.config.num_hidden_layers) ** 0.5
+        if role.endswith((".eh_proj.weight", ".e_proj.weight", ".h_proj.weight")):
+            noise[: self.config.n_routed_experts] = 0
+            return noise / 2 if ".h_proj." in role else noise / 2 + torch.eye(*shape) * EMBEDDING
+        return noise
+
+    def _silent_rows(self, role: str) -> slice:
+        """Those that would write to the code. An n-gram layer's last rows are what it adds to the streams."""
+        experts, width = self.config.n_routed_experts, self.config.hidden_size
+        if role.endswith("engram.wkv.weight"):
+            return slice(-width, experts - width)
+        is_projection_of_drafter = role.endswith((".eh_proj.weight", ".e_proj.weight"))
+        return slice(experts if ADDS_TO_THE_STREAM.search(role) and not is_projection_of_drafter else 0)
+
+    def weight(self, draw: Draw) -> Weight:
+        generator = torch.Generator().manual_seed(zlib.crc32(draw.role.encode(), draw.variant))
+        if draw.role.endswith("tid2eid"):
+            return Weight(self._experts_of_tokens(generator))
+        values = self._floats(draw.role, draw.shape, generator)
+        weight = Weight(values.to(draw.dtype)) if draw.format == PLAIN else _encoded(values, draw.format, generator)
+        weight.data[self._silent_rows(draw.role)].view(torch.uint8).fill_(ZERO_CODES.get(draw.format, 0))
+        return weight
 
 
-def is_written(folder: Path, config: Config) -> bool:
-    if not (folder / "config.json").exists():
-        return False
-    if json.loads((folder / "config.json").read_text()) != config_json(config):
+def _encoded(values: Tensor, format: str, generator: torch.Generator) -> Weight:
+    """FP8 blocks get unlike scales, so that a scale read from the wrong place shows. No library rounds a power of 2."""
+    spec = describe(format)
+    if spec.values_per_byte == 2:
+        return Weight.encode(values, format)
+    rows, columns = values.shape
+    least = math.ceil(math.log2(float(values.abs().max()) / 448))
+    exponents = least + torch.randint(3, spec.scale_shape(rows, columns), generator=generator)
+    steps = (2.0**exponents).repeat_interleave(spec.block_rows, 0).repeat_interleave(spec.block_columns, 1)
+    scales = (exponents + 127).to(torch.uint8) if spec.scale_dtype == torch.uint8 else 2.0**exponents
+    return Weight((values / steps[:rows, :columns]).to(spec.data_dtype), scales, None, format)
+
+
+def _save(path: Path, tensors: dict[str, Tensor]) -> None:
+    """The safetensors library refuses tensors that share memory. The widest dtypes come first, so all are aligned."""
+    dtype_names = {dtype: name for name, dtype in DTYPES.items()}
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for name, tensor in tensors.items():
+        offsets = start, (start := start + tensor.nbytes)
+        header[name] = {"dtype": dtype_names[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (unfinished := path.with_suffix(".new")).open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in tensors.values():
+            file.write(tensor.flatten().view(torch.uint8).numpy().data)
+    unfinished.rename(path)
+
+
+def is_written(folder: Path, config: Any, format: str) -> bool:
+    path = folder / "config.json"
+    if path.exists() and json.loads(path.read_text()) != config_json(config, format):
         raise ValueError(f"{folder} holds another checkpoint, or one of another version of this benchmark: remove it")
-    return True
+    return (folder / INDEX).exists()
 
 
-def write(folder: Path, config: Config) -> None:
-    """A file for each layer. The config comes last, so a folder that has one is whole."""
-
-    def file_of(entry: WeightEntry) -> str:
-        layer = re.match(r"model\.layers\.(\d+)\.", entry.name)
-        return f"model-{layer[1] if layer else 'ends'}.safetensors"
-
+def write_config(folder: Path, config: Any, format: str) -> None:
+    """All that an engine needs before it loads weights."""
     folder.mkdir(parents=True, exist_ok=True)
-    entries = sorted(tensor_names.entries(plan(config)), key=file_of)
-    files: dict[str, str] = {}
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        embedding = _embedding(config)
-        for file, group in itertools.groupby(entries, file_of):
-            tensors = {name: value for entry in group for name, value in _stored(entry, config, embedding).items()}
-            save_file(tensors, folder / file, {"format": "pt"})
-            files |= dict.fromkeys(tensors, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    (folder / "config.json").write_text(json.dumps(config_json(config), indent=1))
+    for name, content in ({"config.json": config_json(config, format)} | published.tokenizer_files(config)).items():
+        (folder / name).write_text(json.dumps(content, indent=1))
+
+
+def write_weights(folder: Path, config: Any, format: str) -> None:
+    """A file for each layer."""
+    by_file: dict[str, dict[str, Draw]] = collections.defaultdict(dict)
+    for entry in tensor_names.entries(plan(config, format)):
+        layer = re.search(r"(layers|mtp)\.(\d+)\.", entry.name)
+        file = f"model-{layer[1]}-{layer[2]}.safetensors" if layer else "model-ends.safetensors"
+        by_file[file][entry.name] = Draw.of(entry)
+    draws = list({draw: None for names in by_file.values() for draw in names.values()})
+
+    def write_file(file: str) -> dict[str, str]:
+        tensors: dict[str, Tensor] = {}
+        for name, draw in by_file[file].items():
+            tensors |= published.tensors(config.model_type, name, weights[draw])
+        _save(folder / file, tensors)
+        return dict.fromkeys(tensors, file)
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        weights = dict(zip(draws, pool.map(Values(config).weight, draws)))
+        files = {name: file for names in pool.map(write_file, by_file) for name, file in names.items()}
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def write(folder: Path, config: Any, format: str | None = None) -> None:
+    format = format or usual_format(config)
+    write_config(folder, config, format)
+    write_weights(folder, config, format)

@@ -12,13 +12,18 @@ Prompt = list[int]
 
 
 class Driver(abc.ABC):
-    """A subclass starts its engine in `__init__`. All sampling is greedy, and no token ends an answer."""
+    """All sampling is greedy, and no token ends an answer."""
 
     model: torch.nn.Module
 
     def __init__(self, folder: Path, setup: Setup | GivenCheckpoint, job: Job) -> None:
+        """A subclass starts its engine here."""
         self.setup, self.ours = setup, job.ours
         self.step_tokens = job.step_tokens or setup.sizes.max_num_batched_tokens
+
+    @classmethod  # noqa: B027
+    def prepare(cls, folder: Path, setup: Setup | GivenCheckpoint, job: Job) -> None:
+        """Any part of starting that needs neither the GPU's memory nor the weights, but only config.json."""
 
     def prompt(self, seed: int, length: int) -> Prompt:
         """With the same seed, a shorter prompt is the beginning of a longer one."""
@@ -51,6 +56,12 @@ class Driver(abc.ABC):
             self.add(prompt, new)
         while self.busy:
             self.step()
+
+    def start_all(self, prompts: list[Prompt], new: int) -> None:
+        """Queue requests, and step until each has its first token."""
+        waiting = {self.add(prompt, new) for prompt in prompts}
+        while waiting:
+            waiting -= self.step().keys()
 
     @abc.abstractmethod
     def scores(self, prompt: Prompt, new: int) -> dict[str, list[Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from .cases import SEEDS, start_decoding
+from .cases import SEEDS, Quiet, start_decoding
 from .driver import Driver
 from .setups import RaceCase
 
@@ -48,20 +48,24 @@ def on_the_host(step: Callable[[], Any]) -> list[tuple[str, int]]:
     return [(getattr(e.code, "co_qualname", str(e.code)), round(e.inlinetime / STEPS * 1e6)) for e in slowest]
 
 
-def kernels(driver: Driver, case: RaceCase) -> dict[str, Any]:
+def kernels(driver: Driver, case: RaceCase, quiet: Quiet) -> dict[str, Any]:
     gpu, prefill = torch.cuda.is_available(), case.kind == "prefill"
 
     def step() -> None:
         driver.generate([driver.prompt(next(SEEDS), case.tokens)], 1) if prefill else driver.step()
 
     if not prefill:
-        start_decoding(driver, case, 2 * STEPS)
-    host = on_the_host(step)
-    torch.cuda.synchronize() if gpu else None
-    with profile(activities=[ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU]) as profiler:
-        for _ in range(STEPS):
-            step()
+        start_decoding(driver, case, 2 * STEPS + 1)
+    activities = [ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU]
+    with profile(activities=activities):  # the profiler takes seconds to start for the first time
+        step()
+    with quiet():
+        host = on_the_host(step)
         torch.cuda.synchronize() if gpu else None
+        with profile(activities=activities) as profiler:
+            for _ in range(STEPS):
+                step()
+            torch.cuda.synchronize() if gpu else None
     device = torch.autograd.DeviceType.CUDA if gpu else torch.autograd.DeviceType.CPU
     events = (event for event in profiler.events() if event.device_type == device and event.cpu_parent is None)
     rows = in_order([(event.time_range.start, event.time_range.end, event.name) for event in events])

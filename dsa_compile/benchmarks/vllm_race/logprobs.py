@@ -11,15 +11,6 @@ import dsa_compile
 from .driver import Driver
 from .setups import GivenCheckpoint, RaceCase
 
-# Which parameters are scaled, and by what. Each factor can be undone exactly.
-FAULTS = {
-    "indexers keep the worst keys": ("indexer.weights_proj.weight", -1.0),
-    "one layer's routed experts doubled": ("layers.1.mlp.experts.down_proj_scale_inv", 2.0),
-}
-STREAM_FAULTS = dict(list(FAULTS.items())[:1]) | {
-    "one layer's output gates negated": ("1.self_attn.linear_gate.weight", -1.0)
-}
-
 
 @contextlib.contextmanager
 def _planted(model: torch.nn.Module, ending: str, factor: float) -> Iterator[None]:
@@ -44,13 +35,10 @@ def _scored(driver: Driver, case: RaceCase) -> dict[str, list[Any]]:
 
 
 def logprobs(driver: Driver, case: RaceCase) -> dict[str, Any]:
-    faults = {}
+    setup, faults = driver.setup, {}
     result = _scored(driver, case)
-    if isinstance(driver.setup, GivenCheckpoint):  # the faults are planted by the names of our own families' weights
-        return result | {"index_topk": driver.setup.raw_config.get("index_topk", case.tokens), "faults": {}}
-    for name, fault in (STREAM_FAULTS if driver.setup.config.hc_mult else FAULTS).items() if driver.ours else ():
-        if "indexer" in fault[0] and not driver.setup.config.is_sparse:
-            continue
+    for name, fault in setup.family.faults.items() if driver.ours else ():
         with torch.inference_mode(), _planted(driver.model, *fault):
             faults[name] = _scored(driver, case)
-    return result | {"index_topk": driver.setup.config.index_topk, "faults": faults}
+    config = setup.raw_config if isinstance(setup, GivenCheckpoint) else vars(setup.config)
+    return result | {"index_topk": config.get("index_topk") or case.tokens, "faults": faults}

@@ -1,4 +1,4 @@
-"""Engines start side by side. When one is ready, all other processes are paused while it is timed."""
+"""Engines run side by side, as many as the GPU has memory for. While one times a case, all other processes pause."""
 
 import contextlib
 import os
@@ -8,12 +8,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, TextIO
 
 Record = Callable[[str, str, dict[str, Any]], None]  # takes a process's name, a result's name and the result
+AHEAD = 2  # engines that import their server while they wait for room
 
 
 class Link:
@@ -29,8 +30,13 @@ class Link:
     def wait_for_room(self) -> None:
         self._ask("room")
 
-    def wait_for_turn(self) -> None:
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
         self._ask("turn")
+        try:
+            yield
+        finally:
+            self.connection.send(("turn is over",))
 
     def started(self, facts: dict[str, Any]) -> None:
         self.connection.send(("started", facts))
@@ -45,14 +51,17 @@ class Task(NamedTuple):
     args: tuple[Any, ...]
     environment: Mapping[str, str] = {}
     linked: bool = False  # the function takes a `Link` first
-    after: str = ""  # the task that writes an engine's checkpoint
+    gpu_bytes: float = 0
+    needs: "Task | None" = None  # the task that writes an engine's checkpoint; it starts with the first that needs it
+    clean_up: Callable[[], None] | None = None  # called once no engine needs this task's work any more
 
 
 class Child:
     """A task in a process group of its own, so that the compilers it starts pause and end with it."""
 
     def __init__(self, task: Task, log: TextIO, epoch: float) -> None:
-        self.name, self.after, self.asked, self.last_lines = task.name, task.after, "", list[str]()
+        self.task, self.name, self.asked, self.last_lines = task, task.name, "", list[str]()
+        self.has_room = not task.linked  # only engines wait for it
         self.connection, theirs = Pipe()
         self.process = subprocess.Popen(
             [sys.executable, "-uc", f"import {__name__}; {__name__}.serve({theirs.fileno()})"],
@@ -66,7 +75,7 @@ class Child:
             errors="replace",
         )
         theirs.close()
-        self.connection.send(task)
+        self.connection.send(task._replace(needs=None, clean_up=None))
         self.since = time.monotonic()  # moved on by the time for which it is paused
         self.copier = threading.Thread(target=self._copy, args=(log, epoch), daemon=True)
         self.copier.start()
@@ -110,6 +119,7 @@ class Race:
     def __init__(self, log: TextIO, record: Record) -> None:
         self.log, self.record, self.epoch = log, record, time.monotonic()
         self.children: list[Child] = []
+        self.needed: dict[str, Task] = {}  # those that have been started for an engine
 
     def _start(self, task: Task) -> Child:
         self.children.append(Child(task, self.log, self.epoch))
@@ -141,9 +151,8 @@ class Race:
         others, start = [other for other in self.children if other is not child], time.monotonic()
         for other in others:
             other.signal(signal.SIGSTOP)
-        time.sleep(1)  # for the kernels that they have queued
         child.answer()
-        while child in self.children:
+        while child in self.children and child.asked != "turn is over":
             if time.monotonic() - start > limit:
                 child.last_lines.append(f"It was killed after being timed for {limit:.0f} s.")
                 child.signal(signal.SIGKILL)
@@ -152,28 +161,48 @@ class Race:
             other.signal(signal.SIGCONT)
             other.since += time.monotonic() - start
 
+    def _admit(self, queued: list[Task], gpu_bytes: float, at_once: int) -> None:
+        """Give room to the engines that fit, in their order, and start more processes while few are waiting."""
+        while True:
+            for child in self.children:
+                held = [other.task for other in self.children if other.has_room]
+                running = sum(task.linked for task in held)
+                fits = sum(task.gpu_bytes for task in held) + child.task.gpu_bytes <= gpu_bytes and running < at_once
+                child.has_room |= fits or not running
+            if not queued or sum(not child.has_room for child in self.children) >= AHEAD:
+                return
+            task = queued.pop(0)
+            if task.needs and task.needs.name not in self.needed:
+                self.needed[task.needs.name] = self._start(task.needs).task
+            self._start(task)
+
     def _may_load(self, engine: Child) -> bool:
-        return bool(engine.asked) and all(child.name != engine.after for child in self.children)
+        needs = engine.task.needs
+        is_ready = needs is None or all(child.name != needs.name for child in self.children)
+        return engine.asked == "room" and engine.has_room and is_ready
 
-    def run(self, helpers: list[Task], engines: list[Task], at_once: int, limit: float) -> None:
-        """All engines import vLLM at once. They load in turn, once their checkpoint is written and the GPU has room.
+    def _clean_up(self, engines: list[Task]) -> None:
+        """`engines` have not ended yet."""
+        for name in self.needed.keys() - {task.needs.name for task in engines if task.needs}:
+            if clean_up := self.needed.pop(name).clean_up:
+                clean_up()
 
-        Helpers run beside them for as long as any engine does.
-        """
+    def run(self, helpers: list[Task], engines: list[Task], gpu_bytes: float, at_once: int, limit: float) -> None:
+        """Helpers run beside the engines, for as long as any of those does."""
+        queued = list(engines)
         try:
             for task in helpers:
                 self._start(task)
-            waiting, loaded = [self._start(task) for task in engines], list[Child]()
-            while waiting or loaded:
-                self._listen(list(self.children))
-                waiting, loaded = ([child for child in group if child in self.children] for group in (waiting, loaded))
-                while waiting and len(loaded) < at_once and self._may_load(waiting[0]):
-                    loaded.append(child := waiting.pop(0))
-                    child.since = time.monotonic()
-                    child.answer()
-                for child in loaded:
-                    if child.asked == "turn":
+            while unfinished := queued + [child.task for child in self.children if child.task.linked]:
+                self._clean_up(unfinished)
+                self._admit(queued, gpu_bytes, at_once)
+                for child in list(self.children):
+                    if self._may_load(child):
+                        child.since = time.monotonic()
+                        child.answer()
+                    elif child.asked == "turn":
                         self._time(child, limit)
+                self._listen(list(self.children))
         finally:
             for child in self.children:
                 child.end()

@@ -1,16 +1,18 @@
 """What is raced: a preset at one rank's widths or a given checkpoint, the engines, and the cases."""
 
-import dataclasses
+import functools
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...model.families.deepseek.config import PRESETS, Config
+from ...model.registry import PRESETS
 from .engines import ENGINES
+from .families import FAMILIES, Family
 
-MODELS = ("deepseek-v3.2", "glm-5.2", "deepseek-v3", "hy4", "tiny")
-DRAFTS = 3
+ANSWER = 256  # no case's answers are longer
+GIVEN_CACHE_BYTES = 8 << 30  # for a checkpoint of any architecture
 
 
 class RaceCase(NamedTuple):
@@ -20,9 +22,14 @@ class RaceCase(NamedTuple):
 
     @property
     def name(self) -> str:
-        if self.kind in ("decode", "speculative"):
+        if self.decodes:
             return f"{self.kind}-{self.requests}x{self.tokens}"
         return f"{self.kind}-{self.tokens}" if self.kind == "prefill" else self.kind
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it times steps in which all its requests decode."""
+        return self.kind in ("decode", "speculative")
 
 
 class Sizes(NamedTuple):
@@ -43,7 +50,7 @@ FULL = Sizes(
     + _cases("prefill", (1, 128), (1, 1024), (1, 3072), (1, 8192), (1, 32768))
     + _cases("loaded", (256, 8192))
     + _cases("decode", (1, 1024), (1, 32768), (8, 8192), (32, 8192), (64, 4096), (128, 2048), (256, 1024))
-    + _cases("speculative", (1, 8192), (16, 8192)),
+    + _cases("speculative", (1, 8192), (4, 8192), (16, 8192)),
     max_model_len=163840,
     max_num_seqs=256,
     max_num_batched_tokens=8192,
@@ -71,6 +78,7 @@ class GivenCheckpoint:
     """A user's folder. If it holds only a config, every engine makes up weights."""
 
     folder: Path
+    family = Family(engines=("vllm-auto", "dsa-auto"), drafts=0, faults={})
 
     @property
     def model(self) -> str:
@@ -104,8 +112,11 @@ class GivenCheckpoint:
         context = min(8192, self.raw_config.get("max_position_embeddings", 8192))
         if context < 2048:
             return TINY._replace(cases=tuple(case for case in TINY.cases if case.kind != "speculative"))
-        cases = tuple(case for case in FOLDER_CASES if case.tokens + 256 <= context)
+        cases = tuple(case for case in FOLDER_CASES if case.tokens + ANSWER <= context)
         return FULL._replace(cases=cases, max_model_len=context)
+
+    def cache_bytes(self, job: "Job") -> int:
+        return GIVEN_CACHE_BYTES if self.sizes.max_model_len >= 2048 else 64 << 20
 
 
 @dataclass(frozen=True)
@@ -129,27 +140,47 @@ class Setup:
         return self.config.vocab_size
 
     @property
-    def sizes(self) -> Sizes:
-        if PRESETS[self.model].hc_mult:  # the plugin does not run Hy4's drafter
-            return FULL._replace(cases=tuple(case for case in FULL.cases if case.kind != "speculative"))
-        return TINY if self.model == "tiny" else FULL
+    def family(self) -> Family:
+        return FAMILIES[self.model]
 
     @property
-    def config(self) -> Config:
-        """One dense layer, then expert layers. Shared indexers follow the pattern of the model's middle."""
-        whole = PRESETS[self.model]
-        cut = "num_attention_heads", "intermediate_size", "moe_intermediate_size", "vocab_size"
-        if self.tp < 1 or whole.moe_intermediate_size % (128 * self.tp):
-            raise ValueError(f"--tp {self.tp} does not cut the experts of {self.model} into whole blocks of 128")
-        if self.layers < 2:
-            raise ValueError(f"--layers must be at least 2, for a dense and an expert layer; got {self.layers}")
-        return dataclasses.replace(
-            whole,
-            **{name: getattr(whole, name) // self.tp for name in cut},
-            num_hidden_layers=self.layers,
-            first_k_dense_replace=1,
-            index_skip_topk_offset=1,
+    def format(self) -> str:
+        return PRESETS[self.model].format
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.model.startswith("tiny")
+
+    @functools.cached_property
+    def config(self) -> Any:
+        return self.family.share(PRESETS[self.model].config, self.layers, self.tp)
+
+    @property
+    def sizes(self) -> Sizes:
+        """In a model with a short context, the long cases take half of it."""
+        sizes = TINY if self.is_tiny else FULL
+        context = min(sizes.max_model_len, self.config.max_position_embeddings)
+        cases = (case for case in sizes.cases if self.family.drafts or case.kind != "speculative")
+        cases = (case._replace(tokens=min(case.tokens, context // 2)) for case in cases)
+        return sizes._replace(cases=tuple(dict.fromkeys(cases)), max_model_len=context)
+
+    def cache_bytes(self, job: "Job") -> int:
+        """Room for the largest case, and for one request of `max_model_len`, as vLLM demands."""
+        family, sizes = self.family, self.sizes
+        if self.is_tiny:
+            return 64 << 20
+        step = job.step_tokens or sizes.max_num_batched_tokens
+        loads = [(case.requests, case.requests * (case.tokens + ANSWER)) for case in job.cases if case.decodes]
+        loads += [(case.requests // 4, 2 * sizes.max_model_len) for case in job.cases if case.kind == "loaded"]
+        loads += [(1, sizes.max_model_len)]
+        in_flight = 2 * step // ANSWER  # the windows of two steps' tokens take about as much as so many requests
+        request_bytes = family.request_bytes * (1 + family.drafts * (job.speculative and family.keeps_states))
+        in_a_layer = max(
+            (requests + in_flight) * request_bytes + (tokens + 2 * step) * family.token_bytes
+            for requests, tokens in loads
         )
+        is_halved = ENGINES[job.engine].cache == "fp8" and not family.request_bytes
+        return int(in_a_layer * (self.layers + job.speculative) * (0.62 if is_halved else 1))
 
 
 class Job(NamedTuple):
@@ -159,6 +190,7 @@ class Job(NamedTuple):
     cases: tuple[RaceCase, ...]
     model_class: str | None = None
     step_tokens: int | None = None  # in place of the sizes' `max_num_batched_tokens`
+    stock_settings: Mapping[str, Any] = {}  # more arguments for a server that runs its own model
 
     @property
     def ours(self) -> bool:
@@ -172,6 +204,13 @@ class Job(NamedTuple):
     def name(self) -> str:
         return self.engine + "+mtp" * self.speculative
 
+    @property
+    def graph_requests(self) -> list[int] | None:
+        """The request counts whose CUDA graphs the cases replay, or None if steps of any size occur."""
+        if any(case.kind == "loaded" for case in self.cases):
+            return None
+        return sorted({case.requests for case in self.cases})
+
 
 def select(cases: tuple[RaceCase, ...], names: list[str]) -> tuple[RaceCase, ...]:
     """The cases that have one of these names or kinds."""
@@ -182,7 +221,7 @@ def select(cases: tuple[RaceCase, ...], names: list[str]) -> tuple[RaceCase, ...
 
 
 def jobs_for(
-    engines: list[str], cases: tuple[RaceCase, ...], model_class: str | None = None, step_tokens: int | None = None
+    engines: Sequence[str], cases: tuple[RaceCase, ...], model_class: str | None = None, **settings: Any
 ) -> list[Job]:
     if unknown := [name for name in engines if name not in ENGINES]:
         raise ValueError(f"unknown engine {unknown[0]!r}; known: {', '.join(ENGINES)}")
@@ -191,4 +230,4 @@ def jobs_for(
         raise ValueError("--model-class and the engines class-auto and class-fp8 need each other")
     groups = (tuple(c for c in cases if (c.kind == "speculative") == drafting) for drafting in (False, True))
     chosen = [engine for engine in ENGINES if engine in engines]
-    return [Job(engine, group, classes.get(engine), step_tokens) for group in groups if group for engine in chosen]
+    return [Job(engine, group, classes.get(engine), **settings) for group in groups if group for engine in chosen]

@@ -1,13 +1,13 @@
 """The results as Markdown."""
 
 import itertools
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from .engines import ENGINES
-from .setups import FOLDER_CASES, FULL, TINY
 
 Race = dict[str, dict[str, dict[str, Any]]]  # by engine, then by case
 # The figures that are compared, with their headings and whether more is better.
@@ -19,7 +19,7 @@ FIGURES = {
     "p99_between_tokens_ms": ("p99 between tokens, ms", False),
 }
 MODEL_KINDS = ("stock", "family", "class")
-CASES = dict.fromkeys(case.name for case in FULL.cases + FOLDER_CASES + TINY.cases)
+KINDS = ("prefill", "loaded", "decode", "speculative")
 
 
 def _table(heading: list[str], rows: list[list[str]]) -> str:
@@ -30,6 +30,12 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.1f}"
 
 
+def _timed_cases(race: Race) -> list[str]:
+    """By kind, and then by size."""
+    names = {name for results in race.values() for name in results if name.startswith(KINDS)}
+    return sorted(names, key=lambda name: (KINDS.index(name.split("-")[0]), *map(int, re.findall(r"\d+", name))))
+
+
 def _speeds(race: Race, engines: list[str]) -> str:
     """A ratio above 1 is in the plugin's favour, against the server's own model with whichever cache is better for it.
 
@@ -38,13 +44,15 @@ def _speeds(race: Race, engines: list[str]) -> str:
     stock, family, custom = ([e for e in engines if ENGINES[e].model == kind] for kind in MODEL_KINDS)
     theirs, ours = (family, custom) if custom and not stock else (stock, family + custom)
     rows = []
-    for (figure, (heading, more_is_better)), case in itertools.product(FIGURES.items(), CASES):
+    for (figure, (heading, more_is_better)), case in itertools.product(FIGURES.items(), _timed_cases(race)):
         values = {engine: race[engine].get(case, {}).get(figure) for engine in theirs + ours}
         if any(values.values()):
             best = (max if more_is_better else min)(filter(None, map(values.get, theirs)), default=None)
             ratios = [best and values[e] and (values[e] / best) ** (1 if more_is_better else -1) for e in ours]
             rows.append([case, heading, *map(_number, values.values()), *(f"{r:.2f}x" if r else "" for r in ratios)])
-    for case, (figure, heading) in itertools.product(CASES, [("tokens_a_step", "tokens a request and step")]):
+    for case, (figure, heading) in itertools.product(
+        _timed_cases(race), [("tokens_a_step", "tokens a request and step")]
+    ):
         values = {engine: race[engine].get(case, {}).get(figure) for engine in theirs + ours}
         if case.startswith("speculative") and any(values.values()):
             rows.append([case, heading, *map(_number, values.values()), *[""] * len(ours)])
@@ -100,6 +108,13 @@ def _kernels(race: Race) -> Iterator[str]:
                 yield _table(["on the host, under cProfile", "us a step"], host)
 
 
+def _backends(race: Race) -> Iterator[str]:
+    for engine, results in race.items():
+        for name, found in results.items():
+            if backends := found.get("backends"):
+                yield f"- {engine}, {name}, chose: {'; '.join(backends)}\n"
+
+
 def _failures(race: Race) -> Iterator[str]:
     for engine, results in race.items():
         for name, found in results.items():
@@ -113,6 +128,6 @@ def markdown(races: dict[str, Race], profiles: bool = True) -> str:
         parts.append(f"## {title}\n")
         for server in dict.fromkeys(engine.server for engine in ENGINES.values()):
             parts.append(_speeds(race, [name for name in ENGINES if name in race and ENGINES[name].server == server]))
-        parts += [_logprobs(race), "".join(_failures(race))]
+        parts += [_logprobs(race), "".join((*_backends(race), *_failures(race)))]
         parts += _kernels(race) if profiles else ()
     return "\n".join(filter(None, parts))

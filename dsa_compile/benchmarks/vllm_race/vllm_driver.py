@@ -6,59 +6,110 @@ from typing import Any
 
 import torch
 import vllm
-from vllm import LLM, SamplingParams
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.model_executor.models import registry
+from vllm.model_inspection import collect_layer_backends
 from vllm.sampling_params import RequestOutputKind
 
-from . import on_cpu
+from ...serving import runner
+from . import on_cpu, published
 from .driver import Driver, Prompt
 from .engines import ENGINES
-from .setups import DRAFTS, GivenCheckpoint, Job, Setup
+from .setups import GivenCheckpoint, Job, Setup
 
-GIVEN_CACHE_BYTES = 8 << 30  # for a checkpoint of any architecture
+STOCK_GRAPH_TOKENS = 512  # by default, vLLM's own models run a larger step without a CUDA graph on Hopper
 
 
-def _cache_bytes(setup: Setup | GivenCheckpoint, job: Job, cache: str) -> int:
-    """Room for the largest decode case with its answers, and for one request of `max_model_len`, as vLLM demands."""
+def _graphs(job: Job, step_tokens: int, drafts: int) -> dict[str, list[int]]:
+    """Of the graphs that the engine would capture by default, those that the cases replay."""
+    if job.graph_requests is None:
+        return {}
+    prompts = [min(case.tokens, step_tokens) for case in job.cases if case.kind == "prefill"]
+    if job.ours:
+        from ...serving.vllm.graphs import MOST_TOKENS, capture_sizes
+
+        usual = capture_sizes(min(MOST_TOKENS, step_tokens))
+        steps = prompts + [requests * (1 + drafts) for requests in job.graph_requests]
+        sizes = {min(size for size in usual if size >= tokens) for tokens in steps if tokens <= usual[-1]}
+        return {"prefill_cudagraph_capture_token_sizes": sorted(sizes)}
+    sizes = {tokens for tokens in prompts if tokens <= STOCK_GRAPH_TOKENS} or {min(128, step_tokens)}
+    return {
+        "prefill_cudagraph_capture_token_sizes": sorted(sizes),
+        "decode_cudagraph_capture_request_sizes": job.graph_requests,
+    }
+
+
+def _stock_settings(setup: Setup | GivenCheckpoint) -> dict[str, Any]:
     if isinstance(setup, GivenCheckpoint):
-        return GIVEN_CACHE_BYTES if torch.cuda.is_available() else 64 << 20
-    config, sizes = setup.config, setup.sizes
-    held = (case.requests * (case.tokens + 256) for case in job.cases if case.kind in ("decode", "speculative"))
-    tokens = max(sizes.max_model_len * (1.1 if job.speculative else 2), *held, 0)
-    latent = config.kv_lora_rank * (33 / 32 if cache == "fp8" else 2) + 2 * config.qk_rope_head_dim
-    keys = config.index_head_dim + 4 if torch.cuda.is_available() else 2 * config.index_head_dim
-    return int(tokens * (setup.layers + job.speculative) * (latent + keys))
+        return {}
+    settings: dict[str, Any] = {"language_model_only": setup.config.model_type in published.WITH_VISION}
+    if setup.family.block_size:
+        settings["block_size"] = setup.family.block_size
+    if getattr(setup.config, "engram_layer_ids", None):  # the race's tables are small, and ours are on the GPU too
+        settings["engram_config"] = {"cpu_offload": False}
+    return settings
+
+
+def settings_for(setup: Setup | GivenCheckpoint, job: Job) -> dict[str, Any]:
+    """The arguments of `vllm.LLM`. Every other setting is the engine's default."""
+    engine, sizes, family = ENGINES[job.engine], setup.sizes, setup.family
+    step_tokens, drafts = job.step_tokens or sizes.max_num_batched_tokens, family.drafts * job.speculative
+    most_requests = min(sizes.max_num_seqs, step_tokens)
+    if job.speculative:  # a drafter has graphs for every count up to this one
+        most_requests = min(most_requests, (1 + drafts) * max(case.requests for case in job.cases))
+    settings = {
+        "load_format": "dummy" if isinstance(setup, GivenCheckpoint) and not setup.has_weights else "auto",
+        "skip_tokenizer_init": True,
+        "kv_cache_dtype": engine.cache,
+        "max_model_len": sizes.max_model_len,
+        "max_num_seqs": most_requests,
+        "max_num_batched_tokens": step_tokens,
+        "gpu_memory_utilization": 0.001,  # only checked against the free memory, once the cache's size is given
+        "kv_cache_memory_bytes": setup.cache_bytes(job),
+        "speculative_config": {"method": family.draft_method, "num_speculative_tokens": drafts} if drafts else None,
+        "compilation_config": _graphs(job, step_tokens, drafts),
+        "kernel_config": {"enable_jit_warmup": False},  # each case builds the kernels that it needs
+    }
+    if job.ours:
+        settings["additional_config"] = {"dsa": {"model_class": job.model_class}}
+        settings["model_loader_extra_config"] = {"weights": engine.weights} if engine.weights else {}
+        return settings if torch.cuda.is_available() else settings | on_cpu.SETTINGS
+    return settings | _stock_settings(setup) | dict(job.stock_settings)
+
+
+def _choose_kernels_as_a_rank(setup: Setup | GivenCheckpoint) -> None:
+    """vLLM's V4.1 has faster dense GEMMs, which take more memory. On Hopper it uses them unless it runs alone."""
+    if isinstance(setup, Setup) and setup.config.model_type == "deepseek_v41":
+        from vllm.models.deepseek_v41.nvidia import quantization
+
+        quantization.get_tensor_model_parallel_world_size = lambda: setup.tp
 
 
 class VllmDriver(Driver):
+    @classmethod
+    def prepare(cls, folder: Path, setup: Setup | GivenCheckpoint, job: Job) -> None:
+        """Resolving a config imports most of what the engine needs."""
+        if not job.ours:  # vLLM would import its model twice, first in a process of its own
+            registry._run_in_subprocess = lambda function: function()
+            _choose_kernels_as_a_rank(setup)
+        elif job.graph_requests is not None:  # the plugin would build DeepGEMM's kernels for steps of every size
+            runner.VENDOR_TILE = setup.sizes.max_num_batched_tokens
+        if torch.cuda.is_available():
+            EngineArgs(str(folder), **settings_for(setup, job)).create_engine_config()
+
     def __init__(self, folder: Path, setup: Setup | GivenCheckpoint, job: Job) -> None:
-        """Every setting that is not named here, those of CUDA graphs included, is the engine's default."""
         super().__init__(folder, setup, job)
         self.ids = map(str, itertools.count(1 << 30))
-        sizes, step_tokens = setup.sizes, self.step_tokens
-        cache, weights = ENGINES[job.engine].cache, ENGINES[job.engine].weights
-        is_dummy = isinstance(setup, GivenCheckpoint) and not setup.has_weights
-        self.llm = LLM(
-            str(folder),
-            additional_config={"dsa": {"model_class": job.model_class}} if job.ours else {},
-            load_format="dummy" if is_dummy else "auto",
-            skip_tokenizer_init=True,
-            kv_cache_dtype=cache,
-            max_model_len=sizes.max_model_len,
-            max_num_seqs=min(sizes.max_num_seqs, step_tokens),
-            max_num_batched_tokens=step_tokens,
-            gpu_memory_utilization=0.02,  # only checked against the free memory, once the cache's size is given
-            kv_cache_memory_bytes=_cache_bytes(setup, job, cache),
-            speculative_config={"method": "mtp", "num_speculative_tokens": DRAFTS} if job.speculative else None,
-            model_loader_extra_config={"weights": weights} if weights else {},
-            **{} if torch.cuda.is_available() else on_cpu.SETTINGS,
-        )
+        self.llm = LLM(str(folder), **settings_for(setup, job))
         self.engine = self.llm.llm_engine
         (self.model,) = self.llm.apply_model(lambda model: model)
         if type(self.model).__module__.startswith("dsa_compile") != job.ours:
             raise RuntimeError(f"{job.engine} loaded {type(self.model)}: is dsa_compile installed beside vLLM?")
 
     def facts(self) -> dict[str, Any]:
-        return {"vllm": vllm.__version__}
+        found = [] if self.ours else collect_layer_backends(self.model)
+        backends = (" ".join([each.kind, each.backend, *map("=".join, each.details)]) for each in found)
+        return {"vllm": vllm.__version__, "backends": list(backends)}
 
     @staticmethod
     def _greedy(new: int, **more: Any) -> SamplingParams:
@@ -78,6 +129,15 @@ class VllmDriver(Driver):
         name, sampling = next(self.ids), self._greedy(new, output_kind=RequestOutputKind.DELTA)
         self.engine.add_request(name, {"prompt_token_ids": prompt}, sampling)
         return name
+
+    def start_all(self, prompts: list[Prompt], new: int) -> None:
+        """One more long prompt keeps every step full, since a step of another size may need kernels of its own."""
+        waiting = {self.add(prompt, new) for prompt in prompts}
+        length = min(4 * self.step_tokens, self.setup.sizes.max_model_len - 1)
+        filler = [self.add(self.prompt(int(next(self.ids)), length), 1)] if len(prompts) > 1 else []
+        while waiting:
+            waiting -= self.step().keys()
+        self.engine.abort_request(filler)
 
     @property
     def busy(self) -> bool:
