@@ -45,6 +45,15 @@ def _vllm_environment(ours: bool) -> dict[str, str]:
     return settings if torch.cuda.is_available() else settings | on_cpu.ENVIRONMENT
 
 
+def _sglang_environment(ours: bool) -> dict[str, str]:
+    return {
+        "DSA_SGLANG": "1" if ours else "0",
+        "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",  # each case builds the kernels that it needs
+        "SGLANG_HOST_IP": "127.0.0.1",
+    }
+
+
+SGLANG = Server("SGLang", "sglang", "sglang.srt.plugins", "sglang_driver", "SglangDriver", _sglang_environment)
 VLLM = Server("vLLM", "vllm", "vllm.general_plugins", "vllm_driver", "VllmDriver", _vllm_environment)
 
 
@@ -71,4 +80,8 @@ ENGINES = {
     "dsa-fp8-mxfp8": Engine(VLLM, "family", "fp8", weights="mxfp8"),
     "class-fp8": Engine(VLLM, "class", "fp8"),
     "class-auto": Engine(VLLM, "class", "auto"),
+    "sglang-dsa-fp8": Engine(SGLANG, "family", "fp8"),
+    "sglang-dsa-auto": Engine(SGLANG, "family", "auto"),
+    "sglang-auto": Engine(SGLANG, "stock", "auto"),
+    "sglang-fp8": Engine(SGLANG, "stock", "fp8"),
 }
