@@ -58,7 +58,7 @@ class DeltaAttention(FixedDtypes):
         log_decay = self.lower_bound * (self.A_log.exp()[:, None] * self.by_head(fading + self.dt_bias)).sigmoid()
         q, k, v = self.q_conv1d(q, batch, cache.q), self.k_conv1d(k, batch, cache.k), self.v_conv1d(v, batch, cache.v)
         recalled = delta_rule(self.by_head(q), self.by_head(k), self.by_head(v), log_decay, rate, batch, cache.memory)
-        return self.o_proj(self.o_norm(recalled).flatten(1) * gate.sigmoid())
+        return self.o_proj((self.o_norm(recalled) * self.by_head(gate).sigmoid()).flatten(1))
 
 
 class PoolCaches(NamedTuple):
