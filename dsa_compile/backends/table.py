@@ -44,6 +44,7 @@ HOPPER: Chains = {
     "quantized_linear": ("cuda@decode", "triton@decode", "deep_gemm", "triton"),
     "split_linear": ("cuda@decode", "triton"),
     "route": ("cuda@decode", "triton"),
+    "delta_rule": ("cuda", "triton"),
     "delta_layer": ("cuda@decode",),
     "project_values": ("cuda@decode", "triton"),
     "indexer": ("cuda@decode", "triton@decode", "deep_gemm", "triton"),

@@ -145,6 +145,13 @@ def is_layer_matrix(rows: int, columns: int) -> bool:
     return rows * columns <= 3 << 24
 
 
+def leaves_to_cublas(tokens: int, rows: int, columns: int, format: str) -> bool:
+    """For an unsplit GEMM that linear.cu does not take: whether cuBLAS gains more than a dependent launch does."""
+    if format != "plain" or is_invariant() or not current().hopper or is_small_matrix(rows, columns):
+        return False
+    return tokens > 64 or columns > 2048
+
+
 def _small_matrix_tiles(tokens: int, rows: int) -> Settings:
     """Smaller tiles than usual, where that reaches more SMs."""
     if rows > 16 * processors():
@@ -167,6 +174,8 @@ def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -
         if splits > 1 and format == "fp8_block" and tokens <= 64:  # all tiles must be resident at once
             each = cdiv(splits * (cdiv(rows, 64) + 2), processors()) * (64 + default["BLOCK_T"]) * GROUP
             default["num_stages"] = max(3, min(stages, (current().shared_kb - 8) * 1024 // each))
+        if format == "plain" and tokens > 64 and splits * cdiv(rows, 128) >= processors() // 4:
+            default = {"BLOCK_T": 128, "BLOCK_N": 128, "num_warps": 8, "num_stages": 3}
         if format == "plain" and splits == 1 and is_small_matrix(rows, columns) and not is_invariant():
             default |= _small_matrix_tiles(tokens, rows)
     elif is_invariant() and format == "fp8_block" and rows > 256:
@@ -176,14 +185,15 @@ def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -
 
 
 def cuda_linear(tokens: int, rows: int, columns: int, format: str, splits: int) -> Settings | None:
-    """None where the Triton kernel is faster: for more tokens, or for a weight that the GPU's registers cannot hold.
+    """None where the Triton kernel is faster: for more tokens, or for FP8 that the GPU's registers cannot hold.
 
     A warp takes DEPTH groups of a split's columns, and a block WARPS_M tiles of rows.
     """
     size, room = rows * columns * (1 if format == "fp8_block" else 2), (224 if tokens == 1 else 140) * 1024
     groups, spare = divmod(columns, GROUP * splits)
     depths = [depth for depth in (4, 3, 2, 1) if groups % depth == 0 and min(4, groups // 2) <= groups // depth <= 8]
-    if tokens > 8 or size > room * processors() or spare or not groups or not depths:
+    fits = size <= room * processors() or (format == "plain" and is_layer_matrix(rows, columns))
+    if tokens > 8 or not fits or spare or not groups or not depths:
         return None
     default = {"DEPTH": depths[0], "WARPS_M": 1 if tokens == 1 else 2}
     return _tuned(default, "cuda_linear", tokens, rows, columns, format, splits)
@@ -442,34 +452,42 @@ def stream_gates(tokens: int, streams: int, width: int) -> Settings:
     return _tuned(default, "stream_gates", tokens, streams, width)
 
 
-def short_conv(tokens: int) -> Settings:
-    return _tuned({"BLOCK_T": 8 if tokens <= 512 else 32, "BLOCK_C": 128, "num_warps": 4}, "short_conv", tokens)
+def short_conv(tokens: int) -> tuple[Settings, Settings]:
+    """For `_at_edges`, whose programs take their few tokens in turn, and for `_convolve`."""
+    at_edges = {"BLOCK_T": 1 if tokens <= DECODE_TOKENS else 4, "BLOCK_C": 1024, "num_warps": 4}
+    return at_edges, _tuned({"BLOCK_T": 16, "BLOCK_C": 256, "num_warps": 4}, "short_conv", tokens)
 
 
-def chunked_delta_rule(tokens: int, heads: int, value: int) -> tuple[Settings, Settings]:
-    """For `_prepare` and `_carry`. The fewer heads there are, the more programs share the rows of a head's state."""
-    rows = min(value, 16 if heads <= 8 else 32 if heads <= 16 else 64)
-    preparing = _tuned({"num_warps": 4, "maxnreg": 0}, "prepare_chunks", tokens, heads)
-    carrying = {"BLOCK_V": rows, "STAGES": 3, "num_warps": 4, "FLIPPED": 1}
-    return preparing, _tuned(carrying, "carry_state", tokens, heads)
+def chunked_delta_rule(tokens: int, heads: int, value: int) -> Settings:
+    """For `_carry`. The fewer heads there are, the more programs share the rows of a head's state."""
+    rows = min(value, 16 if heads <= 16 else 32 if heads <= 32 else 64)
+    return _tuned({"BLOCK_V": rows, "STAGES": 2, "num_warps": 4}, "chunked_delta_rule", tokens, heads)
+
+
+def cuda_chunks(tokens: int, heads: int) -> Settings:
+    """WARPS share a block of `carry`, and so the records that it fetches."""
+    return _tuned({"WARPS": 2 if heads <= 32 else 4, "STAGES": 4}, "cuda_chunks", tokens, heads)
 
 
 def delta_layer(tokens: int, requests: int, heads: int) -> Settings:
     """PARTS blocks share a head's state. With EXPANDS they make its gates too, for which each reads the weights."""
-    blocks = min(bucket(tokens), bucket(requests)) * heads
-    parts = 4 if blocks <= processors() // 2 else 2 if blocks <= 2 * processors() else 1
-    return _tuned({"PARTS": parts, "EXPANDS": int(parts > 1)}, "delta_layer", tokens, heads)
+    states = min(bucket(tokens), bucket(requests)) * heads
+    expands = states <= 2 * processors()
+    default = {"PARTS": 8 if states <= processors() // 4 else 4, "EXPANDS": int(expands)}
+    return _tuned(default | {"RESIDENT": 3 if expands else 4}, "delta_layer", tokens, heads)
 
 
 def few_experts(tokens: int, k: int, count: int, width: int, pieces: tuple[int, int]) -> Settings | None:
     """For few_experts.cu, which reads an expert once for each pick. None where the grouped kernels are faster.
 
-    `pieces` are the columns in 16 bytes of the routed and of the shared weights. A lane loads about LOADS of those.
+    `pieces` are the columns in 16 bytes of the routed and of the shared weights. A block of its first kernel makes
+    VALUES hidden values in each of ROUNDS. A lane of its second loads LOADS such pieces.
     """
-    if tokens > 8 or bucket(tokens) * k > max(k, count // 2) or is_invariant():
+    if tokens > 8 or bucket(tokens) * k > max(k, count // 4) or is_invariant():
         return None
-    default = {"VALUES": pieces[0] // 8, "SHARED_VALUES": pieces[1] // 8, "LOADS": 8, "most_down_warps": 12}
-    default["resident_warps"] = 24
+    default = {"VALUES": max(1, pieces[0] // 16), "SHARED_VALUES": max(1, pieces[1] // 16)}
+    default |= {"ROUNDS": 2 if tokens == 1 else 4, "resident_warps": 21}
+    default |= {"LOADS": 16 if pieces[0] == 8 else 8, "most_down_warps": 12}
     return _tuned(default, "few_experts", tokens, k, count, width, *pieces)
 
 

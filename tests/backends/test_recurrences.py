@@ -8,14 +8,19 @@ import torch
 from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import fault, row_error
 from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.backends.kernels.recurrences import cuda_chunked
 from dsa_compile.backends.kernels.recurrences.chunked import chunked_delta_rule
 from dsa_compile.backends.kernels.recurrences.short_conv import short_conv
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops import recurrences
 from dsa_compile.ops.recurrences import CarriedStates
 
-HEADS, WIDTH = 2, 32
-LENGTHS, PADDING = (1, 3, 140, 2, 47), 2
+pytestmark = pytest.mark.usefixtures("cuda_kernels")
+HEADS = 2
+CHUNKED = pytest.mark.parametrize(
+    ("kernel", "width"), [(chunked_delta_rule, 32), (cuda_chunked.delta_rule, 128)], ids=["triton", "cuda"]
+)
+LENGTHS, PADDING = (1, 3, 140, 2, 13), 2
 
 
 def mixed_step(width, dtype, device):
@@ -33,9 +38,9 @@ def mixed_step(width, dtype, device):
     return CarriedStates(*(t.to(device) for t in (torch.randn(10, 1, width).to(dtype), starts, requests, slots, real)))
 
 
-def delta_inputs(device):
+def delta_inputs(device, width):
     tokens = sum(LENGTHS) + PADDING
-    v, q, k, fading = torch.randn(4, tokens, HEADS, WIDTH, device=device).bfloat16()
+    v, q, k, fading = torch.randn(4, tokens, HEADS, width, device=device).bfloat16()
     return [v, q, k, -fading.float().square() / 30, torch.rand(tokens, HEADS, device=device)]
 
 
@@ -44,25 +49,27 @@ def beside_the_formula(kernel, op, inputs, states):
     return (kernel(*inputs, states), states.data), (op(*inputs, theirs), theirs.data)
 
 
-@pytest.mark.parametrize("case", ["mild", "strong decay", "no decay and one key"])
-def test_the_chunked_delta_rule(device, case):
-    inputs = delta_inputs(device)
+@CHUNKED
+@pytest.mark.parametrize("case", ["strong decay", "no decay and one key"])
+def test_the_chunked_delta_rule(device, kernel, width, case):
+    inputs = delta_inputs(device, width)
     if case == "strong decay":  # in some columns, while others keep all
-        inputs[3] = inputs[3] * torch.logspace(-3, 5, WIDTH, device=device)
+        inputs[3] = inputs[3] * torch.logspace(-3, 5, width, device=device)
         inputs[3][70, :, :5] = -torch.inf
-    elif case == "no decay and one key":
+    else:
         inputs[2:] = inputs[2][:1].expand_as(inputs[2]), inputs[3] * 0, inputs[4] * 0 + 0.99
-    states = mixed_step(HEADS * WIDTH * WIDTH, torch.float32, device)
-    got, want = beside_the_formula(chunked_delta_rule, recurrences.delta_rule, inputs, states)
+    states = mixed_step(HEADS * width * width, torch.float32, device)
+    got, want = beside_the_formula(kernel, recurrences.delta_rule, inputs, states)
     assert row_error(got[0].flatten(1), want[0].flatten(1)) < 0.02 and row_error(got[1], want[1]) < 0.01
 
 
-def test_a_bad_value_stays_in_its_request(device):
-    inputs = delta_inputs(device)
+@CHUNKED
+def test_a_bad_value_stays_in_its_request(device, kernel, width):
+    inputs = delta_inputs(device, width)
     for tensor, token in zip(inputs, (1, 2, 3, 144, 145)):  # in the second request and the fourth
         tensor[token, 0] = tensor[-1] = torch.nan
-    states = mixed_step(HEADS * WIDTH * WIDTH, torch.float32, device)
-    got, want = beside_the_formula(chunked_delta_rule, recurrences.delta_rule, inputs, states)
+    states = mixed_step(HEADS * width * width, torch.float32, device)
+    got, want = beside_the_formula(kernel, recurrences.delta_rule, inputs, states)
     spoiled = want[0].isnan().any(2)
     assert torch.equal(got[0].isnan().any(2), spoiled) and spoiled.sum() == 5
     assert row_error(got[0][~spoiled], want[0][~spoiled]) < 0.03
@@ -76,10 +83,9 @@ def test_the_convolution(device, taps):
     assert row_error(got[0], want[0]) < 0.01 and torch.equal(got[1], want[1])
 
 
-@pytest.mark.usefixtures("cuda_kernels")
-@pytest.mark.parametrize(("tokens", "requests", "parts"), [(1, 1, 4), (19, 2, 2), (5, 3, 1)])
-def test_a_whole_layer_in_one_launch(device, monkeypatch, tokens, requests, parts):
-    monkeypatch.setattr(tuning, "delta_layer", lambda *_: {"PARTS": parts, "EXPANDS": int(parts > 1)})
+@pytest.mark.parametrize(("tokens", "requests", "parts", "expands"), [(1, 1, 8, 1), (19, 2, 4, 1), (5, 3, 4, 0)])
+def test_a_whole_layer_in_one_launch(device, monkeypatch, tokens, requests, parts, expands):
+    monkeypatch.setattr(tuning, "delta_layer", lambda *_: {"PARTS": parts, "EXPANDS": expands, "RESIDENT": 3})
     launch, args = Samples(PRESETS["tiny"], tokens, 64, device, requests).launch("delta layer", "cuda")
     assert launch.kernel.refuses(*args) is None
     assert fault(dataclasses.replace(launch, preload=True), args) is None

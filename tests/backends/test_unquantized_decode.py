@@ -21,7 +21,7 @@ def test_attention_without_rope_and_values_in_bfloat16(device, rank, tokens):
 
 
 def experts(device, tokens, routed_format, shared_format, inner, shared_inner, width):
-    sizes = dataclasses.replace(PRESETS["tiny"], n_routed_experts=16, moe_intermediate_size=inner, hidden_size=width)
+    sizes = dataclasses.replace(PRESETS["tiny"], n_routed_experts=32, moe_intermediate_size=inner, hidden_size=width)
     samples = Samples(sizes, tokens, 64, device, format=routed_format)
     launch, args = samples.launch("routed experts", "cuda")
     shapes = (shared_inner, width), (shared_inner, width), (width, shared_inner)

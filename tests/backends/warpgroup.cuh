@@ -30,6 +30,12 @@ static void tma_load(void* target, const void* source, int bytes, Mbarrier& mbar
   mbarrier.round += !(mbarrier.missing -= bytes);
 }
 
+static void send_to_peer(float* own, int block, float value, Mbarrier& mbarrier) {
+  in_peer((u32*)own, block) = __float_as_uint(value);
+  Mbarrier& theirs = (Mbarrier&)in_peer((u32*)&mbarrier, block);
+  theirs.round += !(theirs.missing -= 4);
+}
+
 template <int BYTES>
 void cp_async_word(void* target, const void* source) {
   if (((size_t)target | (size_t)source) % BYTES) abort();

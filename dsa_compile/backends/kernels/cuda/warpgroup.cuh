@@ -37,6 +37,12 @@ DEVICE void tma_load(void* target, const void* source, int bytes, Mbarrier& mbar
                ::"r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&mbarrier)) : "memory");
 }
 
+// To the same place in a block of the cluster, whose mbarrier counts these bytes as it does those of TMA. No fence is needed.
+DEVICE void send_to_peer(float* own, int block, float value, Mbarrier& mbarrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+               ::"r"(peer_address((u32*)own, block)), "r"(__float_as_uint(value)), "r"(peer_address((u32*)&mbarrier, block)) : "memory");
+}
+
 // A multiple of 16 bytes, from such an address. This reads nothing, so it may come before `pdl_wait`.
 DEVICE void prefetch_bytes_to_l2(const void* start, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));

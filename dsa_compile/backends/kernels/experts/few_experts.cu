@@ -1,11 +1,12 @@
-// The experts of a few tokens on 16-bit activations, in two launches. A block asks for all of its weights at once, and
+// The experts of a few tokens on 16-bit activations, in two launches. Weights go straight to registers, and
 // picks are not grouped. `few_up` makes each token's hidden row: its picks' activations side by side, each times its
 // weight, and then the shared expert's. `few_down` multiplies that row by the picked matrices side by side.
 //
 // The build defines WIDTH, INNER, SHARED_INNER (or 0), TOP_K, ACTIVATION (the body of a function of a gate value x0 and
 // an up value x1) and PRELOAD (the shared gate and up may be read before the kernel ahead has ended). KIND and
-// SHARED_KIND say how the weights are stored. A block of `few_up` makes VALUES or SHARED_VALUES values, and
-// RESIDENT of them share an SM. One of `few_down` has DOWN_WARPS warps and makes DOWN_ROWS values, with DOWN_PIECES of each row in a lane.
+// SHARED_KIND say how the weights are stored. A block of `few_up` makes SHARED_VALUES values, or VALUES in each of
+// ROUNDS, and RESIDENT of them share an SM. One of `few_down` has DOWN_WARPS warps and makes DOWN_ROWS values, with
+// DOWN_PIECES of each row in a lane.
 
 #include "common.cuh"
 #include "fp4.cuh"
@@ -32,6 +33,28 @@ DEVICE float activation(float x0, float x1) { ACTIVATION }
 // The columns in 16 bytes of a row.
 template <Kind OF>
 constexpr int PIECE = OF == PACKED ? 32 : OF == FP8_BLOCKS ? 16 : 8;
+
+// The activations that meet a lane's PIECES pieces. `column_of(piece)` is -1 past the end of `x`.
+template <Kind OF, int PIECES>
+struct Inputs {
+  static constexpr int WORDS = PIECE<OF> / 8;
+  uint4 eights[PIECES][WORDS];
+
+  template <typename Columns>
+  DEVICE Inputs(const u16* x, Columns column_of) {
+#pragma unroll
+    for (int i = 0; i < PIECES * WORDS; i++) {
+      const int column = column_of(i / WORDS);
+      eights[i / WORDS][i % WORDS] = column < 0 ? make_uint4(0, 0, 0, 0) : load_cached((const uint4*)(x + column) + i % WORDS);
+    }
+  }
+
+  DEVICE const Inputs& in_weights_order() {
+#pragma unroll
+    for (int i = 0; i < PIECES * WORDS && OF == PACKED; i++) eights[i / WORDS][i % WORDS] = paired(eights[i / WORDS][i % WORDS]);
+    return *this;
+  }
+};
 
 // A lane's PIECES pieces of ROWS rows. Every lane has other columns, so in a tensor core's product the eight groups of
 // lanes take the place of both rows and tokens. The wanted sums are then on the diagonal.
@@ -61,18 +84,10 @@ struct Tile {
     return make_uint4(low.x, low.y, high.x, high.y);
   }
 
-  // Leaves each row's eight sums of this warp at `sums[row]`. `column_of(piece)` is -1 past the end of `x`.
-  template <int PITCH, typename Columns>
-  DEVICE void multiply(float (*sums)[PITCH], const u16* x, Columns column_of) const {
+  // Leaves each row's eight sums of this warp at `sums[row]`.
+  template <int PITCH>
+  DEVICE void multiply(float (*sums)[PITCH], const Inputs<OF, PIECES>& inputs) const {
     constexpr int WORDS = PIECE<OF> / 8;
-    uint4 inputs[PIECES][WORDS];
-#pragma unroll
-    for (int i = 0; i < PIECES * WORDS; i++) {
-      const int column = column_of(i / WORDS);
-      inputs[i / WORDS][i % WORDS] = column < 0 ? make_uint4(0, 0, 0, 0) : load_cached((const uint4*)(x + column) + i % WORDS);
-    }
-#pragma unroll
-    for (int i = 0; i < PIECES * WORDS && OF == PACKED; i++) inputs[i / WORDS][i % WORDS] = paired(inputs[i / WORDS][i % WORDS]);
     const int g = threadIdx.x % 32 / 4;
 #pragma unroll
     for (int row = 0; row < ROWS; row += 2) {
@@ -80,7 +95,7 @@ struct Tile {
 #pragma unroll
       for (int i = 0; i < PIECES * WORDS; i++) {
         const int piece = i / WORDS, j = i % WORDS;
-        const uint4 upper = weights(row, piece, j), lower = weights(row + 1, piece, j), b = inputs[piece][j];
+        const uint4 upper = weights(row, piece, j), lower = weights(row + 1, piece, j), b = inputs.eights[piece][j];
         mma_bf16(products, make_uint4(upper.x, lower.x, upper.y, lower.y), b.x, b.y);
         mma_bf16(products, make_uint4(upper.z, lower.z, upper.w, lower.w), b.z, b.w);
       }
@@ -91,14 +106,14 @@ struct Tile {
   }
 };
 
-// For the first warp, in which each row has 32 / ROWS neighbouring lanes: the total of a row's sums FIRST to END.
+// For a warp in which each row has 32 / ROWS neighbouring lanes: the total of a row's sums FIRST to END.
 template <int ROWS, int FIRST, int END, int PITCH>
 DEVICE float row_total(const float (*sums)[PITCH]) {
   constexpr int LANES = 32 / ROWS;
   float total = 0.f;
 #pragma unroll
   for (int i = FIRST; i < END; i += LANES)
-    if (i + threadIdx.x % LANES < END) total += sums[threadIdx.x / LANES][i + threadIdx.x % LANES];
+    if (i + threadIdx.x % LANES < END) total += sums[threadIdx.x % 32 / LANES][i + threadIdx.x % LANES];
   return sum_over<LANES>(total);
 }
 
@@ -113,41 +128,45 @@ struct Pick {
   }
 };
 
-constexpr int UP_WARPS = (WIDTH + 1023) / 1024;
+constexpr int UP_WARPS = (WIDTH + 1023) / 1024, MOST_TOKENS = 8;
+static_assert(ROUNDS % 2 == 0 && ROUNDS <= MOST_TOKENS);
 
+// The sums of each round, or for the shared expert of each token.
 struct UpShared {
-  float sums[2 * (VALUES > SHARED_VALUES ? VALUES : SHARED_VALUES)][8 * UP_WARPS + 4];
+  float sums[MOST_TOKENS][2 * (VALUES > SHARED_VALUES ? VALUES : SHARED_VALUES)][8 * UP_WARPS + 4];
 };
 
-// A lane has 32 columns of the gate and up rows of a block's values.
+// A lane has 32 columns of the gate and up rows of COUNT values.
 template <Kind OF, int COUNT>
-struct GateAndUp {
+struct GateAndUp : Tile<OF, 2 * COUNT, 32 / PIECE<OF>> {
   static constexpr int ROWS = 2 * COUNT, PIECES = 32 / PIECE<OF>;
-  Tile<OF, ROWS, PIECES> tile;
-  float gate_gain, up_gain;
 
   DEVICE static int column_of(int piece) {
     const int column = ((threadIdx.x / 32 * PIECES + piece) * 32 + threadIdx.x % 32) * PIECE<OF>;
     return WIDTH % 1024 == 0 || column < WIDTH ? column : -1;
   }
 
-  DEVICE GateAndUp(const Matrix& gate, const Matrix& up, i64 expert, int first) {
+  DEVICE static Inputs<OF, PIECES> inputs_of(const u16* x) { return Inputs<OF, PIECES>(x, [](int piece) { return column_of(piece); }); }
+
+  DEVICE void load_rows(const Matrix& gate, const Matrix& up, i64 expert, int first) {
 #pragma unroll
     for (int i = 0; i < ROWS * PIECES; i++) {
       const int row = i / PIECES, column = column_of(i % PIECES);
-      tile.template load<WIDTH>(row, i % PIECES, column >= 0, row % 2 ? up : gate, expert, first + row / 2, column);
+      this->template load<WIDTH>(row, i % PIECES, column >= 0, row % 2 ? up : gate, expert, first + row / 2, column);
     }
-    gate_gain = GAIN<OF> * gate.scale_of<OF>(expert), up_gain = GAIN<OF> * up.scale_of<OF>(expert);
   }
 
-  DEVICE void activate(UpShared& s, const u16* x, u16* hidden, float weight) const {
-    tile.multiply(s.sums, x, [](int piece) { return column_of(piece); });
-    __syncthreads();
-    if (threadIdx.x >= 32) return;
+  // Each of `turns` sets of sums gives COUNT values, `step` apart in `hidden`.
+  DEVICE static void activate(UpShared& s, int turns, u16* hidden, int step, const Matrix* mlp, i64 expert, float weight) {
     constexpr int LANES = 32 / ROWS;
-    const float own = row_total<ROWS, 0, 8 * UP_WARPS>(s.sums), next = __shfl_xor_sync(~0u, own, LANES);
-    const float value = activation(own * gate_gain, next * up_gain) * weight;
-    if (threadIdx.x % (2 * LANES) == 0) hidden[threadIdx.x / (2 * LANES)] = (u16)to_bf16(value, 0.f);
+    const float gate_gain = GAIN<OF> * mlp[0].scale_of<OF>(expert), up_gain = GAIN<OF> * mlp[1].scale_of<OF>(expert);
+    weight *= mlp[2].scale_of<OF>(expert);
+    __syncthreads();
+    for (int turn = threadIdx.x / 32; turn < turns; turn += UP_WARPS) {
+      const float own = row_total<ROWS, 0, 8 * UP_WARPS>(s.sums[turn]), next = __shfl_xor_sync(~0u, own, LANES);
+      const float value = activation(own * gate_gain, next * up_gain) * weight;
+      if (threadIdx.x % (2 * LANES) == 0) hidden[turn * step + threadIdx.x % 32 / (2 * LANES)] = (u16)to_bf16(value, 0.f);
+    }
   }
 };
 
@@ -156,32 +175,41 @@ extern "C" __global__ void __launch_bounds__(32 * UP_WARPS, RESIDENT) few_up(
     const u16* x, const i64* experts, const float* weights, u16* hidden, Matrix gate, Matrix up, Matrix down,
     Matrix shared_gate, Matrix shared_up, Matrix shared_down, int tokens, int count) {
   SHARED(UpShared, s);
-  constexpr int SHARED_BLOCKS = SHARED_INNER / SHARED_VALUES;
+  constexpr int SHARED_BLOCKS = SHARED_INNER / SHARED_VALUES, BLOCKS_OF_A_PICK = INNER / (VALUES * ROUNDS);
   if ((int)blockIdx.x < SHARED_BLOCKS) {
     const int first = blockIdx.x * SHARED_VALUES;
+    GateAndUp<SHARED_KIND, SHARED_VALUES> rows;
     if (!PRELOAD) pdl_wait();
-    const GateAndUp<SHARED_KIND, SHARED_VALUES> rows(shared_gate, shared_up, 0, first);
-    const float weight = shared_down.scale_of<SHARED_KIND>(0);
+    rows.load_rows(shared_gate, shared_up, 0, first);
     if (PRELOAD) pdl_wait();
 #pragma unroll 1
-    for (int token = 0; token < tokens; token++) {
-      rows.activate(s, x + token * WIDTH, hidden + token * HIDDEN + TOP_K * INNER + first, weight);
-      __syncthreads();
-    }
+    for (int token = 0; token < tokens; token++) rows.multiply(s.sums[token], rows.inputs_of(x + token * WIDTH).in_weights_order());
+    const Matrix mlp[] = {shared_gate, shared_up, shared_down};
+    rows.activate(s, tokens, hidden + TOP_K * INNER + first, HIDDEN, mlp, 0, 1.f);
     return;
   }
-  // The blocks of two picks of one expert run together, so the second finds the weights in L2.
-  const u32 block = blockIdx.x - SHARED_BLOCKS, index = block % (tokens * TOP_K), first = block / (tokens * TOP_K) * VALUES;
+  const u32 block = blockIdx.x - SHARED_BLOCKS, index = block / BLOCKS_OF_A_PICK, first = block % BLOCKS_OF_A_PICK * VALUES * ROUNDS;
   u16* values = hidden + index / TOP_K * HIDDEN + index % TOP_K * INNER + first;
   pdl_wait();
   Pick pick;
   pick.load(experts, weights, index, count);
+  GateAndUp<KIND, VALUES> even, odd;
+  auto inputs = even.inputs_of(x + index / TOP_K * WIDTH);
   if (pick.weight == 0.f) {
-    if (threadIdx.x < VALUES) values[threadIdx.x] = 0;
+    if (threadIdx.x < VALUES * ROUNDS) values[threadIdx.x] = 0;
     return;
   }
-  const GateAndUp<KIND, VALUES> rows(gate, up, pick.expert, first);
-  rows.activate(s, x + index / TOP_K * WIDTH, values, pick.weight * down.scale_of<KIND>(pick.expert));
+  even.load_rows(gate, up, pick.expert, first), odd.load_rows(gate, up, pick.expert, first + VALUES);
+  inputs.in_weights_order();
+#pragma unroll 1
+  for (int round = 0; round < ROUNDS; round += 2) {
+    even.multiply(s.sums[round], inputs);
+    if (round + 2 < ROUNDS) even.load_rows(gate, up, pick.expert, first + (round + 2) * VALUES);
+    odd.multiply(s.sums[round + 1], inputs);
+    if (round + 2 < ROUNDS) odd.load_rows(gate, up, pick.expert, first + (round + 3) * VALUES);
+  }
+  const Matrix mlp[] = {gate, up, down};
+  even.activate(s, ROUNDS, values, VALUES, mlp, pick.expert, pick.weight);
 }
 
 template <Kind OF, int COLUMNS>
@@ -212,7 +240,7 @@ DEVICE void multiply_down(DownShared& s, const Matrix& down, const u16* hidden, 
     tile.template load<COLUMNS>(row, piece, wanted, down, picks[piece].expert, first_row + row, (u32)column % COLUMNS);
   }
   pdl_wait();
-  tile.multiply(s.sums, hidden, column_of);
+  tile.multiply(s.sums, Inputs<OF, DOWN_PIECES>(hidden, column_of).in_weights_order());
 }
 
 extern "C" __global__ void __launch_bounds__(32 * DOWN_WARPS) few_down(

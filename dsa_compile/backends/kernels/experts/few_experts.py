@@ -49,7 +49,7 @@ def _in_two_launches(
     hidden, out = x.new_empty((tokens, k * inner + shared_inner)), x.new_empty((tokens, rows))
     matrices = [matrix_argument(matrix, 3) for matrix in (*routed, *other)]
 
-    blocks = tokens * k * inner // settings["VALUES"] + shared_inner // settings["SHARED_VALUES"]
+    blocks = tokens * k * inner // (settings["VALUES"] * settings["ROUNDS"]) + shared_inner // settings["SHARED_VALUES"]
     up = build(SOURCE, "few_up", x.device, **defines)
     launch(up, (blocks, 1), 32 * up_warps, aligned(x), *choices, hidden, *matrices, tokens, count)
     down, grid = build(SOURCE, "few_down", x.device, **defines), (tokens, rows // settings["DOWN_ROWS"])

@@ -35,12 +35,26 @@ def _cuda_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Reason:
     return first((bias is None, "has no bias")) or _cuda_split_linear(x, weight, None, 1)
 
 
+def takes_cublas(tokens: int, x: Tensor, weight: Weight, bias: Tensor | None) -> bool:
+    is_alike = bias is None and x.dtype == weight.data.dtype
+    return is_alike and tuning.leaves_to_cublas(tokens, weight.rows, weight.columns, weight.format)
+
+
+def _triton_launches(tokens: int, *args: Any) -> list[str]:
+    return ["cublas" if takes_cublas(tokens, *args) else "linear"]
+
+
+def _cuda_launches(tokens: int, x: Tensor, weight: Weight, bias: None) -> list[str]:
+    in_registers = tuning.cuda_linear(tokens, weight.rows, weight.columns, weight.base, 1)
+    return ["linear"] if in_registers else _triton_launches(tokens, x, weight, bias)
+
+
 KERNELS = (
     own_kernel(
         "quantized_linear",
         "kernels.linear.cuda_linear:quantized_linear",
         _cuda_linear,
-        "linear",
+        _cuda_launches,
         takes_fp8=fp8_weight,
         splits=True,
         preloads=lambda x, weight, bias: weight,
@@ -59,7 +73,7 @@ KERNELS = (
         "quantized_linear",
         "kernels.linear.linear:quantized_linear",
         _triton_linear,
-        "linear",
+        _triton_launches,
         takes_fp8=fp8_weight,
         splits=True,
         invariant=True,

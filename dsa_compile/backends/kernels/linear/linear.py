@@ -1,6 +1,7 @@
 """GEMMs against stored weights: FP8 times FP8 with block scales, or any other format unpacked to 16 bits."""
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,6 +11,7 @@ from ....formats.weights import Weight
 from ... import tuning
 from ...launches import Side
 from ..common import activation_args, activation_block, launch, multiply_block, pdl_wait, prefetch, weight_args
+from .contracts import takes_cublas
 
 
 @triton.jit
@@ -137,6 +139,8 @@ def _run(
 
 
 def quantized_linear(x: Tensor | Activations, weight: Weight, bias: Tensor | None) -> Tensor:
+    if isinstance(x, Tensor) and x.is_cuda and takes_cublas(len(x), x, weight, bias):
+        return F.linear(x, weight.data, bias)
     out = rows_of(x).new_empty((len(rows_of(x)), weight.rows), dtype=x.dtype)
     _run(x, weight, bias, None, out[None])
     return out

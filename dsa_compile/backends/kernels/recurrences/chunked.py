@@ -163,7 +163,6 @@ def _carry(
     KEY: tl.constexpr,
     BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
-    FLIPPED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program has some rows of one head's state. The last requests come first, as engines put the long ones there."""
@@ -175,10 +174,7 @@ def _carry(
     if owner_of(states, first, tokens) == request:
         u, w, faded_q, p, faded_k, log_kept = prepared
         index, columns, base = tl.arange(0, CHUNK), tl.arange(0, KEY), head.to(tl.int64) * tokens
-        if FLIPPED:
-            offsets = (head * VALUE + rows[None, :]) * KEY + columns[:, None]
-        else:
-            offsets = (head * VALUE + rows[:, None]) * KEY + columns[None, :]
+        offsets = (head * VALUE + rows[None, :]) * KEY + columns[:, None]  # the state is held transposed
         state = load_state(states, start_of(states, request), offsets, True)
         while owner_of(states, first, tokens) == request:
             last = _end_of_span(states, first, tokens)
@@ -194,14 +190,9 @@ def _carry(
                     tl.load(faded_k + by_key, own, 0.0),
                     tl.load(p + place * CHUNK + index[None, :], own, 0.0),
                 )
-                if FLIPPED:
-                    corrections = (values - tl.dot(readers, before)).to(before.dtype)
-                    state = tl.dot(tl.trans(keys), corrections, state * fade[:, None])
-                    results = tl.dot(scores, corrections, tl.dot(queries, before))
-                else:
-                    corrections = (tl.trans(values) - tl.dot(before, tl.trans(readers))).to(before.dtype)
-                    state = tl.dot(corrections, keys, state * fade[None, :])
-                    results = tl.trans(tl.dot(corrections, tl.trans(scores), tl.dot(before, tl.trans(queries))))
+                corrections = (values - tl.dot(readers, before)).to(before.dtype)
+                state = tl.dot(tl.trans(keys), corrections, state * fade[:, None])
+                results = tl.dot(scores, corrections, tl.dot(queries, before))
                 tl.store(out + (token.to(tl.int64) * HEADS + head) * VALUE + rows[None, :], results, own)
             keep_state(states, slot_of(states, last, tokens), offsets, True, state)
             first = last + 1
@@ -216,11 +207,11 @@ def chunked_delta_rule(
     prepared = *matrices, v.new_empty((heads, tokens, key), dtype=torch.float16)
     by_head = ((tensor, *tensor.stride()[:2]) for tensor in (*map(dense_rows, (v, q, k, log_decay)), rate))
     sizes = {"HEADS": heads, "VALUE": value, "KEY": key}
-    preparing, carrying = tuning.chunked_delta_rule(tokens, heads, value)
+    carrying = tuning.chunked_delta_rule(tokens, heads, value)
 
     grid = (cdiv(tokens, CHUNK.value) * heads,)
     scales = {"SCALE": key**-0.5, "EPS": UNIT_EPS}
-    launch(_prepare, grid, *by_head, where, prepared, firsts, out, tokens, **sizes, **scales, **preparing)
+    launch(_prepare, grid, *by_head, where, prepared, firsts, out, tokens, **sizes, **scales)
     grid = (requests * heads * value // carrying["BLOCK_V"],)
     launch(_carry, grid, prepared, firsts, where, out, tokens, **sizes, **carrying)
     return out

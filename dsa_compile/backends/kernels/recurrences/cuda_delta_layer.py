@@ -1,11 +1,11 @@
 """The launcher of delta_layer.cu."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ....formats.errors import DsaError
 from ....formats.weights import Weight
 from ....ops.delta_layer import Convolved, Gate
 from ....ops.recurrences import UNIT_EPS, CarriedStates
@@ -15,40 +15,31 @@ from ...codegen import cuda_body
 from ..common import dense_rows
 from ..cuda.launch import aligned, build, in_words, launch
 from ..linear.linear import quantized_linear
-from .contracts import LAYER_WIDTH, MOST_PARAMETERS
+from .contracts import CUDA_WIDTH, MOST_PARAMETERS
+from .cuda_states import states_argument, struct
 
-THREADS = 256
-
-
-def _struct(*fields: int) -> ctypes.Array[ctypes.c_int64]:
-    return (ctypes.c_int64 * len(fields))(*fields)
+THREADS = 128
 
 
-def _parameter(matrix: Tensor) -> tuple[int, ...]:
-    """The fields of a `Parameter`."""
-    return matrix.data_ptr(), *matrix.stride(), matrix.itemsize // 2
+def _parameters(matrices: Sequence[Tensor], count: int) -> list[int]:
+    """The fields of so many `Parameter`s."""
+    fields = [field for matrix in matrices for field in (matrix.data_ptr(), *matrix.stride())]
+    return fields + [0] * (3 * count - len(fields))
+
+
+def _parameter_defines(name: str, matrices: Sequence[Tensor]) -> dict[str, int]:
+    floats = sum(1 << i for i, matrix in enumerate(matrices) if matrix.itemsize == 4)
+    return {f"{name}_PARAMETERS": len(matrices), f"{name}_FLOATS": floats}
 
 
 def _convolved(convolved: Convolved) -> Any:
     x, weight, data = convolved
-    return _struct(x.data_ptr(), x.stride(0), data.data_ptr(), data.stride(0), *_parameter(weight))
+    return struct(*(field for tensor in (x, data, weight) for field in (tensor.data_ptr(), tensor.stride(0))))
 
 
 def _gate(gate: Gate) -> Any:
-    strides, up = gate.x.stride(), 0
-    if gate.up:
-        strides, up = (gate.x.stride(0), 0, 0), gate.up.data.data_ptr()
-    parameters = [field for matrix in gate.parameters for field in _parameter(matrix)]
-    unused = [0] * (4 * MOST_PARAMETERS - len(parameters))
-    return _struct(gate.x.data_ptr(), *strides, up, *parameters, *unused)
-
-
-def _addresses(states: CarriedStates) -> Any:
-    """The kernel reads only the low word of each integer."""
-    integers = (
-        field for tensor in states[1:] for field in (tensor.data_ptr(), tensor.stride(0) * tensor.itemsize // 4)
-    )
-    return _struct(states.data.data_ptr(), states.data.stride(0), *integers)
+    source = (gate.x.stride(0), 0, 0, gate.up.data.data_ptr()) if gate.up else (*gate.x.stride(), 0)
+    return struct(gate.x.data_ptr(), *source, *_parameters(gate.parameters, MOST_PARAMETERS))
 
 
 def _readable(gate: Gate, heads: int, expands: bool) -> Gate:
@@ -72,23 +63,22 @@ def delta_layer(
     preload: bool = False,
 ) -> Tensor:
     tokens, heads = rate.x.shape[:2]
-    if states.data.data_ptr() % 16:
-        raise DsaError("the cache of the delta rule's states must start on a multiple of 16 bytes")
     settings = tuning.delta_layer(tokens, len(states.starts), heads)
+    expands = bool(settings.pop("EXPANDS"))
     preload = preload and all(aligned(gate.up.data) is gate.up.data for gate in (decay, output) if gate.up)
-    decay, output = (_readable(gate, heads, bool(settings["EXPANDS"])) for gate in (decay, output))
+    decay, output = (_readable(gate, heads, expands) for gate in (decay, output))
     convolved = [each._replace(x=dense_rows(each.x)) for each in (v, q, k)]
+    weights = [] if norm.weight is None else [norm.weight.expand(heads, -1)]
 
-    defines: dict[str, Any] = {"PARTS": settings["PARTS"], "TAPS": v.weight.shape[1], "PRELOAD": int(preload)}
-    defines |= {"WEIGHTED": int(norm.weight is not None), "UNIT_EPS": f"{UNIT_EPS}f"}
+    defines: dict[str, Any] = {**settings, "TAPS": v.weight.shape[1], "PRELOAD": int(preload)}
+    defines["RANK"] = next((gate.up.columns for gate in (decay, output) if gate.up), 0)
+    defines |= {"UNIT_EPS": f"{UNIT_EPS}f", **_parameter_defines("NORM", weights)}
     for name, gate in (("DECAY", decay), ("RATE", rate), ("OUTPUT", output)):
-        defines |= {name: cuda_body(gate.formula), f"{name}_PARAMETERS": len(gate.parameters)}
-        defines[f"{name}_RANK"] = gate.up.columns if gate.up else 0
+        defines |= {name: cuda_body(gate.formula), **_parameter_defines(name, gate.parameters)}
     kernel = build("delta_layer.cu", "delta_layer", v.x.device, **defines)
 
-    out = v.x.new_empty((tokens, heads, LAYER_WIDTH))
-    weight = _struct(*_parameter(norm.weight[None]) if norm.weight is not None else (0, 0, 0, 0))
-    args = *map(_convolved, convolved), *map(_gate, (decay, rate, output)), weight, _addresses(states)
-    grid = tokens * settings["PARTS"], heads
-    launch(kernel, grid, THREADS, *args, out, tokens, ctypes.c_float(norm.eps), cluster=settings["PARTS"])
+    out, parts = v.x.new_empty((tokens, heads, CUDA_WIDTH)), settings["PARTS"]
+    inputs = *map(_convolved, convolved), *map(_gate, (decay, rate, output)), struct(*_parameters(weights, 1))
+    rest = states_argument(states), out, tokens, ctypes.c_float(norm.eps)
+    launch(kernel, (tokens * parts, heads), THREADS, *inputs, *rest, cluster=parts)
     return out
