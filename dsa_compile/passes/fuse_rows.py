@@ -208,7 +208,7 @@ def _in_own_launch(context: PassContext, end: Node, is_worth_it: Callable[[RowRe
         return
     quantizer = quantizer_of(context, end, flattened=True)
     heads = heads_in(as_rows(Operand.of(arguments(quantizer)["row"].x))) if quantizer else None
-    region = grow_region(rewriter.aliases, end, end, keep=True, by_head=True, heads=heads or 0)
+    region = grow_region(rewriter.aliases, end, end, keep=True, by_head=True, heads=heads or 0, spread=True)
     if region is None or not is_worth_it(region):
         return
     forms = {}  # for each node that the launch stands for, the form in which it emits the value

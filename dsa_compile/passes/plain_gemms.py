@@ -4,8 +4,8 @@ x @ W.T    ->    quantized_linear(x, W)
 
 On few tokens, a call of cuBLAS between our kernels would end their chain of dependent launches. That matters where
 the GEMM's input also meets quantized weights, in a layer whose other launches are all ours, and for a small matrix
-beside paged attention. For `batch_invariant` every 16-bit GEMM is taken on any number of tokens, since cuBLAS sums as
-the size suits it.
+beside attention on caches. For `batch_invariant` every 16-bit GEMM is taken on any number of tokens, since cuBLAS
+sums as the size suits it.
 """
 
 import functools
@@ -22,6 +22,7 @@ from ..formats.weights import Weight
 from ..graph.aliases import accessors
 from ..graph.nodes import arguments, value
 from ..ops.attention import sparse_mla
+from ..ops.cache_rows import joint_attention
 from ..ops.delta_layer import delta_layer
 from ..ops.dense import dense_mla
 from ..ops.experts import moe
@@ -37,12 +38,12 @@ from .context import PassContext
 CHAINED = dense_mla, sparse_mla, moe, delta_rule, delta_layer  # the ops of layers whose other launches are ours
 
 
-def _on_our_kernel(context: PassContext, node: Node) -> None:
+def _on_our_kernel(context: PassContext, node: Node, may_ride: bool = True) -> None:
     gemm = gemm_at(node)
     if not (gemm and is_plain(gemm) and gemm.match.dtype == gemm.match["x"].dtype):
         return
     tokens, width = value(node).shape
-    if width <= SIDE_ROWS:  # `split_k` lets it ride in a quantized GEMM's launch
+    if may_ride and width <= SIDE_ROWS:  # `split_k` lets it ride in a quantized GEMM's launch
         return
 
     def rewrite(m: Match) -> Tensor | None:
@@ -58,6 +59,16 @@ def _if_it_fits(fits: Callable[[int, int], bool], context: PassContext, node: No
     shape = gemm.match["weight"].shape if (gemm := gemm_at(node)) else ()
     if shape and all(isinstance(size, int) for size in shape) and fits(*shape):
         _on_our_kernel(context, node)
+
+
+def _if_it_is_alone(context: PassContext, node: Node) -> None:
+    """A small GEMM that has no quantized one on the same input to ride with."""
+    gemm = gemm_at(node)
+    if gemm is None or not all(isinstance(size, int) for size in gemm.match["weight"].shape):
+        return
+    has_host = any(reader.target is quantized_linear for reader in accessors(gemm.match["x"].node))
+    if not has_host and is_small_matrix(*gemm.match["weight"].shape):
+        _on_our_kernel(context, node, may_ride=False)
 
 
 def _beside_its_sibling(context: PassContext, node: Node) -> None:
@@ -80,6 +91,8 @@ def plain_gemms(context: PassContext) -> None:
     has_dependent_launch = context.chooser.base in GPUS and GPUS[context.chooser.base].hopper
     if has_dependent_launch and rewriter.calls(*CHAINED):
         context.try_each(nodes, functools.partial(_if_it_fits, is_layer_matrix))
+    if has_dependent_launch and inputs and rewriter.calls(joint_attention):
+        context.try_each(nodes, _if_it_is_alone)
     if rewriter.calls(paged_attention):
         context.try_each(nodes, functools.partial(_if_it_fits, is_small_matrix))
     context.try_each(rewriter.calls(quantized_linear), _beside_its_sibling)

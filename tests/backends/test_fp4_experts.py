@@ -11,6 +11,7 @@ from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.kernels.cuda.launch import runtime
 from dsa_compile.backends.table import GPUS
+from dsa_compile.formats.weights import Weight
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.experts import Mlp
 
@@ -57,6 +58,30 @@ def test_each_tiling(device, monkeypatch, format, case, tokens, settings):
     check(*Samples(SMALL, tokens, 64, device, format=format).launch(case, "cuda"))
 
 
+@pytest.mark.parametrize(("tokens", "last_launch"), [(1, "few_down"), (9, "sum")])
+def test_an_inner_width_in_32s_beside_a_shared_expert_in_fp8(device, tokens, last_launch):
+    samples = Samples(dataclasses.replace(SMALL, moe_intermediate_size=160), tokens, 64, device, format="mxfp4")
+    launch, (*args, shared) = samples.launch("experts", "cuda")
+    args.append(shared._make(Weight.encode(weight.decode(torch.float32), "fp8_block") for weight in shared))
+    check(launch, args)
+    assert launch.kernel.launches(tokens, *args)[-1] == last_launch
+
+
+@pytest.mark.parametrize(
+    ("format", "inner", "tokens", "settings"),
+    [
+        ("mxfp4", 288, 9, BY_WGMMA | {"TILE": 16, "GRAIN": 16, "down_PASSES": 2}),
+        ("nvfp4", 160, 3, BY_MMA | {"SORTED": 0, "TILE": 4, "M_TILES": 1, "down_STEPS": 2, "down_PASSES": 3}),
+        ("int4", 224, 2, BY_MMA | {"SORTED": 0, "TILE": 4, "down_WARPS_K": 2}),
+    ],
+    ids=["wgmma", "two steps a stage", "two warps a row"],
+)
+def test_rows_that_end_inside_a_step(device, monkeypatch, format, inner, tokens, settings):
+    force(monkeypatch, settings)
+    sizes = dataclasses.replace(SMALL, moe_intermediate_size=inner)
+    check(*Samples(sizes, tokens, 64, device, format=format).launch("experts", "cuda"))
+
+
 def test_the_rings_of_weights_and_scales_wrap_within_and_between_passes(device, monkeypatch):
     force(monkeypatch, BY_MMA | both_stages(WARPS_K=1) | {"SCALES_AT_ONCE": 8, "down_PASSES": 3})
     sizes = dataclasses.replace(SMALL, hidden_size=768, moe_intermediate_size=256, num_experts_per_tok=1)
@@ -84,7 +109,9 @@ def test_int4_scales_far_from_one_and_of_either_sign(device, shift):
     check(launch, (x * 2.0**-shift, experts, weights, Mlp(gate, up, routed.down), None))
 
 
-@pytest.mark.parametrize(("count", "k", "inner"), [(256, 8, 2048), (256, 8, 256), (8, 2, 14336), (32, 8, 384)])
+@pytest.mark.parametrize(
+    ("count", "k", "inner"), [(256, 8, 2048), (256, 8, 256), (8, 2, 14336), (32, 8, 384), (384, 6, 288)]
+)
 def test_each_step_launches_what_the_report_names_within_shared_memory(monkeypatch, count, k, inner):
     built = []
     monkeypatch.setattr(runtime(), "function", lambda file, name, device, size=0, **_: built.append((name, size)))
@@ -106,7 +133,7 @@ def test_each_step_launches_what_the_report_names_within_shared_memory(monkeypat
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4"])
-@pytest.mark.parametrize("inner", [256, 2048])
+@pytest.mark.parametrize("inner", [256, 288, 2048])
 @pytest.mark.parametrize("tokens", [1, 3, 16, 40, 200, 700])
 def test_real_sizes_are_right_and_repeat(device, format, inner, tokens):
     sizes = dataclasses.replace(PRESETS["glm-5"], n_routed_experts=32, moe_intermediate_size=inner)

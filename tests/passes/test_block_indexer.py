@@ -1,12 +1,19 @@
 """An indexer that ranks blocks of rows, and one that picks within them."""
 
+import dataclasses
+
 import pytest
 import torch
 
+import dsa_compile
+from dsa_compile.backends.checks.check import row_error
 from dsa_compile.formats.caches import CacheLayout
-from dsa_compile.model.families.deepseek_v41.model import best_blocks, within_blocks
+from dsa_compile.model.checkpoints.load_model import Source
+from dsa_compile.model.families.deepseek_v41.config import TINY
+from dsa_compile.model.families.deepseek_v41.model import Picked, best_blocks, within_blocks
 from dsa_compile.ops.storage import PagedCache
-from tests.helpers import compare
+from dsa_compile.serving.paging import Paging
+from tests.helpers import Rewriting, compare
 
 SIZE, COUNT, K = 4, 3, 5
 
@@ -87,3 +94,25 @@ def test_picks_within_given_blocks(keep, applied):
 
     blocks = torch.tensor([[3, 0, 2], [5, 1, 1], [9, 4, 0]], dtype=torch.int32)
     assert compare(function, blocks, *step()).applied("block_indexer") == applied
+
+
+def test_a_layer_with_n_grams_and_two_levels_is_left_to_our_kernels_alone(device):
+    """Every row is picked, so that rounding cannot change a choice."""
+    layers = {"num_hidden_layers": 1, "compress_ratios": (2,), "candidate_source_layer_id": 0, "engram_layer_ids": (0,)}
+    layers |= {"kv_source_layer_ids": (0,), "index_source_layer_ids": (0,), "n_routed_experts": 2}
+    source = Source("test", dataclasses.replace(TINY, **layers), None, "fp8_block")
+    model, positions = source.load(source.plan(), device), torch.arange(3, device=device)
+    paging, (layer,) = Paging(model, 16, 64, 0), model.layers
+    batch = paging.batch(paging.tables_in_order([3], device)[0], positions, 0 * positions, None)
+    result, streams, places = model.begin(model.embed(positions), positions)
+    streams, ngram_rows = streams._make(map(torch.rand_like, streams)), torch.randn(3, 384).to(result)
+    args = torch.randn_like(result), streams, ngram_rows, places[2], batch
+
+    rewriting = Rewriting(target="sm90")
+    got, want = (
+        run(*args, dsa_compile.allocate_caches(model, 2, page_size=16, target="sm90")[1], Picked())
+        for run in (torch.compile(layer.attend, backend=rewriting, fullgraph=True), layer.attend)
+    )
+    assert {entry["op"] for entry in rewriting.report.to_dict()["left_to_inductor"]} <= {"cat"}  # of tiny scales
+    assert row_error(got[0], want[0]) < 0.12 and row_error(got[1].values, want[1].values) < 0.04
+    assert got[2].slots.sort().values.equal(want[2].slots.sort().values)

@@ -12,7 +12,7 @@ PROVEN: dict[str, dict[str, tuple[str, ...]]] = {
         "triton": (
             *("quantize_activations", "fused_norm", "cache_write", "row_group", "stream_gates", "matrix_formula"),
             *("quantized_linear", "split_linear", "absorb_query", "project_values"),
-            *("indexer", "index_scores", "topk", "dense_topk", "cache_slots"),
+            *("indexer", "block_indexer", "index_scores", "topk", "dense_topk", "cache_slots"),
             *("sparse_mla", "dense_mla", "expanded_mla", "paged_attention", "route", "moe"),
             *("joint_attention", "route_by_table"),
         ),

@@ -112,6 +112,17 @@ def _cuda_moe_in_bf16(x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, 
     )
 
 
+def _fitting_sizes(routed: Mlp) -> Reason:
+    if is_fp8(routed.gate):
+        fits = all(w.rows % 64 == 0 and w.columns % GROUP == 0 for w in routed)
+        return first((fits, "needs rows in 64s and columns in 128s"))
+    inner = routed.gate.rows
+    return first(
+        (routed.down.rows % GROUP == routed.gate.columns % GROUP == 0, "needs rows in 128s on 4-bit weights"),
+        (inner % GROUP == 0 or (inner % 32 == 0 and inner < 1024), "needs hidden values in 128s, or under 1024 in 32s"),
+    )
+
+
 def _cuda_moe(
     x: Tensor,
     experts: Tensor,
@@ -133,9 +144,8 @@ def _cuda_moe(
         or first((biases is None, "has no biases"))
         or _triton_moe(x, experts, weights, routed, shared)
         or in_cuda(activation)
+        or _fitting_sizes(routed)
         or first(
-            (fp8 or routed.down.rows % GROUP == 0, "needs rows in 128s on 4-bit weights"),
-            (all(w.rows % 64 == 0 and w.columns % GROUP == 0 for w in routed), "needs rows in 64s and columns in 128s"),
             (max(w.columns for w in routed) <= 16384, "takes at most 16384 columns"),
             (all(scale.stride(-2) == scale.shape[-1] for scale in scales), "the scales have gaps"),
             (not fp8 or all(scale.dtype == torch.float32 for scale in scales), "needs float32 scales"),

@@ -4,6 +4,8 @@
 // Beside what the headers ask for, the build defines:
 //   GATED                        1 for gate and up with the ACTIVATION (as for fp8_experts.cu), 0 for down
 //   ROWS, COLUMNS                of a routed expert's matrix; SHARED_ROWS and SHARED_COLUMNS are no larger
+//   INNER, SHARED_INNER          the hidden values of each, in 32s. The four sizes above count them rounded up to 128s,
+//                                and a hidden row is filled up with zeros
 //   M_TILES                      1 or 2: a warp's mma tiles, of 16 weight rows each
 //   WARPS_M, WARPS_K             the warps side by side, and those that share the columns
 //   STEPS                        how many times 128 columns a warp takes from each stage
@@ -27,12 +29,15 @@ constexpr int LANE_ROWS = 2 * M_TILES, LANE_OUTPUTS = GATED ? M_TILES : LANE_ROW
 constexpr int PASS_OUTPUTS = WARPS_M * 8 * LANE_OUTPUTS, BLOCK_OUTPUTS = PASSES * PASS_OUTPUTS;
 constexpr int WIDEST = TILE < GRAIN ? GRAIN : TILE;
 constexpr bool PERMUTED = SORTED || !GATED;
+constexpr bool RAGGED = INNER % 128 != 0 || SHARED_INNER % 128 != 0;
 constexpr bool RESIDENT = CHUNKS <= STAGES;  // the inputs are loaded once, and serve every pass
 
 // A row's scales are copied in pieces of up to 16 bytes, into a ring of their own.
 constexpr int CHUNK_SCALES = CHUNK / 128 * SCALE_BYTES, COPIED_SCALES = SCALE_CHUNKS * CHUNK_SCALES;
 constexpr int PIECE = COPIED_SCALES % 16 == 0 ? 16 : COPIED_SCALES % 8 == 0 ? 8 : 4, PIECES = COPIED_SCALES / PIECE;
 constexpr int SCALE_SLOTS = (STAGES + SCALE_CHUNKS - 2) / SCALE_CHUNKS + 1;
+// In a ragged row they are not aligned for that. So a block of down copies those of all its rows at once, as they lie.
+constexpr bool SCALES_IN_ONE_COPY = RAGGED && !GATED;
 
 struct Matrix {
   const u8 *data, *scale;
@@ -45,7 +50,10 @@ struct Matrix {
 struct Shared {
   uint4 inputs[RESIDENT ? CHUNKS : STAGES][CHUNK / 64][TILE][8];  // swizzled panels, as warpgroup.cuh describes them
   uint4 codes[STAGES][WARPS][STEPS][LANE_ROWS][32];               // a lane reads what it copied itself
-  u8 scales[SCALE_SLOTS][PIECES][WARPS_M][LANE_ROWS][8][PIECE];
+  union {
+    u8 scales[SCALE_SLOTS][PIECES][WARPS_M][LANE_ROWS][8][PIECE];
+    uint4 all_scales[SCALES_IN_ONE_COPY ? BLOCK_OUTPUTS / 16 * INNER / COLUMNS_PER_SCALE_BYTE : 1];
+  };
   float partial_sums[(WARPS - WARPS_M) * M_TILES * WIDEST / 2 + 1][32];
   Tile tile;
 };
@@ -97,12 +105,14 @@ struct Weights : Place {
   static_assert(PIECES <= ROW_LANES * WARPS_K);
   const u8 *data[2], *scale[2];
   int columns, piece = warp_k * ROW_LANES + t % ROW_LANES;
+  bool has_rows;  // false where the lane's results only fill up a hidden row
   Offset own_codes = 16 * (warp * STEPS * LANE_ROWS * 32 + lane);
   Offset copied_scales = piece * PIECE_STRIDE + ((warp_m * LANE_ROWS + t / ROW_LANES) * 8 + g) * PIECE;
   Offset own_scales = (warp_m * LANE_ROWS * 8 + g) * PIECE + t * SCALE_BYTES / 4;
 
   // `output` is the first of the lane's results.
-  DEVICE Weights(const Matrix& first, const Matrix& second, i64 expert, int output, int columns) : columns(columns) {
+  DEVICE Weights(const Matrix& first, const Matrix& second, i64 expert, int output, int inner)
+      : columns(GATED ? COLUMNS : inner), has_rows(!RAGGED || !GATED || permuted_column(output) < inner) {
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       const Matrix& matrix = i ? second : first;
@@ -113,18 +123,26 @@ struct Weights : Place {
     }
   }
 
-  DEVICE void copy_next(bool wanted, Shared& shared, Cursor to, bool ends_pass) {
-    const u32 ahead = CHUNK + (PASSES > 1 && ends_pass ? (PASS_OUTPUTS - 1) * columns : 0);
-    const bool copies_scales = wanted && to.scale_part() == 0 && piece < PIECES;
+  DEVICE int chunks() const { return (columns + CHUNK - 1) / CHUNK; }
+  DEVICE int column_of(int chunk, int step) const { return chunk * CHUNK + 128 * (STEPS * warp_k + step) + 32 * t; }
+
+  // Past a ragged row's end, a stage keeps the codes that it held. They are finite, and meet zeros.
+  DEVICE void copy_next(bool wanted, Shared& shared, Cursor to, int chunk) {
+    const bool ends_pass = PASSES > 1 && chunk + 1 == chunks();
+    const u32 ahead = CHUNK + (ends_pass ? PASS_OUTPUTS * columns - chunks() * CHUNK : 0);
+    wanted = wanted && has_rows;
+    const bool copies_scales = !SCALES_IN_ONE_COPY && wanted && to.scale_part() == 0 && piece < PIECES;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
 #pragma unroll
       for (int row = 0; row < M_TILES; row++)
 #pragma unroll
         for (int step = 0; step < STEPS; step++)
-          cp_async_streaming_if(wanted, own_codes.from(shared.codes[to.stage][0][step][i * M_TILES + row]),
+          cp_async_streaming_if(wanted && (!SCALES_IN_ONE_COPY || column_of(chunk, step) < columns),
+                                own_codes.from(shared.codes[to.stage][0][step][i * M_TILES + row]),
                                 data[i] + row * ROW_GAP * (columns / 2) + 64 * step);
-      cp_async_streaming_if<PIECE>(copies_scales, copied_scales.from(shared.scales[to.scale_slot()][0][0][i * M_TILES][0]), scale[i]);
+      if (!SCALES_IN_ONE_COPY)
+        cp_async_streaming_if<PIECE>(copies_scales, copied_scales.from(shared.scales[to.scale_slot()][0][0][i * M_TILES][0]), scale[i]);
       data[i] += ahead / 2, scale[i] += ahead / COLUMNS_PER_SCALE_BYTE;
     }
   }
@@ -133,7 +151,12 @@ struct Weights : Place {
     return *own_codes.from(shared.codes[at.stage][0][step][row]);
   }
 
-  DEVICE Scales scales(const Shared& shared, Cursor at, int step, int row) const {
+  DEVICE Scales scales(const Shared& shared, Cursor at, int pass, int chunk, int step, int row) const {
+    if (SCALES_IN_ONE_COPY) {
+      const int in_block = pass * PASS_OUTPUTS + (8 * warp_m + g) * LANE_OUTPUTS + row;
+      const int column = min(column_of(chunk, step), columns - 32);
+      return load_scales((const u8*)shared.all_scales + (u32)(in_block * columns + column) / COLUMNS_PER_SCALE_BYTE);
+    }
     const u32 first = at.scale_part() * CHUNK_SCALES + (WARPS_K > 1 ? warp_k : 0) * STEPS * SCALE_BYTES;
     const u8* own = own_scales.from(shared.scales[at.scale_slot()][first / PIECE][0][row][0]);
     return load_scales(own + first % PIECE + step * SCALE_BYTES);
@@ -182,13 +205,13 @@ struct Product : Place {
   float sums[M_TILES][WIDTH / 2];
 
   DEVICE Product(Shared& shared, const Weights& weights, const uint4* x, const Routing& routing)
-      : shared(shared), weights(weights), inputs(x, routing, shared.tile), chunks(weights.columns / CHUNK) {}
+      : shared(shared), weights(weights), inputs(x, routing, shared.tile), chunks(weights.chunks()) {}
 
   static constexpr int SUMS = M_TILES * WIDTH / 2;
   DEVICE float& sum(int i) { return sums[i % M_TILES][i / M_TILES]; }
 
   DEVICE void load_next(bool with_weights, bool with_inputs) {
-    if (with_weights) weights.copy_next(next_pass < PASSES, shared, next, next_chunk + 1 == chunks);
+    if (with_weights) weights.copy_next(next_pass < PASSES, shared, next, next_chunk);
     if (with_inputs) {
       inputs.copy(next_pass < (RESIDENT ? 1 : PASSES), shared, RESIDENT ? next_chunk : next.stage, next_chunk);
       cp_async_commit();
@@ -237,7 +260,7 @@ struct Product : Place {
   }
 
   // `shares_inputs` is false where a warp depends on no other's copies.
-  DEVICE void multiply_chunk(Cursor at, int chunk, bool shares_inputs) {
+  DEVICE void multiply_chunk(Cursor at, int pass, int chunk, bool shares_inputs) {
     cp_async_wait<STAGES - 2>();
     if (WGMMA) fence_proxy_async();
     shares_inputs ? __syncthreads() : __syncwarp();
@@ -248,7 +271,7 @@ struct Product : Place {
       Scales scales[LANE_ROWS];
 #pragma unroll
       for (int row = 0; row < LANE_ROWS; row++)
-        codes[row] = weights.codes(shared, at, step, row), scales[row] = weights.scales(shared, at, step, row);
+        codes[row] = weights.codes(shared, at, step, row), scales[row] = weights.scales(shared, at, pass, chunk, step, row);
 #pragma unroll
       for (int j = 0; j < 4; j++) {
         uint4 a[M_TILES][2];
@@ -292,7 +315,7 @@ struct Product : Place {
 #pragma unroll
       for (int row = 0; row < LANE_ROWS; row++) v[row] = sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2] * (row < M_TILES ? gains.x : gains.y);
 #pragma unroll
-      for (int row = 0; GATED && row < M_TILES; row++) v[row] = activation(v[row], v[M_TILES + row]);
+      for (int row = 0; GATED && row < M_TILES; row++) v[row] = weights.has_rows ? activation(v[row], v[M_TILES + row]) : 0.f;
       const bool real = line < inputs.size;
       u16* target = out + (i64)shared.tile.picks[TILE < 8 ? line % TILE : line] * ROWS;
       if (LANE_OUTPUTS == 1) store_if(real, target, (u16)to_bf16(v[0], 0.f));
@@ -310,7 +333,7 @@ struct Product : Place {
       for (int i = 0; i < SUMS; i++) sum(i) = 0.f;
 #pragma unroll 1
       for (int chunk = 0; chunk < chunks; chunk++) {
-        multiply_chunk(at, chunk, !RESIDENT || pass == 0 || WARPS_K > 1);
+        multiply_chunk(at, pass, chunk, !RESIDENT || pass == 0 || WARPS_K > 1);
         at.advance();
       }
       if (WGMMA) wgmma_wait<0>(sums[0]), wgmma_wait<0>(sums[M_TILES - 1]);
@@ -357,7 +380,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) KERNEL(
   }
   const i64 expert = shared.tile.expert;
   const int output = first_output + (8 * place.warp_m + place.g) * LANE_OUTPUTS;
-  const Weights weights(first, second, expert, output, is_shared ? SHARED_COLUMNS : COLUMNS);
+  const Weights weights(first, second, expert, output, is_shared ? SHARED_INNER : INNER);
+  if (SCALES_IN_ONE_COPY) {  // they arrive with the first stage
+    const int row_bytes = weights.columns / COLUMNS_PER_SCALE_BYTE;
+    const uint4* source = (const uint4*)(first.scale + expert * first.scale_stride * SCALE_SIZE + first_output * row_bytes);
+    for (int i = threadIdx.x; i < BLOCK_OUTPUTS / 16 * row_bytes; i += THREADS) cp_async_streaming_if(true, shared.all_scales + i, source + i);
+  }
   const auto gain = [&](const Matrix& m) { return UNPACKED_GAIN * (FORMAT == NVFP4 ? m.tensor_scale[expert * m.tensor_stride] : 1.f); };
   run_narrowest<GRAIN>(shared, weights, x, routing, out + output, make_float2(gain(first), gain(second)));
 }

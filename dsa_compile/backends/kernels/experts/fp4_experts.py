@@ -37,6 +37,10 @@ def _dividing(total: int, settings: tuning.Settings, *names: str) -> tuning.Sett
     return cut
 
 
+def _in_steps(size: int) -> int:
+    return cdiv(size, STEP) * STEP
+
+
 def _shared_bytes(defines: tuning.Settings, columns_per_byte: int) -> int:
     """The size of the kernel's `Shared`. `columns_per_byte` is that of the scales."""
     tile, stages, scale_chunks = defines["TILE"], defines["STAGES"], defines["SCALE_CHUNKS"]
@@ -44,6 +48,8 @@ def _shared_bytes(defines: tuning.Settings, columns_per_byte: int) -> int:
     inputs = min(stages * chunk, defines["COLUMNS"]) * tile * 2
     codes = stages * rows * chunk // 2
     scales = (cdiv(stages - 1, scale_chunks) + 1) * rows * scale_chunks * chunk // columns_per_byte
+    if not defines["GATED"] and (defines["INNER"] % STEP or defines["SHARED_INNER"] % STEP):
+        scales = max(scales, rows * defines["PASSES"] * defines["INNER"] // columns_per_byte)
     partial_sums = ((defines["WARPS_K"] - 1) * rows * max(tile, defines["GRAIN"]) + 32) * 4
     return inputs + codes + scales + partial_sums + cdiv(tile + 2, 4) * 16
 
@@ -60,17 +66,24 @@ class _Stage:
         columns_per_byte = spec.block_columns // spec.scale_dtype.itemsize
         chunk_scales = STEP * settings["STEPS"] * settings["WARPS_K"] // columns_per_byte
         defines = settings | {"SCALE_CHUNKS": max(1, settings["SCALES_AT_ONCE"] // chunk_scales)}
-        steps = math.gcd(weight.columns, other.columns) // STEP
+        rows, columns, shared_rows, shared_columns = (
+            _in_steps(n) for w in (weight, other) for n in (w.rows, w.columns)
+        )
+        steps = math.gcd(columns, shared_columns) // STEP
         defines |= _dividing(steps, defines, "STEPS", "WARPS_K", "SCALE_CHUNKS")
         warp_outputs = settings["M_TILES"] * (8 if gated else 16)
-        defines |= _dividing(math.gcd(weight.rows, other.rows) // warp_outputs, defines, "WARPS_M", "PASSES")
-        defines |= {"ROWS": weight.rows, "COLUMNS": weight.columns, "GATED": int(gated)}
-        defines |= {"SHARED_ROWS": other.rows, "SHARED_COLUMNS": other.columns}
+        warp_rows = math.gcd(rows, shared_rows) // warp_outputs
+        defines |= _dividing(warp_rows, defines, "WARPS_M")
+        passes = range(1, settings["PASSES"] + 1)
+        defines["PASSES"] = max(count for count in passes if warp_rows % (count * defines["WARPS_M"]) == 0)
+        defines |= {"ROWS": rows, "COLUMNS": columns, "SHARED_ROWS": shared_rows, "SHARED_COLUMNS": shared_columns}
+        inner, shared_inner = (w.rows if gated else w.columns for w in (weight, other))
+        defines |= {"INNER": inner, "SHARED_INNER": shared_inner, "GATED": int(gated)}
         shared_bytes = _shared_bytes(defines, columns_per_byte)
         self.defines: dict[str, Any] = {**defines, "SHARED_BYTES": shared_bytes, "FORMAT": weight.base.upper()}
 
         self.threads = 32 * defines["WARPS_M"] * defines["WARPS_K"]
-        self.blocks_per_tile = weight.rows // (warp_outputs * defines["WARPS_M"] * defines["PASSES"])
+        self.blocks_per_tile = rows // (warp_outputs * defines["WARPS_M"] * defines["PASSES"])
 
 
 def fp4_moe(
@@ -101,7 +114,7 @@ def fp4_moe(
     routing = (ctypes.c_int64 * 7)(experts.data_ptr(), weights.data_ptr(), *sorted_tiles, tokens, count, shared_tiles)
 
     picks = tokens * (k + bool(shared))
-    hidden, results = x.new_empty((picks, routed.gate.rows)), x.new_empty((picks, routed.down.rows))
+    hidden, results = x.new_empty((picks, _in_steps(routed.gate.rows))), x.new_empty((picks, routed.down.rows))
     for stage, source, target in ((up, inputs, hidden), (down, hidden, results)):
         defines = stage.defines | common
         kernel = build(SOURCE, stage.name, x.device, defines["SHARED_BYTES"], **defines)
