@@ -48,18 +48,30 @@ def test_generation_follows_the_plain_model(device, preset, weights, kv_cache):
 
 V4 = {"o_groups": 2, "layer_types": (SPARSE, HEAVY), "num_hash_layers": 1, "n_routed_experts": 6}
 GLM = {"linear_num_heads": 8, "layer_types": (LINEAR, INDEXED), "intermediate_size": 1536}
+V41 = {"o_groups": 2, "n_routed_experts": 6, "moe_intermediate_size": 288, "compress_ratios": (2, 2)}
+V41 |= {"kv_source_layer_ids": (0,), "index_source_layer_ids": (0, 1), "candidate_source_layer_id": 0}
+V41 |= {"candidate_topk_blocks": 24, "engram_layer_ids": (1,), "engram_num_embeddings": (4096,)}
+V41 |= {"engram_vocab_size": 100, "num_nextn_predict_layers": 1, "dspark_n_routed_experts": 3}
+V41 |= {"dspark_noise_token_id": 1}
 
 
-@pytest.mark.parametrize(("preset", "own"), [("deepseek-v4-flash", V4), ("glm-5.3-flash", GLM)], ids=["v4", "glm"])
-def test_a_model_with_compressed_caches_follows_the_plain_one(device, preset, own):
+@pytest.mark.parametrize(
+    ("preset", "own", "drafts"),
+    [("deepseek-v4-flash", V4, 0), ("deepseek-v4.1-flash", V41, 5), ("glm-5.3-flash", GLM, 0)],
+    ids=["v4", "v4.1", "glm"],
+)
+def test_a_model_with_compressed_caches_follows_the_plain_one(device, preset, own, drafts):
     """Past the window and the top-k, with a chunk that ends inside a group. The first tokens have no compressed row."""
     sizes = {"num_attention_heads": 16, "moe_intermediate_size": 256, "vocab_size": 8192, "num_hidden_layers": 2}
     config, weights = PRESETS[preset]
     topk = config.index_topk // 4
-    source = Source(preset, dataclasses.replace(config, index_topk=topk, **sizes, **own), None, weights)
-    model, prompts = source.load(source.plan(), device), [torch.randint(8192, (n,)).tolist() for n in (598, 2)]
+    source = Source(preset, dataclasses.replace(config, index_topk=topk, **sizes | own), None, weights)
+    model, prompts = (
+        source.load(source.plan(mtp=drafts > 0), device),
+        [torch.randint(8192, (n,)).tolist() for n in (598, 2)],
+    )
     settings = {"ignore_eos": True, "prompt_logprobs": True, "prefill_chunk": 301}
-    got = dsa_compile.generate(model, prompts, max_new_tokens=6, **settings)
+    got = dsa_compile.generate(model, prompts, max_new_tokens=6, mtp=drafts, **settings)
     texts = [prompt + tokens for prompt, tokens in zip(prompts, got.tokens)]
     want = dsa_compile.generate(model, texts, max_new_tokens=1, backend="eager", **settings)
     for earlier, new, plain in zip(got.prompt_logprobs, got.logprobs, want.prompt_logprobs):

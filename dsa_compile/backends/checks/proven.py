@@ -17,7 +17,7 @@ PROVEN: dict[str, dict[str, tuple[str, ...]]] = {
             *("joint_attention", "route_by_table"),
         ),
         "cuda": (
-            *("quantized_linear", "split_linear", "project_values", "indexer", "topk", "dense_topk"),
+            *("quantized_linear", "split_linear", "project_values", "indexer", "block_indexer", "topk", "dense_topk"),
             *("sparse_mla", "dense_mla", "expanded_mla", "expanded_sparse_mla", "route", "moe"),
         ),
         "deep_gemm": ("quantized_linear", "indexer", "moe"),
