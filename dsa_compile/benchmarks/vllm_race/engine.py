@@ -16,7 +16,7 @@ from .logprobs import logprobs
 from .processes import Link
 from .setups import GivenCheckpoint, Job, RaceCase, Setup
 
-QUIET_SECONDS, SLOW_LAUNCH_SECONDS, PATIENCE_SECONDS = 0.03, 0.001, 2.0
+QUIET_SECONDS, SLOW_LAUNCH_SECONDS, PATIENCE_SECONDS = 0.03, 0.001, 0.6
 
 
 def _wait_for_idle_gpu() -> None:

@@ -121,7 +121,5 @@ def build(jobs: list[tuple[Setup, Job]]) -> None:
     """FlashInfer's GEMM needs a library that takes a minute to build, so one such build comes first."""
     builds = list(dict.fromkeys(each for setup, job in jobs for each in builds_for(setup, job)))
     slow = [each for each in builds if each.function is _stock_gemm and min(each.token_counts) < FLASHINFER_ROWS]
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([__name__, "vllm.utils.deep_gemm", "vllm.utils.flashinfer"])
-    with processes.Pool(WORKERS) as pool:
+    with multiprocessing.get_context("spawn").Pool(WORKERS) as pool:
         pool.map(_run, slow[:1] + builds, chunksize=1)
