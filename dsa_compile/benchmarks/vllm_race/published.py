@@ -106,7 +106,7 @@ def _deepseek_v4(config: Any, format: str) -> Json:
 
 
 def _deepseek_v41(config: Any, format: str) -> Json:
-    text = _window_attention(config) | {"model_type": "deepseek_v41_text", "dspark_block_size": 5}
+    text: Json = _window_attention(config) | {"model_type": "deepseek_v41_text", "dspark_block_size": 5}
     text["compress_ratios"] += [0] * config.num_nextn_predict_layers
     quantization = FP8_BLOCKS | E8M0_SCALES | {"weight_block_size": [32, 32], "expert_dtype": "fp4"}
     return {"text_config": text, "quantization_config": quantization}

@@ -57,7 +57,7 @@ def settings_for(setup: Setup | GivenCheckpoint, job: Job) -> dict[str, Any]:
     most_requests = min(sizes.max_num_seqs, step_tokens)
     if job.speculative:  # a drafter has graphs for every count up to this one
         most_requests = min(most_requests, (1 + drafts) * max(case.requests for case in job.cases))
-    settings = {
+    settings: dict[str, Any] = {
         "load_format": "dummy" if isinstance(setup, GivenCheckpoint) and not setup.has_weights else "auto",
         "skip_tokenizer_init": True,
         "kv_cache_dtype": engine.cache,
