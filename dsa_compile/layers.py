@@ -4,6 +4,7 @@ from .model.families.deepseek.attention import Attention, Indexer
 from .model.families.deepseek.config import Config
 from .model.families.deepseek.transformer import CausalLM, Layer
 from .model.layers import MLP, Experts, Head, LayerNorm, Linear, MoE, RMSNorm, Rotary, Router, Yarn, rope
+from .model.layers.matrices import LookupTable
 from .model.layers.recurrent import ShortConv, delta_rule
 from .model.ranks import Ranks
 
@@ -18,6 +19,7 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "Linear",
+    "LookupTable",
     "MoE",
     "RMSNorm",
     "Ranks",

@@ -27,7 +27,7 @@ app = typer.Typer(
 
 PRESETS = (
     "tiny, deepseek-v3.2, glm-5, glm-5.2, glm-5.3, deepseek-v3, kimi-k2, hy4, moonlight, kimi-k2.5, deepseek-v4-flash, "
-    "deepseek-v4-pro, tiny-v4"
+    "deepseek-v4-pro, tiny-v4, deepseek-v4.1-flash, tiny-v4.1, glm-5.3-flash, tiny-glm-flash"
 )
 Model = Annotated[str, Argument(help=f"A checkpoint folder, a hub name, or a preset: {PRESETS}.")]
 ModelClass = Annotated[str | None, Option(help="Your own model, as FILE.py:Class or module:Class.")]

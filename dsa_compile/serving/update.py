@@ -22,6 +22,7 @@ from ..model.checkpoints.calibration import Calibration
 from ..model.checkpoints.checkpoint import Checkpoint
 from ..model.checkpoints.entries import WeightEntry
 from ..model.checkpoints.loading import BUFFER_BYTES, read_ahead
+from ..model.checkpoints.quantization import SMALL_BLOCKS
 from ..model.checkpoints.safetensors_file import Files
 from ..model.checkpoints.tensor_names import WeightNames
 from ..model.checkpoints.tensor_parts import Fields, Stored, add
@@ -54,7 +55,7 @@ class Given(NamedTuple):
     @property
     def format(self) -> str:
         held = self.entry.weight.base
-        return convert.format_of(self.entry, self.fields, [held] * (held != PLAIN) + list(FORMATS))
+        return convert.format_of(self.entry, self.fields, [held] * (held != PLAIN) + [*FORMATS, SMALL_BLOCKS])
 
 
 Group = list[Given]  # a complete weight, alone or with its partner

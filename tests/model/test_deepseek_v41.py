@@ -6,10 +6,14 @@ import torch
 import dsa_compile
 from dsa_compile import DsaError
 from dsa_compile.formats.weights import Weight
+from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek_v41.config import V41Config
 from dsa_compile.model.families.deepseek_v41.model import DeepseekV41
 from dsa_compile.model.families.deepseek_v41.ngrams import NgramHash
+from dsa_compile.model.ranks import Ranks
+from dsa_compile.model.sharding import shard
 from dsa_compile.serving.session import Session
+from dsa_compile.serving.update import WeightUpdate
 from tests.checkpoints import PROMPTS
 from tests.helpers import Rewriting, in_runner
 from tests.model import whole_v41
@@ -90,6 +94,17 @@ def test_the_published_formats(tmp_path):
         formats = [module.formats["weight"] for module in (layer.attn.wo_a, model.mtp.main_proj, layer.engram.embed)]
         assert formats == [held, held, "mxfp8"] and layer.ffn.experts.formats["down_proj"] == "mxfp4"
         assert_same_answers(Whole(plain), generated(model, PROMPTS[1:2], max_new_tokens=2), PROMPTS[1:2])
+
+    source = Source.open(tmp_path, "fp8_block")  # a rank's share of a block of 128 gets a scale of its own
+    model = source.load(shard(source.plan(layers=1), "tensor", Ranks(1, 2)), torch.device("cpu"))
+    shared, name = model.layers[0].ffn.shared_experts, "layers.0.ffn.shared_experts.w2"
+    whole = Weight.encode(plain[f"{name}.weight"], "fp8_block+pow2")
+    in_128s = {f"{name}.weight": whole.data, f"{name}.weight_scale_inv": whole.scale}
+    for update in ({}, {f"{name}.{part}": packed[f"{name}.{part}"] for part in ("weight", "scale")}, in_128s):
+        if update:
+            WeightUpdate(model, together=[]).replace(update.items())
+        got = shared.down_proj.matrix("weight", torch.float32)
+        torch.testing.assert_close(got, plain[f"{name}.weight"][:, 32:], atol=1e-5, rtol=0)
 
 
 def test_the_tables_need_the_tokenizer_that_they_were_trained_with(tmp_path):

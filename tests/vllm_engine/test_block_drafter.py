@@ -1,10 +1,13 @@
 """DeepSeek-V4.1 with vLLM's method "dspark": shared rows, n-grams, and a drafter that proposes a block at once."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import pytest
 
 import dsa_compile
+from dsa_compile.benchmarks.vllm_race import checkpoint
+from dsa_compile.model.families.deepseek_v41.config import TINY
 from tests.checkpoints import PROMPTS
 from tests.helpers import in_runner
 from tests.model import whole_v41
@@ -81,3 +84,23 @@ def test_tokens_and_drafts_are_right_after_rejections_prefix_hits_and_preemption
 
 def test_vllm_still_encodes_its_chats(folder):
     assert configured(folder).model_config.tokenizer_mode == "deepseek_v41"
+
+
+@pytest.mark.gpu
+def test_in_cuda_graphs_its_drafts_hold_and_its_log_probabilities_are_the_plain_ones(start_on_gpu, tmp_path):
+    """The race's checkpoint counts upwards, and so does its drafter."""
+    from vllm import SamplingParams
+
+    layers = {"num_hidden_layers": 2, "compress_ratios": (2, 2), "kv_source_layer_ids": (0,), "engram_layer_ids": (0,)}
+    layers |= {"index_source_layer_ids": (0,), "candidate_source_layer_id": 0, "dspark_target_layer_ids": (0, 1)}
+    checkpoint.write(tmp_path, dataclasses.replace(TINY, **layers, index_topk=128, candidate_topk_blocks=32))
+    llm, prompts = start_on_gpu(tmp_path, speculative_config=DSPARK), [list(range(50, 200)), [300]]
+    steps = by_step(llm, prompts)
+    assert list(map(joined, steps)) == [list(range(first, first + NEW)) for first in (200, 301)]
+    assert {len(step) for each in steps for step in each[1:-1]} == {4}
+
+    sampling = SamplingParams(max_tokens=NEW, temperature=0, ignore_eos=True, logprobs=0)
+    (done,) = llm.generate([{"prompt_token_ids": prompts[0]}], sampling, use_tqdm=False)
+    got = [found[token].logprob for token, found in zip(done.outputs[0].token_ids, done.outputs[0].logprobs)]
+    (want,) = generated(dsa_compile.load_model(tmp_path, device="cuda"), prompts[:1]).logprobs
+    assert done.num_cached_tokens > 0 and got == pytest.approx(want, rel=0.4, abs=0.02)

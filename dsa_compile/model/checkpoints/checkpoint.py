@@ -16,12 +16,12 @@ from ...formats.errors import DsaError
 from ...formats.weights import PLAIN
 from ..caches import is_drafters
 from ..layers.rope_config import overridden
-from ..parameters import format_of
+from ..parameters import format_of, is_linear
 from . import build, calibration, convert, loading
 from .entries import Place, WeightEntry
 from .json_values import read_json, without_nulls
 from .lora import Adapter
-from .quantization import read_scheme
+from .quantization import SMALL_BLOCKS, read_scheme
 from .safetensors_file import Files
 from .tensor_names import WeightNames, some
 from .tensor_parts import Fields, Stored, add
@@ -204,6 +204,9 @@ class Checkpoint:
         formats = {name: self.held(format) for name, format in stored.items()}
         self._check_unused(weights, set(formats), names)
         build.choose_storage(model, dtype, formats.__getitem__, lambda name: weights[name][DATA].dtype == torch.float32)
+        for place in (place for place in names.places if is_linear(place.module) and place.attribute == "weight"):
+            if stored[place.name] == SMALL_BLOCKS != formats[place.name]:
+                vars(place.module)["regrouped_from"] = SMALL_BLOCKS
         calibration.declare(names, weights)
         plain = (place for place in names.places if format_of(place.module, place.attribute) == PLAIN)
         if wider := [name for place in plain for name in place.entry_names() if formats.get(name, PLAIN) != PLAIN]:

@@ -154,10 +154,17 @@ def values_of(entry: WeightEntry, given: Fields, format: str) -> Stored:
     return Stored.of(given[DATA].name, _read_codes(entry, given, format, whole=True).decode(torch.float32))
 
 
+def _scales_cut_with_it(entry: WeightEntry, format: str) -> bool:
+    if entry.cut is None:
+        return True
+    spec, share = describe(format), entry.own_shape[entry.cut.axis] // entry.cut.parts
+    return share % (spec.block_rows, spec.block_columns)[entry.cut.axis] == 0
+
+
 def read_share(entry: WeightEntry, given: Fields, format: str, buffer: Tensor | None = None) -> Weight:
     """The share as it is stored, or as floats if it has to be converted and the stored scales may not cut with it."""
     is_regrouped = format in (REGROUPED[0], SMALL_BLOCKS) and entry.weight.base == REGROUPED[1]
-    if format == entry.weight.base != PLAIN or is_regrouped:
+    if (format == entry.weight.base != PLAIN or is_regrouped) and _scales_cut_with_it(entry, format):
         return _read_codes(entry, given, format, buffer=buffer)
     return Weight(_share(entry, values_of(entry, given, format), entry.own_shape).read(buffer))
 

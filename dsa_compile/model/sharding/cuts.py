@@ -25,8 +25,8 @@ def share_of(count: int, what: str, ranks: Ranks) -> int:
 
 
 def scale_block(module: nn.Module, name: str, axis: int) -> int:
-    """How many rows or columns share a scale."""
-    if (format := format_of(module, name)) == PLAIN:
+    """How many rows or columns share a scale. A matrix that is regrouped as it loads is cut first."""
+    if (format := getattr(module, "regrouped_from", None) or format_of(module, name)) == PLAIN:
         return 1
     return describe(format).block_rows if axis == ROWS else describe(format).block_columns
 
