@@ -20,7 +20,7 @@ class Blocks(NamedTuple):
     """Runs of `size` rows. Either the best `count` are chosen, or the picks stay `within` these [tokens, n]."""
 
     size: int
-    count: int = 0
+    count: int = 0  # type: ignore[assignment]
     within: Tensor | None = None
 
     def rows(self, rows: slice | Tensor) -> "Blocks":

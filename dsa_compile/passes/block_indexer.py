@@ -48,7 +48,7 @@ def _last_of(scorer: Node) -> Operand:
 
 def _pick_within(context: PassContext, ranking: Node) -> None:
     match = _match_around(ranking, BEST_WITHIN)
-    scorer = match and _scorer(match, ranking)
+    scorer = _scorer(match, ranking) if match else None
     if match is None or scorer is None:
         return
     require(match["last"].equals(_last_of(scorer)), "the picks end at another row than the scores")
@@ -82,7 +82,7 @@ def _scores_alike(a: Node, b: Node) -> bool:
 
 def _rank_blocks(context: PassContext, ranking: Node) -> None:
     rewriter, match = context.rewriter, _match_around(ranking, BEST_BLOCKS)
-    scorer = match and _scorer(match, ranking)
+    scorer = _scorer(match, ranking) if match else None
     if match is None or scorer is None:
         return
     blocks = ops.Blocks(int(match["scores"].shape[2]), int(match.scalars["count"]))

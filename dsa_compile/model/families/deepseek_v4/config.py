@@ -18,6 +18,18 @@ ONLY = {"hidden_act": "silu", "scoring_func": "sqrtsoftplus", "topk_method": "no
 ONLY |= {"num_key_value_heads": 1, "attention_bias": False, "mlp_bias": False, "tie_word_embeddings": False}
 
 
+def require_fitting_sizes(config: Any) -> None:
+    """Of attention and the experts, which DeepSeek-V4.1 has too."""
+    if config.num_attention_heads % config.o_groups:
+        raise DsaError(f"{config.num_attention_heads} attention heads do not make {config.o_groups} o_groups")
+    if config.qk_rope_head_dim % 2 or config.qk_rope_head_dim >= min(config.head_dim, config.index_head_dim):
+        raise DsaError(f"qk_rope_head_dim {config.qk_rope_head_dim} must be even, and less than a head's width")
+    if config.num_experts_per_tok > config.n_routed_experts:
+        raise DsaError(f"num_experts_per_tok {config.num_experts_per_tok} is more than there are experts")
+    if min(config.rope_theta, config.compress_rope_theta) <= 1 or min(config.rms_norm_eps, config.hc_eps) < 0:
+        raise DsaError("rope_theta and compress_rope_theta must be more than 1, and no eps may be negative")
+
+
 @dataclass(frozen=True)
 class V4Config:
     """Fields are named as in config.json. The defaults are those of Flash."""
@@ -64,14 +76,7 @@ class V4Config:
             raise DsaError(
                 f"layer_types or compress_ratios needs, for each of {self.num_hidden_layers} layers: {kinds}"
             )
-        if self.num_attention_heads % self.o_groups:
-            raise DsaError(f"{self.num_attention_heads} attention heads do not make {self.o_groups} o_groups")
-        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim >= min(self.head_dim, self.index_head_dim):
-            raise DsaError(f"qk_rope_head_dim {self.qk_rope_head_dim} must be even, and less than a head's width")
-        if self.num_experts_per_tok > self.n_routed_experts:
-            raise DsaError(f"num_experts_per_tok {self.num_experts_per_tok} is more than there are experts")
-        if min(self.rope_theta, self.compress_rope_theta) <= 1 or min(self.rms_norm_eps, self.hc_eps) < 0:
-            raise DsaError("rope_theta and compress_rope_theta must be more than 1, and no eps may be negative")
+        require_fitting_sizes(self)
 
     def ratio(self, kind: str) -> int:
         """The tokens to a compressed row in such a layer, or 0."""

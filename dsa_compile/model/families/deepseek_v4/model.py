@@ -26,6 +26,11 @@ class Places(NamedTuple):
     group_angles: Angles  # of the first token of its group
     last_row: Tensor  # the newest compressed row, or -1
 
+    @staticmethod
+    def of(positions: Tensor, rotary: Rotary, ratio: int) -> "Places":
+        cos, sin = rotary(positions)
+        return Places((cos, sin), (cos, -sin), rotary(positions // ratio * ratio), (positions + 1) // ratio - 1)
+
 
 class AttentionCaches(NamedTuple):
     """A compressor keeps `recent` tokens' projections until their group is complete."""
@@ -112,22 +117,40 @@ class CompressedIndexer(nn.Module):
         return self.picks(best.masked_fill(best > places.last_row[:, None], -1).int())
 
 
-class WindowAttention(FixedDtypes):
+class SinkAttention(FixedDtypes):
     """All heads share each row, which is both key and value. So a result's last columns are rotated back."""
 
     tp_plan: ClassVar = dict.fromkeys(("heads", "groups", "attn_sink", "wq_b", "wo_a"), "colwise") | {"wo_b": "rowwise"}
     tp_plan |= dict.fromkeys(("wq_a", "wkv", "compressor", "indexer"), "whole")
 
-    def __init__(self, config: V4Config, kind: str) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
         self.heads, self.groups, self.eps = config.num_attention_heads, config.o_groups, config.rms_norm_eps
-        width, ratio = config.head_dim, config.ratio(kind)
+        width = config.head_dim
         self.wq_a, self.wkv = Linear(config.hidden_size, config.q_lora_rank), Linear(config.hidden_size, width)
         self.q_norm, self.kv_norm = RMSNorm(config.q_lora_rank, self.eps), RMSNorm(width, self.eps)
         self.wq_b = Linear(config.q_lora_rank, self.heads * width)
         self.attn_sink = frozen(self.heads, dtype=torch.float32)
         self.wo_a = Linear(self.heads // self.groups * width, self.groups * config.o_lora_rank)
         self.wo_b = Linear(self.groups * config.o_lora_rank, config.hidden_size)
+
+    def attend(self, q: Tensor, seen: list[tuple[PagedCache, Tensor]], places: Places) -> Tensor:
+        """One softmax over these slots of these caches, and the output projection."""
+        rows = torch.cat([source.read(slots, q.dtype) for source, slots in seen], 1)  # [tokens, rows, width]
+        unused = torch.cat([slots for _, slots in seen], 1)[:, None] < 0
+        scores = (torch.einsum("thc,tkc->thk", q, rows).float() * q.shape[-1] ** -0.5).masked_fill(unused, -torch.inf)
+        sinks = self.attn_sink[:, None].expand(len(q), -1, 1)  # one more logit, which brings no value
+        shares = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+        mixed = rotate(torch.einsum("thk,tkc->thc", shares.to(q.dtype), rows), places.angles_back)
+
+        by_group = self.wo_a.matrix("weight", q.dtype).unflatten(0, (self.groups, -1))
+        return self.wo_b(torch.einsum("tgc,grc->tgr", mixed.view(len(q), self.groups, -1), by_group).flatten(1))
+
+
+class WindowAttention(SinkAttention):
+    def __init__(self, config: V4Config, kind: str) -> None:
+        super().__init__(config)
+        width, ratio = config.head_dim, config.ratio(kind)
         self.compressor = Compressor(config, width, ratio, groups=2 if kind == SPARSE else 1) if ratio else None
         self.indexer = CompressedIndexer(config, ratio) if kind == SPARSE else None
 
@@ -160,15 +183,7 @@ class WindowAttention(FixedDtypes):
                 slots = without_future(all_slots(cache.compressed, batch), places, -1)
             cache.compressed.append(batch, new_rows)
             seen.append((cache.compressed, slots))
-        rows = torch.cat([source.read(slots, x.dtype) for source, slots in seen], 1)  # [tokens, rows, width]
-        unused = torch.cat([slots for _, slots in seen], 1)[:, None] < 0
-        scores = (torch.einsum("thc,tkc->thk", q, rows).float() * q.shape[-1] ** -0.5).masked_fill(unused, -torch.inf)
-        sinks = self.attn_sink[:, None].expand(len(x), -1, 1)  # one more logit, which brings no value
-        shares = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
-        mixed = rotate(torch.einsum("thk,tkc->thc", shares.to(x.dtype), rows), places.angles_back)
-
-        by_group = self.wo_a.matrix("weight", x.dtype).unflatten(0, (self.groups, -1))
-        return self.wo_b(torch.einsum("tgc,grc->tgr", mixed.view(len(x), self.groups, -1), by_group).flatten(1))
+        return self.attend(q, seen, places)
 
 
 class V4Router(FixedDtypes):
@@ -285,10 +300,7 @@ class DeepseekV4(nn.Module):
         return format if ".experts." in name or not format.endswith("4") else "fp8_block"
 
     def places(self, positions: Tensor, ratio: int) -> Places:
-        rotary = self.compress_rotary if ratio else self.rotary
-        cos, sin = rotary(positions)
-        size = max(ratio, 1)
-        return Places((cos, sin), (cos, -sin), rotary(positions // size * size), (positions + 1) // size - 1)
+        return Places.of(positions, self.compress_rotary if ratio else self.rotary, max(ratio, 1))
 
     def begin(self, embedded: Tensor, positions: Tensor) -> tuple[Tensor, MixedStreams, dict[int, Places]]:
         places = {ratio: self.places(positions, ratio) for ratio in self.ratios}

@@ -7,15 +7,15 @@ from typing import Any
 from ....formats.errors import DsaError
 from ...checkpoints.json_values import listed, require_counts, require_only, scalars
 from ...layers.rope_config import Yarn, rope_settings, yarn_of
-from ..deepseek_v4.config import ONLY, PUBLISHED_YARN
+from ..deepseek_v4.config import ONLY, PUBLISHED_YARN, require_fitting_sizes
 
 LIMITS = {"num_hidden_layers": 512, "n_routed_experts": 4096, "hc_mult": 16, "hc_sinkhorn_iters": 100}
 LIMITS |= {"num_nextn_predict_layers": 16, "dspark_n_routed_experts": 4096}
 LIMITS |= {"engram_max_ngram_size": 16, "engram_n_heads": 64, "engram_vocab_size": 1 << 30}
-MAY_BE_ZERO = ("n_shared_experts", "num_nextn_predict_layers", "engram_pad_token_id", "dspark_noise_token_id")
-MAY_BE_ZERO += ("candidate_source_layer_id", "dspark_n_routed_experts", "dspark_num_experts_per_tok")  # type: ignore[assignment]
-LISTS = ("compress_ratios", "kv_source_layer_ids", "index_source_layer_ids", "dspark_target_layer_ids")
-LISTS += ("engram_layer_ids", "engram_num_embeddings")  # type: ignore[assignment]
+MAY_BE_ZERO = ["n_shared_experts", "num_nextn_predict_layers", "engram_pad_token_id", "dspark_noise_token_id"]
+MAY_BE_ZERO += ["candidate_source_layer_id", "dspark_n_routed_experts", "dspark_num_experts_per_tok"]
+LISTS = ["compress_ratios", "kv_source_layer_ids", "index_source_layer_ids", "dspark_target_layer_ids"]
+LISTS += ["engram_layer_ids", "engram_num_embeddings"]
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,7 @@ class V41Config:
 
     def __post_init__(self) -> None:
         require_counts(self, LIMITS, MAY_BE_ZERO)
-        if self.num_attention_heads % self.o_groups:
-            raise DsaError(f"{self.num_attention_heads} attention heads do not make {self.o_groups} o_groups")
-        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim >= min(self.head_dim, self.index_head_dim):
-            raise DsaError(f"qk_rope_head_dim {self.qk_rope_head_dim} must be even, and less than a head's width")
-        if self.num_experts_per_tok > self.n_routed_experts:
-            raise DsaError(f"num_experts_per_tok {self.num_experts_per_tok} is more than there are experts")
-        if min(self.rope_theta, self.compress_rope_theta) <= 1 or min(self.rms_norm_eps, self.hc_eps) < 0:
-            raise DsaError("rope_theta and compress_rope_theta must be more than 1, and no eps may be negative")
+        require_fitting_sizes(self)
         if len(self.engram_num_embeddings) != len(self.engram_layer_ids):
             raise DsaError("engram_num_embeddings needs one size for each of engram_layer_ids")
         if self.engram_layer_ids and (self.engram_max_ngram_size < 2 or self.engram_pad_token_id >= self.vocab_size):
@@ -133,7 +126,7 @@ class V41Config:
         require_only(raw, ONLY | {"num_hash_layers": 0})
         rope = rope_settings(raw)
         optional = {"candidate_source_layer_id": None, "dspark_n_routed_experts": 0, "dspark_num_experts_per_tok": 0}
-        values = optional | scalars(cls, rope | raw)
+        values: dict[str, Any] = optional | scalars(cls, rope | raw)
         if (values["candidate_source_layer_id"] or 0) < 0:
             values["candidate_source_layer_id"] = None
         values |= {name: listed(raw, name, int) for name in LISTS}

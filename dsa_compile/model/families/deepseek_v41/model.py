@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from ....ops.batch import Batch
 from ....ops.storage import PagedCache
 from ...caches import Compressed, Paged, Rows, Windowed
-from ...layers import Angles, FixedDtypes, Linear, MoE, RMSNorm, Rotary, frozen
+from ...layers import Angles, Linear, MoE, RMSNorm, Rotary, frozen
 from ...layers.hyper_connections import MixedStreams, SinkhornConnection
 from ...layers.matrices import LookupTable
 from ...picks import IndexPicks
 from ...ranks import ALONE
-from ..deepseek_v4.model import Places, V4Router, all_slots, rotate, without_future
+from ..deepseek_v4.model import Places, SinkAttention, V4Router, all_slots, rotate, without_future
 from .config import V41Config
 from .ngrams import NgramHash
 from .weight_names import ALIASES, IGNORED, published_names
@@ -116,22 +116,10 @@ def _shared_cache(width: int, ratio: int, **keywords: Any) -> Rows:
     return Paged(width, **keywords) if ratio == 1 else Compressed(width, ratio, **keywords)
 
 
-class SharedRowAttention(FixedDtypes):
-    """All heads share each row, which is both key and value. So a result's last columns are rotated back."""
-
-    tp_plan: ClassVar = dict.fromkeys(("heads", "groups", "attn_sink", "wq_b", "wo_a"), "colwise") | {"wo_b": "rowwise"}
-    tp_plan |= dict.fromkeys(("wq_a", "wkv", "compressor", "indexer"), "whole")
-
+class SharedRowAttention(SinkAttention):
     def __init__(self, config: V41Config, layer: int) -> None:
-        super().__init__()
-        self.heads, self.groups = config.num_attention_heads, config.o_groups
-        width, eps, ratio = config.head_dim, config.rms_norm_eps, config.compress_ratios[layer]
-        self.wq_a, self.wkv = Linear(config.hidden_size, config.q_lora_rank), Linear(config.hidden_size, width)
-        self.q_norm, self.kv_norm = RMSNorm(config.q_lora_rank, eps), RMSNorm(width, eps)
-        self.wq_b = Linear(config.q_lora_rank, self.heads * width)
-        self.attn_sink = frozen(self.heads, dtype=torch.float32)
-        self.wo_a = Linear(self.heads // self.groups * width, self.groups * config.o_lora_rank)
-        self.wo_b = Linear(self.groups * config.o_lora_rank, config.hidden_size)
+        super().__init__(config)
+        width, ratio = config.head_dim, config.compress_ratios[layer]
         self.compressor = Pooler(config, ratio) if layer in config.kv_source_layer_ids else None
         self.indexer = SharedIndexer(config, layer) if layer in config.index_source_layer_ids else None
         self.reads_shared_rows = ratio > 0
@@ -170,15 +158,7 @@ class SharedRowAttention(FixedDtypes):
         seen = [(cache.window, cache.window.visible(batch))]
         if self.reads_shared_rows:
             seen.append((cache.rows, picked.slots))
-        rows = torch.cat([source.read(slots, x.dtype) for source, slots in seen], 1)  # [tokens, rows, width]
-        unused = torch.cat([slots for _, slots in seen], 1)[:, None] < 0
-        scores = (torch.einsum("thc,tkc->thk", q, rows).float() * q.shape[-1] ** -0.5).masked_fill(unused, -torch.inf)
-        sinks = self.attn_sink[:, None].expand(len(x), -1, 1)  # one more logit, which brings no value
-        shares = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
-        mixed = rotate(torch.einsum("thk,tkc->thc", shares.to(x.dtype), rows), places.angles_back)
-
-        by_group = self.wo_a.matrix("weight", x.dtype).unflatten(0, (self.groups, -1))
-        return self.wo_b(torch.einsum("tgc,grc->tgr", mixed.view(len(x), self.groups, -1), by_group).flatten(1)), new
+        return self.attend(q, seen, places), new
 
 
 class Engram(nn.Module):
@@ -309,10 +289,7 @@ class DeepseekV41(nn.Module):
         return format if ".experts." in name or not format.endswith("4") else "fp8_block_32x32"
 
     def places(self, positions: Tensor, ratio: int) -> Places:
-        rotary = self.compress_rotary if ratio else self.rotary
-        cos, sin = rotary(positions)
-        size = max(ratio, 1)
-        return Places((cos, sin), (cos, -sin), rotary(positions // size * size), (positions + 1) // size - 1)
+        return Places.of(positions, self.compress_rotary if ratio else self.rotary, max(ratio, 1))
 
     def start(self, embedded: Tensor) -> tuple[Tensor, MixedStreams]:
         """Every stream holds the embedding, and the first block reads the first stream alone."""

@@ -35,7 +35,7 @@ def _spelling_classes(tokenizer_json: str) -> list[int]:
     def spelling(token: int) -> str:
         text = tokenizer.decode([token], skip_special_tokens=False)
         if "\N{REPLACEMENT CHARACTER}" in text:  # only some of a character's bytes
-            return tokenizer.id_to_token(token)
+            return str(tokenizer.id_to_token(token))
         simple = simplify.normalize_str(text)
         return simple if simple == " " else strip.normalize_str(simple) or text
 
