@@ -1,6 +1,7 @@
 """DeepSeek-V4.1 in float32 against whole_v41.py. The prompts are many times the window and the candidates."""
 
 import pytest
+import tokenizers
 import torch
 
 import dsa_compile
@@ -9,7 +10,7 @@ from dsa_compile.formats.weights import Weight
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek_v41.config import V41Config
 from dsa_compile.model.families.deepseek_v41.model import DeepseekV41
-from dsa_compile.model.families.deepseek_v41.ngrams import NgramHash
+from dsa_compile.model.families.deepseek_v41.ngrams import NgramHash, token_classes
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import shard
 from dsa_compile.serving.session import Session
@@ -136,3 +137,14 @@ def test_what_the_model_does_not_implement_is_refused(change, message):
 
 def test_the_primes_fill_the_published_tables_exactly():
     assert NgramHash(V41Config()).primes.sum((1, 2)).tolist() == [384006168, 384016682]
+
+
+def test_tokens_are_hashed_alike_whatever_their_case_accents_and_spaces(tmp_path):
+    """In a byte-level vocabulary, Ġ is a space, Ċ a line break, and Ã alone half of a character."""
+    alike = [["the", "ĠThe", "THE"], ["cafe", "cafÃ©"], ["Ġ", "ĠĠ", "Ċ"], ["Ã"], ["Ä"], ["aĠb", "AĊĠb"], ["ab"]]
+    words = [word for group in alike for word in group]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "the"))
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    config = V41Config(vocab_size=len(words), engram_compressed_vocab_size=len(alike), _name_or_path=str(tmp_path))
+    assert token_classes(config).tolist() == [number for number, group in enumerate(alike) for _ in group]

@@ -294,9 +294,9 @@ class DeepseekV41(nn.Module):
     def start(self, embedded: Tensor) -> tuple[Tensor, MixedStreams]:
         """Every stream holds the embedding, and the first block reads the first stream alone."""
         count = self.config.hc_mult
-        result, streams = MixedStreams.start(embedded[:, None].repeat(1, count, 1))
-        reading = streams.mixing[:, 0] - self.config.hc_eps
-        return result, streams._replace(gates=torch.stack([reading, streams.gates[:, 1]], 1))
+        result, (values, gates, identity) = MixedStreams.start(embedded[:, None].repeat(1, count, 1))
+        reading = identity[:, 0] - self.config.hc_eps
+        return result, MixedStreams(values, torch.stack([reading, gates[:, 1]], 1), identity)
 
     def begin(self, embedded: Tensor, positions: Tensor) -> tuple[Tensor, MixedStreams, dict[int, Places]]:
         return *self.start(embedded), {ratio: self.places(positions, ratio) for ratio in self.ratios}
