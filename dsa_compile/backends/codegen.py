@@ -41,7 +41,7 @@ CUDA = SHARED | {
     "where": "{0} ? {1} : {2}",
     "bfloat16": "low_bf16(to_bf16({0}, 0.f))",
 }
-# For stream_gates.cu, where each lane has one element of a matrix. An exact division would take twice as long.
+# For stream_gates.cu, where each lane has one element of a matrix.
 MATRIX_REDUCTIONS = {
     f"{axis}_{name}": f"{name}_along<{step}>({{0}})"
     for axis, step in (("row", 1), ("column", 4))
@@ -106,7 +106,8 @@ def _inputs_from_array(formula: Formula) -> list[str]:
 @functools.cache
 def cuda_array_body(formula: Formula) -> str:
     """For a function of the array of floats `x`."""
-    lines = (f"const auto {line};" for line in _lines(formula, CUDA_ON_ARRAYS, "({}f)"))
+    in_a_long_chain = {"div": "{0} * reciprocal({1})"} if formula.reduces else {}  # as Sinkhorn's iterations are
+    lines = (f"const auto {line};" for line in _lines(formula, CUDA_ON_ARRAYS | in_a_long_chain, "({}f)"))
     return " ".join([*_inputs_from_array(formula), *lines, f"return {formula.results[0]};"])
 
 

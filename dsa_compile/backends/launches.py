@@ -18,14 +18,22 @@ from .fixed_order.mode import FixedOrder
 from .registry import Contract
 from .symbols import labelled
 from .table import DECODE_TOKENS
-from .tuning import column_splits, invariantly
+from .tuning import column_splits, filled_splits, invariantly
 
 
 class Partial(NamedTuple):
-    """A split-K GEMM's result. It stands for the sum of float32 `parts` [splits, tokens, width], rounded to `dtype`."""
+    """A split-K GEMM's result. It stands for the sum of float32 `parts` [splits, tokens, width], rounded to `dtype`.
+
+    If the GEMM `shrinks`, it fills fewer of the splits as the tokens grow.
+    """
 
     parts: Tensor
     dtype: torch.dtype
+    shrinks: bool = False
+
+    @property
+    def filled(self) -> Tensor:
+        return self.parts[: filled_splits(*self.parts.shape[:2])] if self.shrinks else self.parts
 
     @property
     def shape(self) -> torch.Size:
@@ -46,7 +54,7 @@ class SplitKV(NamedTuple):
 def summed(arg: Any) -> Any:
     """Arguments with each `Partial` in them added up, as an op's reference takes them."""
     if isinstance(arg, Partial):
-        return arg.parts.sum(0).to(arg.dtype)
+        return arg.filled.sum(0).to(arg.dtype)
     plain = not isinstance(arg, tuple | list) or isinstance(arg, torch.Size)
     return arg if plain else getattr(arg, "_make", type(arg))(map(summed, arg))
 
@@ -168,23 +176,29 @@ class Side(NamedTuple):
     weight: Tensor
 
 
-def _split_shapes(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int, runs: int = 1) -> Tensor:
+def _split_shapes(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int, *_: Any) -> Tensor:
     width = weight.rows + (side.weight.shape[0] if side else 0)
     return rows_of(x).new_empty((splits, rows_of(x).shape[0], width), dtype=torch.float32)
 
 
 @op(shapes=_split_shapes)
-def split_linear(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int, runs: int = 1) -> Tensor:
+def split_linear(
+    x: Tensor | Activations, weight: Weight, side: Side | None, splits: int, runs: int = 1, shrinks: bool = False
+) -> Tensor:
     """Float32 partial sums [splits, tokens, rows] over runs of columns, with `side`'s rows after the weight's.
 
     `runs` is passed only under `batch_invariant`, with one split. That is then the sum, in order, of what so many
-    splits would hold.
+    splits would hold. If it `shrinks`, only the splits that `Partial` reads are filled, and the others hold anything.
     """
-    step = cdiv(cdiv(weight.columns, GROUP), splits) * GROUP
+    out = _split_shapes(x, weight, side, splits).fill_(torch.nan)
+    filled = Partial(out, out.dtype, shrinks).filled
+    step = cdiv(cdiv(weight.columns, GROUP), len(filled)) * GROUP
     pairs = [(values_of(x).float(), weight.decode(torch.float32))]
     pairs += [(side.x.float(), side.weight.float())] if side else []
-    shares = [slice(i * step, (i + 1) * step) for i in range(splits)]
-    return torch.stack([torch.cat([a[:, share] @ b[:, share].T for a, b in pairs], -1) for share in shares])
+    for i, part in enumerate(filled):
+        share = slice(i * step, (i + 1) * step)
+        part.copy_(torch.cat([a[:, share] @ b[:, share].T for a, b in pairs], -1))
+    return out
 
 
 @split_linear.sample("first GEMM")

@@ -53,6 +53,7 @@ HOPPER: Chains = {
     "sparse_mla": ("cuda@decode", "cuda@few_heads", "flash_mla", "cuda", "triton"),
     "dense_mla": ("cuda@few_heads", "flash_mla", "cuda", "triton"),
     "joint_attention": ("cuda", "triton"),
+    "pooled_write": ("cuda", "triton"),
     "stream_gates": ("cuda", "triton"),
     "expanded_sparse_mla": ("cuda@few_heads",),
     "expanded_mla": ("flash_attn", "cuda", "triton"),

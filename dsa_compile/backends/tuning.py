@@ -49,6 +49,7 @@ BUCKETS = (
 COARSE = 1, 4, 16, 32, 64, 512, 4096  # an entry for one of these also serves the buckets since the one before
 SORTED_AT_ONCE = 2048  # picks of experts; more take a launch that counts them first
 UNSORTED_PICKS = 128  # as many as a block of fp4_experts.cu can search for those of its expert
+SHORT_SPLIT = 640  # columns of a GEMM's split, up to which its partial sums soon outweigh its weights
 LONG_RUN = 128  # tokens of one request, from which it pays to expand its context for them
 # For sparse attention under masks:
 NEVER_MASKED = 512  # a step of so few tokens would not win back the further launches
@@ -133,6 +134,22 @@ def column_splits(rows: int, columns: int, side_rows: int = 0) -> int:
     best = max(n for n in ways if n == 1 or n * tiles <= 2 * processors())
     further = (n for n in ways if n > best and n * tiles <= 3 * processors())
     return next(further, best) if best * tiles < 1.4 * processors() else best
+
+
+def filled_splits(splits: int, tokens: int) -> int:
+    """How many of a GEMM's splits are worth their partial sums. Those grow with the tokens, and the weight does not."""
+    least = min(8, splits / (1 if tokens <= 32 else 2 if tokens <= 64 else 4))
+    return min(n for n in range(1, splits + 1) if splits % n == 0 and n >= max(least, min(splits, 2)))
+
+
+def row_tiles(programs: int, width: int, is_pointwise: bool, adds_splits: bool) -> Settings:
+    """A program takes so many `columns` of a row."""
+    if is_pointwise and adds_splits and programs <= 16:  # a thread's loads of many partial sums would go in turns
+        return {"columns": GROUP, "num_warps": 1}
+    few = programs <= 64
+    columns = (1024 if few else 4096) if is_pointwise else power_of_two(width, GROUP)
+    warps = power_of_two(min(width, columns) // (256 if few else 1024), 1 if width <= 256 and not few else 4, 16)
+    return {"columns": columns, "num_warps": warps}
 
 
 def is_small_matrix(rows: int, columns: int) -> bool:
@@ -421,26 +438,40 @@ def joint_attention(tokens: int, heads: int, width: int, counts: Sequence[int], 
 def cuda_joint_attention(tokens: int, heads: int, counts: Sequence[int | None]) -> Settings:
     """`counts` are the most rows that a token has in each cache, or None for a whole context."""
     head_tiles = 1 if heads <= 8 else 2
-    resident = 4 - head_tiles
+    resident = 4 // head_tiles
     blocks, tiles = bucket(tokens) * cdiv(heads, 8 * head_tiles), cdiv(sum(count or 256 for count in counts), 16)
-    splits = max(1, min(tiles, 40, resident * processors() // blocks))
-    default = {"HEAD_TILES": head_tiles, "RESIDENT": resident, "SPLITS": splits, "BY_MMA": 0}
-    default |= {"PREFETCH": int(tokens <= DECODE_TOKENS), "WARPS_TO_COMBINE": 1 if blocks <= 8 else 4}
+    splits = max(1, min(tiles, 40 if blocks <= 4 else 20, resident * processors() // blocks))
+    default = {"HEAD_TILES": head_tiles, "RESIDENT": resident, "SPLITS": splits}
+    default |= {
+        "STAGES": 2,
+        "WARPS_TO_COMBINE": 1 if blocks <= 8 else 4,
+    }
     return _tuned(default, "cuda_joint_attention", tokens, heads, tiles)
+
+
+def cuda_pooling(tokens: int, rows: int) -> Settings:
+    """In a prefill a block takes many tokens, of which few end a group."""
+    return {
+        "THREADS": 512 if rows > 16 else 256,
+        "TOKENS": 1 if tokens <= DECODE_TOKENS else 8 if tokens <= 2048 else 32,
+    }
 
 
 @one_size(64)
 def cuda_stream_mix(tokens: int, width: int) -> Settings:
     """Few tokens take narrow splits, so that many SMs share the reading of the weights."""
     warps = math.gcd(2 if tokens <= 16 else 4, width // 32)
-    default = {"WARPS": warps, "RESIDENT": 8 // warps, "blocks": 8 // warps * processors(), "AHEAD": int(tokens > 512)}
+    default = {
+        "WARPS": warps,
+        "RESIDENT": 8 // warps,
+        "blocks": 8 // warps * processors() // (2 if 16 < tokens <= 64 else 1),
+        "STAGES": 2 if tokens <= 64 else 4,
+    }
     return _tuned(default, "cuda_stream_mix", tokens, width)
 
 
 def cuda_stream_gates(tokens: int, width: int) -> Settings:
-    return _tuned(
-        {"RESIDENT": 1 if tokens <= processors() else 3 if width <= 4096 else 2}, "cuda_stream_gates", tokens, width
-    )
+    return _tuned({"RESIDENT": 1 if tokens <= processors() else 2}, "cuda_stream_gates", tokens, width)
 
 
 @one_size(64)

@@ -5,6 +5,7 @@
 A narrow GEMM fills the GPU only when it is split. A small unquantized GEMM on the same input rides in its launch.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.fx import Node
 
 from ..backends.choose import is_decode
 from ..backends.launches import SIDE_ROWS, Partial, Side, split_linear
-from ..backends.tuning import column_splits
+from ..backends.tuning import SHORT_SPLIT, column_splits
 from ..formats.fp8 import Activations, rows_of
 from ..formats.weights import Weight
 from ..graph.aliases import accessors
@@ -28,10 +29,12 @@ from ..patterns.engine.operand import Operand
 from ..patterns.linear.weights import Gemm, gemm_at, is_plain, router_gemm
 
 
-def _in_splits(context: PassContext, x: Any, weight: Weight, side: Side | None, splits: int) -> Tensor:
+def _in_splits(
+    context: PassContext, x: Any, weight: Weight, side: Side | None, splits: int, shrinks: bool = False
+) -> Tensor:
     """Many tokens fill the GPU unsplit. For `batch_invariant`, one program then adds up the same runs of columns."""
     if is_decode(rows_of(x).shape[0]):
-        return split_linear(x, weight, side, splits)
+        return split_linear(x, weight, side, splits, 1, shrinks)
     return split_linear(x, weight, side, 1, *[splits] * context.chooser.invariant)
 
 
@@ -95,8 +98,8 @@ def _with_inputs(row: Any, new: dict[Node, Partial]) -> Row:
     return row._replace(x=x, others=tuple(others), tail=row.tail and _with_inputs(row.tail, new))
 
 
-def _summed(context: PassContext, parts: Tensor, dtype: torch.dtype) -> Tensor:
-    row = Row(Partial(parts, dtype), dtype, emits=("value",))  # type: ignore[arg-type]
+def _summed(context: PassContext, partial: Partial) -> Tensor:
+    row = Row(partial, partial.dtype, emits=("value",))  # type: ignore[arg-type]
     launch = context.chooser.choose(fused_norm, [row], strict=False)
     if not (launch.kernel and launch.kernel.sums):
         raise NoKernel(f"{launch.provider} cannot add partial sums")
@@ -141,17 +144,19 @@ def _split_gemm(context: PassContext, node: Node) -> None:
         return
     context.require_kernel(split_linear, x, weight, None, splits)
     windows = _column_windows(node, readers, rows)
+    shrinks = values(weight).columns <= SHORT_SPLIT * splits and not context.chooser.invariant
+    partial = functools.partial(Partial, dtype=result.dtype, shrinks=shrinks)
 
     def build(x: Any, weight: Weight) -> Any:
         extra = side and Side(side.match["x"].build(rewriter.tensors), rewriter.tensors(side.weight.data))
-        parts, pieces = _in_splits(context, x, weight, extra, splits), list[Any]()
+        parts, pieces = _in_splits(context, x, weight, extra, splits, shrinks), list[Any]()
         for (reader, source), part in windows.items():
             run, shape = parts.narrow(2, part.offset, math.prod(part.shape[1:])), part.shape[1:]
             if reader in rows:
-                pieces.append(Partial(run.unflatten(2, shape), result.dtype))
+                pieces.append(partial(run.unflatten(2, shape)))
             else:
-                pieces.append(_summed(context, run, result.dtype).unflatten(1, shape).to(value(source).dtype))
-        return pieces, side and _summed(context, parts[:, :, width:], result.dtype)
+                pieces.append(_summed(context, partial(run)).unflatten(1, shape).to(value(source).dtype))
+        return pieces, side and _summed(context, partial(parts[:, :, width:]))
 
     pieces, summed = rewriter.emit(node, build, x, weight)
     for (reader, source), piece in zip(windows, pieces):

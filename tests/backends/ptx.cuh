@@ -184,6 +184,7 @@ static u32 movmatrix(u32 pair) {
 
 template <int HALF> u32 sign_extended(u32 bytes) { return (u16)(signed char)(bytes >> 16 * HALF) | (u32)(u16)(signed char)(bytes >> 16 * HALF + 8) << 16; }
 static uint4 load_or_zeros(bool wanted, const void* source) { return wanted ? load_streaming(source) : uint4{}; }
+static float reciprocal(float x) { return 1.f / x; }
 static float rsqrtf(float x) { return 1.f / sqrtf(x); }
 
 template <typename Decode>

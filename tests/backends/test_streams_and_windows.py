@@ -38,10 +38,17 @@ def test_attention(device, monkeypatch, case, heads, context, fp8_cache, splits)
 @pytest.mark.parametrize(("tokens", "width"), [(1, 256), (19, 384), (2, 2176)])
 def test_a_whole_hyper_connection(device, monkeypatch, tokens, width):
     rule = tuning.cuda_stream_mix
-    monkeypatch.setattr(tuning, "cuda_stream_mix", lambda *args: rule(*args) | {"blocks": 6, "AHEAD": 1})
+    monkeypatch.setattr(tuning, "cuda_stream_mix", lambda *args: rule(*args) | {"blocks": 3, "STAGES": 3})
     samples = Samples(dataclasses.replace(WIDE, hidden_size=width), tokens, 8, device)
     launch, _ = samples.launch("stream gates", "cuda")
     check(launch, hyper_connection(samples, iterations=2))
+
+
+@pytest.mark.parametrize(("fp8_cache", "each", "context"), [(True, 8, 40), (False, 1, 9)])
+def test_pooled_writes(device, monkeypatch, fp8_cache, each, context):
+    monkeypatch.setattr(tuning, "cuda_pooling", lambda *_: {"THREADS": 256, "TOKENS": each})
+    sizes = dataclasses.replace(WIDE, index_head_dim=128 if fp8_cache else 96)
+    check(*Samples(sizes, 9, context, device, fp8_cache=fp8_cache, page_size=6).launch("pooled writes", "cuda"))
 
 
 def test_gates_alone(device):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dsa_compile
+from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import row_error
 from dsa_compile.benchmarks import blocks
 from dsa_compile.model.checkpoints.load_model import Source
@@ -188,6 +189,20 @@ def test_a_gemm_splits_only_if_every_consumer_can_sum(device, escapes, splits):
         return m.other(out[:, 32:160]), *([out] if escapes else [])
 
     assert fused(device, body).applied("split_k") == splits
+
+
+def test_a_split_gemm_and_its_reader_agree_on_fewer_splits_for_more_tokens(device):
+    linear, norm = (
+        blocks.random_block(make, "fp8_block", device)
+        for make in (lambda: Linear(1024, 128), lambda: RMSNorm(128, 1e-6))
+    )
+    rewriting = Rewriting(target="sm90")
+    compiled = torch.compile(lambda x: norm(linear(x)), backend=rewriting, fullgraph=True)
+    for tokens in (130, 3):
+        torch._dynamo.mark_dynamic(x := torch.randn(tokens, 1024, device=device).bfloat16(), 0)
+        assert row_error(compiled(x), norm(linear(x))) < 0.08
+    assert len(rewriting.graphs) == rewriting.applied("split_k") == 1
+    assert tuning.filled_splits(4, 130) < tuning.filled_splits(4, 3) == 4
 
 
 @pytest.mark.parametrize(("dependent", "groups"), [(False, 1), (True, 0)])

@@ -8,13 +8,16 @@ from torch import Tensor
 from ....formats.caches import Pages
 from ....formats.fp8 import GROUP
 from ....ops.cache_rows import AroundAttention, CacheRows
+from ....ops.formula import IDENTITY
 from ....ops.pooling import Pooled, PooledWrite
+from ....ops.rows import Rotation
 from ... import tuning
 from ...contract import Reason, bf16, first, half, static
 from ...targets import current
-from ..contracts import own_kernel
+from ..contracts import in_cuda, own_kernel
 
 FP8_KINDS = "fp8_plain", "fp8_scaled"
+POOLED_LAYOUTS = "plain", "fp8_scaled", "fp8_keys"  # in the order of pooled_write.cu
 
 
 def _is_readable(cache: Pages, dtype: torch.dtype) -> bool:
@@ -43,6 +46,10 @@ def _joint_launches(tokens: int, q: Tensor, sources: tuple[CacheRows, ...], *_: 
     return ["attend_jointly", *["combine_jointly"] * (splits > 1)]
 
 
+def _turns_neighbours(rotation: Rotation) -> bool:
+    return rotation.interleaved and rotation.start % 2 == 0 and 2 * rotation.cos.shape[-1] == rotation.width
+
+
 def _cuda_joint_attention(
     q: Tensor, sources: tuple[CacheRows, ...], scale: float, sinks: Tensor | None, around: AroundAttention
 ) -> Reason:
@@ -54,7 +61,8 @@ def _cuda_joint_attention(
         (q.shape[2] == 512, "takes rows 512 wide"),
         (plain or scaled, "takes plain rows, or fp8_scaled ones with a tail of 64 in pages of an even size"),
         (scale > 0, "needs a positive scale"),
-        (all(2 * r.cos.shape[-1] == r.width for r in rotations), "takes one angle for each pair of columns"),
+        (all(map(_turns_neighbours, rotations)), "takes one angle for each pair of columns"),
+        (all(r.start % 8 == r.width % 8 == 0 for r in rotations), "rotates columns in 8s"),
     )
 
 
@@ -81,6 +89,27 @@ def _pooled_write(*writes: PooledWrite) -> Reason:
     )
 
 
+def _in_cuda_pooling(write: PooledWrite) -> Reason:
+    (rows, runs, width), layout, rotation = write.pooled, write.cache.layout, write.rotation
+    dtypes = {write.dtype, rows.cache.data.dtype, *(x.dtype for x in write.others)}
+    dtypes |= {write.cache.data.dtype} if layout.kind == "plain" else set()
+    columns = [width, rows.cache.layout.width, *(column for run in runs for column in (run.values, run.gates))]
+    is_writable = layout.kind in POOLED_LAYOUTS and not layout.fnuz and (width <= 128 or not layout.holds_keys)
+    return in_cuda(write.formula or IDENTITY, ["sum"]) or first(
+        (dtypes == {torch.bfloat16}, "takes bfloat16"),
+        (len(runs) <= 2 and len(write.others) <= 2, "takes two runs of rows, and two other inputs"),
+        (width <= 512 and rows.count <= 256, "takes up to 256 rows of 512 columns"),
+        (not any(column % 8 for column in columns), "needs columns in 8s"),
+        (is_writable, f"cannot write rows in {layout}"),
+        (rotation is None or _turns_neighbours(rotation), "rotates neighbouring columns, by one angle for each pair"),
+    )
+
+
+def _cuda_pooled_write(*writes: PooledWrite) -> Reason:
+    reasons = first((len(writes) <= 2, "takes two writes")), _pooled_write(*writes)
+    return next(filter(None, reasons), None) or next(filter(None, map(_in_cuda_pooling, writes)), None)
+
+
 KERNELS = (
     own_kernel(
         "joint_attention",
@@ -95,7 +124,14 @@ KERNELS = (
         _cuda_joint_attention,
         _cuda_joint_launches,
         invariant=True,
-        preloads=lambda q, sources, *_: [source.context for source in sources],
+        preloads=lambda q, sources, scale, sinks, around: [[source.context for source in sources], sinks, around],
+    ),
+    own_kernel(
+        "pooled_write",
+        "kernels.attention.cuda_pooling:pooled_write",
+        _cuda_pooled_write,
+        "pool_and_write",
+        invariant=True,
     ),
     own_kernel("softmax_pool", "kernels.attention.pooling:softmax_pool", _softmax_pool, "pool", invariant=True),
     own_kernel(

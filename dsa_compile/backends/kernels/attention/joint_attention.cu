@@ -1,16 +1,17 @@
 // Attention of a few heads over rows of 512 columns that are both keys and values, from SOURCES caches.
 //
 // A block takes 8 * HEAD_TILES heads of one token through every SPLITS-th tile of 16 rows. Each warp owns 128 columns.
-// It loads them straight into registers, as the tensor cores' tall operand, so 8 heads waste nothing. The warps exchange
-// only their parts of the scores.
+// Its lanes copy them into shared memory of their own, STAGES - 1 tiles ahead, and unpack them into the tensor cores' tall
+// operand, so 8 heads waste nothing. The warps exchange only their parts of the scores.
 //
-// The build also defines SCALED (rows are in fp8_scaled with a tail of 64, or else in bfloat16), NORM (queries get an
-// RMSNorm), QUANTIZE, PREFETCH (rows are not expected in L2) and PRELOAD (block tables may be read before the kernel ahead
-// has ended). It may define SINK, as softmax.cuh says.
+// For each source the build defines an entry in PAGE_SIZES and in WINDOWS: 0 for a whole context, and -1 for a list of
+// slots. It also defines SCALED (rows are in fp8_scaled with a tail of 64, or else in bfloat16), NORM (queries get an
+// RMSNorm), the columns that RoPE turns from BEFORE_START to BEFORE_END and AFTER_START to AFTER_END, QUANTIZE, RESIDENT
+// (blocks to an SM) and PRELOAD (all but the queries, lists and rows may be read before the kernel ahead has ended). It may
+// define SINK, as softmax.cuh says.
 
 #include "common.cuh"
 #include "softmax.cuh"
-#include "warpgroup.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, WIDTH = 512, ROWS = 16, HEADS = 8 * HEAD_TILES;
 constexpr int CODED = SCALED ? 448 : 0, VALUE_BYTES = 2 * WIDTH - CODED, SCALE_BYTES = SCALED ? 8 : 0;
@@ -22,20 +23,30 @@ constexpr float SLACK = 8.f;  // log2 of how far a score may pass the running ma
 constexpr int SHRINK = SCALED ? 56 : 0;
 constexpr float GROWTH = 1ll << SHRINK;
 
-// With no `requests`, `index` lists `width` slots for each token. Otherwise it is a block table, `width` pages wide.
+// `index` lists `width` slots for each token, or else it is a block table, `width` pages wide.
 struct Source {
   const u8* data;
   const int* index;
   const i64 *requests, *positions;
-  i64 width, page_size, window;
+  i64 width;
 };
 
 struct Sources { Source of[SOURCES]; };
 
-// RoPE on neighbouring columns from `start` on. It is absent if `cos` is null.
+DEVICE constexpr int page_size_of(int source) {
+  constexpr int sizes[] = {PAGE_SIZES};
+  return sizes[source];
+}
+
+DEVICE constexpr int window_of(int source) {
+  constexpr int windows[] = {WINDOWS};
+  return windows[source];
+}
+
+// An angle for each pair of neighbouring columns. Rows start on 16 bytes.
 struct Rotation {
   const float *cos, *sin;
-  i64 cos_stride, sin_stride, start, width;
+  i64 cos_stride, sin_stride;
 };
 
 struct Output {
@@ -44,30 +55,49 @@ struct Output {
   i64 tokens, heads;
 };
 
+// A lane copies these 16-byte words of each of its two rows. In fp8_scaled, only the last warp needs a third.
+constexpr int WORDS = SCALED ? 3 : 4;
+
 struct Shared {
-  const u8* rows[BATCH];   // null for an unused entry
+  uint4 words[STAGES][2][WORDS][THREADS];
+  u32 exponents[STAGES][2][THREADS];
+  const u8* rows[BATCH];    // null for an unused entry
   int to_exponents[BATCH];  // from the row's start
   uint4 heads[HEADS][WIDTH / 8 + 1];  // the queries, and at last the results
   float4 parts[2][WARPS][HEADS][4];
   int lengths[WARPS];
 };
 
-struct Angle { float cos, sin; };
+static_assert(sizeof(Shared) == SHARED_BYTES);
 
-DEVICE Angle angle_of(const Rotation& rotation, i64 token, int column) {
-  const int pair = (column - (int)rotation.start) >> 1;
-  if (!rotation.cos || pair < 0 || 2 * pair >= (int)rotation.width) return {1.f, 0.f};
-  return {__ldcg(rotation.cos + token * rotation.cos_stride + pair), __ldcg(rotation.sin + token * rotation.sin_stride + pair)};
-}
+// Those of PAIRS pairs from `column` on, which are all inside the columns from START to END or all outside.
+template <int PAIRS, int START, int END>
+struct Angles {
+  float cos[PAIRS], sin[PAIRS];
+  bool turns;
 
-DEVICE u32 rotated(u32 pair, Angle angle) {
-  const float even = low_bf16(pair), odd = high_bf16(pair);
-  return to_bf16(even * angle.cos - odd * angle.sin, odd * angle.cos + even * angle.sin);
-}
+  DEVICE void load(const Rotation& rotation, i64 token, int column) {
+    turns = column >= START && column < END;
+    if (!turns) return;
+#pragma unroll
+    for (int i = 0; i < PAIRS; i += 2) {
+      const float2 c = __ldcg((const float2*)(rotation.cos + token * rotation.cos_stride + (column - START) / 2 + i));
+      const float2 s = __ldcg((const float2*)(rotation.sin + token * rotation.sin_stride + (column - START) / 2 + i));
+      cos[i] = c.x, cos[i + 1] = c.y, sin[i] = s.x, sin[i + 1] = s.y;
+    }
+  }
+
+  DEVICE u32 rotated(u32 pair, int i) const {
+    const float even = low_bf16(pair), odd = high_bf16(pair);
+    return turns ? to_bf16(even * cos[i] - odd * sin[i], odd * cos[i] + even * sin[i]) : pair;
+  }
+};
+
+using AnglesAfter = Angles<2, AFTER_START, AFTER_END>;
 
 // A warp has one FP8 group of a head's results, four columns a lane.
-DEVICE void store_group(const Output& out, uint2 pairs, const Angle (&angles)[2], i64 token, int head, int group, int lane) {
-  pairs = make_uint2(rotated(pairs.x, angles[0]), rotated(pairs.y, angles[1]));
+DEVICE void store_group(const Output& out, uint2 pairs, const AnglesAfter& angles, i64 token, int head, int group, int lane) {
+  pairs = make_uint2(angles.rotated(pairs.x, 0), angles.rotated(pairs.y, 1));
   const i64 at = ((token * out.heads + head) * WARPS + group) * 32 + lane;
   if (QUANTIZE) {
     float step;
@@ -87,23 +117,23 @@ struct Entries {
 #pragma unroll
     for (int i = 0; i < SOURCES; i++) {
       const Source& source = sources.of[i];
-      index[i] = source.index + (source.requests ? __ldcg(source.requests + token) : token) * source.width;
+      index[i] = source.index + (window_of(i) >= 0 ? __ldcg(source.requests + token) : token) * source.width;
       first[i] = 0, count[i] = source.width;
-      if (source.requests) {
+      if (window_of(i) >= 0) {
         const int end = __ldcg(source.positions + token) + 1;
-        first[i] = source.window ? max(end - (int)source.window, 0) : 0;
-        count[i] = max(min(end, (int)(source.width * source.page_size)) - first[i], 0);
+        first[i] = window_of(i) ? max(end - window_of(i), 0) : 0;
+        count[i] = max(min(end, (int)source.width * page_size_of(i)) - first[i], 0);
       }
       total += count[i];
     }
   }
 
   // The slot of an entry, if it comes from a block table (or else from a list), and otherwise `slot` as it is.
-  DEVICE int slot_of(const Sources& sources, int entry, bool from_table, int slot) const {
+  DEVICE int slot_of(int entry, bool from_table, int slot) const {
 #pragma unroll
     for (int i = 0; i < SOURCES; entry -= count[i++]) {
-      if (entry < 0 || entry >= count[i] || from_table != (sources.of[i].requests != nullptr)) continue;
-      const u32 position = first[i] + entry, page_size = from_table ? sources.of[i].page_size : 1;
+      if (entry < 0 || entry >= count[i] || from_table != (window_of(i) >= 0)) continue;
+      const u32 position = first[i] + entry, page_size = from_table ? page_size_of(i) : 1;
       slot = __ldcg(index[i] + position / page_size) * page_size + position % page_size;
     }
     return slot;
@@ -112,11 +142,10 @@ struct Entries {
   // Where an entry's values lie, and how far on its exponents do.
   DEVICE const u8* row_of(const Sources& sources, int entry, int slot, int& to_exponents) const {
     const u8* data = sources.of[0].data;
-    u32 page_size = sources.of[0].page_size;
+    int page_size = page_size_of(0), offset = (u32)slot % page_size_of(0);
 #pragma unroll
     for (int i = 1; i < SOURCES; i++)
-      if ((entry -= count[i - 1]) >= 0) data = sources.of[i].data, page_size = sources.of[i].page_size;
-    const int offset = SCALED ? (u32)slot % page_size : 0;
+      if ((entry -= count[i - 1]) >= 0) data = sources.of[i].data, page_size = page_size_of(i), offset = (u32)slot % page_size_of(i);
     to_exponents = (page_size - offset) * VALUE_BYTES + offset * SCALE_BYTES;
     return slot < 0 ? nullptr : data + (i64)slot * (VALUE_BYTES + SCALE_BYTES) - offset * SCALE_BYTES;
   }
@@ -129,58 +158,65 @@ DEVICE int column_of(int warp, int group, int t, int pair) {
   return 128 * warp + 64 * group + (is_coded(warp, group) ? 16 * t + 2 * pair : pair / 4 * 32 + 8 * t + pair % 4 * 2);
 }
 
-// A lane's share of one row, as it is stored.
-struct StoredRow {
-  uint4 words[2][2];
-  u32 exponents;
-  bool is_used;
-
-  DEVICE void load(const Shared& s, int local, int warp, int t) {
-    const u8* row = s.rows[local];
-    is_used = row != nullptr;
-    if (SCALED) exponents = is_used ? __ldcg((const u16*)(row + s.to_exponents[local]) + warp) : 0;
+// Start copying a lane's share of rows g and g + 8 of a tile. An unused row becomes zeros.
+DEVICE void fetch_tile(Shared& s, int tile, int stage, int warp, int g, int t) {
 #pragma unroll
-    for (int group = 0; group < 2; group++) {
-      const int column = 128 * warp + 64 * group;
-      const u8* start = row + (is_coded(warp, group) ? column : 2 * column - CODED) + 16 * t;
-      words[group][0] = load_or_zeros(is_used, start);
-      if (!SCALED || group == 1) words[group][1] = load_or_zeros(is_used && !is_coded(warp, group), start + 64);
+  for (int half = 0; half < 2; half++) {
+    const int local = ROWS * tile + 8 * half + g;
+    const u8* row = s.rows[local];
+    const auto words = s.words[stage][half];
+    if (SCALED) {
+      const u8* start = row + 128 * warp + 16 * t;
+      cp_async_or_zero(row, &words[0][threadIdx.x], start), cp_async_or_zero(row, &words[1][threadIdx.x], start + 64);
+      if (warp == WARPS - 1) cp_async_or_zero(row, &words[2][threadIdx.x], start + 128);
+      cp_async_streaming_if<4>(row, &s.exponents[stage][half][threadIdx.x], row + s.to_exponents[local] + warp / 2 * 4);
+    } else {
+#pragma unroll
+      for (int i = 0; i < WORDS; i++) cp_async_or_zero(row, &words[i][threadIdx.x], row + 256 * warp + 16 * t + 64 * i);
     }
   }
+}
 
-  DEVICE void unpack(u32 (&pairs)[2][8], int warp) const {
+// A lane's share of one row as pairs of bfloat16.
+DEVICE void unpack_row(u32 (&pairs)[2][8], const Shared& s, int stage, int half, bool is_used, int warp) {
+  const auto words = s.words[stage][half];
+  const u32 exponents = SCALED && is_used ? s.exponents[stage][half][threadIdx.x] >> warp % 2 * 16 : 0;
 #pragma unroll
-    for (int group = 0; group < 2; group++) {
-      if (is_coded(warp, group)) {
-        const u32 factor = min((exponents >> 8 * group & 255) + 120 - SHRINK, 255u) * 0x00800080u;
+  for (int group = 0; group < 2; group++) {
+    const int first = SCALED ? group : 2 * group;
+    const uint4 stored = words[first][threadIdx.x];
+    if (is_coded(warp, group)) {
+      const u32 factor = min((exponents >> 8 * group & 255) + 120 - SHRINK, 255u) * 0x00800080u;
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-          const u32 codes = word(words[group][0], i / 2);
-          pairs[group][i] = mul_bf16((i % 2 ? sign_extended<1>(codes) : sign_extended<0>(codes)) << 4 & 0x87f087f0u, factor);
-        }
-      } else {
+      for (int i = 0; i < 8; i++) {
+        const u32 codes = word(stored, i / 2);
+        pairs[group][i] = mul_bf16((i % 2 ? sign_extended<1>(codes) : sign_extended<0>(codes)) << 4 & 0x87f087f0u, factor);
+      }
+    } else {
+      const uint4 more = words[first + 1][threadIdx.x];
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-          const u32 pair = word(words[group][i / 4], i % 4);
-          pairs[group][i] = SCALED ? mul_bf16(pair, (127 - SHRINK) * 0x00800080u) : pair;
-        }
+      for (int i = 0; i < 8; i++) {
+        const u32 pair = word(i < 4 ? stored : more, i % 4);
+        pairs[group][i] = SCALED ? mul_bf16(pair, (127 - SHRINK) * 0x00800080u) : pair;
       }
     }
   }
-};
+}
 
-// A warp norms and rotates whole heads, with 16 columns in each lane.
+// A warp norms and rotates whole heads. A lane has 8 columns in each half of one.
 struct RawQueries {
   static constexpr int OWN = HEADS / WARPS;
   uint4 words[OWN][2];
-  Angle angles[8];
+  Angles<4, BEFORE_START, BEFORE_END> angles[2];
 
-  DEVICE RawQueries(const u16* q, i64 head_stride, int heads_left, const Rotation& rotation, i64 token, int warp, int lane) {
+  DEVICE void load_angles(const Rotation& rotation, i64 token, u32 lane) {
+    angles[0].load(rotation, token, 8 * (lane % 32)), angles[1].load(rotation, token, 256 + 8 * (lane % 32));
+  }
+
+  DEVICE void load(const u16* q, i64 head_stride, int heads_left, int warp, int lane) {
 #pragma unroll
     for (int i = 0; i < 2 * OWN; i++)
-      words[i / 2][i % 2] = __ldcg((const uint4*)(q + min(OWN * warp + i / 2, heads_left - 1) * head_stride) + 2 * lane + i % 2);
-#pragma unroll
-    for (int i = 0; i < 8; i++) angles[i] = angle_of(rotation, token, 16 * lane + 2 * i);
+      words[i / 2][i % 2] = __ldcg((const uint4*)(q + min(OWN * warp + i / 2, heads_left - 1) * head_stride) + 32 * (i % 2) + lane);
   }
 
   DEVICE void prepare(Shared& s, float eps, int warp, int lane) {
@@ -195,25 +231,19 @@ struct RawQueries {
       }
       const float factor = NORM ? rsqrtf(sum_over<32>(squares) * (1.f / WIDTH) + eps) : 1.f;
 #pragma unroll
-      for (int i = 0; i < 8; i++) pairs[i] = rotated(to_bf16(low_bf16(pairs[i]) * factor, high_bf16(pairs[i]) * factor), angles[i]);
-      s.heads[OWN * warp + head][2 * lane] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
-      s.heads[OWN * warp + head][2 * lane + 1] = make_uint4(pairs[4], pairs[5], pairs[6], pairs[7]);
+      for (int i = 0; i < 8; i++) {
+        if (NORM) pairs[i] = to_bf16(low_bf16(pairs[i]) * factor, high_bf16(pairs[i]) * factor);
+        pairs[i] = angles[i / 4].rotated(pairs[i], i % 4);
+      }
+      s.heads[OWN * warp + head][lane] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+      s.heads[OWN * warp + head][32 + lane] = make_uint4(pairs[4], pairs[5], pairs[6], pairs[7]);
     }
   }
 };
 
-// Columns 2s and 2s + 1 of 16 rows' pairs, with the rows and the columns exchanged.
-DEVICE uint4 transposed_tile(const u32 (&upper)[8], const u32 (&lower)[8], int step, int g, int t) {
-#if BY_MMA
-  const u32 one = g / 2 == t ? 0x3f80u << 16 * (g % 2) : 0;
-  float a[4] = {}, b[4] = {};
-  mma_bf16(a, make_uint4(one, 0, 0, one), upper[2 * step], upper[2 * step + 1]);
-  mma_bf16(b, make_uint4(one, 0, 0, one), lower[2 * step], lower[2 * step + 1]);
-  const auto both = [](float x, float y) { return __byte_perm(__float_as_uint(x), __float_as_uint(y), 0x7632); };
-  return make_uint4(both(a[0], a[1]), both(a[2], a[3]), both(b[0], b[1]), both(b[2], b[3]));
-#else
+// Pairs 2 * step and 2 * step + 1 of 16 rows, with the rows and the columns exchanged.
+DEVICE uint4 transposed_tile(const u32 (&upper)[8], const u32 (&lower)[8], int step) {
   return make_uint4(movmatrix(upper[2 * step]), movmatrix(upper[2 * step + 1]), movmatrix(lower[2 * step]), movmatrix(lower[2 * step + 1]));
-#endif
 }
 
 // The running softmax of 8 heads. A lane has the maximum and a share of the sum of head g. Of the sums of values it has
@@ -285,7 +315,8 @@ struct HeadTile {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_jointly(
     const u16* q, i64 token_stride, i64 head_stride, Sources sources, const void* sinks, Rotation before, Rotation after,
     Output out, u16* parts, float* lse, float scale, float eps) {
-  SHARED(Shared, s);
+  DYNAMIC_SHARED(memory);
+  Shared& s = *(Shared*)memory;
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4, split = blockIdx.y;
   const int heads = out.heads, blocks = (heads + HEADS - 1) / HEADS, first_head = blockIdx.x % blocks * HEADS;
   const i64 token = gridDim.x / blocks - 1 - blockIdx.x / blocks;  // a prompt's last tokens see the most, and go first
@@ -299,16 +330,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_jointly(
   };
   const auto find_slots = [&](int done, bool from_table) {
 #pragma unroll
-    for (int round = 0; round < ROUNDS; round++) slots[round] = entries.slot_of(sources, entry_of(done, round), from_table, from_table ? -1 : slots[round]);
-  };
-  const auto prefetch_rows = [&](int done) {
-#pragma unroll
-    for (int round = 0; round < ROUNDS; round++) {
-      int to_exponents;
-      const u8* row = entries.row_of(sources, entry_of(done, round), slots[round], to_exponents);
-      if (row) prefetch_bytes_to_l2(row, VALUE_BYTES);
-      if (row && SCALED) prefetch_to_l2(row + to_exponents);
-    }
+    for (int round = 0; round < ROUNDS; round++) slots[round] = entries.slot_of(entry_of(done, round), from_table, from_table ? -1 : slots[round]);
   };
   // Gives the number of tiles up to the last one that has a row.
   const auto publish_rows = [&](int done) {
@@ -324,38 +346,50 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_jointly(
     __syncthreads();
     return max(max(s.lengths[0], s.lengths[1]), max(s.lengths[2], s.lengths[3]));
   };
+  const auto fetch = [&](int tile, int tiles) {
+    if (tile < tiles) fetch_tile(s, tile, tile % STAGES, warp, g, t);
+    cp_async_commit();
+  };
 
   find_slots(0, true);
-  if (PRELOAD && PREFETCH) prefetch_rows(0);
-  if (PRELOAD) pdl_wait();
-  find_slots(0, false);
-  RawQueries raw(q + token * token_stride + first_head * head_stride, head_stride, heads - first_head, before, token, warp, lane);
-  const Angle angles[2] = {angle_of(after, token, 4 * thread), angle_of(after, token, 4 * thread + 2)};
+  RawQueries raw;
+  AnglesAfter angles;
   HeadTile head_tiles[HEAD_TILES];
+  raw.load_angles(before, token, lane);
+  if (SPLITS == 1) angles.load(after, token, 4 * thread);
 #pragma unroll
   for (int h = 0; h < HEAD_TILES; h++) start_softmax(head_tiles[h].row_max, head_tiles[h].row_sum, sinks, min(first_head + 8 * h + g, heads - 1));
+  if (PRELOAD && ROUNDS == 1 && slots[0] >= 0 && thread < 2 * ROWS) {  // a short run of tiles is all waiting, and no streaming
+    int to_exponents;
+    const u8* row = entries.row_of(sources, entry_of(0, 0), slots[0], to_exponents);
+#pragma unroll
+    for (int i = 0; i < VALUE_BYTES; i += 64) prefetch_to_l2(row + i);
+    if (SCALED) prefetch_to_l2(row + to_exponents);
+  }
+  if (PRELOAD) pdl_wait();
+  find_slots(0, false);
+  raw.load(q + token * token_stride + first_head * head_stride, head_stride, heads - first_head, warp, lane);
 
-  StoredRow next[2];
-  const auto load_tile = [&](int tile) { next[0].load(s, ROWS * tile + g, warp, t), next[1].load(s, ROWS * tile + 8 + g, warp, t); };
   int tiles = publish_rows(0);
-  load_tile(0);
-  if (PREFETCH) prefetch_rows(0);
+#pragma unroll
+  for (int tile = 0; tile < STAGES - 1; tile++) fetch(tile, tiles);
   raw.prepare(s, eps, warp, lane);
   __syncthreads();
 #pragma unroll
   for (int h = 0; h < HEAD_TILES; h++) head_tiles[h].load_queries(s.heads + 8 * h, warp, g, t);
 
   for (int done = 0;;) {
-    for (int tile = 0; tile < tiles; tile++) {
+    for (u32 tile = 0; (int)tile < tiles; tile++) {
+      fetch(tile + STAGES - 1, tiles);
+      const bool used[2] = {s.rows[ROWS * tile + g] != nullptr, s.rows[ROWS * tile + 8 + g] != nullptr};
+      cp_async_wait<STAGES - 1>();
       u32 upper[2][8], lower[2][8];
-      next[0].unpack(upper, warp), next[1].unpack(lower, warp);
-      const bool used[2] = {next[0].is_used, next[1].is_used};
-      if (tile + 1 < tiles) load_tile(tile + 1);
+      unpack_row(upper, s, tile % STAGES, 0, used[0], warp), unpack_row(lower, s, tile % STAGES, 1, used[1], warp);
 #pragma unroll
       for (int h = 0; h < HEAD_TILES; h++) head_tiles[h].score(s.parts[tile % 2][warp] + 8 * h, upper, lower, used, g, t);
       uint4 values[8];
 #pragma unroll
-      for (int i = 0; i < 8; i++) values[i] = transposed_tile(upper[i / 4], lower[i / 4], i % 4, g, t);
+      for (int i = 0; i < 8; i++) values[i] = transposed_tile(upper[i / 4], lower[i / 4], i % 4);
       __syncthreads();
 #pragma unroll
       for (int h = 0; h < HEAD_TILES; h++) {
@@ -368,8 +402,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_jointly(
     find_slots(done, true), find_slots(done, false);
     __syncthreads();
     tiles = publish_rows(done);
-    load_tile(0);
-    if (PREFETCH) prefetch_rows(done);
+#pragma unroll 1
+    for (int tile = 0; tile < STAGES - 1; tile++) fetch(tile, tiles);
   }
 
   // Each warp overwrites only the columns that it has read itself.
@@ -393,10 +427,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) attend_jointly(
 }
 #else
 // A warp takes 128 columns of one head through all the splits. A block is WARPS_TO_COMBINE warps.
-extern "C" __global__ void combine_jointly(const u16* parts, const float* lse, Rotation after, Output out) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS_TO_COMBINE, 1) combine_jointly(const u16* parts, const float* lse, Rotation after, Output out) {
   constexpr int OWN = (SPLITS + 31) / 32;
   const int lane = threadIdx.x % 32, unit = blockIdx.x * WARPS_TO_COMBINE + threadIdx.x / 32, group = unit % WARPS;
   const i64 row = unit / WARPS, token = (int)row / (int)out.heads;
+  AnglesAfter angles;
+  angles.load(after, token, 128 * group + 4 * lane);  // the attention ahead has waited for whatever made them
   pdl_wait();
   float weights[OWN], highest = -1e38f, total = 0.f, sums[4] = {};
   uint2 values[SPLITS];
@@ -404,7 +440,6 @@ extern "C" __global__ void combine_jointly(const u16* parts, const float* lse, R
   for (int i = 0; i < OWN; i++) weights[i] = 32 * i + lane < SPLITS ? __ldcg(lse + row * SPLITS + 32 * i + lane) : MINUS_INFINITY;
 #pragma unroll
   for (int i = 0; i < SPLITS; i++) values[i] = __ldcg((const uint2*)parts + (row * SPLITS + i) * THREADS + 32 * group + lane);
-  const Angle angles[2] = {angle_of(after, token, 128 * group + 4 * lane), angle_of(after, token, 128 * group + 4 * lane + 2)};
 
 #pragma unroll
   for (int i = 0; i < OWN; i++) highest = fmaxf(highest, weights[i]);

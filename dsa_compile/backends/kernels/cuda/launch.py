@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ...symbols import current_symbol
 
@@ -44,6 +45,12 @@ def struct(*fields: Tensor | int | None) -> Any:
     packed: Any = (ctypes.c_int64 * len(words))(*words)
     packed.fields = fields
     return packed
+
+
+def are_as_given(used: Any, given: Any) -> bool:
+    """Whether none of the tensors in `used` is a copy, which the launch just ahead may still be writing."""
+    own, known = ({x.data_ptr() for x in tree_leaves(tree) if isinstance(x, Tensor)} for tree in (used, given))
+    return own <= known
 
 
 def launch(built: Any, grid: tuple[int, int], threads: int, *args: Any, cluster: int = 1) -> None:

@@ -101,6 +101,16 @@ DEVICE void store_if(bool wanted, void* target, uint2 v) {
   asm volatile(IF_WANTED "st.global.v2.u32 [%1], {%2, %3}; }" ::"r"((int)wanted), "l"(target), "r"(v.x), "r"(v.y));
 }
 
+DEVICE void store_if(bool wanted, void* target, uint4 v) {
+  asm volatile(IF_WANTED "st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"((int)wanted), "l"(target), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+}
+
+// One instruction. A subnormal number counts as zero.
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE u32 to_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

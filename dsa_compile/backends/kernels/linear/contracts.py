@@ -15,7 +15,7 @@ def _triton_linear(x: Tensor, weight: Weight, *_: Any) -> Reason:
     return first(half(x)) or readable(weight)
 
 
-def _cuda_split_linear(x: Tensor, weight: Weight, side: Any, splits: int, runs: int = 1) -> Reason:
+def _cuda_split_linear(x: Tensor, weight: Weight, side: Any, splits: int, runs: int = 1, *_: Any) -> Reason:
     fp8 = is_fp8(weight) and weight.scale is not None and weight.scale.dtype == torch.float32
     in_bf16 = weight.format == PLAIN and weight.data.dtype == torch.bfloat16
     return (

@@ -87,11 +87,19 @@ def quantized_linear(x: Tensor | Activations, weight: Weight, bias: None, *, pre
 
 
 def split_linear(
-    x: Tensor | Activations, weight: Weight, side: Side | None, splits: int, *, preload: bool = False
+    x: Tensor | Activations,
+    weight: Weight,
+    side: Side | None,
+    splits: int,
+    runs: int = 1,
+    shrinks: bool = False,
+    *,
+    preload: bool = False,
 ) -> Tensor:
-    if not (settings := _settings(x, weight, splits)):
-        return triton_linear.split_linear(x, weight, side, splits)
+    filled = tuning.filled_splits(splits, len(rows_of(x))) if shrinks else splits
+    if not (settings := _settings(x, weight, filled)):
+        return triton_linear.split_linear(x, weight, side, splits, runs, shrinks)
     width = weight.rows + (len(side.weight) if side else 0)
     out = rows_of(x).new_empty((splits, len(rows_of(x)), width), dtype=torch.float32)
-    _run(x, weight, side, out, settings, preload)
+    _run(x, weight, side, out[:filled], settings, preload)
     return out

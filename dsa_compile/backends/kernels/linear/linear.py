@@ -9,7 +9,7 @@ from torch import Tensor
 from ....formats.fp8 import GROUP, Activations, cdiv, rows_of
 from ....formats.weights import Weight
 from ... import tuning
-from ...launches import Side
+from ...launches import Partial, Side
 from ..common import activation_args, activation_block, launch, multiply_block, pdl_wait, prefetch, weight_args
 from .contracts import takes_cublas
 
@@ -146,8 +146,10 @@ def quantized_linear(x: Tensor | Activations, weight: Weight, bias: Tensor | Non
     return out
 
 
-def split_linear(x: Tensor | Activations, weight: Weight, side: Side | None, splits: int, runs: int = 1) -> Tensor:
+def split_linear(
+    x: Tensor | Activations, weight: Weight, side: Side | None, splits: int, runs: int = 1, shrinks: bool = False
+) -> Tensor:
     width = weight.rows + (len(side.weight) if side else 0)
     out = rows_of(x).new_empty((splits, len(rows_of(x)), width), dtype=torch.float32)
-    _run(x, weight, None, side, out, runs)
+    _run(x, weight, None, side, Partial(out, out.dtype, shrinks).filled, runs)
     return out

@@ -16,6 +16,7 @@ from ..cuda.launch import aligned, build, in_words, launch, struct
 
 ROW, NUMBER, GATE = range(3)  # the kinds of input in stream_inputs.cuh
 SUMS = 32  # floats for each token and split
+STAGING_BYTES = 160 * 1024  # of an SM's shared memory
 
 
 def _input(x: Tensor, rank: int) -> tuple[int, list[Any]]:
@@ -34,15 +35,23 @@ def _mix(row: Row, weight: Tensor, streams: Tensor | None, preload: bool) -> Ten
     settings = tuning.cuda_stream_mix(tokens, width)
     splits, blocks = width // (32 * settings["WARPS"]), settings.pop("blocks")
     inputs, own_weight = [_input(x, 3) for x in (row.x, *row.others)], aligned(weight)
+    by_stream = [bool(stream_stride) for _, (*_, stream_stride) in inputs]
+    places = max(1, sum(count if differs else 1 for (kind, _), differs in zip(inputs, by_stream) if kind == ROW))
+    stage_bytes = 512 * settings["WARPS"] * places + 128 * len(inputs)
+    settings["STAGES"] = min(settings["STAGES"], max(2, STAGING_BYTES // settings["RESIDENT"] // stage_bytes))
+    shared_bytes = settings["STAGES"] * stage_bytes + 2304 * settings["WARPS"]
     kernel = build(
         "stream_mix.cu",
         "mix",
         weight.device,
+        shared_bytes,
+        SHARED_BYTES=shared_bytes,
+        PLACES=places,
         STREAMS=count,
         WIDTH=width,
         GATES=gates,
         UPDATE=cuda_array_body(row.formula or IDENTITY),
-        BY_STREAM=sum(1 << i for i, (_, (*_, stream_stride)) in enumerate(inputs) if stream_stride),
+        BY_STREAM=sum(differs << i for i, differs in enumerate(by_stream)),
         PRELOAD=int(preload and own_weight is weight),
         **settings | _kinds(inputs),
     )

@@ -11,6 +11,7 @@ from ....formats.caches import KINDS, Pages
 from ....formats.fp8 import FP8, GROUP, Activations, cdiv
 from ....ops.formula import IDENTITY
 from ....ops.rows import Row
+from ... import tuning
 from ...codegen import triton_function
 from ...launches import Partial
 from ...tuning import is_invariant, power_of_two
@@ -228,7 +229,7 @@ def _rows(jobs: tl.tuple, tokens: tl.tensor, JOBS: tl.constexpr, PDL: tl.constex
 
 
 def _source(x: Tensor | Partial, rank: int) -> RowInput:
-    tensor, split = dense_rows(x.parts if isinstance(x, Partial) else x), isinstance(x, Partial)
+    tensor, split = dense_rows(x.filled if isinstance(x, Partial) else x), isinstance(x, Partial)
     steps = [0 if size == 1 else stride for size, stride in zip(x.shape, tensor.stride()[split:])]
     steps = [0] * (rank - len(steps)) + steps
     strides = steps[0], steps[1] if rank == 3 else 0, tensor.stride(0) if split else 0
@@ -265,17 +266,16 @@ def _job(row: Row, results: list[Any], most: int) -> RowJob:
 def run_rows(*rows: Row) -> list[Tensor | Activations]:
     results, tokens, widest = [row.empty_results() for row in rows], rows[0].x.shape[0], max(row.width for row in rows)
     programs = max(row.tokens for row in rows)
-    few = programs <= 64
-    most = (1024 if few else 4096) if len(rows) == 1 and rows[0].is_pointwise else power_of_two(widest, GROUP)
+    is_pointwise = len(rows) == 1 and rows[0].is_pointwise
+    settings = tuning.row_tiles(programs, widest, is_pointwise, isinstance(rows[0].x, Partial))
+    most = settings.pop("columns")
     jobs = tuple(_job(row, outputs, most) for row, outputs in zip(rows, results))
-    warps = power_of_two(min(widest, most) // (256 if few else 1024), 1 if widest <= 256 and not few else 4, 16)
     launch(
         _rows,
         (programs, len(rows), cdiv(widest, most)),
         jobs,
         tokens,
         JOBS=len(rows),
-        num_warps=warps,
-        **separate_roundings(),
+        **settings | separate_roundings(),
     )
     return [result for outputs in results for result in outputs]

@@ -49,6 +49,10 @@ template <int STEP> DEVICE float amax_along(float x) { return reduced<STEP>(x, M
 DEVICE float mixing(const float (&x)[MIXING_INPUTS]) { MIXING }
 #endif
 
+DEVICE uint4 load_input(const u8* row, int kind, int column) {
+  return kind == ROW ? load_streaming(row + 2 * column) : make_uint4(load_cached((const u32*)row), 0, 0, 0);
+}
+
 DEVICE int first_column(int vector) { return 8 * (vector * ROW_THREADS + threadIdx.x); }
 DEVICE bool is_in_row(int vector) { return WIDTH % (8 * ROW_THREADS) == 0 || first_column(vector) < WIDTH; }
 

@@ -18,11 +18,7 @@ DEVICE constexpr int kind_of(int input) {
   return kinds[input];
 }
 
-// Eight columns of a row, or a number.
-DEVICE uint4 load_input(const u8* row, int kind, int column) {
-  return kind == ROW ? load_streaming(row + 2 * column) : make_uint4(load_cached((const u32*)row), 0, 0, 0);
-}
-
+// `loaded` is eight columns of a row, or a number.
 DEVICE float value_of(const uint4& loaded, int kind, int i) {
   return kind != ROW ? __uint_as_float(loaded.x) : i % 2 ? high_bf16(word(loaded, i / 2)) : low_bf16(word(loaded, i / 2));
 }

@@ -4,17 +4,44 @@
 // tokens at a time through the tensor cores. A block of WARPS warps is one split, and takes every gridDim.y-th tile of
 // tokens.
 //
-// The build also defines STREAMS, WIDTH, GATES (up to 24), UPDATE (the body of a function of the inputs `x`), BY_STREAM (a
-// bit for each input that differs between streams), RESIDENT (blocks to an SM), AHEAD (how many of its tiles ahead a block
-// has rows brought into L2) and PRELOAD (the weights may be read before the kernel ahead has ended).
+// The build also defines STREAMS, WIDTH, GATES (up to 24), PLACES, UPDATE (the body of a function of the inputs `x`), BY_STREAM (a
+// bit for each input that differs between streams), RESIDENT (blocks to an SM), STAGES (tiles of inputs in shared memory)
+// and PRELOAD (the weights may be read before the kernel ahead has ended).
 
 #include "common.cuh"
-#include "warpgroup.cuh"
 #include "stream_inputs.cuh"
 
 constexpr int THREADS = 32 * WARPS, TILES = (GATES + 7) / 8;
 
-struct Shared { float sums[2][WARPS][8][SUMS + 4]; };
+DEVICE constexpr int copies_of(int input) { return BY_STREAM >> input & 1 ? STREAMS : 1; }
+
+// Each stream of an input of rows, or the whole input if all streams share it, has a place in a stage.
+DEVICE constexpr int place_of(int input) {
+  int place = 0;
+  for (int i = 0; i < INPUTS; i++) place += i < input && kind_of(i) == ROW ? copies_of(i) : 0;
+  return place;
+}
+
+struct Shared {
+  uint4 rows[STAGES][PLACES][THREADS];  // each thread reads what it has copied itself
+  float4 numbers[STAGES][INPUTS][8];    // for each token, those of its streams
+  float sums[2][WARPS][8][SUMS + 4];
+};
+
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+DEVICE void fetch_tile(Shared& s, const Inputs& inputs, int stage, i64 token, int column, int warp, int g, int t) {
+  UNROLLED for (int i = 0; i < INPUTS; i++) {
+    const Input& input = inputs.of[i];
+    const u8* row = input.data + token * input.token_stride;
+    if (kind_of(i) == NUMBER) {
+      cp_async_streaming_if<4>(warp == i % WARPS && t < STREAMS, (float*)&s.numbers[stage][i][g] + t, row + t * input.stream_stride);
+      continue;
+    }
+    UNROLLED for (int stream = 0; stream < copies_of(i); stream++)
+      cp_async_streaming_if(true, &s.rows[stage][place_of(i) + stream][threadIdx.x], row + stream * input.stream_stride + 2 * column);
+  }
+}
 
 DEVICE float update(const float (&x)[INPUTS]) { UPDATE }
 
@@ -44,60 +71,66 @@ struct Weights {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mix(Inputs inputs, const float* weight, u16* streams, float* products, int tokens) {
-  SHARED(Shared, s);
+  DYNAMIC_SHARED(memory);
+  Shared& s = *(Shared*)memory;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int column = (blockIdx.x * WARPS + warp) * 32 + 8 * t;
+  const auto first_token = [&](int turn) { return 8 * (int)(blockIdx.y + turn * gridDim.y); };
+  const auto fetch = [&](u32 turn) {
+    if (first_token(turn) < tokens) fetch_tile(s, inputs, turn % STAGES, min(first_token(turn) + g, tokens - 1), column, warp, g, t);
+    cp_async_commit();
+  };
+  const auto store_sums = [&](u32 turn) {
+    UNROLLED for (int done = 0; done < 8; done += WARPS) {
+      const int local = done + warp, token = first_token(turn) + local;
+      if (token >= tokens) break;
+      float total = 0.f;
+      if (lane < 8 * TILES || lane == SQUARES) {
+        UNROLLED for (int other = 0; other < WARPS; other++) total += s.sums[turn % 2][other][local][lane];
+      }
+      products[((i64)token * gridDim.x + blockIdx.x) * SUMS + lane] = total;
+    }
+  };
 
   Weights weights;
-  if (!PRELOAD) {
-    for (int row = lane; row < GATES * STREAMS && blockIdx.y == 0; row += 32) prefetch_bytes_to_l2(weight + row * WIDTH + column - 8 * t, 128);
-    pdl_wait();
-  }
-  weights.load(weight, column, g);
+  if (PRELOAD) weights.load(weight, column, g);
+  pdl_wait();
+#pragma unroll 1
+  for (int turn = 0; turn < STAGES - 1; turn++) fetch(turn);
+  if (!PRELOAD) weights.load(weight, column, g);
   weights.split();
-  if (PRELOAD) pdl_wait();
 
-  for (int first = 8 * blockIdx.y, turn = 0; first < tokens; first += 8 * gridDim.y, turn ^= 1) {
-    const i64 token = min(first + g, tokens - 1);
-    uint4 loaded[INPUTS][STREAMS];
-    UNROLLED for (int i = 0; i < INPUTS; i++) {
-      const Input& input = inputs.of[i];
-      UNROLLED for (int stream = 0; stream < STREAMS; stream++) {
-        const u8* row = input.data + token * input.token_stride + stream * input.stream_stride;
-        const bool is_new = stream == 0 || (BY_STREAM >> i & 1);
-        loaded[i][stream] = is_new ? load_input(row, kind_of(i), column) : loaded[i][0];
-        if (AHEAD && is_new && kind_of(i) == ROW && t == 0 && warp == (i + stream) % WARPS && token + 8 * AHEAD * gridDim.y < tokens)
-          prefetch_bytes_to_l2(row + 8 * AHEAD * gridDim.y * input.token_stride + 64 * WARPS * blockIdx.x, 64 * WARPS);
-      }
-    }
+  for (u32 turn = 0;; turn++) {
+    cp_async_wait<STAGES - 2>();
+    __syncthreads();
+    fetch(turn + STAGES - 1);
+    if (turn > 0) store_sums(turn - 1);
+    if (first_token(turn) >= tokens) break;
 
+    const i64 token = first_token(turn) + g;
     float sums[TILES][4] = {}, squares[4] = {};
     UNROLLED for (int stream = 0; stream < STREAMS; stream++) {
+      uint4 loaded[INPUTS];
+      UNROLLED for (int i = 0; i < INPUTS; i++) {
+        if (kind_of(i) == ROW) loaded[i] = s.rows[turn % STAGES][place_of(i) + stream % copies_of(i)][threadIdx.x];
+        else loaded[i].x = word(*(const uint4*)&s.numbers[turn % STAGES][i][g], stream);
+      }
       float values[8];
       UNROLLED for (int j = 0; j < 8; j++) {
         float x[INPUTS];
-        UNROLLED for (int i = 0; i < INPUTS; i++) x[i] = value_of(loaded[i][stream], kind_of(i), j);
+        UNROLLED for (int i = 0; i < INPUTS; i++) x[i] = value_of(loaded[i], kind_of(i), j);
         values[j] = update(x);
       }
       const uint4 pairs = packed(values);
-      if (streams && first + g < tokens) *(uint4*)(streams + (token * STREAMS + stream) * WIDTH + column) = pairs;
+      store_if(streams && token < tokens, streams + (token * STREAMS + stream) * WIDTH + column, pairs);
       UNROLLED for (int half = 0; half < 2; half++) {
         const u32 a = word(pairs, 2 * half), b = word(pairs, 2 * half + 1);
         UNROLLED for (int tile = 0; tile < TILES; tile++) mma_bf16(sums[tile], weights.operands[tile][stream][half], a, b);
         mma_bf16(squares, make_uint4(a, 0, b, 0), a, b);  // each token with each: the squares are on the diagonal
       }
     }
-
-    UNROLLED for (int i = 0; i < 2 * TILES; i++) s.sums[turn][warp][2 * t + i % 2][8 * (i / 2) + g] = sums[i / 2][i % 2] + sums[i / 2][2 + i % 2];
-    if (g / 2 == t) s.sums[turn][warp][g][SQUARES] = g % 2 ? squares[1] : squares[0];
-    __syncthreads();
-    UNROLLED for (int local = warp; local < 8; local += WARPS) {
-      if (first + local >= tokens) break;
-      float total = 0.f;
-      if (lane < 8 * TILES || lane == SQUARES) {
-        UNROLLED for (int other = 0; other < WARPS; other++) total += s.sums[turn][other][local][lane];
-      }
-      products[((i64)(first + local) * gridDim.x + blockIdx.x) * SUMS + lane] = total;
-    }
+    const auto own = s.sums[turn % 2][warp];
+    UNROLLED for (int i = 0; i < 2 * TILES; i++) own[2 * t + i % 2][8 * (i / 2) + g] = sums[i / 2][i % 2] + sums[i / 2][2 + i % 2];
+    if (g / 2 == t) own[g][SQUARES] = g % 2 ? squares[1] : squares[0];
   }
 }
