@@ -593,11 +593,22 @@ def _expert_tile(tokens: int, share: float) -> int:
 
 
 @one_size(64, unless_hopper=True)
-def experts(tokens: int, stage: str, share: float, format: str) -> Settings:
+def experts(tokens: int, stage: str, share: float, format: str, in_rows: bool = False) -> Settings:
     """`stage` is "up" (gate and up together) or "down", and an expert gets `share` of the tokens.
 
-    Both stages must agree on BLOCK_T, so it is not tuned.
+    Both stages must agree on BLOCK_T, so it is not tuned. Unquantized weights that lie `in_rows` may take fewer
+    columns at a time, which leaves room for larger tiles.
     """
+    if in_rows and current().hopper and not is_invariant() and _expert_tile(tokens, share) > 16:
+        tile = power_of_two(int(bucket(tokens) * share * 1.25), 32, 128)
+        rows = 64 if tile < 128 else 128
+        default = {
+            "BLOCK_N": rows if stage == "up" else 2 * rows,
+            "BLOCK_K": 64,
+            "num_warps": rows // 16,
+            "num_stages": 4,
+        }
+        return _tuned(default, f"experts_{stage}", tokens, format) | {"BLOCK_T": tile}
     default = {"BLOCK_N": 128 if stage == "down" or format == "fp8_block" else 32, "num_stages": 3}
     default |= {"num_warps": 8 if default["BLOCK_N"] == 128 else 4}
     return _tuned(default, f"experts_{stage}", tokens, format) | {"BLOCK_T": _expert_tile(tokens, share)}

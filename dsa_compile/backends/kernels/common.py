@@ -347,8 +347,9 @@ def multiply_block(
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
     FLIPPED: tl.constexpr = False,
+    SIZE: tl.constexpr = 128,
 ) -> tl.tensor:
-    """total [rows, tokens] + weight[rows, block] @ x.T, for one block of 128 columns.
+    """total [rows, tokens] + weight[rows, block] @ x.T, for one block of SIZE columns, which are 128 in FP8.
 
     The weight is the left operand because Hopper's tensor cores want 64 rows there, but only 8 on the right.
     FLIPPED, for FP8 weights and tiles of 64 tokens or more, transposes it all, so a thread needs fewer tokens' scales.
@@ -362,7 +363,8 @@ def multiply_block(
         else:
             return total + tl.dot(widened(codes), tl.trans(widened(x))) * (x_scales * scale)[None, :]
     else:
-        return tl.dot(weight_tile(weight, rows, block * 128, COLUMNS, 128, FORMAT).to(x.dtype), tl.trans(x), total)
+        tile = weight_tile(weight, rows, block * SIZE, COLUMNS, SIZE, FORMAT)
+        return tl.dot(tile.to(x.dtype), tl.trans(x), total)
 
 
 @triton.jit
@@ -376,11 +378,17 @@ def load_rows(
 
 @triton.jit
 def activation_block(
-    x: tl.tuple, tokens: tl.tensor, real: tl.tensor, count: tl.tensor, block: tl.tensor, COLUMNS: tl.constexpr
+    x: tl.tuple,
+    tokens: tl.tensor,
+    real: tl.tensor,
+    count: tl.tensor,
+    block: tl.tensor,
+    COLUMNS: tl.constexpr,
+    SIZE: tl.constexpr = 128,
 ) -> tl.tuple:
-    """One block of 128 columns of the rows `tokens`, and their scales if they are FP8."""
-    base, columns = x[0] + tokens.to(tl.int64)[:, None] * x[2], block * 128 + tl.arange(0, 128)[None, :]
-    values = load_rows(base, real[:, None], columns, COLUMNS, COLUMNS % 128 == 0)
+    """One block of SIZE columns of the rows `tokens`, and their scales if they are FP8."""
+    base, columns = x[0] + tokens.to(tl.int64)[:, None] * x[2], block * SIZE + tl.arange(0, SIZE)[None, :]
+    values = load_rows(base, real[:, None], columns, COLUMNS, COLUMNS % SIZE == 0)
     if x[1] is None:
         return values, 1.0
     else:

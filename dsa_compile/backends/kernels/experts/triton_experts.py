@@ -165,6 +165,7 @@ def _up(
     PDL: tl.constexpr,
     CUT: tl.constexpr = 0,
     PAIRED: tl.constexpr = False,
+    BLOCK_K: tl.constexpr = 128,
 ) -> None:
     """CUT is the shared expert's number of hidden values, if it has fewer.
 
@@ -186,8 +187,8 @@ def _up(
         passing = tl.zeros_like(opening)
         if FORMAT == "interleaved" or PAIRED:  # one product gives both, so that every load is contiguous
             pairs, both = 2 * first_row + tl.arange(0, 2 * BLOCK_N), tl.zeros((2 * BLOCK_N, BLOCK_T), tl.float32)
-        for block in tl.range(0, (COLUMNS + 127) // 128, num_stages=STAGES):
-            part, gains = activation_block(x, chosen, real, tokens, block, COLUMNS)
+        for block in tl.range(0, (COLUMNS + BLOCK_K - 1) // BLOCK_K, num_stages=STAGES):
+            part, gains = activation_block(x, chosen, real, tokens, block, COLUMNS, BLOCK_K)
             if PAIRED:
                 both = _multiply_pairs(both, gates, ups, first_row, part, gains, block)
             elif FORMAT == "interleaved":
@@ -196,8 +197,12 @@ def _up(
                 opening = _multiply_strided(opening, gates, rows, part, block, ROWS, COLUMNS)
                 passing = _multiply_strided(passing, ups, rows, part, block, ROWS, COLUMNS)
             else:
-                opening = multiply_block(opening, gates, safe, first_row, part, gains, block, COLUMNS, FORMAT, FLIPPED)
-                passing = multiply_block(passing, ups, safe, first_row, part, gains, block, COLUMNS, FORMAT, FLIPPED)
+                opening = multiply_block(
+                    opening, gates, safe, first_row, part, gains, block, COLUMNS, FORMAT, FLIPPED, BLOCK_K
+                )
+                passing = multiply_block(
+                    passing, ups, safe, first_row, part, gains, block, COLUMNS, FORMAT, FLIPPED, BLOCK_K
+                )
         if FORMAT == "interleaved" or PAIRED:
             opening, passing = tl.split(tl.permute(tl.reshape(both, (BLOCK_N, 2, BLOCK_T)), (0, 2, 1)))
         opening = _plus_bias(opening, gate_bias, expert, safe, FLIPPED)
@@ -234,11 +239,12 @@ def _down(
     PDL: tl.constexpr,
     STEPS: tl.constexpr = 0,
     CUT: tl.constexpr = 0,
+    BLOCK_K: tl.constexpr = 128,
 ) -> None:
     """With STEPS, the hidden rows are narrow: they are quantized here, and held while so many tiles of rows pass."""
     SPAN: tl.constexpr = BLOCK_N * max(STEPS, 1)
     PARTS: tl.constexpr = (ROWS + SPAN - 1) // SPAN
-    BLOCKS: tl.constexpr = (COLUMNS + 127) // 128
+    BLOCKS: tl.constexpr = (COLUMNS + BLOCK_K - 1) // BLOCK_K
     FLIPPED: tl.constexpr = FORMAT == "fp8_block" and BLOCK_T >= 64
     pdl_wait(PDL)
     tile, start = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * SPAN
@@ -264,12 +270,16 @@ def _down(
                     else:
                         total = multiply_block(total, weight, safe, first_row, x, factors, i, COLUMNS, FORMAT, FLIPPED)
             else:
-                for j in tl.range(0, tl.where(tile >= tiles, CUT // 128, BLOCKS) if CUT else BLOCKS, num_stages=STAGES):
-                    x, factors = activation_block(hidden, places, real, capacity, j, COLUMNS)
+                for j in tl.range(
+                    0, tl.where(tile >= tiles, CUT // BLOCK_K, BLOCKS) if CUT else BLOCKS, num_stages=STAGES
+                ):
+                    x, factors = activation_block(hidden, places, real, capacity, j, COLUMNS, BLOCK_K)
                     if FORMAT == "strided":
                         total = _multiply_strided(total, weight, rows, x, j, ROWS, COLUMNS)
                     else:
-                        total = multiply_block(total, weight, safe, first_row, x, factors, j, COLUMNS, FORMAT, FLIPPED)
+                        total = multiply_block(
+                            total, weight, safe, first_row, x, factors, j, COLUMNS, FORMAT, FLIPPED, BLOCK_K
+                        )
             if FLIPPED:
                 total = tl.trans(total)
             total = _plus_bias(total, bias, expert, safe)
@@ -353,7 +363,8 @@ def moe(
     if narrow := inner <= NARROW_EXPERTS:
         first, second = tuning.narrow_experts(tokens, k / count, inner, width, format, abilities().hopper)
     else:
-        first, second = (tuning.experts(tokens, stage, k / count, format) for stage in ("up", "down"))
+        in_rows = orders[0] == orders[2] == PLAIN
+        first, second = (tuning.experts(tokens, stage, k / count, format, in_rows) for stage in ("up", "down"))
     if first.get("PAIRED") and any(w.data.data_ptr() % 16 for w in (*routed[:2], *(shared or ())[:2])):
         first |= {"PAIRED": 0, "BLOCK_N": 64, "num_stages": 4}
     is_fixed = tuning.is_invariant() and abilities().hopper and activation == SWIGLU

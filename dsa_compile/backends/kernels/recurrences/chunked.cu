@@ -51,11 +51,11 @@ struct Square {
     return make_uint4(pair(0), pair(1), pair(2), pair(3));
   }
 
-  // += a b', of two A operands.
+  // += a b', where `b` is as `on_the_right` gives it.
   template <bool IN_BF16 = false>
   DEVICE void add_product(const uint4& a, const uint4& b) {
-    if (IN_BF16) mma_bf16(halves[0], a, b.x, b.z), mma_bf16(halves[1], a, b.y, b.w);
-    else mma_f16(halves[0], a, b.x, b.z), mma_f16(halves[1], a, b.y, b.w);
+    if (IN_BF16) mma_bf16(halves[0], a, b.x, b.y), mma_bf16(halves[1], a, b.z, b.w);
+    else mma_f16(halves[0], a, b.x, b.y), mma_f16(halves[1], a, b.z, b.w);
   }
 
   template <typename Function>
@@ -69,9 +69,13 @@ struct Square {
 
 DEVICE uint4 transposed(const uint4& a) { return make_uint4(movmatrix(a.x), movmatrix(a.z), movmatrix(a.y), movmatrix(a.w)); }
 
+// An A operand as two B operands, each in neighbouring registers.
+DEVICE uint4 on_the_right(const uint4& a) { return make_uint4(a.x, a.z, a.y, a.w); }
+
+// a b'
 DEVICE Square product(const uint4& a, const uint4& b) {
   Square square;
-  square.add_product(a, b);
+  square.add_product(a, on_the_right(b));
   return square;
 }
 
@@ -201,13 +205,13 @@ extern "C" __global__ void __launch_bounds__(64, 4) prepare(
 #pragma unroll
     for (int level = 0; level < LEVELS; level++) {
       const Square factors = factors_of(to_cut[level]);
-      const uint4 faded_key = faded(key, factors).packed();
-      overlaps[level].add_product(faded_key, faded_key), scores[level].add_product(faded(query, factors).packed(), faded_key);
+      const uint4 faded_key = faded(key, factors).packed(), earlier = on_the_right(faded_key);
+      overlaps[level].add_product(faded_key, earlier), scores[level].add_product(faded(query, factors).packed(), earlier);
     }
     const Square so_far = factors_of(from_start);
     readers[s] = transposed(faded(key, so_far).packed());
-    record.common.queries[s][lane] = faded(query, so_far).packed<true>();
-    record.common.keys[s][lane] = transposed(faded(key, factors_of(to_end)).packed<true>());
+    record.common.queries[s][lane] = on_the_right(faded(query, so_far).packed<true>());
+    record.common.keys[s][lane] = on_the_right(transposed(faded(key, factors_of(to_end)).packed<true>()));
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       const int token = g + 8 * h;
@@ -229,15 +233,15 @@ extern "C" __global__ void __launch_bounds__(64, 4) prepare(
     const auto meet = [&](int i) { return together(i) && Square::row(i) > Square::column(i) && (Square::row(i) ^ Square::column(i)) >> level == 1; };
     all_scores = Square::of([&](int i) { return meet(i) ? scores[level][i] : all_scores[i]; });
     const uint4 parted = Square::of([&](int i) { return meet(i) ? -overlaps[level][i] * rates[i % 4 / 2] : 0.f; }).packed(), halves = inverse.packed();
-    inverse.add_product(product(halves, transposed(parted)).packed(), transposed(halves));
+    inverse.add_product(product(halves, transposed(parted)).packed(), on_the_right(transposed(halves)));
   }
-  record.common.scores[lane] = all_scores.packed<true>();
+  record.common.scores[lane] = on_the_right(all_scores.packed<true>());
 
   const auto of_column = [&](auto (&by_row)[2], int i) { return __shfl_sync(~0u, by_row[i / 4], Square::column(i) % 8 * 4); };
   Square weighted = Square::of([&](int i) { return inverse[i] * of_column(rates, i); });
   const uint4 negated = Square::of([&](int i) { return -weighted[i]; }).packed();
 #pragma unroll
-  for (int s = 0; s < SLICES; s++) record.common.readers[s][lane] = product(negated, readers[s]).packed<true>();
+  for (int s = 0; s < SLICES; s++) record.common.readers[s][lane] = on_the_right(product(negated, readers[s]).packed<true>());
 
   // A spoiled token's correction is NaN, which then reaches only its own request.
   float poison[2];
@@ -253,7 +257,7 @@ extern "C" __global__ void __launch_bounds__(64, 4) prepare(
   for (int s = 0; s < SLICES; s++) {
     const auto clean = [&](int h) { return poison[h] == 0.f ? values[s][h] : make_uint2(0, 0); };
     Square mixed = start;
-    mixed.add_product<true>(transposed(make_uint4(clean(0).x, clean(1).x, clean(0).y, clean(1).y)), weighted.packed<true>());
+    mixed.add_product<true>(transposed(make_uint4(clean(0).x, clean(1).x, clean(0).y, clean(1).y)), on_the_right(weighted.packed<true>()));
     record.values[s][lane] = mixed.packed<true>();
   }
 }
