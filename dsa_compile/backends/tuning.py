@@ -162,11 +162,13 @@ def is_layer_matrix(rows: int, columns: int) -> bool:
     return rows * columns <= 3 << 24
 
 
-def leaves_to_cublas(tokens: int, rows: int, columns: int, format: str) -> bool:
-    """For an unsplit GEMM that linear.cu does not take: whether cuBLAS gains more than a dependent launch does."""
+def leaves_to_cublas(tokens: int, rows: int, columns: int, format: str, is_split: bool = False) -> bool:
+    """For a GEMM that linear.cu does not take: whether cuBLAS gains more than a dependent launch does."""
     if format != "plain" or is_invariant() or not current().hopper or is_small_matrix(rows, columns):
         return False
-    return tokens > 64 or columns > 2048
+    if is_split:  # a router's, which is smaller, stays ours
+        return 16 < tokens <= DECODE_TOKENS and rows * columns > 1 << 22 and columns % GROUP == 0
+    return tokens > 64 or columns > (1024 if tokens > 16 else 2048)
 
 
 def _small_matrix_tiles(tokens: int, rows: int) -> Settings:
@@ -500,12 +502,18 @@ def cuda_chunks(tokens: int, heads: int) -> Settings:
     return _tuned({"WARPS": 2 if heads <= 32 else 4, "STAGES": 4}, "cuda_chunks", tokens, heads)
 
 
+def chunks_a_layer(tokens: int, requests: int) -> bool:
+    """Whether a step's runs are likely so long that the chunked delta rule is worth its many launches."""
+    return tokens > 64 and bucket(tokens) >= 64 * requests
+
+
 def delta_layer(tokens: int, requests: int, heads: int) -> Settings:
-    """PARTS blocks share a head's state. With EXPANDS they make its gates too, for which each reads the weights."""
-    states = min(bucket(tokens), bucket(requests)) * heads
-    expands = states <= 2 * processors()
-    default = {"PARTS": 8 if states <= processors() // 4 else 4, "EXPANDS": int(expands)}
-    return _tuned(default | {"RESIDENT": 3 if expands else 4}, "delta_layer", tokens, heads)
+    """PARTS blocks share a head's state. They take the requests of SPAN tokens, so that all are resident at once."""
+    resident, states = 3, min(bucket(tokens), bucket(requests)) * heads
+    parts = 8 if states <= processors() // 4 else 4
+    fit = max(1, resident * processors() * 7 // 8 // (parts * heads))  # clusters leave some SMs unused
+    span = 1 if states <= fit * heads else min(16, cdiv(bucket(tokens), fit))
+    return _tuned({"PARTS": parts, "SPAN": power_of_two(span), "RESIDENT": resident}, "delta_layer", tokens, heads)
 
 
 def few_experts(tokens: int, k: int, count: int, width: int, pieces: tuple[int, int]) -> Settings | None:
@@ -516,9 +524,11 @@ def few_experts(tokens: int, k: int, count: int, width: int, pieces: tuple[int, 
     """
     if tokens > 8 or bucket(tokens) * k > max(k, count // 4) or is_invariant():
         return None
-    default = {"VALUES": max(1, pieces[0] // 16), "SHARED_VALUES": max(1, pieces[1] // 16)}
-    default |= {"ROUNDS": 2 if tokens == 1 else 4, "resident_warps": 21}
-    default |= {"LOADS": 16 if pieces[0] == 8 else 8, "most_down_warps": 12}
+    default = {"VALUES": 1, "SHARED_VALUES": max(1, pieces[1] // 16), "most_down_warps": 12}
+    if pieces[0] == 8:
+        default |= {"ROUNDS": 2 if tokens == 1 else 4, "resident_warps": 21, "LOADS": 16}
+    else:
+        default |= {"ROUNDS": 4 if tokens == 1 else 8, "resident_warps": 28, "LOADS": 8}
     return _tuned(default, "few_experts", tokens, k, count, width, *pieces)
 
 

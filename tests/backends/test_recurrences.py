@@ -83,9 +83,9 @@ def test_the_convolution(device, taps):
     assert row_error(got[0], want[0]) < 0.01 and torch.equal(got[1], want[1])
 
 
-@pytest.mark.parametrize(("tokens", "requests", "parts", "expands"), [(1, 1, 8, 1), (19, 2, 4, 1), (5, 3, 4, 0)])
-def test_a_whole_layer_in_one_launch(device, monkeypatch, tokens, requests, parts, expands):
-    monkeypatch.setattr(tuning, "delta_layer", lambda *_: {"PARTS": parts, "EXPANDS": expands, "RESIDENT": 3})
+@pytest.mark.parametrize(("tokens", "requests", "parts", "span"), [(19, 2, 8, 1), (17, 6, 4, 8), (65, 1, None, None)])
+def test_a_whole_layer_in_one_launch(device, monkeypatch, tokens, requests, parts, span):
+    monkeypatch.setattr(tuning, "delta_layer", lambda *_: {"PARTS": parts, "SPAN": span, "RESIDENT": 3})
     launch, args = Samples(PRESETS["tiny"], tokens, 64, device, requests).launch("delta layer", "cuda")
     assert launch.kernel.refuses(*args) is None
     assert fault(dataclasses.replace(launch, preload=True), args) is None

@@ -35,9 +35,13 @@ def _cuda_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Reason:
     return first((bias is None, "has no bias")) or _cuda_split_linear(x, weight, None, 1)
 
 
-def takes_cublas(tokens: int, x: Tensor, weight: Weight, bias: Tensor | None) -> bool:
-    is_alike = bias is None and x.dtype == weight.data.dtype
-    return is_alike and tuning.leaves_to_cublas(tokens, weight.rows, weight.columns, weight.format)
+def takes_cublas(tokens: int, x: Tensor, weight: Weight, bias_or_side: Any, is_split: bool = False) -> bool:
+    is_alike = bias_or_side is None and x.dtype == weight.data.dtype
+    return is_alike and tuning.leaves_to_cublas(tokens, weight.rows, weight.columns, weight.format, is_split)
+
+
+def _split_launches(tokens: int, x: Tensor, weight: Weight, side: Any, *_: Any) -> list[str]:
+    return ["cublas" if takes_cublas(tokens, x, weight, side, is_split=True) else "linear"]
 
 
 def _triton_launches(tokens: int, *args: Any) -> list[str]:
@@ -64,7 +68,7 @@ KERNELS = (
         "split_linear",
         "kernels.linear.cuda_linear:split_linear",
         _cuda_split_linear,
-        "linear",
+        _split_launches,
         takes_fp8=fp8_weight,
         preloads=lambda x, weight, side, *_: (weight, side and side.weight),
         same_bits_as="triton",
@@ -82,7 +86,7 @@ KERNELS = (
         "split_linear",
         "kernels.linear.linear:split_linear",
         _triton_linear,
-        "linear",
+        _split_launches,
         takes_fp8=fp8_weight,
         invariant=True,
     ),

@@ -151,5 +151,10 @@ def split_linear(
 ) -> Tensor:
     width = weight.rows + (len(side.weight) if side else 0)
     out = rows_of(x).new_empty((splits, len(rows_of(x)), width), dtype=torch.float32)
-    _run(x, weight, None, side, Partial(out, out.dtype, shrinks).filled, runs)
+    parts = Partial(out, out.dtype, shrinks).filled
+    if isinstance(x, Tensor) and x.is_cuda and takes_cublas(len(x), x, weight, side, is_split=True):
+        left, right = (matrix.unflatten(1, (len(parts), -1)).transpose(0, 1) for matrix in (x, weight.data))
+        torch.bmm(left, right.mT, torch.float32, out=parts)
+    else:
+        _run(x, weight, None, side, parts, runs)
     return out

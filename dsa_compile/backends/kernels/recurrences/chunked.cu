@@ -237,7 +237,7 @@ extern "C" __global__ void __launch_bounds__(64, 4) prepare(
   }
   record.common.scores[lane] = on_the_right(all_scores.packed<true>());
 
-  const auto of_column = [&](auto (&by_row)[2], int i) { return __shfl_sync(~0u, by_row[i / 4], Square::column(i) % 8 * 4); };
+  const auto of_column = [&](const float* by_row, int i) { return __shfl_sync(~0u, by_row[i / 4], Square::column(i) % 8 * 4); };
   Square weighted = Square::of([&](int i) { return inverse[i] * of_column(rates, i); });
   const uint4 negated = Square::of([&](int i) { return -weighted[i]; }).packed();
 #pragma unroll

@@ -93,8 +93,10 @@ def _delta_layer(
 
 def _delta_layer_launches(tokens: int, v: Any, q: Any, k: Any, decay: Gate, rate: Gate, *others: Any) -> list[str]:
     _, output, states = others
-    settings = tuning.delta_layer(tokens, size_hint(states.starts.shape[0]), rate.x.shape[1])
-    return [*("linear" for gate in (decay, output) if gate.up and not settings["EXPANDS"]), "delta_layer"]
+    if not tuning.chunks_a_layer(tokens, size_hint(states.starts.shape[0])):
+        return ["delta_layer"]
+    fading, gating = (["cublas"] * bool(gate.up) + ["rows"] for gate in (decay, output))
+    return [*["at_edges", "convolve"] * 3, *fading, "rows", "prepare", "carry", "rows", *gating]
 
 
 def _read_early(v: Convolved, q: Convolved, k: Convolved, decay: Gate, rate: Gate, *others: Any) -> Any:

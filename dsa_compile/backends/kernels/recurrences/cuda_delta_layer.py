@@ -1,22 +1,27 @@
-"""The launcher of delta_layer.cu."""
+"""The launcher of delta_layer.cu. A step with long runs of one request goes through the chunked kernels."""
 
 import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ....formats.fp8 import cdiv
 from ....formats.weights import Weight
 from ....ops.delta_layer import Convolved, Gate
 from ....ops.recurrences import UNIT_EPS, CarriedStates
-from ....ops.rows import Norm
+from ....ops.rows import Norm, Row
 from ... import tuning
 from ...codegen import cuda_body
 from ..common import dense_rows
 from ..cuda.launch import aligned, build, in_words, launch
-from ..linear.linear import quantized_linear
+from ..rows.rows import run_rows
+from . import cuda_chunked
 from .contracts import CUDA_WIDTH, MOST_PARAMETERS
 from .cuda_states import states_argument, struct
+from .short_conv import short_conv
 
 THREADS = 128
 
@@ -42,12 +47,25 @@ def _gate(gate: Gate) -> Any:
     return struct(gate.x.data_ptr(), *source, *_parameters(gate.parameters, MOST_PARAMETERS))
 
 
-def _readable(gate: Gate, heads: int, expands: bool) -> Gate:
-    if gate.up is None:
-        return gate
-    if expands:
-        return gate._replace(x=in_words(gate.x), up=Weight(aligned(gate.up.data)))
-    return gate._replace(x=quantized_linear(gate.x, gate.up, None).unflatten(1, (heads, -1)), up=None)
+def _readable(gate: Gate) -> Gate:
+    return gate._replace(x=in_words(gate.x), up=Weight(aligned(gate.up.data))) if gate.up else gate
+
+
+def _applied(gate: Gate, heads: int, dtype: torch.dtype, *others: Tensor) -> Tensor:
+    x = F.linear(gate.x, gate.up.data).unflatten(1, (heads, -1)) if gate.up else gate.x
+    inputs = *others, *(parameter[None] for parameter in gate.parameters)
+    return run_rows(Row(x, dtype, inputs, gate.formula, emits=("value",)))[0]  # type: ignore[return-value]
+
+
+def _in_chunks(
+    convolved: Sequence[Convolved], decay: Gate, rate: Gate, norm: Norm, output: Gate, states: CarriedStates
+) -> Tensor:
+    heads, dtype = rate.x.shape[1], rate.x.dtype
+    v, q, k = (short_conv(x, taps, states._replace(data=data)).unflatten(1, (heads, -1)) for x, taps, data in convolved)
+    log_decay, rates = (_applied(gate, heads, torch.float32) for gate in (decay, rate))
+    recalled = cuda_chunked.delta_rule(v, q, k, log_decay, rates[..., 0], states)
+    (normed,) = run_rows(norm.row(recalled, dtype, emits=("value",)))
+    return _applied(output, heads, dtype, normed)  # type: ignore[arg-type]
 
 
 def delta_layer(
@@ -63,10 +81,11 @@ def delta_layer(
     preload: bool = False,
 ) -> Tensor:
     tokens, heads = rate.x.shape[:2]
+    if tuning.chunks_a_layer(tokens, len(states.starts)):
+        return _in_chunks((v, q, k), decay, rate, norm, output, states)
     settings = tuning.delta_layer(tokens, len(states.starts), heads)
-    expands = bool(settings.pop("EXPANDS"))
     preload = preload and all(aligned(gate.up.data) is gate.up.data for gate in (decay, output) if gate.up)
-    decay, output = (_readable(gate, heads, expands) for gate in (decay, output))
+    decay, output = map(_readable, (decay, output))
     convolved = [each._replace(x=dense_rows(each.x)) for each in (v, q, k)]
     weights = [] if norm.weight is None else [norm.weight.expand(heads, -1)]
 
@@ -80,5 +99,5 @@ def delta_layer(
     out, parts = v.x.new_empty((tokens, heads, CUDA_WIDTH)), settings["PARTS"]
     inputs = *map(_convolved, convolved), *map(_gate, (decay, rate, output)), struct(*_parameters(weights, 1))
     rest = states_argument(states), out, tokens, ctypes.c_float(norm.eps)
-    launch(kernel, (tokens * parts, heads), THREADS, *inputs, *rest, cluster=parts)
+    launch(kernel, (cdiv(tokens, settings["SPAN"]) * parts, heads), THREADS, *inputs, *rest, cluster=parts)
     return out

@@ -1,9 +1,9 @@
 // A linear attention layer between its large GEMMs: three short convolutions, the gates, the delta rule and the gated norm.
-// A cluster of PARTS blocks has one head of one request. Each block holds ROWS rows of the state in registers, and makes as
-// many columns of the query, the key and the decay, which it sends to the others. The cluster of a request's first
-// token takes them all, GROUP at a time, so no other touches the slot that it starts from.
+// A cluster of PARTS blocks has one head. Each block holds ROWS rows of a state in registers, and makes as many columns
+// of the query, the key and the decay, which it sends to the others. A cluster has the requests that begin among its SPAN
+// tokens. It takes all their tokens, GROUP at a time, so no other touches the slots that they start from.
 //
-// The build defines PARTS (4 or 8), TAPS, UNIT_EPS, RANK (of the gates that have a weight to expand them), RESIDENT (blocks
+// The build defines PARTS (4 or 8), SPAN (up to 16), TAPS, UNIT_EPS, RANK (of the gates that have a weight to expand them), RESIDENT (blocks
 // to an SM) and PRELOAD (all but the activations may be read before the kernel ahead has ended). DECAY, RATE and OUTPUT
 // are bodies of functions. For those and the NORM, _PARAMETERS is a count, and bit i of _FLOATS marks one in float32.
 
@@ -11,7 +11,9 @@
 #include "warpgroup.cuh"
 #include "states.cuh"
 
-constexpr int WIDTH = 128, THREADS = 128, ROWS = WIDTH / PARTS, TILES = ROWS / 16, GROUP = 8;
+constexpr int WIDTH = 128, THREADS = 128, ROWS = WIDTH / PARTS, TILES = ROWS / 16;
+constexpr int COLUMNS_OF_MMA = 8, GROUP = SPAN == 1 ? COLUMNS_OF_MMA : 4;
+constexpr int GOES_ON = -2;  // in place of a slot to start from
 constexpr float QUERY_SCALE = 0.08838834764831845f;  // WIDTH ** -0.5
 
 DEVICE float rounded(float x) { return low_bf16(to_bf16(x, 0.f)); }
@@ -68,7 +70,7 @@ enum Sent { QUERY, KEY, KEPT };
 // For the tokens of one group. Groups take turns with the two halves of `squares`.
 struct alignas(16) Shared {
   float sent[GROUP][3][WIDTH];
-  float values[GROUP][ROWS], gates[GROUP][ROWS], results[GROUP][ROWS], rates[GROUP];
+  float values[GROUP][ROWS], gates[COLUMNS_OF_MMA][ROWS], results[GROUP][ROWS], rates[GROUP];
   float squares[2][GROUP][PARTS];  // the sum over each block's results
   Mbarrier have_inputs, have_squares;
 };
@@ -82,14 +84,18 @@ DEVICE void send_to_all(Shared& s, float& place, float value) {
 struct Window {
   Convolved of;
   float taps[TAPS];
-  u32 earlier[TAPS - 1], coming[GROUP];
+  u32 earlier[TAPS - 1], coming[GROUP], others[GROUP][TAPS - 1];  // the last are the states of requests that begin
 
   DEVICE void start(int column, int slot) {
     of.x += column, of.states += column * (TAPS - 1);
 #pragma unroll
     for (int i = 0; i < TAPS; i++) taps[i] = __ldcg(of.weight + column * of.weight_stride + i);
+    load_state(earlier, slot);
+  }
+
+  DEVICE void load_state(u32 (&inputs)[TAPS - 1], int slot) const {
 #pragma unroll
-    for (int i = 0; i < TAPS - 1; i++) earlier[i] = slot < 0 ? 0 : __ldcg(of.states + slot * of.state_stride + i);
+    for (int i = 0; i < TAPS - 1; i++) inputs[i] = slot < 0 ? 0 : __ldcg(of.states + slot * of.state_stride + i);
   }
 
   DEVICE void load(i64 first, int count) {
@@ -98,7 +104,9 @@ struct Window {
   }
 
   // Takes in token `i` of the group, and keeps the new state at `slot` unless that is -1.
-  DEVICE float next(int i, int slot) {
+  DEVICE float next(int i, bool begins, int slot) {
+#pragma unroll
+    for (int j = 0; j < TAPS - 1; j++) earlier[j] = begins ? others[i][j] : earlier[j];
     float sum = low_bf16(coming[i]) * taps[TAPS - 1];
     u16* kept = of.states + slot * of.state_stride;
 #pragma unroll
@@ -214,6 +222,11 @@ struct Memory {
   }
 };
 
+// Bit i is set if the token of lane i + 1 is its request's first, or padding.
+DEVICE u32 beginnings_in(const Token& known) {
+  return __ballot_sync(~0u, known.owner() != __shfl_up_sync(~0u, known.owner(), 1) || known.owner() < 0) >> 1;
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
     Convolved v, Convolved q, Convolved k, Gate decay, Gate rate, Gate output, Parameter norm_weight, States states,
     u16* out, int tokens, float eps) {
@@ -221,19 +234,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4;
   const int head = blockIdx.y, part = blockIdx.x % PARTS, first_row = head * WIDTH + part * ROWS;
   const auto result_at = [&](i64 token, int row) { return out + token * gridDim.y * WIDTH + first_row + row; };
-  const auto look_at = [&](int first) { return Token(states, lane <= GROUP + 1 ? first - 1 + lane : -1, tokens); };
-  int first = blockIdx.x / PARTS;
+  const auto look_at = [&](int first) { return Token(states, lane <= max(GROUP + 1, SPAN) ? first - 1 + lane : -1, tokens); };
+  int first = blockIdx.x / PARTS * SPAN;
+  const int span_end = min(first + SPAN, tokens);
   if (!PRELOAD) pdl_wait();
 
   Token known = look_at(first);  // lane i + 1 knows token i of the group
-  const int request = __shfl_sync(~0u, known.owner(), 1), request_before = __shfl_sync(~0u, known.owner(), 0);
-  if (request < 0) {
-    if (PRELOAD) pdl_wait();
-    if (thread < ROWS) *result_at(first, thread) = 0;
-    return;
-  }
-  if (request == request_before) return;
-  const int start = states.starts[request];
+  const u32 beginnings = beginnings_in(known) & ((1 << (span_end - first)) - 1);
+  if (!beginnings) return;
+  if (beginnings % 2 == 0) known = look_at(first += __ffs(beginnings) - 1);
+  const int request = __shfl_sync(~0u, known.owner(), 1), start = request < 0 ? -1 : states.starts[request];
   if (thread == 0) mbarrier_init(s.have_inputs), mbarrier_init(s.have_squares);
   cluster_arrive();
 
@@ -264,12 +274,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
   if (PRELOAD) pdl_wait();
 
   for (int turn = 0;; turn++, first += GROUP) {
-    const int run = __ffs(~(__ballot_sync(~0u, known.owner() == request) >> 1)) - 1, count = min(run, GROUP), slots = known.slot;
+    const u32 begins = beginnings_in(known), padding = __ballot_sync(~0u, known.owner() < 0) >> 1;
+    const int run = __ffs(begins & ~0u << max(span_end - first, 0)) - 1, count = min(run, GROUP), slots = known.slot;
+    const bool restarts = SPAN > 1 && lane > (turn == 0) && lane <= count && begins >> (lane - 1) & 1;
+    const int starts = !restarts ? GOES_ON : known.owner() < 0 ? -1 : states.starts[known.owner()];
+    const auto start_of = [&](int i) { return SPAN > 1 ? __shfl_sync(~0u, starts, i + 1) : GOES_ON; };
     if (convolves) window.load(first, count);
     if (expands) expansion.load(head, gate_column, first, count);
     const bool has_rate = warp == 1 && lane < count;
     const u32 given_rate = has_rate ? rate.input.at(first + lane, head, 0) : 0;
     if (run > GROUP) known = look_at(first + GROUP);
+    if (warp == 0 && starts >= 0) prefetch_bytes_to_l2(states.data + starts * states.stride + first_row * WIDTH, ROWS * WIDTH * 4);
+#pragma unroll
+    for (int i = 0; i < GROUP && SPAN > 1; i++)
+      if (const int slot = start_of(i); convolves) window.load_state(window.others[i], slot);
     if (thread == 0) mbarrier_expect_tx(s.have_inputs, count * sizeof s.sent[0]), mbarrier_expect_tx(s.have_squares, count * sizeof s.squares[0][0]);
 
     if (expands) {
@@ -286,9 +304,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
 #pragma unroll
     for (int i = 0; i < GROUP; i++) {
       if (i >= count) break;
-      const int slot = __shfl_sync(~0u, slots, i + 1);
+      const int slot = __shfl_sync(~0u, slots, i + 1), from = start_of(i);
       if (!convolves) continue;
-      const float convolved = window.next(i, slot);
+      const float convolved = window.next(i, from != GOES_ON, slot);
       if (which <= KEY) send_to_all(s, s.sent[i][which][part * ROWS + own_row], convolved);
       else s.values[i][own_row] = convolved;
     }
@@ -301,7 +319,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
     float gates[TILES], results[TILES], squares = 0.f;
 #pragma unroll
     for (int i = 0; i < TILES; i++) gates[i] = s.gates[token][16 * i + thread % 16];
-    for (int i = 0; i < count; i++) memory.next(s, i), memory.keep(states, __shfl_sync(~0u, slots, i + 1), first_row);
+    for (int i = 0; i < count; i++) {
+      if (const int from = start_of(i); from != GOES_ON) memory.load(states, from, first_row);
+      memory.next(s, i);
+      memory.keep(states, __shfl_sync(~0u, slots, i + 1), first_row);
+    }
     __syncthreads();
 
 #pragma unroll
@@ -318,7 +340,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
       for (int i = 0; i < TILES; i++) {
         const float normed = results[i] * scale * (NORM_PARAMETERS ? weights[i][0] : 1.f);
         const auto& constants = output_constants[i];
-        *result_at(first + token, 16 * i + thread % 16) = (u16)to_bf16(gated(gates[i], normed, constants[0], constants[1], constants[2]), 0.f);
+        const float result = padding >> token & 1 ? 0.f : gated(gates[i], normed, constants[0], constants[1], constants[2]);
+        *result_at(first + token, 16 * i + thread % 16) = (u16)to_bf16(result, 0.f);
       }
     }
     if (run <= GROUP) return;

@@ -90,7 +90,7 @@ def _convolve(
         inputs = tl.load(x[0] + (token + 1 - TAPS + tap) * x[1] + columns, inside, 0.0).to(tl.float32)
         total += inputs * tl.load(weight[0] + columns * weight[1] + tap, columns < WIDTH, 0.0).to(tl.float32)
     tl.store(out + token * WIDTH + columns, total * tl.sigmoid(total), inside & is_usual)
-    for part in tl.static_range(TAPS - 1):
+    for part in range(tl.where(tl.max(slot) >= 0, TAPS - 1, 0)):
         places = first_column * (TAPS - 2) + part * BLOCK_C + columns
         wanted = (slot >= 0) & (places < WIDTH * (TAPS - 1))
         new = tl.load(new_states + token * WIDTH * (TAPS - 1) + places, wanted)
