@@ -451,6 +451,7 @@ def cuda_joint_attention(tokens: int, heads: int, counts: Sequence[int | None]) 
     return _tuned(default, "cuda_joint_attention", tokens, heads, tiles)
 
 
+@one_size(512)
 def cuda_pooling(tokens: int, rows: int) -> Settings:
     """In a prefill a block takes many tokens, of which few end a group."""
     return {
@@ -472,6 +473,7 @@ def cuda_stream_mix(tokens: int, width: int) -> Settings:
     return _tuned(default, "cuda_stream_mix", tokens, width)
 
 
+@one_size(256)
 def cuda_stream_gates(tokens: int, width: int) -> Settings:
     return _tuned({"RESIDENT": 1 if tokens <= processors() else 2}, "cuda_stream_gates", tokens, width)
 

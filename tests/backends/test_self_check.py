@@ -25,6 +25,7 @@ from dsa_compile.model.families.deepseek.transformer import Layer
 from dsa_compile.model.layers import Linear
 from dsa_compile.ops.experts import Biases
 from dsa_compile.ops.formula import SWIGLU
+from dsa_compile.ops.pooling import PooledWrite
 from dsa_compile.ops.rows import Norm, Row, fused_norm
 from tests.helpers import Rewriting
 
@@ -163,7 +164,7 @@ def planted(op, spoil, rounding):
 
     def run(*args):
         results = Launch(op).reference(*args)
-        for row in (row for row in args if isinstance(row, Row) and row.cache):
+        for row in (row for row in args if isinstance(row, Row | PooledWrite) and row.cache):
             slots = row.slots[row.slots >= 0]
             row.cache.write(slots, spoiled(row.cache.read(slots, torch.float32)))
         return spoiled(results)
