@@ -18,7 +18,7 @@ SLOTS = 128
 
 def layouts(width, *kinds):
     found = [
-        CacheLayout(kind, width, page_size, 64 * (kind == "fp8_latent"), fnuz)
+        CacheLayout(kind, width, page_size, 64 * (kind in ("fp8_latent", "fp8_scaled")), fnuz)
         for kind in kinds
         for page_size in (1, 16, 64)
         for fnuz in (False, True)[: 2 if kind in ("fp8_plain", "fp8_keys", "fp8_keys_shuffled") else 1]
@@ -49,7 +49,7 @@ def readers(op, args):
     return [kernel_for(op, k.provider) for k in kernels if k.provider in providers and not k.refuses(*args)]
 
 
-@pytest.mark.parametrize("layout", LATENTS + KEYS, ids=str)
+@pytest.mark.parametrize("layout", LATENTS + KEYS + layouts(512, "fp8_scaled"), ids=str)
 def test_writers_give_the_layouts_bytes_and_skip_padding(device, layout):
     data = torch.randint(255, (SLOTS // layout.page_size, layout.page_size, layout.row_size), device=device)
     data = data.to(torch.bfloat16 if layout.kind == "plain" else torch.uint8)
@@ -70,6 +70,15 @@ def test_writers_give_the_layouts_bytes_and_skip_padding(device, layout):
     assert row_error(cache.read(slots[[1, 3, 4]], torch.float32), values[[1, 3, 4]].clamp(-most, most)) < rounding(
         layout
     )
+
+
+def test_scaled_rows_lie_in_a_page_as_deepseek_has_them():
+    cache = PagedCache.allocate(CacheLayout("fp8_scaled", 512, 64, 64), 2, torch.bfloat16, "cpu")
+    groups = 448 * 2.0 ** torch.arange(-3, 4).repeat_interleave(64)  # each is the largest code, at another exponent
+    cache.write(torch.tensor([64 + 5]), torch.cat([groups, torch.ones(64)])[None].bfloat16())
+    page = cache.data[1].flatten().tolist()
+    assert len(page) == 64 * 584 and page[5 * 576 : 6 * 576] == [0x7E] * 448 + [0x80, 0x3F] * 64
+    assert page[64 * 576 + 5 * 8 :][:8] == [124, 125, 126, 127, 128, 129, 130, 0]
 
 
 @pytest.mark.parametrize("layout", LATENTS, ids=str)

@@ -53,3 +53,13 @@ def test_pooled_writes(device, monkeypatch, fp8_cache, each, context):
 
 def test_gates_alone(device):
     check(*Samples(WIDE, 3, 8, device).launch("stream gates", "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "heads", "width"), [(1, 8, 4096), (70, 16, 7168), (600, 8, 5120)])
+def test_real_sizes(device, tokens, heads, width):
+    sizes = dataclasses.replace(PRESETS["deepseek-v3.2"], num_attention_heads=heads, hidden_size=width, index_topk=512)
+    samples = Samples(sizes, tokens, 4000, device, min(tokens, 3))
+    for case in ("window and picks", "window and context", "pooled writes"):
+        check(*samples.launch(case, "cuda"))
+    check(samples.launch("stream gates", "cuda")[0], hyper_connection(samples))
