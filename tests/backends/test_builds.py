@@ -47,7 +47,8 @@ def build_triton_kernels(target, preset, tokens, format):
     sizes = dataclasses.replace(PRESETS[preset], n_routed_experts=16)
     samples = Samples(sizes, tokens, 32768, META, format=format, target=target)
     expands = tokens > 256 and format == "fp8_block" and target in ("sm90", "sm120")  # it has seven kernels to build
-    for case in ON_TRITON - {"routed experts", *["expanded attention"] * (not expands)}:
+    chunks = tokens <= 256 or target == "gfx942"  # they are slow to build, and it has the least shared memory
+    for case in ON_TRITON - {"routed experts", *["expanded attention"] * (not expands), *["delta rule"] * (not chunks)}:
         assert (
             max(binary.metadata.shared for binary in built_for(samples, case, target)) <= GPUS[target].shared_kb * 1024
         ), case
@@ -134,6 +135,7 @@ def build_cuda_kernels():
         *(("attention > values", 2, heads, {"rank": 384}) for heads in (16, 64)),
         ("window and picks", 1, 8, {}),
         ("stream gates", 1, 16, {}),
+        *(("delta layer", tokens, 16, {}) for tokens in (1, 128)),
         ("expanded sparse attention", 4096, 16, {}),
         ("experts", 1, 16, {}),
         ("experts", 4096, 16, {}),
