@@ -36,7 +36,13 @@ class Picked(NamedTuple):
 
 @op(shapes=lambda q, *rest: Projection(rest[-1]).empty(q))
 def expanded_sparse_mla(
-    q: Tensor, keys: HeadRows, tail: Tensor, rotation: Rotation | None, picked: Picked, scale: float, values: HeadRows
+    q: Tensor,
+    keys: HeadRows,
+    tail: Tensor | None,
+    rotation: Rotation | None,
+    picked: Picked,
+    scale: float,
+    values: HeadRows,
 ) -> Tensor:
     """`sparse_mla` with the per-head GEMMs on both sides, which a kernel may apply to the cache's rows instead.
 
@@ -50,6 +56,7 @@ def expanded_sparse_mla(
 def _sample(make: Maker) -> tuple[Any, ...]:
     q, keys, tail, rotation = SAMPLES["absorb"][1](make)
     values = keys._replace(start=keys.size, size=make.sizes.v_head_dim)
-    picks = topk.formula(*random_selection(make))
-    picked = Picked(make.latent_cache(), *make.where[:2], *picks, make.sizes.kv_lora_rank)
+    positions, slots = topk.formula(*random_selection(make))
+    table, requests, _ = make.where
+    picked = Picked(make.latent_cache(), table, requests, positions, slots, make.sizes.kv_lora_rank)
     return q, keys, tail, rotation, picked, (keys.size + tail.shape[-1]) ** -0.5, values

@@ -14,7 +14,7 @@ from ..ops.expanded_sparse import Picked, expanded_sparse_mla
 from ..ops.indexer import Context
 from ..ops.linear import absorb_query, project_values
 from ..ops.op import Op
-from ..ops.storage import locate
+from ..ops.storage import locate, locate_groups, rows_of_groups
 from ..patterns.attention.causal import causal_attention
 from ..patterns.attention.dense import causal_slots
 from ..patterns.engine.operand import Operand
@@ -54,14 +54,17 @@ def dense_mla(context: PassContext) -> None:
         context.made_up_for_matches("sparse_mla")
 
 
-def _picked(selected: Selected) -> tuple[Picked, Node]:
+def _picked(context: PassContext, selected: Selected) -> tuple[Picked, Node]:
     """The same rows by their positions in each token's request, and the node that locates them."""
     is_usual = selected.tail is None and selected.bias is None and selected.softmax is None
     require(is_usual, "masked attention takes one cache and the usual softmax")
     slots = Operand.of(selected.slots)
-    is_located = call_of(slots.node).target is locate and slots.is_whole and same(slots.shape, value(slots.node).shape)
-    require(is_located, "the rows are not looked up in a block table")
+    is_located = call_of(slots.node).target in (locate, locate_groups) and slots.is_whole
+    require(is_located and same(slots.shape, value(slots.node).shape), "the rows are not looked up in a block table")
     given = arguments(slots.node)
+    if slots.node.target is locate_groups:
+        groups = given["picks"], given["newest"], given["size"]
+        given["positions"] = context.rewriter.emit(slots.node, rows_of_groups, *groups)
     require(given["positions"] is not None, "the rows are not picked by their positions")
     require(parse_layout(given["layout"]).page_size == selected.cache.layout.page_size, "the page sizes differ")
     where = given["block_table"], given["requests"], given["positions"]
@@ -80,7 +83,7 @@ def _expand(context: PassContext, value_gemm: Node) -> None:
     require(len(attention.users) == len(query_gemm.users) == 1, "the absorbed queries or results are used elsewhere")
     moved = [query_gemm, attention]
     if attention.target is sparse_mla:
-        rows, locating = _picked(given["selected"])
+        rows, locating = _picked(context, given["selected"])
         moved.append(locating)
     else:
         rows = given["visible"]

@@ -10,16 +10,21 @@ from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.kernels.attention import cuda_masked
 from dsa_compile.backends.kernels.attention.runs import find_runs
+from dsa_compile.formats.caches import Pages
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.indexer import Context, topk
 from tests.backends.test_dense import context_of
 
 
-def causal_step(sizes, device, steps, **options):
+def causal_step(sizes, device, steps, without_tail=False, **options):
     """A launch and its arguments, with random picks. `steps` are requests and their positions."""
     tokens, context = sum(len(p) for _, p in steps), max(max(p) for _, p in steps) + 100
     samples = Samples(sizes, tokens, context, device, 1 + max(request for request, _ in steps), **options)
     launch, args = samples.launch("expanded sparse attention", "cuda")
+    if without_tail:
+        (data, layout), rank = args[4].cache, sizes.kv_lora_rank
+        cache = Pages(data[..., :rank].contiguous(), layout._replace(width=rank, tail=0))
+        args = *args[:2], None, None, args[4]._replace(cache=cache), *args[5:]
     assert launch.kernel.refuses(*args) is None
     where = context_of(args[4].block_table, steps)
     picks, _ = topk.formula(torch.rand(tokens, context, device=device), where, samples.page_size, sizes.index_topk)
@@ -66,6 +71,20 @@ def test_runs_attend_under_masks_beside_other_tokens(
     assert others == [0, 6, 12, *range(len(picks) - 4, len(picks))]
 
 
+def test_keys_with_no_tail(device, cuda_kernels, monkeypatch, planned):
+    for name, setting in {"LONG_RUN": 4, "NEVER_MASKED": 0, "MASKED_OVERHEAD": 0}.items():
+        monkeypatch.setattr(tuning, name, setting)
+    monkeypatch.setattr(tuning, "_attention_splits", lambda *_: 1)
+    widths = {"kv_lora_rank": 128, "qk_nope_head_dim": 256}
+    sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=1, index_topk=24, **widths)
+    launch, args = causal_step(sizes, device, ((0, [149]), (1, range(60, 80))), without_tail=True, fp8_cache=False)
+    poison_unpicked_rows(args[4])
+    assert fault(launch, args) is None and int(planned[0].others) == 1
+    args[4].cache.data.flatten(0, 1)[args[4].slots[5, 0], 7] = torch.inf
+    is_spoiled = (args[4].slots == args[4].slots[5, 0]).any(1)
+    assert torch.equal(launch.bind()(*args).isnan().any(1), is_spoiled)
+
+
 def test_a_run_is_masked_if_it_is_long_enough_for_its_context(device, monkeypatch):
     monkeypatch.setattr(tuning, "MASKED_OVERHEAD", 10)
     steps = (0, [50, 99, 20, 30]), (1, [5, 20, 3, 4, -1, 7, 7, 7]), (2, [99, *range(39)])
@@ -88,3 +107,11 @@ def test_real_sizes(device, planned, preset, heads, fp8_cache):
     poison_unpicked_rows(args[4])
     assert fault(launch, args) is None
     assert int(planned[0].others) == 108
+
+
+@pytest.mark.gpu
+def test_real_sizes_with_no_tail(device, planned):
+    sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=8, qk_nope_head_dim=256)
+    launch, args = causal_step(sizes, device, PREFILL, without_tail=True, format="plain", fp8_cache=False)
+    poison_unpicked_rows(args[4])
+    assert fault(launch, args) is None and int(planned[0].others) == 108

@@ -53,15 +53,30 @@ def _attend_runs(
 ) -> None:
     (tokens, count, nope), value, most = q.shape, out.shape[2], len(runs.requests)
     settings = tuning.masked_attention(count, nope, value)
-    sizes = {"NOPE": nope, "VALUE": value, "LONGEST": 32 * masks.shape[1]}
+    sizes = {"NOPE": nope, "TAIL": q_tail.shape[2], "VALUE": value, "LONGEST": 32 * masks.shape[1]}
     kernel = build("masked_attention.cu", "attend_masked", q.device, cuda_attention.SHARED, **sizes, **settings)
     grid = (cdiv(tokens, TOKENS) + most) * settings["HEAD_GROUP"], cdiv(count, settings["HEAD_GROUP"])
-    tensors = *_in_units(q), *_in_units(q_tail), *map(aligned, expanded), masks, lasts, runs.tokens, runs.keys, out
+    tensors = (
+        *_in_units(q),
+        *_in_units(q_tail if q_tail.shape[2] else q),
+        *map(aligned, expanded),
+        masks,
+        lasts,
+        runs.tokens,
+        runs.keys,
+        out,
+    )
     launch(kernel, grid, 384, *tensors, most, expanded[0].shape[1], count, c_float(scale))
 
 
 def expanded_sparse_mla(
-    q: Tensor, keys: HeadRows, tail: Tensor, rotation: Rotation | None, picked: Picked, scale: float, values: HeadRows
+    q: Tensor,
+    keys: HeadRows,
+    tail: Tensor | None,
+    rotation: Rotation | None,
+    picked: Picked,
+    scale: float,
+    values: HeadRows,
 ) -> Tensor:
     (tokens, count, nope), rank = q.shape, picked.value_width
     if tokens <= tuning.NEVER_MASKED:
@@ -69,15 +84,17 @@ def expanded_sparse_mla(
         assert isinstance(mixed, Tensor)
         return heads.project_values(mixed, Projection(values))  # type: ignore[return-value]
 
-    longest = tuning.longest_masked_context(count, nope + tail.shape[-1] + values.size, picked.positions.shape[1])
+    extra = 0 if tail is None else tail.shape[-1]
+    longest = tuning.longest_masked_context(count, nope + extra + values.size, picked.positions.shape[1])
     masks, lasts = _masks(picked, longest)
     table, page_size = picked.block_table.contiguous(), picked.cache.layout.page_size
     room = min(len(table) * cdiv(table.shape[1] * page_size, 8) * 8, tuning.MASKED_ROWS)
     runs = find_runs(Context(table, picked.requests, lasts), page_size, tuning.LONG_RUN, room, masked_up_to=longest)
 
     to_key, to_value = (heads.decoded(rows, q).weight.data for rows in (keys, values))
-    latent_q, out = q.new_empty((tokens, count, rank + tail.shape[-1])), q.new_empty((tokens, count, values.size))
-    heads.rotate_tails(tail, rotation, latent_q)
+    latent_q, out = q.new_empty((tokens, count, rank + extra)), q.new_empty((tokens, count, values.size))
+    if tail is not None:
+        heads.rotate_tails(tail, rotation, latent_q)
     expanded = expand_runs(picked.cache, table, runs, room, to_key, to_value)
     _attend_runs(q, latent_q[..., rank:], expanded, masks, lasts, runs, scale, out)
     del expanded, masks

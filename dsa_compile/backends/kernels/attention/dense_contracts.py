@@ -62,16 +62,16 @@ def _cuda_masked(
     q: Tensor, keys: HeadRows, tail: Any, rotation: Rotation, picked: Picked, scale: float, values: HeadRows
 ) -> Reason:
     absorbed = q.new_empty((1, q.shape[1], picked.cache.layout.width))
+    extra = 0 if tail is None else tail.shape[-1]
     return (
-        first((tail is not None, "needs keys with a tail"))
-        or triton_heads(q, keys)
+        triton_heads(q, keys)
         or triton_heads(q, values)
         or cuda_attention(absorbed, picked.selected, scale)
         or first(
             (q.shape[1] <= FEW_HEADS, f"takes up to {FEW_HEADS} heads"),
             (keys.weight.columns == picked.value_width, "the keys' latent is not the values'"),
-            (tail.shape[-1] == 64, "takes tails of 64 columns"),
-            (keys.size in (64, 128, 192), "takes keys 64, 128 or 192 wide before their tail"),
+            (extra in (0, 64), "takes tails of 64 columns"),
+            (keys.size + extra in (128, 192, 256), "takes keys 128, 192 or 256 wide with their tail"),
             (values.size in (128, 256), "takes values 128 or 256 wide"),
             (scale > 0, "needs a positive scale"),
         )
@@ -83,8 +83,8 @@ def _masked_launches(
 ) -> list[str]:
     if tokens <= tuning.NEVER_MASKED:
         return absorbed_launches(tokens, q, keys, tail, picked.selected, values)
-    runs = ["mask_picks", "plan", "decode", "decode", "tails", "gather", "to_panels", "to_panels", "attend_masked"]
-    return [*runs, "per_head", "attend", "per_head"]
+    runs = ["mask_picks", "plan", "decode", "decode", *["tails"] * (tail is not None), "gather"]
+    return [*runs, "to_panels", "to_panels", "attend_masked", "per_head", "attend", "per_head"]
 
 
 def _triton_launches(tokens: int, q: Tensor, *_: Any) -> list[str]:

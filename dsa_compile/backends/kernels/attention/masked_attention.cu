@@ -1,6 +1,6 @@
 // Flash attention under the bit masks of pick_masks.cu, on keys and values that are expanded for each head. A block
 // takes one head of 128 tokens of a run, KEYS (64 or 128) positions at a time, as far as the highest of their picks.
-// The build also defines NOPE and VALUE, the widths of a head's own keys and values, LONGEST, HELD (how many steps of 16
+// The build also defines NOPE and VALUE, the widths of a head's own keys and values, TAIL (64 or 0), LONGEST, HELD (how many steps of 16
 // query columns stay in registers) and HEAD_GROUP (how many heads run side by side, so that their keys stay in L2).
 //
 // Keys and values are stored as wgmma reads them: [panels of 64 columns, rows, 64], swizzled. So a tile's panel is
@@ -14,7 +14,7 @@
 
 constexpr int TOKENS = 128, STAGES = 2;
 constexpr int PANEL = 64 * 8;  // in units of 8 values
-constexpr int KEY_PANELS = NOPE / 64 + 1, VALUE_PANELS = VALUE / 64, STEPS = 4 * KEY_PANELS;
+constexpr int KEY_PANELS = (NOPE + TAIL) / 64, VALUE_PANELS = VALUE / 64, STEPS = 4 * KEY_PANELS;
 constexpr float SLACK = 8.f;  // log2 of how far a score may pass the running maximum before the sums are scaled down
 
 constexpr int QUERIES_READY = 1;  // a named barrier

@@ -35,6 +35,7 @@ def _gather(
     most: tl.tensor,
     PAGE: tl.constexpr,
     RANK: tl.constexpr,
+    HAS_TAIL: tl.constexpr,
     BLOCK_RUNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -54,7 +55,8 @@ def _gather(
             spoiled |= tl.max((~is_finite).to(tl.int32), 1)
             places = rows[:, None] * RANK + g * 128 + tl.arange(0, 128)[None, :]
             tl.store(latents + places, tl.where(is_finite, values, 0.0).to(DTYPE), inside)
-        turned = tl.where(spoiled[:, None] > 0, float("nan"), _as(widened(_rows(tail, slots, 0, 64, 64)), tl.float32))
+        turned = _as(widened(_rows(tail, slots, 0, 64, 64)), tl.float32) if HAS_TAIL else tl.zeros((16, 64), tl.float32)
+        turned = tl.where(spoiled[:, None] > 0, float("nan"), turned)
         tl.store(tails + _swizzled(rows[:, None], tl.arange(0, 64)[None, :]), turned.to(DTYPE), inside)
 
 
@@ -62,6 +64,7 @@ def _gather(
 def _to_panels(
     latents: tl.tensor,
     weight: tl.tensor,
+    marks: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     room: tl.tensor,
@@ -72,7 +75,10 @@ def _to_panels(
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The first `count` latents times the weight [OUTER, RANK], transposed. The programs share out the tiles."""
+    """The first `count` latents times the weight [OUTER, RANK], transposed. The programs share out the tiles.
+
+    Keys with no tail take the NaN of a spoiled row from the `marks` that `_gather` leaves in the tails' place.
+    """
     PARTS: tl.constexpr = (OUTER + BLOCK_N - 1) // BLOCK_N
     pdl_wait(PDL)
     real = tl.load(count)
@@ -84,6 +90,8 @@ def _to_panels(
             left = tl.load(latents + rows[:, None] * RANK + inner, (rows < real)[:, None], 0.0)
             right = tl.load(weight + columns[:, None] * RANK + inner, (columns < OUTER)[:, None], 0.0)
             total = tl.dot(left, tl.trans(right), total)
+        if marks is not None:
+            total += tl.load(marks + rows * 64, rows < real, 0.0)[:, None]
         places = columns[None, :] // 64 * (room * 64) + _swizzled(rows[:, None], columns[None, :])
         places = tl.max_contiguous(tl.multiple_of(places, (1, 8)), (1, 8))
         tl.store(out + places, total.to(out.dtype.element_ty), (rows < real)[:, None] & (columns < OUTER)[None, :])
@@ -94,15 +102,16 @@ def expand_runs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The panels of the keys, of the tails that all heads share, and of the values."""
     rows, rank = room + SPARE_ROWS, to_key.shape[1]
+    has_tail = cache.layout.width > rank
     latents, tails = to_key.new_empty((rows, rank)), to_key.new_empty((1, rows, 64))
     args = *_tables(cache, None, rank), table, runs, latents, tails, table.shape[1], len(runs.requests)
     grid = (min(cdiv(rows, 16), 8 * tuning.processors()),)
-    launch(_gather, grid, *args, PAGE=cache.layout.page_size, RANK=rank, BLOCK_RUNS=MOST_RUNS)
+    launch(_gather, grid, *args, PAGE=cache.layout.page_size, RANK=rank, HAS_TAIL=has_tail, BLOCK_RUNS=MOST_RUNS)
 
-    def expanded(weight: Tensor) -> Tensor:
+    def expanded(weight: Tensor, marks: Tensor | None = None) -> Tensor:
         out, settings = weight.new_empty((len(weight) // 64, rows, 64)), tuning.panel_expansion()
         grid = (settings.pop("programs"),)
-        launch(_to_panels, grid, latents, weight, out, runs.rows, rows, RANK=rank, OUTER=len(weight), **settings)
+        launch(_to_panels, grid, latents, weight, marks, out, runs.rows, rows, RANK=rank, OUTER=len(weight), **settings)
         return out
 
-    return expanded(to_key), tails, expanded(to_value)
+    return expanded(to_key, None if has_tail else tails), tails, expanded(to_value)

@@ -79,7 +79,7 @@ def moe(
     x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, shared: Mlp | None, activation: Formula, preload: bool
 ) -> Tensor:
     is_aligned = all(matrix.data.data_ptr() % 16 == 0 for matrix in (*routed, *(shared or ())))
-    if is_aligned and (settings := few_experts_settings(*experts.shape, routed, shared)):
+    if is_aligned and (settings := few_experts_settings(len(x), experts.shape[1], routed, shared)):
         return _in_two_launches(x, experts, weights, routed, shared, activation, settings, preload)
     grouped = fp4_moe if routed.gate.is_4_bit else triton_experts.moe
     if shared and one_format(routed, shared) is not None:
