@@ -108,7 +108,7 @@ class CacheLayout(NamedTuple):
         if self.kind == "fp8_scaled":
             sizes = [self.page_size * (self.coded + 2 * self.tail), self.page_size * self.scale_bytes]
             rows, exponents = (part.unflatten(1, (self.page_size, -1)) for part in data.flatten(1).split(sizes, -1))
-            return [rows[..., : self.coded], exponents, rows[..., self.coded :]]
+            return [rows[..., : self.coded], exponents[..., : self.groups], rows[..., self.coded :]]
         keys, scales = data.flatten(1).split([self.page_size * (self.row_size - 4), self.page_size * 4], -1)
         if self.shuffled:
             keys = keys.unflatten(1, (-1, self.width // TILE, TILE, TILE)).transpose(2, 3)
@@ -138,7 +138,6 @@ class CacheLayout(NamedTuple):
             scales = fp8.power_of_two_above(groups.abs().amax(-1).clamp_min(1e-4) / FP8_MAX)
             codes = fp8.saturate(groups / scales[..., None]).flatten(-2)[..., : self.coded]
             exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
-            exponents = torch.nn.functional.pad(exponents, (0, self.scale_bytes - self.groups))
             parts = [codes, exponents, values[..., self.coded :].bfloat16()]
         else:
             groups = fp8.in_groups(values[..., : self.coded], GROUP)
