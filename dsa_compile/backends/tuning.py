@@ -417,8 +417,8 @@ def longest_masked_context(heads: int, width: int, picks: int) -> int:
 
 
 def masked_attention(heads: int, nope: int, value: int) -> Settings:
-    """For masked_attention.cu. Wide heads leave room for fewer keys at a time."""
-    default = {"KEYS": 128 if nope <= 128 and value <= 128 else 64, "HELD": min(8, nope // 16)}
+    """For masked_attention.cu. Wide heads leave room for fewer keys at a time, and for fewer held queries."""
+    default = {"KEYS": 128 if nope <= 128 and value <= 128 else 64, "HELD": min(8 if value <= 128 else 4, nope // 16)}
     return _tuned(default | {"HEAD_GROUP": min(4, heads)}, "masked_attention", 4096, heads, nope, value)
 
 
@@ -598,6 +598,11 @@ def _by_stage(settings: Settings) -> tuple[Settings, Settings]:
     up = {name.removeprefix("up_"): value for name, value in settings.items() if not name.startswith("down_")}
     down = {name.removeprefix("down_"): value for name, value in settings.items() if not name.startswith("up_")}
     return up, down
+
+
+def placed_picks(picks: int) -> int:
+    """For each program of the sort by expert, which must first count all the picks before its own."""
+    return 256 if picks > 16384 and current().hopper else 64
 
 
 def _expert_tile(tokens: int, share: float) -> int:

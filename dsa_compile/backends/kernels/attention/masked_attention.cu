@@ -203,11 +203,11 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) attend_masked(
   const int tiles = __reduce_max_sync(~0u, highest) / KEYS + 1;
 
   if (group == 2) {
-    setmaxnreg_dec<24>();
+    setmaxnreg_dec<40>();
     const i64 panel = (i64)rows * 8, start = (i64)tokens.first_row * 8;
     if (thread == 0) load(s, keys + head * (NOPE / 64) * panel + start, tails + start, values + head * VALUE_PANELS * panel + start, panel, tiles);
   } else {
-    setmaxnreg_inc<240>();
+    setmaxnreg_inc<232>();
     const Queries fronts = {q, q_token_stride, q_head_stride}, backs = {q_tail, tail_token_stride, tail_head_stride};
 #pragma unroll
     for (int line = thread / 8; line < 64; line += 16) {

@@ -3,7 +3,7 @@
 
 #include "common.cuh"
 
-constexpr int THREADS = 128, WORDS = LONGEST / 32, AT_ONCE = 8;
+constexpr int THREADS = 128, WORDS = LONGEST / 32, AT_ONCE = 16;
 
 struct Shared {
   uint4 mask[WORDS / 4];
@@ -28,15 +28,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) mask_picks(
   const int* pages = table + __ldcg(requests + token) * width;
   const int limit = (int)min((i64)LONGEST, (i64)width * PAGE);
   u32 end = 0;
-  for (int first = threadIdx.x; first < count && end != UNFIT; first += AT_ONCE * THREADS) {
-    int own[AT_ONCE], page[AT_ONCE];
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; i++) own[i] = first + i * THREADS < count ? __ldcg(picks + token * count + first + i * THREADS) : -1;
+  for (int first = 0; first < count; first += AT_ONCE * THREADS) {
+    int own[AT_ONCE], page[AT_ONCE], highest = -1;
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
-      if (own[i] >= limit) end = UNFIT;
-      page[i] = own[i] >= 0 && own[i] < limit ? pages[(u32)own[i] / PAGE] : -1;
+      const int at = first + i * THREADS + threadIdx.x;
+      own[i] = at < count ? __ldcg(picks + token * count + at) : -1;
+      highest = max(highest, own[i]);
     }
+    if (__ballot_sync(~0u, highest >= limit)) {
+      end = UNFIT;
+      break;
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++) page[i] = own[i] >= 0 ? pages[(u32)own[i] / PAGE] : -1;
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
       if (page[i] < 0) continue;

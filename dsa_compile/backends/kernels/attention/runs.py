@@ -21,7 +21,7 @@ class Runs(NamedTuple):
     tokens: Tensor  # [2 * runs + 2], cumulative
     keys: Tensor  # likewise: where each run's whole context lies among the expanded rows
     requests: Tensor  # [runs]
-    rows: Tensor  # [1], how many rows to expand, the spare ones included
+    rows: Tensor  # [1], how many rows to expand, with the spare ones if there is a run
     others: Tensor  # [1], how many tokens are in no run
     listed: Tensor  # [tokens], those tokens
     places: Tensor  # [tokens], each token's place in that list, or -1
@@ -83,7 +83,7 @@ def _plan(
         same = tl.load(requests + at, inside, 0) == tl.load(requests + at - 1, later, 0)
         own, previous = tl.load(positions + at, inside, 0), tl.load(positions + at - 1, later, 0)
         if MASKED:
-            follows = later & same & (own >= 0) & (previous >= 0)
+            follows = later & same & ((own >= 0) == (previous >= 0))
         else:
             follows = later & same & (own - previous <= 1) & (own - previous >= (0 if REPEATS else 1))
         begins = (inside & ~follows).to(tl.int32)
@@ -131,7 +131,7 @@ def _plan(
         unset = (at == 0) | ((at > 2 * kept) & (at < 2 * most + 2))
         tl.store(out.tokens + at, tl.where(at == 0, 0, count), unset)
         tl.store(out.keys + at, tl.where(at == 0, 0, rows), unset)
-    tl.store(out.rows, rows + SPARE)
+    tl.store(out.rows, tl.where(kept > 0, rows + SPARE, 0))
     tl.debug_barrier()
 
     others = 0
@@ -176,7 +176,7 @@ def find_runs(
         MASKED=masked_up_to > 0,
         OVERHEAD=tuning.MASKED_OVERHEAD,
         SPARE=SPARE_ROWS,
-        BLOCK=2048,
-        num_warps=16,
+        BLOCK=1024,
+        num_warps=8,
     )
     return runs

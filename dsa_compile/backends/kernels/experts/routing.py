@@ -12,7 +12,7 @@ from ....ops.experts import Routing
 from ....ops.formula import IDENTITY, SIGMOID
 from ...codegen import triton_function
 from ...launches import Partial
-from ...tuning import SORTED_AT_ONCE, bucket, power_of_two
+from ...tuning import SORTED_AT_ONCE, bucket, placed_picks, power_of_two
 from ..common import dense_rows, launch, pdl_wait, prefetch
 from ..indexer.triton_topk import ordered
 
@@ -170,14 +170,15 @@ def _group(
     BINS: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
+    OWN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A stable counting sort, of which a program places 64 picks. `counts` has each BLOCK's, if there are several."""
+    """A stable counting sort, of which a program places OWN picks. `counts` has each BLOCK's, if there are several."""
     pdl_wait(PDL)
     program, programs, lanes, bins = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK), tl.arange(0, BINS)
-    own, block = program * 64 + tl.arange(0, 64), program * 64 // BLOCK
+    own, block = program * OWN + tl.arange(0, OWN), program * OWN // BLOCK
     mine, at = experts_at(choices, own, own < count, EXPERTS), block * BLOCK + lanes
-    earlier = _histogram(choices, at, at < program * 64, EXPERTS, BINS)
+    earlier = _histogram(choices, at, at < program * OWN, EXPERTS, BINS)
     if counts is None:
         sizes = _histogram(choices, at, at < count, EXPERTS, BINS)
     else:
@@ -213,5 +214,6 @@ def group(experts: Tensor, weights: Tensor, count: int, tile: int) -> Groups:
     counts = None if most <= SORTED_AT_ONCE else out.ends.new_empty((cdiv(picks, block), sizes["BINS"]))
     if counts is not None:
         launch(_count, (len(counts),), choices, counts, picks, **sizes)
-    launch(_group, (cdiv(picks, 64),), choices, counts, *out, picks, tiles, TILE=tile, **sizes)
+    own = placed_picks(most)
+    launch(_group, (cdiv(picks, own),), choices, counts, *out, picks, tiles, TILE=tile, OWN=own, **sizes)
     return out
