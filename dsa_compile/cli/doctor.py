@@ -74,6 +74,8 @@ def examine(config: Any, format: str, verify: bool) -> dict[str, Any]:
             if serving.setdefault(op.name, {}).get(tokens, "reference") == "reference" or case == "routed experts":
                 serving[op.name][tokens] = _serving(chooser, fake, case, op)
             checks += _verdicts(chooser, real, case, op) if verify else ()
+    # A fusion that no kernel takes at these sizes is not made, so it never runs on the reference.
+    serving = {op: by_size for op, by_size in serving.items() if op in TRITON or set(by_size.values()) != {"reference"}}
     return {
         "target": chooser.target,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",

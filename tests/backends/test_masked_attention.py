@@ -52,7 +52,7 @@ def planned(monkeypatch):
 def test_runs_attend_under_masks_beside_other_tokens(
     device, cuda_kernels, monkeypatch, planned, preset, heads, options
 ):
-    for name, setting in {"LONG_RUN": 4, "NEVER_MASKED": 0, "MASKED_OVERHEAD": 0}.items():
+    for name, setting in {"LONG_RUN": 4, "NEVER_MASKED": 0, "MASKED_OVERHEAD": 0, "MASKED_ROWS": 1024}.items():
         monkeypatch.setattr(tuning, name, setting)
     monkeypatch.setattr(tuning, "longest_masked_context", lambda *_: 384)
     monkeypatch.setattr(tuning, "_attention_splits", lambda *_: 1)

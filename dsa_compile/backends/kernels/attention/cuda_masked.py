@@ -88,7 +88,7 @@ def expanded_sparse_mla(
     longest = tuning.longest_masked_context(count, nope + extra + values.size, picked.positions.shape[1])
     masks, lasts = _masks(picked, longest)
     table, page_size = picked.block_table.contiguous(), picked.cache.layout.page_size
-    room = min(len(table) * cdiv(table.shape[1] * page_size, 8) * 8, tuning.MASKED_ROWS)
+    room = tuning.MASKED_ROWS  # whatever the table's size, so that an engine's dry run measures all of the memory
     runs = find_runs(Context(table, picked.requests, lasts), page_size, tuning.LONG_RUN, room, masked_up_to=longest)
 
     to_key, to_value = (heads.decoded(rows, q).weight.data for rows in (keys, values))
