@@ -1,6 +1,7 @@
 """Arguments, as SGLang's own parser and resolution treat them with the plugin on. No engine starts."""
 
 import json
+import logging
 import shlex
 
 import pytest
@@ -119,6 +120,13 @@ def test_steps_are_captured_whole_where_sglang_would_cut_them(folders, monkeypat
     monkeypatch.setattr("sglang.srt.model_executor.cuda_graph_config.default_prefill_backend", lambda: "breakable")
     args, _ = resolved(folders["deepseek"], flags)
     assert (args.cuda_graph_config.decode.backend, args.cuda_graph_config.prefill.backend) == ("full", prefill)
+
+
+def test_sglangs_log_level_shows_the_plugins_lines_and_not_the_compilers_reports(caplog):
+    from dsa_compile.serving.sglang.logs import logger
+
+    caplog.set_level(logging.INFO)
+    assert logger.isEnabledFor(logging.INFO) and not logging.getLogger("dsa_compile").isEnabledFor(logging.INFO)
 
 
 def test_only_the_plugin_takes_its_load_format(folders):

@@ -2,7 +2,7 @@
 
 | files | their job |
 |---|---|
-| hooks | put the rest in SGLang's place, in each of its processes |
+| hooks, logs | put the rest in SGLang's place, in each of its processes |
 | configure, settings, refusals, fields | resolve a server's arguments, before any worker starts |
 | checkpoints, loader, collectives, modes, models/ | load and compile the model on each rank |
 | drafter | run its multi-token prediction layer for SGLang's EAGLE worker |

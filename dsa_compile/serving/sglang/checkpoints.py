@@ -1,6 +1,5 @@
 """The checkpoint that SGLang's arguments name."""
 
-import logging
 from pathlib import Path
 
 import torch
@@ -12,9 +11,8 @@ from ...model.caches import Paged, declared, leaves
 from ...model.checkpoints.load_model import Source, download
 from ..engine_checkpoint import CheckpointReader
 from ..engine_model import check_for_engine
+from .logs import logger
 from .settings import Arguments, PluginSettings, json_object
-
-logger = logging.getLogger(__name__)
 
 
 def fetch(name: str, args: Arguments, *, weights: bool) -> Path:

@@ -1,6 +1,5 @@
 """The checkpoint's multi-token prediction layer, as the draft model of SGLang's EAGLE worker."""
 
-import logging
 from typing import Any
 
 import torch
@@ -13,10 +12,9 @@ from torch import Tensor, nn
 
 from ...model import protocol
 from .attention import Backend
+from .logs import logger
 from .models.causal_lm import DsaForCausalLM, Logits
 from .modes import as_in_steps
-
-logger = logging.getLogger(__name__)
 
 
 class Drafter(nn.Module):

@@ -21,6 +21,7 @@ from sglang.srt.server_args import ServerArgs
 from . import LOAD_FORMAT, NAME, configure, drafter, pool, refusals
 from .attention import Backend
 from .loader import Loader
+from .logs import keep_reports_out_of_the_log
 from .updates import Updater
 
 
@@ -72,6 +73,7 @@ def _refuse_updates_of_the_drafter_alone() -> None:
 
 
 def install() -> None:
+    keep_reports_out_of_the_log()
     # With this set, SGLang does not import its own models.
     envs.SGLANG_EXTERNAL_MODEL_PACKAGE.set(models := f"{__package__}.models")
     from sglang.srt.models.registry import ModelRegistry, import_model_classes

@@ -1,6 +1,5 @@
 """Refuse, by name, each argument and each request that the plugin cannot honour."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +9,8 @@ from ...formats.errors import DsaError
 from ..compiled import check_backend
 from . import LOAD_FORMAT, SWITCH
 from .fields import ACCEPTED, ACCEPTED_GROUPS, REFUSED, REPLACED
+from .logs import logger
 from .settings import PluginSettings, flag_of
-
-logger = logging.getLogger(__name__)
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy", LOAD_FORMAT)
 GRAPH_BACKENDS = ("full", "disabled")

@@ -1,6 +1,5 @@
 """The model class that SGLang calls."""
 
-import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
@@ -14,9 +13,8 @@ from ....formats.errors import DsaError
 from ....model.checkpoints.load_model import Source
 from ...engine_model import EngineModel
 from ...update import WeightUpdate
+from ..logs import logger
 from ..modes import as_in_steps
-
-logger = logging.getLogger(__name__)
 
 
 class Logits(LogitsProcessor):
