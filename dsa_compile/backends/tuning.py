@@ -442,7 +442,8 @@ def cuda_joint_attention(tokens: int, heads: int, counts: Sequence[int | None]) 
     head_tiles = 1 if heads <= 8 else 2
     resident = 4 // head_tiles
     blocks, tiles = bucket(tokens) * cdiv(heads, 8 * head_tiles), cdiv(sum(count or 256 for count in counts), 16)
-    splits = max(1, min(tiles, 40 if blocks <= 4 else 20, resident * processors() // blocks))
+    most = min(40 if blocks <= 4 else 20, resident * processors() // blocks)
+    splits = min(tiles, max(n for n in (1, 2, 4, 8, 14, 20, 40) if n <= max(1, most)))  # each is another build
     default = {"HEAD_TILES": head_tiles, "RESIDENT": resident, "SPLITS": splits}
     default |= {
         "STAGES": 2,
