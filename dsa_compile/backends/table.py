@@ -45,7 +45,7 @@ HOPPER: Chains = {
     "split_linear": ("cuda@decode", "triton"),
     "route": ("cuda@decode", "triton"),
     "delta_rule": ("cuda", "triton"),
-    "delta_layer": ("cuda@decode",),
+    "delta_layer": ("cuda",),
     "project_values": ("cuda@decode", "triton"),
     "indexer": ("cuda@decode", "triton@decode", "deep_gemm", "triton"),
     "topk": ("cuda", "triton"),

@@ -490,7 +490,7 @@ def stream_gates(tokens: int, streams: int, width: int) -> Settings:
 
 def short_conv(tokens: int) -> tuple[Settings, Settings]:
     """For `_at_edges`, whose programs take their few tokens in turn, and for `_convolve`."""
-    at_edges = {"BLOCK_T": 1 if tokens <= DECODE_TOKENS else 4, "BLOCK_C": 1024, "num_warps": 4}
+    at_edges = {"BLOCK_T": 1 if tokens <= 1024 else 16, "BLOCK_C": 1024, "num_warps": 4}
     return at_edges, _tuned({"BLOCK_T": 16, "BLOCK_C": 256, "num_warps": 4}, "short_conv", tokens)
 
 
@@ -501,13 +501,13 @@ def chunked_delta_rule(tokens: int, heads: int, value: int) -> Settings:
 
 
 def cuda_chunks(tokens: int, heads: int) -> Settings:
-    """WARPS share a block of `carry`, and so the records that it fetches."""
-    return _tuned({"WARPS": 2 if heads <= 32 else 4, "STAGES": 4}, "cuda_chunks", tokens, heads)
+    """WARPS share a block of `carry`, and so the records that it fetches. It waits for AT_ONCE tiles together."""
+    return _tuned({"WARPS": 2 if heads <= 32 else 4, "STAGES": 8, "AT_ONCE": 4}, "cuda_chunks", tokens, heads)
 
 
 def chunks_a_layer(tokens: int, requests: int) -> bool:
     """Whether a step's runs are likely so long that the chunked delta rule is worth its many launches."""
-    return tokens > 64 and bucket(tokens) >= 64 * requests
+    return tokens > DECODE_TOKENS or (tokens > 64 and bucket(tokens) >= 64 * requests)
 
 
 def delta_layer(tokens: int, requests: int, heads: int) -> Settings:
@@ -515,7 +515,7 @@ def delta_layer(tokens: int, requests: int, heads: int) -> Settings:
     resident, states = 3, min(bucket(tokens), bucket(requests)) * heads
     parts = 8 if states <= processors() // 4 else 4
     fit = max(1, resident * processors() * 7 // 8 // (parts * heads))  # clusters leave some SMs unused
-    span = 1 if states <= fit * heads else min(16, cdiv(bucket(tokens), fit))
+    span = 1 if states <= fit * heads else min(8, cdiv(bucket(tokens), fit))
     return _tuned({"PARTS": parts, "SPAN": power_of_two(span), "RESIDENT": resident}, "delta_layer", tokens, heads)
 
 

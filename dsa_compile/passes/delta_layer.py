@@ -1,4 +1,4 @@
-"""Fuse a linear attention layer of few tokens around its delta rule.
+"""Fuse a linear attention layer around its delta rule.
 
 gate(norm(delta_rule(conv(v), conv(q), conv(k), decay(f @ F.T), rate(b))), g @ G.T)
     ->    delta_layer(v, q, k, f, b, g)
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Node
 
-from ..backends.choose import is_decode
 from ..backends.kernels.recurrences.contracts import RANKS
 from ..formats.weights import Weight
 from ..graph.aliases import accessors
@@ -108,8 +107,6 @@ def _end_of_gating(normed: Node) -> Node:
 def _fuse(context: PassContext, rule: Node) -> None:
     rewriter, given = context.rewriter, arguments(rule)
     tokens, heads, width = value(rule).shape
-    if not is_decode(tokens):
-        return
     convolutions = [_convolution_behind(given[name], rule) for name in "vqk"]
     require(len(set(convolutions)) == 3, "one convolution serves twice")
     normed = _norm_after(rule)

@@ -32,7 +32,7 @@ def mixed_step(width, dtype, device):
     requests = torch.cat([owners.repeat_interleave(torch.tensor(LENGTHS)), torch.full((PADDING,), 3)])
     slots = torch.full((len(requests),), -1)
     slots[torch.tensor(LENGTHS).cumsum(0) - 1] = owners
-    slots[[1, 2, 40, 127]] = torch.arange(6, 10)
+    slots[[1, 2, 40, 63]] = torch.arange(6, 10)
     real = torch.arange(len(requests)).masked_fill(torch.arange(len(requests)) >= sum(LENGTHS), -1)
     starts = torch.tensor([0, 1, 2, 3, -1, 5], dtype=torch.int32)
     return CarriedStates(*(t.to(device) for t in (torch.randn(10, 1, width).to(dtype), starts, requests, slots, real)))

@@ -1,6 +1,7 @@
 // The delta rule on tensor cores, for heads 128 wide. It is the algorithm of chunked.py, on tiles of 16 tokens, which a
 // warp holds in registers. `prepare` leaves a Record for each head's tile, and `carry` takes the states through them.
-// The build defines UNIT_EPS, DECAY_IN_FLOAT and RATE_IN_FLOAT (or else in bfloat16), and for `carry` WARPS and STAGES.
+// The build defines UNIT_EPS, DECAY_IN_FLOAT and RATE_IN_FLOAT (or else in bfloat16), and for `carry` WARPS,
+// STAGES and AT_ONCE.
 //
 // A tile [16 tokens, 128 columns] lies as a tensor core's A operand or result does: a lane has tokens g and g + 8. The
 // order of the columns is free, so a lane has the eight from 8t of every 32. Word j of its 16 is columns 2j and 2j + 1 of those.
@@ -267,6 +268,8 @@ struct alignas(16) Stage {
   uint4 values[WARPS][32];
 };
 
+static_assert(STAGES % AT_ONCE == 0);
+
 struct Shared {
   Stage stages[STAGES];
   Mbarrier full[STAGES], empty[STAGES];
@@ -304,7 +307,7 @@ struct Memory {
   DEVICE void next(const Stage& stage, int warp, const float* kept, int first, int last, u16* results, i64 token_stride) {
     const int lane = threadIdx.x % 32, g = lane / 4;
     const Common& tile = stage.common;
-    Square errors[2] = {widened(stage.values[warp][lane]), Square()}, recalled;
+    Square errors[2] = {widened(stage.values[warp][lane]), Square()}, recalled[2];
     uint4 before[SLICES];
 #pragma unroll
     for (int s = 0; s < SLICES; s++) before[s] = slices[s].packed<true>(), errors[s % 2].add_product<true>(before[s], tile.readers[s][lane]);
@@ -313,14 +316,14 @@ struct Memory {
       const float4 four = ((const float4*)kept)[s / 2 * 8 + lane % 4 * 2 + s % 2];
 #pragma unroll
       for (int i = 0; i < 8; i++) slices[s][i] *= i < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z);
-      recalled.add_product<true>(before[s], tile.queries[s][lane]);
+      recalled[s % 2].add_product<true>(before[s], tile.queries[s][lane]);
     }
     const auto is_own = [&](int token) { return WHOLE || (token >= first && token <= last); };
     const uint4 corrections = Square::of([&](int i) { return is_own(Square::column(i)) ? errors[0][i] + errors[1][i] : 0.f; }).template packed<true>();
-    recalled.add_product<true>(corrections, tile.scores[lane]);
+    recalled[0].add_product<true>(corrections, tile.scores[lane]);
 #pragma unroll
     for (int s = 0; s < SLICES; s++) slices[s].add_product<true>(corrections, tile.keys[s][lane]);
-    const uint4 by_token = transposed(Square::of([&](int i) { return recalled[i] * QUERY_SCALE; }).template packed<true>());
+    const uint4 by_token = transposed(Square::of([&](int i) { return (recalled[0][i] + recalled[1][i]) * QUERY_SCALE; }).template packed<true>());
     store_if(is_own(g), results, make_uint2(by_token.x, by_token.z));
     store_if(is_own(g + 8), results + 8 * token_stride, make_uint2(by_token.y, by_token.w));
   }
@@ -334,7 +337,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 32) carry(
   Shared& s = *(Shared*)shared;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, request = gridDim.y - 1 - blockIdx.y;
   const int head = blockIdx.x / (SLICES / WARPS), first_slice = blockIdx.x % (SLICES / WARPS) * WARPS;
-  if (threadIdx.x < STAGES) mbarrier_init(s.full[lane]), mbarrier_init(s.empty[lane], WARPS);
+  if (threadIdx.x < STAGES) mbarrier_init(s.full[lane]), mbarrier_init(s.empty[lane], 32 * WARPS);
   __syncthreads();
   pdl_wait();
 
@@ -345,6 +348,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 32) carry(
     const Record* record = records + (i64)head * ((tokens + TILE - 1) / TILE) + first_tile;
     for (int turn = 0; turn < count && lane == 0; turn++) {
       const int stage = turn % STAGES;
+      if (turn + 2 * STAGES < count && first_slice == 0) prefetch_bytes_to_l2(record + turn + 2 * STAGES, sizeof(Record));
       if (turn >= STAGES) mbarrier_wait(s.empty[stage], turn / STAGES - 1);
       mbarrier_expect_tx(s.full[stage], sizeof(Stage));
       tma_load(&s.stages[stage].common, &record[turn].common, sizeof(Common), s.full[stage]);
@@ -359,25 +363,37 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 32) carry(
   if (start >= 0) memory.load(rows_at(start));
   const i64 token_stride = heads * WIDTH;
   u16* results = out + (first_tile * TILE + lane / 4) * token_stride + first_row + lane % 4 * 4;
-  for (u32 turn = 0; turn < count; turn++, results += TILE * token_stride) {
-    const int base = (first_tile + turn) * TILE;
-    const Stage& stage = s.stages[turn % STAGES];
-    mbarrier_wait(s.full[turn % STAGES], turn / STAGES);
-    const u32 ends = stage.common.ends | 1 << (TILE - 1);
-    const int last_slot = stage.common.slots[TILE - 1];
-    if (ends == 1 << (TILE - 1)) {
-      memory.next<true>(stage, warp, stage.common.kept, 0, TILE - 1, results, token_stride);
-      if (last_slot >= 0) memory.keep(rows_at(last_slot));
-    } else {
-      for (int from = max(first - base, 0); from < TILE && base + from <= last;) {
-        const int to = from + __ffs(ends >> from) - 1, slot = stage.common.slots[to];
-        const float* share = to == TILE - 1 ? stage.common.kept : kept + ((i64)head * tokens + base + to) * WIDTH;
-        memory.next<false>(stage, warp, share, from, to, results, token_stride);
-        if (slot >= 0) memory.keep(rows_at(slot));
-        from = to + 1;
+  const auto stage_of = [&](u32 turn) -> const Stage& { return s.stages[turn % STAGES]; };
+  const auto wait_for = [&](u32 turn) { mbarrier_wait(s.full[turn % STAGES], turn / STAGES); };
+  const auto results_of = [&](u32 turn) { return results + turn * TILE * token_stride; };
+  for (u32 turn = 0; turn < count;) {
+    // Tiles with no end in them run as straight code, in which one tile's results overlap the next one's start.
+    if (turn % AT_ONCE == 0 && turn + AT_ONCE <= count) {
+      bool is_plain = true;
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) wait_for(turn + i);
+      const Stage* stages = &stage_of(turn);
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) is_plain &= (stages[i].common.ends == 0) & (stages[i].common.slots[TILE - 1] < 0);
+      if (is_plain) {
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) memory.next<true>(stages[i], warp, stages[i].common.kept, 0, TILE - 1, results_of(turn + i), token_stride);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) mbarrier_arrive(s.empty[turn++ % STAGES]);
+        continue;
       }
     }
-    __syncwarp();
-    if (lane == 0) mbarrier_arrive(s.empty[turn % STAGES]);
+    const int base = (first_tile + turn) * TILE;
+    const Stage& stage = stage_of(turn);
+    wait_for(turn);
+    const u32 ends = stage.common.ends | 1 << (TILE - 1);
+    for (int from = max(first - base, 0); from < TILE && base + from <= last;) {
+      const int to = from + __ffs(ends >> from) - 1, slot = stage.common.slots[to];
+      const float* share = to == TILE - 1 ? stage.common.kept : kept + ((i64)head * tokens + base + to) * WIDTH;
+      memory.next<false>(stage, warp, share, from, to, results_of(turn), token_stride);
+      if (slot >= 0) memory.keep(rows_at(slot));
+      from = to + 1;
+    }
+    mbarrier_arrive(s.empty[turn++ % STAGES]);
   }
 }

@@ -91,12 +91,11 @@ def _delta_layer(
     )
 
 
-def _delta_layer_launches(tokens: int, v: Any, q: Any, k: Any, decay: Gate, rate: Gate, *others: Any) -> list[str]:
-    _, output, states = others
+def _delta_layer_launches(tokens: int, *args: Any) -> list[str]:
+    states = args[-1]
     if not tuning.chunks_a_layer(tokens, size_hint(states.starts.shape[0])):
         return ["delta_layer"]
-    fading, gating = (["cublas"] * bool(gate.up) + ["rows"] for gate in (decay, output))
-    return [*["at_edges", "convolve"] * 3, *fading, "rows", "prepare", "carry", "rows", *gating]
+    return [*["at_edges", "convolve"] * 3, "gate", "gate", "prepare", "carry", "gate"]
 
 
 def _read_early(v: Convolved, q: Convolved, k: Convolved, decay: Gate, rate: Gate, *others: Any) -> Any:

@@ -4,26 +4,24 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ....formats.fp8 import cdiv
 from ....formats.weights import Weight
 from ....ops.delta_layer import Convolved, Gate
 from ....ops.recurrences import UNIT_EPS, CarriedStates
-from ....ops.rows import Norm, Row
+from ....ops.rows import Norm
 from ... import tuning
 from ...codegen import cuda_body
 from ..common import dense_rows
 from ..cuda.launch import aligned, build, in_words, launch
-from ..rows.rows import run_rows
 from . import cuda_chunked
 from .contracts import CUDA_WIDTH, MOST_PARAMETERS
 from .cuda_states import states_argument, struct
+from .gates import apply_gate
 from .short_conv import short_conv
 
-THREADS = 128
+THREADS, STATE_BYTES = 128, 4 * CUDA_WIDTH * CUDA_WIDTH
 
 
 def _parameters(matrices: Sequence[Tensor], count: int) -> list[int]:
@@ -51,21 +49,13 @@ def _readable(gate: Gate) -> Gate:
     return gate._replace(x=in_words(gate.x), up=Weight(aligned(gate.up.data))) if gate.up else gate
 
 
-def _applied(gate: Gate, heads: int, dtype: torch.dtype, *others: Tensor) -> Tensor:
-    x = F.linear(gate.x, gate.up.data).unflatten(1, (heads, -1)) if gate.up else gate.x
-    inputs = *others, *(parameter[None] for parameter in gate.parameters)
-    return run_rows(Row(x, dtype, inputs, gate.formula, emits=("value",)))[0]  # type: ignore[return-value]
-
-
 def _in_chunks(
     convolved: Sequence[Convolved], decay: Gate, rate: Gate, norm: Norm, output: Gate, states: CarriedStates
 ) -> Tensor:
-    heads, dtype = rate.x.shape[1], rate.x.dtype
+    heads = rate.x.shape[1]
     v, q, k = (short_conv(x, taps, states._replace(data=data)).unflatten(1, (heads, -1)) for x, taps, data in convolved)
-    log_decay, rates = (_applied(gate, heads, torch.float32) for gate in (decay, rate))
-    recalled = cuda_chunked.delta_rule(v, q, k, log_decay, rates[..., 0], states)
-    (normed,) = run_rows(norm.row(recalled, dtype, emits=("value",)))
-    return _applied(output, heads, dtype, normed)  # type: ignore[arg-type]
+    recalled = cuda_chunked.delta_rule(v, q, k, apply_gate(decay, heads), apply_gate(rate, heads)[..., 0], states)
+    return apply_gate(output, heads, recalled, norm)
 
 
 def delta_layer(
@@ -94,7 +84,8 @@ def delta_layer(
     defines |= {"UNIT_EPS": f"{UNIT_EPS}f", **_parameter_defines("NORM", weights)}
     for name, gate in (("DECAY", decay), ("RATE", rate), ("OUTPUT", output)):
         defines |= {name: cuda_body(gate.formula), **_parameter_defines(name, gate.parameters)}
-    kernel = build("delta_layer.cu", "delta_layer", v.x.device, **defines)
+    shared_bytes = 16384 if settings["SPAN"] == 1 else 9216 + 4 * STATE_BYTES // settings["PARTS"]
+    kernel = build("delta_layer.cu", "delta_layer", v.x.device, shared_bytes, SHARED_BYTES=shared_bytes, **defines)
 
     out, parts = v.x.new_empty((tokens, heads, CUDA_WIDTH)), settings["PARTS"]
     inputs = *map(_convolved, convolved), *map(_gate, (decay, rate, output)), struct(*_parameters(weights, 1))

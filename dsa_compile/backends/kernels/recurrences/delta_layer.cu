@@ -3,9 +3,10 @@
 // of the query, the key and the decay, which it sends to the others. A cluster has the requests that begin among its SPAN
 // tokens. It takes all their tokens, GROUP at a time, so no other touches the slots that they start from.
 //
-// The build defines PARTS (4 or 8), SPAN (up to 16), TAPS, UNIT_EPS, RANK (of the gates that have a weight to expand them), RESIDENT (blocks
-// to an SM) and PRELOAD (all but the activations may be read before the kernel ahead has ended). DECAY, RATE and OUTPUT
-// are bodies of functions. For those and the NORM, _PARAMETERS is a count, and bit i of _FLOATS marks one in float32.
+// The build defines PARTS (4 or 8), SPAN (up to 16), TAPS, UNIT_EPS, SHARED_BYTES, RESIDENT (blocks to an SM), RANK (of
+// the gates that have a weight to expand them) and PRELOAD (all but the activations may be read before the kernel ahead
+// has ended). DECAY, RATE and OUTPUT are bodies of functions. For those and the NORM, _PARAMETERS is a count, and bit i
+// of _FLOATS marks one in float32.
 
 #include "common.cuh"
 #include "warpgroup.cuh"
@@ -72,8 +73,10 @@ struct alignas(16) Shared {
   float sent[GROUP][3][WIDTH];
   float values[GROUP][ROWS], gates[COLUMNS_OF_MMA][ROWS], results[GROUP][ROWS], rates[GROUP];
   float squares[2][GROUP][PARTS];  // the sum over each block's results
-  Mbarrier have_inputs, have_squares;
+  Mbarrier have_inputs, have_squares, have_states;
+  alignas(16) float4 states[SPAN > 1 ? GROUP : 1][SPAN > 1 ? ROWS * WIDTH / 4 : 1];  // of the requests that begin
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE void send_to_all(Shared& s, float& place, float value) {
 #pragma unroll
@@ -176,6 +179,12 @@ struct Memory {
     for (int i = 0; i < 2 * OWN; i++) cells[i / 2][i % 2] = slot < 0 ? make_float4(0.f, 0.f, 0.f, 0.f) : __ldcg(start + i / 2 * 256 + i % 2 * 16);
   }
 
+  DEVICE void take(const float4* rows, bool is_new) {
+    const float4* start = rows + threadIdx.x / 16 * 32 + threadIdx.x % 16;
+#pragma unroll
+    for (int i = 0; i < 2 * OWN; i++) cells[i / 2][i % 2] = is_new ? make_float4(0.f, 0.f, 0.f, 0.f) : start[i / 2 * 256 + i % 2 * 16];
+  }
+
   DEVICE void keep(const States& states, int slot, int first_row) const {
     if (slot < 0) return;
     float4* start = start_of(states, slot, first_row);
@@ -201,14 +210,18 @@ struct Memory {
       }
     }
     float values[OWN];
+    const float rate = s.rates[i];
 #pragma unroll
-    for (int own = 0; own < OWN; own++) {
-      values[own] = s.values[i][8 * own + threadIdx.x / 16];
-      known[own] = sum_over<16>(known[own]), recalled[own] = sum_over<16>(recalled[own]);
+    for (int own = 0; own < OWN; own++) values[own] = s.values[i][8 * own + threadIdx.x / 16];
+#pragma unroll
+    for (int distance = 1; distance < 16; distance *= 2) {
+      const auto add_other = [&](float& sum) { sum += __shfl_xor_sync(~0u, sum, distance); };
+      add_other(key_squares), add_other(query_squares), add_other(overlap);
+#pragma unroll
+      for (int own = 0; own < OWN; own++) add_other(known[own]), add_other(recalled[own]);
     }
-    const float key_scale = rsqrtf(sum_over<16>(key_squares) + UNIT_EPS), step = s.rates[i] * key_scale;
-    const float query_scale = rsqrtf(sum_over<16>(query_squares) + UNIT_EPS) * QUERY_SCALE;
-    overlap = sum_over<16>(overlap);
+    const float key_scale = rsqrtf(key_squares + UNIT_EPS), step = rate * key_scale;
+    const float query_scale = rsqrtf(query_squares + UNIT_EPS) * QUERY_SCALE;
 #pragma unroll
     for (int own = 0; own < OWN; own++) {
       const float error = (values[own] - known[own] * key_scale) * step;
@@ -230,7 +243,8 @@ DEVICE u32 beginnings_in(const Token& known) {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
     Convolved v, Convolved q, Convolved k, Gate decay, Gate rate, Gate output, Parameter norm_weight, States states,
     u16* out, int tokens, float eps) {
-  SHARED(Shared, s);
+  DYNAMIC_SHARED(shared);
+  Shared& s = *(Shared*)shared;
   const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32, g = lane / 4, t = lane % 4;
   const int head = blockIdx.y, part = blockIdx.x % PARTS, first_row = head * WIDTH + part * ROWS;
   const auto result_at = [&](i64 token, int row) { return out + token * gridDim.y * WIDTH + first_row + row; };
@@ -244,7 +258,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
   if (!beginnings) return;
   if (beginnings % 2 == 0) known = look_at(first += __ffs(beginnings) - 1);
   const int request = __shfl_sync(~0u, known.owner(), 1), start = request < 0 ? -1 : states.starts[request];
-  if (thread == 0) mbarrier_init(s.have_inputs), mbarrier_init(s.have_squares);
+  if (thread == 0) mbarrier_init(s.have_inputs), mbarrier_init(s.have_squares), mbarrier_init(s.have_states);
   cluster_arrive();
 
   // The first warps expand the decay, and the next ones the output's gate. The last threads each convolve a column.
@@ -284,10 +298,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
     const bool has_rate = warp == 1 && lane < count;
     const u32 given_rate = has_rate ? rate.input.at(first + lane, head, 0) : 0;
     if (run > GROUP) known = look_at(first + GROUP);
-    if (warp == 0 && starts >= 0) prefetch_bytes_to_l2(states.data + starts * states.stride + first_row * WIDTH, ROWS * WIDTH * 4);
+    if (SPAN > 1) {
+      const int fetched = __popc(__ballot_sync(~0u, starts >= 0)), from[] = {start_of(0), start_of(1), start_of(2), start_of(3)};
+      if (thread == 0) mbarrier_expect_tx(s.have_states, fetched * sizeof s.states[0]);
+      __syncwarp();
+      if (warp == 0 && starts >= 0) tma_load(s.states[lane - 1], states.data + starts * states.stride + first_row * WIDTH, sizeof s.states[0], s.have_states);
+      if (convolves) {
 #pragma unroll
-    for (int i = 0; i < GROUP && SPAN > 1; i++)
-      if (const int slot = start_of(i); convolves) window.load_state(window.others[i], slot);
+        for (int i = 0; i < 4; i++) window.load_state(window.others[i], from[i]);
+      }
+    }
     if (thread == 0) mbarrier_expect_tx(s.have_inputs, count * sizeof s.sent[0]), mbarrier_expect_tx(s.have_squares, count * sizeof s.squares[0][0]);
 
     if (expands) {
@@ -313,6 +333,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
     if (has_rate) s.rates[lane] = rate_of(low_bf16(given_rate), rate_constants[0], rate_constants[1], rate_constants[2]);
     __syncthreads();
     mbarrier_wait(s.have_inputs, turn);
+    if (SPAN > 1) mbarrier_wait(s.have_states, turn);
 
     // Sixteen lanes will norm each token.
     const int token = thread / 16;
@@ -320,7 +341,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) delta_layer(
 #pragma unroll
     for (int i = 0; i < TILES; i++) gates[i] = s.gates[token][16 * i + thread % 16];
     for (int i = 0; i < count; i++) {
-      if (const int from = start_of(i); from != GOES_ON) memory.load(states, from, first_row);
+      if (const int from = start_of(i); from != GOES_ON) memory.take(s.states[i], from < 0);
       memory.next(s, i);
       memory.keep(states, __shfl_sync(~0u, slots, i + 1), first_row);
     }

@@ -42,14 +42,15 @@ def _at_edges(
     BLOCK_C: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Such tokens are neighbours, so a program looks at tokens that lie far apart."""
     pdl_wait(PDL)
-    index, first = tl.arange(0, BLOCK_T), tl.program_id(0).to(tl.int64) * BLOCK_T
-    marked = ~_is_usual(states, first + index, tokens, TAPS) | (slot_of(states, first + index, tokens) >= 0)
-    marked &= first + index < tokens
+    index, first, step = tl.arange(0, BLOCK_T), tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    own = first + index * step
+    marked = (~_is_usual(states, own, tokens, TAPS) | (slot_of(states, own, tokens) >= 0)) & (own < tokens)
     columns = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
     inside, current = columns < WIDTH, _next_marked(marked, index, -1)
     while current < BLOCK_T:
-        token = first + current
+        token = first + current * step
         request, is_kept = owner_of(states, token, tokens), slot_of(states, token, tokens) >= 0
         start, earlier = start_of(states, request), 0  # its request's tokens, of those that it reads
         for back in tl.static_range(1, TAPS):
