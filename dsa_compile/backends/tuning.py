@@ -166,8 +166,8 @@ def leaves_to_cublas(tokens: int, rows: int, columns: int, format: str, is_split
     """For a GEMM that linear.cu does not take: whether cuBLAS gains more than a dependent launch does."""
     if format != "plain" or is_invariant() or not current().hopper or is_small_matrix(rows, columns):
         return False
-    if is_split:  # a router's, which is smaller, stays ours
-        return 16 < tokens <= DECODE_TOKENS and rows * columns > 1 << 22 and columns % GROUP == 0
+    if is_split:  # a router's, which is smaller, stays ours but for long prompts
+        return tokens > (16 if rows * columns > 1 << 22 else 1024) and columns % GROUP == 0
     return tokens > 64 or columns > (1024 if tokens > 16 else 2048)
 
 

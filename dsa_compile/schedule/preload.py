@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from ..backends.choose import is_decode, tokens_of
 from ..graph.nodes import leaves, values
+from ..ops.rows import Row
 from ..passes.context import PassContext
 from ..patterns.engine.operand import Operand
 from .overlap import producers
@@ -29,12 +30,18 @@ def _follows_a_launch(context: PassContext, node: Node) -> bool:
     return context.launch(node).source is not None or any(made_here)
 
 
+def _is_in_decode(node: Node) -> bool:
+    """A token may have several rows. A guard on their number would give the graph one more variant."""
+    args = values(node.args)
+    return is_decode(args[0].x.shape[0] if isinstance(args[0], Row) else tokens_of(args))
+
+
 def preload_weights(context: PassContext) -> None:
     for node in [node for node in context.rewriter.graph.nodes if context.declares(node, "preloads")]:
         kernel = context.launch(node).kernel
         assert kernel is not None and kernel.preloads is not None
         weights = leaves(kernel.preloads(*node.args), Node)
-        if not weights or not is_decode(tokens_of(values(node.args))):
+        if not weights or not _is_in_decode(node):
             continue
         is_settled = _follows_a_launch(context, node) or all(_is_parameter(context, weight) for weight in weights)
         if all(_is_constant(context, weight) for weight in weights) and is_settled:
