@@ -8,7 +8,7 @@ from torch import Tensor
 from ..formats.weights import PLAIN, Weight
 from .formula import SIGMOID, Formula
 from .op import op
-from .recurrences import CarriedStates, delta_rule, random_states, short_conv
+from .recurrences import CarriedStates, delta_rule, may_be_chunked, random_states, short_conv
 from .rows import Norm
 from .samples import Maker
 
@@ -43,7 +43,7 @@ def _shapes(v: Convolved, q: Convolved, k: Convolved, decay: Gate, rate: Gate, *
     return v.x.new_empty((v.x.shape[0], heads, v.x.shape[1] // heads))
 
 
-@op(shapes=_shapes, writes=lambda v, q, k, *rest: [v.data, q.data, k.data, rest[-1].data])
+@op(shapes=_shapes, writes=lambda v, q, k, *rest: [v.data, q.data, k.data, rest[-1].data], coarse=may_be_chunked)
 def delta_layer(
     v: Convolved, q: Convolved, k: Convolved, decay: Gate, rate: Gate, norm: Norm, output: Gate, states: CarriedStates
 ) -> Tensor:
@@ -59,10 +59,10 @@ def delta_layer(
 
 
 @delta_layer.sample("delta layer")
-def _sample(make: Maker, heads: int = 2, width: int = 128) -> tuple[Any, ...]:
+def random_layer(make: Maker, heads: int = 2, width: int = 128) -> tuple[Any, ...]:
     columns = heads * width
-    *inputs, fading, opening, rate = make.normal(make.tokens, 3 * columns + 2 * width + 8).split(
-        [columns, columns, columns, width, width, 8], 1
+    *inputs, fading, opening, rate = make.normal(make.tokens, 3 * columns + 2 * width + 8 * heads).split(
+        [columns, columns, columns, width, width, 8 * heads], 1
     )
     states = random_states(make.where[1], make.requests, columns * width, torch.float32)
     convolved = (
@@ -73,5 +73,5 @@ def _sample(make: Maker, heads: int = 2, width: int = 128) -> tuple[Any, ...]:
     bias = make.normal(heads, width, dtype=torch.float32) - 3
     decay = Gate(fading, make.weight(columns, width, format=PLAIN), bounded, (bias,))
     output = Gate(opening, make.weight(columns, width, format=PLAIN), Formula(("sigmoid x0", "mul v0 x1"), ("v1",)))
-    rates = Gate(rate[:, :1, None].expand(-1, heads, 1) if heads > 8 else rate[:, :heads, None], None, SIGMOID)
+    rates = Gate(rate[:, :heads, None], None, SIGMOID)
     return *convolved, decay, rates, Norm(make.normal(width), None, 1e-5), output, states

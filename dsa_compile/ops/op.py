@@ -26,9 +26,9 @@ class Op:
     is inlined for Inductor unless a kernel takes it. `reference` replaces a formula that needs too much memory.
     `writes` picks the arguments that the op changes.
 
-    A kernel's result must be close to the reference's, less so where `coarse(*args)` says that values on the way are in
-    FP8. An op that chooses among near ties has `compare(result, args, rounding)` instead, which says what is wrong.
-    `valid` turns random arguments into ones that the op takes.
+    A kernel's result must be close to the reference's, less so where `coarse(*args)` says that values on the way are
+    rounded, as to FP8. An op that chooses among near ties has `compare(result, args, rounding)` instead, which says
+    what is wrong. `valid` turns random arguments into ones that the op takes.
     """
 
     def __init__(

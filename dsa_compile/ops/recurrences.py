@@ -80,7 +80,12 @@ def _fading_inputs(v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, rate: Ten
     return v, q, k, -log_decay.square() / 16, rate.sigmoid(), states
 
 
-@op(shapes=_like_first, writes=_states, valid=_fading_inputs)
+def may_be_chunked(*args: Any) -> bool:
+    """A chunked kernel rounds the terms of a result to 16 bits, which shows in the rows where they nearly cancel."""
+    return len(args[-1].requests) > 32
+
+
+@op(shapes=_like_first, writes=_states, valid=_fading_inputs, coarse=may_be_chunked)
 def delta_rule(v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, rate: Tensor, states: CarriedStates) -> Tensor:
     """Linear attention. Each head's state is a matrix [value width, key width] that maps keys to values.
 
