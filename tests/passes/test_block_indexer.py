@@ -11,6 +11,7 @@ from dsa_compile.formats.caches import CacheLayout
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek_v41.config import TINY
 from dsa_compile.model.families.deepseek_v41.model import Picked, best_blocks, within_blocks
+from dsa_compile.model.layers.hyper_connections import MixedStreams
 from dsa_compile.ops.storage import PagedCache
 from dsa_compile.serving.paging import Paging
 from tests.helpers import Rewriting, compare
@@ -106,12 +107,16 @@ def test_a_layer_with_n_grams_and_two_levels_is_left_to_our_kernels_alone(device
     batch = paging.batch(paging.tables_in_order([3], device)[0], positions, 0 * positions, None)
     result, streams, places = model.begin(model.embed(positions), positions)
     streams, ngram_rows = streams._make(map(torch.rand_like, streams)), torch.randn(3, 384).to(result)
-    args = torch.randn_like(result), streams, ngram_rows, places[2], batch
+    result = torch.randn_like(result)
+
+    def attend(cache):
+        recalled = MixedStreams(layer.recall(result, streams, ngram_rows), streams.gates, streams.mixing)
+        return layer.attend(result, recalled, places[2], batch, cache, Picked())
 
     rewriting = Rewriting(target="sm90")
     got, want = (
-        run(*args, dsa_compile.allocate_caches(model, 2, page_size=16, target="sm90")[1], Picked())
-        for run in (torch.compile(layer.attend, backend=rewriting, fullgraph=True), layer.attend)
+        run(dsa_compile.allocate_caches(model, 2, page_size=16, target="sm90")[1])
+        for run in (torch.compile(attend, backend=rewriting, fullgraph=True), attend)
     )
     assert {entry["op"] for entry in rewriting.report.to_dict()["left_to_inductor"]} <= {"cat"}  # of tiny scales
     assert row_error(got[0], want[0]) < 0.12 and row_error(got[1].values, want[1].values) < 0.04

@@ -41,6 +41,14 @@ class Picked(NamedTuple):
     candidates: Any = None  # [tokens, count], numbers of blocks of rows
 
 
+class Ngrams(NamedTuple):
+    """What an engram reads, and the zeros and the identity with which attention then takes the streams as they are."""
+
+    rows: Tensor
+    no_result: Tensor
+    no_mixing: Tensor
+
+
 class Pooler(nn.Module):
     """One row for every `ratio` tokens: in each column, their values weighted by a softmax of their gates."""
 
@@ -190,15 +198,16 @@ class Engram(nn.Module):
 class EarlyConnection(SinkhornConnection):
     """A block reads the streams under the gates that the block before it made, so it need not wait for its own."""
 
-    def enter(self, values: Tensor, last: MixedStreams) -> tuple[Tensor, MixedStreams]:
+    def forward(self, result: Tensor, streams: MixedStreams) -> tuple[Tensor, MixedStreams]:  # type: ignore[override]
+        values = streams.joined_by(result)
         mixes = self.project(values)
-        return self.read(values, last.gates), MixedStreams(values, self.gates(mixes), self.mixing(mixes))
+        return self.read(values, streams.gates), MixedStreams(values, self.gates(mixes), self.mixing(mixes))
 
 
 class V41Block(nn.Module):
     """A result that enters or leaves is one rank's term of a sum, which is taken next to the streams' update."""
 
-    compiled_methods = ("attend", "feed_forward")
+    compiled_methods = ("recall", "attend", "feed_forward")
     tp_plan: ClassVar = {"": "manual", "hc_attn": "whole", "hc_ffn": "whole"}  # the other parts have their own
 
     def __init__(self, config: V41Config, layer: int) -> None:
@@ -211,30 +220,34 @@ class V41Block(nn.Module):
         self.ffn = MoE(config, V4Router(config, is_hashed=False), shared_limit=config.swiglu_limit)  # type: ignore[arg-type]
         self.ranks = ALONE
 
-    def attend(
-        self, result: Tensor, streams: MixedStreams, ngram_rows: Tensor | None, *for_attention: Any
-    ) -> tuple[Tensor, MixedStreams, Picked]:
-        values = streams.joined_by(self.ranks.sum(result))
-        x, streams = self.hc_attn.enter(self.engram(values, ngram_rows) if self.engram else values, streams)
+    def recall(self, result: Tensor, streams: MixedStreams, rows: Tensor) -> Tensor:
+        assert self.engram is not None
+        return self.engram(streams.joined_by(self.ranks.sum(result)), rows)
+
+    def attend(self, result: Tensor, streams: MixedStreams, *for_attention: Any) -> tuple[Tensor, MixedStreams, Picked]:
+        x, streams = self.hc_attn(self.ranks.sum(result), streams)
         result, picked = self.attn(self.attn_norm(x), *for_attention)
         return result, streams, picked
 
     def feed_forward(self, result: Tensor, streams: MixedStreams, slots: Tensor) -> tuple[Tensor, MixedStreams]:
-        x, streams = self.hc_ffn.enter(streams.joined_by(self.ranks.sum(result)), streams)
+        x, streams = self.hc_ffn(self.ranks.sum(result), streams)
         return self.ffn(self.ffn_norm(x), slots, None), streams
 
     def forward(
         self,
         result: Tensor,
         streams: MixedStreams,
-        ngram_rows: Tensor | None,
+        ngrams: Ngrams | None,
         places: Places,
         batch: Batch,
         cache: SharedCaches,
         picked: Picked,
     ) -> tuple[Tensor, MixedStreams, Picked, Tensor]:
         """The last result is the streams as attention found them."""
-        result, entered, new = self.attend(result, streams, ngram_rows, places, batch, cache, picked)
+        if ngrams is not None:
+            values = self.recall(result, streams, ngrams.rows)
+            result, streams = ngrams.no_result, MixedStreams(values, streams.gates, ngrams.no_mixing)
+        result, entered, new = self.attend(result, streams, places, batch, cache, picked)
         picked = Picked(*(old if own is None else own for old, own in zip(picked, new)))
         return *self.feed_forward(result, entered, batch.slots), picked, entered.values
 
@@ -315,11 +328,12 @@ class DeepseekV41(nn.Module):
         own = list(caches)
         ngram_rows = self.look_up(tokens, batch, own.pop(0)) if self.ngrams else {}
         result, streams, places = self.begin(self.embed(tokens), batch.positions)
+        ngrams = {i: Ngrams(rows, result, streams.mixing) for i, rows in ngram_rows.items()}
         depth, source, picked, tapped = len(self.layers), SharedCaches(None), Picked(), {}
         targets = [min(i, depth - 1) for i in sorted(self.config.dspark_target_layer_ids)]  # `--layers` may drop some
         for i, (layer, cache) in enumerate(zip(self.layers, own)):
             source = cache if cache.rows else source
-            inputs = ngram_rows.get(i), places[layer.ratio], batch, source._replace(window=cache.window), picked
+            inputs = ngrams.get(i), places[layer.ratio], batch, source._replace(window=cache.window), picked
             result, streams, picked, entered = layer(result, streams, *inputs)
             if self.mtp and i in targets:
                 tapped[i] = entered
