@@ -94,6 +94,7 @@ def test_mtp_prints_the_acceptance_rate(command):
         ("explain tiny --weights int3", "unknown weight format"),
         ("explain tiny --html /nowhere/page.html", "existing folder"),
         ("bench attention --tp 3", "must divide"),
+        ("bench layer --tp 16", "must divide o_groups"),
     ],
 )
 def test_bad_input_gets_one_message_and_status_2(command, args, message):
