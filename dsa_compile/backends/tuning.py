@@ -502,7 +502,7 @@ def chunked_delta_rule(tokens: int, heads: int, value: int) -> Settings:
 
 def cuda_chunks(tokens: int, heads: int) -> Settings:
     """WARPS share a block of `carry`, and so the records that it fetches. It waits for AT_ONCE tiles together."""
-    return _tuned({"WARPS": 2 if heads <= 32 else 4, "STAGES": 8, "AT_ONCE": 4}, "cuda_chunks", tokens, heads)
+    return _tuned({"WARPS": 2 if heads <= 32 else 4, "STAGES": 6, "AT_ONCE": 2}, "cuda_chunks", tokens, heads)
 
 
 def chunks_a_layer(tokens: int, requests: int) -> bool:

@@ -107,6 +107,7 @@ static void atomicAdd(u32* target, u32 value) { *target += value; }
 template <typename T> T load_cached(const T* pointer) { return __ldcg(pointer); }
 static void prefetch_to_l2(const void*) {}
 static void pdl_wait() {}
+static void pdl_wait_and_hold() {}
 static float fixed_sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
 static void prefetch(const void*) {}
 static void cp_async(void* target, const void* source) { *(uint4*)target = load_streaming(source); }

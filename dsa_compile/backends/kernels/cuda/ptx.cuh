@@ -15,6 +15,9 @@ DEVICE void pdl_wait() {
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
+// The same, but the next kernel starts only when this one ends. Its blocks then spread over an empty GPU.
+DEVICE void pdl_wait_and_hold() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // For weights that are read once.
 DEVICE uint4 load_streaming(const void* pointer) {
   uint4 v;

@@ -143,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(64, 4) prepare(
     Rows v, Rows q, Rows k, Rows log_decay, Rows rate, States states, Record* records, float* kept, int* spans, u16* out, int tokens, int heads) {
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, tiles = (tokens + TILE - 1) / TILE;
   const int item = blockIdx.x * 2 + threadIdx.x / 32, head = item % heads, first = item / heads * TILE;
-  pdl_wait();
+  pdl_wait_and_hold();  // two blocks of `carry` on one SM would slow each other from start to end
   if (first >= tokens) return;
   Record& record = records[(i64)head * tiles + first / TILE];
 
@@ -339,7 +339,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 32) carry(
   const int head = blockIdx.x / (SLICES / WARPS), first_slice = blockIdx.x % (SLICES / WARPS) * WARPS;
   if (threadIdx.x < STAGES) mbarrier_init(s.full[lane]), mbarrier_init(s.empty[lane], 32 * WARPS);
   __syncthreads();
-  pdl_wait();
+  pdl_wait_and_hold();
 
   const int first = __ldcg(spans + 2 * request), last = __ldcg(spans + 2 * request + 1), start = states.starts[request];
   if (Token(states, first, tokens).owner() != request) return;  // it has no token, and its span is any numbers
