@@ -41,6 +41,8 @@ class Contract(NamedTuple):
     - `groups`: it can share a launch, as `row_group`.
     - `early`: it takes `early=True`.
     - `preloads`: from the arguments, the weights that it reads before its PDL wait when it is given `preload=True`.
+    - `skips`: a GEMM takes the keyword `unread`, which says when some of its columns may be left as zeros.
+    - `ignores_short`: an indexer's picks do not depend on the queries of a token that sees at most k keys.
     - `launches`: from the token count and the arguments, the names of the GPU kernels that a call starts, if that is
       not one kernel named after the op.
     """
@@ -64,6 +66,8 @@ class Contract(NamedTuple):
     launches: Callable[..., Sequence[str]] | None = None
     collective: bool = False  # it checks itself at its first call, when all ranks are there
     preloads: Callable[..., Any] | None = None
+    skips: bool = False
+    ignores_short: bool = False
     wrapper: str | None = None  # named as `run` is. It is called in its place, with `run` before the arguments
 
     def is_invariant(self, *args: Any) -> bool:

@@ -51,6 +51,15 @@ class SplitKV(NamedTuple):
     lse: Tensor
 
 
+class Unread(NamedTuple):
+    """Nothing reads columns `start` to `stop` of a GEMM's result in a step whose `positions` are all below `least`."""
+
+    positions: Tensor
+    least: int
+    start: int
+    stop: int
+
+
 def summed(arg: Any) -> Any:
     """Arguments with each `Partial` in them added up, as an op's reference takes them."""
     if isinstance(arg, Partial):
@@ -76,7 +85,8 @@ class Launch(Op):
     `select` takes the scores of a kernel that `selects`. With a `source`, the first argument is the tuple of that
     launch's arguments, and this kernel combines its splits. The last `after` arguments are unread, and only order the
     launch. An `early` one waits for the launch ahead (PDL) only before its stores, and with `preload` it
-    loads its weights before it waits. An `invariant` one gives a token the same bits in any step.
+    loads its weights before it waits. One that `skips` is given its last argument, an `Unread`, by keyword.
+    An `invariant` one gives a token the same bits in any step.
     """
 
     op: Op
@@ -87,6 +97,7 @@ class Launch(Op):
     after: int = 0
     early: bool = False
     preload: bool = False
+    skips: bool = False
     invariant: bool = False
     stands_in_for: str | None = None  # the provider whose bits its kernel must give
     inline = False
@@ -99,7 +110,7 @@ class Launch(Op):
         others = (
             f" {word} {x}:{x.name}" for word, x in (("after", self.source), ("then", self.select)) if x is not None
         )
-        flags = (f" {flag}" for flag in ("early", "preload", "invariant") if getattr(self, flag))
+        flags = (f" {flag}" for flag in ("early", "preload", "skips", "invariant") if getattr(self, flag))
         return self.provider + "".join((*flags, *others))
 
     @property
@@ -142,6 +153,8 @@ class Launch(Op):
         if self.source and self.source.kernel:
             split = labelled(self.source.name, load(self.source.kernel))
             return lambda first, *rest: run(split(*first, combine=False), *rest[kept])
+        if self.skips:
+            return lambda *args: run(*args[kept], unread=args[-1])
         return (lambda *args: run(*args[kept])) if self.after else run
 
 

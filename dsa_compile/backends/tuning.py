@@ -206,7 +206,8 @@ def linear(tokens: int, rows: int, columns: int, format: str, splits: int = 1) -
 def cuda_linear(tokens: int, rows: int, columns: int, format: str, splits: int) -> Settings | None:
     """None where the Triton kernel is faster: for more tokens, or for FP8 that the GPU's registers cannot hold.
 
-    A warp takes DEPTH groups of a split's columns, and a block WARPS_M tiles of rows.
+    A warp takes DEPTH groups of a split's columns, of which it asks for AHEAD before the tokens. A block takes WARPS_M
+    tiles of rows.
     """
     size, room = rows * columns * (1 if format == "fp8_block" else 2), (224 if tokens == 1 else 140) * 1024
     groups, spare = divmod(columns, GROUP * splits)
@@ -214,7 +215,7 @@ def cuda_linear(tokens: int, rows: int, columns: int, format: str, splits: int) 
     fits = size <= room * processors() or (format == "plain" and is_layer_matrix(rows, columns))
     if tokens > 8 or not fits or spare or not groups or not depths:
         return None
-    default = {"DEPTH": depths[0], "WARPS_M": 1 if tokens == 1 else 2}
+    default = {"DEPTH": depths[0], "AHEAD": 4, "WARPS_M": 1 if tokens == 1 else 2}
     return _tuned(default, "cuda_linear", tokens, rows, columns, format, splits)
 
 
@@ -262,9 +263,13 @@ def project(tokens: int, heads: int, size: int, hopper: bool) -> Settings:
     return _tuned(default, "project", tokens, heads, size)
 
 
-def cuda_project(tokens: int, blocks: int) -> Settings:
+def cuda_project(tokens: int, blocks: int, rank: int) -> Settings:
+    """A cluster of PARTS blocks may share the latent columns, which changes the order of the sums."""
     each = power_of_two(cdiv(bucket(tokens) * blocks, processors()), 1, power_of_two(bucket(tokens), 1, 64))
-    return _tuned({"TOKENS": each}, "cuda_project", tokens, blocks)
+    default = {"TOKENS": each, "PARTS": 1}
+    settings = _tuned(default, "cuda_project", tokens, blocks)
+    can_share = rank % (GROUP * settings["PARTS"]) == 0 and not is_invariant()
+    return settings if can_share or settings["PARTS"] == 1 else default
 
 
 @one_size(64, unless_hopper=True)
@@ -539,11 +544,14 @@ def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
     """GROUPED sends the step to the Triton kernels, which read an expert once for all of its tokens.
 
     AT_ONCE chooses `experts_up_at_once`, which starts and ends sooner, over `experts_up`, which streams faster.
+    A block of it makes UP_VALUES values, and has the weights of UP_RING on their way.
     """
     default = {
         "GROUPED": int(tokens > 16),
         "AT_ONCE": int(tokens <= 4),
         "UP_DEPTH": 2,
+        "UP_VALUES": 4,
+        "UP_RING": 4,
         "DOWN_DEPTH": 2,
         "DOWN_TILES": 2,
     }
@@ -657,4 +665,6 @@ def topk(tokens: int) -> Settings:
     default = {"cluster": 4 if tokens <= 24 else 2 if tokens <= 32 else 1, "THREADS": 1024}
     if tokens > DECODE_TOKENS and not is_invariant():
         default["SHORT_ROW_THREADS"] = 512
+    if tokens == 1 and not is_invariant():
+        default = {"cluster": 8, "THREADS": 512}
     return _tuned(default, "topk", tokens)

@@ -33,6 +33,7 @@ from ..schedule.overlap import overlap
 from ..schedule.pooling import overlap_pooling
 from ..schedule.preload import preload_weights
 from ..schedule.split_k import attention_combine, split_k
+from ..schedule.unread import skip_unread
 
 Rewrite = Callable[[PassContext], None]
 
@@ -71,7 +72,16 @@ PASSES: dict[str, tuple[Rewrite, ...]] = {
     "fuse_collectives": (gather_fp8, fuse_all_to_all, fuse_all_reduce),
     "epilogues": (epilogues, cache_rows.quantize_attention),
     "fuse_rows": (fuse_into_kernels, cache_rows.pool_stored_rows, fuse_norm, fuse_pointwise),
-    "schedule": (attention_combine, split_k, gate_readers, overlap, overlap_pooling, same_bits, preload_weights),
+    "schedule": (
+        attention_combine,
+        split_k,
+        gate_readers,
+        overlap,
+        overlap_pooling,
+        same_bits,
+        preload_weights,
+        skip_unread,
+    ),
     "lower": (lower,),
 }
 REWRITES: dict[str, Rewrite] = {rewrite.__name__: rewrite for rewrites in PASSES.values() for rewrite in rewrites}

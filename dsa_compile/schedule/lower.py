@@ -55,7 +55,7 @@ def _record(context: PassContext, node: Node, launch: Launch, args: Any) -> None
         _record(context, node, launch.source, source_args)
     own, kernel, place = launch.own(args), launch.kernel, (module_path(node), source_line(node))
     lossy = isinstance(own[0], Activations) or bool(kernel and kernel.quantizes(*own))
-    context.calls.append((replace(launch, select=None), args))
+    context.calls.append((replace(launch, select=None, skips=False), args))
     context.kernels.append(KernelRecord(launch.name, *place, launch.provider, launch.rejected, lossy))
     for _ in (row for row in own if launch.op is row_group and row.cache):
         context.kernels.append(context.kernels[-1]._replace(op=cache_write.name))

@@ -15,7 +15,7 @@ from ..patterns.engine.operand import Operand
 from .overlap import producers
 
 
-def _is_constant(context: PassContext, weight: Node) -> bool:
+def is_constant(context: PassContext, weight: Node) -> bool:
     return not producers([weight]) and not context.rewriter.aliases.writers(weight)
 
 
@@ -44,6 +44,6 @@ def preload_weights(context: PassContext) -> None:
         if not weights or not _is_in_decode(node):
             continue
         is_settled = _follows_a_launch(context, node) or all(_is_parameter(context, weight) for weight in weights)
-        if all(_is_constant(context, weight) for weight in weights) and is_settled:
+        if all(is_constant(context, weight) for weight in weights) and is_settled:
             context.schedule(node, node.args, preload=True)
             context.applied(node, "its weights are loaded while the launch ahead runs")

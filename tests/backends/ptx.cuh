@@ -103,7 +103,8 @@ template <typename T> T __ldcg(const T* pointer) { return (size_t)pointer % size
 static uint4 load_streaming(const void* pointer) { return __ldcg((const uint4*)pointer); }
 template <typename T> void store_if(bool wanted, void* target, T value) { if (wanted) __ldcg((T*)target), *(T*)target = value; }
 static u32 atomicOr(u32* target, u32 value) { return std::exchange(*target, *target | value); }
-static void atomicAdd(u32* target, u32 value) { *target += value; }
+static u32 atomicAdd(u32* target, u32 value) { return std::exchange(*target, *target + value); }
+static float __saturatef(float x) { return x > 0.f ? min(x, 1.f) : 0.f; }
 template <typename T> T load_cached(const T* pointer) { return __ldcg(pointer); }
 static void prefetch_to_l2(const void*) {}
 static void pdl_wait() {}
@@ -133,6 +134,7 @@ static u32 high_twice(u32 pair) { return (pair >> 16) * 0x10001; }
 
 static u32& in_peer(u32* own, int block) { return ((u32*)blocks[block].memory.data())[own - (u32*)blocks[self->block].memory.data()]; }
 static void add_in_peer(u32* own, int block, u32 value) { in_peer(own, block) += value; }
+static u32 load_from_peer(u32* own, int block) { return in_peer(own, block); }
 static void store_in_peer(u32* own, int block, u32 value) { in_peer(own, block) = value; }
 
 // Small float formats with `exponent` and `mantissa` bits.

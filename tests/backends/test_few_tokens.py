@@ -11,8 +11,10 @@ from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.choose import Chooser
 from dsa_compile.backends.kernels.experts import cuda_routing, routing
 from dsa_compile.backends.kernels.indexer.cuda_scores import write_scores
-from dsa_compile.backends.launches import Partial, Side, split_linear
+from dsa_compile.backends.kernels.linear import cuda_linear
+from dsa_compile.backends.launches import Partial, Side, Unread, split_linear
 from dsa_compile.formats.caches import locate
+from dsa_compile.formats.fp8 import Activations
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.experts import Routing
 from dsa_compile.ops.indexer import Context, index_scores
@@ -34,6 +36,16 @@ def test_a_gemm_whose_last_tile_is_cut(device, tokens, format):
     x = make.normal(tokens, 769)[:, 1:]  # off the boundary that wide loads need
     args = x, make.weight(139, 768), None
     assert fault(on_cuda(quantized_linear, args), args) is None
+
+
+@pytest.mark.parametrize(("longest", "zeros"), [(63, range(32, 96)), (64, range(0))])
+def test_a_gemm_skips_whole_blocks_of_unread_columns_only_while_every_context_is_short(device, longest, zeros):
+    make = Samples(V32, 3, 64, device)
+    x, weight = Activations.encode(make.normal(3, 256)), make.weight(139, 256)
+    unread = Unread(torch.tensor([5, -1, longest], device=device), 64, 20, 100)
+    want = cuda_linear.quantized_linear(x, weight, None)
+    want[:, list(zeros)] = 0
+    assert cuda_linear.quantized_linear(x, weight, None, unread=unread).equal(want)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

@@ -99,6 +99,22 @@ def test_cuda_top_k_holds_as_much_of_each_row_as_it_has(device, monkeypatch, clu
 
 
 @pytest.mark.usefixtures("cuda_kernels")
+def test_a_clusters_top_k_is_exact_however_badly_its_sample_sets_the_bins(device, monkeypatch):
+    monkeypatch.setattr(tuning, "topk", lambda *_: {"cluster": 2, "THREADS": 256})
+    n, k = 4096, 300
+    sampled, normal = torch.arange(n) % 32 == 16, torch.randn(n)
+    rows = [normal.masked_fill(sampled, fill) for fill in (0.0, torch.inf, -torch.inf, 1e38)]
+    rows += [normal + 9 * sampled, normal - 9 * sampled, (4 * normal).exp(), normal * 1e-42, normal.sort().values]
+    rows += [normal.bfloat16().float(), normal.masked_fill(torch.rand(n) < 0.95, -torch.inf)]
+    scores, run = torch.stack(rows).to(device), kernel_for(topk, "cuda")
+    where = context_for([n] * len(rows), n, device)
+    picks, slots = run(scores, where, 64, k)
+    best = scores.cpu().sort(descending=True, stable=True).indices[:, :k]
+    assert picks.sort().values.tolist() == best.sort().values.tolist()
+    assert slots.equal(run(scores, where, 64, k)[1])
+
+
+@pytest.mark.usefixtures("cuda_kernels")
 @pytest.mark.parametrize("threads", [256, 1024])
 def test_cuda_top_k_gathers_the_best_of_a_long_row_once_they_are_few(device, monkeypatch, threads):
     """The rows have few keys left after the first pass, after the second or the third, or never."""

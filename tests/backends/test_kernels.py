@@ -206,7 +206,7 @@ def test_fp4_at_real_sizes(device, format, provider, case, tokens):
             1,
             5,
             True,
-            {"cuda_attention": {"TILES": 1, "splits": 2}, "cuda_project": {"TOKENS": 4}},
+            {"cuda_attention": {"TILES": 1, "splits": 2}, "cuda_project": {"TOKENS": 8, "PARTS": 4}},
         ),
         ("attention", 40, 2, True, {"cuda_attention": {"TILES": 1, "splits": 1}}),
         ("attention", 9, 1, True, {"cuda_attention": {"splits": 1, "ROWS": 16, "STAGES": 4}}),
@@ -226,7 +226,7 @@ def test_cuda_attention_in_each_tiling(device, monkeypatch, case, heads, tokens,
 @pytest.mark.parametrize(
     ("case", "tokens", "inner", "forced"),
     [
-        ("experts", 1, 256, {}),
+        ("experts", 1, 256, {"UP_VALUES": 8, "UP_RING": 2, "DOWN_DEPTH": 4}),
         ("routed experts", 3, 128, {"AT_ONCE": 0, "UP_DEPTH": 1, "DOWN_TILES": 4}),
         ("experts", 9, 128, {}),
     ],

@@ -22,6 +22,7 @@ NOT_IN_THESE_PROGRAMS |= {
     "pool_stored_rows",
     "overlap_pooling",
     "gate_readers",
+    "skip_unread",
 }
 
 

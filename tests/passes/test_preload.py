@@ -51,6 +51,7 @@ def test_a_weight_that_the_graph_writes_is_not_preloaded(how, count):
 
 @pytest.mark.usefixtures("cuda_kernels")
 def test_a_layer_on_the_cuda_kernels_keeps_its_numbers(device, monkeypatch):
+    """Its one graph serves a context longer than the top-k, and one so short that the indexer's queries are skipped."""
     installed = mock.patch("dsa_compile.backends.choose.missing", lambda name: name not in ("triton", "cuda") or None)
     monkeypatch.setattr("tests.helpers.only_triton", lambda: installed)
     widths = {"hidden_size": 512, "q_lora_rank": 128, "kv_lora_rank": 128, "moe_intermediate_size": 128}
@@ -58,10 +59,16 @@ def test_a_layer_on_the_cuda_kernels_keeps_its_numbers(device, monkeypatch):
     monkeypatch.setitem(PRESETS, "small", dataclasses.replace(PRESETS["glm-5"], **widths, **counts))
     case, rewriting = blocks.Case("small", 1, 1, 128, 1), Rewriting(target="sm90")
     layer = blocks.random_block(lambda: Layer(case.config, True, True), "fp8_block", device)
-    hidden, residual, _, *rest = blocks.attention_inputs(case, device, fp8=True)
-    got = torch.compile(layer, backend=rewriting, fullgraph=True)(hidden, residual, None, *rest)
-    want = blocks.in_float32(layer)(hidden.float(), residual.float(), got[2], *rest)
-    assert row_error(got[0], want[0]) < 0.1 and row_error(got[1], want[1]) < 0.05
+    hidden, residual, _, angles, batch, cache = blocks.attention_inputs(case, device, fp8=True)
+    compiled, reference = torch.compile(layer, backend=rewriting, fullgraph=True), blocks.in_float32(layer)
+    for step in (
+        batch,
+        batch._replace(positions=batch.positions - 64, slots=batch.block_table[0, :1].long() * 64 + 63),
+    ):
+        got = compiled(hidden, residual, None, angles, step, cache)
+        want = reference(hidden.float(), residual.float(), got[2], angles, step, cache)
+        assert row_error(got[0], want[0]) < 0.1 and row_error(got[1], want[1]) < 0.05
+    assert got[2][0].sort().values.tolist() == list(range(64)) and rewriting.applied("skip_unread") == 1
     on_cuda = {kernel["op"] for kernel in rewriting.report.to_dict()["kernels"] if kernel["provider"] == "cuda"}
     assert on_cuda >= {"quantized_linear", "split_linear", "indexer", "route", "moe"}
     assert rewriting.applied("preload_weights") == 6

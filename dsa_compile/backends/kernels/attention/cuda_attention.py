@@ -26,20 +26,23 @@ SHARED_BY_THREE = 75 * 1024  # and each of three blocks on an SM
 def _project(latent: Tensor, lse: Tensor | None, projection: Projection, preload: bool) -> Tensor | Activations:
     (tokens, heads, splits, rank), (weight, _, start, size) = latent.shape, projection.rows
     out, blocks = projection.empty(latent), heads * size // 128
-    each = tuning.cuda_project(tokens, blocks)["TOKENS"]
+    settings = tuning.cuda_project(tokens, blocks, rank)
+    each, parts = settings["TOKENS"], settings["PARTS"]
     data = aligned(weight.data)
     other = next(map(in_words, projection.others), None)
     defines: dict[str, int | str] = {
         "FP8": int(weight.scale is not None),
         "RANK": rank,
-        "TOKENS": each,
+        **settings,
         "SPLITS": splits,
         "QUANTIZE": int(projection.quantize),
         "PRELOAD": int(preload and data is weight.data),
     }
     defines |= {"IN_ORDER": 1} if tuning.is_invariant() and splits > 1 else {}
     defines |= {"EPILOGUE": cuda_body(projection.epilogue)} if projection.epilogue else {}
-    kernel = build("project.cu", "project", latent.device, each * (max(rank, 256) + 8) * 2, **defines)
+    combined, results = each * (rank // parts + 8) * 2, parts * cdiv(each, parts) * 132 * 4
+    shared = combined + results if parts > 1 else max(combined, results)
+    kernel = build("project.cu", "project", latent.device, shared, **defines)
     outputs = out[:2] if isinstance(out, Activations) else (out, None)
     row_strides = (0 if tensor is None else tensor.stride(0) for tensor in (weight.scale, other))
     strides = map(c_longlong, (*latent.stride()[:2], *row_strides))
@@ -47,7 +50,7 @@ def _project(latent: Tensor, lse: Tensor | None, projection: Projection, preload
         (latent, lse, data, weight.scale, other),
         (tokens, heads, weight.rows // heads, start, size),
     )
-    launch(kernel, (blocks, cdiv(tokens, each)), THREADS, *inputs, *outputs, *strides, *sizes)
+    launch(kernel, (blocks * parts, cdiv(tokens, each)), THREADS, *inputs, *outputs, *strides, *sizes, cluster=parts)
     return out
 
 

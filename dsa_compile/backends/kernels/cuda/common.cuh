@@ -32,6 +32,13 @@ DEVICE u32 key_of(u32 bits) {
   return score != score ? ~0u : bits ^ (((int)bits >> 31) | 0x80000000u);
 }
 
+// A barrier for a cluster of BLOCKS blocks.
+template <int BLOCKS>
+DEVICE void sync_blocks() {
+  if (BLOCKS > 1) cluster_arrive(), cluster_wait();
+  else __syncthreads();
+}
+
 // Over groups of LANES neighbouring lanes.
 template <int LANES>
 DEVICE float max_over(float v) {

@@ -236,6 +236,12 @@ DEVICE void store_in_peer(u32* own, int block, u32 value) {
   asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(peer_address(own, block)), "r"(value) : "memory");
 }
 
+DEVICE u32 load_from_peer(u32* own, int block) {
+  u32 value;
+  asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(value) : "r"(peer_address(own, block)) : "memory");
+  return value;
+}
+
 DEVICE void cluster_arrive() {
   __syncwarp();
   asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");

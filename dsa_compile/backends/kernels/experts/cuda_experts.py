@@ -40,7 +40,7 @@ def _fp8(
     if settings["AT_ONCE"]:
         values = tokens * (k * inner + (shared.gate.rows if shared else 0))
         up = build(SOURCE, "experts_up_at_once", device, **defines)
-        launch(up, (values // 4, 1), 32 * cdiv(width, 1024), *args, tokens)
+        launch(up, (values // settings["UP_VALUES"], 1), 32 * cdiv(width, 1024), *args, tokens)
     else:
         launch(build(SOURCE, "experts_up", device, **defines), (tokens * picks, inner // 8), 256, *args)
 

@@ -1,9 +1,9 @@
 // The experts of a few tokens on FP8 block weights, which stream from memory through registers. Picks are not grouped:
 // the blocks of two picks of one expert run together, so the second finds the weights in L2.
 // The build defines WIDTH and INNER (the columns of gate and up, and of down), PICKS (a token's, with the shared
-// expert last), UP_DEPTH and DOWN_DEPTH (how many steps ahead a warp loads), DOWN_TILES, and ACTIVATION, the
-// body of a function of a gate value x0 and an up value x1. SHARED_INNER is the shared expert's INNER, and no larger.
-// With PRELOAD its gate and up may be read before the kernel ahead has ended.
+// expert last), UP_DEPTH and DOWN_DEPTH (how many steps ahead a warp loads), UP_VALUES, UP_RING, DOWN_TILES, and
+// ACTIVATION, the body of a function of a gate value x0 and an up value x1. SHARED_INNER is the shared expert's INNER,
+// and no larger. With PRELOAD its gate and up may be read before the kernel ahead has ended.
 
 #include "common.cuh"
 #include "expert_matrix.cuh"
@@ -112,18 +112,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, UP_DEPTH <= 3 ? 3 : 2) 
   }
 }
 
-constexpr int UP_VALUES = 4, UP_WARPS = (GROUPS + 7) / 8;
+constexpr int UP_WARPS = (GROUPS + 7) / 8;
 
 struct AtOnceShared {
-  float2 sums[UP_WARPS][UP_VALUES];
+  float2 sums[UP_VALUES][8 * UP_WARPS];
 };
 
-// A block makes UP_VALUES values of activation(gate, up) for one pick, and asks for all of its weights at once. Blocks
+// A block makes UP_VALUES values of activation(gate, up) for one pick, and asks for the weights of UP_RING at once. Blocks
 // then end one after the other, and the next ones, or those of `experts_down`, keep the memory busy.
 //
 // A warp has 8 groups of 128 columns. They take the place of a step's rows, gate's above up's, and those of the token take
 // the place of the tokens. The wanted products are then on the diagonals.
-extern "C" __global__ void __launch_bounds__(32 * UP_WARPS, 16 / UP_WARPS) experts_up_at_once(
+extern "C" __global__ void __launch_bounds__(32 * UP_WARPS, (UP_RING <= 2 ? 28 : UP_RING == 3 ? 21 : 16) / UP_WARPS) experts_up_at_once(
     const u8* codes, const float* steps, const i64* experts, const float* weights, u16* hidden,
     Matrix gate, Matrix up, Matrix shared_gate, Matrix shared_up, int k, int count, int tokens) {
   SHARED(AtOnceShared, s);
@@ -143,38 +143,39 @@ extern "C" __global__ void __launch_bounds__(32 * UP_WARPS, 16 / UP_WARPS) exper
   const u8* ups = up.data + pick.expert * up.data_stride + (i64)first * WIDTH + 128 * group;
   const float gate_scale = __ldcg(gate.scale + pick.expert * gate.scale_stride + first / 128 * GROUPS + group);
   const float up_scale = __ldcg(up.scale + pick.expert * up.scale_stride + first / 128 * GROUPS + group);
-  Step rows[UP_VALUES];
+  Step ring[UP_RING];
+  const auto load = [&](Step& step, int value) { step.load(gates + value * WIDTH, ups + value * WIDTH, t); };
 #pragma unroll
-  for (int i = 0; i < UP_VALUES; i++) rows[i].load(gates + i * WIDTH, ups + i * WIDTH, t);
+  for (int i = 0; i < UP_RING; i++) load(ring[i], i);
   if (waits_late) pdl_wait();
 
-  uint4 inputs[2];
+  uint4 given[2];
 #pragma unroll
-  for (int i = 0; i < 2; i++) inputs[i] = load_cached((const uint4*)(codes + (i64)token * WIDTH + 128 * group + 64 * i) + t);
+  for (int i = 0; i < 2; i++) given[i] = load_cached((const uint4*)(codes + (i64)token * WIDTH + 128 * group + 64 * i) + t);
   const float step = __uint_as_float(load_cached((const u32*)steps + group * ((tokens + 3) / 4 * 4) + token));
-  float sums[UP_VALUES][4] = {};
+  uint2 inputs[8];
 #pragma unroll
-  for (int j = 0; j < 8; j++) {
-    const uint2 b = fp8_to_f16(word(inputs[j / 4], j % 4));
+  for (int j = 0; j < 8; j++) inputs[j] = fp8_to_f16(word(given[j / 4], j % 4));
+  stream(ring, UP_VALUES, load, [&](const Step& rows, int value) {
+    float sums[4] = {};
 #pragma unroll
-    for (int i = 0; i < UP_VALUES; i++) {
-      const uint2 a = fp8_to_f16(word(rows[i].upper[j / 4], j % 4)), c = fp8_to_f16(word(rows[i].lower[j / 4], j % 4));
-      mma_f16(sums[i], make_uint4(a.x, c.x, a.y, c.y), b.x, b.y);
+    for (int j = 0; j < 8; j++) {
+      const uint2 a = fp8_to_f16(word(rows.upper[j / 4], j % 4)), c = fp8_to_f16(word(rows.lower[j / 4], j % 4));
+      mma_f16(sums, make_uint4(a.x, c.x, a.y, c.y), inputs[j].x, inputs[j].y);
     }
-  }
-  const bool on_diagonal = t == g / 2 && 8 * warp + g < GROUPS;
-#pragma unroll
-  for (int i = 0; i < UP_VALUES; i++) {
-    const float opening = sum_over<32>(on_diagonal ? (g % 2 ? sums[i][1] : sums[i][0]) * (gate_scale * step) : 0.f);
-    const float passing = sum_over<32>(on_diagonal ? (g % 2 ? sums[i][3] : sums[i][2]) * (up_scale * step) : 0.f);
-    if (lane == 0) s.sums[warp][i] = make_float2(opening, passing);
-  }
+    const float opening = g % 2 ? sums[1] : sums[0], passing = g % 2 ? sums[3] : sums[2];
+    if (t == g / 2) s.sums[value][8 * warp + g] = make_float2(opening * (gate_scale * step), passing * (up_scale * step));
+  });
   __syncthreads();
-  if (threadIdx.x < UP_VALUES) {
+
+  // Eight lanes add up a value's groups.
+  for (int value = 4 * warp + lane / 8; value < UP_VALUES; value += 4 * UP_WARPS) {
     float opening = 0.f, passing = 0.f;
 #pragma unroll
-    for (int w = 0; w < UP_WARPS; w++) opening += s.sums[w][lane].x, passing += s.sums[w][lane].y;
-    hidden[((i64)token * PICKS + choice) * INNER + first + lane] = (u16)to_bf16(activation(opening, passing), 0.f);
+    for (int i = 0; i < UP_WARPS; i++)
+      if (const int own = 8 * i + lane % 8; own < GROUPS) opening += s.sums[value][own].x, passing += s.sums[value][own].y;
+    const float result = activation(sum_over<8>(opening), sum_over<8>(passing));
+    if (lane % 8 == 0) hidden[((i64)token * PICKS + choice) * INNER + first + value] = (u16)to_bf16(result, 0.f);
   }
 }
 
@@ -186,7 +187,7 @@ struct DownShared {
 };
 
 // A block makes DOWN_ROWS values of one token's weighted sum. Each warp takes a pick, and rounds its hidden row to FP8.
-extern "C" __global__ void __launch_bounds__(32 * PICKS, DOWN_DEPTH <= 2 && PICKS <= 9 ? 3 : 1) experts_down(
+extern "C" __global__ void __launch_bounds__(32 * PICKS, PICKS > 9 ? 1 : DOWN_DEPTH <= 2 ? 3 : INNER <= 256 ? 2 : 1) experts_down(
     const uint2* hidden, const i64* experts, const float* weights, u16* out, Matrix down, Matrix shared_down, int k, int count, int rows) {
   SHARED(DownShared, s);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;

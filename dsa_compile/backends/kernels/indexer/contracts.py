@@ -69,6 +69,7 @@ KERNELS = (
         "kernels.indexer.cuda_scores:indexer",
         _cuda_indexer,
         "scores",
+        ignores_short=True,
         quantizes=_fp8_keys,
         selects=topk,
         invariant=True,

@@ -62,6 +62,7 @@ KERNELS = (
         takes_fp8=fp8_weight,
         splits=True,
         preloads=lambda x, weight, bias: weight,
+        skips=True,
         same_bits_as="triton",
     ),
     own_kernel(

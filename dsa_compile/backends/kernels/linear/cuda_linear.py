@@ -9,8 +9,8 @@ from torch import Tensor
 from ....formats.fp8 import GROUP, Activations, cdiv, rows_of
 from ....formats.weights import Weight
 from ... import tuning
-from ...launches import Side
-from ..cuda.launch import build, in_words, launch
+from ...launches import Side, Unread
+from ..cuda.launch import build, in_words, launch, struct
 from . import linear as triton_linear
 
 
@@ -40,7 +40,13 @@ def _settings(x: Tensor | Activations, weight: Weight, splits: int) -> tuning.Se
 
 
 def _run(
-    x: Tensor | Activations, weight: Weight, side: Side | None, out: Tensor, settings: tuning.Settings, preload: bool
+    x: Tensor | Activations,
+    weight: Weight,
+    side: Side | None,
+    out: Tensor,
+    settings: tuning.Settings,
+    preload: bool,
+    unread: Unread | None = None,
 ) -> None:
     (splits, tokens, width), fp8 = out.shape, isinstance(x, Activations)
     own = _Operands.of(x, weight)
@@ -63,26 +69,33 @@ def _run(
     # Enough blocks to an SM that all are there at once, as far as its registers hold them.
     wanted = cdiv(blocks * splits, max(1, tuning.processors() - 4))
     resident = min(wanted, 65536 // (threads * (16 * settings["DEPTH"] + 24)), 2048 // threads, 32)
+    if unread and unread.positions.is_contiguous():  # a copy would be made by the kernel ahead
+        common["POSITION"] = "i64" if unread.positions.dtype == torch.int64 else "int"
     kernel = build(
         "linear.cu",
         "linear",
         out.device,
         groups * (most_tokens * 272 + 32) + warps_k * most_tokens * tiles * 64,  # sizeof(Shared)
         DEPTH=settings["DEPTH"],
+        AHEAD=min(settings["AHEAD"], settings["DEPTH"]),
         WARPS_M=tiles,
         WARPS_K=warps_k,
         TOKENS=most_tokens,
         RESIDENT=max(1, resident),
         **common,
     )
-    launch(kernel, (blocks, splits), threads, own.argument(), other.argument(), out, tokens)
+    launch(
+        kernel, (blocks, splits), threads, own.argument(), other.argument(), out, tokens, struct(*(unread or [0] * 4))
+    )
 
 
-def quantized_linear(x: Tensor | Activations, weight: Weight, bias: None, *, preload: bool = False) -> Tensor:
+def quantized_linear(
+    x: Tensor | Activations, weight: Weight, bias: None, *, preload: bool = False, unread: Unread | None = None
+) -> Tensor:
     if not (settings := _settings(x, weight, 1)):
         return triton_linear.quantized_linear(x, weight, bias)
     out = rows_of(x).new_empty((len(rows_of(x)), weight.rows), dtype=x.dtype)
-    _run(x, weight, None, out[None], settings, preload)
+    _run(x, weight, None, out[None], settings, preload, unread)
     return out
 
 

@@ -1,10 +1,11 @@
-// A GEMM of up to 8 tokens that holds its weights in registers. A block asks for all of its weights as it starts, which
-// is while the kernel ahead still runs. Once the tokens are there, only the products are left to do.
+// A GEMM of up to 8 tokens that holds its weights in registers. A block asks for its weights as it starts, which is
+// while the kernel ahead still runs. Loads arrive in order, so a warp asks for AHEAD groups, then for the tokens, and then
+// for its other groups. It multiplies the first ones while those are on their way.
 //
 // A warp has a tile of rows, 16 in FP8 or 8 in bfloat16, and DEPTH groups of 128 columns. A block is WARPS_M tiles, each
 // shared by WARPS_K warps, and blockIdx.y is its split of the columns. The build also defines TOKENS (the most), FP8,
 // SIDE (whether a bfloat16 GEMM rides along), OUT (u16 for bfloat16, or float), RESIDENT (blocks to an SM) and PRELOAD
-// (the weights may be read before the kernel ahead has ended).
+// (the weights may be read before the kernel ahead has ended). With POSITION, an integer type, it heeds `Unread`.
 
 #include "common.cuh"
 #include "operands.cuh"
@@ -53,8 +54,8 @@ struct Group {
 };
 
 // The warps that have the same columns copy those of the tokens to shared memory, with FP8 widened to float16.
-template <bool IN_FP8>
-DEVICE void copy_inputs(Shared& s, const Operands& of, int tokens, int first_group, int warp_m, int warp_k, int lane) {
+template <bool IN_FP8, typename Work>
+DEVICE void copy_inputs(Shared& s, const Operands& of, int tokens, int first_group, int warp_m, int warp_k, int lane, Work meanwhile) {
   const auto token_of = [&](int i) { return warp_m + i * WARPS_M; };
   u32 scales[DEPTH];
   uint2 given[DEPTH][OWN_TOKENS];
@@ -68,6 +69,7 @@ DEVICE void copy_inputs(Shared& s, const Operands& of, int tokens, int first_gro
       else given[d][i] = load_cached((const uint2*)source + lane);
     }
   }
+  meanwhile();
 #pragma unroll
   for (int d = 0; d < DEPTH; d++) {
     if (IN_FP8 && warp_m == 0 && lane < 8) s.input_scales[warp_k * DEPTH + d][lane] = __uint_as_float(scales[d]);
@@ -90,12 +92,15 @@ DEVICE void multiply_rows(Shared& s, const Operands& of, int block, int tokens, 
   if (!PRELOAD) pdl_wait();
   Group<IN_FP8> groups[DEPTH];
   const u8 *upper = start_of(g), *lower = IN_FP8 ? start_of(g + 8) : upper + 128;
+  const auto load_groups = [&](int first, int stop) {
 #pragma unroll
-  for (int d = 0; d < DEPTH; d++) groups[d].load(upper + d * BYTES, lower + d * BYTES);
+    for (int d = first; d < stop; d++) groups[d].load(upper + d * BYTES, lower + d * BYTES);
+  };
+  load_groups(0, AHEAD);
   // Lane d holds the scale of group d.
   const float scale = IN_FP8 ? __ldcg(of.weight_scales + row_of(0) / 128 * of.scale_stride + first_group + min(lane, DEPTH - 1)) : 1.f;
   if (PRELOAD) pdl_wait();
-  copy_inputs<IN_FP8>(s, of, tokens, first_group, warp_m, warp_k, lane);
+  copy_inputs<IN_FP8>(s, of, tokens, first_group, warp_m, warp_k, lane, [&] { load_groups(AHEAD, DEPTH); });
 
   float total[4] = {};
 #pragma unroll
@@ -124,8 +129,31 @@ DEVICE void multiply_rows(Shared& s, const Operands& of, int block, int tokens, 
   }
 }
 
+// As `Unread` in launches.py. No launch writes the positions.
+struct Unread {
+  const void* positions;
+  i64 least, start, stop;
+};
+
+// Whether this block's rows are not needed in this step. It has then filled their results with zeros.
+DEVICE bool skips(const Unread& unread, OUT* out, int out_stride, int tokens) {
+#ifdef POSITION
+  constexpr int ROWS = WARPS_M * Group<FP8>::ROWS;
+  const int first_row = blockIdx.x * ROWS;
+  if (first_row < unread.start || first_row + ROWS > unread.stop) return false;
+  const POSITION position = __ldcg((const POSITION*)unread.positions + min((int)threadIdx.x % 32, tokens - 1));
+  if (__ballot_sync(~0u, position >= unread.least)) return false;
+  pdl_wait();
+  for (int i = threadIdx.x; i < tokens * ROWS; i += THREADS) out[(i64)(i / ROWS) * out_stride + first_row + i % ROWS] = 0;
+  return true;
+#else
+  return false;
+#endif
+}
+
 // `out` is [splits, tokens, rows of both]. The side GEMM's blocks come first, and its results last.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) linear(Operands own, Operands side, OUT* out, int tokens) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) linear(Operands own, Operands side, OUT* out, int tokens, Unread unread) {
+  if (skips(unread, out, own.rows, tokens)) return;
   DYNAMIC_SHARED(memory);
   Shared& s = *(Shared*)memory;
   const int side_rows = SIDE ? side.rows : 0, side_blocks = (side_rows + 8 * WARPS_M - 1) / (8 * WARPS_M);
