@@ -559,8 +559,9 @@ def cuda_experts(tokens: int, inner: int, width: int) -> Settings:
 
 
 def prefill_experts(tokens: int, share: float, inner: int, width: int) -> Settings | None:
-    """None where the Triton kernels serve: for wide experts, or if an expert's `share` of the tokens is small."""
-    if inner > NARROW_EXPERTS or tokens <= DECODE_TOKENS or bucket(tokens) * share < 16 or is_invariant():
+    """None where the Triton kernels serve: for other sizes, or if an expert's `share` of the tokens is small."""
+    is_suited = inner <= NARROW_EXPERTS and width % (4 * GROUP) == 0 and not is_invariant()
+    if not is_suited or tokens <= DECODE_TOKENS or bucket(tokens) * share < 128:
         return None
     span = max(n for n in range(1, 15) if width // GROUP % n == 0)
     default = {"blocks": processors(), "up_STAGES": 4, "down_STAGES": 8, "SPAN": span}

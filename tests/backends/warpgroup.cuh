@@ -16,7 +16,7 @@ static void prefetch_bytes_to_l2(const void* start, int bytes) { if (((size_t)st
 static int bar_arrive(int barrier) { return arrive_at(blocks[self->block].named[barrier], 2 * WARPGROUP); }
 static void bar_sync(int barrier) { wait_at(blocks[self->block].named[barrier], bar_arrive(barrier)); }
 
-struct Mbarrier { int missing; u16 round; u8 arrivals, arrived; };
+struct Mbarrier { int missing; u16 round; u8 arrivals, arrived; };  // both count modulo 256
 static void mbarrier_init(Mbarrier& mbarrier, int arrivals = 1) { mbarrier = {0, 0, (u8)arrivals, 0}; }
 
 static void mbarrier_arrive(Mbarrier& mbarrier) {
@@ -43,7 +43,6 @@ void cp_async_word(void* target, const void* source) {
 }
 
 static void cp_async_mbarrier_arrive(Mbarrier&) {}
-static void cp_async_then_arrive(Mbarrier& mbarrier) { mbarrier_arrive(mbarrier); }
 
 static void mbarrier_wait(Mbarrier& mbarrier, int round) {
   while (mbarrier.round % 2 == round % 2) swapcontext(&self->context, &scheduler);

@@ -7,7 +7,7 @@ struct Ring {
 
   // `loaders` is how many threads arrive for each stage.
   DEVICE void init(int loaders) {
-    for (int stage = 0; stage < SIZE; stage++) mbarrier_init(filled[stage], loaders), mbarrier_init(freed[stage], 8);
+    for (int stage = 0; stage < SIZE; stage++) mbarrier_init(filled[stage], loaders), mbarrier_init(freed[stage], 2 * WARPGROUP);
   }
 
   // Waits until the turn's stage is free, and returns the mbarrier that says when it is filled.
@@ -17,9 +17,5 @@ struct Ring {
   }
 
   DEVICE void wait(u32 turn) { mbarrier_wait(filled[turn % SIZE], turn / SIZE); }
-
-  DEVICE void release(u32 turn) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) mbarrier_arrive(freed[turn % SIZE]);
-  }
+  DEVICE void release(u32 turn) { mbarrier_arrive(freed[turn % SIZE]); }
 };

@@ -58,11 +58,6 @@ DEVICE void cp_async_mbarrier_arrive(Mbarrier& mbarrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&mbarrier)) : "memory");
 }
 
-// The thread arrives once its earlier cp.async copies have.
-DEVICE void cp_async_then_arrive(Mbarrier& mbarrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&mbarrier)) : "memory");
-}
-
 DEVICE void mbarrier_wait(Mbarrier& mbarrier, int phase) {
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
                ::"r"(shared_address(&mbarrier)), "r"(phase & 1) : "memory");

@@ -79,7 +79,7 @@ DEVICE int sum_at(int half, int i) { return i / 2 * 4 + 2 * half + i % 2; }
 
 struct UpShared {
   uint4 inputs[STAGES][PANEL], gates[STAGES][PANEL], ups[STAGES][PANEL];
-  float input_scales[STAGES][TILE], gate_scales[STAGES], up_scales[STAGES];
+  float input_scales[2][TILE][4], gate_scales[STAGES], up_scales[STAGES];  // a token's come for four turns at a time
   Ring<STAGES> ring;
 };
 
@@ -100,10 +100,12 @@ DEVICE void store_hidden(const float (&gates)[64], const float (&ups)[64], int h
   store_if(wanted && threadIdx.x % 4 == 0, scale, __float_as_uint(step));
 }
 
-// A piece of work is 128 hidden values of a tile. `hidden` is [picks, INNER], and `hidden_scales` [picks, INNER / 128].
+// A piece of work is 128 hidden values of a tile. `x_scales` is [tokens, WIDTH / 128], `hidden` [picks, INNER], and
+// `hidden_scales` [picks, INNER / 128].
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) experts_up_tiles(
     const uint4* x, const float* x_scales, Tiles tiles, u8* hidden, float* hidden_scales,
-    Matrix gate, Matrix up, Matrix shared_gate, Matrix shared_up, int scale_stride) {
+    Matrix gate, Matrix up, Matrix shared_gate, Matrix shared_up) {
+  static_assert(WIDTH_GROUPS % 4 == 0);
   ALIGNED_SHARED(memory);
   UpShared& s = *(UpShared*)memory;
   const int job = __shfl_sync(~0u, threadIdx.x / WARPGROUP, 0), thread = threadIdx.x % WARPGROUP, lane = thread % 32;
@@ -132,8 +134,8 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) experts_up_tiles(
         uint4* target = s.inputs[stage] + thread / 8 * 8 + (thread ^ thread / 8) % 8;
 #pragma unroll
         for (int i = 0; i < 8; i++) cp_async_if(tokens[i] >= 0, target + i * 16 * 8, x + (i64)tokens[i] * (WIDTH / 16) + group * 8 + thread % 8);
-        if (scaled_token >= 0) cp_async_word<4>(&s.input_scales[stage][thread], x_scales + group * scale_stride + scaled_token);
-        cp_async_then_arrive(filled);
+        cp_async_if(scaled_token >= 0 && turn % 4 == 0, s.input_scales[turn / 4 % 2][thread], x_scales + (i64)scaled_token * WIDTH_GROUPS + group);
+        cp_async_mbarrier_arrive(filled), mbarrier_arrive(filled);
       }
     }
     cp_async_wait_all();
@@ -157,7 +159,8 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) experts_up_tiles(
         uint4 a[4];
 #pragma unroll
         for (int step = 0; step < 4; step++) a[step] = ldmatrix((const u16*)(s.inputs[stage] + (first_line + lane % 16) * 8 + ((2 * step + lane / 16) ^ lane % 8)));
-        const float upper = s.input_scales[stage][first_line + lane / 4], lower = s.input_scales[stage][first_line + lane / 4 + 8];
+        const auto input_scales = s.input_scales[turn / 4 % 2] + first_line + lane / 4;
+        const float upper = input_scales[0][turn % 4], lower = input_scales[8][turn % 4];
         const float gate_scale = s.gate_scales[stage], up_scale = s.up_scales[stage];
         add_product(gates, a, s.gates[stage], upper * gate_scale, lower * gate_scale, [] {});
         add_product(ups, a, s.ups[stage], upper * up_scale, lower * up_scale, [&] { s.ring.release(turn); });
@@ -199,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) experts_down_tile
       for (int i = 0; i < SPAN * INNER_GROUPS; i++, turn++) {
         Mbarrier& filled = s.ring.claim(turn);
         weights.copy(s.weights[turn % STAGES], s.scales[turn % STAGES], i / INNER_GROUPS, i % INNER_GROUPS, thread);
-        cp_async_then_arrive(filled);
+        cp_async_mbarrier_arrive(filled), mbarrier_arrive(filled);
       }
     }
     cp_async_wait_all();

@@ -37,10 +37,10 @@ def prefill_moe(
 
     picks = tokens * (k + bool(shared))
     hidden = x.codes.new_empty((picks, inner)), x.codes.new_empty((picks, inner // GROUP), dtype=torch.float32)
-    stages, scales = settings["up_STAGES"], x.scales.contiguous()
-    up = build(SOURCE, "experts_up_tiles", experts.device, stages * 49 * 1024, STAGES=stages, **defines)
+    stages, scales = settings["up_STAGES"], x.scales.T[:tokens].contiguous()
+    up = build(SOURCE, "experts_up_tiles", experts.device, (48 * stages + 5) * 1024, STAGES=stages, **defines)
     matrices = (matrix_argument(matrix, 2) for matrix in (*routed[:2], *other[:2]))
-    launch(up, grid, THREADS, aligned(x.codes), scales, tiles, *hidden, *matrices, scales.shape[1])
+    launch(up, grid, THREADS, aligned(x.codes), aligned(scales), tiles, *hidden, *matrices)
 
     results, stages = x.codes.new_empty((picks, width), dtype=torch.bfloat16), settings["down_STAGES"]
     down = build(SOURCE, "experts_down_tiles", experts.device, stages * 17 * 1024, STAGES=stages, **defines)
