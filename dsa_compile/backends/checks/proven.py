@@ -19,7 +19,7 @@ PROVEN: dict[str, dict[str, tuple[str, ...]]] = {
         "cuda": (
             *("quantized_linear", "split_linear", "project_values", "indexer", "block_indexer", "topk", "dense_topk"),
             *("sparse_mla", "dense_mla", "expanded_mla", "expanded_sparse_mla", "route", "moe"),
-            *("stream_gates", "joint_attention"),
+            *("stream_gates", "joint_attention", "pooled_write"),
         ),
         "deep_gemm": ("quantized_linear", "indexer", "moe"),
         "flash_mla": ("sparse_mla", "dense_mla"),
