@@ -11,7 +11,8 @@ from vllm.model_executor.models import registry
 from vllm.model_inspection import collect_layer_backends
 from vllm.sampling_params import RequestOutputKind
 
-from ...serving import runner
+from ...backends import tuning
+from ...serving import engine_model, runner
 from . import on_cpu, published
 from .driver import Driver, Prompt
 from .engines import ENGINES
@@ -85,16 +86,34 @@ def _choose_kernels_as_a_rank(setup: Setup | GivenCheckpoint) -> None:
         quantization.get_tensor_model_parallel_world_size = lambda: setup.tp
 
 
+def _warm_up_only_for(job: Job, step_tokens: int, drafts: int) -> None:
+    """The plugin would build its kernels, and DeepGEMM's, for steps of every size."""
+    sizes = [step_tokens, *(min(case.tokens, step_tokens) for case in job.cases)]
+    sizes += _graphs(job, step_tokens, drafts)["prefill_cudagraph_capture_token_sizes"]
+    every, buckets = tuning.size_classes, {tuning.bucket(size) for size in (1, *sizes)}
+
+    def size_classes(most: int) -> list[int]:
+        return [size for size in every(most) if tuning.bucket(size) in buckets]
+
+    tuning.size_classes = engine_model.size_classes = size_classes
+    runner.VENDOR_TILE = step_tokens
+
+
 class VllmDriver(Driver):
     @classmethod
     def prepare(cls, folder: Path, setup: Setup | GivenCheckpoint, job: Job) -> None:
         """Resolving a config imports most of what the engine needs."""
-        if not job.ours:  # vLLM would import its model twice, first in a process of its own
-            registry._run_in_subprocess = lambda function: function()
+        registry._run_in_subprocess = lambda function: function()  # vLLM would import its model twice
+        if not job.ours:
             _choose_kernels_as_a_rank(setup)
-        elif job.graph_requests is not None:  # the plugin would build DeepGEMM's kernels for steps of every size
-            runner.VENDOR_TILE = setup.sizes.max_num_batched_tokens
+        elif job.graph_requests is not None:
+            step_tokens = job.step_tokens or setup.sizes.max_num_batched_tokens
+            _warm_up_only_for(job, step_tokens, setup.family.drafts * job.speculative)
         if torch.cuda.is_available():
+            from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+            # It would spend most of a minute on kernels for top-k and top-p, but all sampling is greedy.
+            GPUModelRunner._dummy_sampler_run = lambda *args: None
             EngineArgs(str(folder), **settings_for(setup, job)).create_engine_config()
 
     def __init__(self, folder: Path, setup: Setup | GivenCheckpoint, job: Job) -> None:
