@@ -151,7 +151,9 @@ FAULTS = {
 }
 NOISE = {None: 0.0, "fp8": 0.04, "fp4": 0.15}  # of a kernel that rounds activations by itself
 CASES = Samples(PRESETS["tiny"], 40, 100, torch.device("cpu"), 2).cases()
-SELECTING = ("indexer", "slots", "top-k", "dense top-k")  # a scale does not change what they pick
+# A scale does not change what these pick.
+SELECTING = ("indexer", "indexer that ranks blocks", "indexer within blocks", "slots", "slots of groups")
+SELECTING += ("top-k", "dense top-k")
 
 
 def planted(op, spoil, rounding):
