@@ -119,8 +119,8 @@ V41 = Family(
     drafts=5,
     draft_method="dspark",
     faults=WORST_KEYS | NEGATED_QUERIES | NEGATED_NGRAM_GATE,
-    token_bytes=250,
-    request_bytes=550_000,
+    token_bytes=400,
+    request_bytes=1_000_000,
 )
 GLM_FLASH = Family(
     layers=8,
