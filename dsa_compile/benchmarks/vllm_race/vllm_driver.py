@@ -113,7 +113,7 @@ class VllmDriver(Driver):
             from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
             # It would spend most of a minute on kernels for top-k and top-p, but all sampling is greedy.
-            GPUModelRunner._dummy_sampler_run = lambda *args: None
+            GPUModelRunner._dummy_sampler_run = lambda self, hidden_states: None
             EngineArgs(str(folder), **settings_for(setup, job)).create_engine_config()
 
     def __init__(self, folder: Path, setup: Setup | GivenCheckpoint, job: Job) -> None:
