@@ -12,7 +12,7 @@ from tests.compiler import programs
 USUAL = 6 * len(programs.REWRITTEN)
 SEEDS = range(int(os.environ.get("DSA_FUZZ_SEEDS", USUAL)))
 # These need what the programs lack, and have tests of their own: experts that are arranged for Mega MoE, the option
-# batch_invariant, windowed and compressed caches, a request's state, or the CUDA GEMMs.
+# batch_invariant, windowed and compressed caches, a request's state, an indexer in two levels, or the CUDA GEMMs.
 NOT_IN_THESE_PROGRAMS = {"lower", "fuse_all_to_all", "same_bits", "recurrences", "delta_layer", "preload_weights"}
 NOT_IN_THESE_PROGRAMS |= {
     "joint_attention",
@@ -23,6 +23,7 @@ NOT_IN_THESE_PROGRAMS |= {
     "overlap_pooling",
     "gate_readers",
     "skip_unread",
+    "block_indexer",
 }
 
 
