@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from ...backends.launches import split_linear
+from ...backends.launches import Partial, split_linear
 from ...formats import packs
 from ...graph.aliases import is_lazy, is_view, storages
-from ...graph.nodes import input_of, leaves, name_of, op_at
+from ...graph.nodes import arguments, input_of, leaves, name_of, op_at
 from ...ops.op import Op
 from ...passes.context import PassContext
 
@@ -108,6 +108,8 @@ def replay(
             if isinstance(node.target, Op):
                 inspect(node, args)
             env[node] = result = node.target(*args, **kwargs)
+            if op_at(node) is split_linear:  # the splits that it leaves unfilled hold anything
+                result[len(Partial(result, result.dtype, arguments(node).get("shrinks", False)).filled) :] = 0
             now.passed_on[node] = result
             if (is_view(node) or node.target is operator.getitem) and isinstance(base := input_of(node), Node):
                 own = now.own_views.get(base, now.results.get(base))
