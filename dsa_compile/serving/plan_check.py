@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ..formats.errors import DsaError
 from ..formats.fp8 import cdiv
-from ..model.caches import Rows, declared, is_drafters, leaves
+from ..model.caches import Rows, declared, leaves
+from ..model.protocol import caches_in_a_step
 from ..model.sharding.collectives import SummedOverRanks
 from ..model.sharding.modes import WHOLE_MODEL
 from .caches import PAGE_SIZE, allocate_caches, padding_batch
@@ -41,8 +42,7 @@ def _witnessed_sums(model: nn.Module) -> Iterator[dict[Any, _Witness]]:
 
 def _step(model: nn.Module) -> tuple[list[LayerCall], ShapeLog]:
     rows = max((d.min_rows for d in leaves(declared(model)) if isinstance(d, Rows)), default=0)
-    allocated = zip(declared(model), allocate_caches(model, 1, target="cpu"))
-    caches = [cache for path, cache in allocated if not is_drafters(path)]
+    caches = allocate_caches(model, 1, target="cpu")[: caches_in_a_step(model)]
     tokens, batch = padding_batch(caches, 2, requests=2, pages=max(2, cdiv(rows, PAGE_SIZE)))
     with ShapeLog(model) as log:
         return layer_calls(model, tokens, batch, caches), log

@@ -29,9 +29,8 @@ from .plan import SUMS, Plan, Step, joined_path, read_plan, word_around
 
 MODES = ("tensor", "expert", "data")
 AXES = {"colwise": ROWS, "rowwise": COLUMNS}  # the words speak of the transposed matrix, as in x @ W
-WHOLE_MODEL = (
-    "_tp_whole_model"  # where a cut model keeps its whole self, without weights, until a runner has checked it
-)
+# Where a cut model keeps its whole self, without weights, until a runner has checked it.
+WHOLE_MODEL = "_tp_whole_model"
 Holder = tuple[str, nn.Module, str]  # of a parameter: its path, its module, and its name there
 
 
