@@ -18,7 +18,8 @@ from .fixed_order.mode import FixedOrder
 from .registry import Contract
 from .symbols import labelled
 from .table import DECODE_TOKENS
-from .tuning import column_splits, filled_splits, invariantly
+from .tuning import invariantly
+from .tuning.linear_rules import column_splits, filled_splits
 
 
 class Partial(NamedTuple):

@@ -17,7 +17,7 @@ from torch.fx import Node
 from ..backends.choose import is_decode
 from ..backends.launches import SIDE_ROWS
 from ..backends.table import GPUS
-from ..backends.tuning import is_layer_matrix, is_small_matrix
+from ..backends.tuning.linear_rules import is_layer_matrix, is_small_matrix
 from ..formats.weights import Weight
 from ..graph.aliases import accessors
 from ..graph.nodes import arguments, value

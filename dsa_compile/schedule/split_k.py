@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from ..backends.choose import is_decode
 from ..backends.launches import SIDE_ROWS, Partial, Side, split_linear
-from ..backends.tuning import SHORT_SPLIT, column_splits
+from ..backends.tuning.linear_rules import SHORT_SPLIT, column_splits
 from ..formats.fp8 import Activations, rows_of
 from ..formats.weights import Weight
 from ..graph.aliases import accessors

@@ -11,6 +11,7 @@ from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.kernels.attention import expanded
 from dsa_compile.backends.kernels.attention.runs import SPARE_ROWS, find_runs
+from dsa_compile.backends.tuning import attention_rules
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.dense import Visible
 from dsa_compile.ops.indexer import Context
@@ -84,8 +85,10 @@ def test_each_token_sees_its_own_length(device, cuda_kernels, provider, fp8_cach
 
 @pytest.mark.parametrize("fp8_cache", [False, True])
 def test_long_runs_are_expanded_beside_absorbed_tokens(device, monkeypatch, fp8_cache):
-    monkeypatch.setattr(tuning, "LONG_RUN", 4)
-    monkeypatch.setattr(tuning, "attention", lambda *_, tuned=tuning.attention: tuned(4096, 3, 576, False))
+    monkeypatch.setattr(attention_rules, "LONG_RUN", 4)
+    monkeypatch.setattr(
+        attention_rules, "attention", lambda *_, tuned=attention_rules.attention: tuned(4096, 3, 576, False)
+    )
     monkeypatch.setattr(expanded, "WORKSPACE", 1 << 19)  # two heads, and then the third
     sizes = dataclasses.replace(PRESETS["tiny"], num_attention_heads=3, qk_nope_head_dim=48, v_head_dim=80)
     check(sizes, device, "expanded attention", "triton", fp8_cache=fp8_cache)
@@ -97,9 +100,9 @@ def test_long_runs_are_expanded_beside_absorbed_tokens(device, monkeypatch, fp8_
     [("flash_attn", "expanded attention", False), *(("flash_mla", "dense attention", fork) for fork in (False, True))],
 )
 def test_adapters_on_doubles(device, cuda_kernels, monkeypatch, provider, case, fork):
-    monkeypatch.setattr(tuning, "LONG_RUN", 4)
+    monkeypatch.setattr(attention_rules, "LONG_RUN", 4)
     monkeypatch.setattr(
-        tuning, "_tuned", lambda default, *_: default | {"splits": 1} if "splits" in default else default
+        tuning, "tuned", lambda default, *_: default | {"splits": 1} if "splits" in default else default
     )
     monkeypatch.setattr(targets, "find_module", lambda provider: provider)
     for name, module in (

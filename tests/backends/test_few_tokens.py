@@ -104,7 +104,7 @@ DRAFTS = [(0, 296 + i) for i in range(5)] + [(1, 68 + i) for i in range(4)] + [(
     ids=["one token", "runs of drafts", "a run across 32 tokens"],
 )
 def test_scores(device, monkeypatch, preset, rope_start, page_size, step, changes):
-    monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | changes)
+    monkeypatch.setattr(tuning, "tuned", lambda default, *_: default | changes)
     samples = Samples(PRESETS[preset], len(step), 320, device, 3, page_size=page_size)
     queries, cache, (table, *_), _ = samples.case("indexer")[1]
     rotation = None if rope_start is None else queries.rotation._replace(start=rope_start)
@@ -146,7 +146,7 @@ def test_routing_picks_what_the_triton_kernel_does_in_its_order(device, count, h
 
 @pytest.mark.parametrize(("at_once", "has_shared"), [(1, True), (1, False), (0, True)])
 def test_experts_whose_last_warp_has_few_columns(device, monkeypatch, at_once, has_shared):
-    monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | {"AT_ONCE": at_once})
+    monkeypatch.setattr(tuning, "tuned", lambda default, *_: default | {"AT_ONCE": at_once})
     sizes = dataclasses.replace(
         PRESETS["glm-5"], hidden_size=1152, moe_intermediate_size=128, n_routed_experts=3, num_experts_per_tok=2
     )

@@ -5,7 +5,6 @@ import dataclasses
 import pytest
 import torch
 
-from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.choose import Chooser
@@ -13,6 +12,7 @@ from dsa_compile.backends.codegen import CUDA
 from dsa_compile.backends.kernels.rows.rows import run_rows
 from dsa_compile.backends.launches import Launch
 from dsa_compile.backends.registry import KERNELS
+from dsa_compile.backends.tuning import attention_rules
 from dsa_compile.formats.weights import Weight
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.attention import Softmax
@@ -74,8 +74,8 @@ def test_experts_with_another_activation(device, provider, format, tokens):
     ("provider", "tiles", "splits"), [("triton", 1, 1), ("cuda", 1, 1), ("cuda", 1, 2), ("cuda", 4, 2)]
 )
 def test_attention_with_a_soft_cap_and_sinks(device, monkeypatch, provider, tiles, splits):
-    settings = tuning.cuda_attention(2, 16, "fp8_latent") | {"TILES": tiles, "splits": splits}
-    monkeypatch.setattr(tuning, "cuda_attention", lambda *_: settings)
+    settings = attention_rules.cuda_attention(2, 16, "fp8_latent") | {"TILES": tiles, "splits": splits}
+    monkeypatch.setattr(attention_rules, "cuda_attention", lambda *_: settings)
     op, (q, selected, *rest) = Samples(SIZES, 2, 200, device, 2).cases()["attention"]()
     selected.slots[1, 3:] = -1
     sinks = torch.linspace(-2, 6, q.shape[1], device=device).bfloat16()

@@ -11,6 +11,7 @@ from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.kernels.cuda.launch import runtime
 from dsa_compile.backends.table import GPUS
+from dsa_compile.backends.tuning import expert_rules
 from dsa_compile.formats.weights import Weight
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.experts import Mlp
@@ -32,8 +33,8 @@ BY_WGMMA = {"WGMMA": 1, "SORTED": 1} | both_stages(WARPS_M=4, WARPS_K=1, STEPS=1
 
 
 def force(monkeypatch, settings):
-    monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | settings)
-    monkeypatch.setattr(tuning, "few_experts", lambda *_: None)
+    monkeypatch.setattr(tuning, "tuned", lambda default, *_: default | settings)
+    monkeypatch.setattr(expert_rules, "few_experts", lambda *_: None)
 
 
 def check(launch, args):

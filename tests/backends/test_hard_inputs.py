@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import contracted, row_error
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.launches import Launch, load
 from dsa_compile.backends.registry import KERNELS
 from dsa_compile.backends.targets import missing
+from dsa_compile.backends.tuning import attention_rules, indexer_rules
 from dsa_compile.formats.caches import CacheLayout, Pages
 from dsa_compile.formats.fp8 import values_of
 from dsa_compile.model.families.deepseek.config import PRESETS
@@ -92,7 +92,7 @@ class TestTopK:
 @pytest.mark.usefixtures("cuda_kernels")
 @pytest.mark.parametrize(("cluster", "threads"), [(1, 512), (2, 256)])
 def test_cuda_top_k_holds_as_much_of_each_row_as_it_has(device, monkeypatch, cluster, threads):
-    monkeypatch.setattr(tuning, "topk", lambda *_: {"cluster": cluster, "THREADS": threads})
+    monkeypatch.setattr(indexer_rules, "topk", lambda *_: {"cluster": cluster, "THREADS": threads})
     lengths = [512 * items + extra for items in (2, 4, 6, 8, 12, 20, 32) for extra in (0, 1)]
     where, scores = context_for(lengths, 20480, device), torch.randn(len(lengths), 20480, device=device)
     assert selection_fault(*kernel_for(topk, "cuda")(scores, where, 64, 1000), scores, where, 64, slack=0) is None
@@ -100,7 +100,7 @@ def test_cuda_top_k_holds_as_much_of_each_row_as_it_has(device, monkeypatch, clu
 
 @pytest.mark.usefixtures("cuda_kernels")
 def test_a_clusters_top_k_is_exact_however_badly_its_sample_sets_the_bins(device, monkeypatch):
-    monkeypatch.setattr(tuning, "topk", lambda *_: {"cluster": 2, "THREADS": 256})
+    monkeypatch.setattr(indexer_rules, "topk", lambda *_: {"cluster": 2, "THREADS": 256})
     n, k = 4096, 300
     sampled, normal = torch.arange(n) % 32 == 16, torch.randn(n)
     rows = [normal.masked_fill(sampled, fill) for fill in (0.0, torch.inf, -torch.inf, 1e38)]
@@ -118,7 +118,7 @@ def test_a_clusters_top_k_is_exact_however_badly_its_sample_sets_the_bins(device
 @pytest.mark.parametrize("threads", [256, 1024])
 def test_cuda_top_k_gathers_the_best_of_a_long_row_once_they_are_few(device, monkeypatch, threads):
     """The rows have few keys left after the first pass, after the second or the third, or never."""
-    monkeypatch.setattr(tuning, "topk", lambda *_: {"cluster": 1, "THREADS": threads})
+    monkeypatch.setattr(indexer_rules, "topk", lambda *_: {"cluster": 1, "THREADS": threads})
     n, k = 64 * threads, 2 * threads
     rows = [torch.randn(n), torch.arange(n).float(), 1 + torch.rand(n) / 8, torch.randint(20, (n,)).float()]
     rows += [(0x3F800000 + torch.randint(512, (n,)).int()).view(torch.float32), torch.ones(n)]
@@ -144,7 +144,7 @@ def test_dense_top_k_tells_the_least_float_from_minus_infinity(device, provider,
 @pytest.mark.parametrize(("provider", "cluster"), [("triton", 1), ("cuda", 1), ("cuda", 2)])
 @pytest.mark.parametrize("length", [900, 5000, 17000])
 def test_top_k_takes_nan_of_either_sign_and_then_the_earliest_ties(device, monkeypatch, provider, cluster, length):
-    monkeypatch.setattr(tuning, "topk", lambda *_: {"cluster": cluster, "THREADS": 256})
+    monkeypatch.setattr(indexer_rules, "topk", lambda *_: {"cluster": cluster, "THREADS": 256})
     scores = torch.stack([torch.randint(levels, (length,)).float() for levels in (3, 40)])
     scores[:, -1], scores[:, -2], scores[:, 7] = torch.nan, -torch.nan, torch.inf
     want = scores.sort(descending=True, stable=True).indices[:, :300]
@@ -195,7 +195,7 @@ def test_cuda_top_k_in_every_cluster_size(device, rows, length):
 @pytest.fixture(params=["reference", "triton", "cuda", "wide cuda", *on_gpu("flash_mla")])
 def attend(request, monkeypatch, cuda_kernels):
     if request.param == "wide cuda":
-        monkeypatch.setattr(tuning, "cuda_attention", lambda *_: {"TILES": 4, "splits": 1})
+        monkeypatch.setattr(attention_rules, "cuda_attention", lambda *_: {"TILES": 4, "splits": 1})
     return kernel_for(sparse_mla, request.param.split()[-1])
 
 

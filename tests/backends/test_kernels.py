@@ -13,6 +13,7 @@ from dsa_compile.backends.kernels.experts.routing import group
 from dsa_compile.backends.kernels.rows.rows import run_rows
 from dsa_compile.backends.registry import TRITON
 from dsa_compile.backends.targets import missing
+from dsa_compile.backends.tuning import attention_rules
 from dsa_compile.formats.caches import CacheLayout, Pages
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.op import SAMPLES
@@ -109,7 +110,7 @@ def test_fp8_in_other_blocks(device, case, format):
 )
 def test_per_head_gemms_on_many_tokens(device, monkeypatch, case, format, value_width):
     forced = {"GROUPS": -(-value_width // 128), "programs": 6}  # a program takes two tiles of tokens, or one
-    monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | forced)
+    monkeypatch.setattr(tuning, "tuned", lambda default, *_: default | forced)
     check(Samples(dataclasses.replace(ODD, v_head_dim=value_width), 260, 260, device, format=format), case)
 
 
@@ -218,7 +219,7 @@ def test_fp4_at_real_sizes(device, format, provider, case, tokens):
 )
 def test_cuda_attention_in_each_tiling(device, monkeypatch, case, heads, tokens, fp8_cache, forced):
     sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=heads, index_topk=150)
-    monkeypatch.setattr(tuning, "_tuned", lambda default, kernel, *_: default | forced.get(kernel, {}))
+    monkeypatch.setattr(tuning, "tuned", lambda default, kernel, *_: default | forced.get(kernel, {}))
     check(Samples(sizes, tokens, 140, device, fp8_cache=fp8_cache), case, "cuda")
 
 
@@ -232,7 +233,7 @@ def test_cuda_attention_in_each_tiling(device, monkeypatch, case, heads, tokens,
     ],
 )
 def test_cuda_fp8_experts(device, monkeypatch, case, tokens, inner, forced):
-    monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | forced)
+    monkeypatch.setattr(tuning, "tuned", lambda default, *_: default | forced)
     sizes = dataclasses.replace(TINY, hidden_size=1152, moe_intermediate_size=inner)
     check(Samples(sizes, tokens, 64, device), case, "cuda")
 
@@ -279,7 +280,7 @@ def test_one_rank_of_eight_at_real_sizes(device, preset, tokens):
 )
 def test_wide_cuda_attention_reuses_its_buffers(device, monkeypatch, heads, fp8_cache, picks, splits):
     sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=heads, index_topk=picks)
-    monkeypatch.setattr(tuning, "cuda_attention", lambda *_: {"TILES": 4, "splits": splits})
+    monkeypatch.setattr(attention_rules, "cuda_attention", lambda *_: {"TILES": 4, "splits": splits})
     check(Samples(sizes, 2, picks - 10, device, fp8_cache=fp8_cache), "attention", "cuda")
 
 
@@ -290,5 +291,5 @@ def test_wide_cuda_attention_reuses_its_buffers(device, monkeypatch, heads, fp8_
 )
 def test_cuda_attention_at_other_latent_ranks(device, monkeypatch, rank, heads, fp8_cache):
     sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=heads, kv_lora_rank=rank, index_topk=200)
-    monkeypatch.setattr(tuning, "_tuned", lambda default, *_: default | {"splits": 2, "TOKENS": 2})
+    monkeypatch.setattr(tuning, "tuned", lambda default, *_: default | {"splits": 2, "TOKENS": 2})
     check(Samples(sizes, 3, 190, device, fp8_cache=fp8_cache), "attention" + " > values" * (heads < 40), "cuda")

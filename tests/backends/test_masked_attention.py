@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 import torch
 
-from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.kernels.attention import cuda_masked
 from dsa_compile.backends.kernels.attention.runs import find_runs
+from dsa_compile.backends.tuning import attention_rules
 from dsa_compile.formats.caches import Pages
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.indexer import Context, topk
@@ -53,9 +53,9 @@ def test_runs_attend_under_masks_beside_other_tokens(
     device, cuda_kernels, monkeypatch, planned, preset, heads, options
 ):
     for name, setting in {"LONG_RUN": 4, "NEVER_MASKED": 0, "MASKED_OVERHEAD": 0, "MASKED_ROWS": 1024}.items():
-        monkeypatch.setattr(tuning, name, setting)
-    monkeypatch.setattr(tuning, "longest_masked_context", lambda *_: 384)
-    monkeypatch.setattr(tuning, "_attention_splits", lambda *_: 1)
+        monkeypatch.setattr(attention_rules, name, setting)
+    monkeypatch.setattr(attention_rules, "longest_masked_context", lambda *_: 384)
+    monkeypatch.setattr(attention_rules, "_attention_splits", lambda *_: 1)
     sizes = dataclasses.replace(PRESETS[preset], num_attention_heads=heads, kv_lora_rank=128, index_topk=24)
     # A decode, a later chunk of a prompt, a first chunk of two tiles, and a context that is too long.
     steps = (0, [149]), (1, range(290, 301)), (2, range(70 if heads == 1 else 131)), (3, range(900, 904))
@@ -73,8 +73,8 @@ def test_runs_attend_under_masks_beside_other_tokens(
 
 def test_keys_with_no_tail(device, cuda_kernels, monkeypatch, planned):
     for name, setting in {"LONG_RUN": 4, "NEVER_MASKED": 0, "MASKED_OVERHEAD": 0}.items():
-        monkeypatch.setattr(tuning, name, setting)
-    monkeypatch.setattr(tuning, "_attention_splits", lambda *_: 1)
+        monkeypatch.setattr(attention_rules, name, setting)
+    monkeypatch.setattr(attention_rules, "_attention_splits", lambda *_: 1)
     widths = {"kv_lora_rank": 128, "qk_nope_head_dim": 256}
     sizes = dataclasses.replace(PRESETS["glm-5"], num_attention_heads=1, index_topk=24, **widths)
     launch, args = causal_step(sizes, device, ((0, [149]), (1, range(60, 80))), without_tail=True, fp8_cache=False)
@@ -86,7 +86,7 @@ def test_keys_with_no_tail(device, cuda_kernels, monkeypatch, planned):
 
 
 def test_a_run_is_masked_if_it_is_long_enough_for_its_context(device, monkeypatch):
-    monkeypatch.setattr(tuning, "MASKED_OVERHEAD", 10)
+    monkeypatch.setattr(attention_rules, "MASKED_OVERHEAD", 10)
     steps = (0, [50, 99, 20, 30]), (1, [5, 20, 3, 4, -1, 7, 7, 7]), (2, [99, *range(39)])
     table = torch.zeros(3, 2, dtype=torch.int32, device=device)
     runs = find_runs(Context(*context_of(table, steps)), 64, least=4, room=1000, masked_up_to=128)

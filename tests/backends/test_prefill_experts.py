@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.backends.tuning import expert_rules
 from dsa_compile.model.families.deepseek.config import PRESETS
 
 
@@ -20,7 +20,7 @@ def check(device, case, tokens, **sizes):
 
 def test_blocks_take_several_tiles_of_every_fullness(device, cuda_kernels, monkeypatch):
     settings = {"blocks": 2, "up_STAGES": 3, "down_STAGES": 3, "SPAN": 2}
-    monkeypatch.setattr(tuning, "prefill_experts", lambda *_: settings)
+    monkeypatch.setattr(expert_rules, "prefill_experts", lambda *_: settings)
     sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "n_routed_experts": 2, "num_experts_per_tok": 1}
     check(device, "experts", 131, n_group=1, topk_group=1, **sizes)
 

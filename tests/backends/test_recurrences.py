@@ -5,12 +5,12 @@ import dataclasses
 import pytest
 import torch
 
-from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import fault, row_error
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.kernels.recurrences import cuda_chunked
 from dsa_compile.backends.kernels.recurrences.chunked import chunked_delta_rule
 from dsa_compile.backends.kernels.recurrences.short_conv import short_conv
+from dsa_compile.backends.tuning import recurrence_rules
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops import recurrences
 from dsa_compile.ops.recurrences import CarriedStates
@@ -85,7 +85,7 @@ def test_the_convolution(device, taps):
 
 @pytest.mark.parametrize(("tokens", "requests", "parts", "span"), [(19, 2, 8, 1), (17, 6, 4, 8), (65, 1, None, None)])
 def test_a_whole_layer_in_one_launch(device, monkeypatch, tokens, requests, parts, span):
-    monkeypatch.setattr(tuning, "delta_layer", lambda *_: {"PARTS": parts, "SPAN": span, "RESIDENT": 3})
+    monkeypatch.setattr(recurrence_rules, "delta_layer", lambda *_: {"PARTS": parts, "SPAN": span, "RESIDENT": 3})
     launch, args = Samples(PRESETS["tiny"], tokens, 64, device, requests).launch("delta layer", "cuda")
     assert launch.kernel.refuses(*args) is None
     assert fault(dataclasses.replace(launch, preload=True), args) is None

@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
+from dsa_compile.backends.tuning import attention_rules, row_rules
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.streams import hyper_connection
 
@@ -29,16 +29,16 @@ def check(launch, args):
     ],
 )
 def test_attention(device, monkeypatch, case, heads, context, fp8_cache, splits):
-    rule = tuning.cuda_joint_attention
-    monkeypatch.setattr(tuning, "cuda_joint_attention", lambda *args: rule(*args) | {"SPLITS": splits})
+    rule = attention_rules.cuda_joint_attention
+    monkeypatch.setattr(attention_rules, "cuda_joint_attention", lambda *args: rule(*args) | {"SPLITS": splits})
     sizes, tokens = dataclasses.replace(WIDE, num_attention_heads=heads), 1 if context > 100 else 2
     check(*Samples(sizes, tokens, context, device, fp8_cache=fp8_cache, page_size=6).launch(case, "cuda"))
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 256), (19, 384), (2, 2176)])
 def test_a_whole_hyper_connection(device, monkeypatch, tokens, width):
-    rule = tuning.cuda_stream_mix
-    monkeypatch.setattr(tuning, "cuda_stream_mix", lambda *args: rule(*args) | {"blocks": 3, "STAGES": 3})
+    rule = row_rules.cuda_stream_mix
+    monkeypatch.setattr(row_rules, "cuda_stream_mix", lambda *args: rule(*args) | {"blocks": 3, "STAGES": 3})
     samples = Samples(dataclasses.replace(WIDE, hidden_size=width), tokens, 8, device)
     launch, _ = samples.launch("stream gates", "cuda")
     check(launch, hyper_connection(samples, iterations=2))
@@ -46,7 +46,7 @@ def test_a_whole_hyper_connection(device, monkeypatch, tokens, width):
 
 @pytest.mark.parametrize(("fp8_cache", "each", "context"), [(True, 8, 40), (False, 1, 9)])
 def test_pooled_writes(device, monkeypatch, fp8_cache, each, context):
-    monkeypatch.setattr(tuning, "cuda_pooling", lambda *_: {"THREADS": 256, "TOKENS": each})
+    monkeypatch.setattr(row_rules, "cuda_pooling", lambda *_: {"THREADS": 256, "TOKENS": each})
     sizes = dataclasses.replace(WIDE, index_head_dim=128 if fp8_cache else 96)
     check(*Samples(sizes, 9, context, device, fp8_cache=fp8_cache, page_size=6).launch("pooled writes", "cuda"))
 

@@ -5,13 +5,13 @@ import dataclasses
 import pytest
 import torch
 
-from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.proven import is_proven
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.choose import Chooser
 from dsa_compile.backends.kernels.linear.matmul import strided_matmul, sum_of_parts
 from dsa_compile.backends.targets import target_of
+from dsa_compile.backends.tuning import attention_rules, expert_rules, indexer_rules, linear_rules
 from dsa_compile.model.families.deepseek.config import PRESETS
 from dsa_compile.ops.attention import Softmax
 from dsa_compile.ops.formula import IDENTITY
@@ -62,7 +62,7 @@ def differing_sizes(model, case, settings, device, batch_invariant=True, sizes=S
     source, _, name = case.rpartition(" > ")
     op, args = samples.case(name)
     if name == "router GEMM":
-        args = *args[:3], tuning.column_splits(*args[1].data.shape)
+        args = *args[:3], linear_rules.column_splits(*args[1].data.shape)
 
     def choose(few):
         launch = chooser.stand_in(chooser.choose(op, few), few)
@@ -91,7 +91,7 @@ def test_it_does_not_by_default(device, case):
 
 @pytest.mark.parametrize("case", ["add + norm", "row group", "attention", "first GEMM"])
 def test_triton_kernels_match_their_references(device, monkeypatch, case):
-    monkeypatch.setattr(tuning, "SEGMENT_ROWS", 32)
+    monkeypatch.setattr(attention_rules, "SEGMENT_ROWS", 32)
     launch, args = Samples(dataclasses.replace(SMALL, index_topk=70), 2, 100, device).launch(case, "triton")
     args = (*args[:3], 1, 2) if case == "first GEMM" else args
     assert fault(invariant(launch), args) is None
@@ -106,11 +106,11 @@ def test_one_block_merges_attention_as_the_kernels_after_many_do(device, cuda_ke
     launch, args = samples.launch(case, "cuda")
     if case == "attention":
         args = args[0], args[1]._replace(softmax=Softmax(IDENTITY, samples.normal(2))), args[2]
-    monkeypatch.setattr(tuning, "SEGMENTS", 3)
-    monkeypatch.setattr(tuning, "DENSE_SEGMENTS", 4)
+    monkeypatch.setattr(attention_rules, "SEGMENTS", 3)
+    monkeypatch.setattr(attention_rules, "DENSE_SEGMENTS", 4)
     results = []
     for blocks in (1000, 0):
-        monkeypatch.setattr(tuning, "SEGMENT_BLOCKS", blocks)
+        monkeypatch.setattr(attention_rules, "SEGMENT_BLOCKS", blocks)
         results.append(by_token(invariant(launch).bind()(*args)))
     assert all(map(torch.equal, *results))
     assert fault(invariant(launch), args) is None
@@ -119,7 +119,7 @@ def test_one_block_merges_attention_as_the_kernels_after_many_do(device, cuda_ke
 def test_experts_with_gate_and_up_in_one_product(device, monkeypatch):
     paired = {"BLOCK_T": 16, "BLOCK_N": 32, "PAIRED": 1, "num_stages": 2}
     monkeypatch.setattr(
-        tuning, "narrow_experts", lambda *_: (paired, {"BLOCK_T": 16, "BLOCK_N": 64, "STEPS": 4, "num_stages": 2})
+        expert_rules, "narrow_experts", lambda *_: (paired, {"BLOCK_T": 16, "BLOCK_N": 64, "STEPS": 4, "num_stages": 2})
     )
     assert fault(*Samples(SMALL, 1, 1, device).launch("experts", "triton")) is None
 
@@ -163,7 +163,7 @@ def test_picks_have_one_order_in_any_cluster(device, cuda_kernels, monkeypatch, 
     scores[1], scores[2] = scores[1].round(decimals=1), scores[2].clamp_max(0.5)
     results = []
     for settings in ({"cluster": 1, "THREADS": 64}, {"cluster": 4, "THREADS": 128}):
-        monkeypatch.setattr(tuning, "topk", lambda tokens, settings=settings: settings)
+        monkeypatch.setattr(indexer_rules, "topk", lambda tokens, settings=settings: settings)
         results.append(invariant(launch).bind()(scores, Context(*context), page_size, k)[0])
     assert results[0].equal(results[1])
     assert (results[0][0].diff() > 0).all()

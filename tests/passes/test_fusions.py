@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import dsa_compile
-from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import row_error
+from dsa_compile.backends.tuning import linear_rules
 from dsa_compile.benchmarks import blocks
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek.config import PRESETS
@@ -202,7 +202,7 @@ def test_a_split_gemm_and_its_reader_agree_on_fewer_splits_for_more_tokens(devic
         torch._dynamo.mark_dynamic(x := torch.randn(tokens, 1024, device=device).bfloat16(), 0)
         assert row_error(compiled(x), norm(linear(x))) < 0.08
     assert len(rewriting.graphs) == rewriting.applied("split_k") == 1
-    assert tuning.filled_splits(4, 130) < tuning.filled_splits(4, 3) == 4
+    assert linear_rules.filled_splits(4, 130) < linear_rules.filled_splits(4, 3) == 4
 
 
 @pytest.mark.parametrize(("dependent", "groups"), [(False, 1), (True, 0)])

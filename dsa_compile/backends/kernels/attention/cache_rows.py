@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ....formats.fp8 import FP8, Activations, cdiv
 from ....ops.cache_rows import AroundAttention, CacheRows
-from ... import tuning
-from ...tuning import power_of_two
+from ...tuning import attention_rules, power_of_two
 from ..common import (
     abilities,
     activation_args,
@@ -231,7 +230,9 @@ def joint_attention(
     q: Tensor, sources: tuple[CacheRows, ...], scale: float, sinks: Tensor | None, around: AroundAttention
 ) -> Tensor | Activations:
     q, (tokens, heads, width) = dense_rows(q), q.shape
-    settings = tuning.joint_attention(tokens, heads, width, [source.count for source in sources], abilities().hopper)
+    settings = attention_rules.joint_attention(
+        tokens, heads, width, [source.count for source in sources], abilities().hopper
+    )
     splits, sizes = settings.pop("splits"), {"HEADS": heads, "WIDTH": width, "BLOCK_W": power_of_two(width, 16)}
     out = (
         Activations.empty(q, tokens, heads * width, q.dtype)

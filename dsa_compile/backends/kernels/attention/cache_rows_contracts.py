@@ -11,9 +11,9 @@ from ....ops.cache_rows import AroundAttention, CacheRows
 from ....ops.formula import IDENTITY
 from ....ops.pooling import Pooled, PooledWrite
 from ....ops.rows import Rotation
-from ... import tuning
 from ...contract import Reason, bf16, first, half, static
 from ...targets import current
+from ...tuning import attention_rules
 from ..contracts import in_cuda, own_kernel
 
 FP8_KINDS = "fp8_plain", "fp8_scaled"
@@ -42,7 +42,7 @@ def _joint_attention(
 
 def _joint_launches(tokens: int, q: Tensor, sources: tuple[CacheRows, ...], *_: Any) -> list[str]:
     counts = [source.count if isinstance(source.count, int) else 1 << 20 for source in sources]
-    splits = tuning.joint_attention(tokens, q.shape[1], q.shape[2], counts, current().hopper)["splits"]
+    splits = attention_rules.joint_attention(tokens, q.shape[1], q.shape[2], counts, current().hopper)["splits"]
     return ["attend_jointly", *["combine_jointly"] * (splits > 1)]
 
 
@@ -68,7 +68,7 @@ def _cuda_joint_attention(
 
 def _cuda_joint_launches(tokens: int, q: Tensor, sources: tuple[CacheRows, ...], *_: Any) -> list[str]:
     counts = [source.fixed_count if isinstance(source.fixed_count, int) else None for source in sources]
-    splits = tuning.cuda_joint_attention(tokens, q.shape[1], counts)["SPLITS"]
+    splits = attention_rules.cuda_joint_attention(tokens, q.shape[1], counts)["SPLITS"]
     return ["attend_jointly", *["combine_jointly"] * (splits > 1)]
 
 

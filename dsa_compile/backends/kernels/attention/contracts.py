@@ -22,6 +22,7 @@ from ...contract import (
 )
 from ...table import FEW_HEADS
 from ...targets import current
+from ...tuning import attention_rules
 from ..contracts import in_cuda, own_kernel, readable
 
 RANKS = (128, 256, 384, 512)  # the latent widths of the CUDA kernels
@@ -81,14 +82,14 @@ def cuda_attention(q: Tensor, selected: Selected, scale: float) -> Reason:
 
 
 def _absorb_launches(tokens: int, q: Tensor, rows: HeadRows, tail: Tensor | None, *_: Any) -> list[str]:
-    if not tuning.unpacks_once(tokens, rows.heads):
+    if not attention_rules.unpacks_once(tokens, rows.heads):
         return ["absorb"]
     return ["decode", "absorb"] if tuning.is_invariant() else [*["tails"] * (tail is not None), "decode", "bmm"]
 
 
 def _project_launches(tokens: int, x: Tensor, projection: Projection) -> list[str]:
     rows = projection.rows
-    return [*["decode"] * (tuning.unpacks_once(tokens, rows.heads) and rows.weight.base != PLAIN), "project"]
+    return [*["decode"] * (attention_rules.unpacks_once(tokens, rows.heads) and rows.weight.base != PLAIN), "project"]
 
 
 def _attention_launches(settings: tuning.Settings, rows: int, selected: Selected) -> list[str]:
@@ -100,16 +101,16 @@ def _in_runs_of(rows: int, selected: Selected) -> list[str]:
 
 
 def _triton_attention_launches(tokens: int, q: Tensor, selected: Selected, scale: float) -> list[str]:
-    settings = tuning.attention(tokens, q.shape[1], q.shape[2], current().hopper)
+    settings = attention_rules.attention(tokens, q.shape[1], q.shape[2], current().hopper)
     if tuning.is_invariant():
-        return _in_runs_of(tuning.SEGMENT_ROWS, selected)
+        return _in_runs_of(attention_rules.SEGMENT_ROWS, selected)
     return _attention_launches(settings, settings["BLOCK_K"], selected)
 
 
 def _cuda_attention_launches(tokens: int, q: Tensor, selected: Selected, scale: float) -> list[str]:
-    settings = tuning.cuda_attention(tokens, q.shape[1], selected.cache.layout.kind)
+    settings = attention_rules.cuda_attention(tokens, q.shape[1], selected.cache.layout.kind)
     if tuning.is_invariant() and settings["TILES"] == 4:
-        return _in_runs_of(tuning.WIDE_SEGMENT_ROWS, selected)
+        return _in_runs_of(attention_rules.WIDE_SEGMENT_ROWS, selected)
     return _attention_launches(settings, 64 if settings["TILES"] == 4 else settings["ROWS"], selected)
 
 

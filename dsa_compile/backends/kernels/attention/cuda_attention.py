@@ -14,6 +14,7 @@ from ....ops.linear import Projection
 from ... import tuning
 from ...codegen import cuda_body
 from ...launches import SplitKV
+from ...tuning import attention_rules
 from ..cuda.launch import aligned, build, in_words, launch
 from . import expanded
 from .heads import combine_splits
@@ -26,7 +27,7 @@ SHARED_BY_THREE = 75 * 1024  # and each of three blocks on an SM
 def _project(latent: Tensor, lse: Tensor | None, projection: Projection, preload: bool) -> Tensor | Activations:
     (tokens, heads, splits, rank), (weight, _, start, size) = latent.shape, projection.rows
     out, blocks = projection.empty(latent), heads * size // 128
-    settings = tuning.cuda_project(tokens, blocks, rank)
+    settings = attention_rules.cuda_project(tokens, blocks, rank)
     each, parts = settings["TOKENS"], settings["PARTS"]
     data = aligned(weight.data)
     other = next(map(in_words, projection.others), None)
@@ -110,11 +111,11 @@ def sparse_mla(
 ) -> Tensor | SplitKV:
     """With `places`, the results of the tokens whose place is -1 hold anything."""
     (tokens, heads, _), count, (data, layout) = q.shape, selected.slots.shape[1], selected.cache
-    settings, (defines, sinks) = tuning.cuda_attention(tokens, heads, layout.kind), _defines(selected)
+    settings, (defines, sinks) = attention_rules.cuda_attention(tokens, heads, layout.kind), _defines(selected)
     rest: tuple[Any, ...]
     if settings["TILES"] == 4:
         each = cdiv(cdiv(count, WIDE_ROWS), settings["splits"]) * WIDE_ROWS
-        each = tuning.WIDE_SEGMENT_ROWS if tuning.is_invariant() else each
+        each = attention_rules.WIDE_SEGMENT_ROWS if tuning.is_invariant() else each
         splits, blocks, threads, rest = cdiv(count, each), cdiv(heads, 64), 384, (each, c_float(scale))
         kernel = build("wide_attention.cu", "attend", q.device, SHARED, **defines)
     else:
@@ -133,7 +134,7 @@ def dense_mla(
 ) -> Tensor | SplitKV:
     """Unless it `fills` them with zeros, the results of tokens that see no row hold anything."""
     (tokens, heads, _), (data, layout), (table, *where) = q.shape, visible.cache, visible.context
-    settings, (defines, sinks) = tuning.cuda_dense_attention(tokens, heads, layout.kind), _defines(visible)
+    settings, (defines, sinks) = attention_rules.cuda_dense_attention(tokens, heads, layout.kind), _defines(visible)
     kernel = _narrow_kernel(q, settings, defines | {"PAGE": layout.page_size, "FILLS": int(fills)})
     out = _empty_splits(q, settings["splits"], visible.value_width)
     tensors = aligned(q), aligned(data), table.int().contiguous(), sinks, *out

@@ -9,7 +9,7 @@ from torch import Tensor
 from ....formats.fp8 import Activations, cdiv
 from ....ops.cache_rows import AroundAttention, CacheRows
 from ....ops.rows import Rotation
-from ... import tuning
+from ...tuning import attention_rules
 from ..cuda.launch import aligned, are_as_given, build, in_words, launch, struct
 
 SOURCE = "joint_attention.cu"
@@ -49,7 +49,7 @@ def joint_attention(
     preload: bool = False,
 ) -> Tensor | Activations:
     q, (tokens, heads, width) = in_words(q), q.shape
-    settings = tuning.cuda_joint_attention(tokens, heads, [source.fixed_count for source in sources])
+    settings = attention_rules.cuda_joint_attention(tokens, heads, [source.fixed_count for source in sources])
     splits, fields = settings["SPLITS"], [_source(source) for source in sources]
     (*before, before_start, before_width), (*after, after_start, after_width) = map(rotation_fields, around[1:3])
     defines: dict[str, Any] = settings | {

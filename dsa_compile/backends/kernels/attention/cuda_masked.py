@@ -15,7 +15,7 @@ from ....ops.expanded_sparse import Picked
 from ....ops.indexer import Context
 from ....ops.linear import HeadRows, Projection
 from ....ops.rows import Rotation
-from ... import tuning
+from ...tuning import attention_rules
 from ..cuda.launch import aligned, build, in_words, launch
 from . import cuda_attention, heads
 from .expanded import multiply_heads
@@ -52,7 +52,7 @@ def _attend_runs(
     out: Tensor,
 ) -> None:
     (tokens, count, nope), value, most = q.shape, out.shape[2], len(runs.requests)
-    settings = tuning.masked_attention(count, nope, value)
+    settings = attention_rules.masked_attention(count, nope, value)
     sizes = {"NOPE": nope, "TAIL": q_tail.shape[2], "VALUE": value, "LONGEST": 32 * masks.shape[1]}
     kernel = build("masked_attention.cu", "attend_masked", q.device, cuda_attention.SHARED, **sizes, **settings)
     grid = (cdiv(tokens, TOKENS) + most) * settings["HEAD_GROUP"], cdiv(count, settings["HEAD_GROUP"])
@@ -79,17 +79,19 @@ def expanded_sparse_mla(
     values: HeadRows,
 ) -> Tensor:
     (tokens, count, nope), rank = q.shape, picked.value_width
-    if tokens <= tuning.NEVER_MASKED:
+    if tokens <= attention_rules.NEVER_MASKED:
         mixed = cuda_attention.sparse_mla(heads.absorb_query(q, keys, tail, rotation), picked.selected, scale)
         assert isinstance(mixed, Tensor)
         return heads.project_values(mixed, Projection(values))  # type: ignore[return-value]
 
     extra = 0 if tail is None else tail.shape[-1]
-    longest = tuning.longest_masked_context(count, nope + extra + values.size, picked.positions.shape[1])
+    longest = attention_rules.longest_masked_context(count, nope + extra + values.size, picked.positions.shape[1])
     masks, lasts = _masks(picked, longest)
     table, page_size = picked.block_table.contiguous(), picked.cache.layout.page_size
-    room = tuning.MASKED_ROWS  # whatever the table's size, so that an engine's dry run measures all of the memory
-    runs = find_runs(Context(table, picked.requests, lasts), page_size, tuning.LONG_RUN, room, masked_up_to=longest)
+    room = attention_rules.MASKED_ROWS  # whatever the table's size, so that an engine's dry run takes it all
+    runs = find_runs(
+        Context(table, picked.requests, lasts), page_size, attention_rules.LONG_RUN, room, masked_up_to=longest
+    )
 
     to_key, to_value = (heads.decoded(rows, q).weight.data for rows in (keys, values))
     latent_q, out = q.new_empty((tokens, count, rank + extra)), q.new_empty((tokens, count, values.size))

@@ -7,8 +7,8 @@ from torch import Tensor
 from ....formats.fp8 import cdiv
 from ....ops.formula import IDENTITY
 from ....ops.pooling import PooledRun, PooledWrite
-from ... import tuning
 from ...codegen import cuda_row_statements
+from ...tuning import row_rules
 from ..cuda.launch import aligned, are_as_given, build, in_words, launch, struct
 from .cache_rows_contracts import POOLED_LAYOUTS
 from .cuda_joint_attention import rotation_fields
@@ -56,7 +56,7 @@ def _sizes(write: PooledWrite) -> dict[str, int]:
 
 def pooled_write(*writes: PooledWrite, early: bool = False) -> list[Tensor]:
     tokens, sizes, jobs = len(writes[0].slots), list(map(_sizes, writes)), list(map(_job, writes))
-    settings = tuning.cuda_pooling(tokens, max(write.pooled.rows.count for write in writes))
+    settings = row_rules.cuda_pooling(tokens, max(write.pooled.rows.count for write in writes))
     defines: dict[str, Any] = {name: ", ".join(str(own[name]) for own in sizes) for name in sizes[0]}
     defines |= {f"FORMULA_{i}": cuda_row_statements(writes[-i].formula or IDENTITY) for i in (0, 1)}
     early = early and are_as_given([job.fields for job in jobs], writes)

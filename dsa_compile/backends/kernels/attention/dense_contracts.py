@@ -9,13 +9,13 @@ from ....ops.dense import Visible
 from ....ops.expanded_sparse import Picked
 from ....ops.linear import HeadRows
 from ....ops.rows import Rotation
-from ... import tuning
 from ...contract import (
     Reason,
     first,
 )
 from ...table import FEW_HEADS
 from ...targets import current
+from ...tuning import attention_rules
 from ..contracts import own_kernel
 from .contracts import absorbed_launches, cuda_attention, triton_attention, triton_heads
 
@@ -81,18 +81,21 @@ def _cuda_masked(
 def _masked_launches(
     tokens: int, q: Tensor, keys: HeadRows, tail: Any, rotation: Any, picked: Picked, scale: float, values: HeadRows
 ) -> list[str]:
-    if tokens <= tuning.NEVER_MASKED:
+    if tokens <= attention_rules.NEVER_MASKED:
         return absorbed_launches(tokens, q, keys, tail, picked.selected, values)
     runs = ["mask_picks", "plan", "decode", "decode", *["tails"] * (tail is not None), "gather"]
     return [*runs, "to_panels", "to_panels", "attend_masked", "per_head", "attend", "per_head"]
 
 
 def _triton_launches(tokens: int, q: Tensor, *_: Any) -> list[str]:
-    return ["attend", *["combine"] * (tuning.attention(tokens, q.shape[1], q.shape[2], current().hopper)["splits"] > 1)]
+    return [
+        "attend",
+        *["combine"] * (attention_rules.attention(tokens, q.shape[1], q.shape[2], current().hopper)["splits"] > 1),
+    ]
 
 
 def _cuda_launches(tokens: int, q: Tensor, visible: Visible, *_: Any) -> list[str]:
-    splits = tuning.cuda_dense_attention(tokens, q.shape[1], visible.cache.layout.kind)["splits"]
+    splits = attention_rules.cuda_dense_attention(tokens, q.shape[1], visible.cache.layout.kind)["splits"]
     return ["attend", *["combine"] * (splits > 1)]
 
 

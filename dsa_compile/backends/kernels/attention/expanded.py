@@ -18,7 +18,7 @@ from ....ops.indexer import Context
 from ....ops.linear import HeadRows
 from ....ops.rows import Rotation
 from ... import tuning
-from ...tuning import power_of_two
+from ...tuning import attention_rules, power_of_two
 from ..common import (
     abilities,
     dense_rows,
@@ -144,7 +144,7 @@ def multiply_heads(
     x: Tensor, weight: Tensor, out: Tensor, count: Tensor, sources: Tensor | None = None, targets: Tensor | None = None
 ) -> None:
     """out[targets, h] = x[sources, h] @ weight[h], for the first `count` rows."""
-    (heads, inner, outer), settings = weight.shape, tuning.expansion(abilities().hopper)
+    (heads, inner, outer), settings = weight.shape, attention_rules.expansion(abilities().hopper)
     parts = heads * cdiv(outer, settings["BLOCK_N"])
     grid = parts, max(1, min(cdiv(len(out), settings["BLOCK_T"]), 2 * tuning.processors() // parts))
     args = (x, *x.stride()[:2], sources), (weight, *weight.stride()), (out, *out.stride()[:2], targets), count
@@ -222,7 +222,7 @@ def _attend_runs(q: Tensor, keys: Tensor, values: Tensor, out: Tensor, runs: Run
     (tokens, heads, width), most = q.shape, len(runs.requests)
     sizes = {"NOPE": nope, "TAIL": width - nope, "VALUE": values.shape[2]}
     blocks = {f"BLOCK_{name}": power_of_two(size, 16) for name, size in sizes.items()}
-    settings = tuning.expanded_attention(tokens, sum(blocks.values()), abilities().hopper)
+    settings = attention_rules.expanded_attention(tokens, sum(blocks.values()), abilities().hopper)
     args = *map(_strided, (q, keys, values, out)), runs, scale, most
     grid = heads, cdiv(tokens, settings["BLOCK_T"]) + most
     launch(_causal, grid, *args, BLOCK_RUNS=MOST_RUNS, **sizes, **blocks, **settings)
@@ -245,7 +245,7 @@ def expanded_mla(
     table, layout = visible.context.block_table.contiguous(), visible.cache.layout
     longest = table.shape[1] * layout.page_size
     room = min(len(table) * longest, max(longest, LEAST_ROOM))
-    runs = find_runs(visible.context, layout.page_size, tuning.LONG_RUN, room)
+    runs = find_runs(visible.context, layout.page_size, attention_rules.LONG_RUN, room)
     to_key, to_value = (decoded(rows, q).weight.data.unflatten(0, (heads, -1)) for rows in (keys, values))
 
     whole, latent_q = (q.new_empty((tokens, heads, width + extra)) for width in (nope, rank))

@@ -13,7 +13,7 @@ from ....ops.linear import HeadRows, Projection
 from ....ops.rows import Rotation
 from ... import tuning
 from ...launches import SplitKV
-from ...tuning import power_of_two
+from ...tuning import attention_rules, power_of_two
 from ..common import (
     abilities,
     activation_args,
@@ -138,12 +138,12 @@ def absorb_query(
 ) -> Tensor:
     tokens, columns, extra = len(q), rows.weight.columns, 0 if tail is None else tail.shape[-1]
     out = q.new_empty((tokens, rows.heads, columns + extra))
-    if tuning.unpacks_once(tokens, rows.heads) and tuning.is_invariant():  # cuBLAS picks its order by the size
+    if attention_rules.unpacks_once(tokens, rows.heads) and tuning.is_invariant():  # cuBLAS picks its order by the size
         rows, early = decoded(rows, q), False
-    elif tuning.unpacks_once(tokens, rows.heads):
+    elif attention_rules.unpacks_once(tokens, rows.heads):
         _absorb_many(q, rows, tail, rotation, out)
         return out
-    settings = tuning.absorb(tokens, rows.heads, rows.size)
+    settings = attention_rules.absorb(tokens, rows.heads, rows.size)
     launch(
         _absorb,
         (rows.heads * cdiv(columns, settings["BLOCK_C"]), cdiv(tokens, settings["BLOCK_T"])),
@@ -238,8 +238,8 @@ def decoded(rows: HeadRows, like: Tensor) -> HeadRows:
 
 def project_values(latent: Tensor, projection: Projection) -> Tensor | Activations:
     tokens, rows = len(latent), projection.rows
-    out, settings = projection.empty(latent), tuning.project(tokens, rows.heads, rows.size, abilities().hopper)
-    if tuning.unpacks_once(tokens, rows.heads) and rows.weight.base != PLAIN:
+    out, settings = projection.empty(latent), attention_rules.project(tokens, rows.heads, rows.size, abilities().hopper)
+    if attention_rules.unpacks_once(tokens, rows.heads) and rows.weight.base != PLAIN:
         rows = decoded(rows, latent)
     parts = rows.heads * cdiv(rows.size, GROUP * settings["GROUPS"])
     grid = parts, max(1, min(settings.pop("programs") // parts, cdiv(tokens, settings["BLOCK_T"])))

@@ -22,7 +22,7 @@ from ....ops.indexer import Context
 from ....ops.paged_attention import Grouped, HeadColumns
 from ... import tuning
 from ...codegen import triton_function
-from ...tuning import power_of_two
+from ...tuning import attention_rules, power_of_two
 from ..common import abilities, constant, dense_rows, launch, load_rotated, pdl_wait, rotation_args, widened
 from .paged_contracts import tiles_for
 
@@ -259,7 +259,7 @@ def _gain(cache: Pages) -> float:
 def paged_attention(q: Tensor, keys: Pages, values: Pages, seen: Context | Tensor, how: Grouped) -> Tensor:
     q, (tokens, heads, _), width = dense_rows(q), q.shape, how.values.width
     group, nan_if_empty = heads // how.keys.heads, how.empty != 0
-    planned = isinstance(seen, Context) and tuning.attends_as_prefill(tokens, len(seen.block_table))
+    planned = isinstance(seen, Context) and attention_rules.attends_as_prefill(tokens, len(seen.block_table))
     settings = tiles_for(tokens, planned, q, how, abilities().hopper)
     block_q, block_k, splits = settings["BLOCK_Q"], settings["BLOCK_K"], settings["splits"]
     if isinstance(seen, Context):

@@ -12,6 +12,7 @@ from ....ops.paged_attention import Grouped
 from ... import tuning
 from ...contract import HALVES, Reason, first, static
 from ...targets import current
+from ...tuning import attention_rules
 from ..contracts import own_kernel
 
 WIDEST_HEAD = 256
@@ -38,7 +39,7 @@ def _refuses(q: Tensor, keys: Pages, values: Pages, seen: Context | Tensor, how:
 def tiles_for(tokens: int, prefill: bool, q: Tensor, how: Grouped, hopper: bool) -> tuning.Settings:
     width = tuning.power_of_two(how.keys.width, 16) + tuning.power_of_two(how.values.width, 16)
     key_heads, group = how.keys.heads, q.shape[1] // how.keys.heads
-    settings = tuning.paged_attention(tokens, prefill, key_heads, group, width, q.itemsize, hopper)
+    settings = attention_rules.paged_attention(tokens, prefill, key_heads, group, width, q.itemsize, hopper)
     if how.window:
         settings["splits"] = min(settings["splits"], cdiv(how.window, settings["BLOCK_K"]))
     return settings
@@ -48,7 +49,9 @@ def _launches(tokens: int, q: Tensor, keys: Pages, values: Pages, seen: Context 
     prefill = False
     if isinstance(seen, Context):
         requests: Any = seen.block_table.shape[0]  # comparing a symbolic size would add a guard
-        prefill = tuning.attends_as_prefill(tokens, requests if isinstance(requests, int) else requests.node.hint)
+        prefill = attention_rules.attends_as_prefill(
+            tokens, requests if isinstance(requests, int) else requests.node.hint
+        )
     splits = tiles_for(tokens, prefill, q, how, current().hopper)["splits"]
     return ["plan"] * prefill + ["attend"] + ["combine"] * (splits > 1)
 

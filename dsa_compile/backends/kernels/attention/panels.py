@@ -10,6 +10,7 @@ from torch import Tensor
 from ....formats.caches import Pages
 from ....formats.fp8 import cdiv
 from ... import tuning
+from ...tuning import attention_rules
 from ..common import launch, pdl_wait, widened
 from .runs import MOST_RUNS, SPARE_ROWS, Runs, slots_of_rows
 from .triton_attention import _as, _latents, _rows, _tables
@@ -109,7 +110,7 @@ def expand_runs(
     launch(_gather, grid, *args, PAGE=cache.layout.page_size, RANK=rank, HAS_TAIL=has_tail, BLOCK_RUNS=MOST_RUNS)
 
     def expanded(weight: Tensor, marks: Tensor | None = None) -> Tensor:
-        out, settings = weight.new_empty((len(weight) // 64, rows, 64)), tuning.panel_expansion()
+        out, settings = weight.new_empty((len(weight) // 64, rows, 64)), attention_rules.panel_expansion()
         grid = (settings.pop("programs"),)
         launch(_to_panels, grid, latents, weight, marks, out, runs.rows, rows, RANK=rank, OUTER=len(weight), **settings)
         return out

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....ops.indexer import Context
-from ... import tuning
+from ...tuning import attention_rules
 from ..common import launch, pdl_wait
 
 MOST_RUNS = 256
@@ -174,7 +174,7 @@ def find_runs(
         LEAST=least,
         REPEATS=repeats,
         MASKED=masked_up_to > 0,
-        OVERHEAD=tuning.MASKED_OVERHEAD,
+        OVERHEAD=attention_rules.MASKED_OVERHEAD,
         SPARE=SPARE_ROWS,
         BLOCK=1024,
         num_warps=8,

@@ -16,7 +16,7 @@ from ....ops.formula import IDENTITY
 from ... import tuning
 from ...codegen import triton_function
 from ...launches import SplitKV
-from ...tuning import power_of_two
+from ...tuning import attention_rules, power_of_two
 from ..common import abilities, dense_rows, launch, load_columns, pdl_wait, widened
 from .heads import combine_splits
 
@@ -160,9 +160,9 @@ def _run(q: Tensor, selected: Selected, scale: float, combine: bool, context: An
     q, slots, width = dense_rows(q), dense_rows(selected.slots), selected.value_width
     page_size = selected.cache.layout.page_size if context else 1
     (tokens, heads, full), count = q.shape, slots.shape[1] * page_size
-    settings = tuning.attention(tokens, heads, full, abilities().hopper)
+    settings = attention_rules.attention(tokens, heads, full, abilities().hopper)
     per_split = cdiv(cdiv(count, settings["BLOCK_K"]), settings["splits"]) * settings["BLOCK_K"]
-    per_split = max(tuning.SEGMENT_ROWS, settings["BLOCK_K"]) if tuning.is_invariant() else per_split
+    per_split = max(attention_rules.SEGMENT_ROWS, settings["BLOCK_K"]) if tuning.is_invariant() else per_split
     most = settings.pop("splits")
     splits = most if context else cdiv(count, per_split)
     out = q.new_empty((tokens, heads, splits, width))

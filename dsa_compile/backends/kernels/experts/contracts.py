@@ -21,6 +21,7 @@ from ...contract import (
     static,
 )
 from ...table import DECODE_TOKENS
+from ...tuning import expert_rules
 from ..contracts import in_cuda, own_kernel, readable
 
 
@@ -79,7 +80,7 @@ def kind_of(weight: Weight) -> str:
 def few_experts_settings(tokens: int, k: int, routed: Mlp, shared: Mlp | None) -> tuning.Settings | None:
     """None unless few_experts.cu takes the step. A block of its second kernel must hold whole rows."""
     pieces = PIECES[kind_of(routed.gate)], PIECES[kind_of((shared or routed).gate)]
-    if not (settings := tuning.few_experts(tokens, k, routed.gate.data.shape[0], routed.gate.columns, pieces)):
+    if not (settings := expert_rules.few_experts(tokens, k, routed.gate.data.shape[0], routed.gate.columns, pieces)):
         return None
     loads, most_warps = settings.pop("LOADS"), settings.pop("most_down_warps")
     in_a_row = k * routed.gate.rows // pieces[0], shared.gate.rows // pieces[1] if shared else 0
@@ -158,7 +159,9 @@ def _cuda_moe(
 
 
 def _sorting_launches(tokens: int, experts: Tensor) -> list[str]:
-    return ["count"] * (tuning.bucket(tokens) * experts.shape[1] > tuning.SORTED_AT_ONCE) + ["group"] * (tokens > 1)
+    return ["count"] * (tuning.bucket(tokens) * experts.shape[1] > expert_rules.SORTED_AT_ONCE) + ["group"] * (
+        tokens > 1
+    )
 
 
 def _grouped_launches(tokens: int, x: Tensor, experts: Tensor, *_: Any) -> list[str]:
@@ -174,7 +177,7 @@ def _launches_on_16_bit_rows(tokens: int, x: Tensor, experts: Tensor, routed: Ml
     if not routed.gate.is_4_bit:
         return [*apart, *_grouped_launches(tokens, x, experts)]
     sizes = routed.gate.data.shape[0], routed.gate.rows, routed.gate.columns
-    up, _down = tuning.fp4_experts(tokens, experts.shape[1], *sizes)
+    up, _down = expert_rules.fp4_experts(tokens, experts.shape[1], *sizes)
     sorting = ["fp4_experts_permute", *_sorting_launches(tokens, experts)] if up["SORTED"] else []
     return [*apart, *sorting, "fp4_experts_up", "fp4_experts_down", "sum"]
 
@@ -183,12 +186,12 @@ def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor,
     sizes = routed.gate.rows, routed.gate.columns
     if not is_fp8(routed.gate):
         return _launches_on_16_bit_rows(tokens, x, experts, routed, rest[0])
-    if tuning.is_invariant() and tuning.fuses_down_and_sum(tokens, experts.shape[1], routed.gate.rows):
+    if tuning.is_invariant() and expert_rules.fuses_down_and_sum(tokens, experts.shape[1], routed.gate.rows):
         return ["up" if own_formulas(rest) else "gate_and_up", "down_and_sum"]
     share = experts.shape[1] / routed.gate.data.shape[0]
-    if routed.down.rows == routed.gate.columns and tuning.prefill_experts(tokens, share, *sizes):
+    if routed.down.rows == routed.gate.columns and expert_rules.prefill_experts(tokens, share, *sizes):
         return [*_sorting_launches(tokens, experts), "experts_up_tiles", "experts_down_tiles", "sum"]
-    settings = tuning.cuda_experts(tokens, *sizes)
+    settings = expert_rules.cuda_experts(tokens, *sizes)
     if settings["GROUPED"] or tuning.is_invariant():
         return _grouped_launches(tokens, x, experts)
     return ["experts_up_at_once" if settings["AT_ONCE"] else "experts_up", "experts_down"]

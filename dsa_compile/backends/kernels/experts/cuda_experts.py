@@ -10,6 +10,7 @@ from ....ops.experts import Mlp
 from ....ops.formula import SWIGLU, Formula
 from ... import tuning
 from ...codegen import cuda_body
+from ...tuning import expert_rules
 from ..cuda.launch import aligned, build, launch
 from . import few_experts
 from . import triton_experts as grouped
@@ -61,7 +62,7 @@ def _in_order(
 ) -> Tensor:
     """With the bits of the Triton kernels."""
     (tokens, k), (count, rows, inner) = experts.shape, routed.down.data.shape
-    if not tuning.fuses_down_and_sum(tokens, k, inner):
+    if not expert_rules.fuses_down_and_sum(tokens, k, inner):
         return grouped.moe(x, experts, weights, routed, shared, activation)
     choices, picks = (experts.long().contiguous(), weights.float().contiguous()), k + bool(shared)
 
@@ -101,9 +102,9 @@ def moe(
     if tuning.is_invariant():
         return _in_order(x, experts, weights, routed, shared, activation, preload)
     (tokens, k), (count, inner, width) = experts.shape, routed.gate.data.shape
-    if routed.down.rows == width and (in_tiles := tuning.prefill_experts(tokens, k / count, inner, width)):
+    if routed.down.rows == width and (in_tiles := expert_rules.prefill_experts(tokens, k / count, inner, width)):
         return prefill_moe(x, experts, weights, routed, shared, activation, in_tiles)
-    settings = tuning.cuda_experts(tokens, inner, width)
+    settings = expert_rules.cuda_experts(tokens, inner, width)
     if settings.pop("GROUPED"):
         return grouped.moe(x, experts, weights, routed, shared, activation)
     choices = experts.long().contiguous(), weights.float().contiguous()

@@ -16,6 +16,7 @@ from ... import tuning
 from ...codegen import cuda_body
 from ...contract import is_fp8, one_format
 from ...launches import Partial, Side
+from ...tuning import linear_rules
 from ..cuda.launch import aligned, build, launch
 from ..linear.linear import quantized_linear, split_linear
 from ..rows.rows import run_rows
@@ -65,10 +66,10 @@ def _for_16_bit_rows(weight: Weight) -> Weight:
 def _dense_mlp(x: Tensor, mlp: Mlp, activation: Formula) -> Tensor:
     gate, up, down = map(_for_16_bit_rows, mlp)
     if up.format == PLAIN:
-        splits = tuning.column_splits(gate.rows, gate.columns, up.rows)
+        splits = linear_rules.column_splits(gate.rows, gate.columns, up.rows)
         parts = split_linear(x, gate, Side(x, up.data), splits).chunk(2, -1)
     else:
-        splits = tuning.column_splits(gate.rows, gate.columns)
+        splits = linear_rules.column_splits(gate.rows, gate.columns)
         parts = tuple(split_linear(x, weight, None, splits) for weight in (gate, up))
     opening, passing = (Partial(part, x.dtype) for part in parts)
     (hidden,) = run_rows(Row(opening, x.dtype, (passing,), activation, emits=("value",)))  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from ....ops.experts import Mlp
 from ....ops.formula import Formula
 from ... import tuning
 from ...codegen import cuda_body
+from ...tuning import expert_rules
 from ..cuda.launch import aligned, build, launch
 from .routing import group
 from .triton_experts import weighted_sum
@@ -98,7 +99,7 @@ def fp4_moe(
 ) -> Tensor:
     """`added` takes the place of a shared expert's results."""
     (tokens, k), count, other = experts.shape, len(routed.gate.data), shared or routed
-    first, second = tuning.fp4_experts(tokens, k, count, routed.gate.rows, routed.gate.columns)
+    first, second = expert_rules.fp4_experts(tokens, k, count, routed.gate.rows, routed.gate.columns)
     up, down = _Stage(routed[:2], other[:2], first), _Stage(routed[2:], other[2:], second)
     x, experts, weights = aligned(x), experts.long().contiguous(), weights.float().contiguous()
     common: dict[str, Any] = {"TOP_K": k, "ACTIVATION": cuda_body(activation)}

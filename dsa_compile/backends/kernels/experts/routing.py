@@ -12,7 +12,8 @@ from ....ops.experts import Routing
 from ....ops.formula import IDENTITY, SIGMOID
 from ...codegen import triton_function
 from ...launches import Partial
-from ...tuning import SORTED_AT_ONCE, bucket, placed_picks, power_of_two
+from ...tuning import bucket, power_of_two
+from ...tuning.expert_rules import SORTED_AT_ONCE, placed_picks
 from ..common import dense_rows, launch, pdl_wait, prefetch
 from ..indexer.triton_topk import ordered
 

@@ -18,6 +18,7 @@ from ....ops.formula import SWIGLU, Formula
 from ... import tuning
 from ...codegen import triton_function
 from ...table import NARROW_EXPERTS
+from ...tuning import expert_rules
 from ..common import (
     TYPES,
     abilities,
@@ -361,10 +362,10 @@ def moe(
     *early, late = ((bias, *bias.stride()) for bias in biases) if biases else (None,) * 3
     inner, width, format = routed.gate.rows, routed.down.rows, routed.gate.base
     if narrow := inner <= NARROW_EXPERTS:
-        first, second = tuning.narrow_experts(tokens, k / count, inner, width, format, abilities().hopper)
+        first, second = expert_rules.narrow_experts(tokens, k / count, inner, width, format, abilities().hopper)
     else:
         in_rows = orders[0] == orders[2] == PLAIN
-        first, second = (tuning.experts(tokens, stage, k / count, format, in_rows) for stage in ("up", "down"))
+        first, second = (expert_rules.experts(tokens, stage, k / count, format, in_rows) for stage in ("up", "down"))
     if first.get("PAIRED") and any(w.data.data_ptr() % 16 for w in (*routed[:2], *(shared or ())[:2])):
         first |= {"PAIRED": 0, "BLOCK_N": 64, "num_stages": 4}
     is_fixed = tuning.is_invariant() and abilities().hopper and activation == SWIGLU

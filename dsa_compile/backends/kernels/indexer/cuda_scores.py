@@ -9,7 +9,7 @@ from torch import Tensor
 from ....formats.caches import Pages
 from ....formats.fp8 import cdiv
 from ....ops.indexer import Context, Queries, Select
-from ... import tuning
+from ...tuning import indexer_rules
 from ..common import dense_rows
 from ..cuda.launch import aligned, build, in_words, launch
 from .scores import in_chunks
@@ -25,7 +25,7 @@ def write_scores(queries: Queries, cache: Pages, context: Context, k: int, out: 
     requests = context.requests.to(positions.dtype).contiguous()
     angles = [aligned(rotation.cos), aligned(rotation.sin)] if rotation else []
 
-    settings = tuning.cuda_scores(tokens, heads)
+    settings = indexer_rules.cuda_scores(tokens, heads)
     splits = max(1, min(settings["blocks"] // tokens, cdiv(length, TILE * settings["WARPGROUPS"])))
     kernel = build(
         "scores.cu",

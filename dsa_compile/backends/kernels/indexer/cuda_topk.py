@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....ops.indexer import Context
 from ... import tuning
+from ...tuning import indexer_rules
 from ..cuda.launch import build, launch
 
 HELD_KEYS = 32  # the most that a thread keeps in its registers
@@ -20,7 +21,7 @@ def _select(
     (tokens, length), table = scores.shape, where[0]
     if scores.stride(1) != 1 or scores.stride(0) % 4 or scores.stride(0) < length or scores.data_ptr() % 16:
         scores = F.pad(scores, (0, 4 - length % 4)).contiguous()  # rows are read 16 bytes at a time
-    settings = tuning.topk(tokens)
+    settings = indexer_rules.topk(tokens)
     cluster, usual = settings["cluster"], settings["THREADS"]
     fewer = settings.get("SHORT_ROW_THREADS", usual)
     threads = fewer if length <= HELD_KEYS * fewer else usual

@@ -14,7 +14,7 @@ from ....ops.indexer import Context, Queries, Select
 from ....ops.op import chunks
 from ... import tuning
 from ...table import DECODE_TOKENS
-from ...tuning import power_of_two
+from ...tuning import indexer_rules, power_of_two
 from ..common import (
     FP4_KEYS,
     MX_KEYS,
@@ -181,7 +181,9 @@ def _run(
     queries: Queries, keys: Tensor, scales: Tensor | None, context: Context | None, out: Tensor, kind: str, k: int
 ) -> None:
     tokens, heads, width = queries.q.shape
-    settings = tuning.scores(tokens, heads, width * (2 if kind == "fp4_keys" else keys.itemsize), abilities().hopper)
+    settings = indexer_rules.scores(
+        tokens, heads, width * (2 if kind == "fp4_keys" else keys.itemsize), abilities().hopper
+    )
     tiles = cdiv(tokens, settings["BLOCK_T"])
     splits = max(1, min(settings.pop("programs") // tiles, cdiv(out.shape[1], settings["BLOCK_S"])))
     launch(

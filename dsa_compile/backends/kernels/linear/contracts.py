@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ....formats.weights import PLAIN, Weight
-from ... import tuning
 from ...contract import Reason, bf16, first, fp8_weight, half, is_fp8
+from ...tuning import linear_rules
 from ..contracts import own_kernel, readable
 
 
@@ -24,7 +24,7 @@ def _cuda_split_linear(x: Tensor, weight: Weight, side: Any, splits: int, runs: 
         or first(
             (side is None or side.weight.dtype == side.x.dtype == torch.bfloat16, "takes a side GEMM in bfloat16"),
             (
-                runs == 1 and tuning.cuda_linear(1, weight.rows, weight.columns, weight.base, splits),
+                runs == 1 and linear_rules.cuda_linear(1, weight.rows, weight.columns, weight.base, splits),
                 "cannot hold this weight in registers",
             ),
         )
@@ -37,7 +37,7 @@ def _cuda_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Reason:
 
 def takes_cublas(tokens: int, x: Tensor, weight: Weight, bias_or_side: Any, is_split: bool = False) -> bool:
     is_alike = bias_or_side is None and x.dtype == weight.data.dtype
-    return is_alike and tuning.leaves_to_cublas(tokens, weight.rows, weight.columns, weight.format, is_split)
+    return is_alike and linear_rules.leaves_to_cublas(tokens, weight.rows, weight.columns, weight.format, is_split)
 
 
 def _split_launches(tokens: int, x: Tensor, weight: Weight, side: Any, *_: Any) -> list[str]:
@@ -49,7 +49,7 @@ def _triton_launches(tokens: int, *args: Any) -> list[str]:
 
 
 def _cuda_launches(tokens: int, x: Tensor, weight: Weight, bias: None) -> list[str]:
-    in_registers = tuning.cuda_linear(tokens, weight.rows, weight.columns, weight.base, 1)
+    in_registers = linear_rules.cuda_linear(tokens, weight.rows, weight.columns, weight.base, 1)
     return ["linear"] if in_registers else _triton_launches(tokens, x, weight, bias)
 
 

@@ -10,6 +10,7 @@ from ....formats.fp8 import GROUP, Activations, cdiv, rows_of
 from ....formats.weights import Weight
 from ... import tuning
 from ...launches import Side, Unread
+from ...tuning import linear_rules
 from ..cuda.launch import build, in_words, launch, struct
 from . import linear as triton_linear
 
@@ -35,7 +36,7 @@ class _Operands(NamedTuple):
 
 
 def _settings(x: Tensor | Activations, weight: Weight, splits: int) -> tuning.Settings | None:
-    rule = tuning.ordered_linear if tuning.is_invariant() else tuning.cuda_linear
+    rule = linear_rules.ordered_linear if tuning.is_invariant() else linear_rules.cuda_linear
     return rule(len(rows_of(x)), weight.rows, weight.columns, weight.base, splits)
 
 
@@ -109,7 +110,7 @@ def split_linear(
     *,
     preload: bool = False,
 ) -> Tensor:
-    filled = tuning.filled_splits(splits, len(rows_of(x))) if shrinks else splits
+    filled = linear_rules.filled_splits(splits, len(rows_of(x))) if shrinks else splits
     if not (settings := _settings(x, weight, filled)):
         return triton_linear.split_linear(x, weight, side, splits, runs, shrinks)
     width = weight.rows + (len(side.weight) if side else 0)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ....formats.fp8 import GROUP, Activations, cdiv, rows_of
 from ....formats.weights import Weight
-from ... import tuning
 from ...launches import Partial, Side
+from ...tuning import linear_rules
 from ..common import activation_args, activation_block, launch, multiply_block, pdl_wait, prefetch, weight_args
 from .contracts import takes_cublas
 
@@ -115,7 +115,7 @@ def _run(
     splits, tokens, width = out.shape
     blocks = cdiv(weight.columns, GROUP)
     assert blocks % (splits * runs) == 0
-    settings = tuning.linear(tokens, weight.rows, weight.columns, weight.base, splits)
+    settings = linear_rules.linear(tokens, weight.rows, weight.columns, weight.base, splits)
     tiles = cdiv(weight.rows, settings["BLOCK_N"]) + cdiv(width - weight.rows, 32)
     launch(
         _linear,

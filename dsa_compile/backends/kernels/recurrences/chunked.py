@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ....formats.fp8 import cdiv
 from ....ops.recurrences import UNIT_EPS, CarriedStates
-from ... import tuning
+from ...tuning import recurrence_rules
 from ..common import dense_rows, launch, pdl_wait
 from .states import keep_state, load_state, owner_of, slot_of, start_of, state_args
 
@@ -207,7 +207,7 @@ def chunked_delta_rule(
     prepared = *matrices, v.new_empty((heads, tokens, key), dtype=torch.float16)
     by_head = ((tensor, *tensor.stride()[:2]) for tensor in (*map(dense_rows, (v, q, k, log_decay)), rate))
     sizes = {"HEADS": heads, "VALUE": value, "KEY": key}
-    carrying = tuning.chunked_delta_rule(tokens, heads, value)
+    carrying = recurrence_rules.chunked_delta_rule(tokens, heads, value)
 
     grid = (cdiv(tokens, CHUNK.value) * heads,)
     scales = {"SCALE": key**-0.5, "EPS": UNIT_EPS}

@@ -9,8 +9,8 @@ from ....graph.nodes import size_hint
 from ....ops.delta_layer import Convolved, Gate
 from ....ops.recurrences import CarriedStates
 from ....ops.rows import Norm
-from ... import tuning
 from ...contract import Reason, first, static
+from ...tuning import attention_rules, recurrence_rules
 from ..contracts import in_cuda, own_kernel
 
 CHUNKED_WIDTHS = 16, 32, 64, 128
@@ -37,7 +37,7 @@ def _delta_rule(v: Tensor, q: Tensor, *others: Any) -> Reason:
 def takes_chunks(tokens: int, v: Tensor, k: Tensor, states: CarriedStates) -> bool:
     """The chunked kernels round the state to the values' dtype wherever they multiply by it."""
     fits = v.dtype == torch.bfloat16 and v.shape[2] in CHUNKED_WIDTHS and k.shape[2] in CHUNKED_WIDTHS
-    return fits and tuning.attends_as_prefill(tokens, size_hint(states.starts.shape[0]))
+    return fits and attention_rules.attends_as_prefill(tokens, size_hint(states.starts.shape[0]))
 
 
 def _delta_rule_launches(tokens: int, v: Tensor, q: Tensor, k: Tensor, *others: Any) -> list[str]:
@@ -93,7 +93,7 @@ def _delta_layer(
 
 def _delta_layer_launches(tokens: int, *args: Any) -> list[str]:
     states = args[-1]
-    if not tuning.chunks_a_layer(tokens, size_hint(states.starts.shape[0])):
+    if not recurrence_rules.chunks_a_layer(tokens, size_hint(states.starts.shape[0])):
         return ["delta_layer"]
     return [*["at_edges", "convolve"] * 3, "gate", "gate", "prepare", "carry", "gate"]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ....formats.fp8 import cdiv
 from ....ops.recurrences import UNIT_EPS, CarriedStates
-from ... import tuning
+from ...tuning import recurrence_rules
 from ..cuda.launch import build, in_words, launch
 from . import delta_rule as token_by_token
 from .contracts import takes_chunks
@@ -25,7 +25,7 @@ def delta_rule(v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, rate: Tensor,
     if not takes_chunks(len(v), v, k, states):
         return token_by_token.delta_rule(v, q, k, log_decay, rate, states)
     (tokens, heads, width), requests, tiles = v.shape, len(states.starts), cdiv(len(v), TILE)
-    settings = tuning.cuda_chunks(tokens, heads)
+    settings = recurrence_rules.cuda_chunks(tokens, heads)
     defines: dict[str, Any] = {**settings, "UNIT_EPS": f"{UNIT_EPS}f"}
     defines |= {"DECAY_IN_FLOAT": int(log_decay.itemsize == 4), "RATE_IN_FLOAT": int(rate.itemsize == 4)}
 

@@ -11,8 +11,8 @@ from ....formats.weights import Weight
 from ....ops.delta_layer import Convolved, Gate
 from ....ops.recurrences import UNIT_EPS, CarriedStates
 from ....ops.rows import Norm
-from ... import tuning
 from ...codegen import cuda_body
+from ...tuning import recurrence_rules
 from ..common import dense_rows
 from ..cuda.launch import aligned, build, in_words, launch
 from . import cuda_chunked
@@ -71,9 +71,9 @@ def delta_layer(
     preload: bool = False,
 ) -> Tensor:
     tokens, heads = rate.x.shape[:2]
-    if tuning.chunks_a_layer(tokens, len(states.starts)):
+    if recurrence_rules.chunks_a_layer(tokens, len(states.starts)):
         return _in_chunks((v, q, k), decay, rate, norm, output, states)
-    settings = tuning.delta_layer(tokens, len(states.starts), heads)
+    settings = recurrence_rules.delta_layer(tokens, len(states.starts), heads)
     preload = preload and all(aligned(gate.up.data) is gate.up.data for gate in (decay, output) if gate.up)
     decay, output = map(_readable, (decay, output))
     convolved = [each._replace(x=dense_rows(each.x)) for each in (v, q, k)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ....formats.fp8 import cdiv
 from ....ops.recurrences import CarriedStates
-from ... import tuning
+from ...tuning import recurrence_rules
 from ..common import constant, dense_rows, launch, pdl_wait
 from .states import load_state, owner_of, slot_of, start_of, state_args
 
@@ -103,7 +103,7 @@ def short_conv(x: Tensor, weight: Tensor, states: CarriedStates) -> Tensor:
     # As a constant, a stride that is a multiple of 8 but not of 16 allows wide loads too.
     matrices = ((matrix, constant(matrix.stride(0))) for matrix in map(dense_rows, (x, weight)))
     args = *matrices, state_args(states), out, states.data.new_empty((tokens, states.data.shape[2])), tokens
-    for kernel, settings in zip((_at_edges, _convolve), tuning.short_conv(tokens)):
+    for kernel, settings in zip((_at_edges, _convolve), recurrence_rules.short_conv(tokens)):
         grid = cdiv(tokens, settings["BLOCK_T"]), cdiv(width, settings["BLOCK_C"])
         launch(kernel, grid, *args, WIDTH=width, TAPS=weight.shape[1], **settings)
     return out

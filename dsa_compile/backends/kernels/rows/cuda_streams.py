@@ -10,8 +10,8 @@ from ....formats.fp8 import Activations, cdiv
 from ....ops.formula import IDENTITY
 from ....ops.rows import Row
 from ....ops.streams import GateReaders, Gating, Mixing, Reading, StreamResults
-from ... import tuning
 from ...codegen import cuda_array_body, cuda_row_statements
+from ...tuning import row_rules
 from ..cuda.launch import aligned, build, in_words, launch, struct
 
 ROW, NUMBER, GATE = range(3)  # the kinds of input in stream_inputs.cuh
@@ -32,7 +32,7 @@ def _kinds(inputs: list[tuple[int, list[Any]]]) -> dict[str, Any]:
 
 def _mix(row: Row, weight: Tensor, streams: Tensor | None, preload: bool) -> Tensor:
     (tokens, count, width), gates = row.x.shape, weight.shape[:2].numel()
-    settings = tuning.cuda_stream_mix(tokens, width)
+    settings = row_rules.cuda_stream_mix(tokens, width)
     splits, blocks = width // (32 * settings["WARPS"]), settings.pop("blocks")
     inputs, own_weight = [_input(x, 3) for x in (row.x, *row.others)], aligned(weight)
     by_stream = [bool(stream_stride) for _, (*_, stream_stride) in inputs]
@@ -90,7 +90,7 @@ def stream_gates(row: Row, gating: Gating, readers: GateReaders, *, preload: boo
     reading, inputs = _reading(readers.reading, out.streams)
     mixing, matrix_inputs = _mixing(readers.mixing, tokens, each)
     sizes = {"VALUES": count * width, "WIDTH": width, "GATES": kinds * each, "GATED": gating.bias.numel(), "EACH": each}
-    settings = tuning.cuda_stream_gates(tokens, width) | {"SPLITS": products.shape[1]}
+    settings = row_rules.cuda_stream_gates(tokens, width) | {"SPLITS": products.shape[1]}
     codes = out.fp8[:2] if isinstance(out.fp8, Activations) else (None, None)
     launch(
         build("stream_gates.cu", "gates", products.device, **sizes | settings | reading | mixing),

@@ -11,10 +11,9 @@ from ....formats.caches import KINDS, Pages
 from ....formats.fp8 import FP8, GROUP, Activations, cdiv
 from ....ops.formula import IDENTITY
 from ....ops.rows import Row
-from ... import tuning
 from ...codegen import triton_function
 from ...launches import Partial
-from ...tuning import is_invariant, power_of_two
+from ...tuning import is_invariant, power_of_two, row_rules
 from ..common import (
     FP4_KEYS,
     FP8_LATENT,
@@ -267,7 +266,7 @@ def run_rows(*rows: Row) -> list[Tensor | Activations]:
     results, tokens, widest = [row.empty_results() for row in rows], rows[0].x.shape[0], max(row.width for row in rows)
     programs = max(row.tokens for row in rows)
     is_pointwise = len(rows) == 1 and rows[0].is_pointwise
-    settings = tuning.row_tiles(programs, widest, is_pointwise, isinstance(rows[0].x, Partial))
+    settings = row_rules.row_tiles(programs, widest, is_pointwise, isinstance(rows[0].x, Partial))
     most = settings.pop("columns")
     jobs = tuple(_job(row, outputs, most) for row, outputs in zip(rows, results))
     launch(

@@ -11,9 +11,8 @@ from ....formats.fp8 import cdiv
 from ....ops.formula import IDENTITY
 from ....ops.rows import Row
 from ....ops.streams import GateReaders, Gating
-from ... import tuning
 from ...codegen import triton_function
-from ...tuning import power_of_two
+from ...tuning import power_of_two, row_rules
 from ..common import TYPES, constant, dense_rows, launch, pdl_wait, prefetch
 
 
@@ -112,7 +111,7 @@ def _source(x: Any, shape: torch.Size) -> tuple[Any, ...]:
 def stream_gates(row: Row, gating: Gating, readers: GateReaders) -> list[Tensor]:
     x: Any = row.x
     (tokens, streams, width), count = x.shape, gating.weight.shape[:2].numel()
-    settings = tuning.stream_gates(tokens, streams, width)
+    settings = row_rules.stream_gates(tokens, streams, width)
     splits, sizes = settings.pop("splits"), {"GATES": count, "BLOCK_G": power_of_two(count, 16)}
     shapes = (tokens, *gating.bias.shape), (tokens, splits, sizes["BLOCK_G"]), (tokens, splits)
     gates, *sums = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
