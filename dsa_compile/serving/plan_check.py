@@ -40,12 +40,16 @@ def _witnessed_sums(model: nn.Module) -> Iterator[dict[Any, _Witness]]:
             module.tp_sum_ranks = own
 
 
-def _step(model: nn.Module) -> tuple[list[LayerCall], ShapeLog]:
+def _step(model: nn.Module) -> tuple[list[LayerCall], ShapeLog] | None:
+    """None for a model that reads values on the host, which the eager backend allows."""
     rows = max((d.min_rows for d in leaves(declared(model)) if isinstance(d, Rows)), default=0)
     caches = allocate_caches(model, 1, target="cpu")[: caches_in_a_step(model)]
     tokens, batch = padding_batch(caches, 2, requests=2, pages=max(2, cdiv(rows, PAGE_SIZE)))
     with ShapeLog(model) as log:
-        return layer_calls(model, tokens, batch, caches), log
+        try:
+            return layer_calls(model, tokens, batch, caches), log
+        except DsaError:
+            return None
 
 
 def _check_sums_are_taken(model: nn.Module, calls: list[LayerCall], witnesses: dict[Any, _Witness]) -> None:
@@ -64,12 +68,11 @@ def check_plan(model: nn.Module) -> None:
     """Once for each model that was cut."""
     if (whole := vars(model).get(WHOLE_MODEL)) is None:
         return
-    try:
-        with _witnessed_sums(model) as witnesses:
-            calls, share_log = _step(model)
-        _, whole_log = _step(whole)
-    except DsaError:  # it reads values on the host, which the eager backend allows
+    with _witnessed_sums(model) as witnesses:
+        of_share = _step(model)
+    if of_share is None or (of_whole := _step(whole)) is None:
         return
+    (calls, share_log), (_, whole_log) = of_share, of_whole
     _check_sums_are_taken(model, calls, witnesses)
     check_heads_stay_whole(whole_log, share_log, model)
     check_averages_are_whole(whole_log, share_log, model)

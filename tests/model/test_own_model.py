@@ -244,6 +244,15 @@ def test_a_sum_that_the_code_would_skip_is_refused(folder):
         dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 1), backend="eager")
 
 
+def test_a_plan_is_not_left_unchecked_for_lack_of_memory(folder, monkeypatch):
+    source = Source.open(folder, model_class=HeadlessGPT)
+    model = source.load(shard(source.plan(), "tensor", Ranks(0, 2)), CPU)
+    caches = dsa_compile.allocate_caches(model, 1)
+    monkeypatch.setattr("dsa_compile.model.checkpoints.build.free_memory", lambda device: 0)
+    with pytest.raises(DsaError, match="will not fit"):
+        dsa_compile.Runner(model, caches, backend="eager")
+
+
 def runner_of_a_rank(name, model_class):
     source = Source.open(name, model_class=model_class)
     model = source.load(shard(source.plan(), "tensor", Ranks(0, 2)), CPU)
