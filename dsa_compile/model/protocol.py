@@ -7,6 +7,8 @@
 | `logits(hidden)` | the head |
 | `cache` on some modules | what they store: see caches.py |
 
+A model whose last layers see other tokens only through windows may have `max_reach`: see serving/pruning.py.
+
 A drafter is a submodule `mtp`, with one of two methods on the model:
 
 | | |
@@ -69,6 +71,8 @@ def check(model: object) -> None:
     lacking = _lacking_methods(model, METHODS | drafting) + _lacking_caches(model)
     if not isinstance(getattr(getattr(model, "config", None), "vocab_size", None), int):
         lacking.append("a `config` with an integer `vocab_size`")
+    if (reach := max_reach(model)) is not None and not (isinstance(reach, int) and reach >= 0):
+        lacking.append(f"a count of tokens as its `max_reach`, where it has {reach!r}")
     if next(model.parameters(), None) is None:
         lacking.append("parameters")
     if lacking:
@@ -95,6 +99,11 @@ def ranks_of(model: nn.Module) -> Ranks:
 def peers_of(model: nn.Module) -> Ranks:
     """Those that run other tokens, in step with this one."""
     return getattr(model, "peers", ALONE)
+
+
+def max_reach(model: nn.Module) -> int | None:
+    """The largest reach that the model gives to `Batch.within`, if it leaves tokens out."""
+    return getattr(model, "max_reach", None)
 
 
 def has_drafter(model: nn.Module) -> bool:

@@ -1,10 +1,12 @@
 """Where the tokens of one step belong."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ..formats.errors import DsaError
 
@@ -21,6 +23,16 @@ class PageTable(NamedTuple):
     block_table: Tensor  # [requests, pages]
 
 
+@dataclass(frozen=True)
+class Pruning:
+    """Which tokens a model's last layers may leave out. serving/pruning.py works it out on the host."""
+
+    ranks: Tensor  # [tokens], from 0 for the token that is nearest before one that matters, with no ties
+    counts: Sequence[int]  # by reach: how many of the first ranks to keep
+    step_size: int  # the tokens of the whole step
+    rows: Tensor | None = None  # [tokens], where each lies in the whole step, once some have been left out
+
+
 class Batch(NamedTuple):
     """A step's tokens lie flat, one request after another.
 
@@ -32,6 +44,7 @@ class Batch(NamedTuple):
     slots: Tensor  # [tokens], page * page size + offset
     block_table: Tensor  # [requests, pages]
     tables: dict[str, PageTable] | None = None  # for windowed and compressed caches and states, by `cache.table`
+    pruning: Pruning | None = None  # set by the runtime; without it, every token is computed
 
     def of(self, cache: "PagedCache") -> "Batch":
         """The batch in this cache's terms: its slots, its block table, and as `positions` each token's newest row.
@@ -60,3 +73,48 @@ class Batch(NamedTuple):
         """Apply `function(field, what padding holds there)` to each field that has an entry for every token."""
         tables = {name: table._replace(slots=function(table.slots, -1)) for name, table in self.all_tables().items()}
         return Batch.from_tables(function(self.positions, 0), function(self.requests, 0), tables)
+
+    def within(self, reach: int) -> "Selection":
+        """The tokens at most `reach` positions before one whose result is needed, and perhaps some more.
+
+        Inside a compiled block that is all of them, since its graph would depend on the counts.
+        """
+        if torch.compiler.is_compiling() or self.pruning is None or not 0 <= reach < len(self.pruning.counts):
+            return Selection()
+        count = int(self.pruning.counts[reach])
+        if count >= len(self.positions):
+            return Selection()
+        return Selection(torch.nonzero_static(self.pruning.ranks < count, size=count, fill_value=0)[:, 0])
+
+    def restore(self, x: Tensor) -> Tensor:
+        """Undo the selections that led to this batch: a row for each token of the step, zeros for those left out."""
+        if self.pruning is None or self.pruning.rows is None:
+            return x
+        return x.new_zeros(self.pruning.step_size, *x.shape[1:]).index_copy_(0, self.pruning.rows, x)
+
+
+class Selection(NamedTuple):
+    """Some of a batch's tokens, in order."""
+
+    rows: Tensor | None = None  # None for all of them
+
+    def __call__(self, *values: Any) -> Any:
+        """The values, cut to these tokens. Each is a batch, a tensor with a row for each token, or a nest of such."""
+        if (rows := self.rows) is None:
+            return values
+        taken: dict[int, Tensor] = {}  # a tensor that is given twice stays one, as a compiled block expects
+
+        def take(value: Any) -> Any:
+            if isinstance(value, Batch):
+                pruning = value.pruning
+                if pruning is not None:
+                    in_the_step = rows if pruning.rows is None else take(pruning.rows)
+                    pruning = replace(pruning, ranks=take(pruning.ranks), rows=in_the_step)
+                return value.map_tokens(lambda field, _: take(field))._replace(pruning=pruning)
+            if not isinstance(value, Tensor):
+                return value
+            if id(value) not in taken:
+                taken[id(value)] = value.index_select(0, rows)
+            return taken[id(value)]
+
+        return tree_map(take, values, is_leaf=lambda value: isinstance(value, Batch))

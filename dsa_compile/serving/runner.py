@@ -22,6 +22,7 @@ from ..model import protocol
 from ..model.caches import RequestState, Rows, declared, is_drafters, leaves
 from ..model.picks import check_given_fit, picks_of
 from ..ops.batch import Batch, PageTable
+from . import pruning
 from .blocks import CompiledBlocks, shadowed, standalone
 from .caches import padding_batch
 from .compiled import check_backend, compiled, mark_arguments
@@ -130,8 +131,9 @@ class Runner:
             padding = (0, max(0, 2 - columns, self._least_columns.get(name, 0) - columns), 0, max(0, 2 - rows))
             table = torch.nn.functional.pad(table.int(), padding) if any(padding) else table.int().contiguous()
             tables[name] = PageTable(slots, standalone(table))
-        batch = Batch.from_tables(batch.positions, batch.requests, tables)
-        return batch.map_tokens(lambda field, _: standalone(field.long().contiguous()))
+        prepared = Batch.from_tables(batch.positions, batch.requests, tables)
+        prepared = prepared.map_tokens(lambda field, _: standalone(field.long().contiguous()))
+        return prepared._replace(pruning=batch.pruning)
 
     def _check(self, tokens: Tensor, batch: Batch) -> None:
         """For a caller's batch. Those of `generate` and of the plugin are made to fit."""
@@ -140,7 +142,10 @@ class Runner:
         check_bounds(batch, self.caches)
 
     def _hidden_states(self, batch: Batch, tokens: Tensor) -> Tensor:
-        return self.model.hidden_states(tokens, batch, self.caches[: self._depth])
+        hidden = self.model.hidden_states(tokens, batch, self.caches[: self._depth])
+        if batch.pruning is not None and len(hidden) != len(tokens):
+            raise DsaError(f"hidden_states gave {len(hidden)} rows for {len(tokens)} tokens: end it with batch.restore")
+        return hidden
 
     def _hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
         return self._run(self._hidden_states, batch, tokens)
@@ -173,11 +178,15 @@ class Runner:
             raise DsaError("a runner needs a model whose forward calls self.hidden_states(tokens, batch, caches)")
         return states[-1], logits
 
-    def _outputs(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Callable[[Any], Tensor]]:
+    def _outputs(
+        self, tokens: Tensor, batch: Batch, distances: Tensor | None = None
+    ) -> tuple[Tensor, Callable[[Any], Tensor]]:
         """Run a step. Gives its hidden states, and a function from an index of rows to their logits.
 
         The head is spared the rows that nobody asks for, unless calling the model would do more than run the head.
         """
+        if distances is not None and (reach := pruning.usable_reach(self.model)) is not None:
+            batch = batch._replace(pruning=pruning.plan(distances.numpy(), reach, self._device))
         is_hooked = protocol.has_forward(self.model) and hooks.is_hooked(self.model)
         if protocol.forward_adds_nothing(self.model) and not is_hooked:
             hidden = self._hidden(tokens, batch)
@@ -186,10 +195,16 @@ class Runner:
         return hidden, lambda rows: logits[rows]
 
     @torch.no_grad()
-    def step(self, tokens: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
-        """Logits for every token, or for `rows` of them."""
+    def step(self, tokens: Tensor, batch: Batch, rows: Tensor | None = None, distances: Tensor | None = None) -> Tensor:
+        """Logits for every token, or for `rows` of them.
+
+        `distances`, on the CPU, lets the model prune: it says how far each token lies before the next one of its
+        request that matters. Only the logits of tokens at distance 0 are then right.
+        """
         self._check(tokens, batch)
-        _, logits_at = self._outputs(tokens, batch)
+        if distances is not None:
+            pruning.check_distances(distances, tokens)
+        _, logits_at = self._outputs(tokens, batch, distances)
         return logits_at(slice(None) if rows is None else rows)
 
     def _pad_step(self, size: int, requests: int, pages: int = 1) -> None:

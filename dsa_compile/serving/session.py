@@ -77,10 +77,12 @@ class Session:
     def batch(self, positions: Tensor, requests: Tensor, real: Tensor | None = None) -> Batch:
         return self.paging.batch(self.tables, positions, requests, real)
 
-    def outputs(self, tokens: Tensor, batch: Batch) -> tuple[Tensor, Callable[[Any], Tensor]]:
+    def outputs(
+        self, tokens: Tensor, batch: Batch, distances: Tensor | None = None
+    ) -> tuple[Tensor, Callable[[Any], Tensor]]:
         """A step of the model: its hidden states, and a function from an index of rows to their logits."""
         if self.picks is None:
-            return self.runner._outputs(tokens, batch)
+            return self.runner._outputs(tokens, batch, distances)
         with lock_of(self.runner.model), self.picks.step(batch):
             return self.runner._outputs(tokens, batch)
 
@@ -138,12 +140,15 @@ class Session:
         padding = 0, int(peers_of(self.runner.model).gather(tokens.new_tensor([len(tokens)])).max()) - len(tokens)
         real = F.pad(torch.ones_like(tokens, dtype=torch.bool), padding)
         tokens, positions, requests = (F.pad(t, padding) for t in (tokens, positions, requests))
+        drafts_by_token = self.depth > 0 and not self.drafts_blocks
+        reads_every_state = score or drafts_by_token
+        to_the_end = torch.cat([torch.arange(n - 1, -1, -1) for n in lengths])
         self._precompile(len(tokens), chunk)
         for start in range(0, len(tokens), chunk):
             part = slice(start, start + chunk)
             batch = self.batch(positions[part].clone(), requests[part].clone(), real[part])
             with progress.step("running the prompts"):
-                hidden, logits_at = self.outputs(tokens[part], batch)
+                hidden, logits_at = self.outputs(tokens[part], batch, None if reads_every_state else to_the_end[part])
             last = [end - 1 - start for end in ends if start < end <= start + chunk]
             following = tokens.roll(-1)[part]
             if last:
@@ -155,7 +160,7 @@ class Session:
             for first in range(0, len(following), SCORED_ROWS) if score else ():
                 some = slice(first, first + SCORED_ROWS)
                 scores.append(self.distribution(logits_at(some)).gather(1, following[some, None])[:, 0])
-            if self.depth and not self.drafts_blocks:
+            if drafts_by_token:
                 states.append([state[last] for state in self.runner._draft(following, hidden, None, batch)])
         self.pending[:, 0] = self.tokens[:, 0]
         self.position.copy_(torch.tensor(lengths))

@@ -6,7 +6,8 @@
 | architecture, loader, checkpoints, model, drafter, collectives | the model classes that a worker loads |
 | attention, blocks | have vLLM allocate and page the model's caches |
 | metadata, metadata_kernel | turn vLLM's description of a step into a `Batch` |
-| prefix_cache | forget cached pages when the weights change |
+| prefix_cache | forget cached pages when the weights change, and tell the workers which windows are cached |
+| pruned_steps | leave tokens out of a model's last layers, in CUDA graphs too |
 """
 
 import functools

@@ -13,7 +13,7 @@ from vllm.transformers_utils.config import register_config_parser
 from . import DUMMY, NAME, is_switched_on
 from .architecture import ARCHITECTURE, PlainConfig, Served
 from .loader import Loader
-from .prefix_cache import reset_after_updates
+from .prefix_cache import report_cached_windows, reset_after_updates
 from .settings import uses_our_loader
 
 
@@ -69,3 +69,4 @@ def install() -> None:
     _hook_engine_config()
     _hook_cache_placement()
     reset_after_updates()
+    report_cached_windows()

@@ -23,12 +23,13 @@ from ...model import protocol
 from ...model.caches import leaves
 from ...model.checkpoints.loading import Progress
 from ...model.picks import Picks, layer_of, made_by, require_picks
+from ...ops.batch import Pruning
 from ..arrange import arrange_weights
 from ..caches import allocate_caches
 from ..engine_model import EngineModel, Stage
 from ..preload import load_and_compile
 from ..update import WeightUpdate
-from . import NAME, graphs
+from . import NAME, graphs, pruned_steps
 from .architecture import Served
 from .attention import Tables
 from .blocks import choose_blocks
@@ -138,6 +139,9 @@ class DsaForCausalLM(Served, SupportsEagle3):
             self.plain.warm_up(config.scheduler_config.max_num_batched_tokens)
         logger.info("Every step's kernels are ready %.1f s after the weights", time.perf_counter() - start)
         self.tables = Tables(config, self.plain, blocks, drafters=False)
+        if pruned_steps.applies(model, config):
+            pruned_steps.install()
+            self.get_model_state_cls = lambda: pruned_steps.PruningState  # vLLM asks only a model that has this
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """Under the plain model's own names."""
@@ -202,9 +206,16 @@ class DsaForCausalLM(Served, SupportsEagle3):
 
     @manual_refresh()  # `process_weights_after_loading` follows every update
     def forward(
-        self, input_ids: Tensor, positions: Tensor, intermediate_tensors: IntermediateTensors | None = None, **_: Any
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        pruning: Pruning | None = None,
+        **_: Any,
     ) -> Any:
         tokens, batch = self.tables.step(positions if input_ids is None else input_ids, positions)
+        if batch is not None:
+            batch = batch._replace(pruning=pruning)
         if self.plain.stage is not None:
             received = {} if intermediate_tensors is None else intermediate_tensors.tensors
             result = self.plain.run_stage(tokens, batch, received)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ....ops.batch import Batch
+from ....ops.batch import Batch, Selection
 from ....ops.storage import PagedCache
 from ...caches import Compressed, Paged, Rows, Windowed
 from ...layers import Angles, Linear, MoE, RMSNorm, Rotary, frozen
@@ -242,14 +242,16 @@ class V41Block(nn.Module):
         batch: Batch,
         cache: SharedCaches,
         picked: Picked,
+        keep: Selection,
     ) -> tuple[Tensor, MixedStreams, Picked, Tensor]:
-        """The last result is the streams as attention found them."""
+        """Only the tokens to `keep` go on after attention. The last result is the streams as attention found them."""
         if ngrams is not None:
             values = self.recall(result, streams, ngrams.rows)
             result, streams = ngrams.no_result, MixedStreams(values, streams.gates, ngrams.no_mixing)
         result, entered, new = self.attend(result, streams, places, batch, cache, picked)
         picked = Picked(*(old if own is None else own for old, own in zip(picked, new)))
-        return *self.feed_forward(result, entered, batch.slots), picked, entered.values
+        result, entered, picked, slots = keep(result, entered, picked, batch.slots)
+        return *self.feed_forward(result, entered, slots), picked, entered.values
 
 
 class DSpark(nn.Module):
@@ -290,6 +292,9 @@ class DeepseekV41(nn.Module):
         self.ngrams = NgramHash(config) if config.engram_layer_ids else None
         self.layers: Any = nn.ModuleList(V41Block(config, layer) for layer in range(config.num_hidden_layers))
         self.ratios = tuple(sorted({0, *config.compress_ratios[: config.num_hidden_layers]}))
+        # Past the last layer that makes rows, a token reaches later ones only through one window in each layer.
+        last_source = max((i for i, layer in enumerate(self.layers) if layer.attn.compressor), default=0)
+        self.max_reach = (len(self.layers) - 1 - last_source) * (config.sliding_window - 1)
         self.norm = RMSNorm(width, config.rms_norm_eps)
         self.head = Linear(width, config.vocab_size)
         self.mtp: Any = DSpark(config) if mtp else None
@@ -333,13 +338,16 @@ class DeepseekV41(nn.Module):
         targets = [min(i, depth - 1) for i in sorted(self.config.dspark_target_layer_ids)]  # `--layers` may drop some
         for i, (layer, cache) in enumerate(zip(self.layers, own)):
             source = cache if cache.rows else source
-            inputs = ngrams.get(i), places[layer.ratio], batch, source._replace(window=cache.window), picked
-            result, streams, picked, entered = layer(result, streams, *inputs)
+            reach = (depth - 1 - i) * (self.config.sliding_window - 1)  # of the layers after this one
+            keep = batch.within(reach) if reach else Selection()  # the drafter reads the last layer's whole window
+            inputs = ngrams.pop(i, None), places[layer.ratio], batch, source._replace(window=cache.window), picked
+            result, streams, picked, entered = layer(result, streams, *inputs, keep)
+            batch, places, ngrams, tapped = keep(batch, places, ngrams, tapped)
             if self.mtp and i in targets:
                 tapped[i] = entered
         if self.mtp and own[depth:]:
             self.mtp.store_context([tapped[i] for i in targets], places[0].angles, batch, own[depth:])
-        return self.end(result, streams, self.norm)
+        return batch.restore(self.end(result, streams, self.norm))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden)
@@ -360,7 +368,7 @@ class DeepseekV41(nn.Module):
         batch = batch._replace(positions=ends)
         for layer, cache in zip(self.mtp.layers, caches):
             wider = SharedCaches(dataclasses.replace(cache.window, window=cache.window.window + size))
-            result, streams, _, _ = layer(result, streams, None, places, batch, wider, Picked())
+            result, streams, _, _ = layer(result, streams, None, places, batch, wider, Picked(), Selection())
         return self.end(result, streams, self.mtp.norm)
 
     def draft_bias(self, previous: Tensor) -> Tensor:
