@@ -69,7 +69,8 @@ class GenerateCommand:
         require_memory({what: size * sharing for what, size in needs.items()}, device)
         if self.explain and ranks.rank == 0:
             options = {**(settings.options or {}), "target": target_of(device)}
-            report = explain_layers(model, options, len(prompts[:: peers_of(model).size]), *caching)
+            tokens = len(prompts[:: peers_of(model).size])
+            report = explain_layers(model, options, tokens, *caching, whole_step=True)
             notes.print(f"{report.summary()}\n", markup=False, highlight=False, soft_wrap=True)
 
         def load(watch: Watch) -> Model:

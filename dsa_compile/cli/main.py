@@ -171,6 +171,7 @@ def explain(
     batch_invariant: Invariant = False,
     tp: Annotated[int, Option(min=1, help="Explain the first of this many ranks.")] = 1,
     parallel: Parallel = "tensor",
+    mtp: Annotated[bool, Option("--mtp", help="Explain the drafter too.")] = False,
     detail: Annotated[bool, Option("--detail", help="List every site, weight and kernel after the summary.")] = False,
     html: Annotated[Path | None, Option(help="Also write a page that steps through the passes.")] = None,
     dump_dir: Annotated[Path | None, Option(help="Write each pass's graph and diff here.")] = None,
@@ -193,8 +194,8 @@ def explain(
         )
         source = _open(model, weights, quantize, model_class, random_weights)
         source = source if source.has_weight_files else source.with_random_weights()
-        plan = source.plan(parse_dtype(dtype), layers)
-        report = explain_layers(shard(plan, parallel, Ranks(0, tp)), options, tokens, kv_cache, page_size)
+        plan = shard(source.plan(parse_dtype(dtype), layers, mtp), parallel, Ranks(0, tp))
+        report = explain_layers(plan, options, tokens, kv_cache, page_size, whole_step=True)
     if html:
         html.write_text(report.to_html(), encoding="utf-8")
     print(json.dumps(report.to_dict()) if as_json else report if detail else report.summary())
