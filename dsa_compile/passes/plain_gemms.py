@@ -3,9 +3,9 @@
 x @ W.T    ->    quantized_linear(x, W)
 
 On few tokens, a call of cuBLAS between our kernels would end their chain of dependent launches. That matters where
-the GEMM's input also meets quantized weights, in a layer whose other launches are all ours, and for a small matrix
-beside attention on caches. For `batch_invariant` every 16-bit GEMM is taken on any number of tokens, since cuBLAS
-sums as the size suits it.
+the GEMM's input also meets quantized weights, in a layer whose other launches are all ours, in a block that is one
+gated MLP, and for a small matrix beside attention on caches. For `batch_invariant` every 16-bit GEMM is taken on any
+number of tokens, since cuBLAS sums as the size suits it.
 """
 
 import functools
@@ -20,7 +20,7 @@ from ..backends.table import GPUS
 from ..backends.tuning.linear_rules import is_layer_matrix, is_small_matrix
 from ..formats.weights import Weight
 from ..graph.aliases import accessors
-from ..graph.nodes import arguments, value
+from ..graph.nodes import arguments, name_of, value
 from ..ops.attention import sparse_mla
 from ..ops.cache_rows import joint_attention
 from ..ops.delta_layer import delta_layer
@@ -29,10 +29,13 @@ from ..ops.experts import moe
 from ..ops.linear import quantized_linear
 from ..ops.paged_attention import paged_attention
 from ..ops.recurrences import delta_rule
+from ..ops.rows import norm
 from ..patterns.engine.apply import substitute
+from ..patterns.engine.axes import View
+from ..patterns.engine.capture import captures
 from ..patterns.engine.operand import Operand
 from ..patterns.engine.pattern import Match
-from ..patterns.linear.weights import gemm_at, is_plain
+from ..patterns.linear.weights import CONTRACTIONS, gemm_at, is_plain
 from .context import PassContext
 
 CHAINED = dense_mla, sparse_mla, moe, delta_rule, delta_layer  # the ops of layers whose other launches are ours
@@ -71,6 +74,16 @@ def _if_it_is_alone(context: PassContext, node: Node) -> None:
         _on_our_kernel(context, node, may_ride=False)
 
 
+def _is_one_gated_mlp(context: PassContext) -> bool:
+    """Whether the graph's only products are norm(x) @ gate_and_up.T, and a pointwise function of that @ down.T."""
+    products = [node for node in context.rewriter.graph.nodes if name_of(node) in CONTRACTIONS]
+    first, last = map(gemm_at, products) if len(products) == 2 else (None, None)
+    if not (first and last and first.match["x"].result_of(norm)):
+        return False
+    hidden = next(captures(View.of(last.match["x"].node), None, most_inputs=2), None)
+    return hidden is not None and [view.node for view in hidden.inputs] == [first.node] * 2
+
+
 def _beside_its_sibling(context: PassContext, node: Node) -> None:
     """GEMMs on one input that could not be merged run one after the other, so that their readers can share a launch."""
     given = arguments(node)
@@ -89,7 +102,7 @@ def plain_gemms(context: PassContext) -> None:
     inputs = [Operand.of(arguments(node)["x"]).node for node in rewriter.calls(quantized_linear)]
     context.try_each(sorted({reader for x in inputs for reader in accessors(x)}), _on_our_kernel)
     has_dependent_launch = context.chooser.base in GPUS and GPUS[context.chooser.base].hopper
-    if has_dependent_launch and rewriter.calls(*CHAINED):
+    if has_dependent_launch and (rewriter.calls(*CHAINED) or _is_one_gated_mlp(context)):
         context.try_each(nodes, functools.partial(_if_it_fits, is_layer_matrix))
     if has_dependent_launch and inputs and rewriter.calls(joint_attention):
         context.try_each(nodes, _if_it_is_alone)
