@@ -13,7 +13,7 @@ What finds no place stays with Inductor.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +34,7 @@ from .activation_quant import quantizer_of, quantizes
 from .context import PassContext, is_kernel
 
 CUBLAS_GEMMS = "mm", "linear"
+CATS = "cat", "concat", "concatenate"
 
 
 def fuse_into_kernels(context: PassContext) -> None:
@@ -51,8 +52,9 @@ def fuse_norm(context: PassContext) -> None:
     """
     if not context.has_kernel(fused_norm):
         return
+    context.try_each(reversed([node for node in context.rewriter.graph.nodes if name_of(node) in CATS]), _side_by_side)
     norms = context.rewriter.calls(norm)
-    ends = {*norms, *map(_last_step_after, norms), *_read_by_kernels(context)}
+    ends = {*norms, *(end for call in norms for end in _ends_after(call)), *_read_by_kernels(context)}
     context.try_each(sorted(ends, reverse=True), functools.partial(_in_own_launch, is_worth_it=_has_norm))
     context.record.sites.reverse()
 
@@ -235,6 +237,33 @@ def _in_own_launch(context: PassContext, end: Node, is_worth_it: Callable[[RowRe
             rewriter.replace(old, results[old])
 
 
+def _side_by_side(context: PassContext, cat: Node) -> None:
+    """cat([norm(x), norm(y)], -1): one launch stores each region in its run of the columns."""
+    rewriter, given, like = context.rewriter, arguments(cat), value(cat)
+    is_pair = _is_float(cat) and like.ndim == 2 and like.is_contiguous() and len(given["tensors"]) == 2
+    if not (is_pair and given["dim"] in (1, -1)):
+        return
+    regions = []
+    for part in given["tensors"]:
+        source = Operand.of(part)
+        is_rows = source.is_whole and same(value(source.node).shape, source.shape) and len(source.shape) == 2
+        is_own = is_rows and source.dtype == like.dtype and accessors(source.node) == [cat]
+        region = grow_region(rewriter.aliases, source.node, cat) if is_own else None
+        if region is None or not _has_norm(region):
+            return
+        regions.append(region)
+
+    def build() -> Tensor:
+        head, tail = (region.row(rewriter.tensors, like.dtype) for region in regions)
+        row = head._replace(tail=tail, emits=("value",))
+        context.require_kernel(fused_norm, row)
+        return fused_norm(row)[0]
+
+    joined = rewriter.emit(cat, build)
+    context.applied(cat, " beside ".join(_listed(region.ops) for region in regions))
+    rewriter.replace(cat, joined)
+
+
 def _has_norm(region: RowRegion) -> bool:
     return bool(region.formula and region.reduces and any("sqrt" in step for step in region.formula.steps))
 
@@ -269,18 +298,24 @@ def _skip_round_trip(context: PassContext, copy: Node) -> None:
 # Where regions end.
 
 
-def _last_step_after(norm_call: Node) -> Node:
-    """The end of the pointwise work that alone follows a norm, as in `(norm(x) * (1 + weight)).bfloat16()`."""
-    last = node = norm_call
-    while len(readers := accessors(node)) == 1:
-        (reader,) = readers
-        if reader <= node or name_of(reader) not in (*POINTWISE, *CASTS):
-            break
-        if not (_is_float(reader) and same(value(reader).numel(), value(node).numel())):
-            break
-        only_widens = name_of(reader) in CASTS and holds(value(reader).dtype, value(node).dtype)
-        last, node = last if only_widens else reader, reader
-    return last
+def _ends_after(norm_call: Node) -> Iterator[Node]:
+    """The rows through which all that follows a norm passes, for as long as that is row-wise code.
+
+    `(norm(x) * (1 + weight)).bfloat16()` has two. On the way to one, the code may branch, compare and reduce.
+    """
+    like, waiting = value(norm_call), set(accessors(norm_call))
+    while waiting:
+        node = min(waiting)
+        if node <= norm_call or name_of(node) not in (*POINTWISE, *CASTS, "sum", "mean", "amax"):
+            return
+        waiting.remove(node)
+        only_widens = name_of(node) in CASTS and holds(value(node).dtype, value(input_of(node)).dtype)
+        if not waiting and not only_widens and _is_float(node) and same(value(node).numel(), like.numel()):
+            yield node
+        readers = accessors(node)
+        if any(reader <= node for reader in readers):  # it is a cast that gives its input back
+            return
+        waiting.update(readers)
 
 
 def _read_by_kernels(context: PassContext) -> set[Node]:

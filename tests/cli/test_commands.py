@@ -116,7 +116,9 @@ def test_explain_needs_only_the_config(command, folders, tmp_path):
 
 
 def test_a_target_may_be_a_card(command):
-    assert json.loads(command("explain", "tiny", "--layers", 1, "--target", "h100", "--json")[1])["target"] == "sm90"
+    report = json.loads(command("explain", "tiny", "--layers", 1, "--target", "h100", "--json")[1])
+    assert report["target"] == "sm90"
+    assert report["launches"][-1]["where"] == "model.norm"  # which is compiled apart from the layers
     names = "B200", "mi300x", "NVIDIA H100 80GB HBM3", "AMD Instinct MI355X", "RTX 5090", "sm_80", "cpu"
     assert list(map(target_named, names)) == ["sm100", "gfx942", "sm90", "gfx950", "sm120", "sm80", "cpu"]
 

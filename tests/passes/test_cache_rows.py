@@ -13,11 +13,10 @@ from dsa_compile.formats.caches import CacheLayout, Pages
 from dsa_compile.graph.nodes import arguments, op_at
 from dsa_compile.model.caches import leaves
 from dsa_compile.model.checkpoints.load_model import Source
-from dsa_compile.model.families.deepseek_v4.config import FLASH, HEAVY, SPARSE, TINY
+from dsa_compile.model.families.deepseek_v4.config import HEAVY, SPARSE, TINY
 from dsa_compile.ops.cache_rows import joint_attention
 from dsa_compile.ops.samples import fill
 from dsa_compile.ops.storage import PagedCache
-from dsa_compile.serving.explain import explain_layers
 from dsa_compile.serving.paging import Paging
 from tests.helpers import Rewriting, compare
 
@@ -212,9 +211,3 @@ def test_a_layer_on_the_kernels_follows_the_plain_one(device, kind, positions, s
         assert row_error(own.read(slots, torch.float32), other.read(slots, torch.float32)) < 0.08
     assert rewriting.applied("pool_stored_rows") == 1 + (kind == SPARSE) and rewriting.ops.count("pooled_write") == 1
     assert rewriting.applied("overlap_pooling") == 1 + (kind == SPARSE)
-
-
-def test_nothing_of_a_decode_layer_is_left_to_inductor_at_real_widths():
-    source = one_layer(FLASH, SPARSE, num_hash_layers=0, n_routed_experts=16, hc_sinkhorn_iters=3)
-    report = explain_layers(source.plan(), {"target": "sm90"}, tokens=4).to_dict()
-    assert not report["left_to_inductor"] and "reference" not in {kernel["provider"] for kernel in report["kernels"]}

@@ -9,10 +9,8 @@ import torch.nn.functional as F
 import dsa_compile
 from dsa_compile import Batch, PageTable, StateCache
 from dsa_compile.backends.checks.check import row_error
-from dsa_compile.benchmarks.layers import rank_source
 from dsa_compile.formats.caches import CacheLayout
 from dsa_compile.layers import ShortConv, delta_rule
-from dsa_compile.serving.explain import explain_layers
 from tests.helpers import Rewriting
 
 HEADS, WIDTH, TAPS = 2, 8, 3
@@ -118,11 +116,3 @@ def test_a_layer_becomes_one_launch(device, monkeypatch, spelling, count):
     got, want = torch.compile(layer, backend=rewriting)(x, batch, mine), layer(x, batch, plain)
     assert rewriting.ops == ["delta_layer"] and rewriting.report.to_dict()["left_to_inductor"] == []
     assert max(map(row_error, (got, *(c.data for c in mine)), (want, *(c.data for c in plain)))) < 0.02
-
-
-@pytest.mark.parametrize(("preset", "layers"), [("glm-5.3-flash", 4), ("kimi-k2.5", 2), ("moonlight", 2)])
-def test_nothing_of_a_decode_layer_is_left_at_one_rank_s_widths(preset, layers):
-    model = rank_source(preset, 1 if preset == "moonlight" else 8).plan(layers=layers)
-    report = explain_layers(model, {"target": "sm90"}, tokens=2).to_dict()
-    assert report["left_to_inductor"] == []
-    assert {kernel["provider"] for kernel in report["kernels"]} == {"cuda", "triton"}

@@ -16,8 +16,11 @@ from .axes import CASTS, COPIES, VIEWS, Index, View, atoms, walk_back
 from .terms import spread
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
-MOST_NODES, MOST_INPUTS = 32, 12
+MOST_NODES, MOST_INPUTS = 40, 16
+INTEGERS = torch.int32, torch.int64
+EXACT_INTEGERS = 1 << 22  # against a constant below this, any integer compares in float32 as it does itself
 COMPARISONS = "gt", "ge", "lt", "le"
+EQUALITIES = "eq", "ne"  # of integers alone
 # These ops convert a number, or a tensor with no dimensions, to their other operands' dtype before they use it.
 CONVERTING = *COMPARISONS, "where", "maximum", "minimum", "clamp", "clip", "clamp_min", "clamp_max", "hardtanh"
 REDUCTIONS = "softmax", "_softmax", "sum", "mean", "amax", "var"
@@ -115,8 +118,9 @@ def _is_only_scaled(node: Node, root: Node) -> bool:
 class Capture:
     """As much as can be read behind `root`, but for the nodes in `stop`. Whatever else it meets is an input.
 
-    With `rows`, reductions over the root's last axis are read too. Rounding to `skips` is left out, as a kernel
-    may, except at the nodes in `exact`, before a comparison, and where the source asks for it and it can show.
+    With `rows`, reductions over the root's last axis are read too, and masks that compare a number of each row, such
+    as its position, with a constant. Rounding to `skips` is left out, as a kernel may, except at the nodes in `exact`,
+    before a comparison, and where the source asks for it and it can show.
     """
 
     def __init__(
@@ -178,12 +182,12 @@ class Capture:
         self.computed.append((view, name))
         return name
 
-    def _as_input(self, view: View) -> str:
+    def _as_input(self, view: View, dtypes: Collection[torch.dtype] = FLOATS) -> str:
+        like = value(view.node)
+        require(like.dtype in dtypes, f"an input is {like.dtype}")
         for i, known in enumerate(self.inputs):
             if _same_place(known, view):
                 return f"x{i}"
-        like = value(view.node)
-        require(like.dtype in FLOATS, f"an input is {like.dtype}")
         require(like.device == value(self.root.node).device, "an input is on another device")
         require(len(self.inputs) < MOST_INPUTS, f"the code has more than {MOST_INPUTS} inputs")
         self.inputs.append(view)
@@ -225,8 +229,13 @@ class Capture:
             return self._norm(view, given["x"], given["how"])
         name = name_of(node)
         require(is_aten(node) and not node.target._schema.is_mutable, f"{name} is no pure ATen op")
-        require((like.dtype == torch.bool) == (name in COMPARISONS), "a mask is not made by a comparison")
-        given = arguments(node)
+        given, compares = arguments(node), name in (*COMPARISONS, *EQUALITIES)
+        require((like.dtype == torch.bool) == compares, "a mask is not made by a comparison")
+        if self.width and compares and value(given["self"]).dtype in INTEGERS:
+            return self._integer_comparison(view, name, given["self"], given["other"])
+        if self.width and name == "masked_fill":
+            fill, x = (self._converted(given[key], view.dims, like.dtype, False) for key in ("value", "self"))
+            return self.steps("where", self._argument(given["mask"], view.dims), fill, x)
         if name in CASTS:
             source = value(input_of(node))
             require(source.dtype in FLOATS and source.device == like.device, "a cast changes more than precision")
@@ -238,6 +247,16 @@ class Capture:
             return self._norm(view, given["input"], Norm(given["weight"], given["bias"], given["eps"], centered=True))
         require(name in REDUCTIONS, f"a formula has no {name}")
         return self._reduction(view, name, given)
+
+    def _integer_comparison(self, view: View, name: str, x: Node, constant: Any) -> str:
+        require(isinstance(constant, int) and abs(constant) < EXACT_INTEGERS, "integers meet no small constant")
+        source, s = walk_back(spread(x, view.dims), None, self.passed.add), self.steps
+        require(set(atoms(source.dims)).isdisjoint(self.root.dims[-1].axes), "the integers differ along a row")
+        number = self._as_input(source, INTEGERS)
+        if name in COMPARISONS:
+            return POINTWISE[name](s, number, constant)
+        distance = s("abs", s("sub", number, constant))
+        return s("gt", 0.5, distance) if name == "eq" else s("gt", distance, 0.5)
 
     def _pointwise(self, view: View, name: str, given: dict[str, Any]) -> str:
         numbers = [arg for key, arg in given.items() if isinstance(arg, Node) and key != "condition"]

@@ -206,7 +206,9 @@ def _run(job: tl.tuple, row: tl.tensor, rows: tl.tensor, PDL: tl.constexpr) -> N
     if job.rotation is not None and job.rotation[5] < COUNT:
         x = rotated_row(x, token, 0, job.rotation).to(job.DTYPE).to(tl.float32)
     if job.value is not None:
-        tl.store(job.value + row * COUNT + columns, x, inside)
+        tl.store(job.value + row * job.WIDTH + columns, x, inside)
+        if job.tail is not None:
+            tl.store(job.value + row * job.WIDTH + COUNT + ends, tail, ends < job.tail.COUNT)
     if job.codes is not None:
         codes, scales = to_fp8(tl.reshape(x, (BLOCK // 128, 128)), 1, job.codes)
         groups = first // 128 + tl.arange(0, BLOCK // 128)

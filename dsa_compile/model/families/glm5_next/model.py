@@ -189,10 +189,9 @@ class GlmFlashDrafter(nn.Module):
         self.shared_head = nn.ModuleDict({"norm": RMSNorm(width, eps)})
         self.ranks = ALONE
 
-    def forward(self, embedded: Tensor, previous: Tensor, batch: Batch, cache: PoolCaches) -> Tensor:
+    def forward(self, embedded: Tensor, previous: Tensor, batch: Batch, cache: PoolCaches, last_pool: Tensor) -> Tensor:
         embedded = embedded.masked_fill(batch.positions[:, None] == 0, 0)
         x = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(previous)], -1))
-        last_pool = batch.of(cache.keys).positions
         x = x + self.ranks.sum(self.self_attn(self.input_layernorm(x), batch, cache, last_pool))
         x = x + self.ranks.sum(self.mlp(self.post_attention_layernorm(x), batch.slots))
         return self.shared_head["norm"](x)
@@ -258,4 +257,5 @@ class GlmFlash(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Each draft runs the indexer, so no picks are passed on."""
         assert self.mtp is not None
-        return self.mtp(self.embed_tokens(tokens), hidden, batch, caches[-1]), tokens.new_empty(len(tokens), 0)
+        hidden = self.mtp(self.embed_tokens(tokens), hidden, batch, caches[-1], self.last_pool(batch.positions))
+        return hidden, tokens.new_empty(len(tokens), 0)
