@@ -11,6 +11,7 @@ import dsa_compile
 from dsa_compile import DsaError
 from dsa_compile.formats.weights import Weight
 from dsa_compile.model.families.deepseek_v4.config import FLASH, HEAVY, SPARSE, WINDOW, V4Config
+from dsa_compile.model.layers.rope_config import overridden
 from dsa_compile.serving.blocks import CompiledBlocks
 from tests import checkpoints
 from tests.helpers import Rewriting, in_runner
@@ -158,6 +159,7 @@ def test_two_ranks(stock, with_drafter):
         ({"compress_ratios": [0, 4, 16]}, "for each of 3 layers"),
         ({"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         ({"mlp_layer_types": ["moe", "hash_moe", "moe"]}, "hash_moe for the first layers"),
+        ({"partial_rotary_factor": "0.25"}, "partial_rotary_factor must be float"),
         ({"o_groups": 3}, "do not make 3 o_groups"),
         ({"hc_sinkhorn_iters": 10**6}, "hc_sinkhorn_iters must be between"),
     ],
@@ -165,6 +167,22 @@ def test_two_ranks(stock, with_drafter):
 def test_what_the_model_does_not_implement_is_refused(change, message):
     with pytest.raises(DsaError, match=message):
         V4Config.from_json(SIZES | LAYERS | change)
+
+
+@pytest.mark.parametrize("as_saved", [False, True], ids=["published", "saved by transformers"])
+def test_overrides_of_rope_keep_or_replace_its_base(as_saved):
+    raw = json.loads(json.dumps(SIZES | LAYERS))
+    raw = transformers.DeepseekV4Config(**raw).to_dict() if as_saved else raw
+    rebased = V4Config.from_json(overridden(raw, {"rope_theta": 500}))
+    assert (rebased.rope_theta, rebased.compress_rope_theta, rebased.yarn.factor) == (500, 900, 8)
+    longer = V4Config.from_json(overridden(raw, {"rope_scaling": SIZES["rope_scaling"] | {"factor": 16}}))
+    assert (longer.rope_theta, longer.compress_rope_theta, longer.yarn.factor) == (100, 900, 16)
+
+
+@pytest.mark.parametrize(("given", "columns"), [({}, 4), ({"partial_rotary_factor": 0.25, "head_dim": 32.0}, 8)])
+def test_the_rope_columns_are_a_share_of_the_head(given, columns):
+    raw = {key: value for key, value in (SIZES | LAYERS).items() if key != "qk_rope_head_dim"}
+    assert V4Config.from_json(raw | given).qk_rope_head_dim == columns
 
 
 def test_the_flash_preset_is_transformers_default():

@@ -87,28 +87,46 @@ class V4Config:
         require_only(raw, ONLY)
         rates = nested(raw, "compress_rates")
         rates = without_nulls({"compress_rate_csa": rates.get(SPARSE), "compress_rate_hca": rates.get(HEAVY)})
-        bases, compressing = _rope(raw)
-        values = scalars(cls, rates | raw | bases | _rope_width(raw) | _hash_layers(raw))
+        rope, compressing = _rope(raw)
+        values = scalars(cls, rates | raw | rope | _hash_layers(raw))
         yarn = yarn_of({"attention_factor": 1.0} | compressing, values.get("max_position_embeddings", 1 << 20))
         kinds = listed(raw, "layer_types") or tuple(BY_RATIO.get(n, "") for n in listed(raw, "compress_ratios", int))
         return cls(**values, layer_types=kinds, yarn=yarn, eos_token_ids=listed(raw, "eos_token_id", int))
 
 
+@dataclass(frozen=True)
+class _RotatedShare:
+    """transformers gives the number of RoPE columns as a share of a head."""
+
+    head_dim: int = V4Config.head_dim
+    qk_rope_head_dim: int | None = None
+    partial_rotary_factor: float | None = None
+
+    @property
+    def columns(self) -> int:
+        if self.partial_rotary_factor is not None:
+            return int(self.partial_rotary_factor * self.head_dim)
+        return self.head_dim // 8 if self.qk_rope_head_dim is None else self.qk_rope_head_dim
+
+
 def _rope(raw: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The two bases, and the settings of the layers that compress. transformers saves an object for each kind."""
+    """RoPE's keys of the config, and the settings of the layers that compress.
+
+    DeepSeek publishes one object of settings, and transformers saves one for each kind of layer.
+    """
     settings = rope_settings(raw)
     main, compressing = nested(settings, "main"), nested(settings, "compress")
+    beside = {} if "rope_theta" in raw else {"rope_theta": settings.get("rope_theta")}  # where an override puts it
     if not (main and compressing):
-        return {}, settings
-    if yarn_of(main, 1):
+        main, compressing = {}, settings
+    elif yarn_of(main, 1):
         raise DsaError("rope_parameters has YaRN for the layers that do not compress, which is not implemented")
-    bases = {"rope_theta": main.get("rope_theta"), "compress_rope_theta": compressing.get("rope_theta")}
-    return without_nulls(bases), without_nulls(compressing)
-
-
-def _rope_width(raw: dict[str, Any]) -> dict[str, Any]:
-    share, width = raw.get("partial_rotary_factor"), raw.get("head_dim", V4Config.head_dim)
-    return {"qk_rope_head_dim": int(share * width)} if isinstance(share, float) and isinstance(width, int) else {}
+    elif main.get("partial_rotary_factor") != compressing.get("partial_rotary_factor"):
+        raise DsaError("rope_parameters has two values of partial_rotary_factor, which is not implemented")
+    share = _RotatedShare(**scalars(_RotatedShare, raw | without_nulls(main)))
+    bases = {"rope_theta": main.get("rope_theta"), "compress_rope_theta": compressing.get("rope_theta")} if main else {}
+    keys = without_nulls(bases) | without_nulls(beside) | {"qk_rope_head_dim": share.columns}
+    return keys, without_nulls(compressing)
 
 
 def _hash_layers(raw: dict[str, Any]) -> dict[str, Any]:
