@@ -103,10 +103,17 @@ def accessors(node: Node) -> list[Node]:
     return sorted(found)
 
 
+def writers_of(node: Node) -> list[Node]:
+    """`Aliases.writers`, for code that has only a node. A pattern's own graph has no index, and no writes."""
+    aliases = vars(node.graph).get("aliases")
+    return aliases.writers(node) if aliases else []
+
+
 class Aliases:
     """An index of one graph: for each storage, the calls that write to it and the inputs that lie in it."""
 
     def __init__(self, graph: Graph) -> None:
+        vars(graph)["aliases"] = self
         self._writers: dict[int, list[Node]] = defaultdict(list)
         self._inputs: dict[int, list[Node]] = defaultdict(list)
         for node in graph.find_nodes(op="placeholder"):

@@ -1,13 +1,14 @@
 """An indexer that ranks blocks of rows, or picks within such blocks, as one op that never writes out all its scores."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ..graph.nodes import arguments, name_of, require, same, value
+from ..graph.nodes import Declined, arguments, name_of, require, same, value
 from ..ops import block_indexer as ops
 from ..ops.indexer import indexer
 from ..ops.paged_scores import paged_index_scores
@@ -64,18 +65,22 @@ def _pick_within(context: PassContext, ranking: Node) -> None:
 def _is_block_of(newest: Operand, last: Operand, size: int) -> bool:
     """Whether `newest` is `last // size`."""
     node = newest.node
-    divides = name_of(node) == "floor_divide" or (
-        name_of(node) == "div" and node.kwargs.get("rounding_mode") == "floor"
-    )
-    if not (divides and newest.is_whole and isinstance(node.args[0], Node) and node.args[1] == size):
+    given = arguments(node) if name_of(node) in ("floor_divide", "div") else {}
+    divides = name_of(node) == "floor_divide" or given.get("rounding_mode") == "floor"
+    if not (divides and newest.is_whole and isinstance(given["self"], Node) and given["other"] == size):
         return False
-    dividend = Operand.of(node.args[0])
+    dividend = Operand.of(given["self"])
     return dividend.merged(0, len(dividend.dims) - 1).equals(last)
+
+
+def _what_is_scored(call: Node) -> tuple[Any, ...]:
+    given = arguments(call)
+    return given["queries"], given["cache"], given["context"]
 
 
 def _scores_alike(a: Node, b: Node) -> bool:
     """Whether two ops' queries, caches and contexts are the same."""
-    ours, theirs = (tree_leaves(tuple(node.args[:3])) for node in (a, b))
+    ours, theirs = (tree_leaves(_what_is_scored(node)) for node in (a, b))
     pairs = zip(ours, theirs, strict=True)
     return all(Operand.of(x).equals(Operand.of(y)) if isinstance(x, Node) else x == y for x, y in pairs)
 
@@ -87,12 +92,14 @@ def _rank_blocks(context: PassContext, ranking: Node) -> None:
         return
     blocks = ops.Blocks(int(match["scores"].shape[2]), int(match.scalars["count"]))
     require(_is_block_of(match["newest"], _last_of(scorer), blocks.size), "the pinned block is not the newest one")
+    match.nodes.add(match["newest"].node)
     picker = next((node for node in rewriter.calls(indexer) if _scores_alike(node, scorer)), None)
-    require(picker and same(value(match.root).shape[1:], (blocks.count,)), "no rows are picked by the same scores")
-    assert picker is not None
+    if picker is None or not same(value(match.root).shape[1:], (blocks.count,)):
+        raise Declined("no rows are picked by the same scores")
     first = min(picker, scorer)
     rewriter.aliases.require_movable([picker, *match.nodes], first)
-    *selected, chosen = rewriter.emit(first, ops.block_indexer, *first.args[:3], picker.args[3], blocks, origin=picker)
+    args = *_what_is_scored(first), arguments(picker)["k"], blocks
+    *selected, chosen = rewriter.emit(first, ops.block_indexer, *args, origin=picker)
     substitute(rewriter, match, lambda m: m.tensor_of(chosen), ranking)
     rewriter.replace(picker, selected)
     context.applied(ranking, "the best blocks, from the scores of the indexer's own top-k")

@@ -211,3 +211,56 @@ def test_a_layer_on_the_kernels_follows_the_plain_one(device, kind, positions, s
         assert row_error(own.read(slots, torch.float32), other.read(slots, torch.float32)) < 0.08
     assert rewriting.applied("pool_stored_rows") == 1 + (kind == SPARSE) and rewriting.ops.count("pooled_write") == 1
     assert rewriting.applied("overlap_pooling") == 1 + (kind == SPARSE)
+
+
+def edited_copy(slots):
+    copy = slots.clone()
+    copy[:, -1] = -1
+    return copy
+
+
+def snapshot(slots):
+    """The rows are read by the slots as they were, and the mask is made from them as they are."""
+    copy = slots.clone()
+    slots[:, -1] = -1
+    return copy
+
+
+@pytest.mark.parametrize("read_by", [edited_copy, snapshot])
+def test_slots_and_a_copy_of_them_differ_after_a_write(read_by):
+    def attend(q, window, compressed, batch):
+        slots = window.visible(batch)
+        rows = window.read(read_by(slots), q.dtype)
+        return zeroed(q @ rows.mT, slots[:, None] < 0) @ rows
+
+    assert compare(attend, *step()).applied("joint_attention") == 0
+
+
+def test_offsets_that_are_edited_make_no_window():
+    def attend(q, window, compressed, batch):
+        offsets = torch.arange(1 - WINDOW, 1)
+        offsets[0] = 0
+        slots = window.visible(batch, (batch.positions[:, None] + offsets).clamp_min(-1))
+        return attention(lambda *_: [(window, slots)], zeroed)(q, window, compressed, batch)
+
+    assert compare(attend, *step()).applied("joint_attention") == 0
+
+
+def test_a_mask_that_is_edited_is_no_longer_the_slots_sign():
+    def attend(q, window, compressed, batch):
+        slots = compressed.visible(batch, some_picks(batch))
+        rows, unused = compressed.read(slots, q.dtype), slots < 0
+        unused[:, 0] = True
+        return zeroed(q @ rows.mT, unused[:, None]) @ rows
+
+    assert compare(attend, *step()).applied("sparse_mla") == 0
+
+
+def test_rows_that_are_rounded_as_they_are_read_are_not_pooled_unrounded():
+    def pool(window, batch):
+        slots = window.visible(batch)
+        values, gates = window.read(slots, torch.bfloat16).float().chunk(2, -1)
+        return (values * gates.masked_fill(slots[..., None] < 0, -torch.inf).softmax(1)).sum(1)
+
+    _, window, _, batch = step()
+    assert "rounded to torch.bfloat16" in compare(pool, window, batch).reasons("softmax_pool")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...formats.caches import Pages, parse_layout
+from ...formats.caches import parse_layout
 from ...graph.nodes import Declined, arguments, require, same, value
 from ...ops.cache_rows import AroundAttention, CacheRows, joint_attention
 from ...ops.indexer import Context
@@ -16,6 +16,7 @@ from ..engine.apply import Family, after, before
 from ..engine.concatenations import parts_along
 from ..engine.operand import Operand
 from ..engine.pattern import Match, Template
+from .latent import pages_read_by
 from .paged import Extent, extent_of
 
 ONLY_WHOLE_MISSES = 2  # other code looks much like these formulas, and has patterns of its own
@@ -30,11 +31,10 @@ def _extent(slots: Operand, read: Node, relied_on: set[Node]) -> Extent | None:
 
 def _cache_rows(m: Match, read: Node, slots: Operand) -> CacheRows:
     """What a call of `read_rows` reads. Slots that follow from a block table alone are left to the kernel."""
-    given = arguments(read)
-    asked = Operand.of(given["slots"])
+    asked = Operand.of(arguments(read)["slots"])
     flat = [operand.merged(0, len(operand.dims) - 1) for operand in (asked, slots)]
     require(flat[0].equals(flat[1]), "the mask is not made from the slots that are read")
-    cache = Pages(m.tensor_of(given["data"]), parse_layout(given["layout"]))
+    cache = pages_read_by(m, read)
     m.nodes.add(read)
     extent = _extent(slots, read, m.nodes)
     if extent is None:

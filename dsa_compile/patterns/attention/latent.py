@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...formats.caches import CacheLayout, Pages, parse_layout
-from ...graph.nodes import arguments, name_of, require, same
+from ...graph.nodes import Declined, arguments, name_of, require, same, value
 from ...ops.attention import Selected, Softmax, sparse_mla
 from ..engine.apply import Family, after, before
 from ..engine.axes import holds
@@ -20,8 +20,9 @@ from ..engine.pattern import LOOKUPS, Match, Template, hole
 
 SDPA = "scaled_dot_product_attention"
 HIDING_FILL = -9984.0  # the highest that counts as a mask: -1e4, as bfloat16 holds it
-_IS_NEGATIVE = Template(lambda index: index < 0, {"index": "int: n"})
-_NOT_NEGATIVE = Template(lambda index: index >= 0, {"index": "int: n"})
+NOT_BY_SIGN = "the mask is not `slots < 0`, so padding may be attended to"
+_IS_NEGATIVE = Template(lambda slots: slots < 0, {"slots": "int: n"})
+_NOT_NEGATIVE = Template(lambda slots: slots >= 0, {"slots": "int: n"})
 
 
 def formula_of(masking: str, split: bool, form: str, dense: bool = False) -> Callable[..., Tensor]:
@@ -66,6 +67,7 @@ def plain_pages(rows: Tensor) -> Pages:
 
 
 def pages_read_by(m: Match, read: Node) -> Pages:
+    require_read_as_stored(m, read)
     given = arguments(read)
     return Pages(m.tensor_of(given["data"]), parse_layout(given["layout"]))
 
@@ -77,13 +79,21 @@ def _pages(m: Match, table: Operand) -> Pages:
     return plain_pages(m.tensor(table.merged(0, 1)))
 
 
-def _hides_negative_rows(hidden: Operand, rows: Operand) -> bool:
-    """Whether the mask is just `rows < 0`, which the op applies by itself."""
+def tested_slots(m: Match, hidden: Operand) -> Operand:
+    """The slots whose sign makes a mask. A paged read gives zeros for slot -1, which must take no part in a softmax."""
     pattern = _NOT_NEGATIVE if hidden.through == "not" else _IS_NEGATIVE
     test = first_match(pattern, hidden.node) if hidden.node.op == "call_function" else None
-    if test is None or test["index"].node is not rows.node:
-        return False
-    return hidden.is_whole and rows.is_whole and test["index"].is_whole
+    if not (test and test.in_order and hidden.is_whole and test["slots"].is_whole):
+        raise Declined(NOT_BY_SIGN)
+    m.nodes |= test.nodes
+    return test["slots"]
+
+
+def require_read_as_stored(m: Match, read: Node) -> None:
+    """An op reads a cache's rows in float32, so the source must not round them but to the dtype of its result."""
+    given, dtype = arguments(read), value(read).dtype
+    is_exact = parse_layout(given["layout"]).kind != "plain" or holds(dtype, value(given["data"]).dtype)
+    require(is_exact or dtype == m.dtype, f"the cache's rows are rounded to {dtype} as they are read")
 
 
 def scale_of(m: Match, fill: float) -> float:
@@ -114,9 +124,8 @@ def _slots(m: Match, keys: Operand) -> Tensor:
     """The picks [tokens, k], as rows of a table in which all batch entries follow each other."""
     slots, (batches, length) = m.tensor("rows"), keys.shape[:2]
     if keys.through == "rows":
-        # A paged read gives zeros for slot -1, and unmasked those would take part in the softmax.
-        implied = "hidden" in m.operands and _hides_negative_rows(m["hidden"], m["rows"])
-        require(implied, "the mask is not `slots < 0`, so padding may be attended to")
+        require("hidden" in m.operands and m["rows"].is_whole, NOT_BY_SIGN)
+        require(tested_slots(m, m["hidden"]).node is m["rows"].node, NOT_BY_SIGN)
     else:
         slots = torch.where(slots < 0, slots + length, slots)
         if not same(batches, 1):

@@ -30,10 +30,7 @@ from ..engine.matcher import first_match
 from ..engine.operand import Operand
 from ..engine.pattern import Match, Template, hole
 from .dense import causal_slots
-from .latent import SPARSE_MLA, scale_of
-
-_IS_NEGATIVE = Template(lambda slots: slots < 0, {"slots": "int: n"})
-_NOT_NEGATIVE = Template(lambda slots: slots >= 0, {"slots": "int: n"})
+from .latent import SPARSE_MLA, pages_read_by, scale_of, tested_slots
 
 
 def _latest(last: Tensor, offsets: Tensor) -> Tensor:
@@ -112,21 +109,10 @@ def extent_of(slots: Node, page_size: int, nodes: set[Node]) -> Extent | None:
     return None
 
 
-def _tested_slots(m: Match, hidden: Operand) -> Operand:
-    """The slots whose sign makes a mask."""
-    pattern = _NOT_NEGATIVE if hidden.through == "not" else _IS_NEGATIVE
-    test = first_match(pattern, hidden.node) if hidden.node.op == "call_function" else None
-    is_sign = test and test.in_order and hidden.is_whole and test["slots"].is_whole
-    require(is_sign, "the mask is not `slots < 0`, so padding may be attended to")
-    assert test is not None
-    m.nodes |= test.nodes
-    return test["slots"]
-
-
 def _seen(m: Match, page_size: int) -> tuple[Context | Tensor, int | None]:
     """What the tokens see, and its window. Keys, values and the mask may each have asked for the same slots anew."""
     masks = [m[name] for name in ("hidden", "zeroed") if name in m.operands]
-    uses = m["key_slots"], m["value_slots"], *(_tested_slots(m, mask) for mask in masks)
+    uses = m["key_slots"], m["value_slots"], *(tested_slots(m, mask) for mask in masks)
     shape = m["key_slots"].shape
     as_made = all(use.is_whole and same(value(use.node).shape, shape) for use in uses)
     relied_on: set[Node] = set()
@@ -142,15 +128,12 @@ def _seen(m: Match, page_size: int) -> tuple[Context | Tensor, int | None]:
 def _heads(m: Match, name: str) -> tuple[Pages, HeadColumns]:
     table = m[name]
     require(table.through == "rows", f"the {name} are not read from a paged cache")
-    given, (_, heads, width) = arguments(table.node), table.shape
-    layout, stored = parse_layout(given["layout"]), value(given["data"]).dtype
-    exact = layout.kind != "plain" or holds(table.dtype, stored) or table.dtype == m.dtype
-    require(exact, f"the {name} are rounded to {table.dtype} as they are read")
+    cache, (_, heads, width) = pages_read_by(m, table.node), table.shape
     stride = table.dims[1][0][0] if table.dims[1] else width
     columns = HeadColumns(heads, table.offset, stride, width)
-    evenly = all(isinstance(size, int) for size in columns) and table.has_strides(layout.width, stride, 1)
+    evenly = all(isinstance(size, int) for size in columns) and table.has_strides(cache.layout.width, stride, 1)
     require(evenly, f"each head's {name} are not a run of columns, at even steps in the cache's row")
-    return Pages(m.tensor_of(given["data"]), layout), columns
+    return cache, columns
 
 
 def _queries(m: Match) -> tuple[Tensor, Rotation | None]:

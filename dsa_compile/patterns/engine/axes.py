@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ...graph.aliases import is_view, writers_of
 from ...graph.nodes import (
     Size,
     call_of,
@@ -186,15 +187,20 @@ def _placement(node: Node) -> tuple[Sequence[Size], Size] | None:
 
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether casting from `narrow` to `wide` keeps every value, and the kind of number."""
-    if wide.is_floating_point != narrow.is_floating_point or narrow.itemsize == 1 or narrow.is_complex:
+    if wide.is_floating_point != narrow.is_floating_point or 1 in (wide.itemsize, narrow.itemsize) or narrow.is_complex:
         return wide == narrow
     return torch.promote_types(wide, narrow) == wide
 
 
 def step_back(view: View, rounds_to: torch.dtype | None = None) -> View | None:
-    """The same values one view, copy or widening cast earlier. Casts to `rounds_to` are passed too."""
+    """The same values one view, copy or widening cast earlier. Casts to `rounds_to` are passed too.
+
+    A copy that the graph writes to is not passed, since it holds other values than its source.
+    """
     node = view.node
     if node.op != "call_function" or view.through == "rows":
+        return None
+    if writers_of(node) and not is_view(node):
         return None
     name = name_of(node)
     if name in COPIES | CASTS:
@@ -218,9 +224,18 @@ def step_back(view: View, rounds_to: torch.dtype | None = None) -> View | None:
     return None if dims is None else View(source, dims, view.through)
 
 
-def walk_back(view: View, rounds_to: torch.dtype | None = None, visit: Callable[[Node], Any] = id) -> View:
-    """Step back as far as possible, and `visit` each node that is passed."""
-    while earlier := step_back(view, rounds_to):
-        visit(view.node)
+def _is_snapshot(node: Node, source: Node) -> bool:
+    """Whether a node copies a tensor that is written to afterwards."""
+    return any(writer > node for writer in writers_of(source)) and not is_view(node)
+
+
+def walk_back(view: View, rounds_to: torch.dtype | None = None, visit: Callable[[Node], Any] | None = None) -> View:
+    """Step back as far as possible, and `visit` each node that is passed.
+
+    A caller that visits them must ask whether they can move. For others the walk ends at a copy whose source changes.
+    """
+    while (earlier := step_back(view, rounds_to)) and (visit or not _is_snapshot(view.node, earlier.node)):
+        if visit:
+            visit(view.node)
         view = earlier
     return view

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from ...graph.aliases import is_view, writers_of
 from ...graph.nodes import Declined, call_of, index_of, input_of, is_item, name_of, require, same, value
 from ...ops.formula import Formula
 from ...ops.op import Op
@@ -344,7 +345,8 @@ class Search:
         captured = [constant for constant in _of_kind(facts, Constant) if constant.name]
         scalars = {name: int(number) if name in integers else number for name, number in captured}
         nodes = _cone(self.root, operands.values()) | set(_of_kind(facts, Node))
-        return Match(self.root, operands, scalars, nodes, list(results.values()), _of_kind(facts, Formula))
+        dims = [played(index) for index in self.traced.root.dims]
+        return Match(self.root, operands, scalars, nodes, list(results.values()), _of_kind(facts, Formula), dims)
 
     def matches(self) -> Iterator[Match]:
         for match in self.unguarded():
@@ -354,7 +356,10 @@ class Search:
     def unguarded(self) -> Iterator[Match]:
         """For a caller that may decline, and calls `guard_floats` on the match that it uses."""
         start = View.of(self.root)
-        for facts in self.unify(self.traced.term, start, (AxisLink("the result", self.traced.root.dims, start.dims),)):
+        return self.starting_at(start, AxisLink("the result", self.traced.root.dims, start.dims))
+
+    def starting_at(self, start: View, *links: AxisLink) -> Iterator[Match]:
+        for facts in self.unify(self.traced.term, start, links):
             try:
                 match = self.conclude(start, facts)
             except Declined as declined:
@@ -372,7 +377,22 @@ class Search:
 
 
 def first_match(pattern: Template, root: Node) -> Match | None:
-    return next(Search(pattern, root).matches(), None)
+    """How a value was made. One that the graph changes in place, or changes on the way, has no formula."""
+    matches = Search(pattern, root).matches()
+    return next((m for m in matches if not any(writers_of(node) and not is_view(node) for node in m.nodes)), None)
+
+
+def match_window(pattern: Template, window: Operand) -> Match | None:
+    """A match that computes an operand of another match, dimension for dimension: a part of a long formula."""
+    if window.node.op != "call_function" or (found := window.as_view()) is None:
+        return None
+    start, dims = found
+    pairs = zip(pattern.traced.root.dims, dims, strict=True)
+    links = (AxisLink("the result", (wanted,), (given,), ordered=True) for wanted, given in pairs)
+    match = next(Search(pattern, window.node).starting_at(start, *links), None)
+    if match:
+        match.guard_floats()
+    return match
 
 
 def own_miss(pattern: Template) -> str | None:

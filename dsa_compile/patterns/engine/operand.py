@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...formats.caches import parse_layout
+from ...graph.aliases import writers_of
 from ...graph.nodes import Size, arguments, known, require, same, value
 from .axes import Axis, Index, View, ravel, row_major, unravel, walk_back
 
@@ -73,6 +74,12 @@ class Operand:
         start = View.of(node)
         return Operand.bind(walk_back(start, rounds_to), [index.axes for index in start.dims])
 
+    @staticmethod
+    def whole(node: Node) -> "Operand":
+        """A node's own value."""
+        start = View.of(node)
+        return Operand.bind(start, [index.axes for index in start.dims])
+
     @property
     def shape(self) -> tuple[Size, ...]:
         return tuple(math.prod(size for _, size in runs) for runs in self.dims)
@@ -101,9 +108,19 @@ class Operand:
         """Its first entry along `dim`."""
         return replace(self, dims=(*self.dims[:dim], *self.dims[dim + 1 :]))
 
+    def narrowed(self, dim: int, start: Size, size: Size) -> "Operand":
+        """Other entries along a dimension that steps evenly. They may lie beyond those that it has."""
+        ((stride, _),) = self.dims[dim]
+        runs = () if same(size, 1) else ((stride, size),)
+        return replace(self, offset=self.offset + start * stride, dims=(*self.dims[:dim], runs, *self.dims[dim + 1 :]))
+
+    def repeated(self, dim: int, size: Size) -> "Operand":
+        """Its first entry along `dim`, broadcast to `size`."""
+        return replace(self, dims=(*self.dims[:dim], ((0, size),), *self.dims[dim + 1 :]))
+
     def result_of(self, target: Any) -> bool:
-        """Whether it is the whole result of a call of `target`."""
-        return self.node.target is target and self.through is None and self.is_whole
+        """Whether it is the whole result of a call of `target`, which nothing has changed in place."""
+        return self.node.target is target and self.through is None and self.is_whole and not writers_of(self.node)
 
     def has_strides(self, *strides: Size) -> bool:
         """Whether its leading dimensions step evenly by these. One of size 1 has any stride."""

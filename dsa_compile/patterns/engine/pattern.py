@@ -52,6 +52,7 @@ class Match:
     nodes: set[Node]
     results: list[tuple[View, list[Axis]]]  # each node to replace, and the axes of the pattern's value for it
     holes: list[Formula] = field(default_factory=list)  # what fills each `hole`
+    dims: list[list[Axis]] = field(default_factory=list)  # the root's axes, for each dimension of the pattern's value
     tensor_of: Callable[[Any], Any] = field(default=value)
 
     @property
@@ -100,6 +101,12 @@ class Match:
         """The root's values along one dimension, in the order of the pattern's axes."""
         view, axes = self.results[0]
         return Operand.bind(view, [axes])
+
+    @property
+    def window(self) -> Operand:
+        """The root's values, in the shape of the pattern's."""
+        view, _ = self.results[0]
+        return Operand.bind(view, self.dims)
 
     def encloses(self, nodes: Iterable[Node]) -> bool:
         """Whether nothing outside the match reads these nodes, or what is made of them on the way to the root."""
@@ -151,16 +158,15 @@ class Template:
     shapes: dict[str, str]
     rewrite: Callable[[Match], Any] | None = None
     broadcast: tuple[str, ...] = ()
+    original: "Template | None" = None  # the one whose trace it shares
 
     @functools.cached_property
     def traced(self) -> Traced:
-        return self.trace(0)
+        return self.original.traced if self.original else self.trace(0)
 
     def with_rewrite(self, rewrite: Callable[[Match], Any]) -> "Template":
         """The same formula, which is not traced again, with another replacement."""
-        other = replace(self, rewrite=rewrite)
-        vars(other)["traced"] = self.traced
-        return other
+        return replace(self, rewrite=rewrite, original=self)
 
     def trace(self, variant: int) -> Traced:
         """Each variant has other sizes and constants."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...graph.aliases import Aliases
+from ...graph.aliases import Aliases, written_by
 from ...graph.nodes import arguments, input_of, is_aten, name_of, require, same, value
 from ...ops.formula import Formula, Steps
 from ..engine.capture import FLOATS, MOST_INPUTS, POINTWISE
@@ -37,6 +37,8 @@ def _is_step(node: Node, like: Tensor) -> bool:
     """Whether a node is computed on matrices of the shape of `like`, or on their rows' or columns' reductions."""
     own, operands = value(node), [value(source) for source in node.all_input_nodes]
     if not (is_aten(node) and isinstance(own, Tensor) and own.dtype == torch.float32 and operands):
+        return False
+    if written_by(node):  # it has an `out`
         return False
     if not all(isinstance(x, Tensor) and x.dtype in FLOATS and x.device == like.device for x in operands):
         return False
