@@ -1,6 +1,6 @@
 """Give the recurrences of linear attention to our kernels.
 
-A model of ours calls them as ops. Other code spells out one token's step on plain tensors.
+A model of ours calls them as ops. Other code spells out one token's step, or a prompt's chunks, on plain tensors.
 """
 
 import functools
@@ -17,6 +17,7 @@ from ..ops.state_steps import conv_step, delta_step
 from ..patterns.engine.apply import Family, after
 from ..patterns.engine.operand import Operand
 from ..patterns.engine.pattern import Match, Template
+from .chunked_delta_rule import raise_chunks
 from .context import PassContext
 
 aten = torch.ops.aten
@@ -49,6 +50,7 @@ ONE_TOKEN = Template(
 def _raise_delta_steps(context: PassContext) -> None:
     def rewrite(m: Match) -> tuple[Tensor, ...]:
         require(m["state"].dtype == m.read_as("state") == torch.float32, "the state is not in float32")
+        require(m.working_dtype(*ONE_TOKEN.shapes) == torch.float32, "it is computed in float64")
         args = *(m.tensor(name) for name in ONE_TOKEN.shapes), False
         context.require_kernel(delta_step, *args)
         return tuple(delta_step(*args))
@@ -58,7 +60,7 @@ def _raise_delta_steps(context: PassContext) -> None:
 
 
 def _write_state_in_place(context: PassContext, step: Node) -> None:
-    """state.copy_(new state) -> the step writes it. Whatever else reads the new state then reads it there."""
+    """state.copy_(new state) -> the step writes it, if nothing else reads the new state."""
     rewriter, state = context.rewriter, arguments(step)["state"]
     new = next((item for item in step.users if index_of(item) == 1), None)
     copies = [reader for reader in accessors(new) if reader.target is aten.copy_.default] if new else []
@@ -81,18 +83,32 @@ def _write_state_in_place(context: PassContext, step: Node) -> None:
     rewriter.replace(step, [recalled])
 
 
-def _last_position(convolution: Node) -> Node | None:
-    """The node that is all that is read of a convolution's result, if that is its last position."""
-    if same(value(convolution).shape[2], 1):
+def _last_position(convolution: Node) -> Node:
+    """The node that is all that is read of a convolution's result, which must be its last position."""
+    *lead, length = value(convolution).shape
+    if same(length, 1):
         return convolution
-    reader = next(iter(convolution.users)) if len(convolution.users) == 1 else None
-    if reader is None or name_of(reader) != "slice" or not same(value(reader).shape[:2], value(convolution).shape[:2]):
-        return None
-    return (
-        reader
-        if same((value(reader).shape[2], Operand.of(reader).offset + 1), (1, value(convolution).shape[2]))
-        else None
-    )
+    reader, *others = convolution.users
+    is_one_position = not others and name_of(reader) == "slice" and same(value(reader).shape, (*lead, 1))
+    is_last = is_one_position and same(Operand.of(reader).offset, length - 1)
+    require(is_last, "more than the last position of its result is read")
+    return reader
+
+
+def _require_depthwise(convolution: Node) -> None:
+    given = arguments(convolution)
+    weight, columns = value(given["weight"]), value(given["input"]).shape[1]
+    is_plain = all(list(given[name]) == [usual] for name, usual in (("stride", 1), ("padding", 0), ("dilation", 1)))
+    require(is_plain and same(weight.shape[:2], (columns, 1)), "it does not convolve each column alone")
+    require(value(convolution).dtype == weight.dtype, "it runs in another dtype than its weight has")
+
+
+def _shifts(copy: Node, window: Node, state: Node) -> bool:
+    """Whether the copy is `state.copy_(window[..., 1:])`."""
+    given, (batch, columns, length) = arguments(copy), value(window).shape
+    newest = Operand.of(given["src"])
+    is_shifted = newest.node is window and same(newest.shape, (batch, columns, length - 1)) and same(newest.offset, 1)
+    return is_shifted and newest.has_strides(columns * length, length, 1) and given["self"] is state
 
 
 def _raise_conv_step(context: PassContext, convolution: Node) -> None:
@@ -100,31 +116,24 @@ def _raise_conv_step(context: PassContext, convolution: Node) -> None:
     rewriter, given = context.rewriter, arguments(convolution)
     inputs, shape = Operand.of(given["input"]), value(given["input"]).shape
     window = inputs.node
-    if not (name_of(window) == "cat" and inputs.is_whole and len(shape) == 3 and same(value(window).shape, shape)):
+    if not (inputs.result_of(aten.cat.default) and len(shape) == 3 and same(value(window).shape, shape)):
         return
     state, *newer = arguments(window)["tensors"]
     copies = [reader for reader in accessors(state) if reader > window and reader.target is aten.copy_.default]
     if len(newer) != 1 or not same(value(newer[0]).shape, (*shape[:2], 1)) or not copies:
         return
-    x, copy, last = newer[0], copies[0], _last_position(convolution)
-    is_plain = all(list(given[name]) == [usual] for name, usual in (("stride", 1), ("padding", 0), ("dilation", 1)))
-    require(
-        is_plain and same(value(given["weight"]).shape[:2], (shape[1], 1)), "it does not convolve each column alone"
-    )
-    require(last, "more than the last position of its result is read")
-    shifted, held = Operand.of(arguments(copy)["src"]), shape[2] - 1
-    is_shifted = shifted.node is window and same(shifted.shape, (*shape[:2], held)) and same(shifted.offset, 1)
-    is_shifted = is_shifted and shifted.has_strides(shape[1] * shape[2], shape[2], 1)
-    require(is_shifted and arguments(copy)["self"] is state, "its state does not get the newest inputs")
+    x, copy = newer[0], copies[0]
+    _require_depthwise(convolution)
+    last = _last_position(convolution)
+    require(_shifts(copy, window, state), "its state does not get the newest inputs")
     require(value(x).dtype == value(state).dtype, "its input and its state differ in dtype")
-    require(value(convolution).dtype == value(given["weight"]).dtype, "it runs in another dtype than its weight has")
-    end = max(copy, convolution)
-    require(
-        not any(window < other < end for other in accessors(state) if other is not copy), "its state is used meanwhile"
-    )
-    require(
-        last is not None and all(reader > end for reader in accessors(last)), "its result is read before its state is"
-    )
+    inputs_in_state = any(storages(node) & storages(state) for node in (x, given["weight"], given["bias"]) if node)
+    require(not inputs_in_state, "an input of the step lies in its state")
+
+    end = max(copy, convolution)  # the one op goes here
+    meanwhile = [other for other in accessors(state) if window < other < end and other is not copy]
+    require(not meanwhile, "its state is used meanwhile")
+    require(all(reader > end for reader in accessors(last)), "its result is read before its state is")
     rewriter.aliases.require_unchanged([x, window], window, end)
     rewriter.aliases.require_movable([convolution], end)
 
@@ -140,11 +149,12 @@ def _raise_conv_step(context: PassContext, convolution: Node) -> None:
 
 
 def recurrences(context: PassContext) -> None:
-    """A loop over the tokens -> short_conv or delta_rule. One token's step, written out -> conv_step or delta_step."""
+    """A loop over tokens or chunks -> short_conv or delta_rule. One token's step -> conv_step or delta_step."""
     calls = context.rewriter.calls
     for semantic, called in IN_MODELS.items():
         context.try_each(calls(called), functools.partial(_raise, semantic))
     if context.has_kernel(delta_step):
+        raise_chunks(context)
         _raise_delta_steps(context)
         context.try_each(calls(delta_step), _write_state_in_place)
         context.try_each(calls(aten.conv1d.default), _raise_conv_step)

@@ -18,6 +18,7 @@ from .attention import sinks
 from .attention.scales import scale_first
 from .engine.axes import View, step_back
 from .engine.operand import Operand
+from .recurrences.substitution import as_an_inverse
 from .rowwise.expansions import EXPANSIONS, expanded
 
 aten = torch.ops.aten
@@ -163,6 +164,7 @@ RESPELLINGS = (
         (aten.repeat_interleave.self_int,), _repeated_by_expanding, "repeat_interleave as a copy of an expanded view"
     ),
     Respelling((dequantize,), _dequantize_first, "dequantize before the expert lookup"),
+    Respelling((aten.add.Tensor,), as_an_inverse, "a loop of forward substitution as a triangle's inverse"),
     Respelling(EMPTY, _filled_by_copies, "a tensor filled by copies as a concatenation"),
     Respelling((aten.copy_.default,), _copies_side_by_side, "two assignments to neighbouring columns as one"),
     Respelling((aten.mul.Tensor, aten.div.Tensor), scale_first, "a scale held in a tensor, applied to the queries"),

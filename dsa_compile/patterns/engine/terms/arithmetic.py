@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ....graph.aliases import writers_of
 from ....graph.nodes import Size, arguments, as_stored, call_of, index_of, input_of, leaves, name_of, same, value
 from ..axes import Index, View, unravel, walk_back
 from ..operand import Operand
@@ -132,6 +133,39 @@ def _sum(v: View, a: dict[str, Any]) -> Term | None:
         dims.append(Index.over(size) if d in reduced else own)
     summed = tuple(dims[d] for d in sorted(reduced))
     return Product((View(a["self"], tuple(dims)),), 1.0, summed, summed if name_of(v.node) == "mean" else ())
+
+
+@rule("cumsum")
+def _running_sum(v: View, a: dict[str, Any]) -> Term | None:
+    """Its last entry is a sum."""
+    if not v.dims or not value(v.node).is_floating_point() or value(v.node).dtype != value(a["self"]).dtype:
+        return None
+    index, size = v.dims[a["dim"]], value(v.node).shape[a["dim"]]
+    over = Index.over(size)
+    terms = View(a["self"], put(v.dims, a["dim"], over))
+    if index.covers(size):
+        return Apply("cumsum", (terms,), (("runs over", over), ("yields", index)))
+    return times(terms, summed=[over]) if not index.axes and same(index.offset, size - 1) else None
+
+
+@rule("linalg_solve_triangular")
+def _solve(v: View, a: dict[str, Any]) -> Term | None:
+    """With a unit lower triangle, it is a product with the inverse. The other entries are not read."""
+    *lead, row, column = v.dims
+    size = value(a["self"]).shape[-1]
+    if a["upper"] or not (a["left"] and a["unitriangular"] and row.covers(size)):
+        return None
+    i, j, inner = (Index.over(size) for _ in range(3))
+
+    def inverse(second: Index) -> Apply:
+        along = ("has as rows", i), ("has as columns", j), ("yields as rows", row), ("yields as columns", second)
+        return Apply("a triangle's inverse", (spread(a["self"], [*lead, i, j]),), along)
+
+    right = Operand.of(a["B"])
+    is_identity = name_of(right.node) == "eye" and right.is_whole and same(value(right.node).shape, (size, size))
+    if is_identity and column.covers(size) and not writers_of(right.node):
+        return inverse(column)
+    return times(inverse(inner), spread(a["B"], [*lead, inner, column]), summed=[inner])
 
 
 @rule(*LENGTHS)

@@ -1,4 +1,4 @@
-"""Rules for comparisons, top-k, lookups and pairs."""
+"""Rules for comparisons, triangles, top-k, lookups and pairs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ....graph.aliases import writers_of
 from ....graph.nodes import index_of, leaves, name_of, same, value
 from ..axes import Index, View, unravel, walk_back
 from ..operand import shape_behind
@@ -30,6 +31,21 @@ def _bitwise(v: View, a: dict[str, Any]) -> Term | None:
 def _arange(v: View, a: dict[str, Any]) -> Term | None:
     counts = a.get("start", 0) == 0 and a.get("step", 1) == 1 and v.dims[0].covers(value(v.node).shape[0])
     return Apply("arange", (), (("counts", v.dims[0]),)) if counts and is_integer(v.node) else None
+
+
+@rule("triu", "tril")
+def _triangle(v: View, a: dict[str, Any]) -> Term | None:
+    """A triangle that ends at the main diagonal, as a comparison of each entry's row with its column."""
+    is_upper, diagonal = name_of(v.node) == "triu", a["diagonal"]
+    is_strict = diagonal == (1 if is_upper else -1)
+    if not (is_strict or diagonal == 0) or not all(map(Index.covers, v.dims[-2:], value(v.node).shape[-2:])):
+        return None
+    row, column = (Apply("arange", (), (("counts", index),)) for index in v.dims[-2:])
+    beyond = Apply("gt", (column, row) if is_upper == is_strict else (row, column))
+    inside, entries = beyond if is_strict else negated(beyond), View(a["self"], v.dims)
+    if value(v.node).dtype != torch.bool:
+        return Apply("where", (inside, entries, 0.0))
+    return inside if not writers_of(a["self"]) and read(entries) == 1.0 else None
 
 
 @rule("topk")

@@ -1,0 +1,1 @@
+"""The delta rule of linear attention, written out on plain tensors."""
