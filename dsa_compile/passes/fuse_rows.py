@@ -13,6 +13,7 @@ What finds no place stays with Inductor.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -89,7 +90,7 @@ def _into_stream_gates(context: PassContext, gates: Node) -> None:
     rewriter, given = context.rewriter, arguments(gates)
     source = Operand.of(given["row"].x)
     streams, like, tokens = source.node, value(source.node), source.shape[0]
-    whole = source.is_whole and like.is_contiguous() and like.ndim == 3 and same(like.shape[0], tokens)
+    whole = source.is_whole and like.is_contiguous() and like.ndim >= 3 and same(math.prod(like.shape[:-2]), tokens)
     is_made_here = streams.op != "placeholder" and not rewriter.aliases.writers(streams)
     if not (whole and is_made_here and like.dtype == given["row"].dtype):
         return
@@ -99,14 +100,15 @@ def _into_stream_gates(context: PassContext, gates: Node) -> None:
         return
     shape = region.inputs[0].shape
     lacks_token_axis = same(tokens, 1) and len(shape) == 2  # its rows are one token's streams
-    if not same((1, *shape) if lacks_token_axis else shape, like.shape):
+    if not same((1, *shape) if lacks_token_axis else shape, (tokens, *like.shape[-2:])):
         return
 
     def build(gating: Gating) -> list[Tensor]:
         row = region.row(rewriter.tensors, like.dtype, emits=("value",))
         row = row._replace(x=row.x[None]) if lacks_token_axis else row
         context.require_kernel(stream_gates, row, gating, GateReaders())
-        return stream_gates(row, gating, GateReaders())
+        *small_results, new_streams = stream_gates(row, gating, GateReaders())
+        return [*small_results, new_streams if like.ndim == 3 else new_streams.view(like.shape)]
 
     *small_results, new_streams = rewriter.emit(gates, build, given["gating"])
     context.applied(gates, f"{_listed(region.ops)} inside the streams' gates")

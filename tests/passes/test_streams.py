@@ -84,6 +84,31 @@ def test_sinkhorn_and_the_normed_input_run_with_the_gates(device, cuda_kernels, 
     assert all(row_error(own, wanted) < 0.01 for own, wanted in zip(got, block(result, streams), strict=True))
 
 
+UPDATES = {
+    "matmul": (1, lambda mixing, old: mixing.bfloat16().mT @ old),
+    "einsum": (1, lambda mixing, old: torch.einsum("bton,btow->btnw", mixing, old.float())),
+    "a mean of products": (1, lambda mixing, old: (mixing[..., None] * old[:, :, None]).mean(3)),
+    "a sum along the rows": (0, lambda mixing, old: old @ old.new_full((64, 64), 0.02)),
+}
+
+
+@pytest.mark.parametrize("spelling", UPDATES)
+def test_a_sum_over_the_old_streams_runs_with_the_gates(device, spelling):
+    count, mixed = UPDATES[spelling]
+
+    def block(result, old, mixing, weight, scale, bias):
+        new = (mixed(mixing, old) + result[:, :, None]).bfloat16()
+        flat = new.flatten(2).float()
+        return new, (F.linear(flat, weight) * inverse_rms(flat) * scale + bias).sigmoid()
+
+    with torch.device(device):
+        rows = torch.randn(2, 2, 64).bfloat16(), torch.randn(2, 2, 3, 64).bfloat16()
+        args = *rows, torch.rand(2, 2, 3, 3), torch.randn(3, 192) / 14, torch.randn(()), torch.randn(3)
+    got, rewriting = rewritten(block, *args)
+    assert all(row_error(own, wanted) < 0.02 for own, wanted in zip(got, block(*args), strict=True))
+    assert rewriting.applied("fuse_into_kernels") == 1 and (left(rewriting) == []) == bool(count)
+
+
 def inverse_rms(x):
     return torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)
 

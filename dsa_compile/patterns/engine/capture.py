@@ -13,6 +13,7 @@ from ...graph.nodes import Declined, arguments, as_stored, input_of, is_aten, na
 from ...ops.formula import Formula, Steps
 from ...ops.rows import Norm, norm
 from .axes import CASTS, COPIES, VIEWS, Index, View, atoms, walk_back
+from .short_sums import ShortSum, short_sum
 from .terms import spread
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
@@ -245,6 +246,8 @@ class Capture:
         if name == "layer_norm":
             require(len(given["normalized_shape"]) == 1, "the norm runs over several dimensions")
             return self._norm(view, given["input"], Norm(given["weight"], given["bias"], given["eps"], centered=True))
+        if self.width and (few := short_sum(view)):
+            return self._written_out(few)
         require(name in REDUCTIONS, f"a formula has no {name}")
         return self._reduction(view, name, given)
 
@@ -257,6 +260,14 @@ class Capture:
             return POINTWISE[name](s, number, constant)
         distance = s("abs", s("sub", number, constant))
         return s("gt", 0.5, distance) if name == "eq" else s("gt", distance, 0.5)
+
+    def _written_out(self, few: ShortSum) -> str:
+        multiply, add = (functools.partial(self.steps, function) for function in ("mul", "add"))
+        all_floats = all(value(factor.node).dtype in FLOATS for factor in few.terms[0])
+        require(all_floats, "a sum takes other values than floats")
+        products = [functools.reduce(multiply, map(self.read, factors)) for factors in few.terms]
+        total = functools.reduce(add, products)
+        return total if few.scale == 1 else multiply(total, few.scale)
 
     def _pointwise(self, view: View, name: str, given: dict[str, Any]) -> str:
         numbers = [arg for key, arg in given.items() if isinstance(arg, Node) and key != "condition"]

@@ -20,5 +20,6 @@ def _one_kind(products: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 
 
 ONE_KIND = Template(_one_kind, {"products": "t g", "scale": "", "bias": "g"})
-PROJECTION = Template(_projection, {"x": "t n", "weight": "g n"})
-GATES = Template(_gates, {"x": "t n", "weight": "k g n", "scale": "k", "bias": "k g"})
+# In a first layer the streams are copies of the embedding, so `x` may lack their axis.
+PROJECTION = Template(_projection, {"x": "t n", "weight": "g n"}, broadcast=("x",))
+GATES = Template(_gates, {"x": "t n", "weight": "k g n", "scale": "k", "bias": "k g"}, broadcast=("x",))
