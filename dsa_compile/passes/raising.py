@@ -1,5 +1,6 @@
 """Rewrites that turn a formula, however it is spelled, into one semantic op."""
 
+import functools
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ..ops.storage import read_rows
 from ..patterns.attention import indexer as indexer_patterns
 from ..patterns.attention import latent
 from ..patterns.attention.grouped import grouped, is_repeat
-from ..patterns.attention.masked import MASKED_ATTENTION
+from ..patterns.attention.masked import MASKED_ATTENTION, expanded_attention
 from ..patterns.attention.paged import PAGED_ATTENTION
 from ..patterns.attention.top_k import rankings_of
 from ..patterns.diagnosis import near_misses
@@ -99,9 +100,15 @@ def shared_expert(context: PassContext) -> None:
 
 
 def sparse_mla(context: PassContext) -> None:
-    """softmax(q . rows[picks]) . rows[picks] -> sparse_mla(q, rows, picks)."""
+    """softmax(q . rows[picks]) . rows[picks] -> sparse_mla(q, rows, picks).
+
+    With a kernel, so is attention of few queries over all the rows, if its keys and values are expanded from them.
+    """
     context.apply(MASKED_ATTENTION, "dense attention under a top-k mask, as attention over the picked rows")
     context.apply(latent.SPARSE_MLA, "attention over selected rows")
+    if context.has_kernel(sparse_mla_op):
+        accept = functools.partial(context.require_kernel, sparse_mla_op)
+        context.apply(expanded_attention(accept), "attention on the latent cache, without expanding keys and values")
     context.note_near_misses(near_misses.ATTENTION, "attention over selected rows")
 
 

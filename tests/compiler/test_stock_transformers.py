@@ -98,7 +98,43 @@ def test_a_v4_layer_on_our_kernels(device):
     got = step.from_the_start(torch.compile(step.layer, backend=rewriting, fullgraph=True))
     assert row_error(got, step.from_the_start(step.layer)) < 0.03 and rewriting.applied("small_matrices") == 2
     assert {"index_scores", "dense_topk", "sparse_mla", "route_by_table", "moe"} <= {*rewriting.ops}
-    assert rewriting.applied("stream_gates") == 2
+    assert rewriting.applied("stream_gates") == 2 and rewriting.applied("fuse_into_kernels") == 1
+
+
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="older ones cache expanded keys")
+def test_a_dense_latent_layer_decodes_without_expanding_its_cache(device):
+    """Moonlight's layer. That of Kimi K2.5 is the same class, with a query rank."""
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 4}
+    sizes |= {"q_lora_rank": None, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 32}
+    step = decode_step("deepseek_v3", sizes | {"initializer_range": 0.1}, 2, 24, device, torch.bfloat16)
+    got = step.from_the_start(torch.compile(step.layer, backend=(rewriting := Rewriting(target="sm90"))))
+    assert row_error(got, step.from_the_start(step.layer)) < 0.03 and rewriting.applied("sparse_mla") == 1
+
+
+def under_any_mask(q, latent, weight, mask, expand):
+    keys, values = expand(latent @ weight.T).unflatten(2, (2, 32)).transpose(1, 2).chunk(2, -1)
+    if mask is not None and mask.is_floating_point():
+        return (q @ keys.mT / 4 + mask).softmax(-1) @ values
+    return torch.nn.functional.scaled_dot_product_attention(q, keys, values, mask)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "mask", "expand", "reason"),
+    [
+        (1, lambda: None, lambda kv: kv, ""),
+        (2, lambda: torch.rand(2, 20) < 0.5, lambda kv: kv, ""),
+        (1, lambda: torch.randn(2, 1, 1, 20), lambda kv: kv, ""),
+        (1, lambda: None, torch.tanh, None),
+        (40, lambda: None, lambda kv: kv, "costs less"),
+    ],
+    ids=["no mask", "one mask for the batch", "a bias", "not linear", "a prefill"],
+)
+def test_expanded_attention_is_absorbed_under_any_mask(device, tokens, mask, expand, reason):
+    with torch.device(device):
+        args = torch.randn(2, 2, tokens, 16), torch.randn(2, 20, 48), torch.randn(64, 48) / 7, mask()
+    args = [x.bfloat16() if x is not None and x.is_floating_point() else x for x in args]
+    rewriting = compare(lambda *args: under_any_mask(*args, expand), *args, target="sm90", tolerance=0.04)
+    assert rewriting.applied("sparse_mla") == (reason == "") and (reason or "") in rewriting.reasons("sparse_mla")
 
 
 @pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="older ones cache expanded keys")

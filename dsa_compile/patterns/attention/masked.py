@@ -4,10 +4,14 @@ The heads share their keys, or a linear layer expands keys and values from a lat
 
 k, v = split(latent @ W.T); attention(q, cat(k, k_rope), v, scatter(picks))
     ->    sparse_mla(cat(q_nope @ W_k, q_rope), rows picks of latent and k_rope) @ W_v.T
+
+Absorbing pays under any other mask too, while the queries are few. Then every row counts as picked.
 """
 
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,18 +19,21 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...graph.nodes import Size, divides, known, name_of, require, same, value
+from ...graph.aliases import accessors, storages
+from ...graph.nodes import Declined, Size, divides, known, name_of, require, same, value
 from ...ops.attention import Selected, Softmax, sparse_mla
 from ..engine.apply import Family, after, before
 from ..engine.axes import hint, holds
 from ..engine.concatenations import parts_along
+from ..engine.matcher import TURNED_DOWN
 from ..engine.operand import Operand
 from ..engine.pattern import Match, Template
-from ..linear.weights import Gemm, gemm_at
+from ..linear.weights import CONTRACTIONS, Gemm, gemm_at
 from .latent import SDPA, SPARSE_MLA, formula_of, leads, plain_pages, queries_of, scale_of
 from .masks import MaskPart, mask_parts
 
 NOT_EXPANDED = "the heads do not share their keys, and those are not expanded from a latent cache in this graph"
+Accept = Callable[..., None]  # takes the op's arguments, and may decline
 
 
 class SharedRows(NamedTuple):
@@ -127,6 +134,9 @@ def _rows_and_slots(m: Match, tables: SharedRows, columns: Tensor) -> tuple[list
 
 def _visible(m: Match, runs: list[MaskPart]) -> tuple[Tensor, Tensor | None]:
     """The columns [batch, tokens, k] that may be seen, -1 for none, and what the mask adds to their scores."""
+    if not runs:
+        (batch, tokens, _, _), count = m["q"].shape, m["keys"].shape[1]
+        return torch.arange(count, device=value(m.root).device).expand(batch, tokens, count), None
     columns, biases, start = [], [], 0
     for run in runs:
         own = run.columns(m.tensor_of)
@@ -142,8 +152,8 @@ def _visible(m: Match, runs: list[MaskPart]) -> tuple[Tensor, Tensor | None]:
     return torch.cat(columns, 2), torch.cat(biases, 2) * m.scalars.get("outer", 1.0) if biased else None
 
 
-def _require_cheaper(m: Match, gemm: Gemm | None, runs: list[MaskPart]) -> None:
-    tokens, picks = m["q"].shape[1], sum((run.picks or run.mask).shape[2] for run in runs)
+def _require_cheaper(m: Match, gemm: Gemm | None, picks: Size) -> None:
+    tokens = m["q"].shape[1]
     queries, keys, picked, heads = map(hint, (tokens, m["keys"].shape[1], picks, m["q"].shape[2]))
     require(picked, "no row is picked")
     sparse_cost, dense_cost = picked, keys
@@ -172,21 +182,44 @@ def _mean_value(m: Match, tables: SharedRows, columns: Tensor, dtype: torch.dtyp
     return values.mean(1, keepdim=True).to(dtype).expand(batch, tokens, -1).reshape(batch * tokens, 1, -1)
 
 
-def _rewrite(m: Match, masking: str) -> Tensor:
+def _over_picks(m: Match, masking: str) -> Tensor:
     gemm, runs = _expansion(m), mask_parts(m["bias" if masking == "bias" else "hidden"], m.nodes)
     if masking != "bias":
         runs = [run if run.outside else MaskPart(run.mask) for run in runs]
     outside = [run.outside for run in runs if run.outside is not None]
     require(outside, "the mask may leave more keys visible than those that were scattered into it")
     fill = max(outside) if masking == "bias" else m.scalars["fill"]
-    scale = scale_of(m, fill)
-    _require_cheaper(m, gemm, runs)
-    tables, (columns, bias) = _tables(m, gemm), _visible(m, runs)
+    _require_cheaper(m, gemm, sum((run.picks or run.mask).shape[2] for run in runs))
+    return _attend(m, masking, _tables(m, gemm), runs, fill)
+
+
+def _over_all_rows(m: Match, masking: str, accept: Accept) -> Tensor | None:
+    try:
+        gemm = _expansion(m)
+        tables = _tables(m, gemm)
+    except Declined:  # ordinary attention
+        return None
+    if tables.expansion is None or not known(tables.value_width < tables.expansion.shape[0]):
+        return None
+    _require_cheaper(m, gemm, m["keys"].shape[1])
+    batch = m["q"].shape[0]
+    masks = (m[name] for name in ("hidden", "bias") if name in m.operands)
+    runs = [MaskPart(mask if same(mask.shape[0], batch) else mask.repeated(0, batch)) for mask in masks]
+    return _attend(m, masking, tables, runs, m.scalars.get("fill", -math.inf), accept)
+
+
+def _attend(
+    m: Match, masking: str, tables: SharedRows, runs: list[MaskPart], fill: float, accept: Accept | None = None
+) -> Tensor:
+    """`fill` is what the mask makes of the scores outside its `runs`' columns."""
+    scale, (columns, bias) = scale_of(m, fill), _visible(m, runs)
 
     # A row that sees nothing is zeros for the op, as it is beside a sink. Otherwise it is NaN under -inf, except for
     # SDPA, and the mean of all values under a finite fill.
     sinks = m.tensor("sinks") if "sinks" in m.operands else None
-    zeros = sinks is not None or masking == "zeroed" or any(run.inside == 0 and not run.padded for run in runs)
+    zeros = (
+        sinks is not None or masking in ("zeroed", "none") or any(run.inside == 0 and not run.padded for run in runs)
+    )
     zeros = zeros or (fill == -math.inf and bool(m.nodes_named(SDPA)))
     if masking == "bias" and math.isfinite(fill) and not zeros:
         swamps = bias is None and fill <= max(-1e9, torch.finfo(m["bias"].dtype).min)
@@ -204,6 +237,8 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     softmax = Softmax(m.holes[0], sinks) if m.holes else None
     rest = plain_pages(*tail) if tail else None
     selected = Selected(plain_pages(rows), slots, tables.value_width, rest, bias, softmax, peak)
+    if accept:
+        accept(q, selected, scale)
     out = sparse_mla(q, selected, scale)
     if not zeros and math.isfinite(fill):
         out = torch.where(empty, _mean_value(m, tables, columns, out.dtype), out)
@@ -212,18 +247,47 @@ def _rewrite(m: Match, masking: str) -> Tensor:
     return torch.einsum("thc,hvc->thv", out, to_value) if tables.expansion else out
 
 
-def _pattern(form: str, split: bool, masking: str) -> Template:
+def _template(form: str, split: bool, masking: str, masks: str = "b") -> Template:
+    """`masks` is "1" where all the batch has one."""
     shapes = {"q": "b t h c", "keys": "b n h c", "values": "b n h v"}
     shapes |= {"q_tail": "b t h r", "tail": "b n h r"} if split else {}
-    shapes |= {"bias": "b t n"} if masking == "bias" else {"hidden": "bool: b t n"}
+    if masking != "none":
+        shapes |= {"bias": f"{masks} t n"} if masking == "bias" else {"hidden": f"bool: {masks} t n"}
     shapes |= {"sinks": "h"} if form == "sinks" else {}
-    formula = formula_of(masking, split, form, dense=True)
-    return Template(formula, shapes, lambda m: _rewrite(m, masking), broadcast=("keys", "values", "tail"))
+    formula, rewrite = formula_of(masking, split, form, dense=True), functools.partial(_over_picks, masking=masking)
+    return Template(formula, shapes, rewrite, broadcast=("keys", "values", "tail"))
 
 
-def _roots(softmax: Node) -> list[Node]:
+def _after_a_scatter(softmax: Node) -> list[Node]:
     return after(4)(softmax) if any(name_of(node) == "scatter" for node in before(9)(softmax)) else []
 
 
+def _after_an_expansion(softmax: Node) -> list[Node]:
+    """Roots only where a GEMM's result is read twice, as keys and as values are."""
+
+    def reads(gemm: Node) -> int:
+        sources = (source for reader in accessors(gemm) for source in reader.all_input_nodes)
+        return sum(bool(storages(source) & storages(gemm)) for source in sources)
+
+    gemms = (node for node in before(5)(softmax) if name_of(node) in CONTRACTIONS)
+    return after(4)(softmax) if any(reads(gemm) > 1 for gemm in gemms) else []
+
+
 _FORMS = itertools.product(("usual", "sinks", "score_mod"), (False, True), ("masked", "bias", "zeroed"))
-MASKED_ATTENTION = Family(list(itertools.starmap(_pattern, _FORMS)), SPARSE_MLA.anchors, _roots, diagnosed=True)
+MASKED_ATTENTION = Family(
+    list(itertools.starmap(_template, _FORMS)), SPARSE_MLA.anchors, _after_a_scatter, diagnosed=True
+)
+_UNDER_ANY_MASK = [
+    (masking, _template("usual", split, masking, masks))
+    for split in (False, True)
+    for masking, masks in (("masked", "b"), ("masked", "1"), ("bias", "b"), ("bias", "1"), ("none", "1"))
+]
+
+
+def expanded_attention(accept: Accept) -> Family:
+    """Attention over keys and values that are expanded from a latent cache, under any mask or none."""
+    templates = [
+        template.with_rewrite(functools.partial(_over_all_rows, masking=masking, accept=accept))
+        for masking, template in _UNDER_ANY_MASK
+    ]
+    return Family(templates, SPARSE_MLA.anchors, _after_an_expansion, near=TURNED_DOWN)
