@@ -171,7 +171,12 @@ def _placement(node: Node) -> tuple[Sequence[Size], Size] | None:
         return None
     if has_data_bounds(call):
         return None
-    fake = value(source)
+    # An op on fake tensors takes milliseconds if their sizes are symbols, and most answers need none.
+    fake, like = value(source), value(node)
+    if name in RESHAPES:
+        return row_major(like.shape), 0
+    if name in VIEWS and same(fake.stride(), row_major(fake.shape)) and is_view(call):
+        return like.stride(), like.storage_offset() - fake.storage_offset()
     with _disable_current_modes(), fake.fake_mode:  # a rewrite that is being recorded must not see this
         (_, *args), kwargs = map_arg((call.args, call.kwargs), value)
         blank = torch.empty(fake.shape, dtype=torch.uint8, device=fake.device)
