@@ -185,7 +185,7 @@ static u32 movmatrix(u32 pair) {
   return element(lane_id() % 4 * 2, lane_id() / 4) | element(lane_id() % 4 * 2 + 1, lane_id() / 4) << 16;
 }
 
-template <int HALF> u32 sign_extended(u32 bytes) { return (u16)(signed char)(bytes >> 16 * HALF) | (u32)(u16)(signed char)(bytes >> 16 * HALF + 8) << 16; }
+template <int LOW, int HIGH> u32 sign_extended(u32 bytes) { return (u16)(signed char)(bytes >> 8 * LOW) | (u32)(u16)(signed char)(bytes >> 8 * HIGH) << 16; }
 static uint4 load_or_zeros(bool wanted, const void* source) { return wanted ? load_streaming(source) : uint4{}; }
 static float reciprocal(float x) { return 1.f / x; }
 static float rsqrtf(float x) { return 1.f / sqrtf(x); }

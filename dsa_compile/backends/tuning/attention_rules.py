@@ -10,6 +10,7 @@ from ..targets import current
 from . import Settings, bucket, is_invariant, one_size, power_of_two, processors
 
 LONG_RUN = 128  # tokens of one request, from which it pays to expand its context for them
+BY_WARPS = 512  # tokens, past which joint_prefill.cu fills the GPU
 # For sparse attention under masks:
 NEVER_MASKED = 512  # a step of so few tokens would not win back the further launches
 MASKED_OVERHEAD = 1024  # expanding a context takes as long as scoring it for so many tokens
@@ -217,3 +218,10 @@ def cuda_joint_attention(tokens: int, heads: int, counts: Sequence[int | None]) 
         "WARPS_TO_COMBINE": 1 if blocks <= 8 else 4,
     }
     return tuning.tuned(default, "cuda_joint_attention", tokens, heads, tiles)
+
+
+def joint_prefill(tokens: int, heads: int, layout: str) -> Settings | None:
+    """For joint_prefill.cu, which gives 8 heads of a token to one warp."""
+    if layout != "fp8_scaled" or tokens <= BY_WARPS or is_invariant():
+        return None
+    return tuning.tuned({"ROW_LANES": 8}, "joint_prefill", tokens, heads)

@@ -67,6 +67,8 @@ def _cuda_joint_attention(
 
 
 def _cuda_joint_launches(tokens: int, q: Tensor, sources: tuple[CacheRows, ...], *_: Any) -> list[str]:
+    if attention_rules.joint_prefill(tokens, q.shape[1], sources[0].cache.layout.kind):
+        return ["attend_by_warps"]
     counts = [source.fixed_count if isinstance(source.fixed_count, int) else None for source in sources]
     splits = attention_rules.cuda_joint_attention(tokens, q.shape[1], counts)["SPLITS"]
     return ["attend_jointly", *["combine_jointly"] * (splits > 1)]

@@ -1,4 +1,4 @@
-"""The launcher of joint_attention.cu."""
+"""The launcher of joint_attention.cu and joint_prefill.cu."""
 
 from ctypes import c_float, c_longlong
 from typing import Any
@@ -13,6 +13,7 @@ from ...tuning import attention_rules
 from ..cuda.launch import aligned, are_as_given, build, in_words, launch, struct
 
 SOURCE = "joint_attention.cu"
+PREFILL_SHARED_BYTES = 2 * 16 * 592 + 640 * 12  # sizeof(Shared) in joint_prefill.cu
 
 
 def _source(rows: CacheRows) -> list[Any]:
@@ -39,6 +40,24 @@ def _shared_bytes(defines: dict[str, Any]) -> int:
     return defines["STAGES"] * stage + 12 * located + 8 * defines["HEAD_TILES"] * (1040 + 512) + 16
 
 
+def _shared_defines(sources: tuple[CacheRows, ...], sinks: Tensor | None, around: AroundAttention) -> dict[str, Any]:
+    """Those of joint_attention.cuh."""
+    defines: dict[str, Any] = {
+        "SOURCES": len(sources),
+        "SCALED": int(sources[0].cache.layout.kind == "fp8_scaled"),
+        "NORM": int(around.eps is not None),
+        "QUANTIZE": int(around.quantize),
+        "PAGE_SIZES": ", ".join(str(source.cache.layout.page_size) for source in sources),
+        "WINDOWS": ", ".join(str(-1 if source.context is None else source.window or 0) for source in sources),
+    }
+    for name, rotation in (("BEFORE", around.before), ("AFTER", around.after)):
+        start, width = (rotation.start, rotation.width) if rotation else (0, 0)
+        defines |= {f"{name}_START": start, f"{name}_END": start + width}
+    if sinks is not None:
+        defines["SINK"] = "u16" if sinks.dtype == torch.bfloat16 else "float"
+    return defines
+
+
 def joint_attention(
     q: Tensor,
     sources: tuple[CacheRows, ...],
@@ -49,51 +68,32 @@ def joint_attention(
     preload: bool = False,
 ) -> Tensor | Activations:
     q, (tokens, heads, width) = in_words(q), q.shape
-    settings = attention_rules.cuda_joint_attention(tokens, heads, [source.fixed_count for source in sources])
-    splits, fields = settings["SPLITS"], [_source(source) for source in sources]
-    (*before, before_start, before_width), (*after, after_start, after_width) = map(rotation_fields, around[1:3])
-    defines: dict[str, Any] = settings | {
-        "SOURCES": len(sources),
-        "SCALED": int(sources[0].cache.layout.kind == "fp8_scaled"),
-        "NORM": int(around.eps is not None),
-        "QUANTIZE": int(around.quantize),
-        "PAGE_SIZES": ", ".join(str(source.cache.layout.page_size) for source in sources),
-        "WINDOWS": ", ".join(str(-1 if source.context is None else source.window or 0) for source in sources),
-        "BEFORE_START": before_start,
-        "BEFORE_END": before_start + before_width,
-        "AFTER_START": after_start,
-        "AFTER_END": after_start + after_width,
-    }
-    defines["SHARED_BYTES"] = _shared_bytes(defines)
-    given = sources, sinks, around
+    given, defines = (sources, sinks, around), _shared_defines(sources, sinks, around)
+    fields = [field for source in sources for field in _source(source)]
+    before, after = (rotation_fields(rotation)[:4] for rotation in (around.before, around.after))
     if sinks is not None:
         sinks = (sinks if sinks.dtype == torch.bfloat16 else sinks.float()).contiguous()
-        defines["SINK"] = "u16" if sinks.itemsize == 2 else "float"
-    defines["PRELOAD"] = int(preload and are_as_given((fields, sinks, before, after), given))
-
     out = Activations.empty(q, tokens, heads * width, q.dtype) if around.quantize else q.new_empty(q.shape)
     output = struct(*(out[:2] if isinstance(out, Activations) else (out, None)), tokens, heads)
-    parts = lse = None
+    tensors = q, *map(c_longlong, q.stride()[:2]), struct(*fields), sinks, struct(*before), struct(*after), output
+    numbers = c_float(scale), c_float(around.eps or 0)
+
+    if settings := attention_rules.joint_prefill(tokens, heads, sources[0].cache.layout.kind):
+        defines |= settings | {"SHARED_BYTES": PREFILL_SHARED_BYTES}
+        kernel = build("joint_prefill.cu", "attend_by_warps", q.device, PREFILL_SHARED_BYTES, **defines)
+        launch(kernel, (tokens * cdiv(heads, 8), 1), 32, *tensors, *numbers)
+        return out
+
+    defines |= attention_rules.cuda_joint_attention(tokens, heads, [source.fixed_count for source in sources])
+    defines["SHARED_BYTES"] = _shared_bytes(defines)
+    defines["PRELOAD"] = int(preload and are_as_given((fields, sinks, before, after), given))
+    splits, parts, lse = defines["SPLITS"], None, None
     if splits > 1:
         parts = q.new_empty((tokens, heads, splits, width))
         lse = q.new_empty((tokens, heads, splits), dtype=torch.float32)
-    launch(
-        build(SOURCE, "attend_jointly", q.device, defines["SHARED_BYTES"], **defines),
-        (tokens * cdiv(heads, 8 * settings["HEAD_TILES"]), splits),
-        128,
-        q,
-        *map(c_longlong, q.stride()[:2]),
-        struct(*(field for own in fields for field in own)),
-        sinks,
-        struct(*before),
-        struct(*after),
-        output,
-        parts,
-        lse,
-        c_float(scale),
-        c_float(around.eps or 0),
-    )
+    kernel = build(SOURCE, "attend_jointly", q.device, defines["SHARED_BYTES"], **defines)
+    launch(kernel, (tokens * cdiv(heads, 8 * defines["HEAD_TILES"]), splits), 128, *tensors, parts, lse, *numbers)
     if splits > 1:
-        warps, combine = settings["WARPS_TO_COMBINE"], build(SOURCE, "combine_jointly", q.device, **defines)
+        warps, combine = defines["WARPS_TO_COMBINE"], build(SOURCE, "combine_jointly", q.device, **defines)
         launch(combine, (4 * tokens * heads // warps, 1), 32 * warps, parts, lse, struct(*after), output)
     return out

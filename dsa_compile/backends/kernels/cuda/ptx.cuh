@@ -194,10 +194,10 @@ DEVICE u32 movmatrix(u32 pair) {
   return pair;
 }
 
-// Bytes 2 * HALF and 2 * HALF + 1, each widened to 16 bits by its sign.
-template <int HALF>
+// Bytes LOW and HIGH, each widened to 16 bits by its sign.
+template <int LOW, int HIGH>
 DEVICE u32 sign_extended(u32 bytes) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "n"(HALF ? 0xb3a2 : 0x9180));
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "n"(0x8080 + 0x11 * LOW + 0x1100 * HIGH));
   return bytes;
 }
 
