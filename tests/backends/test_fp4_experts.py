@@ -10,6 +10,7 @@ from dsa_compile.backends import tuning
 from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
 from dsa_compile.backends.kernels.cuda.launch import runtime
+from dsa_compile.backends.kernels.experts import cuda_experts
 from dsa_compile.backends.table import GPUS
 from dsa_compile.backends.tuning import expert_rules
 from dsa_compile.formats.weights import Weight
@@ -81,6 +82,25 @@ def test_rows_that_end_inside_a_step(device, monkeypatch, format, inner, tokens,
     force(monkeypatch, settings)
     sizes = dataclasses.replace(SMALL, moe_intermediate_size=inner)
     check(*Samples(sizes, tokens, 64, device, format=format).launch("experts", "cuda"))
+
+
+@pytest.mark.parametrize(
+    ("format", "inner", "tokens", "shared_format"),
+    [("mxfp4", 96, 41, "fp8_block"), ("nvfp4", 128, 3, "nvfp4"), ("int4", 32, 3, "plain")],
+    ids=["two tiles an expert", "a piece with idle warpgroups", "a shared expert in bfloat16"],
+)
+def test_the_kernels_for_many_tokens(device, monkeypatch, format, inner, tokens, shared_format):
+    monkeypatch.setattr(expert_rules, "FP4_PREFILL_PICKS", 0)
+    monkeypatch.setattr(cuda_experts, "DECODE_TOKENS", 0)
+    monkeypatch.setattr(tuning, "processors", lambda: 2)
+    force(monkeypatch, {"TILE": 32, "up_STAGES": 3, "down_WARPGROUPS": 3, "down_PARTS": 2})
+    sizes = dataclasses.replace(SMALL, moe_intermediate_size=inner, num_experts_per_tok=1)
+    launch, (x, experts, weights, routed, shared) = Samples(sizes, tokens, 64, device, format=format).launch(
+        "experts", "cuda"
+    )
+    experts[1:], weights[5:] = 1, 0.5
+    shared = shared._make(Weight.encode(weight.decode(x.dtype), shared_format) for weight in shared)
+    check(launch, (x, experts, weights, routed, shared))
 
 
 def test_the_rings_of_weights_and_scales_wrap_within_and_between_passes(device, monkeypatch):

@@ -14,10 +14,11 @@ static void fence_proxy_async() {}
 static void prefetch_bytes_to_l2(const void* start, int bytes) { if (((size_t)start | bytes) % 16) abort(); }
 
 static int bar_arrive(int barrier) { return arrive_at(blocks[self->block].named[barrier], 2 * WARPGROUP); }
-static void bar_sync(int barrier) { wait_at(blocks[self->block].named[barrier], bar_arrive(barrier)); }
+template <int THREADS = 2 * WARPGROUP>
+void bar_sync(int barrier) { wait_at(blocks[self->block].named[barrier], arrive_at(blocks[self->block].named[barrier], THREADS)); }
 
-struct Mbarrier { int missing; u16 round; u8 arrivals, arrived; };  // both count modulo 256
-static void mbarrier_init(Mbarrier& mbarrier, int arrivals = 1) { mbarrier = {0, 0, (u8)arrivals, 0}; }
+struct Mbarrier { int missing; u32 round : 10, arrivals : 11, arrived : 11; };
+static void mbarrier_init(Mbarrier& mbarrier, int arrivals = 1) { mbarrier = {0, 0, (u32)arrivals, 0}; }
 
 static void mbarrier_arrive(Mbarrier& mbarrier) {
   if (++mbarrier.arrived == mbarrier.arrivals) mbarrier.arrived = 0, mbarrier.round++;

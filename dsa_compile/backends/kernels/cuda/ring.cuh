@@ -1,13 +1,13 @@
-// The mbarriers of a pipeline, in which a loader fills stages of shared memory and two warpgroups use them.
+// The mbarriers of a pipeline, in which a loader fills stages of shared memory and warpgroups use them.
 // It has SIZE stages. Both sides count the turns from zero. Include warpgroup.cuh first.
 
 template <int SIZE>
 struct Ring {
   Mbarrier filled[SIZE], freed[SIZE];
 
-  // `loaders` is how many threads arrive for each stage.
-  DEVICE void init(int loaders) {
-    for (int stage = 0; stage < SIZE; stage++) mbarrier_init(filled[stage], loaders), mbarrier_init(freed[stage], 2 * WARPGROUP);
+  // With how many threads arrive for each stage, on either side.
+  DEVICE void init(int loaders, int users = 2 * WARPGROUP) {
+    for (int stage = 0; stage < SIZE; stage++) mbarrier_init(filled[stage], loaders), mbarrier_init(freed[stage], users);
   }
 
   // Waits until the turn's stage is free, and returns the mbarrier that says when it is filled.

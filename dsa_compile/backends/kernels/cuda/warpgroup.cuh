@@ -7,8 +7,9 @@ constexpr int WARPGROUP = 128;
 template <int COUNT> DEVICE void setmaxnreg_inc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void setmaxnreg_dec() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// Named barriers 1 to 15, each between two warpgroups. One of the two may `bar_arrive` and go on without waiting.
-DEVICE void bar_sync(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
+// Named barriers 1 to 15, each for one or two warpgroups. One of two may `bar_arrive` and go on without waiting.
+template <int THREADS = 2 * WARPGROUP>
+DEVICE void bar_sync(int barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory"); }
 DEVICE void bar_arrive(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory"); }
 
 // Tensor cores see a thread's stores to shared memory only after this.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ....formats.fp8 import GROUP, cdiv
-from ....formats.weights import PLAIN, Weight
+from ....formats.weights import PLAIN, Weight, describe
 from ....ops.experts import Biases, Mlp, Routing
 from ....ops.formula import SIGMOID, SWIGLU, Formula, own_formulas
 from ... import tuning
@@ -91,16 +91,24 @@ def few_experts_settings(tokens: int, k: int, routed: Mlp, shared: Mlp | None) -
     return None
 
 
+def fp4_prefill_settings(tokens: int, k: int, routed: Mlp) -> tuple[tuning.Settings, tuning.Settings] | None:
+    """None unless fp4_prefill_up.cu and fp4_prefill_down.cu take the step."""
+    (count, inner, _), width, spec = routed.gate.data.shape, routed.gate.columns, describe(routed.gate.format)
+    scale_bytes = 32 // spec.block_columns * spec.scale_dtype.itemsize
+    return expert_rules.fp4_prefill(tokens, k / count, inner, width, scale_bytes) if routed.down.rows == width else None
+
+
 def _shared_apart(x: Tensor, routed: Mlp, shared: Mlp) -> Reason:
     """Beside experts that take 16-bit activations, a shared expert of another size or format."""
     is_plain = all(w.format == PLAIN and w.data.dtype == torch.bfloat16 for w in shared)
     in_blocks = all(is_fp8(w) and w.scale is not None and w.scale.dtype == torch.float32 for w in shared)
     tensors = [tensor for weight in shared for tensor in weight[:2] if tensor is not None]
+    is_narrow = routed.gate.is_4_bit and shared.gate.rows <= expert_rules.UNPACKED_SHARED_EXPERT
     return next(filter(None, map(readable, shared)), None) or first(
         (is_plain or in_blocks, str(one_format(routed, shared))),
         (all(tensor.is_contiguous() for tensor in tensors), "the shared expert's rows are not packed"),
         (shared.gate.rows % 16 == 0, "needs the shared expert's rows in 16s"),
-        (x.shape[0] <= DECODE_TOKENS, f"takes such a shared expert only on up to {DECODE_TOKENS} tokens"),
+        (is_narrow or x.shape[0] <= DECODE_TOKENS, f"takes such a shared expert only on up to {DECODE_TOKENS} tokens"),
     )
 
 
@@ -171,15 +179,21 @@ def _grouped_launches(tokens: int, x: Tensor, experts: Tensor, *_: Any) -> list[
 def _launches_on_16_bit_rows(tokens: int, x: Tensor, experts: Tensor, routed: Mlp, shared: Mlp | None) -> list[str]:
     if few_experts_settings(tokens, experts.shape[1], routed, shared):
         return ["few_up", "few_down"]
-    apart = []
-    if shared and one_format(routed, shared) is not None:
-        apart = [*["linear"] * (1 if shared.up.format == PLAIN else 2), "rows", "linear"]
+    is_prefill = routed.gate.is_4_bit and tokens > DECODE_TOKENS
+    in_tiles = is_prefill and fp4_prefill_settings(tokens, experts.shape[1], routed)
+    before, after = [], []  # the shared expert's own
+    if shared and (in_tiles or one_format(routed, shared) is not None):
+        if is_prefill:
+            after = ["unpack", "cublas", "rows", "cublas"]
+        else:
+            before = [*["linear"] * (1 if shared.up.format == PLAIN else 2), "rows", "linear"]
     if not routed.gate.is_4_bit:
-        return [*apart, *_grouped_launches(tokens, x, experts)]
+        return [*before, *_grouped_launches(tokens, x, experts)]
     sizes = routed.gate.data.shape[0], routed.gate.rows, routed.gate.columns
-    up, _down = expert_rules.fp4_experts(tokens, experts.shape[1], *sizes)
-    sorting = ["fp4_experts_permute", *_sorting_launches(tokens, experts)] if up["SORTED"] else []
-    return [*apart, *sorting, "fp4_experts_up", "fp4_experts_down", "sum"]
+    stem = "fp4_prefill" if in_tiles else "fp4_experts"
+    is_sorted = in_tiles or expert_rules.fp4_experts(tokens, experts.shape[1], *sizes)[0]["SORTED"]
+    sorting = [f"{stem}_permute", *_sorting_launches(tokens, experts)] if is_sorted else []
+    return [*before, *sorting, f"{stem}_up", f"{stem}_down", "sum", *after]
 
 
 def _cuda_moe_launches(tokens: int, x: Tensor, experts: Tensor, weights: Tensor, routed: Mlp, *rest: Any) -> list[str]:

@@ -10,9 +10,10 @@ from ....ops.experts import Mlp
 from ....ops.formula import SWIGLU, Formula
 from ... import tuning
 from ...codegen import cuda_body
+from ...table import DECODE_TOKENS
 from ...tuning import expert_rules
 from ..cuda.launch import aligned, build, launch
-from . import few_experts
+from . import few_experts, fp4_prefill
 from . import triton_experts as grouped
 from .fp4_experts import matrix_argument
 from .prefill_experts import prefill_moe
@@ -98,6 +99,8 @@ def moe(
     preload: bool = False,
 ) -> Tensor:
     if not isinstance(x, Activations):
+        if routed.gate.is_4_bit and len(x) > DECODE_TOKENS:
+            return fp4_prefill.moe(x, experts, weights, routed, shared, activation)
         return few_experts.moe(x, experts, weights, routed, shared, activation, preload)
     if tuning.is_invariant():
         return _in_order(x, experts, weights, routed, shared, activation, preload)

@@ -19,6 +19,7 @@
 #include "common.cuh"
 #include "expert_tiles.cuh"
 #include "fp4.cuh"
+#include "fp4_matrix.cuh"
 #include "wgmma_tiles.cuh"
 
 DEVICE float activation(float x0, float x1) { ACTIVATION }
@@ -38,12 +39,6 @@ constexpr int PIECE = COPIED_SCALES % 16 == 0 ? 16 : COPIED_SCALES % 8 == 0 ? 8 
 constexpr int SCALE_SLOTS = (STAGES + SCALE_CHUNKS - 2) / SCALE_CHUNKS + 1;
 // In a ragged row they are not aligned for that. So a block of down copies those of all its rows at once, as they lie.
 constexpr bool SCALES_IN_ONE_COPY = RAGGED && !GATED;
-
-struct Matrix {
-  const u8 *data, *scale;
-  const float* tensor_scale;
-  i64 data_stride, scale_stride, tensor_stride;  // between experts, in elements
-};
 
 // With g = lane / 4, a lane works on rows g and g + 8 of each mma tile. The weight rows behind them are chosen so that its
 // results are neighbours in memory. The first half of them are the first matrix's: if GATED, the gate's.
@@ -117,9 +112,8 @@ struct Weights : Place {
     for (int i = 0; i < 2; i++) {
       const Matrix& matrix = i ? second : first;
       const i64 row = GATED ? permuted_column(output) : output + i * M_TILES;
-      data[i] = matrix.data + expert * matrix.data_stride + row * (columns / 2) + 64 * STEPS * warp_k + 16 * t;
-      scale[i] = matrix.scale + expert * matrix.scale_stride * SCALE_SIZE +
-                 (row + t / ROW_LANES * ROW_GAP) * (columns / COLUMNS_PER_SCALE_BYTE) + piece * PIECE;
+      data[i] = matrix.codes_of(expert) + row * (columns / 2) + 64 * STEPS * warp_k + 16 * t;
+      scale[i] = matrix.scales_of(expert) + (row + t / ROW_LANES * ROW_GAP) * (columns / COLUMNS_PER_SCALE_BYTE) + piece * PIECE;
     }
   }
 
@@ -383,11 +377,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) KERNEL(
   const Weights weights(first, second, expert, output, is_shared ? SHARED_INNER : INNER);
   if (SCALES_IN_ONE_COPY) {  // they arrive with the first stage
     const int row_bytes = weights.columns / COLUMNS_PER_SCALE_BYTE;
-    const uint4* source = (const uint4*)(first.scale + expert * first.scale_stride * SCALE_SIZE + first_output * row_bytes);
+    const uint4* source = (const uint4*)(first.scales_of(expert) + first_output * row_bytes);
     for (int i = threadIdx.x; i < BLOCK_OUTPUTS / 16 * row_bytes; i += THREADS) cp_async_streaming_if(true, shared.all_scales + i, source + i);
   }
-  const auto gain = [&](const Matrix& m) { return UNPACKED_GAIN * (FORMAT == NVFP4 ? m.tensor_scale[expert * m.tensor_stride] : 1.f); };
-  run_narrowest<GRAIN>(shared, weights, x, routing, out + output, make_float2(gain(first), gain(second)));
+  run_narrowest<GRAIN>(shared, weights, x, routing, out + output, make_float2(first.gain_of(expert), second.gain_of(expert)));
 }
 
 // A thread permutes the 32 values that meet one word of each of four lanes. There are `count` such threads.
