@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 
 from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
@@ -35,6 +36,31 @@ def test_attention(device, monkeypatch, case, heads, context, fp8_cache, splits)
     check(*Samples(sizes, tokens, context, device, fp8_cache=fp8_cache, page_size=6).launch(case, "cuda"))
 
 
+@pytest.fixture
+def by_warps(monkeypatch):
+    monkeypatch.setattr(attention_rules, "BY_WARPS", 0)
+
+
+@pytest.mark.usefixtures("by_warps")
+def test_a_prompts_attention_with_huge_and_tiny_heads_and_more_rows_than_are_listed_at_a_time(device):
+    samples = Samples(dataclasses.replace(WIDE, num_attention_heads=3), 1, 2200, device, page_size=6)
+    launch, (q, *rest) = samples.launch("window and context", "cuda")
+    assert launch.kernel.launches(1, q, *rest) == ["attend_by_warps"]
+    q[:, 0] *= 1e6
+    q[:, 1] *= 1e-30
+    check(launch, (q, *rest))
+
+
+@pytest.mark.usefixtures("by_warps")
+def test_a_prompts_token_that_sees_no_row_gets_zeros(device):
+    samples = Samples(dataclasses.replace(WIDE, num_attention_heads=11), 3, 40, device, page_size=6)
+    launch, (q, (window, picked), *rest) = samples.launch("window and picks", "cuda")
+    window.context.positions[1], picked.slots[1] = -1, -1
+    check(launch, (q, (window, picked), *rest))
+    q[1] = float("nan")
+    assert not launch.bind()(q, (window, picked), *rest).decode()[1].any()
+
+
 @pytest.mark.parametrize(("tokens", "width"), [(1, 256), (19, 384), (2, 2176)])
 def test_a_whole_hyper_connection(device, monkeypatch, tokens, width):
     rule = row_rules.cuda_stream_mix
@@ -42,6 +68,17 @@ def test_a_whole_hyper_connection(device, monkeypatch, tokens, width):
     samples = Samples(dataclasses.replace(WIDE, hidden_size=width), tokens, 8, device)
     launch, _ = samples.launch("stream gates", "cuda")
     check(launch, hyper_connection(samples, iterations=2))
+
+
+def test_a_prompts_hyper_connection_in_one_pass(device, monkeypatch):
+    monkeypatch.setattr(row_rules, "ONE_PASS_TOKENS", 0)
+    samples = Samples(dataclasses.replace(WIDE, hidden_size=1024), 19, 8, device)
+    launch, (row, gating, readers) = samples.launch("stream gates", "cuda")[0], hyper_connection(samples, iterations=2)
+    earlier_gates = samples.normal(19, 2, 1, dtype=torch.float32).unbind(1)
+    reading = readers.reading._replace(gates=(5, 0), others=(*earlier_gates, *readers.reading.others))
+    args = row, gating, readers._replace(reading=reading)
+    assert launch.kernel.launches(19, *args) == ["mix_and_read", "gates"]
+    check(launch, args)
 
 
 @pytest.mark.parametrize(("fp8_cache", "each", "context"), [(True, 8, 40), (False, 1, 9)])
