@@ -13,7 +13,7 @@ from .setups import GivenCheckpoint, RaceCase
 
 
 @contextlib.contextmanager
-def _planted(model: torch.nn.Module, ending: str, factor: float) -> Iterator[None]:
+def planted(model: torch.nn.Module, ending: str, factor: float) -> Iterator[None]:
     hit = [parameter for name, parameter in model.named_parameters() if name.endswith(ending)]
     if not hit:
         raise RuntimeError(f"the model has no parameter {ending}")
@@ -38,7 +38,7 @@ def logprobs(driver: Driver, case: RaceCase) -> dict[str, Any]:
     setup, faults = driver.setup, {}
     result = _scored(driver, case)
     for name, fault in setup.family.faults.items() if driver.ours else ():
-        with torch.inference_mode(), _planted(driver.model, *fault):
+        with torch.inference_mode(), planted(driver.model, *fault):
             faults[name] = _scored(driver, case)
     config = setup.raw_config if isinstance(setup, GivenCheckpoint) else vars(setup.config)
     return result | {"index_topk": config.get("index_topk") or case.tokens, "faults": faults}
