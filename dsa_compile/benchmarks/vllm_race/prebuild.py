@@ -15,7 +15,9 @@ from ...backends.table import DECODE_TOKENS
 from ...backends.tuning import size_classes
 from ...formats.fp8 import Activations, cdiv
 from ...formats.weights import Weight
+from ...model import protocol
 from ...model.checkpoints import tensor_names
+from ...serving.pruning import GRAIN
 from . import checkpoint
 from .setups import Job, Setup
 
@@ -58,6 +60,8 @@ def _token_counts(setup: Setup, job: Job) -> list[Sequence[int]]:
     counts = {step, *(min(step, case.tokens) for case in job.cases if case.requests == 1)}
     counts |= {requests * (1 + setup.family.drafts * job.speculative) for requests in job.graph_requests}
     counts |= {size for size in size_classes(step) if size > DECODE_TOKENS} if job.ours else {128}
+    if job.ours and (reach := protocol.max_reach(checkpoint.plan(setup.config, setup.format))):
+        counts |= set(range(GRAIN, min(step, reach + 4 * GRAIN), GRAIN))  # what pruning leaves of a prompt
     return [(count,) for count in sorted(counts, reverse=True)]
 
 

@@ -97,6 +97,10 @@ def _warm_up_only_for(job: Job, step_tokens: int, drafts: int) -> None:
 
     tuning.size_classes = engine_model.size_classes = size_classes
     runner.VENDOR_TILE = step_tokens
+    if torch.cuda.is_available():
+        from ...serving.vllm import pruned_steps
+
+        pruned_steps.PROMPT_ENDS = 0, 1  # no timed step ends several prompts
 
 
 class VllmDriver(Driver):
