@@ -26,7 +26,8 @@ from .. import pruning
 from ..pruning import Integers
 from .prefix_cache import cached_window_ends
 
-PROMPT_ENDS = (0, 1, 2, 4)  # a busy engine fills its steps, so the largest size has a graph for each of these
+# A busy engine fills its steps, so the largest size has a graph for each of these.
+PROMPT_ENDS: tuple[int, ...] = (0, 1, 2, 4)
 LEAST_SAVING = 0.2  # of the last layers' tokens, for a graph to be worth its capture
 DRAFTERS_THAT_READ_NO_STATES = ("dspark", "ngram", "suffix")
 FAR = 1 << 40  # the distance of padding
@@ -136,7 +137,7 @@ class PruningGraphs(ModelCudaGraphManager, _CapturesPrunedGraphs):
                 if counts.mean() <= (1 - LEAST_SAVING) * whole.num_tokens:
                     yield whole, PrunedGraph(**vars(whole), prompt_ends=ends), counts
 
-    def capture(self, model: nn.Module, model_state: Any, *args: Any, **kwargs: Any) -> None:
+    def capture(self, model: Any, model_state: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         if isinstance(model_state, PruningState) and self.state is None:
             self.state, self.counts, self.pruned = model_state, {}, dict[Any, list[PrunedGraph]]()
             alignment = math.lcm(*(block.tokens for block in model.tables.blocks.values()))

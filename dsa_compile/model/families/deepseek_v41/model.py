@@ -293,7 +293,7 @@ class DeepseekV41(nn.Module):
         self.layers: Any = nn.ModuleList(V41Block(config, layer) for layer in range(config.num_hidden_layers))
         self.ratios = tuple(sorted({0, *config.compress_ratios[: config.num_hidden_layers]}))
         # Past the last layer that makes rows, a token reaches later ones only through one window in each layer.
-        last_source = max((i for i, layer in enumerate(self.layers) if layer.attn.compressor), default=0)
+        last_source = max((i for i in config.kv_source_layer_ids if i < len(self.layers)), default=0)
         self.max_reach = (len(self.layers) - 1 - last_source) * (config.sliding_window - 1)
         self.norm = RMSNorm(width, config.rms_norm_eps)
         self.head = Linear(width, config.vocab_size)
@@ -334,7 +334,8 @@ class DeepseekV41(nn.Module):
         ngram_rows = self.look_up(tokens, batch, own.pop(0)) if self.ngrams else {}
         result, streams, places = self.begin(self.embed(tokens), batch.positions)
         ngrams = {i: Ngrams(rows, result, streams.mixing) for i, rows in ngram_rows.items()}
-        depth, source, picked, tapped = len(self.layers), SharedCaches(None), Picked(), {}
+        depth, source, picked = len(self.layers), SharedCaches(None), Picked()
+        tapped: dict[int, Tensor] = {}
         targets = [min(i, depth - 1) for i in sorted(self.config.dspark_target_layer_ids)]  # `--layers` may drop some
         for i, (layer, cache) in enumerate(zip(self.layers, own)):
             source = cache if cache.rows else source
