@@ -130,9 +130,11 @@ def test_a_step_replays_the_smallest_graph_that_it_fits(serve, monkeypatch):
         runner.capture_model(profile_only=True)
 
     engine.check(OTHER[:85])
-    assert engine.sizes == [[STEP, 4], [40, 28], [2, 2]]
+    assert engine.sizes == [[STEP, 4], [40, 24], [2, 2]]
     engine.check(TEXT)  # the third step has the retention interval's end, and the start of the prompt's
-    assert engine.sizes[:3] == [[STEP, 4], [STEP, 4], [STEP, 28]]
+    assert engine.sizes[:3] == [[STEP, 4], [STEP, 4], [STEP, 24]]
     assert engine.check(TEXT[:130] + OTHER[:3]) == [128]
     engine.check(*(OTHER[start : start + 12] for start in (10, 30, 50, 70)))
+    assert engine.sizes[0] == [STEP, 44]
+    engine.check(OTHER[:STEP], prompt_logprobs=0)
     assert engine.sizes[0] == [STEP, STEP]

@@ -6,7 +6,7 @@ are pruned ones, each with room for the ends of so many prompts. A step takes th
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from ...ops.batch import Pruning
 from .. import pruning
 from ..pruning import Integers
+from .metadata import Block
 from .prefix_cache import cached_window_ends
 
 # A busy engine fills its steps, so the largest size has a graph for each of these.
@@ -101,6 +102,14 @@ class PruningState(DefaultModelState):
         return {"pruning": Pruning(on_device, counts.tolist(), len(ranks))}
 
 
+def _most_of_a_prompt(max_reach: int, blocks: Mapping[str, Block]) -> Integers:
+    """By reach: the tokens before a prompt's end, and before the last windows that the prefix cache keeps of it."""
+    alignment = math.lcm(*(block.tokens for block in blocks.values()))
+    window_block = max((block.tokens for table, block in blocks.items() if table.startswith("window")), default=0)
+    before_one = np.arange(1, max_reach + 2)
+    return before_one + np.minimum(before_one + window_block, alignment)
+
+
 @dataclasses.dataclass(frozen=True)
 class PrunedGraph(BatchExecutionDescriptor):
     prompt_ends: int = 0
@@ -126,11 +135,11 @@ class _CapturesPrunedGraphs(CudaGraphManager):
 
 
 class PruningGraphs(ModelCudaGraphManager, _CapturesPrunedGraphs):
-    def _worth_capturing(self, max_reach: int, alignment: int) -> Iterator[tuple[Any, PrunedGraph, Integers]]:
-        """Each whole graph, a pruned one, and the counts of that. The prefix cache ends up to `alignment` early."""
+    def _worth_capturing(self, of_a_prompt: Integers) -> Iterator[tuple[Any, PrunedGraph, Integers]]:
+        """Each whole graph, a pruned one, and the counts of that."""
         graphs = self._capture_descs.get(CUDAGraphMode.FULL, [])
         mixed = [graph for graph in graphs if graph.uniform_token_count is None and graph.max_query_len is None]
-        of_a_prompt, of_decoding = np.arange(1, max_reach + 2) + alignment, pruning.GRAIN // 2
+        of_decoding = pruning.GRAIN // 2
         for whole in mixed:  # the largest comes first
             for ends in PROMPT_ENDS if whole is mixed[0] else (1,):
                 counts = np.minimum(pruning.rounded(ends * of_a_prompt + of_decoding), whole.num_tokens)
@@ -140,8 +149,8 @@ class PruningGraphs(ModelCudaGraphManager, _CapturesPrunedGraphs):
     def capture(self, model: Any, model_state: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         if isinstance(model_state, PruningState) and self.state is None:
             self.state, self.counts, self.pruned = model_state, {}, dict[Any, list[PrunedGraph]]()
-            alignment = math.lcm(*(block.tokens for block in model.tables.blocks.values()))
-            for whole, graph, counts in list(self._worth_capturing(model_state.max_reach, alignment)):
+            of_a_prompt = _most_of_a_prompt(model_state.max_reach, model.tables.blocks)
+            for whole, graph, counts in list(self._worth_capturing(of_a_prompt)):
                 self.counts[graph] = counts
                 self.pruned.setdefault(whole, []).append(graph)
                 self._capture_descs[CUDAGraphMode.FULL].append(graph)  # last: vLLM judges all memory by the first two
