@@ -28,12 +28,12 @@ from ..common import (
     load_rows,
     pdl_wait,
     rotation_args,
-    widened,
 )
 from . import triton_attention
+from .gather_runs import gather_runs
 from .heads import _strided, decoded
-from .runs import MOST_RUNS, SPARE_ROWS, Runs, find_runs, slots_of_rows
-from .triton_attention import LOG2_E, _as, _latents, _rows, _tables
+from .runs import MOST_RUNS, SPARE_ROWS, Runs, find_runs
+from .triton_attention import LOG2_E
 
 WORKSPACE = 1 << 30  # bytes of keys and values; heads take turns to stay within it
 LEAST_ROOM = 1 << 16  # rows, if the requests can have that many. The longest context allowed always fits
@@ -70,42 +70,20 @@ def _queries(
     tl.store(absorbed + (place * HEADS + heads) * (RANK + TAIL) + RANK + extra, turned, inside & (place >= 0))
 
 
-@triton.jit(do_not_specialize=["width", "most", "heads"])
-def _gather(
-    latent: tl.tuple,
-    scales: tl.tuple,
-    tail: tl.tuple,
-    table: tl.tensor,
-    runs: tl.tuple,
-    out: tl.tensor,
+@triton.jit
+def _store_tails(
     keys: tl.tensor,
-    width: tl.tensor,
-    most: tl.tensor,
+    rows: tl.tensor,
+    values: tl.tensor,
+    inside: tl.tensor,
     heads: tl.tensor,
-    PAGE: tl.constexpr,
-    NOPE: tl.constexpr,
     TAIL: tl.constexpr,
-    RANK: tl.constexpr,
-    GAIN: tl.constexpr,
-    BLOCK_TAIL: tl.constexpr,
-    BLOCK_RUNS: tl.constexpr,
-    PDL: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """The runs' contexts, one after another: latents to `out`, and tails to the end of each head's key."""
-    DTYPE: tl.constexpr = out.dtype.element_ty
-    pdl_wait(PDL)
-    count, extra = tl.load(runs.rows), tl.arange(0, BLOCK_TAIL)[None, :]
-    for first in range(tl.program_id(0) * 16, count, tl.num_programs(0) * 16):
-        rows = first + tl.arange(0, 16)
-        slots = slots_of_rows(runs, rows, table, width, most, PAGE, BLOCK_RUNS)
-        at, inside = rows.to(tl.int64)[:, None], (rows < count)[:, None]
-        for g in tl.static_range((RANK + 127) // 128):
-            columns = g * 128 + tl.arange(0, 128)[None, :]
-            values = _latents(latent, scales, slots, g, RANK, tl.float32) * GAIN
-            tl.store(out + at * RANK + columns, values.to(DTYPE), inside & (columns < RANK))
-        turned = (_as(widened(_rows(tail, slots, 0, TAIL, BLOCK_TAIL)), tl.float32) * GAIN).to(DTYPE)
-        for head in range(heads):
-            tl.store(keys + (at * heads + head) * (NOPE + TAIL) + NOPE + extra, turned, inside & (extra < TAIL))
+    """At the end of each head's key."""
+    columns = tl.arange(0, values.shape[1])[None, :]
+    for head in range(heads):
+        tl.store(keys + (rows * heads + head) * WIDTH + WIDTH - TAIL + columns, values, inside & (columns < TAIL))
 
 
 @triton.jit
@@ -257,9 +235,7 @@ def expanded_mla(
     turn = cdiv(heads, cdiv(heads * rows * (nope + extra + values.size) * q.itemsize, WORKSPACE))
     latents = q.new_empty((rows, rank))
     all_keys, all_values = (q.new_empty((rows, turn, width)) for width in (nope + extra, values.size))
-    args = *_tables(visible.cache, None, rank), table, runs, latents, all_keys, table.shape[1], len(runs.requests), turn
-    constants = {"PAGE": layout.page_size, "GAIN": 0.5 if layout.fnuz else 1.0, "BLOCK_RUNS": MOST_RUNS}
-    launch(_gather, (min(cdiv(rows, 16), 8 * tuning.processors()),), *args, **constants, **sizes)
+    gather_runs(visible.cache, table, runs, latents, all_keys, _store_tails)
     for first in range(0, heads, turn):
         some, count = slice(first, first + turn), min(turn, heads - first)
         own_keys, own_values = all_keys[:, :count], all_values[:, :count]

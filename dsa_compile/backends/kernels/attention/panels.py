@@ -8,12 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ....formats.caches import Pages
-from ....formats.fp8 import cdiv
-from ... import tuning
 from ...tuning import attention_rules
-from ..common import launch, pdl_wait, widened
-from .runs import MOST_RUNS, SPARE_ROWS, Runs, slots_of_rows
-from .triton_attention import _as, _latents, _rows, _tables
+from ..common import launch, pdl_wait
+from .gather_runs import gather_runs
+from .runs import SPARE_ROWS, Runs
 
 
 @triton.jit
@@ -23,42 +21,18 @@ def _swizzled(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     return tl.max_contiguous(tl.multiple_of(places, (1, 8)), (1, 8))
 
 
-@triton.jit(do_not_specialize=["width", "most"])
-def _gather(
-    latent: tl.tuple,
-    scales: tl.tuple,
-    tail: tl.tuple,
-    table: tl.tensor,
-    runs: tl.tuple,
-    latents: tl.tensor,
-    tails: tl.tensor,
-    width: tl.tensor,
-    most: tl.tensor,
-    PAGE: tl.constexpr,
-    RANK: tl.constexpr,
-    HAS_TAIL: tl.constexpr,
-    BLOCK_RUNS: tl.constexpr,
-    PDL: tl.constexpr,
+@triton.jit
+def _store_tails(
+    panel: tl.tensor,
+    rows: tl.tensor,
+    values: tl.tensor,
+    inside: tl.tensor,
+    copies: tl.tensor,
+    TAIL: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """A value that is not finite would reach the tokens that mask its row, as 0 * NaN. So it becomes zero, and the
-    row's tail NaN, which spoils the scores of only those tokens that pick it.
-    """
-    DTYPE: tl.constexpr = latents.dtype.element_ty
-    pdl_wait(PDL)
-    count = tl.load(runs.rows)
-    for first in range(tl.program_id(0) * 16, count, tl.num_programs(0) * 16):
-        rows = first + tl.arange(0, 16)
-        slots, inside = slots_of_rows(runs, rows, table, width, most, PAGE, BLOCK_RUNS), (rows < count)[:, None]
-        spoiled = tl.zeros((16,), tl.int32)
-        for g in tl.static_range(RANK // 128):
-            values = _latents(latent, scales, slots, g, RANK, tl.float32)
-            is_finite = tl.abs(values) < float("inf")
-            spoiled |= tl.max((~is_finite).to(tl.int32), 1)
-            places = rows[:, None] * RANK + g * 128 + tl.arange(0, 128)[None, :]
-            tl.store(latents + places, tl.where(is_finite, values, 0.0).to(DTYPE), inside)
-        turned = _as(widened(_rows(tail, slots, 0, 64, 64)), tl.float32) if HAS_TAIL else tl.zeros((16, 64), tl.float32)
-        turned = tl.where(spoiled[:, None] > 0, float("nan"), turned)
-        tl.store(tails + _swizzled(rows[:, None], tl.arange(0, 64)[None, :]), turned.to(DTYPE), inside)
+    """In the one panel that all heads share."""
+    tl.store(panel + _swizzled(rows, tl.arange(0, WIDTH)[None, :]), values, inside)
 
 
 @triton.jit(do_not_specialize=["room"])
@@ -78,7 +52,7 @@ def _to_panels(
 ) -> None:
     """The first `count` latents times the weight [OUTER, RANK], transposed. The programs share out the tiles.
 
-    Keys with no tail take the NaN of a spoiled row from the `marks` that `_gather` leaves in the tails' place.
+    Keys with no tail take the NaN of a spoiled row from the `marks` that `gather_runs` leaves in the tails' place.
     """
     PARTS: tl.constexpr = (OUTER + BLOCK_N - 1) // BLOCK_N
     pdl_wait(PDL)
@@ -105,9 +79,7 @@ def expand_runs(
     rows, rank = room + SPARE_ROWS, to_key.shape[1]
     has_tail = cache.layout.width > rank
     latents, tails = to_key.new_empty((rows, rank)), to_key.new_empty((1, rows, 64))
-    args = *_tables(cache, None, rank), table, runs, latents, tails, table.shape[1], len(runs.requests)
-    grid = (min(cdiv(rows, 16), 8 * tuning.processors()),)
-    launch(_gather, grid, *args, PAGE=cache.layout.page_size, RANK=rank, HAS_TAIL=has_tail, BLOCK_RUNS=MOST_RUNS)
+    gather_runs(cache, table, runs, latents, tails.view(rows, 1, 64), _store_tails, for_masks=True)
 
     def expanded(weight: Tensor, marks: Tensor | None = None) -> Tensor:
         out, settings = weight.new_empty((len(weight) // 64, rows, 64)), attention_rules.panel_expansion()

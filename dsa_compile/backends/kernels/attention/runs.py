@@ -34,26 +34,6 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b)
 
 
-@triton.jit
-def slots_of_rows(
-    runs: tl.tuple,
-    rows: tl.tensor,
-    table: tl.tensor,
-    width: tl.tensor,
-    most: tl.tensor,
-    PAGE: tl.constexpr,
-    BLOCK_RUNS: tl.constexpr,
-) -> tl.tensor:
-    """Where the cache has these of the expanded rows, or -1 for a row that belongs to none of the `most` runs."""
-    numbers = tl.arange(0, BLOCK_RUNS)
-    ends = tl.load(runs.keys + 2 * numbers + 2, numbers < most, 1 << 30)
-    run = tl.sum((ends[None, :] <= rows[:, None]).to(tl.int32), 1)
-    position = rows - tl.load(runs.keys + 2 * run + 1, run < most, 0)
-    real = (run < most) & (position >= 0)
-    page = tl.load(table + tl.load(runs.requests + run, real, 0).to(tl.int64) * width + position // PAGE, real, 0)
-    return tl.where(real, page.to(tl.int64) * PAGE + position % PAGE, -1)
-
-
 @triton.jit(do_not_specialize=["count", "most", "room", "longest"])
 def _plan(
     requests: tl.tensor,
