@@ -1,7 +1,5 @@
 """Settings of the experts' kernels, and which of them takes a step."""
 
-import math
-
 from ...formats.fp8 import GROUP, cdiv
 from .. import tuning
 from ..table import DECODE_TOKENS, NARROW_EXPERTS
@@ -10,9 +8,8 @@ from . import Settings, bucket, is_invariant, one_size, power_of_two, processors
 
 SORTED_AT_ONCE = 2048  # picks of experts; more take a launch that counts them first
 UNSORTED_PICKS = 128  # as many as a block of fp4_experts.cu can search for those of its expert
-# On many tokens and 4-bit experts. Neither has run on a GPU.
-FP4_PREFILL_PICKS: float = math.inf  # of each expert, from which `fp4_prefill` serves
-UNPACKED_SHARED_EXPERT = 0  # the most hidden values of a shared expert in another format that narrow_mlp.py takes
+FP4_PREFILL_PICKS = 64  # of each expert, from which the kernels of `fp4_prefill` are the faster ones
+LONG_STEP = 8192  # tokens, as an engine usually cuts a long prompt
 
 
 def fuses_down_and_sum(tokens: int, k: int, inner: int) -> bool:
@@ -104,7 +101,7 @@ def fp4_prefill(
 ) -> tuple[Settings, Settings] | None:
     """For fp4_prefill_up.cu and fp4_prefill_down.cu. None for other sizes, or if an expert's `share` is too small.
 
-    32 columns have `scale_bytes`. A tile's size costs only shared memory, since its picks choose the wgmma.
+    32 columns have `scale_bytes`. A tile should hold all of an expert's picks, but the largest costs a stage.
     """
     is_suited = inner <= NARROW_EXPERTS and width % (4 * GROUP) == 0 and not is_invariant()
     if not is_suited or bucket(tokens) * share < FP4_PREFILL_PICKS:
@@ -114,9 +111,10 @@ def fp4_prefill(
         weights = 16 * 16 * (inner // 32 | 1) + 16 * inner // 32 * scale_bytes
         return tile * (128 * cdiv(inner, 64) + 4) + warpgroups * (8192 + 8 * weights) + 16
 
-    ways = (160, 4), (160, 3), (160, 2), (128, 2)
+    ways = [(192, 3)] * (LONG_STEP * share > 144) + [(160, 4), (160, 3), (160, 2), (128, 2)]
     tile, warpgroups = next(way for way in ways if down_bytes(*way) <= current().shared_kb * 1024)
-    default = {"TILE": tile, "up_WARPGROUPS": 3, "up_STAGES": 4, "down_WARPGROUPS": warpgroups, "down_PARTS": 2}
+    default = {"TILE": tile, "up_WARPGROUPS": 3, "up_STAGES": 4 if tile < 192 else 3}
+    default |= {"down_WARPGROUPS": warpgroups, "down_PARTS": 2}
     return _by_stage(tuning.tuned(default, "fp4_prefill", tokens, inner, width))
 
 

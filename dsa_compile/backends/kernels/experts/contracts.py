@@ -20,7 +20,7 @@ from ...contract import (
     one_format,
     static,
 )
-from ...table import DECODE_TOKENS
+from ...table import DECODE_TOKENS, NARROW_EXPERTS
 from ...tuning import expert_rules
 from ..contracts import in_cuda, own_kernel, readable
 
@@ -103,7 +103,7 @@ def _shared_apart(x: Tensor, routed: Mlp, shared: Mlp) -> Reason:
     is_plain = all(w.format == PLAIN and w.data.dtype == torch.bfloat16 for w in shared)
     in_blocks = all(is_fp8(w) and w.scale is not None and w.scale.dtype == torch.float32 for w in shared)
     tensors = [tensor for weight in shared for tensor in weight[:2] if tensor is not None]
-    is_narrow = routed.gate.is_4_bit and shared.gate.rows <= expert_rules.UNPACKED_SHARED_EXPERT
+    is_narrow = routed.gate.is_4_bit and shared.gate.rows <= NARROW_EXPERTS
     return next(filter(None, map(readable, shared)), None) or first(
         (is_plain or in_blocks, str(one_format(routed, shared))),
         (all(tensor.is_contiguous() for tensor in tensors), "the shared expert's rows are not packed"),
