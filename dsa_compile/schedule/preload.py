@@ -41,7 +41,7 @@ def preload_weights(context: PassContext) -> None:
         kernel = context.launch(node).kernel
         assert kernel is not None and kernel.preloads is not None
         weights = leaves(kernel.preloads(*node.args), Node)
-        if not weights or not _is_in_decode(node):
+        if not weights or context.launch(node).early or not _is_in_decode(node):
             continue
         is_settled = _follows_a_launch(context, node) or all(_is_parameter(context, weight) for weight in weights)
         if all(is_constant(context, weight) for weight in weights) and is_settled:

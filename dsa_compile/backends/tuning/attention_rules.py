@@ -121,6 +121,10 @@ def cuda_dense_attention(tokens: int, heads: int, layout: str) -> Settings:
     default = {"splits": splits, "ROWS": 16 if layout == "plain" else 32, "STAGES": 3 if layout == "plain" else 2}
     if blocks * splits <= processors():  # a block has an SM's shared memory to itself
         default |= {"ROWS": 32, "STAGES": 4}
+    # On 16-bit rows, two blocks of long tiles to an SM stream faster than three of short ones, if they fill one wave.
+    in_one_wave = 2 * processors() // blocks
+    if layout == "plain" and 1 <= in_one_wave <= 4 and in_one_wave * blocks >= 1.75 * processors():
+        default = {"splits": in_one_wave, "ROWS": 32, "STAGES": 2}
     return tuning.tuned(default, "cuda_dense_attention", tokens, heads, layout)
 
 

@@ -6,6 +6,7 @@ from ..targets import current
 from . import Settings, bucket, is_invariant, one_size, power_of_two, processors
 
 SHORT_SPLIT = 640  # columns of a GEMM's split, up to which its partial sums soon outweigh its weights
+LONG_GEMM = 1 << 25  # 16-bit weights, past which cuBLAS is faster on more than one token
 
 
 def column_splits(rows: int, columns: int, side_rows: int = 0) -> int:
@@ -35,13 +36,18 @@ def is_layer_matrix(rows: int, columns: int) -> bool:
     return rows * columns <= 3 << 24
 
 
+def takes_gate_and_up_apart(tokens: int, rows: int, columns: int, format: str) -> bool:
+    """Whether each of an MLP's first two matrices fills the GPU in a call of cuBLAS, with no split."""
+    return tokens > 64 and rows >= 16 * processors() and leaves_to_cublas(tokens, rows, columns, format)
+
+
 def leaves_to_cublas(tokens: int, rows: int, columns: int, format: str, is_split: bool = False) -> bool:
     """For a GEMM that linear.cu does not take: whether cuBLAS gains more than a dependent launch does."""
     if format != "plain" or is_invariant() or not current().hopper or is_small_matrix(rows, columns):
         return False
     if is_split:  # a router's, which is smaller, stays ours but for long prompts
         return tokens > (16 if rows * columns > 1 << 22 else 1024) and columns % GROUP == 0
-    return tokens > 64 or columns > (1024 if tokens > 16 else 2048)
+    return tokens > 64 or rows * columns > LONG_GEMM or columns > (1024 if tokens > 16 else 2048)
 
 
 def _small_matrix_tiles(tokens: int, rows: int) -> Settings:
@@ -86,8 +92,11 @@ def cuda_linear(tokens: int, rows: int, columns: int, format: str, splits: int) 
     """
     size, room = rows * columns * (1 if format == "fp8_block" else 2), (224 if tokens == 1 else 140) * 1024
     groups, spare = divmod(columns, GROUP * splits)
-    depths = [depth for depth in (4, 3, 2, 1) if groups % depth == 0 and min(4, groups // 2) <= groups // depth <= 8]
+    most_warps = 24 if format == "plain" and tokens == 1 else 8
+    depths = [n for n in (4, 3, 2, 1) if groups % n == 0 and min(4, groups // 2) <= groups // n <= most_warps]
     fits = size <= room * processors() or (format == "plain" and is_layer_matrix(rows, columns))
+    if format == "plain" and tokens > 1 and rows * columns > LONG_GEMM:
+        return None
     if tokens > 8 or not fits or spare or not groups or not depths:
         return None
     default = {"DEPTH": depths[0], "AHEAD": 4, "WARPS_M": 1 if tokens == 1 else 2}

@@ -130,6 +130,7 @@ KERNELS = (
         _absorb_launches,
         early=True,
         invariant=True,
+        preloads=lambda q, rows, *_: rows.weight,
     ),
     own_kernel(
         "project_values",

@@ -53,21 +53,27 @@ def _absorb(
     BLOCK_N: tl.constexpr,
     BLOCK_TAIL: tl.constexpr,
     EARLY: tl.constexpr,
+    PRELOAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """With EARLY, the inputs are older than the kernel ahead, so only the stores wait for it."""
+    """With EARLY, the inputs are older than the kernel ahead, so only the stores wait for it. With PRELOAD the
+    weight is.
+    """
     PARTS: tl.constexpr = (COLUMNS + BLOCK_C - 1) // BLOCK_C
     ROW: tl.constexpr = COLUMNS + TAIL
     # Each of a head's programs also rotates a share of the tokens' tails.
     TAIL_T: tl.constexpr = BLOCK_T // PARTS if BLOCK_T % PARTS == 0 else BLOCK_T
     part, head = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS
-    pdl_wait(PDL and not EARLY)
+    if not (EARLY or PRELOAD):
+        pdl_wait(PDL)
     chosen = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     safe = tl.minimum(chosen, tokens - 1).to(tl.int64)
     tiles = ()
     for first in tl.static_range(0, SIZE, BLOCK_N):
         rows = head * SHARE + START + tl.minimum(first + tl.arange(0, BLOCK_N), SIZE - 1)
         tiles += (weight_tile(weight, rows, part * BLOCK_C, COLUMNS, BLOCK_C, FORMAT).to(out.dtype.element_ty),)
+    if PRELOAD and not EARLY:
+        pdl_wait(PDL)
     if PDL and EARLY and FORMAT == "fp8_block":  # the head's other rows are for the value GEMM, which follows
         later = START + SIZE + part + PARTS * tl.arange(0, 64)
         prefetch(weight[0] + (head * SHARE + later) * weight[3], later < SHARE, COLUMNS)
@@ -81,7 +87,8 @@ def _absorb(
         turned = tl.program_id(1) * BLOCK_T + part * TAIL_T % BLOCK_T + tl.arange(0, TAIL_T)[:, None]
         own = tl.minimum(turned, tokens - 1).to(tl.int64)
         values = load_rotated(tail[0] + own * tail[1] + head * tail[2], own, rotation, TAIL, BLOCK_TAIL)
-    pdl_wait(PDL and EARLY)
+    if EARLY:
+        pdl_wait(PDL)
     tl.store(out + (safe * HEADS + head) * ROW + columns, total, (chosen < tokens) & (columns < COLUMNS))
     if TAIL > 0:
         tl.store(out + (own * HEADS + head) * ROW + COLUMNS + extra, values, (turned < tokens) & (extra < TAIL))
@@ -134,12 +141,18 @@ def _absorb_many(q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotat
 
 
 def absorb_query(
-    q: Tensor, rows: HeadRows, tail: Tensor | None, rotation: Rotation | None, *, early: bool = False
+    q: Tensor,
+    rows: HeadRows,
+    tail: Tensor | None,
+    rotation: Rotation | None,
+    *,
+    early: bool = False,
+    preload: bool = False,
 ) -> Tensor:
     tokens, columns, extra = len(q), rows.weight.columns, 0 if tail is None else tail.shape[-1]
     out = q.new_empty((tokens, rows.heads, columns + extra))
     if attention_rules.unpacks_once(tokens, rows.heads) and tuning.is_invariant():  # cuBLAS picks its order by the size
-        rows, early = decoded(rows, q), False
+        rows, early, preload = decoded(rows, q), False, False
     elif attention_rules.unpacks_once(tokens, rows.heads):
         _absorb_many(q, rows, tail, rotation, out)
         return out
@@ -155,6 +168,7 @@ def absorb_query(
         tokens,
         TAIL=extra,
         EARLY=early,
+        PRELOAD=preload,
         BLOCK_N=128 if rows.size % 128 == 0 else 64,
         BLOCK_TAIL=power_of_two(extra, 16),
         **_head_constants(rows),

@@ -21,7 +21,7 @@ from ...contract import (
     static,
 )
 from ...table import DECODE_TOKENS, NARROW_EXPERTS
-from ...tuning import expert_rules
+from ...tuning import expert_rules, linear_rules
 from ..contracts import in_cuda, own_kernel, readable
 
 
@@ -185,6 +185,8 @@ def _launches_on_16_bit_rows(tokens: int, x: Tensor, experts: Tensor, routed: Ml
     if shared and (in_tiles or one_format(routed, shared) is not None):
         if is_prefill:
             after = ["unpack", "cublas", "rows", "cublas"]
+        elif linear_rules.takes_gate_and_up_apart(tokens, shared.up.rows, shared.up.columns, shared.up.format):
+            before = ["cublas", "cublas", "rows", "cublas"]
         else:
             before = [*["linear"] * (1 if shared.up.format == PLAIN else 2), "rows", "linear"]
     if not routed.gate.is_4_bit:

@@ -63,16 +63,24 @@ def _for_16_bit_rows(weight: Weight) -> Weight:
     return weight._replace(format="fp8_block_128x128") if is_fp8(weight) else weight
 
 
-def _dense_mlp(x: Tensor, mlp: Mlp, activation: Formula) -> Tensor:
-    gate, up, down = map(_for_16_bit_rows, mlp)
+def _in_splits(x: Tensor, gate: Weight, up: Weight) -> list[Any]:
+    """Both products, as partial sums."""
     if up.format == PLAIN:
         splits = linear_rules.column_splits(gate.rows, gate.columns, up.rows)
         parts = split_linear(x, gate, Side(x, up.data), splits).chunk(2, -1)
     else:
         splits = linear_rules.column_splits(gate.rows, gate.columns)
         parts = tuple(split_linear(x, weight, None, splits) for weight in (gate, up))
-    opening, passing = (Partial(part, x.dtype) for part in parts)
-    (hidden,) = run_rows(Row(opening, x.dtype, (passing,), activation, emits=("value",)))  # type: ignore[arg-type]
+    return [Partial(part, x.dtype) for part in parts]
+
+
+def _dense_mlp(x: Tensor, mlp: Mlp, activation: Formula) -> Tensor:
+    gate, up, down = map(_for_16_bit_rows, mlp)
+    if linear_rules.takes_gate_and_up_apart(len(x), up.rows, up.columns, up.format):
+        opening, passing = (quantized_linear(x, weight, None) for weight in (gate, up))
+    else:
+        opening, passing = _in_splits(x, gate, up)
+    (hidden,) = run_rows(Row(opening, x.dtype, (passing,), activation, emits=("value",)))
     return quantized_linear(hidden, down, None)
 
 
