@@ -115,7 +115,7 @@ def test_a_decode_step_reads_nothing_on_the_host(drafts, temperature, draw):
     plan = dsa_compile.load_model("tiny", device="meta", layers=1)
     runner = SimpleNamespace(model=plan, caches=dsa_compile.allocate_caches(plan, 2, target="cpu"))
     embed = plan.model.embed_tokens
-    runner._outputs = lambda tokens, batch: (embed(tokens), lambda rows: plan.logits(embed(tokens)[rows]))
+    runner._outputs = lambda tokens, *_: (embed(tokens), lambda rows: plan.logits(embed(tokens)[rows]))
     runner._draft = lambda tokens, hidden, topk, batch: (hidden, hidden)
     runner._draft_logits = plan.logits
     session = Session(runner, Paging(plan, 64, 1, drafts), 2, 64, 4, temperature, draw)
