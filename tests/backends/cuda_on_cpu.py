@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from dsa_compile.backends.kernels.cuda.launch import AS_MANY_AS_FIT, HEADERS, SOURCES
+from dsa_compile.backends.kernels.cuda.launch import HEADERS, SOURCES
 
 STATIC_SHARED = 48 * 1024
 
@@ -41,7 +41,6 @@ def function(file, name, device, shared_bytes=0, **defines):
 
 
 def start(built, grid, threads, cluster, addresses):
-    grid = grid[0], 1 if grid[1] == AS_MANY_AS_FIT else grid[1]
     assert built[0](addresses, *grid, threads, cluster, built[1]), (
         "it wrote past its shared memory, or left a barrier open"
     )

@@ -3,7 +3,6 @@
 import dataclasses
 
 import pytest
-import torch
 
 from dsa_compile.backends.checks.check import fault
 from dsa_compile.backends.checks.samples import Samples
@@ -68,17 +67,6 @@ def test_a_whole_hyper_connection(device, monkeypatch, tokens, width):
     samples = Samples(dataclasses.replace(WIDE, hidden_size=width), tokens, 8, device)
     launch, _ = samples.launch("stream gates", "cuda")
     check(launch, hyper_connection(samples, iterations=2))
-
-
-def test_a_prompts_hyper_connection_in_one_pass(device, monkeypatch):
-    monkeypatch.setattr(row_rules, "ONE_PASS_TOKENS", 0)
-    samples = Samples(dataclasses.replace(WIDE, hidden_size=1024), 19, 8, device)
-    launch, (row, gating, readers) = samples.launch("stream gates", "cuda")[0], hyper_connection(samples, iterations=2)
-    earlier_gates = samples.normal(19, 2, 1, dtype=torch.float32).unbind(1)
-    reading = readers.reading._replace(gates=(5, 0), others=(*earlier_gates, *readers.reading.others))
-    args = row, gating, readers._replace(reading=reading)
-    assert launch.kernel.launches(19, *args) == ["mix_and_read", "gates"]
-    check(launch, args)
 
 
 @pytest.mark.parametrize(("fp8_cache", "each", "context"), [(True, 8, 40), (False, 1, 9)])

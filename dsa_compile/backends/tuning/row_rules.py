@@ -5,10 +5,7 @@ import math
 from ...formats.fp8 import GROUP, cdiv
 from .. import tuning
 from ..table import DECODE_TOKENS
-from . import Settings, bucket, is_invariant, one_size, power_of_two, processors
-
-ONE_PASS_TOKENS: float = math.inf  # past so many, stream_prefill.cu serves. It has not run on a GPU
-SMALL_RESULTS_ALONE = {"ROW_WARPS": 1, "RESIDENT": 16}  # for stream_gates.cu after stream_prefill.cu
+from . import Settings, bucket, one_size, power_of_two, processors
 
 
 def row_tiles(programs: int, width: int, is_pointwise: bool, adds_splits: bool) -> Settings:
@@ -45,14 +42,7 @@ def cuda_stream_mix(tokens: int, width: int) -> Settings:
 
 @one_size(256)
 def cuda_stream_gates(tokens: int, width: int) -> Settings:
-    default = {"ROW_WARPS": 8, "RESIDENT": 1 if tokens <= processors() else 2}
-    return tuning.tuned(default, "cuda_stream_gates", tokens, width)
-
-
-def streams_in_one_pass(tokens: int, streams: int, width: int, places: int) -> bool:
-    """For stream_prefill.cu, whose cluster must hold the gates' weights, and `places` input rows of 16 tokens."""
-    fits = streams == 4 and width % 1024 == 0 and width <= 5120 and places <= 5
-    return fits and tokens > ONE_PASS_TOKENS and not is_invariant()
+    return tuning.tuned({"RESIDENT": 1 if tokens <= processors() else 2}, "cuda_stream_gates", tokens, width)
 
 
 @one_size(64)

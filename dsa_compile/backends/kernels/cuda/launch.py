@@ -14,7 +14,6 @@ from ...symbols import current_symbol
 
 SOURCES = {path.name: path for path in Path(__file__).parents[1].rglob("*.cu")}
 HEADERS = sorted(Path(__file__).parents[1].rglob("*.cuh"))
-AS_MANY_AS_FIT = -1  # as the height of a grid that is one cluster wide: the clusters that the GPU can run at once
 
 
 def runtime() -> Any:

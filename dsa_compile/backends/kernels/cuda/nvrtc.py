@@ -10,7 +10,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 from triton.runtime.cache import get_cache_manager
 
-from .launch import AS_MANY_AS_FIT, HEADERS, SOURCES
+from .launch import HEADERS, SOURCES
 
 CACHE_VERSION = 1
 
@@ -76,17 +76,7 @@ def _config(shared_bytes: int, grid: tuple[int, int], threads: int, cluster: int
     return config
 
 
-@functools.cache
-def _resident_clusters(built: Any, threads: int, cluster: int) -> int:
-    """A cluster's SMs must be of one group, and cards of one model differ in the sizes of those groups."""
-    kernel, shared_bytes = built
-    config = _config(shared_bytes, (cluster, 1), threads, cluster, 0)
-    return _checked(driver.cuOccupancyMaxActiveClusters(kernel, config))
-
-
 def start(built: Any, grid: tuple[int, int], threads: int, cluster: int, addresses: Any) -> None:
     kernel, shared_bytes = built
-    if grid[1] == AS_MANY_AS_FIT:
-        grid = grid[0], _resident_clusters(built, threads, cluster)
     config = _config(shared_bytes, grid, threads, cluster, torch.cuda.current_stream().cuda_stream)
     _checked(driver.cuLaunchKernelEx(config, kernel, ctypes.addressof(addresses), 0))

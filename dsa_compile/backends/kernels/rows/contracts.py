@@ -16,7 +16,6 @@ from ...contract import (
     first,
     static,
 )
-from ...tuning import row_rules
 from ..contracts import in_cuda, own_kernel
 
 
@@ -80,18 +79,6 @@ def _cuda_stream_gates(row: Row, gating: Gating, readers: GateReaders) -> Reason
     )
 
 
-def is_one_pass(tokens: int, row: Row, readers: GateReaders) -> bool:
-    """Whether stream_prefill.cu takes the step, and reads the streams as it makes them."""
-    (_, streams, width), rows = row.x.shape, [x for x in (row.x, *row.others) if x.shape[-1] != 1]
-    places = sum(streams if x.ndim > 1 and x.shape[-2] > 1 and x.stride(-2) else 1 for x in rows)
-    is_suited = readers.reading is not None and len(row.others) < 16
-    return is_suited and row_rules.streams_in_one_pass(tokens, streams, width, places)
-
-
-def _cuda_stream_launches(tokens: int, row: Row, gating: Gating, readers: GateReaders) -> list[str]:
-    return ["mix_and_read" if is_one_pass(tokens, row, readers) else "mix", "gates"]
-
-
 KERNELS = (
     *(
         own_kernel(
@@ -112,7 +99,7 @@ KERNELS = (
         "stream_gates",
         "kernels.rows.cuda_streams:stream_gates",
         _cuda_stream_gates,
-        _cuda_stream_launches,
+        lambda *_: ["mix", "gates"],
         invariant=True,
         preloads=lambda row, gating, readers: gating.weight,
     ),

@@ -1,7 +1,7 @@
-// Finish one token's gates from the SPLITS sums of stream_mix.cu or stream_prefill.cu, and run the code that reads them.
+// Finish one token's gates from stream_mix.cu's SPLITS sums, and run the code that reads them.
 //
 // The build defines VALUES (the values in all streams), GATES, GATED (how many of the first products become gates) and EACH
-// (the gates that share a scale). With READING, the statements of a formula on a row of WIDTH, the block's first ROW_WARPS warps
+// (the gates that share a scale). With READING, the statements of a formula on a row of WIDTH, the block's first 8 warps
 // compute that row. With MIXING, the body of a function of the MIXING_INPUTS `x`, its last warp meanwhile computes a matrix
 // of MATRIX_ROWS x EACH, up to 4 x 4, from the products from FIRST_MIXED on.
 
@@ -9,12 +9,12 @@
 #include "warpgroup.cuh"
 #include "stream_inputs.cuh"
 
-constexpr int ROW_THREADS = 32 * ROW_WARPS, VECTORS = (WIDTH + 8 * ROW_THREADS - 1) / (8 * ROW_THREADS);
+constexpr int ROW_WARPS = 8, ROW_THREADS = 32 * ROW_WARPS, VECTORS = (WIDTH + 8 * ROW_THREADS - 1) / (8 * ROW_THREADS);
 constexpr int OWN = 8 * VECTORS;  // a thread's columns
 
 struct Shared {
   float sums[ROW_WARPS][SUMS];
-  float4 row_sums[2][2];
+  float4 row_sums[2][ROW_WARPS / 4];
 };
 
 struct Results {
@@ -57,8 +57,6 @@ DEVICE int first_column(int vector) { return 8 * (vector * ROW_THREADS + threadI
 DEVICE bool is_in_row(int vector) { return WIDTH % (8 * ROW_THREADS) == 0 || first_column(vector) < WIDTH; }
 
 #ifdef READING
-static_assert(ROW_WARPS == 8);
-
 #define EACH_COLUMN UNROLLED for (int i = 0; i < OWN; i++)
 
 DEVICE void read(Shared& s, const float (&x)[INPUTS][OWN], float (&result)[OWN]) {
@@ -137,7 +135,8 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS + 32, RESIDENT) gates(
 
   float total = 0.f;
   UNROLLED for (int i = 0; i < ROW_WARPS; i++) total += s.sums[i][lane];
-  const float product = normed_product(total, VALUES, eps), opening = gate_of(product, factor, offset);
+  const float product = total * rsqrtf(__shfl_sync(~0u, total, SQUARES) * (1.f / VALUES) + eps);
+  const float opening = __fdividef(1.f, 1.f + __expf(-(product * factor + offset)));
   if (warp == 0 && lane < GATED) out.gates[token * GATED + lane] = opening;
   if (warp == 0 && lane < GATES && out.products) out.products[token * GATES + lane] = product;
   if (warp == ROW_WARPS) {

@@ -25,8 +25,3 @@ DEVICE float value_of(const uint4& loaded, int kind, int i) {
 
 // For each token and split of the columns, `products` has so many floats: one for each gate, and then the sum of squares.
 constexpr int SUMS = 32, SQUARES = 24;
-
-// From a token's whole sums, one a lane, over so many `values`: the lane's product with the normed streams.
-DEVICE float normed_product(float total, int values, float eps) { return total * rsqrtf(__shfl_sync(~0u, total, SQUARES) * (1.f / values) + eps); }
-
-DEVICE float gate_of(float product, float factor, float offset) { return __fdividef(1.f, 1.f + __expf(-(product * factor + offset))); }

@@ -4,12 +4,23 @@
 // tokens at a time through the tensor cores. A block of WARPS warps is one split, and takes every gridDim.y-th tile of
 // tokens.
 //
-// Beside what the header asks for, the build defines RESIDENT (blocks to an SM) and STAGES (tiles of inputs in shared memory).
+// The build also defines STREAMS, WIDTH, GATES (up to 24), PLACES, UPDATE (the body of a function of the inputs `x`), BY_STREAM (a
+// bit for each input that differs between streams), RESIDENT (blocks to an SM), STAGES (tiles of inputs in shared memory)
+// and PRELOAD (the weights may be read before the kernel ahead has ended).
 
 #include "common.cuh"
-#include "stream_update.cuh"
+#include "stream_inputs.cuh"
 
 constexpr int THREADS = 32 * WARPS, TILES = (GATES + 7) / 8;
+
+DEVICE constexpr int copies_of(int input) { return BY_STREAM >> input & 1 ? STREAMS : 1; }
+
+// Each stream of an input of rows, or the whole input if all streams share it, has a place in a stage.
+DEVICE constexpr int place_of(int input) {
+  int place = 0;
+  for (int i = 0; i < INPUTS; i++) place += i < input && kind_of(i) == ROW ? copies_of(i) : 0;
+  return place;
+}
 
 struct Shared {
   uint4 rows[STAGES][PLACES][THREADS];  // each thread reads what it has copied itself
@@ -32,6 +43,8 @@ DEVICE void fetch_tile(Shared& s, const Inputs& inputs, int stage, i64 token, in
   }
 }
 
+DEVICE float update(const float (&x)[INPUTS]) { UPDATE }
+
 // Eight gates' weights as A operands: rows 0 to 7 have each weight rounded to bfloat16, and rows 8 to 15 what that left.
 struct Weights {
   uint4 operands[TILES][STREAMS][2];
@@ -44,9 +57,13 @@ struct Weights {
   }
 
   DEVICE void split() {
+    const auto terms = [](u32 a, u32 b) {
+      const u32 high = to_bf16(__uint_as_float(a), __uint_as_float(b));
+      return make_uint2(high, to_bf16(__uint_as_float(a) - low_bf16(high), __uint_as_float(b) - high_bf16(high)));
+    };
     UNROLLED for (int i = 0; i < TILES * STREAMS * 2; i++) {
       uint4& operand = operands[i / (2 * STREAMS)][i / 2 % STREAMS][i % 2];
-      const uint2 first = two_terms(make_uint2(operand.x, operand.y)), second = two_terms(make_uint2(operand.z, operand.w));
+      const uint2 first = terms(operand.x, operand.y), second = terms(operand.z, operand.w);
       operand = make_uint4(first.x, first.y, second.x, second.y);
       pin(operand);
     }
@@ -66,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mix(Inputs input
   const auto store_sums = [&](u32 turn) {
     UNROLLED for (int done = 0; done < 8; done += WARPS) {
       const int local = done + warp, token = first_token(turn) + local;
-      if (token >= tokens || (8 % WARPS && local >= 8)) break;
+      if (token >= tokens) break;
       float total = 0.f;
       if (lane < 8 * TILES || lane == SQUARES) {
         UNROLLED for (int other = 0; other < WARPS; other++) total += s.sums[turn % 2][other][local][lane];
