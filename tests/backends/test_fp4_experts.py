@@ -103,6 +103,17 @@ def test_the_kernels_for_many_tokens(device, monkeypatch, format, inner, tokens,
     check(launch, (x, experts, weights, routed, shared))
 
 
+@pytest.mark.parametrize(("inner", "last_launch"), [(288, "cublas"), (512, "cublas"), (640, None)])
+def test_many_tokens_take_a_shared_expert_in_fp8_only_if_it_is_narrow(inner, last_launch):
+    samples = Samples(dataclasses.replace(SMALL, moe_intermediate_size=inner), 4096, 64, META, format="mxfp4")
+    launch, (*args, shared) = samples.launch("experts", "cuda")
+    args.append(shared._make(samples.weight(weight.rows, weight.columns, format="fp8_block") for weight in shared))
+    if last_launch:
+        assert launch.kernel.refuses(*args) is None and launch.kernel.launches(4096, *args)[-1] == last_launch
+    else:
+        assert "only on up to 256 tokens" in launch.kernel.refuses(*args)
+
+
 def test_the_rings_of_weights_and_scales_wrap_within_and_between_passes(device, monkeypatch):
     force(monkeypatch, BY_MMA | both_stages(WARPS_K=1) | {"SCALES_AT_ONCE": 8, "down_PASSES": 3})
     sizes = dataclasses.replace(SMALL, hidden_size=768, moe_intermediate_size=256, num_experts_per_tok=1)

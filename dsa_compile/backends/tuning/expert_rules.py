@@ -103,16 +103,19 @@ def fp4_prefill(
 
     32 columns have `scale_bytes`. A tile should hold all of an expert's picks, but the largest costs a stage.
     """
-    is_suited = inner <= NARROW_EXPERTS and width % (4 * GROUP) == 0 and not is_invariant()
-    if not is_suited or bucket(tokens) * share < FP4_PREFILL_PICKS:
+    if width % (4 * GROUP) or bucket(tokens) * share < FP4_PREFILL_PICKS or is_invariant():
         return None
 
     def down_bytes(tile: int, warpgroups: int) -> int:
+        """The size of `Shared`, which holds a tile's whole hidden rows."""
         weights = 16 * 16 * (inner // 32 | 1) + 16 * inner // 32 * scale_bytes
         return tile * (128 * cdiv(inner, 64) + 4) + warpgroups * (8192 + 8 * weights) + 16
 
-    ways = [(192, 3)] * (LONG_STEP * share > 144) + [(160, 4), (160, 3), (160, 2), (128, 2)]
-    tile, warpgroups = next(way for way in ways if down_bytes(*way) <= current().shared_kb * 1024)
+    ways = [(192, 3)] * (LONG_STEP * share > 144) + [(160, 4), (160, 3)]
+    fitting = [way for way in ways if down_bytes(*way) <= current().shared_kb * 1024]
+    if not fitting:
+        return None
+    tile, warpgroups = fitting[0]
     default = {"TILE": tile, "up_WARPGROUPS": 3, "up_STAGES": 4 if tile < 192 else 3}
     default |= {"down_WARPGROUPS": warpgroups, "down_PARTS": 2}
     return _by_stage(tuning.tuned(default, "fp4_prefill", tokens, inner, width))
