@@ -18,13 +18,11 @@ DEVICE void pdl_wait() {
 // The same, but the next kernel starts only when this one ends. Its blocks then spread over an empty GPU.
 DEVICE void pdl_wait_and_hold() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-__constant__ i64 EVICT_FIRST = 0x12F0000000000000;  // an L2 policy, as CUTLASS also encodes it
-
-// For weights that are read once. L2 gives them up first, and so keeps what the next layer needs again, such as code.
+// For weights that are read once.
 DEVICE uint4 load_streaming(const void* pointer) {
   uint4 v;
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(pointer), "l"(EVICT_FIRST));
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(pointer));
   return v;
 }
 
