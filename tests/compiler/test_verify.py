@@ -214,7 +214,7 @@ def test_a_pattern_captures_bounds_reciprocals_and_both_halves_of_a_topk(formula
         (lambda a, gain: (a * (gain + 1)).sin(), "not combined with another"),
         (lambda a: (a * a.shape[-1] ** -0.5).sin(), "or a size"),
         (lambda a, gain: a.sin(), "never uses gain"),
-        (lambda a: a.cumsum(-1), "cannot use cumsum"),
+        (lambda a: a.cumprod(-1), "cannot use cumprod"),
         (lambda a: a @ a, "tracing it"),
     ],
 )
