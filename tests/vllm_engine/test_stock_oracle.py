@@ -43,7 +43,7 @@ def scored(model, text, **settings):
     return torch.tensor(dsa_compile.generate(model, [text], **settings).prompt_logprobs[0][1 - len(text) :])
 
 
-def test_v41_is_as_close_to_vllms_own_model_as_rounding_allows(start_on_gpu, tmp_path, monkeypatch):
+def test_v41_is_close_to_vllms_own_model_and_a_fault_is_not(start_on_gpu, tmp_path, monkeypatch):
     """The prompt is past the window and the top-k, and has twice as many blocks as are candidates."""
     monkeypatch.setenv("VLLM_PLUGINS", "")
     config = dataclasses.replace(SETUP.config, candidate_topk_blocks=128)
@@ -64,5 +64,5 @@ def test_v41_is_as_close_to_vllms_own_model_as_rounding_allows(start_on_gpu, tmp
         with planted(model, *fault):
             faults.append(gap(name, scored(model, text)))
     rounded = scored(model.to(torch.bfloat16), text, kv_cache="fp8")
-    rounding = gap("float32 to bfloat16 on the FP8 cache", exact, rounded)
-    assert ours < 1.25 * rounding and min(faults) > 1.5 * ours
+    gap("for scale, float32 to bfloat16 on the FP8 cache", exact, rounded)
+    assert ours < 0.025 and min(faults) > 2.5 * ours  # vLLM also rounds its experts' inputs to FP8

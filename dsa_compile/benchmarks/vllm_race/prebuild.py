@@ -61,7 +61,7 @@ def _token_counts(setup: Setup, job: Job) -> list[Sequence[int]]:
     counts |= {requests * (1 + setup.family.drafts * job.speculative) for requests in job.graph_requests}
     counts |= {size for size in size_classes(step) if size > DECODE_TOKENS} if job.ours else {128}
     if job.ours and (reach := protocol.max_reach(checkpoint.plan(setup.config, setup.format))):
-        counts |= set(range(GRAIN, min(step, reach + 4 * GRAIN), GRAIN))  # what pruning leaves of a prompt
+        counts |= set(range(GRAIN, min(step, reach + 5 * GRAIN), GRAIN))  # what pruning leaves of a prompt
     return [(count,) for count in sorted(counts, reverse=True)]
 
 
