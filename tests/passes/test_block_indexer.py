@@ -7,11 +7,14 @@ import torch
 
 import dsa_compile
 from dsa_compile.backends.checks.check import row_error
+from dsa_compile.backends.kernels.indexer import blocks as kernels
 from dsa_compile.formats.caches import CacheLayout
 from dsa_compile.model.checkpoints.load_model import Source
 from dsa_compile.model.families.deepseek_v41.config import TINY
 from dsa_compile.model.families.deepseek_v41.model import Picked, best_blocks, within_blocks
 from dsa_compile.model.layers.hyper_connections import MixedStreams
+from dsa_compile.ops.block_indexer import Blocks
+from dsa_compile.ops.indexer import Context
 from dsa_compile.ops.storage import PagedCache
 from dsa_compile.serving.paging import Paging
 from tests.helpers import Rewriting, compare
@@ -121,3 +124,17 @@ def test_a_layer_with_n_grams_and_two_levels_is_left_to_our_kernels_alone(device
     assert {entry["op"] for entry in rewriting.report.to_dict()["left_to_inductor"]} <= {"cat"}  # of tiny scales
     assert row_error(got[0], want[0]) < 0.12 and row_error(got[1].values, want[1].values) < 0.04
     assert got[2].slots.sort().values.equal(want[2].slots.sort().values)
+
+
+def test_the_kernel_ahead_of_the_blocks_top_k_does_not_write_its_positions(device, monkeypatch):
+    """On Hopper the two overlap until the top-k waits, and it reads its positions first."""
+    launched, launch = [], kernels.launch
+    monkeypatch.setattr(kernels, "launch", lambda *args, **sizes: launched.append(args) or launch(*args, **sizes))
+
+    def select(peaks, context, page_size, k):
+        assert not any(arg is context.positions for arg in launched[-1])
+        return context.positions, peaks
+
+    positions = torch.tensor([-1, 3, 40, 63, 500], device=device)
+    context, scores = Context(None, positions * 0, positions), torch.randn(5, 64, device=device)
+    assert kernels._best_blocks(scores, context, 64, Blocks(8, 3, None), select).tolist() == [2, 2, 5, 7, 7]

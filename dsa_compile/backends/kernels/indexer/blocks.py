@@ -1,4 +1,4 @@
-"""`block_indexer` on any kernel for `indexer`: a small launch between its scores and its top-k does the rest."""
+"""`block_indexer` on any kernel for `indexer`: small launches between its scores and its top-k do the rest."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,26 @@ from ...tuning import power_of_two
 from ..common import dense_rows, launch, pdl_wait
 
 TILE = 4096  # scores that a program takes at a time
+TOKENS = 256  # whose last blocks a program finds
 PROGRAMS = 64  # that share the rows of a few tokens
+
+
+@triton.jit(do_not_specialize=["tokens", "length"])
+def _last_blocks(
+    positions: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    SIZE: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A top-k takes all of a row of k entries, whatever they hold. So a shorter row is just declared that long."""
+    pdl_wait(PDL)
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    last = tl.minimum(tl.load(positions + at, at < tokens, 0), length - 1)
+    tl.store(out + at, tl.maximum(tl.maximum(last, 0) // SIZE, COUNT - 1), at < tokens)
 
 
 @triton.jit(do_not_specialize=["stride", "out_stride", "length"])
@@ -23,7 +42,6 @@ def _block_peaks(
     scores: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
-    last_blocks: tl.tensor,
     stride: tl.tensor,
     out_stride: tl.tensor,
     length: tl.tensor,
@@ -33,13 +51,10 @@ def _block_peaks(
     BLOCK_R: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A top-k takes all of a row of k entries, whatever they hold. So a shorter row is just declared that long."""
     pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     last = tl.minimum(tl.load(positions + token), length - 1).to(tl.int32)
     newest = tl.maximum(last, 0) // SIZE
-    if tl.program_id(1) == 0:
-        tl.store(last_blocks + token, tl.maximum(newest, COUNT - 1))
     if newest >= COUNT:
         for first in range(tl.program_id(1) * BLOCK_B, newest + 1, tl.num_programs(1) * BLOCK_B):
             blocks, within = first + tl.arange(0, BLOCK_B), tl.arange(0, BLOCK_R)[None, :]
@@ -95,8 +110,12 @@ def _run(kernel: object, scores: Tensor, positions: Tensor, *more: Tensor, out: 
 
 
 def _best_blocks(scores: Tensor, context: Context, page_size: int, blocks: Blocks, select: Select) -> Tensor:
-    peaks, last = _aligned_rows(scores, cdiv(scores.shape[1], blocks.size)), torch.empty_like(context.positions)
-    _run(_block_peaks, scores, context.positions, peaks, last, out=peaks, size=blocks.size, count=blocks.count)
+    """A top-k reads its positions before it waits for the kernel ahead, so an earlier one must write them."""
+    (tokens, length), positions = scores.shape, context.positions.contiguous()
+    peaks, last = _aligned_rows(scores, cdiv(length, blocks.size)), torch.empty_like(positions)
+    sizes = {"SIZE": blocks.size, "COUNT": blocks.count, "BLOCK": TOKENS}
+    launch(_last_blocks, (cdiv(tokens, TOKENS),), positions, last, tokens, length, **sizes)
+    _run(_block_peaks, scores, positions, peaks, out=peaks, size=blocks.size, count=blocks.count)
     return select(peaks, context._replace(positions=last), page_size, blocks.count)[0]
 
 

@@ -24,7 +24,7 @@ def by_blocks(indexer: Contract) -> Contract:
     def launches(tokens: int, *args: Any) -> list[str]:
         *own, blocks = args
         scoring = indexer.launches(tokens, *own) if indexer.launches else [indexer.op]
-        return [*scoring, *(["block_peaks", "block_topk"] if blocks.count else ["keep_blocks"])]
+        return [*scoring, *(["last_blocks", "block_peaks", "block_topk"] if blocks.count else ["keep_blocks"])]
 
     return indexer._replace(
         op=block_indexer.name,
