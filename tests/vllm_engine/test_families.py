@@ -110,6 +110,22 @@ def test_the_same_in_cuda_graphs_and_16_bits(start_on_gpu, tmp_path, monkeypatch
     check_family(start_on_gpu, tmp_path, monkeypatch, family, 4150, (0.3, 0.06), **sizes)
 
 
+@pytest.mark.gpu
+def test_the_same_in_graphs_that_prune(start_on_gpu, tmp_path, monkeypatch):
+    from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+
+    from dsa_compile.serving.vllm.pruned_steps import PrunedGraph
+
+    replayed, run = set(), ModelCudaGraphManager.run_fullgraph
+    monkeypatch.setattr(
+        ModelCudaGraphManager, "run_fullgraph", lambda self, graph: replayed.add(type(graph)) or run(self, graph)
+    )
+    sizes = {"max_model_len": 4608, "kv_cache_memory_bytes": 512 << 20, "max_num_batched_tokens": 2048}
+    sizes["compilation_config"] = {"prefill_cudagraph_capture_token_sizes": [8, 128, 2048]}
+    check_family(start_on_gpu, tmp_path, monkeypatch, "v4.1", 4000, (0.3, 0.06), **sizes)
+    assert PrunedGraph in replayed
+
+
 def test_kimi_k25_serves_text_and_refuses_an_image(start, published):  # noqa: F811
     from PIL import Image
 
