@@ -167,9 +167,8 @@ def _cuda_moe(
 
 
 def _sorting_launches(tokens: int, experts: Tensor) -> list[str]:
-    return ["count"] * (tuning.bucket(tokens) * experts.shape[1] > expert_rules.SORTED_AT_ONCE) + ["group"] * (
-        tokens > 1
-    )
+    counts_first = tuning.bucket(tokens) * experts.shape[1] > expert_rules.SORTED_AT_ONCE
+    return ["count"] * counts_first + ["group"] * (tokens > 1)
 
 
 def _grouped_launches(tokens: int, x: Tensor, experts: Tensor, *_: Any) -> list[str]:
