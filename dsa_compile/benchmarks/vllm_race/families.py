@@ -76,6 +76,7 @@ class Family(NamedTuple):
     draft_method: str = "mtp"
     faults: Mapping[str, Fault] = WORST_KEYS | FP8_EXPERTS
     block_size: int | None = None  # of vLLM's own model, if its recipe has one
+    working_bytes: float = 5e9  # an engine's graphs, activations and workspaces
     # The most that either engine's cache takes in one layer, with what paging wastes.
     token_bytes: int = 1300
     request_bytes: int = 0
@@ -119,6 +120,7 @@ V41 = Family(
     drafts=5,
     draft_method="dspark",
     faults=WORST_KEYS | NEGATED_QUERIES | NEGATED_NGRAM_GATE,
+    working_bytes=11e9,
     token_bytes=400,
     request_bytes=1_000_000,
 )

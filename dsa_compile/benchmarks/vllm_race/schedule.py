@@ -17,8 +17,7 @@ from .engines import ENGINES
 from .processes import Race, Task
 from .setups import GivenCheckpoint, Job, RaceCase, Setup
 
-BESIDE_WEIGHTS_AND_CACHE = 5e9  # an engine's graphs, activations and workspaces
-WITH_EVERY_GRAPH = 3e9  # more, if it captures all of its default sizes
+WITH_EVERY_GRAPH = 3e9  # more bytes for an engine that captures all of its default sizes
 
 
 class Entry(NamedTuple):
@@ -46,7 +45,7 @@ class Entry(NamedTuple):
         if isinstance(setup, Setup) and not job.ours:  # vLLM pads the experts to whole blocks of 128
             weights += weights * (-(inner := setup.config.moe_intermediate_size) % 128) // inner
         graphs = WITH_EVERY_GRAPH if job.graph_requests is None else 0
-        return weights + setup.cache_bytes(job) + BESIDE_WEIGHTS_AND_CACHE + graphs
+        return weights + setup.cache_bytes(job) + setup.family.working_bytes + graphs
 
 
 class Limits(NamedTuple):
