@@ -41,6 +41,12 @@ def test_our_own_passes_agree_and_nothing_changes(dtype, options):
     assert not args[2][0].latent.data.any() and addresses == [p.data_ptr() for p in model.parameters()]
 
 
+def test_splits_that_a_gemm_leaves_unfilled_are_no_fault():
+    model = torch.nn.Sequential(torch.nn.Linear(2048, 128, bias=False), torch.nn.RMSNorm(128)).bfloat16()
+    result = verify(model, torch.randn(100, 2048).bfloat16(), options={"target": "sm90", "quantize": "fp8_block"})
+    assert result.ok and result.report.applied("split_k") == 1, result
+
+
 def test_a_wrong_value_is_traced_to_its_pass_and_node():
     result = verify(
         *tiny(), options=editing("silu", lambda node: setattr(node, "target", aten.relu.default), "quantize")

@@ -6,6 +6,7 @@ import json
 import pickle
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from dsa_compile.model.layers.matrices import tensor_names
 from dsa_compile.model.ranks import Ranks
 from dsa_compile.model.sharding import MODES, shard
 from dsa_compile.serving.explain import explain_layers
+from dsa_compile.serving.plan_check import check_plan
 from tests.checkpoints import MX
 from tests.helpers import Rewriting, in_runner
 from tests.model import own_models
@@ -257,6 +259,14 @@ def runner_of_a_rank(name, model_class):
     source = Source.open(name, model_class=model_class)
     model = source.load(shard(source.plan(), "tensor", Ranks(0, 2)), CPU)
     return dsa_compile.Runner(model, dsa_compile.allocate_caches(model, 1), backend="eager")
+
+
+def test_the_plan_check_covers_the_code_that_fills_a_block_drafters_caches():
+    source = Source.open("tiny-v4.1")
+    model = source.load(shard(source.plan(mtp=True), "tensor", Ranks(0, 2)), CPU)
+    model.mtp.store_context = mock.Mock(wraps=model.mtp.store_context)
+    check_plan(model)
+    model.mtp.store_context.assert_called_once()
 
 
 @pytest.mark.parametrize(

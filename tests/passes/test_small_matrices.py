@@ -27,6 +27,12 @@ def written_meanwhile(x):
     return sinkhorn(early, 1)
 
 
+def into_a_buffer(x):
+    buffer = torch.empty_like(x)
+    torch.sqrt(sinkhorn(x.exp()), out=buffer)
+    return buffer
+
+
 def read_on_the_way(x):
     first = sinkhorn(x.exp(), 2)
     return first, sinkhorn(first, 2)
@@ -47,6 +53,7 @@ SPELLINGS = {
     "with a bias and a scale": (1, lambda x: sinkhorn(F.softplus(x * x[0, 0, 0, 0] + x[0, 0, :, :1]))),
     "transposed": (1, lambda x: sinkhorn(x.mT.exp()).mT.view(-1)),
     "from bfloat16": (1, lambda x: sinkhorn(x.bfloat16().float().exp())),
+    "before a step with an out": (1, into_a_buffer),
     "one matrix": (1, lambda x: sinkhorn(x[0, 0].exp())),
     "read on the way": (2, read_on_the_way),
     "changed afterwards": (1, changed_afterwards),
